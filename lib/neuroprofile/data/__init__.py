@@ -1,0 +1,1 @@
+"""Images in: Fashion-MNIST and users' files."""

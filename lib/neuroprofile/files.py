@@ -1,0 +1,92 @@
+"""Files that appear whole or not at all, and versioned array archives."""
+
+import hashlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PathLike = str | os.PathLike[str]
+
+MAX_ARCHIVE_BYTES = 32 * 2**30
+
+
+@contextmanager
+def written_whole(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once the block ends without an error."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The suffix stays last because writers choose their format by it.
+    scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{target.suffix}")
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with written_whole(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(Path(path).read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: it is not valid JSON ({error}).") from error
+
+
+def digest(path: Path) -> str:
+    """SHA-256 of a file, or of the names and contents of a folder's visible files."""
+    if not path.is_dir():
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    total = hashlib.sha256()
+    for child in sorted(path.iterdir()):
+        if not child.name.startswith((".", "__pycache__")):
+            total.update(os.fsencode(child.name) + digest(child).encode())
+    return total.hexdigest()
+
+
+def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, Any]) -> None:
+    """Write arrays as a compressed .npz that names its kind and format version."""
+    with written_whole(path) as scratch, scratch.open("wb") as stream:
+        content = {"format": kind, "format_version": version, **arrays}
+        np.savez_compressed(stream, allow_pickle=False, **content)
+
+
+@contextmanager
+def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[str, np.ndarray]]:
+    """Yield the arrays of a `save_archive` file. One that the block finds missing is reported as damage."""
+    if not Path(path).is_file():
+        raise ValueError(f"{path} does not exist: expected a {kind} file.")
+    try:
+        with zipfile.ZipFile(path) as members:
+            if sum(member.file_size for member in members.infolist()) > MAX_ARCHIVE_BYTES:
+                raise ValueError(f"it unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB")
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as a {kind} file: {error}.") from error
+    if str(arrays.get("format")) != kind:
+        raise ValueError(f"{path} is not a {kind} file (its format is {arrays.get('format', 'not stated')}).")
+    try:
+        if int(arrays["format_version"]) > version:
+            raise ValueError(
+                f"{path} has format version {arrays['format_version']}, and this neuroprofile reads up to "
+                f"{version}. Upgrade neuroprofile."
+            )
+        yield arrays
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks the array {error}.") from error

@@ -1,0 +1,1 @@
+"""Transforms, noise, the failure search and suites."""

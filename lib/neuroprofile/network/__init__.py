@@ -1,0 +1,1 @@
+"""Architectures, training, tracing and gradients: the only importer of TensorFlow."""

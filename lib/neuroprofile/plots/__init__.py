@@ -1,0 +1,1 @@
+"""Functions that take a DataFrame and return a figure, in one theme."""

@@ -1,0 +1,1 @@
+"""Histograms, the monitor and baseline scores: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""Two-sample tests, effect sizes, detection metrics and the paper's claims."""

@@ -1,0 +1,1 @@
+"""Settings, the run folder, notebook execution, the report and sweeps."""

@@ -1,0 +1,92 @@
+"""What a network did with a set of inputs, whatever framework it is written in."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from scipy.special import softmax
+
+from neuroprofile.arrays import Rows, as_array, require_finite
+from neuroprofile.summary import Summarised
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace(Summarised):
+    """`activations` (inputs, neurons) and `logits` (inputs, classes), from before the final activation.
+
+    A single logit `z` per input is read as two classes, `[0, z]`.
+    """
+
+    activations: Any
+    logits: np.ndarray
+
+    def __post_init__(self) -> None:
+        activations = as_array(self.activations, "Activations")
+        logits = np.asarray(as_array(self.logits, "Logits"))
+        if logits.ndim == 1:
+            logits = logits[:, None]
+        if activations.ndim != 2 or logits.ndim != 2 or len(activations) != len(logits):
+            raise ValueError(
+                "A trace needs activations of shape (inputs, neurons) and logits of shape (inputs, classes), "
+                f"not {activations.shape} and {logits.shape}."
+            )
+        if logits.dtype not in (np.float32, np.float64):
+            logits = logits.astype(np.float64)
+        require_finite(logits, "Logits")
+        if logits.shape[1] == 1:
+            logits = np.hstack([np.zeros_like(logits), logits])
+        object.__setattr__(self, "activations", activations)
+        object.__setattr__(self, "logits", logits)
+
+    @classmethod
+    def from_probabilities(cls, activations: Any, probabilities: Any) -> "Trace":
+        """For a model that exposes no logits. Their logarithms stand in, and lose what softmax saturated."""
+        values = np.asarray(as_array(probabilities, "Probabilities"), dtype=np.float64)
+        if values.ndim == 1 or values.shape[1:] == (1,):
+            values = np.column_stack([1 - values, values])
+        if values.ndim != 2 or (values < 0).any() or not np.allclose(values.sum(axis=1), 1, atol=1e-2):
+            raise ValueError(
+                "Each row of probabilities must be non-negative and sum to 1. For logits, call Trace itself."
+            )
+        return cls(activations, np.log(np.maximum(values, np.finfo(np.float32).tiny)))
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return softmax(self.logits.astype(np.float64), axis=1)
+
+    @property
+    def predictions(self) -> np.ndarray:
+        return self.logits.argmax(axis=1)
+
+    @property
+    def logit_gap(self) -> np.ndarray:
+        """The top logit minus the runner-up."""
+        top = np.partition(self.logits, -2, axis=1)
+        return top[:, -1] - top[:, -2]
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def __getitem__(self, rows: Any) -> "Trace":
+        """The trace of some inputs, chosen by a row number, slice, index array or mask."""
+        index = np.atleast_1d(np.arange(len(self))[rows])
+        on_disk = isinstance(self.activations, Rows) or isinstance(self.activations.base, np.memmap)
+        return Trace(
+            Rows(self.activations, index) if on_disk else self.activations[index], self.logits[index]
+        )
+
+    def _summary(self) -> dict[str, str]:
+        facts = {
+            "inputs": f"{len(self):,}",
+            "neurons": f"{self.activations.shape[1]:,}",
+            "classes": f"{self.logits.shape[1]:,}",
+        }
+        if len(self):
+            counts = np.bincount(self.predictions)
+            facts["most predicted"] = f"class {counts.argmax()} ({counts.max() / len(self):.0%})"
+            facts["median confidence"] = f"{np.median(self.probabilities.max(axis=1)):.3f}"
+        return facts
+
+
+class Traceable(Protocol):
+    def trace(self, images: Any) -> Trace: ...
