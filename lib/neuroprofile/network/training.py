@@ -62,7 +62,7 @@ def _train(
     architecture: Architecture, recipe: Recipe, train: Split, test: Split, n_classes: int
 ) -> tuple[keras.Model, pd.DataFrame]:
     keras.utils.set_random_seed(recipe.seed)
-    images, labels = train
+    images = train[0]
     model = architecture.build(images.shape[1:], n_classes)
     steps = recipe.epochs * math.ceil(len(images) / recipe.batch_size)
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(recipe.learning_rate, steps))
