@@ -1,0 +1,21 @@
+"""`python -m neuroprofile.data`: fill the cache with Fashion-MNIST, unless this machine already has it."""
+
+import shutil
+import sys
+
+from neuroprofile.data.fashion import find_or_fetch
+from neuroprofile.data.fashion_download import download_debian_package, download_official
+
+
+def main() -> int:
+    has_apt = shutil.which("apt-get") and shutil.which("dpkg-deb")
+    try:
+        find_or_fetch(None, [download_debian_package, download_official] if has_apt else [download_official])
+    except ValueError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,31 @@
+"""Images with what is known about them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from neuroprofile.summary import Summarised
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ImageSet(Summarised):
+    """`images` is (n, height, width, channels), and `class_names[label]` names a label.
+
+    `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
+    """
+
+    images: np.ndarray
+    labels: np.ndarray | None = None
+    class_names: list[str] | None = None
+    sources: list[str] | None = None
+
+    def _summary(self) -> dict[str, str]:
+        size = " x ".join(map(str, self.images.shape[1:]))
+        facts = {"images": f"{len(self.images):,} of {size}, {self.images.dtype}"}
+        if self.labels is None:
+            facts["labels"] = "none"
+        else:
+            facts["labels"] = f"{len(np.unique(self.labels))} distinct"
+        if self.class_names is not None:
+            facts["classes"] = ", ".join(f"{label} = {name}" for label, name in enumerate(self.class_names))
+        return facts
