@@ -1,0 +1,47 @@
+"""Checks on arguments that several parts of the library share."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def require_number(name: str, value: Any, *, above: float = -math.inf, at_most: float = math.inf) -> None:
+    if isinstance(value, Real) and math.isfinite(value) and above < float(value) <= at_most:
+        return
+    bounds = [f" above {above:g}"] * (above > -math.inf) + [f" at most {at_most:g}"] * (at_most < math.inf)
+    raise ValueError(f"{name} must be a finite number{' and'.join(bounds)}, not {value!r}.")
+
+
+def require_count(name: str, value: Any, *, at_least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < at_least:
+        raise ValueError(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def one_label_per_row(labels: Any, n_rows: int) -> np.ndarray:
+    array = np.asarray(labels)
+    if array.shape == (n_rows, 1):
+        array = array[:, 0]
+    if array.shape != (n_rows,):
+        raise ValueError(f"Expected one label for each of {n_rows} rows, not labels of shape {array.shape}.")
+    return array
+
+
+def output_indices(labels: Any, n_rows: int, n_classes: int) -> np.ndarray:
+    """`labels` as int64, if each names one of a network's outputs."""
+    array = one_label_per_row(labels, n_rows)
+    known = np.isin(array, np.arange(n_classes)) if array.dtype.kind in "biuf" else np.zeros(n_rows, bool)
+    if not known.all():
+        row = int(np.argmin(known))
+        raise ValueError(
+            f"Labels must be the network's output indices, 0 to {n_classes - 1}, but row {row} has "
+            f"{array[row : row + 1].tolist()[0]!r}. Renumber the labels, or name the classes in output order."
+        )
+    return array.astype(np.int64)

@@ -1,0 +1,67 @@
+"""Images of pure noise: the paper's control set, and the variants that it leaves open."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroprofile.arrays import Array, batches
+from neuroprofile.checks import require_choice
+
+NOISE_KINDS = ("uniform", "by_column", "reseeded", "gaussian", "shuffled")
+
+
+class ValueRange(NamedTuple):
+    low: float
+    high: float
+    whole: bool
+
+    @classmethod
+    def of(cls, images: Array) -> "ValueRange":
+        low, high, whole = np.inf, -np.inf, True
+        for part in batches(images.shape):
+            batch = images[part]
+            low, high = min(low, float(batch.min())), max(high, float(batch.max()))
+            whole = whole and (batch.dtype.kind != "f" or bool((batch == batch.round()).all()))
+        return cls(low, high, whole)
+
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
+
+def fill_with_noise(out: np.ndarray, kind: str, like: Array, values: ValueRange, seed: int) -> np.ndarray:
+    """Fill `out` (n, height, width, channels) with noise in the value range of the real images `like`.
+
+    Kinds: "uniform", row by row from one generator; the same draws laid out "by_column"; uniform with a
+    generator "reseeded" for each image; "gaussian" with the mean and std of real pixels, clipped; and the
+    "shuffled" pixels of real images.
+    """
+    require_choice("kind", kind, NOISE_KINDS)
+    generator = np.random.default_rng(seed)
+    height, width, channels = out.shape[1:]
+
+    def uniform(source: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        if values.whole:
+            return source.integers(int(values.low), int(values.high), shape, endpoint=True)
+        return source.uniform(values.low, values.high, shape)
+
+    for part in batches(out.shape):
+        n = part.stop - part.start
+        if kind == "uniform":
+            out[part] = uniform(generator, (n, height, width, channels))
+        elif kind == "by_column":
+            out[part] = uniform(generator, (n, width, height, channels)).swapaxes(1, 2)
+        elif kind == "reseeded":
+            out[part] = [
+                uniform(np.random.default_rng([seed, i]), out.shape[1:]) for i in range(part.start, part.stop)
+            ]
+        else:
+            real = like[generator.integers(len(like), size=n)]
+            if kind == "gaussian":
+                drawn = generator.normal(real.mean(), real.std(), real.shape).clip(values.low, values.high)
+                out[part] = drawn.round() if values.whole else drawn
+            else:
+                order = generator.permuted(np.tile(np.arange(height * width), (n, 1)), axis=1)
+                pixels = real.reshape(n, -1, channels)
+                out[part] = np.take_along_axis(pixels, order[:, :, None], axis=1).reshape(real.shape)
+    return out

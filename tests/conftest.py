@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from neuroprofile import Trace
+
+
+class LinearNet:
+    """A small network in NumPy: enough for anything that only needs a trace method."""
+
+    def __init__(self, pixels, classes=3):
+        generator = np.random.default_rng(0)
+        self.hidden = generator.normal(size=(pixels, 24)) / pixels**0.5
+        self.head = generator.normal(size=(24, classes))
+        self.seen = 0
+
+    def trace(self, images):
+        self.seen += len(images)
+        flat = np.asarray(images, np.float64).reshape(len(images), -1) / 255
+        activations = np.maximum((flat - flat.mean(axis=1, keepdims=True)) @ self.hidden, 0)
+        return Trace(activations, activations @ self.head)
+
+
+@pytest.fixture
+def toy():
+    """A network, smooth random images, and labels that it gets right except for the first."""
+    blobs = ndimage.gaussian_filter(np.random.default_rng(1).normal(size=(80, 12, 10, 1)), (0, 1.5, 1.5, 0))
+    images = (blobs * 500 + 100).clip(0, 255).astype(np.uint8)
+    net = LinearNet(120)
+    labels = net.trace(images).predictions
+    labels[0] = (labels[0] + 1) % 3
+    return net, images, labels
