@@ -21,13 +21,14 @@ def check_unpacked_size(path: Path, size: int) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise ValueError(
             f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB. Use fewer or smaller "
-            "images, or a plain .npy file, which stays on disk."
+            "images, or a plain .npy file of uint8 or float32, which stays on disk."
         )
 
 
 def check_image_size(path: Path, height: int, width: int) -> None:
     if height * width > MAX_IMAGE_PIXELS:
-        raise ValueError(
-            f"{path}: an image of {height} x {width} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. "
-            "Scale it down."
-        )
+        raise too_many_pixels(path)
+
+
+def too_many_pixels(path: Path) -> ValueError:
+    return ValueError(f"{path}: an image is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")

@@ -4,8 +4,8 @@ import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from neuroprofile.data import limits
 
@@ -19,13 +19,26 @@ def is_gzipped(path: Path) -> bool:
 
 
 @contextmanager
-def unzipped(path: Path) -> Iterator[BufferedIOBase]:
+def unzipped(path: Path) -> Iterator[BinaryIO]:
     limits.check_file_size(path)
     try:
         with gzip.open(path) if is_gzipped(path) else path.open("rb") as stream:
-            yield stream
+            yield cast(BinaryIO, stream)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from error
+
+
+def estimated_unzipped_size(path: Path) -> int:
+    """From how well the file's start is packed, since gzip records the size only modulo 4 GiB."""
+    size = path.stat().st_size
+    if not is_gzipped(path):
+        return size
+    with path.open("rb") as stream:
+        packed = stream.read(2**16)
+    try:
+        return size * len(zlib.decompressobj(wbits=31).decompress(packed)) // len(packed)
+    except zlib.error:  # reading the file will report the damage
+        return size
 
 
 def first_bytes(path: Path) -> bytes:
