@@ -1,0 +1,148 @@
+"""Four tests and two effect sizes for one pair of samples."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from neuroprofile.stats.effect_sizes import cliffs_delta, cohens_d, delta_interval, delta_size
+from neuroprofile.stats.permutation import permutation_p_value
+from neuroprofile.stats.samples import as_sample
+from neuroprofile.summary import Summarised
+
+DRAWS = 1999
+PERMUTE_UNDER = 2000
+AD_FLOOR, AD_CAP = 0.001, 0.25
+# Beyond this size the rank-sum test's exact law is slow to build.
+EXACT_RANKSUM_UP_TO = 200
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Summarised):
+    """What `compare` found. A figure that the samples cannot give is NaN, and `note` says why.
+
+    `es_p` comes from the chi-square law; decide by `es_p_valid`. `ad_p` is clipped to 0.001 and 0.25.
+    `delta_low` and `delta_high` bound a 95% interval. Effect sizes are negative when `other` is larger.
+    """
+
+    n_train: int
+    n_other: int
+    es_statistic: float = math.nan
+    es_p: float = math.nan
+    es_p_valid: float = math.nan
+    ks_p: float = math.nan
+    ad_p: float = math.nan
+    ranksum_p: float = math.nan
+    cliffs_delta: float = math.nan
+    delta_low: float = math.nan
+    delta_high: float = math.nan
+    size: str = ""
+    cohens_d: float = math.nan
+    note: str = ""
+
+    def _summary(self) -> dict[str, str]:
+        delta = f"{self.cliffs_delta:.3f} ({self.size})"
+        if not math.isnan(self.delta_low):
+            delta += f", 95% interval {self.delta_low:.3f} to {self.delta_high:.3f}"
+        method = "by permutation" if min(self.n_train, self.n_other) < PERMUTE_UNDER else "by chi-square"
+        ad_relation = {AD_FLOOR: "<=", AD_CAP: ">="}.get(self.ad_p, "=")
+        figures = {
+            "Cliff's delta": (self.cliffs_delta, delta),
+            "Cohen's d": (self.cohens_d, f"{self.cohens_d:.3f}"),
+            "Epps-Singleton": (self.es_p_valid, f"p = {self.es_p_valid:.2g} {method}"),
+            "Kolmogorov-Smirnov": (self.ks_p, f"p = {self.ks_p:.2g}"),
+            "Anderson-Darling": (self.ad_p, f"p {ad_relation} {self.ad_p:.2g}"),
+            "rank-sum": (self.ranksum_p, f"p = {self.ranksum_p:.2g}"),
+        }
+        facts = {"sizes": f"{self.n_train:,} against {self.n_other:,}"}
+        facts |= {name: text for name, (value, text) in figures.items() if not math.isnan(value)}
+        return facts | ({"note": self.note} if self.note else {})
+
+
+def compare(train: Any, other: Any, *, seed: int = 0, draws: int = DRAWS) -> Comparison:
+    """Test whether two flat samples share a distribution, and measure how far apart they lie.
+
+    When the smaller has under 2,000 values, `es_p_valid` comes from `draws` permutations made with
+    `seed`, and cannot fall under 1 / (draws + 1).
+    """
+    a, b = as_sample(train, "The training values"), as_sample(other, "The other values")
+    if draws < 1:
+        raise ValueError(f"draws must be at least 1, not {draws}.")
+    if not (len(a) and len(b)):
+        return Comparison(len(a), len(b), note="A sample is empty, so nothing can be compared.")
+
+    notes: list[str] = []
+    if min(a.min(), b.min()) == max(a.max(), b.max()):
+        notes.append("All values are equal, which rules out Cohen's d and all tests but Kolmogorov-Smirnov.")
+        figures = {}
+    else:
+        figures = _epps_singleton(a, b, notes, draws=draws, seed=seed)
+        figures |= {"ad_p": _anderson_darling(a, b, notes), "ranksum_p": _rank_sum(a, b)}
+        figures["cohens_d"] = cohens_d(a, b)
+        if math.isnan(figures["cohens_d"]):
+            notes.append("Cohen's d needs a sample that varies.")
+    with _noting("ks_2samp: Exact calculation", "Kolmogorov-Smirnov's p is asymptotic.", notes):
+        figures["ks_p"] = float(stats.ks_2samp(a, b).pvalue)
+    delta = figures["cliffs_delta"] = cliffs_delta(a, b)
+    figures["delta_low"], figures["delta_high"] = delta_interval(a, b)
+    if math.isnan(figures["delta_low"]):
+        notes.append("Delta's interval needs 2 values in each sample.")
+    return Comparison(len(a), len(b), size=delta_size(delta), note=" ".join(notes), **figures)
+
+
+def _epps_singleton(
+    a: np.ndarray, b: np.ndarray, notes: list[str], *, draws: int, seed: int
+) -> dict[str, float]:
+    smaller = min(len(a), len(b))
+    needs = {
+        "5 values in each sample": smaller >= 5,
+        "an interquartile range above zero": stats.iqr(np.concatenate([a, b])) > 0,
+        "a sample that varies": np.ptp(a) > 0 or np.ptp(b) > 0,
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        notes.append(f"Epps-Singleton needs {unmet[0]}.")
+        return {}
+    singular = "Epps-Singleton's covariance is singular, so its chi-square p is unreliable."
+    with _noting("Estimated covariance matrix does not have full rank", singular, notes):
+        statistic, p = map(float, stats.epps_singleton_2samp(a, b))
+    valid = permutation_p_value(a, b, draws=draws, seed=seed) if smaller < PERMUTE_UNDER else p
+    return {"es_statistic": statistic, "es_p": p, "es_p_valid": valid}
+
+
+def _anderson_darling(a: np.ndarray, b: np.ndarray, notes: list[str]) -> float:
+    if len(a) + len(b) < 4:
+        notes.append("Anderson-Darling needs 4 values in all.")
+        return math.nan
+    # SciPy 1.17 wants the variant named; earlier versions lack the argument and use this one.
+    has_variant = "variant" in inspect.signature(stats.anderson_ksamp).parameters
+    with (
+        _noting("p-value floored", f"Anderson-Darling's p is at most {AD_FLOOR}.", notes),
+        _noting("p-value capped", f"Anderson-Darling's p is at least {AD_CAP}.", notes),
+    ):
+        result = stats.anderson_ksamp([a, b], **({"variant": "midrank"} if has_variant else {}))
+    return float(np.clip(result.pvalue, AD_FLOOR, AD_CAP))
+
+
+def _rank_sum(a: np.ndarray, b: np.ndarray) -> float:
+    """Mann-Whitney's form of the test, because `scipy.stats.ranksums` does not correct for ties."""
+    method = "auto" if max(len(a), len(b)) <= EXACT_RANKSUM_UP_TO else "asymptotic"
+    return float(stats.mannwhitneyu(a, b, method=method).pvalue)
+
+
+@contextmanager
+def _noting(warning_start: str, note: str, notes: list[str]) -> Iterator[None]:
+    """Turn one expected warning into a note, and let any other through."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", message=warning_start)
+        yield
+    for warning in caught:
+        if str(warning.message).startswith(warning_start):
+            notes.append(note)
+        else:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
