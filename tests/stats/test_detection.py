@@ -1,0 +1,149 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+
+from neuroprofile.stats.detection import (
+    auroc,
+    contest,
+    false_alarm_bounds,
+    false_alarm_table,
+    paired_share_difference,
+    wilson_interval,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+NEGATIVES = {"far": "clean", "near": "clean", "turned": "near"}
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(*[st.lists(st.integers(0, 5), min_size=1, max_size=15)] * 2)
+def test_auroc_is_scikit_learns(negatives, positives):
+    truth = [0] * len(negatives) + [1] * len(positives)
+    assert auroc(negatives, positives) == pytest.approx(roc_auc_score(truth, negatives + positives))
+
+
+@pytest.fixture
+def scores():
+    generator = np.random.default_rng(0)
+    shift = np.repeat([0, 2, 0.5, 1], 30)
+    return pd.DataFrame(
+        {
+            "set": np.repeat(["clean", "far", "near", "turned"], 30),
+            "source": np.concatenate([np.arange(30), generator.integers(30, size=90)]),
+            "sharp": generator.normal(shift),
+            "tied": generator.normal(shift / 2).round(),
+        }
+    )
+
+
+def run(scores, **changes):
+    options = {"detectors": ["sharp", "tied"], "negatives": NEGATIVES, "mean_of": ["far", "near"]}
+    options |= {"reference": "sharp", "draws": 50, "seed": 3}
+    return contest(scores, **options | changes).set_index(["detector", "set"])
+
+
+def test_contest_equals_a_bootstrap_that_copies_rows(scores):
+    sets, sources = scores["set"].to_numpy(), scores["source"].to_numpy()
+
+    def measure(rows, detector):
+        values, names = scores[detector].to_numpy()[rows], sets[rows]
+        found = [
+            (1 + np.sign(np.subtract.outer(values[names == positive], values[names == negative])).mean()) / 2
+            for positive, negative in NEGATIVES.items()
+        ]
+        return np.array([*found, np.mean(found[:2])])
+
+    generator = np.random.default_rng(3)
+    draws = [np.arange(30), *(generator.integers(30, size=30) for _ in range(50))]
+    resampled = [np.concatenate([np.flatnonzero(sources == source) for source in draw]) for draw in draws]
+    sharp, tied = (np.array([measure(rows, name) for rows in resampled]) for name in ("sharp", "tied"))
+    expected = [[x[0], *np.percentile(x[1:], [2.5, 97.5], axis=0)] for x in (tied, sharp - tied)]
+
+    table = run(scores)
+    assert list(table.loc["tied"].index) == ["far", "near", "turned", "mean"]
+    np.testing.assert_allclose(table.loc["tied"].loc[:, "auroc":], np.vstack(expected).T, atol=1e-12)
+    assert (table.loc["sharp"].loc[:, "difference":] == 0).all(axis=None)
+
+
+def test_copies_of_an_image_add_no_certainty(scores):
+    pd.testing.assert_frame_equal(
+        run(pd.concat([scores] * 5)).drop(columns="n"), run(scores).drop(columns="n")
+    )
+
+
+def test_an_empty_set_is_nan_and_left_out_of_the_mean(scores):
+    table = run(scores[scores["set"] != "near"]).loc["tied"]
+    assert list(table["n"]) == [30, 0, 30, 30]
+    assert table.loc[["near", "turned"], "auroc":].isna().all(axis=None)
+    np.testing.assert_array_equal(table.loc["mean"], table.loc["far"])
+    assert run(scores[:0])["auroc"].isna().all()
+
+
+def test_a_set_of_one_survives_draws_that_miss_it(scores):
+    assert run(scores[:31]).loc["sharp", "far"].notna().all()
+
+
+def test_bad_contests_are_refused(scores):
+    with pytest.raises(ValueError, match="reference 'other'"):
+        run(scores, reference="other")
+    with pytest.raises(ValueError, match="'clean', which has no entry"):
+        run(scores, mean_of=["clean"])
+    with pytest.raises(ValueError, match="needs a source"):
+        run(scores.assign(source=np.nan))
+    with pytest.raises(ValueError, match="'tied' hold NaN"):
+        run(scores.assign(tied=np.nan))
+
+
+def test_wilson_interval_by_hand():
+    assert wilson_interval(0, 10) == pytest.approx((0, 1.96**2 / (10 + 1.96**2)), abs=1e-4)
+    assert np.isnan(wilson_interval(0, 0)).all()
+    with pytest.raises(ValueError, match="11 of 10"):
+        wilson_interval(11, 10)
+
+
+def test_paired_difference_matches_the_normal_approximation():
+    a, b = np.arange(1000) < 500, (np.arange(1000) >= 100) & (np.arange(1000) < 540)
+    reach = 1.96 * stats.sem(a.astype(float) - b)
+    assert paired_share_difference(a, b, seed=0) == pytest.approx(
+        (0.06, 0.06 - reach, 0.06 + reach), abs=2e-3
+    )
+    assert np.isnan(paired_share_difference([], [], seed=0)).all()
+    with pytest.raises(ValueError, match="equal in number"):
+        paired_share_difference(a, b[1:], seed=0)
+
+
+def simulated_flags(n_calibration, n_checked, rate, seed):
+    generator = np.random.default_rng(seed)
+    calibration, checked = generator.random((3000, 1, n_calibration)), generator.random((3000, n_checked, 1))
+    return ((1 + (calibration >= checked).sum(axis=2)) / (n_calibration + 1) <= rate).sum(axis=1)
+
+
+def test_bounds_match_simulated_conformal_flags():
+    expected = np.percentile(simulated_flags(49, 80, 0.1, seed=0), [5, 95])
+    assert false_alarm_bounds(49, 80, 0.1, level=0.9) == pytest.approx(expected, abs=1)
+
+
+def test_bounds_at_the_edges():
+    assert false_alarm_bounds(50, 400, 0.01, level=0.95) == (0, 0)
+    assert false_alarm_bounds(50, 400, 1, level=0.95) == (400, 400)
+    assert false_alarm_bounds(50, 0, 0.1, level=0.95) == (0, 0)
+    assert false_alarm_bounds(99, 5000, 0.29, level=0.95) == stats.betabinom.interval(0.95, 5000, 29, 71)
+    with pytest.raises(ValueError, match="rate"):
+        false_alarm_bounds(50, 400, 5, level=0.95)
+
+
+def test_table_by_class_and_overall():
+    classes = np.repeat([0, 1, 2], [80, 60, 20])
+    p_values = np.concatenate([np.linspace(0.0125, 1, 80), np.full(60, 0.1), np.ones(20)])
+    table = false_alarm_table(classes, p_values, [49, 39, 11, 0], [0.1], min_class_size=20).set_index("class")
+    assert list(table.index) == [-1, 0, 1, 2, 3]
+    assert list(table["n"]) == [160, 80, 60, 20, 0] and list(table["flagged"]) == [68, 8, 60, 0, 0]
+    assert list(table["within"]) == [False, True, False, True, True]
+    assert list(table["own_calibration"]) == [False, True, True, False, False]
+    assert tuple(table.loc[0, ["low", "high"]]) == stats.betabinom.interval(1 - 0.05 / 4, 80, 5, 45)
+    total = sum(simulated_flags(n, m, 0.1, seed=n) for n, m in [(49, 80), (39, 60), (99, 20)])
+    assert list(table.loc[-1, ["low", "high"]]) == pytest.approx(np.percentile(total, [2.5, 97.5]), abs=1)
