@@ -122,6 +122,10 @@ def test_text_labels_sort_and_keep_their_spelling(load, encoding, header):
     assert (data.labels.tolist(), data.class_names) == (LABELS, names)
 
 
+def test_an_accent_is_one_class_however_it_is_stored(load):
+    assert load(text(table(labels=["café", "cafe\u0301"] * 4))).class_names == ["café"]
+
+
 def test_a_set_that_lacks_a_class_keeps_the_given_mapping(load):
     content = text(table(labels=["cat", "ant"] * 4))
     data = load(content, class_names=["dog", "cat", "ant"])
@@ -182,6 +186,7 @@ BROKEN = {
     r"line 4 \(row 2\), column 37.*''": with_line(4, lambda line: line.rpartition(",")[0] + ","),
     r"no label in row 1 \(''\)": with_line(3, lambda line: line[1:]),
     r"no label in row 1 \('NA'\)": with_line(3, lambda line: "NA" + line[1:]),
+    r"row 7, column 37.*'oops'": text(table(), header=False).rpartition(",")[0] + ",oops",
     r"no rows": PLAIN.splitlines()[0],
     r"several columns": text(table().assign(LABEL=1)),
     r"'kind', 'colour'": text(table(label="kind").assign(colour="red")),

@@ -38,7 +38,7 @@ def encode_labels(values: np.ndarray, class_names: list[str] | None, path: Path)
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
     if values.dtype.kind == "U":
-        return _from_text([text.strip() for text in values.tolist()], class_names, path)
+        return _from_text([_composed(text.strip()) for text in values.tolist()], class_names, path)
     return _as_indices(values, class_names, path), class_names
 
 

@@ -34,7 +34,8 @@ def identifies_rows(texts: list[str]) -> bool:
 def label_is_first(first: np.ndarray, middle: np.ndarray, last: np.ndarray) -> bool | None:
     """Which end column holds the labels, or None if that is not clear. NaN stands for text."""
     ends = (first, last)
-    is_text = [bool(np.isnan(end).any()) for end in ends]
+    # Mostly text: one damaged field does not turn a column of pixels into labels.
+    is_text = [bool(np.isnan(end).mean() > 0.5) for end in ends]
     if is_text[0] != is_text[1]:
         return is_text[0]
     is_whole = [bool((end == np.rint(end)).all()) for end in ends]
