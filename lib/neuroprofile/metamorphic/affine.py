@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from neuroprofile.arrays import as_images, batches, require_finite
+from neuroprofile.arrays import Rows, as_images, batches, require_finite
 from neuroprofile.checks import require_number
 
 
@@ -113,3 +113,14 @@ def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: float) -> np.nd
     # In float32 the weights can sum to a hair over 1.
     np.clip(result, planes.min(axis=0), planes.max(axis=0), out=result)
     return result.reshape(pixels, len(batch), -1).transpose(1, 0, 2).reshape(batch.shape)
+
+
+class ChangedRows(Rows):
+    """Chosen images, each with its own change, made only when sliced."""
+
+    def __init__(self, images: Any, rows: np.ndarray, changes: np.ndarray, fill: float) -> None:
+        super().__init__(images, rows)
+        self.changes, self.fill, self.dtype = changes, fill, np.dtype(np.float32)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return apply_changes(super().__getitem__(index), self.changes[index], self.fill)

@@ -14,6 +14,7 @@ from neuroprofile.network import taps
 from neuroprofile.network.backend import keras, tf
 from neuroprofile.network.layouts import declared_shape, layouts_for
 from neuroprofile.network.loading import load_model
+from neuroprofile.progress import progress
 from neuroprofile.summary import Summarised
 from neuroprofile.trace import Trace
 
@@ -73,6 +74,16 @@ class Classifier(Summarised):
             require_finite(batch, "Images", part.start)
             activations[part], logits[part] = plan.traced(batch)
         return Trace(activations, logits)
+
+    def predict(self, images: Any, *, description: str | None = None) -> np.ndarray:
+        """The predicted classes, without keeping the activations. A `description` shows progress."""
+        images = _as_inputs(images)
+        predictions = np.empty(len(images), np.int64)
+        with progress(description, len(images)) as bar:
+            for part in batches(images.shape):
+                predictions[part] = self.trace(images[part]).predictions
+                bar.update(part.stop - part.start)
+        return predictions
 
     def logits_function(self, image_shape: tuple[int, ...]) -> Callable[..., tf.Tensor]:
         """A differentiable map from a float32 batch, as loaded, to logits. It takes `training` too."""

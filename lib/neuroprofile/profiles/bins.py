@@ -35,7 +35,7 @@ def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
     broken = 0
     for j in range(len(row)):
         value = np.float64(row[j])
-        broken += not value - value == 0
+        broken += value - value != 0  # true of NaN and infinity
         ratio = value / width[j]
         number = np.trunc(ratio) if bins.truncate else np.floor(ratio)
         same = 0.0 if value == first[j] else -1.0

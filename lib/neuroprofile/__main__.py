@@ -1,0 +1,3 @@
+from neuroprofile.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,116 @@
+"""The `neuroprofile` command. Each subcommand imports what it needs, so that --help answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+_SETTING_FLAGS = ("model", "train", "test", "classes", "input_scale", "layer")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return options.command(options)
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        sys.stderr.close()
+        return DONE
+    except (ValueError, OSError) as error:
+        _say(f"neuroprofile: {error}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        _say("neuroprofile: interrupted")
+        return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="neuroprofile",
+        description="When a neural network gets an input wrong, did its inner activity give that away?",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    trusting = argparse.ArgumentParser(add_help=False)
+    trusting.add_argument(
+        "--trust-model",
+        action="store_true",
+        help="load a model with a Lambda layer, which runs code from the file",
+    )
+
+    run = commands.add_parser("run", parents=[trusting], help="run the notebooks and write report.html")
+    run.set_defaults(command=_run)
+    run.add_argument(
+        "--preset", choices=("paper", "quick"), default="paper", help="full size (default), or a small check"
+    )
+    run.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/PRESET)")
+    run.add_argument(
+        "--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="change settings"
+    )
+    run.add_argument("--stages", metavar="01-06,08", help="which notebooks to run (default: all)")
+    run.add_argument("--model", metavar="FILE", help="study this .keras or .h5 model instead of training one")
+    run.add_argument(
+        "--train", metavar="PATH", help="training images: IDX, npy, npz, CSV or a folder per class"
+    )
+    run.add_argument("--test", metavar="PATH", help="held-out images, in any of those forms")
+    run.add_argument("--classes", metavar="A,B,...", help="class names, in the order of the model's outputs")
+    run.add_argument(
+        "--input-scale", metavar="X", help="multiply pixels by this for the model, such as 1/255"
+    )
+    run.add_argument(
+        "--layer", metavar="NAME", help="the layer to profile (default: what feeds the output layer)"
+    )
+
+    score = commands.add_parser("score", parents=[trusting], help="score new images against a finished run")
+    score.set_defaults(command=_score)
+    score.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    score.add_argument("images", type=Path, metavar="IMAGES")
+    score.add_argument("--out", type=Path, metavar="CSV", help="where to write (default: standard output)")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    from neuroprofile.study.execution import StageFailed
+    from neuroprofile.study.runner import run_study
+    from neuroprofile.study.settings import changed, preset_settings
+    from neuroprofile.study.stages import select_stages
+
+    changes = {}
+    for item in options.set:
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise ValueError(f"--set takes NAME=VALUE, not {item!r}.")
+        changes[name] = value
+    changes |= {name: value for name in _SETTING_FLAGS if (value := getattr(options, name)) is not None}
+    settings = changed(preset_settings(options.preset), changes)
+    folder = options.out or Path("runs", options.preset)
+    try:
+        run_study(folder, options.preset, settings, select_stages(options.stages), trust=options.trust_model)
+    except StageFailed as error:
+        _say(f"neuroprofile: {error}")
+        return STAGE_FAILED
+    return DONE
+
+
+def _score(options: argparse.Namespace) -> int:
+    from neuroprofile.files import written_whole
+    from neuroprofile.study.csv_tables import csv_text
+    from neuroprofile.study.run import Run
+    from neuroprofile.study.scoring import score_images
+
+    if options.out and options.out.resolve() == options.images.resolve():
+        raise ValueError(f"--out would write over the images in {options.images}. Choose another file.")
+    run = Run(options.run_dir, trust=options.trust_model)
+    tables = score_images(run, options.images, warn=lambda text: _say(f"Warning: {text}"))
+    with ExitStack() as stack:
+        stream = sys.stdout
+        if options.out:
+            scratch = stack.enter_context(written_whole(options.out))
+            stream = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
+        for number, table in enumerate(tables):
+            stream.write(csv_text(table, header=number == 0))
+    return DONE
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

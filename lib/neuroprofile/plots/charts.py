@@ -1,0 +1,169 @@
+"""General charts: lines, dots with intervals, histograms and heat maps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from neuroprofile.plots.theme import (
+    BLUE,
+    COLOURS,
+    DASHES,
+    FAINT,
+    INK,
+    MARKERS,
+    WIDTH,
+    evenly,
+    legend_above,
+    panels,
+    short,
+)
+
+# Beyond this many rows, a chart shows an even selection and leaves the rest to its table.
+MOST_ROWS = 120
+
+
+def lines(
+    table: pd.DataFrame,
+    *,
+    x: str,
+    y: str,
+    panel: str,
+    hue: str,
+    shares: bool = False,
+    faint: str | None = None,
+) -> Figure:
+    """A line per `hue` in each `panel`. With `faint`, that hue is a thin line for each value of column "unit"."""
+    groups = _groups(table, panel)
+    figure, axes = panels(len(groups), 4 if len(groups) > 6 else 3, 2.4, sharey=shares)
+    order = [name for name in table[hue].unique() if name != faint]
+    for ax, (title, rows) in zip(axes, groups, strict=True):
+        for name, line in _groups(rows, hue):
+            if name == faint:
+                for _, unit in _groups(line, "unit"):
+                    ax.plot(unit[x], unit[y], color=FAINT, linewidth=0.7, label=name, zorder=1)
+            else:
+                style = order.index(name)
+                ax.plot(line[x], line[y], DASHES[style % 4], color=COLOURS[style], linewidth=1.8, label=name)
+        ax.set(title=title, xlabel=rows["x_label"].iloc[0] if "x_label" in rows else x)
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=pd.api.types.is_integer_dtype(rows[x])))
+        if shares:
+            ax.set_ylim(0, 1.02)
+            ax.yaxis.set_major_formatter(PercentFormatter(1))
+    if shares:
+        figure.supylabel(y, fontsize="medium")
+    legend_above(figure, axes)
+    return figure
+
+
+def dots(
+    table: pd.DataFrame,
+    *,
+    row: str,
+    value: str,
+    hue: str,
+    panel: str | None = None,
+    marks: Sequence[float] = (),
+    shares: bool = False,
+) -> Figure:
+    """A dot per `hue` on each `row`, with a bar where there are columns "low" and "high"."""
+    names, order = evenly(table[row].unique(), MOST_ROWS), list(table[hue].unique())
+    groups = _groups(table, panel) if panel else [("", table)]
+    row_height = 0.16 if len(names) > 30 else 0.2 + 0.035 * len(order)
+    figure, axes = panels(len(groups), 4, 0.7 + row_height * len(names), sharey=True, sharex=True)
+    for ax, (title, rows) in zip(axes, groups, strict=True):
+        for name, points in _groups(rows[rows[row].isin(names)], hue):
+            style = order.index(name)
+            y = points[row].map(names.index).to_numpy(float) + (style - (len(order) - 1) / 2) * 0.6 / len(
+                order
+            )
+            ax.plot(points[value], y, MARKERS[style], color=COLOURS[style], markersize=4.5, label=name)
+            if "low" in points:
+                ax.hlines(y, points["low"], points["high"], color=COLOURS[style], linewidth=1.1)
+        for mark in marks:
+            ax.axvline(mark, color=FAINT, linewidth=0.8, zorder=0)
+        for stripe in range(0, len(names), 2):
+            ax.axhspan(stripe - 0.5, stripe + 0.5, color="#f4f4f4", linewidth=0, zorder=-1)
+        ax.set(title=title, ylim=(max(1, len(names)) - 0.5, -0.5))
+        if shares:
+            ax.xaxis.set_major_formatter(PercentFormatter(1))
+    axes[0].set_yticks(range(len(names)), [short(name, 34) for name in names])
+    figure.supxlabel(value, fontsize="medium")
+    legend_above(figure, axes)
+    return figure
+
+
+def histograms(table: pd.DataFrame, *, value: str, panel: str, counted: str) -> Figure:
+    """A histogram of `value` in each `panel`. With a column "step", the bins are centred on its multiples."""
+    groups = _groups(table, panel)
+    figure, axes = panels(len(groups), 3, 2.2)
+    for ax, (title, rows) in zip(axes, groups, strict=True):
+        values = rows[value].dropna()
+        bins: Any = 30
+        if "step" in rows and len(values):
+            width = rows["step"].iloc[0]
+            bins = np.arange(values.min() - width / 2, values.max() + width, width)
+        ax.stairs(*np.histogram(values, bins), fill=True, color=BLUE)
+        ax.set(title=title, xlabel=rows["x_label"].iloc[0] if "x_label" in rows else value)
+    figure.supylabel(counted, fontsize="medium")
+    return figure
+
+
+def heat_maps(
+    matrices: dict[str, pd.DataFrame],
+    *,
+    spec: str,
+    limits: tuple[float, float],
+    label: str,
+    hide_under: float = -np.inf,
+) -> Figure:
+    """Matrices with the same rows, side by side. Cells carry their value, in format `spec`, while that fits."""
+    first = next(iter(matrices.values()))
+    columns = min(len(matrices), 2)
+    height = float(np.clip(0.27 * len(first) + 1.1, 2.2, WIDTH / columns))
+    figure, axes = panels(len(matrices), columns, height, sharey=True)
+    for ax, (title, matrix) in zip(axes, matrices.items(), strict=True):
+        values = matrix.to_numpy(float)
+        picture = ax.imshow(
+            values, cmap="Blues", vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="none"
+        )
+        across, down = (
+            evenly(range(values.shape[1]), 36 // columns),
+            evenly(range(len(values)), 40 // columns),
+        )
+        ax.set_xticks(
+            across,
+            [short(matrix.columns[j], 20) for j in across],
+            rotation=40,
+            ha="right",
+            rotation_mode="anchor",
+        )
+        ax.set_yticks(down, [short(matrix.index[i], 30) for i in down])
+        ax.set(title=title, xlabel=matrix.columns.name or "", ylabel=matrix.index.name or "")
+        ax.tick_params(length=0)
+        if values.shape[1] <= 24 // columns and len(values) <= 30:
+            for i, j, value in _cells(values, hide_under):
+                dark = value > np.interp(0.6, (0, 1), limits)
+                text = ax.text(
+                    j,
+                    i,
+                    format(value, spec),
+                    ha="center",
+                    va="center",
+                    size=8.5,
+                    color="white" if dark else INK,
+                )
+                text.set_in_layout(False)
+    figure.colorbar(picture, ax=axes, label=label, shrink=0.7, aspect=30, pad=0.02)
+    return figure
+
+
+def _cells(values: np.ndarray, at_least: float) -> Iterator[tuple[int, int, float]]:
+    return ((i, j, value) for (i, j), value in np.ndenumerate(values) if value >= at_least)
+
+
+def _groups(table: pd.DataFrame, column: str) -> list[tuple[Any, pd.DataFrame]]:
+    return list(table.groupby(column, sort=False))

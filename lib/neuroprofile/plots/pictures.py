@@ -1,0 +1,54 @@
+"""Sheets of images."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from neuroprofile.plots.theme import GREY, WIDTH, short
+
+
+def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
+    """An image (height, width, channels) as RGB in 0..1. Other than three or four channels are averaged."""
+    scaled = np.clip((np.asarray(image, float) - value_range[0]) / (value_range[1] - value_range[0]), 0, 1)
+    return (
+        scaled[..., :3]
+        if scaled.shape[2] in (3, 4)
+        else np.repeat(scaled.mean(axis=2, keepdims=True), 3, axis=2)
+    )
+
+
+def image_sheet(cells: pd.DataFrame, value_range: tuple[float, float], *, columns: int = 10) -> Figure:
+    """Each row of `cells` has an "image", a "text" to put under it, and the "row" of the sheet that it joins.
+
+    Rows are labelled by that value, and hold at most `columns` images.
+    """
+    rows = (
+        [(name, group.head(columns)) for name, group in cells.groupby("row", sort=False)]
+        if len(cells)
+        else []
+    )
+    if not rows:
+        figure = Figure(figsize=(WIDTH, 0.6))
+        figure.text(0.5, 0.5, "There are no such images in this run.", ha="center", va="center", color=GREY)
+        return figure
+    margin = 1.25 if any(str(name).strip() for name, _ in rows) else 0.05
+    pitch = (WIDTH - margin) / columns
+    side = pitch * 0.9
+    row_heights = [side + 0.12 + 0.135 * (group.text.str.count("\n").max() + 1) for _, group in rows]
+    figure = Figure(figsize=(WIDTH, sum(row_heights) + 0.05))
+    # One axes measured in inches: an axes for each image would take seconds to lay out.
+    ax = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(figure.get_figheight(), 0), autoscale_on=False)
+    ax.set_axis_off()
+    for top, (name, group) in zip(np.cumsum([0.05, *row_heights]), rows, strict=False):
+        ax.text(margin - 0.08, top + side / 2, _fitted(name, 16), ha="right", va="center", size=9)
+        for column, (image, text) in enumerate(zip(group.image, group.text, strict=True)):
+            half_height, half_width = np.array(image.shape[:2]) / max(image.shape[:2]) * side / 2
+            x, y = margin + (column + 0.5) * pitch, top + side / 2
+            extent = (x - half_width, x + half_width, y + half_height, y - half_height)
+            ax.imshow(for_display(image, value_range), extent=extent, interpolation="none", aspect="auto")
+            ax.text(x, top + side + 0.03, _fitted(text, round(pitch * 17)), ha="center", va="top", size=7.5)
+    return figure
+
+
+def _fitted(text: object, width: int) -> str:
+    return "\n".join(short(line, width) for line in str(text).split("\n"))

@@ -1,0 +1,88 @@
+"""The one look of every figure: Okabe and Ito's colour-blind palette, never carrying meaning alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import seaborn as sns
+from matplotlib import font_manager
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+WIDTH = 9.0
+INK, FAINT = "#222222", "#bbbbbb"
+BLUE, ORANGE, GREEN, RED, PINK, SKY, GREY = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+    "#777777",
+)
+COLOURS = (BLUE, RED, GREEN, INK, PINK, ORANGE, SKY, GREY)
+MARKERS = "osD^vPX*"
+DASHES = ("-", "--", "-.", ":")
+SET_STYLES = {
+    "train": (GREY, "-"),
+    "test": (BLUE, "--"),
+    "noise": (INK, ":"),
+    "rotation": (RED, "-"),
+    "rotation_bounded": (ORANGE, "-."),
+}
+
+_FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
+_installed = {font.name for font in font_manager.fontManager.ttflist}
+sns.set_theme(
+    context="paper",
+    style="ticks",
+    font_scale=1.1,
+    rc={
+        "text.parse_math": False,  # a class may be called "$a_$"
+        "font.family": ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in _installed)],
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.edgecolor": GREY,
+        "grid.color": "#e8e8e8",
+        "legend.frameon": False,
+    },
+)
+
+
+def panels(
+    count: int, columns: int, height: float, *, width: float = WIDTH, **sharing: Any
+) -> tuple[Figure, list[Any]]:
+    """A figure with `count` axes in rows, each row `height` inches high."""
+    columns = max(1, min(columns, count))
+    rows = max(1, -(-count // columns))
+    figure = Figure(figsize=(width, rows * height + 0.6), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).ravel())
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+def legend_above(figure: Figure, axes: Sequence[Any]) -> None:
+    entries = {
+        label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    if len(entries) > 1:
+        figure.legend(entries.values(), entries, loc="outside upper center", ncols=min(len(entries), 5))
+
+
+def plain_log_ticks(axis: Axis, *, dense: bool = False) -> None:
+    """Ordinary numbers on a logarithmic axis, whose default labels need the math parser."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if dense else (1,)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def short(label: object, most: int = 24) -> str:
+    text = " ".join(str(label).split())
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def evenly(items: Sequence[Any], most: int) -> list[Any]:
+    """At most `most` items, from the first to the last."""
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]

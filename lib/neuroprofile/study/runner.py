@@ -1,0 +1,99 @@
+"""`neuroprofile run`: the notebooks in order, skipping those whose results still stand."""
+
+import sys
+import time
+import uuid
+from pathlib import Path
+
+from neuroprofile.study.execution import StageFailed, execute
+from neuroprofile.study.manifest import SOURCE_SETTINGS, Manifest, locked, source_hashes
+from neuroprofile.study.report import write_report
+from neuroprofile.study.run import Run
+from neuroprofile.study.settings import Settings
+from neuroprofile.study.stage import BATCH_VARIABLE, TRUST_VARIABLE
+from neuroprofile.study.stages import LAST_OF_PAPER, STAGES
+
+
+def run_study(
+    folder: Path, preset: str, settings: Settings, stages: list[str], *, trust: bool = False
+) -> None:
+    folder = folder.absolute()
+    Manifest(folder).require_ours()
+    if "01_train" in stages:
+        source_hashes("01_train", settings)
+    with locked(folder):
+        manifest = Manifest(folder)
+        _protect_users_work(manifest, settings, stages)
+        _require_unselected_inputs(manifest, settings, stages)
+        manifest.preset, manifest.settings = preset, settings
+        manifest.save()
+        for name in stages:
+            if reason := Manifest(folder).why_run(name, settings):
+                _say(f"{name}: running ({reason})")
+                _run_stage(name, folder, settings, trust)
+            else:
+                _say(f"{name}: up to date")
+            for warning in Run(folder).notes(name)["warnings"].values():
+                _say(f"Warning: {warning}")
+            if name == LAST_OF_PAPER and name != stages[-1]:
+                _say(f"First report: {write_report(Run(folder))}")
+        if missing := Manifest(folder).first_missing((LAST_OF_PAPER,)):
+            _say(f"No new report: it needs {missing} and the stages after it, up to {LAST_OF_PAPER}.")
+        else:
+            _say(f"Report: {write_report(Run(folder))}")
+
+
+def _run_stage(name: str, folder: Path, settings: Settings, trust: bool) -> None:
+    started, token, code = time.monotonic(), uuid.uuid4().hex, STAGES[name].code_hash()
+    parameters = {n: settings[n] for n in STAGES[name].settings if settings[n] is not None}
+    executed = execute(
+        name, folder, parameters, {BATCH_VARIABLE: token, TRUST_VARIABLE: "1" if trust else ""}
+    )
+    manifest = Manifest(folder)
+    # papermill takes an interrupt, or sys.exit(0), for success.
+    if manifest.records.get(name, {}).get("batch") != token:
+        raise StageFailed(
+            f"{name}.ipynb stopped before its last cell. Repeat the command to go on from there."
+        )
+    executed.replace(folder / "notebooks" / executed.name)
+    seconds = round(time.monotonic() - started, 1)
+    manifest.records[name] |= {"code": code, "seconds": seconds}
+    manifest.save()
+    _say(f"{name}: done in {seconds:.0f} s")
+
+
+def _protect_users_work(manifest: Manifest, settings: Settings, stages: list[str]) -> None:
+    if "01_train" not in stages:
+        return
+    earlier = manifest.records.get("01_train", {}).get("sources", {})
+    if forgotten := [f"--{name}" for name in SOURCE_SETTINGS if name in earlier and not settings[name]]:
+        raise ValueError(
+            f"{manifest.folder} holds a study made with {' '.join(forgotten)}, and this command would replace it. "
+            "Repeat those flags, or choose another --out."
+        )
+    for name in SOURCE_SETTINGS:
+        path, folder = Path(settings[name] or "/").resolve(), manifest.folder.resolve()
+        if path.is_relative_to(folder) and STAGES["01_train"].declares(path.relative_to(folder).as_posix()):
+            raise ValueError(f"The run would write over its own input, {path}. Choose another --out.")
+
+
+def _require_unselected_inputs(manifest: Manifest, settings: Settings, stages: list[str]) -> None:
+    for name in stages:
+        for source in STAGES[name].inputs:
+            if source not in stages and (missing := manifest.first_missing((source,))):
+                raise ValueError(
+                    f"{name} needs {missing}, which is missing or out of date. Add it to --stages."
+                )
+    earlier = [
+        name for name in STAGES if name not in stages and any(name in STAGES[s].inputs for s in stages)
+    ]
+    for name in earlier:
+        if different := manifest.different_settings(name, settings):
+            raise ValueError(
+                f"{name} was run with other values of {', '.join(different)}. Repeat the preset and settings that "
+                "it had, or add it to --stages."
+            )
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

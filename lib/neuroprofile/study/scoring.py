@@ -1,0 +1,50 @@
+"""`neuroprofile score`: new images against a finished run."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import batches
+from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.metamorphic.noise import ValueRange
+from neuroprofile.study.distances import distance_table, percentile_among
+from neuroprofile.study.run import Run
+
+
+def score_images(run: Run, path: Path, *, warn: Callable[[str], None]) -> Iterator[pd.DataFrame]:
+    """A row per image, a batch at a time. Everything is checked before the first batch."""
+    run.require("03_density")
+    dataset, profiles = run.dataset, run.profiles()
+    data = load_for_shape(path, tuple(dataset.image_shape))
+    if list(data.images.shape[1:]) != dataset.image_shape:
+        raise ValueError(
+            f"The images in {path} have shape {data.images.shape[1:]}, but the run's have {tuple(dataset.image_shape)}."
+        )
+    seen, known = ValueRange.of(data.images), dataset.values
+    if not 0.05 < seen.span / known.span < 2:
+        warn(
+            f"These pixels run from {seen.low:g} to {seen.high:g}, but the run's from {known.low:g} to "
+            f"{known.high:g}. Give images on the scale of its training set."
+        )
+    net = run.classifier()
+    held_out = run.table("real_distances").query("set == 'test'")
+    sources = np.arange(len(data.images)) if data.sources is None else np.array(data.sources)
+    unscored = 0
+    for part in batches(data.images.shape):
+        trace = net.trace(data.images[part])
+        table = distance_table(profiles, trace, "scored")
+        unscored += int(table.distance.isna().sum())
+        yield pd.DataFrame(
+            {
+                "source": sources[part],
+                "prediction": table.prediction,
+                "class_name": np.array(dataset.class_names)[table.prediction],
+                "confidence": trace.probabilities.max(axis=1),
+                "distance": table.distance,
+                "percentile": percentile_among(held_out, table),
+            }
+        )
+    if unscored:
+        warn(f"{unscored:,} images have no distance, because their predicted class has no profile.")

@@ -1,0 +1,122 @@
+"""The stages of a run: what each notebook is set by, reads, writes and computes with."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatch
+
+from neuroprofile.files import digest
+from neuroprofile.study import settings as groups
+from neuroprofile.study.resources import PACKAGE, notebook_path
+
+_SHARED_CODE = ("arrays.py", "seeds.py", "trace.py")
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """`inputs` are the stages whose `outputs` it reads. `code` lists paths within the package."""
+
+    name: str
+    settings: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    code: tuple[str, ...]
+
+    def declares(self, relative: str) -> bool:
+        return any(fnmatch(relative, pattern) for pattern in self.outputs)
+
+    def code_cells(self) -> list[str]:
+        cells = json.loads(notebook_path(self.name).read_text(encoding="utf-8"))["cells"]
+        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+    def code_hash(self) -> str:
+        parts = self.code_cells() + [digest(PACKAGE / path) for path in (*_SHARED_CODE, *self.code)]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _tables(*names: str) -> tuple[str, ...]:
+    return tuple(f"tables/{name}.csv" for name in names)
+
+
+_TRACING = ("network", "study/traces.py")
+_SCORING = ("profiles/histograms.py", "profiles/bins.py", "profiles/moments.py", "study/distances.py")
+
+STAGES = {
+    spec.name: spec
+    for spec in (
+        # No plots among its code: restyling a figure must never retrain.
+        StageSpec(
+            "01_train",
+            settings=(*groups.SEED, *groups.DATA, *groups.NETWORK),
+            inputs=(),
+            outputs=("model.keras", "data/*", *_tables("history", "accuracy", "confusion")),
+            code=("data", "network", "study/inputs.py"),
+        ),
+        StageSpec(
+            "02_extract",
+            settings=(*groups.LAYER,),
+            inputs=("01_train",),
+            outputs=("traces/*", *_tables("neurons")),
+            code=(*_TRACING, "stats/normality.py", "plots"),
+        ),
+        StageSpec(
+            "03_density",
+            settings=(*groups.HISTOGRAMS, *groups.COUNTED),
+            inputs=("01_train", "02_extract"),
+            outputs=("profiles.npz", *_tables("real_distances", "leave_one_out")),
+            code=(*_SCORING, "plots"),
+        ),
+        StageSpec(
+            "04_derive_data",
+            settings=(*groups.SEED, *groups.DERIVED),
+            inputs=("01_train", "02_extract", "03_density"),
+            outputs=("derived/*", *_tables("distances", "rotations")),
+            code=(*_TRACING, *_SCORING, "metamorphic", "plots"),
+        ),
+        StageSpec(
+            "05_stats",
+            settings=(*groups.SEED, *groups.TESTS),
+            inputs=("01_train", "02_extract", "04_derive_data"),
+            outputs=(*_tables("summary", "tests", "claims"), "tables/*.tex"),
+            code=("stats", "study/paper_layout.py"),
+        ),
+        StageSpec(
+            "06_figures",
+            settings=(),
+            inputs=("01_train", "03_density", "04_derive_data", "05_stats"),
+            outputs=_tables("inside"),
+            code=("stats", "plots"),
+        ),
+    )
+}
+LAST_OF_PAPER = "06_figures"
+
+
+def later_than(name: str) -> list[str]:
+    """The stages that read this one's outputs, directly or through others."""
+    found = [name]
+    for spec in STAGES.values():
+        if set(spec.inputs) & set(found):
+            found.append(spec.name)
+    return found[1:]
+
+
+def select_stages(selection: str | None) -> list[str]:
+    """Stage names, in order, from text such as "01-06,08"."""
+    order = list(STAGES)
+    if selection is None:
+        return order
+
+    def position(word: str) -> int:
+        for index, name in enumerate(order):
+            if word.strip().zfill(2) in (name, name.partition("_")[0]):
+                return index
+        raise ValueError(f"There is no stage {word!r}. Write them like 01-06,08, from: {', '.join(order)}.")
+
+    chosen: set[int] = set()
+    for item in selection.split(","):
+        first, dash, last = item.partition("-")
+        if not (span := range(position(first), position(last if dash else first) + 1)):
+            raise ValueError(f"The stages {item} run backwards. Write the earlier one first.")
+        chosen.update(span)
+    return [order[index] for index in sorted(chosen)]
