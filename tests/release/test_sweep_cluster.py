@@ -16,7 +16,7 @@ from neuroprofile.study.sweep.cluster import local_layout
 
 pytestmark = pytest.mark.release
 
-# The cells differ only after training, so that all six runs share one cached network.
+# The cells differ only after training, so that the later runs take their network from the cache.
 GRID = """
 preset: quick
 stages: 01-05
@@ -56,7 +56,7 @@ def kill_midway(worker, scratch):
     wait_for(lambda: any(scratch.glob("neuroprofile-*/run/notebooks/01_train.ipynb")), "a cell", PATIENCE)
     [folder] = scratch.glob("neuroprofile-*/run")
     descendants = psutil.Process(worker.pid).children(recursive=True)
-    assert f"--out={folder}" in descendants[0].cmdline()
+    assert any(f"--out={folder}" in process.cmdline() for process in descendants)
     assert not (folder / "tables/claims.csv").exists()
     worker.kill()
     wait_for(lambda: all(map(has_ended, descendants)), "the abandoned run to end", 30)
