@@ -13,8 +13,8 @@ from neuroprofile.plots.theme import BLUE, INK, RED, SKY, evenly, legend_above, 
 
 MOST_GROUPS = 8
 _VERDICT_STYLES: dict[str, dict[str, Any]] = {
-    "holds": {"facecolor": BLUE},
-    "partly": {"facecolor": SKY, "hatch": "////"},
+    "holds": {"facecolor": BLUE, "edgecolor": "white"},
+    "partly": {"facecolor": SKY, "edgecolor": "white", "hatch": "////"},
     "fails": {"facecolor": "white", "edgecolor": RED, "hatch": "xxxx"},
 }
 
@@ -23,13 +23,12 @@ def verdict_bars(counts: pd.DataFrame) -> Figure:
     """For each `title` and `group`, a bar that divides its `judged` runs into `holds`, `partly` and `fails`."""
     titles, groups = list(counts["title"].unique()), evenly(counts["group"].unique(), MOST_GROUPS)
     figure, axes = panels(len(groups), MOST_GROUPS, 0.6 + 0.33 * len(titles), sharey=True)
-    styles = {name: {"edgecolor": "white", "linewidth": 0.6} | own for name, own in _VERDICT_STYLES.items()}
     for ax, group in zip(axes, groups, strict=True):
         rows = counts[(counts["group"] == group) & (counts["judged"] > 0)]
         y, left = rows["title"].map(titles.index).to_numpy(float), np.zeros(len(rows))
-        for verdict, style in styles.items():
+        for verdict, style in _VERDICT_STYLES.items():
             share = (rows[verdict] / rows["judged"]).to_numpy(float)
-            ax.barh(y[share > 0], share[share > 0], 0.62, left[share > 0], **style)
+            ax.barh(y[share > 0], share[share > 0], 0.62, left[share > 0], linewidth=0.6, **style)
             left += share
         for height, holds, judged in zip(y, rows["holds"], rows["judged"], strict=True):
             ax.text(1.06, height, f"{holds}/{judged}", va="center", size=8.5, color=INK)
@@ -38,7 +37,7 @@ def verdict_bars(counts: pd.DataFrame) -> Figure:
         ax.spines[:].set_visible(False)
         ax.tick_params(length=0)
     axes[0].set_yticks(range(len(titles)), [textwrap.fill(title, 44) for title in titles], size=8.5)
-    handles = [Patch(label=verdict, **style) for verdict, style in styles.items()]
+    handles = [Patch(label=verdict, **style) for verdict, style in _VERDICT_STYLES.items()]
     figure.legend(handles=handles, loc="outside upper center", ncols=len(handles))
     return figure
 
