@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from neuroprofile.metamorphic.search import find_failures
     from neuroprofile.network.classifier import Classifier
     from neuroprofile.profiles.histograms import ProfileModel
+    from neuroprofile.profiles.monitor import Monitor
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Classifier",
     "Combination",
+    "Monitor",
     "Perturbation",
     "ProfileModel",
     "Rotation",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Classifier": "network.classifier",
     "Combination": "metamorphic.families",
+    "Monitor": "profiles.monitor",
     "Perturbation": "metamorphic.families",
     "ProfileModel": "profiles.histograms",
     "Rotation": "metamorphic.families",

@@ -66,6 +66,35 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     score.add_argument("images", type=Path, metavar="IMAGES")
     score.add_argument("--out", type=Path, metavar="CSV", help="where to write (default: standard output)")
+    score.add_argument(
+        "--false-alarm-rate",
+        type=float,
+        default=0.05,
+        metavar="R",
+        help="flag p-values up to this (default: 0.05)",
+    )
+
+    replay = commands.add_parser("replay", parents=[trusting], help="try a suite of failures on a model")
+    replay.set_defaults(command=_replay)
+    replay.add_argument("suite", type=Path, metavar="SUITE")
+    replay.add_argument("--model", required=True, metavar="FILE")
+    replay.add_argument(
+        "--input-scale", metavar="X", help="multiply pixels by this (default: as for the suite's model)"
+    )
+    replay.add_argument(
+        "--max-failure-rate", type=float, default=1.0, metavar="R", help="exit 1 if a larger share fails"
+    )
+    replay.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+
+    sweep = commands.add_parser("sweep", help="run a grid of settings, on a local or an existing Dask cluster")
+    sweep.set_defaults(command=_sweep)
+    sweep.add_argument("file", type=Path, metavar="FILE.yml")
+    sweep.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/FILE)")
+    sweep.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask scheduler")
+
+    explore = commands.add_parser("explore", parents=[trusting], help="open a finished run in JupyterLab")
+    explore.set_defaults(command=_explore)
+    explore.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     return parser
 
 
@@ -101,7 +130,12 @@ def _score(options: argparse.Namespace) -> int:
     if options.out and options.out.resolve() == options.images.resolve():
         raise ValueError(f"--out would write over the images in {options.images}. Choose another file.")
     run = Run(options.run_dir, trust=options.trust_model)
-    tables = score_images(run, options.images, warn=lambda text: _say(f"Warning: {text}"))
+    tables = score_images(
+        run,
+        options.images,
+        false_alarm_rate=options.false_alarm_rate,
+        warn=lambda text: _say(f"Warning: {text}"),
+    )
     with ExitStack() as stack:
         stream = sys.stdout
         if options.out:
@@ -110,6 +144,44 @@ def _score(options: argparse.Namespace) -> int:
         for number, table in enumerate(tables):
             stream.write(csv_text(table, header=number == 0))
     return DONE
+
+
+def _replay(options: argparse.Namespace) -> int:
+    from neuroprofile.files import write_text
+    from neuroprofile.metamorphic.replay import failure_rates, junit_xml
+    from neuroprofile.metamorphic.suite import Suite
+    from neuroprofile.study.setting_kinds import number
+
+    if not 0 <= options.max_failure_rate <= 1:
+        raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {options.max_failure_rate:g}.")
+    suite = Suite.load(options.suite)
+    scale = (
+        suite.input_scale if options.input_scale is None else number()("--input-scale", options.input_scale)
+    )
+
+    from neuroprofile.network.classifier import Classifier
+
+    outcome = suite.replay(Classifier(options.model, input_scale=scale, trust=options.trust_model))
+    if options.junit:
+        write_text(options.junit, junit_xml(outcome, suite.class_names))
+    print(failure_rates(outcome, suite.class_names))
+    if outcome.failed.mean() > options.max_failure_rate:
+        _say(f"neuroprofile: that is above the --max-failure-rate of {options.max_failure_rate:g}.")
+        return GATE_FAILED
+    return DONE
+
+
+def _sweep(options: argparse.Namespace) -> int:
+    from neuroprofile.study.sweep import run_sweep
+
+    failed = run_sweep(options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler)
+    return STAGE_FAILED if failed else DONE
+
+
+def _explore(options: argparse.Namespace) -> int:
+    from neuroprofile.study.explorer.launch import open_explorer
+
+    return open_explorer(options.run_dir, trust=options.trust_model)
 
 
 def _say(text: str) -> None:

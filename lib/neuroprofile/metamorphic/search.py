@@ -27,7 +27,7 @@ class Failures:
 
     table: pd.DataFrame
     images: np.ndarray
-    searched: np.ndarray  # the rows that were classified correctly to begin with
+    steps: np.ndarray  # each failure's row number in the grid
 
 
 def find_failures(
@@ -71,20 +71,19 @@ def search(
     n_classes = _traced(net, images[:1]).logits.shape[1] if len(images) else 0
     labels = output_indices(labels, len(images), n_classes)
     chosen, predictions = np.full(len(images), len(grid)), np.zeros(len(images), np.int64)
-    correct = np.zeros(len(images), bool)
-    kept = [np.empty((0, *images.shape[1:]), np.float32)]
+    kept: list[np.ndarray] = [np.empty((0, *images.shape[1:]), np.float32)]
     with progress(description, len(images)) as bar:
         for part in batches(images.shape, _CHUNK_VALUES):
             walk = _Walk(net, images, labels, part, family, grid, fill, keep_images)
             walk.coarse_then_fine() if approximate else walk.exact()
-            chosen[part], predictions[part], correct[part] = walk.chosen, walk.predictions, walk.correct
+            chosen[part], predictions[part] = walk.chosen, walk.predictions
             if keep_images:
                 kept.append(walk.changed[walk.chosen < len(grid)])
             bar.update(part.stop - part.start)
     failed = np.flatnonzero(chosen < len(grid))
     found = pd.DataFrame({"source": failed, "label": labels[failed], "prediction": predictions[failed]})
     table = found.join(grid.iloc[chosen[failed]].reset_index(drop=True))
-    return Failures(table, np.concatenate(kept), np.flatnonzero(correct))
+    return Failures(table, np.concatenate(kept), chosen[failed])
 
 
 def label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

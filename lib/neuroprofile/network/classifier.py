@@ -102,6 +102,12 @@ class Classifier(Summarised):
         """In words, which tensor is the profile."""
         return self._plan(image_shape).source
 
+    def hidden_layers(self, image_shape: tuple[int, ...]) -> list[str]:
+        """The dense and convolutional layers before the output layer, in the order in which they run."""
+        layers, tensors = taps.named_layers(self.model), self._probe(image_shape)[1]
+        called = dict.fromkeys(tap.layer for tap in tensors if tap.side == "output")
+        return [path for path in called if hasattr(layers[path], "kernel")][:-1]
+
     def _plan(self, image_shape: tuple[int, ...]) -> _Plan:
         if image_shape not in self._plans:
             self._plans[image_shape] = self._make_plan(image_shape)

@@ -31,14 +31,14 @@ def neuron_bins(bins: pd.DataFrame, *, columns: int = 4) -> Figure:
     groups = list(bins.groupby("panel", sort=False))
     figure, axes = panels(len(groups), columns, 2.0)
     for ax, (title, rows) in zip(axes, groups, strict=True):
-        draw_bins(ax, rows)
+        _draw_bins(ax, rows)
         ax.set_title(short(title, 30))
     figure.supylabel("probability", fontsize="medium")
     legend_above(figure, axes)
     return figure
 
 
-def draw_bins(ax: Any, bins: pd.DataFrame) -> None:
+def _draw_bins(ax: Any, bins: pd.DataFrame) -> None:
     wide = bins[bins.right > bins.left]
     if len(wide):
         ax.bar(
@@ -55,4 +55,25 @@ def draw_bins(ax: Any, bins: pd.DataFrame) -> None:
         ax.vlines(exact.left, 0, exact.probability, color=BLUE, linewidth=4, label="one exact value")
     if "value" in bins:
         ax.axvline(bins["value"].iloc[0], color=RED, linestyle="--", label="this input")
-    ax.set(xlabel=bins["x_label"].iloc[0] if "x_label" in bins else "activation", ylim=(0, None))
+    ax.set(xlabel="activation", ylim=(0, None))
+
+
+def explained_neurons(explanation: pd.DataFrame) -> Figure:
+    """A panel for each neuron of `Monitor.explain`."""
+    groups = list(explanation.groupby("neuron", sort=False))
+    figure, axes = panels(len(groups), 4, 2.3, sharey=True)
+    for ax, (_, bins) in zip(axes, groups, strict=True):
+        draw_explanation(ax, bins)
+    axes[0].set_ylabel("probability")
+    legend_above(figure, axes)
+    return figure
+
+
+def draw_explanation(ax: Any, bins: pd.DataFrame) -> None:
+    """One bar a bin, equally wide: the bins hold equal shares of all classes, so their widths vary a lot."""
+    places, first = np.arange(len(bins)), bins.iloc[0]
+    ax.bar(places, bins.probability, 0.9, color=SKY, linewidth=0, label="predicted class")
+    ax.plot(places, bins.group_probability, "o", color=BLUE, markersize=3.5, label="its nearest group")
+    ax.axvline(places[bins.in_bin.to_numpy()][0], color=RED, linestyle="--", label="this input")
+    ax.set_xticks([0, 2, len(bins) - 1], ["rest", "low", "high"])
+    ax.set(title=f"neuron {first.neuron}: {first.contribution:+.2f}", ylim=(0, 1.04))

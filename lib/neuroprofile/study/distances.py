@@ -1,11 +1,27 @@
 """Rows of distances.csv from a trace."""
 
+from typing import Any, Protocol
+
 import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import Rows
 from neuroprofile.profiles.histograms import ProfileModel
 from neuroprofile.trace import Trace
+
+
+class Density(Protocol):
+    classes_: np.ndarray
+
+    def distance(self, activations: Any, classes: Any) -> np.ndarray: ...
+
+
+def distance_of(density: Density, trace: Trace) -> np.ndarray:
+    """Each input's distance under its predicted class, or NaN if that class has no profile."""
+    distances, predictions = np.full(len(trace), np.nan), trace.predictions
+    scored = np.flatnonzero(np.isin(predictions, density.classes_))
+    distances[scored] = density.distance(Rows(trace.activations, scored), predictions[scored])
+    return distances
 
 
 def counted_rows(trace: Trace, labels: np.ndarray, correct_only: bool) -> np.ndarray:

@@ -16,9 +16,11 @@ from neuroprofile.study.stages import STAGES
 FORMAT, FORMAT_VERSION = "neuroprofile run", 1
 # Settings that name a user's files. A stage depends on what is in them, not on where they are.
 SOURCE_SETTINGS = ("model", "train", "test")
-PLACES = (*SOURCE_SETTINGS, "data_dir", "network_cache")
-_OWN_ENTRIES = ("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html")
-_OWN_ENTRIES += ("model.keras", "profiles.npz", "monitor.npz", "suite.npz", "evasion_suite.npz")
+PLACES = (*SOURCE_SETTINGS, "data_dir", "network_cache", "sweep")
+_OWN_ENTRIES = (
+    *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html"),
+    *("model.keras", "profiles.npz", "monitor.npz", "suite.npz", "evasion_suite.npz"),
+)
 
 
 class Manifest:

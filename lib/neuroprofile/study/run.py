@@ -10,6 +10,7 @@ import pandas as pd
 
 from neuroprofile.files import PathLike, digest, read_json
 from neuroprofile.metamorphic.noise import ValueRange
+from neuroprofile.metamorphic.suite import Suite
 from neuroprofile.profiles.histograms import ProfileModel
 from neuroprofile.study.csv_tables import read_table
 from neuroprofile.study.manifest import Manifest
@@ -17,6 +18,7 @@ from neuroprofile.trace import Trace
 
 if TYPE_CHECKING:
     from neuroprofile.network.classifier import Classifier
+    from neuroprofile.profiles.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,14 @@ class Run:
 
     def profiles(self) -> ProfileModel:
         return ProfileModel.load(self._unaltered("03_density", "profiles.npz"))
+
+    def monitor(self) -> "Monitor":
+        from neuroprofile.profiles.monitor import Monitor  # here, since it brings scikit-learn
+
+        return Monitor.load(self._unaltered("08_monitor", "monitor.npz"))
+
+    def suite(self, name: str = "suite") -> Suite:
+        return Suite.load(self._file(f"{name}.npz"))
 
     def classifier_at(self, layer: str | None) -> "Classifier":
         """A fresh copy of the run's network, read at `layer`."""

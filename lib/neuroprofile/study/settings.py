@@ -85,10 +85,11 @@ CONTEST: Group = {
     "evasion_budget": (1000, whole()),
 }
 SENSITIVITY: Group = {"sensitivity_size": (5000, whole())}
+SWEEP: Group = {"sweep": (None, path)}
 
 KNOWN: Group = {
     **SEED, **DATA, **NETWORK, **LAYER, **HISTOGRAMS, **COUNTED, **DERIVED, **TESTS,
-    **RANGES, **SEARCH, **SPLIT, **CONTEST, **SENSITIVITY,
+    **RANGES, **SEARCH, **SPLIT, **CONTEST, **SENSITIVITY, **SWEEP,
 }  # fmt: skip
 
 PRESETS: dict[str, Settings] = {

@@ -87,6 +87,49 @@ STAGES = {
             outputs=_tables("inside"),
             code=("stats", "plots"),
         ),
+        StageSpec(
+            "07_transformations",
+            settings=(*groups.SEED, *groups.RANGES, *groups.SEARCH),
+            inputs=("01_train", "02_extract", "03_density"),
+            outputs=("suite.npz", *_tables("families", "failure_rates", "family_*", "fine_tuning")),
+            code=(*_TRACING, *_SCORING, "metamorphic", "stats", "plots", "study/searches.py"),
+        ),
+        StageSpec(
+            "08_monitor",
+            settings=(*groups.SEED, *groups.SPLIT, *groups.RANGES, *groups.CONTEST),
+            inputs=("01_train", "02_extract", "03_density"),
+            outputs=(
+                "monitor.npz",
+                "evasion_suite.npz",
+                *_tables("parts", "detectors", "false_alarms", "evasion"),
+            ),
+            code=(
+                *_TRACING,
+                *_SCORING,
+                "metamorphic",
+                "profiles",
+                "stats",
+                "plots",
+                "study/searches.py",
+                "study/contest.py",
+            ),
+        ),
+        StageSpec(
+            "09_sensitivity",
+            settings=(*groups.SEED, *groups.SENSITIVITY),
+            inputs=("01_train", "02_extract", "03_density", "04_derive_data"),
+            outputs=_tables("sensitivity", "noise_classes"),
+            code=(
+                *_TRACING,
+                *_SCORING,
+                "profiles/gaussians.py",
+                "metamorphic",
+                "stats",
+                "plots",
+                "study/searches.py",
+                "study/variants.py",
+            ),
+        ),
     )
 }
 LAST_OF_PAPER = "06_figures"

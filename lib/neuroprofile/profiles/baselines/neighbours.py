@@ -13,6 +13,7 @@ from neuroprofile.trace import Trace
 
 KS = (10, 1, 5, 50)
 WEIGHTS = (1.0, 0.1, 0.25, 0.5, 2.0, 4.0)
+HEAD_STARTS = (None, 0.0, 1.0)
 # Enough training rows for a mean and a deviation to about 3%, at a small part of the cost of all.
 STANDARDISING_ROWS = 1000
 # Keeps logarithms finite, at about the rounding error of a float32 cosine.
@@ -73,43 +74,56 @@ class Neighbours:
 
 @dataclass(frozen=True, kw_only=True)
 class NeighboursGap(Neighbours):
-    """The standardised neighbour distance, less `weight` times the standardised logit gap."""
+    """The standardised neighbour distance, less `weight` times the standardised logit gap.
+
+    With a `head_start` for the gap, their soft maximum replaces their sum, as it does in the monitor.
+    """
 
     distance: Standardiser
     gap: Standardiser
     weight: float
+    head_start: float | None = None
     standardising_seconds: float = 0.0
     name = "neighbours_gap"
 
     @property
     def options(self) -> str:
         distance, gap = ("log" if part.log else "raw" for part in (self.distance, self.gap))
-        return f"{super().options}, {distance} distance, {gap} gap with weight {self.weight:g}"
+        joined = "summed" if self.head_start is None else f"soft maximum with head start {self.head_start:g}"
+        return f"{super().options}, {distance} distance, {gap} gap with weight {self.weight:g}, {joined}"
 
     @property
     def fit_seconds(self) -> float:
         return self.index.fit_seconds + self.standardising_seconds
 
     def _of(self, distances: np.ndarray, trace: Trace) -> np.ndarray:
-        return self.distance(distances) - self.weight * self.gap(trace.logit_gap)
+        far, narrow = self.distance(distances), -self.weight * self.gap(trace.logit_gap)
+        return far + narrow if self.head_start is None else np.logaddexp(far, narrow + self.head_start)
 
 
 def neighbour_candidates(index: NeighbourIndex, train: Trace, design: Trace) -> Candidates:
-    start = perf_counter()
+    began = perf_counter()
     # The index is in class order, so even steps through it sample the classes in proportion.
     places = np.linspace(0, len(train), min(len(train), STANDARDISING_ROWS), endpoint=False, dtype=int)
     usual = index.left_out_distances(train, places, max(KS))
     gaps = [Standardiser.fit(train.logit_gap, log=log) for log in (False, True)]
-    seconds = perf_counter() - start
+    seconds = perf_counter() - began
 
     found = index.cosine_distances(design, max(KS), SCOPES)
     for scope, k in product(SCOPES, KS):
         distances = [Standardiser.fit(usual[scope][:, k - 1], log=log) for log in (False, True)]
         combined = [
             NeighboursGap(
-                index, k, scope, distance=distance, gap=gap, weight=weight, standardising_seconds=seconds
+                index,
+                k,
+                scope,
+                distance=distance,
+                gap=gap,
+                weight=weight,
+                head_start=start,
+                standardising_seconds=seconds,
             )
-            for distance, gap, weight in product(distances, gaps, WEIGHTS)
+            for distance, gap, weight, start in product(distances, gaps, WEIGHTS, HEAD_STARTS)
         ]
         for detector in (Neighbours(index, k, scope), *combined):
             yield detector, detector.score_from(found, design)
