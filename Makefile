@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
+
+.PHONY: help study test lab env reference release-check benchmark
+
+help:
+	@echo "make study          run the whole study into runs/paper"
+	@echo "make test           lint, check types, and test, with one quick run and nbval on it"
+	@echo "make lab            open the notebooks in JupyterLab"
+	@echo "make env            only set up .venv and the data, as the other targets do first"
+	@echo "make reference      publish runs/paper as data/reference/, figures/ and docs/report.html"
+	@echo "make release-check  the slow checks: other seeds, models, installs and conda"
+	@echo "make benchmark      measure speed, beside other libraries"
+
+study: env
+	$(BIN)/neuroprofile run --preset paper --out runs/paper
+
+test: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+lab: env
+	$(BIN)/jupyter-lab --ContentsManager.preferred_dir=notebooks
+
+env: $(INSTALLED)
+	$(BIN)/python -m neuroprofile.data
+
+reference: $(INSTALLED)
+	$(BIN)/python -m neuroprofile.study.reference runs/paper
+
+release-check: env
+	$(BIN)/pytest -m release --verbose
+
+benchmark: env
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[benchmark]'
+	@for script in $(BENCHMARKS); do echo "$$script"; $(BIN)/python "$$script" || exit 1; done
+
+$(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "neuroprofile needs Python 3.11 or newer, and $(PYTHON) is not that. Name one: make PYTHON=python3.12" >&2; \
+		exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+# The pins are complete for Python 3.11 on Linux, so pip resolves only where something is left missing.
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements.txt
+	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+# Without bytecode, importing TensorFlow takes four times as long. pip would compile on one core, and the
+# packages' own tests too. Some packages ship files that are not meant to compile.
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
+	touch $@

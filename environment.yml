@@ -1,0 +1,39 @@
+# The same product from conda-forge. In a checkout:
+#
+#   conda env create --file environment.yml
+#   conda activate neuroprofile
+#   pip install --no-deps --editable .
+#
+# The project is a step of its own because a pip section here cannot say --no-deps, and pip would then
+# install PyPI's TensorFlow over conda-forge's.
+name: neuroprofile
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pip
+  - distributed>=2024.8
+  - filelock>=3.13
+  - h5py>=3.11
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - jinja2>=3.1
+  - jupyterlab>=4.2
+  - keras>=3.15
+  - latex2mathml>=3.77
+  - matplotlib-base>=3.9
+  - nbformat>=5.10
+  - numba>=0.61
+  - numpy>=2.0
+  - pandas>=2.2
+  - papermill>=2.6
+  - pillow>=11
+  - platformdirs>=4
+  - pygments>=2.18
+  - pyyaml>=6
+  - scikit-learn>=1.6
+  - scipy>=1.15
+  - seaborn>=0.13
+  - tensorflow-cpu>=2.19
+  - tqdm>=4.66
