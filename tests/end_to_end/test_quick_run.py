@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from neuroprofile.data import load_fashion_mnist
+from neuroprofile.study.stages import STAGES
+
+COLUMNS = {
+    "distances": "set source label prediction distance empty_bins",
+    "summary": "set class class_name n mean std min max",
+    "tests": "set class class_name n_train n_other es_statistic es_p es_p_valid es_p_bonferroni es_p_bh ks_p ad_p "
+    "ranksum_p cliffs_delta delta_low delta_high size cohens_d note",
+    "claims": "claim set rule paper ours verdict",
+    "detectors": "detector set auroc auroc_low auroc_high caught_at_5",
+}
+SETS = ["train", "test", "noise", "rotation"]
+
+
+@pytest.fixture(scope="module")
+def distances(quick_run):
+    return pd.read_csv(quick_run / "tables/distances.csv")
+
+
+def stored_trace(run, name):
+    """The activations of a set's rows in distances.csv, and their predictions."""
+    folder = run / ("traces" if name in ("train", "test") else "derived")
+    activations, logits = (np.load(folder / f"{name}_{part}.npy") for part in ("activations", "logits"))
+    predictions = logits.argmax(axis=1)
+    kept = slice(None) if name == "noise" else predictions == np.load(run / f"data/{name}_labels.npy")
+    return activations[kept].astype(float), predictions[kept]
+
+
+def plain_distance(members, profile):
+    """Eq. 1 to 6 with c = 1, from the profiles of the class's training images."""
+    total = 0.0
+    for seen, value in zip(members.T, profile, strict=True):
+        width = seen.std() if seen.min() < seen.max() else 0
+        share = np.mean(np.floor(seen / width) == np.floor(value / width) if width else seen == value)
+        total -= np.log(share or 1e-45)
+    return total
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_tables_keep_their_columns(quick_run, name):
+    assert set(COLUMNS[name].split()) <= set(pd.read_csv(quick_run / f"tables/{name}.csv"))
+
+
+@pytest.mark.parametrize("name", ["train", "test", "noise"])
+def test_distances_follow_from_the_stored_traces(quick_run, distances, name):
+    known, classes = stored_trace(quick_run, "train")
+    activations, predictions = stored_trace(quick_run, name)
+    rows = distances[distances["set"] == name]
+    assert rows.prediction.tolist() == predictions.tolist()
+    chosen = np.flatnonzero(np.isin(predictions, classes))[:25]
+    expected = [plain_distance(known[classes == predictions[row]], activations[row]) for row in chosen]
+    assert len(expected) == 25
+    assert rows.distance.iloc[chosen].tolist() == pytest.approx(expected)
+
+
+def test_source_is_the_row_in_the_original_split(quick_run, distances):
+    train, test = load_fashion_mnist()
+    for name, original in (
+        ("train", train),
+        ("test", test),
+        ("rotation", train),
+        ("rotation_bounded", train),
+    ):
+        rows = distances[distances["set"] == name]
+        assert len(rows) > 20
+        assert rows.label.tolist() == original.labels[rows.source].tolist()
+        assert ((rows.prediction != rows.label) == name.startswith("rotation")).all()
+    assert distances.label[distances["set"] == "noise"].isna().all()
+    kept = np.load(quick_run / "data/test_rows.npy")
+    assert np.array_equal(np.load(quick_run / "data/test_images.npy"), test.images[kept])
+
+
+def test_the_summary_has_every_class_of_every_set(quick_run, distances):
+    summary = pd.read_csv(quick_run / "tables/summary.csv").set_index(["set", "class"])
+    for name in SETS:
+        for k in range(10):
+            values = distances.distance[(distances["set"] == name) & (distances.prediction == k)]
+            expected = [values.count(), values.mean(), values.min(), values.max()]
+            assert summary.loc[(name, k), ["n", "mean", "min", "max"]].tolist() == pytest.approx(
+                expected, nan_ok=True
+            )
+
+
+def test_deltas_compare_training_with_the_other_set(quick_run, distances):
+    tests = pd.read_csv(quick_run / "tables/tests.csv").rename(columns={"class": "k"})
+    rows = tests[(tests.n_train >= 5) & (tests.n_other >= 5)]
+    assert set(rows["set"]) >= {"test", "rotation"}
+    groups = distances.groupby(["set", "prediction"]).distance
+    for row in rows.itertuples():
+        pairs = np.subtract.outer(
+            *(groups.get_group((name, row.k)).to_numpy() for name in ("train", row.set))
+        )
+        assert row.cliffs_delta == pytest.approx(np.sign(pairs).mean())
+
+
+def test_a_rerun_skips_every_stage(run_copy, neuroprofile):
+    before = json.loads((run_copy / "manifest.json").read_text())
+    (run_copy / "report.html").unlink()
+    said = neuroprofile("run", "--preset", "quick", "--out", run_copy).stderr.splitlines()
+    assert [line for line in said if line.startswith(tuple(STAGES))] == [
+        f"{name}: up to date" for name in STAGES
+    ]
+    assert json.loads((run_copy / "manifest.json").read_text()) == before
+    assert (run_copy / "report.html").exists()

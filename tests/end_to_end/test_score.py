@@ -1,0 +1,61 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from neuroprofile.cli import main
+from neuroprofile.data.fashion import FASHION_CLASSES
+from neuroprofile.network.backend import keras
+
+
+@pytest.fixture
+def images(quick_run, tmp_path):
+    """The run's test images in a file of their own, without labels."""
+    np.save(tmp_path / "new.npy", np.load(quick_run / "data/test_images.npy"))
+    return tmp_path / "new.npy"
+
+
+def test_a_moved_run_gives_its_test_images_their_own_distances(run_copy, images, neuroprofile, tmp_path):
+    neuroprofile("score", run_copy, images, "--out", tmp_path / "scores.csv")
+    scores = pd.read_csv(tmp_path / "scores.csv")
+    logits = np.load(run_copy / "traces/test_logits.npy").astype(float)
+    assert list(scores)[:6] == ["source", "prediction", "class_name", "confidence", "distance", "percentile"]
+    assert scores.source.tolist() == list(range(len(logits)))
+    assert scores.class_name.tolist() == [FASHION_CLASSES[k] for k in logits.argmax(axis=1)]
+    assert scores.confidence.tolist() == pytest.approx(
+        np.exp(logits).max(axis=1) / np.exp(logits).sum(axis=1)
+    )
+
+    own = pd.read_csv(run_copy / "tables/distances.csv").query("set == 'test'")
+    places = np.searchsorted(np.load(run_copy / "data/test_rows.npy"), own.source)
+    assert scores.distance[places].tolist() == pytest.approx(own.distance.tolist())
+    for row in scores.dropna(subset="distance").itertuples():
+        expected = 100 * (own.distance[own.prediction == row.prediction] <= row.distance).mean()
+        assert row.percentile == pytest.approx(expected, nan_ok=True)
+
+
+def test_a_swapped_model_is_refused(run_copy, images, tmp_path, capsys):
+    model = keras.saving.load_model(run_copy / "model.keras", compile=False)
+    model.weights[-1].assign(model.weights[-1] + 0.01)
+    model.save(run_copy / "model.keras")
+    assert main(["score", str(run_copy), str(images), "--out", str(tmp_path / "scores.csv")]) == 2
+    assert "is not the model that this run's profiles were fitted on" in capsys.readouterr().err
+    assert not (tmp_path / "scores.csv").exists()
+
+
+def test_images_of_another_shape_are_refused(quick_run, images, capsys):
+    np.save(images, np.load(images)[:5, :20])
+    assert main(["score", str(quick_run), str(images)]) == 2
+    assert "(20, 28, 1), but the run's have (28, 28, 1)" in capsys.readouterr().err
+
+
+def test_images_on_another_scale_are_scored_with_a_warning(quick_run, images, capsys):
+    np.save(images, np.load(images)[:5] / 255)
+    assert main(["score", str(quick_run), str(images)]) == 0
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 1 + 5
+    assert "Give images on the scale of its training set" in printed.err
+
+
+def test_a_folder_without_a_run_names_the_command_that_makes_one(tmp_path, capsys):
+    assert main(["score", str(tmp_path), "new.npy"]) == 2
+    assert "neuroprofile run" in capsys.readouterr().err

@@ -1,0 +1,113 @@
+from itertools import combinations, pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+
+from neuroprofile.plots import charts, neurons, pictures
+from neuroprofile.plots.distances import class_panels, relative_ridges
+
+AWKWARD = ["<b>x", "=1+1", "$a_$"]
+HUNDRED = [f"{k} a rather long class name" for k in range(100)]
+
+
+def dots(names):
+    table = pd.DataFrame({"class": names, "share": np.linspace(0, 1, len(names)), "set": "test"})
+    return charts.dots(table, row="class", value="share", hue="set")
+
+
+def heat_map(names):
+    matrix = pd.DataFrame(np.eye(len(names)), names, names)
+    return charts.heat_maps({"": matrix}, spec=".0%", limits=(0, 1), label="share")
+
+
+def distance_panels(names):
+    predictions = np.arange(30 * len(names)) % len(names)
+    table = pd.DataFrame(
+        {"set": "train", "prediction": predictions, "distance": 10.0 + np.arange(len(predictions))}
+    )
+    return class_panels(table, dict(enumerate(names)), ["train", "test"])
+
+
+def sheet(names):
+    return pictures.image_sheet(
+        pd.DataFrame([{"row": "", "image": np.zeros((4, 6, 3)), "text": n} for n in names]), (0, 1)
+    )
+
+
+def neuron_panels(names):
+    return neurons.neuron_bins(pd.DataFrame({"panel": names, "left": 0.0, "right": 1.0, "probability": 1.0}))
+
+
+def drawn_texts(figure):
+    FigureCanvasAgg(figure).draw()
+    return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
+
+
+@pytest.mark.parametrize("plot", [dots, heat_map, distance_panels, sheet, neuron_panels])
+def test_class_names_stay_plain_text(plot):
+    plain = {text.get_text() for text in drawn_texts(plot(AWKWARD)) if not text.get_parse_math()}
+    assert set(AWKWARD) <= plain
+
+
+@pytest.mark.parametrize("plot", [dots, heat_map])
+def test_a_hundred_row_labels_do_not_overlap(plot):
+    figure = plot(HUNDRED)
+    drawn_texts(figure)
+    boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
+    assert len(boxes) >= 20
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert all(box.x0 >= 0 for box in boxes)
+
+
+def test_a_hundred_slanted_column_labels_do_not_overlap():
+    figure = heat_map(HUNDRED)
+    drawn_texts(figure)
+    ax = figure.axes[0]
+    # The boxes around slanted text overlap even where the text does not, so measure between the baselines.
+    label = ax.get_xticklabels()[0]
+    places = [ax.transData.transform((x, 0))[0] for x in ax.get_xticks()]
+    between = min(right - left for left, right in pairwise(places)) * np.sin(np.radians(label.get_rotation()))
+    assert len(places) >= 20
+    assert between >= label.get_fontsize() * figure.dpi / 72
+
+
+def test_an_empty_sheet_says_so():
+    assert [text.get_text() for text in drawn_texts(sheet([]))] == ["There are no such images in this run."]
+
+
+def test_an_empty_set_keeps_its_ridge():
+    table = pd.DataFrame({"set": "test", "ratio": [0.5, 0.7, 0.9, 1.5]})
+    for rows, expected in ((table, "test\n75% pass as ordinary"), (table[:0], "test\nno images")):
+        texts = {
+            text.get_text() for text in drawn_texts(relative_ridges(rows, {"test": "test", "noise": "noise"}))
+        }
+        assert {expected, "noise\nno images"} <= texts
+
+
+def test_a_class_without_distances_keeps_its_panel():
+    table = pd.DataFrame({"set": "train", "prediction": [0], "distance": [np.nan]})
+    texts = {text.get_text() for text in drawn_texts(class_panels(table, {0: "cat", 1: "dog"}, ["train"]))}
+    assert {"cat", "dog"} <= texts
+
+
+@pytest.mark.parametrize(
+    "plot",
+    [
+        lambda table: charts.dots(table, row="class", value="share", hue="set"),
+        lambda table: charts.dots(table, row="class", value="share", hue="set", panel="set"),
+        lambda table: charts.histograms(table, value="share", panel="set", counted="share"),
+        lambda table: charts.lines(table, x="class", y="share", panel="set", hue="set", shares=True),
+    ],
+    ids=["dots", "dots in panels", "histograms", "lines"],
+)
+def test_a_chart_of_an_empty_table_still_names_what_it_measures(plot):
+    figure = plot(pd.DataFrame(columns=["class", "share", "set"]))
+    assert "share" in {text.get_text() for text in drawn_texts(figure)}
+
+
+def test_images_are_shown_on_the_datas_own_range():
+    grey = pictures.for_display(np.array([[[-1.0], [0.0], [3.0]]]), (-1, 1))
+    assert grey.tolist() == [[[0] * 3, [0.5] * 3, [1] * 3]]

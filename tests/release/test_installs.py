@@ -1,0 +1,95 @@
+"""Quick runs from a wheel and from a git URL. Made from one source with one seed, they must also agree."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.release
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def repository(call, tmp_path_factory):
+    """The working tree, uncommitted edits included, as the one commit of a new repository."""
+    folder = tmp_path_factory.mktemp("repository")
+    names = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
+    for name in names.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "--all"], [*author, "commit", "--message", "Snapshot"]):
+        call("git", *step, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def programs(call, tmp_path_factory):
+    """The bin folder of a new venv."""
+    folder = tmp_path_factory.mktemp("venv")
+    call(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def install(call, programs, repository):
+    """Replace the project in the new venv. Its dependencies stay, since installing them takes minutes."""
+    uv = shutil.which(os.environ.get("NEUROPROFILE_UV", "uv"))
+    with_uv = [uv, "pip", "install", "--compile-bytecode", "--python", programs / "python"]
+    installer = with_uv if uv else [programs / "pip", "install"]
+
+    def replace(source):
+        call(programs / "pip", "uninstall", "--yes", "neuroprofile")
+        assert not (programs / "neuroprofile").exists()
+        call(*installer, "--constraint", "requirements.txt", source, cwd=repository)
+
+    return replace
+
+
+@pytest.fixture(scope="module")
+def quick_run(call, programs, tmp_path_factory):
+    def run(*arguments):
+        folder = tmp_path_factory.mktemp("elsewhere")
+        call(programs / "neuroprofile", "run", "--preset", "quick", *arguments, cwd=folder)
+        return folder / "runs/quick"
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def wheel_run(call, repository, install, quick_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, cwd=repository)
+    (wheel,) = folder.glob("*.whl")
+    install(wheel)
+    return quick_run()
+
+
+@pytest.fixture(scope="module")
+def git_run(repository, install, quick_run):
+    install(f"neuroprofile @ git+{repository.as_uri()}")
+    return quick_run()
+
+
+def differing_tables(run, other):
+    tables = (run / "tables").iterdir()
+    return {path.name for path in tables if path.read_bytes() != (other / "tables" / path.name).read_bytes()}
+
+
+@pytest.mark.parametrize("run", ["wheel_run", "git_run"])
+def test_an_installed_package_writes_its_report(request, finished_stages, run):
+    records = finished_stages(request.getfixturevalue(run))
+    assert records["01_train"]["commit"] is None, "the run used a checkout"
+
+
+def test_one_seed_gives_identical_tables(wheel_run, git_run):
+    assert differing_tables(wheel_run, git_run) == differing_tables(git_run, wheel_run) == set()
+
+
+def test_another_seed_gives_other_tables(wheel_run, quick_run):
+    other = quick_run("--stages", "01-05", "--set", "seed=1")
+    assert differing_tables(other, wheel_run) >= {"history.csv", "distances.csv", "summary.csv", "tests.csv"}

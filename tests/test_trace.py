@@ -1,0 +1,69 @@
+import math
+
+import numpy as np
+import pytest
+
+from neuroprofile import Trace
+from neuroprofile.arrays import Rows
+
+ACTIVATIONS = np.arange(6.0).reshape(3, 2)
+LOGITS = np.array([[0, math.log(3), -1000], [5, 1, 4], [0, 0, 1000]])
+
+
+def test_probabilities_predictions_and_gaps_by_hand():
+    trace = Trace(ACTIVATIONS, LOGITS)
+    assert trace.probabilities[[0, 2]] == pytest.approx(np.array([[0.25, 0.75, 0], [0, 0, 1]]))
+    assert trace.predictions.tolist() == [1, 0, 2]
+    assert trace.logit_gap == pytest.approx([math.log(3), 1, 1000])
+
+
+@pytest.mark.parametrize("logits", [[2, -1, 3], [[2], [-1], [3]]])
+def test_one_logit_is_two_classes(logits):
+    assert Trace(ACTIVATIONS, logits).logits.tolist() == [[0, 2], [0, -1], [0, 3]]
+
+
+@pytest.mark.parametrize("probabilities", [[[0.8, 0.2], [0, 1], [0.5, 0.5]], [0.2, 1, 0.5]])
+def test_probabilities_stand_in_for_logits(probabilities):
+    trace = Trace.from_probabilities(ACTIVATIONS, probabilities)
+    assert trace.probabilities == pytest.approx(np.array([[0.8, 0.2], [0, 1], [0.5, 0.5]]))
+
+
+def test_logits_are_not_taken_for_probabilities():
+    with pytest.raises(ValueError, match="For logits, call Trace itself"):
+        Trace.from_probabilities(ACTIVATIONS, LOGITS)
+
+
+@pytest.mark.parametrize(
+    ("activations", "logits", "message"),
+    [
+        (ACTIVATIONS[:2], LOGITS, r"not \(2, 2\) and \(3, 3\)"),
+        (ACTIVATIONS[:, 0], LOGITS, r"not \(3,\) and \(3, 3\)"),
+        (ACTIVATIONS, [[0, 1], [0, np.nan], [np.inf, 0]], "first in row 1"),
+        (ACTIVATIONS.astype(str), LOGITS, "must be numbers"),
+    ],
+)
+def test_bad_arrays_are_refused(activations, logits, message):
+    with pytest.raises(ValueError, match=message):
+        Trace(activations, logits)
+
+
+@pytest.mark.parametrize(
+    ("choice", "rows"), [(-1, [2]), (slice(1, None), [1, 2]), ([2, 0], [2, 0]), ([True, False, True], [0, 2])]
+)
+def test_choosing_rows(choice, rows):
+    part = Trace(ACTIVATIONS, LOGITS)[choice]
+    assert np.array_equal(part.activations, ACTIVATIONS[rows])
+    assert np.array_equal(part.logits, LOGITS[rows])
+
+
+def test_rows_of_a_trace_on_disk_stay_there(tmp_path):
+    np.save(tmp_path / "activations.npy", ACTIVATIONS)
+    part = Trace(np.load(tmp_path / "activations.npy", mmap_mode="r"), LOGITS)[[2, 0]][1:]
+    assert isinstance(part.activations, Rows)
+    assert np.asarray(part.activations).tolist() == [[0, 1]]
+
+
+def test_the_summary_describes_even_an_empty_trace():
+    trace = Trace(ACTIVATIONS, [[0, 1], [0, 1], [1, 0]])
+    assert "class 1 (67%)" in repr(trace)
+    assert "neurons" in repr(trace[:0])
