@@ -63,7 +63,9 @@ def test_kept_images_are_the_changes_that_the_table_names(toy):
     found = search(*toy, Combination(budget=20))
     for image, row in zip(found.images, found.table.itertuples(), strict=True):
         assert np.array_equal(image, changed(toy[1][[row.source]], row)[0])
-    assert Combination(budget=20).grid((12, 10, 1)).rotate[found.steps].tolist() == found.table.rotate.tolist()
+    assert (
+        Combination(budget=20).grid((12, 10, 1)).rotate[found.steps].tolist() == found.table.rotate.tolist()
+    )
 
 
 def test_grids_run_from_the_mildest_change_with_positive_first():

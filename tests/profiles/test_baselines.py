@@ -153,8 +153,10 @@ def test_neighbours_gap_is_standardised_on_left_out_training_rows():
     usual = np.log(np.sort(cdist(X, X, "cosine"))[:, 5])
     distance = (np.log(np.sort(cdist(Q, X, "cosine"))[:, 4]) - usual.mean()) / usual.std()
     gap = (QUERIES.logit_gap - TRAIN.logit_gap.mean()) / TRAIN.logit_gap.std()
-    chosen = scores["k = 5 among all training rows, log distance, raw gap with weight 0.5"]
-    np.testing.assert_allclose(chosen, distance - 0.5 * gap, atol=1e-3)
+    options = "k = 5 among all training rows, log distance, raw gap with weight 0.5"
+    np.testing.assert_allclose(scores[f"{options}, summed"], distance - 0.5 * gap, atol=1e-3)
+    softest = np.log(np.exp(distance) + np.exp(1 - 0.5 * gap))
+    np.testing.assert_allclose(scores[f"{options}, soft maximum with head start 1"], softest, atol=1e-3)
 
 
 def test_shared_work_gives_each_candidate_its_own_scores_and_the_best_is_kept(tuned):

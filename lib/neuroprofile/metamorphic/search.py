@@ -189,7 +189,7 @@ class _Walk:
 def _spread_out(points: np.ndarray, origin: np.ndarray, count: int) -> np.ndarray:
     """The indices, ascending, of up to `count` points, each the farthest from the origin and those before."""
     gap = np.linalg.norm(points - origin, axis=1)
-    picked = []
+    picked: list[int] = []
     while len(picked) < count and gap.max() > 0:
         picked.append(int(gap.argmax()))
         gap = np.minimum(gap, np.linalg.norm(points - points[picked[-1]], axis=1))

@@ -42,7 +42,7 @@ class Suite(Summarised):
 
     def save(self, path: PathLike) -> None:
         kinds = {"source": np.int64, "label": np.int64, "prediction": np.int64, "family": str}
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             name: np.array(self.cases[name].tolist(), kinds.get(name, np.float64)) for name in CASE_COLUMNS
         }
         arrays |= {"images": self.images, "class_names": np.array(self.class_names)}

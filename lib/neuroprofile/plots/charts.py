@@ -71,7 +71,7 @@ def dots(
 ) -> Figure:
     """A dot per `hue` on each `row`, with a bar where there are columns "low" and "high"."""
     names, order = evenly(table[row].unique(), MOST_ROWS), list(table[hue].unique())
-    groups = _groups(table, panel) if panel else [("", table)]
+    groups = _groups(table, panel) if panel and len(table) else [("", table)]
     row_height = 0.16 if len(names) > 30 else 0.2 + 0.035 * len(order)
     figure, axes = panels(len(groups), 4, 0.7 + row_height * len(names), sharey=True, sharex=True)
     for ax, (title, rows) in zip(axes, groups, strict=True):
@@ -131,7 +131,7 @@ def heat_maps(
             values, cmap="Blues", vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="none"
         )
         across, down = (
-            evenly(range(values.shape[1]), 36 // columns),
+            evenly(range(values.shape[1]), 24 // columns),
             evenly(range(len(values)), 40 // columns),
         )
         ax.set_xticks(

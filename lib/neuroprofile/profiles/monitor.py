@@ -54,6 +54,8 @@ class Monitor(Summarised):
         components: how many main directions a class has. With 0, novelty comes from the histograms alone.
     """
 
+    calibration_: Calibration | None
+
     def __init__(self, *, use_logits: bool = True, components: int = 64, seed: int = 0) -> None:
         require_count("components", components, at_least=0)
         require_count("seed", seed, at_least=0)

@@ -23,9 +23,7 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 def read_table(path: Path) -> pd.DataFrame:
     # Only an empty cell is missing: a class may be called "NA" or "007".
-    table = pd.read_csv(
-        path, keep_default_na=False, na_values=[""], dtype={"class_name": str}, float_precision="round_trip"
-    )
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype={"class_name": str})
     return _on_text(table, lambda text: text[1:] if text.startswith("'") and _FORMULA.match(text) else text)
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
@@ -43,9 +42,12 @@ def execute(name: str, folder: Path, parameters: dict[str, Any], environment: di
     try:
         with _relaying(relay), patch.dict(os.environ, environment | {PROGRESS_FILE: str(relay)}):
             papermill.execute_notebook(
-                nbformat.read(notebook_path(name), as_version=4),
-                # Relative, so that the copy works after the folder moves; papermill reads braces as fields.
-                str(executed).replace("{", "{{").replace("}", "}}"),
+                # papermill reads braces in a path as fields.
+                *(
+                    str(path).replace("{", "{{").replace("}", "}}")
+                    for path in (notebook_path(name), executed)
+                ),
+                # Relative, so that the copy still works after the folder moves.
                 parameters={"run_dir": "..", **parameters},
                 cwd=failed.parent,
                 kernel_name="python3",

@@ -175,7 +175,7 @@ def _doubts(inputs: Inputs, seed: int) -> dict[str, str]:
     # A larger scale always lowers the loss of a model that makes no errors, so it must also fix some.
     gain = others[best][1] - accuracy
     if others[best][0] < 0.8 * loss and (
-        gain > 0.01 or (gain >= 0 and _SCALES[best] < inputs.net.input_scale)
+        gain > 0.01 or (gain >= -0.05 and _SCALES[best] < inputs.net.input_scale)
     ):
         doubts["scale"] = (
             f"--input-scale {best} fits this model better than {inputs.net.input_scale:g}: on {len(rows)} training "

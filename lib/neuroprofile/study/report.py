@@ -17,7 +17,7 @@ from pygments.lexers import PythonLexer
 from neuroprofile.files import write_text
 from neuroprofile.study.manifest import PLACES
 from neuroprofile.study.run import Run
-from neuroprofile.study.settings import preset_settings
+from neuroprofile.study.settings import NETWORK, preset_settings
 from neuroprofile.study.stages import STAGES
 
 
@@ -52,6 +52,8 @@ class _Article:
         settings = {
             name: Path(value).name if name in PLACES and value else value for name, value in used.items()
         }
+        for unused in _unused(settings):
+            del settings[unused]
         standard = preset_settings("paper")
         environment.globals |= {
             **self.notes,
@@ -79,6 +81,12 @@ class _Article:
             "height": image.height,
             "number": next(self._figure_numbers),
         }
+
+
+def _unused(settings: dict[str, Any]) -> list[str]:
+    """Settings that a user's own data or model made irrelevant."""
+    training = [name for name in NETWORK if name not in ("model", "input_scale")]
+    return ["data"] * bool(settings["train"]) + training * bool(settings["model"])
 
 
 def _highlighted_code(stage: str) -> Markup:

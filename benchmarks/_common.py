@@ -1,0 +1,35 @@
+"""What the benchmarks share: a finished run, a stopwatch and one way to print a ratio."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from neuroprofile.study.run import Run
+
+Result = TypeVar("Result")
+
+
+def run_from_arguments(description: str | None, stage: str) -> Run:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("run_dir", nargs="?", default="runs/paper")
+    run = Run(parser.parse_args().run_dir)
+    try:
+        run.require(stage)
+    except ValueError as error:
+        parser.error(str(error))
+    return run
+
+
+def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
+    """The fastest of some tries, in seconds, and the last result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - start)
+    return min(times), result
+
+
+def show_ratio(what: str, top: float, bottom: float) -> None:
+    print(f"{what}: {top / bottom:.3g} ({top:.3g} s / {bottom:.3g} s)", flush=True)

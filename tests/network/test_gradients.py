@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from neuroprofile import Classifier
+from neuroprofile.metamorphic.sampling import drawn_from
+from neuroprofile.network.architectures import Architecture
+from neuroprofile.network.backend import keras
+from neuroprofile.network.gradients import fine_tuned, loss_gradient
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
+
+
+def linear_net(scale=1.0):
+    model = keras.Sequential(
+        [keras.Input((2, 2, 1)), keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+    )
+    model.set_weights([np.random.default_rng(0).normal(size=(4, 3)), np.zeros(3)])
+    return Classifier(model, input_scale=scale)
+
+
+def test_the_gradient_points_as_that_of_cross_entropy_even_when_softmax_saturates():
+    images = np.random.default_rng(1).random((6, 2, 2, 1), np.float32)
+    net, labels = linear_net(), np.arange(6) % 3
+    weights = net.model.get_weights()[0]
+    expected = (softmax(images.reshape(6, 4) @ weights, axis=1) - np.eye(3)[labels]) @ weights.T
+    found = loss_gradient(net, (2, 2, 1))(images, labels).reshape(6, 4)
+    unit = [rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (found, expected)]
+    assert unit[0] == pytest.approx(unit[1], abs=1e-5)
+    certain = linear_net(scale=1e4)
+    assert (loss_gradient(certain, (2, 2, 1))(images, certain.predict(images)) != 0).all()
+
+
+def test_fine_tuning_lowers_the_loss():
+    images, labels = np.random.default_rng(1).random((50, 2, 2, 1)), np.zeros(50, np.int64)
+    tuned = fine_tuned(linear_net, (2, 2, 1), drawn_from(images, labels, 0), steps=30, seed=0)
+    assert (tuned.trace(images).probabilities[:, 0] > linear_net().trace(images).probabilities[:, 0]).all()
+
+
+def test_our_network_takes_any_image_size_and_lists_its_hidden_layers():
+    for shape in ((3, 2, 1), (200, 90, 3)):
+        net = Classifier(Architecture(width=16).build(shape, 4))
+        assert net.trace(np.zeros((1, *shape))).activations.shape == (1, 16)
+        assert net.model.count_params() < 50_000
+    assert net.hidden_layers(shape) == ["conv1", "conv2", "profile"]
