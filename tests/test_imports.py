@@ -14,7 +14,6 @@ ALLOWED = {
     "neuroprofile.cli": {"__main__.py"},
     "neuroprofile.study": {"cli.py", "study"},
     "papermill": {"study"},
-    "nbformat": {"study"},
     "tensorflow": {"network"},
     "keras": {"network"},
     "neuroprofile.network.backend": {"network"},

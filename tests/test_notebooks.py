@@ -29,8 +29,8 @@ def assigned(cells):
     return {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
 
 
-def test_the_numbered_notebooks_are_the_stages():
-    assert [name for name in NOTEBOOKS if name[0].isdigit()] == list(STAGES)
+def test_every_notebook_but_the_explorer_is_a_stage():
+    assert [name for name in NOTEBOOKS if name != "explore"] == list(STAGES)
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,25 @@ class Rows:
 
 
 Array = np.ndarray | Rows
+
+
+class ValueRange(NamedTuple):
+    low: float
+    high: float
+    whole: bool
+
+    @classmethod
+    def of(cls, images: Array) -> "ValueRange":
+        low, high, whole = np.inf, -np.inf, True
+        for part in batches(images.shape):
+            batch = images[part]
+            low, high = min(low, float(batch.min())), max(high, float(batch.max()))
+            whole = whole and (batch.dtype.kind != "f" or bool((batch == batch.round()).all()))
+        return cls(low, high, whole)
+
+    @property
+    def span(self) -> float:
+        return self.high - self.low
 
 
 def as_array(values: Any, name: str) -> Array:

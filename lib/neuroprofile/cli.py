@@ -86,7 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     replay.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
 
-    sweep = commands.add_parser("sweep", help="run a grid of settings, on a local or an existing Dask cluster")
+    sweep = commands.add_parser(
+        "sweep", help="run a grid of settings, on a local or an existing Dask cluster"
+    )
     sweep.set_defaults(command=_sweep)
     sweep.add_argument("file", type=Path, metavar="FILE.yml")
     sweep.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/FILE)")
@@ -102,7 +104,7 @@ def _run(options: argparse.Namespace) -> int:
     from neuroprofile.study.execution import StageFailed
     from neuroprofile.study.runner import run_study
     from neuroprofile.study.settings import changed, preset_settings
-    from neuroprofile.study.stages import select_stages
+    from neuroprofile.study.stages import concerns, select_stages
 
     changes = {}
     for item in options.set:
@@ -112,9 +114,10 @@ def _run(options: argparse.Namespace) -> int:
         changes[name] = value
     changes |= {name: value for name in _SETTING_FLAGS if (value := getattr(options, name)) is not None}
     settings = changed(preset_settings(options.preset), changes)
+    stages = [name for name in select_stages(options.stages) if options.stages or concerns(name, settings)]
     folder = options.out or Path("runs", options.preset)
     try:
-        run_study(folder, options.preset, settings, select_stages(options.stages), trust=options.trust_model)
+        run_study(folder, options.preset, settings, stages, trust=options.trust_model)
     except StageFailed as error:
         _say(f"neuroprofile: {error}")
         return STAGE_FAILED
@@ -174,7 +177,9 @@ def _replay(options: argparse.Namespace) -> int:
 def _sweep(options: argparse.Namespace) -> int:
     from neuroprofile.study.sweep import run_sweep
 
-    failed = run_sweep(options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler)
+    failed = run_sweep(
+        options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler
+    )
     return STAGE_FAILED if failed else DONE
 
 

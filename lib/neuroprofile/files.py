@@ -21,6 +21,12 @@ MAX_ARCHIVE_BYTES = 32 * 2**30
 def written_whole(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block ends without an error."""
     target = Path(path)
+    if target.is_dir():
+        raise ValueError(f"{target} is a folder. Name a file to write.")
+    if target.exists() and not target.is_file():  # a pipe or a device, which must not be replaced
+        yield target
+        return
+    target = target.resolve()  # through a link, not over it
     target.parent.mkdir(parents=True, exist_ok=True)
     # The suffix stays last because writers choose their format by it.
     scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{target.suffix}")

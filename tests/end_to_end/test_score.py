@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,6 +33,23 @@ def test_a_moved_run_gives_its_test_images_their_own_distances(run_copy, images,
     for row in scores.dropna(subset="distance").itertuples():
         expected = 100 * (own.distance[own.prediction == row.prediction] <= row.distance).mean()
         assert row.percentile == pytest.approx(expected, nan_ok=True)
+
+
+def test_p_values_rank_each_image_among_the_calibration_images(quick_run, images, capsys):
+    assert main(["score", str(quick_run), str(images), "--false-alarm-rate", "0.2"]) == 0
+    printed = capsys.readouterr()
+    scores = pd.read_csv(io.StringIO(printed.out))
+    assert "no false-alarm guarantee" in printed.err
+    assert scores.flagged.tolist() == (scores.p_value <= 0.2).tolist()
+    # Every class of a quick run is pooled, so the calibration images themselves get each rank once.
+    own = scores.p_value[pd.read_csv(quick_run / "tables/parts.csv").part == "calibration"]
+    assert sorted(own * (len(own) + 1)) == pytest.approx(range(2, len(own) + 2), abs=1.01)
+
+
+@pytest.mark.parametrize("suite", ["suite.npz", "evasion_suite.npz"])
+def test_every_failure_of_a_run_fails_again_on_its_own_model(quick_run, suite, capsys):
+    assert main(["replay", str(quick_run / suite), "--model", str(quick_run / "model.keras")]) == 0
+    assert "cases fail (100.0%)" in capsys.readouterr().out
 
 
 def test_a_swapped_model_is_refused(run_copy, images, tmp_path, capsys):

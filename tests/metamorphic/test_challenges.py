@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from neuroprofile import Combination, Rotation, Translation, find_failures, transform
+from neuroprofile.arrays import ValueRange
 from neuroprofile.metamorphic import challenges, sampling
 from neuroprofile.metamorphic.evasion import unflagged_failures
-from neuroprofile.metamorphic.noise import ValueRange
 from neuroprofile.metamorphic.pixel_changes import GradientAttack, PixelNoise
 
 BYTES = ValueRange(0, 255, True)
@@ -73,6 +73,18 @@ def test_there_and_back_undoes_a_quarter_turn_and_blurs_otherwise():
     control = sampling.ThereAndBack(Rotation(limit=90, step=45), fill=0)
     assert np.array_equal(control.function(image, 90), image)
     assert control.function(image, 45)[0, 3:6, 3:6].std() < 0.7 * image[0, 3:6, 3:6].std()
+    assert control.function(np.ones((1, 9, 20, 1), np.float32), 45).min() > 0.4
+
+
+def test_survivors_meet_the_changes_asked_for_and_stay_right(toy):
+    net, images, labels = toy
+    rows, steps, trace = sampling.survivors(*toy, Rotation(), np.repeat([0, 40], 100), 0, seed=0)
+    assert np.bincount(steps)[[0, 40]].min() > 90
+    assert np.array_equal(trace.predictions, labels[rows])
+    assert np.array_equal(
+        trace.logits[steps == 0].round(6),
+        net.trace(transform(images[rows[steps == 0]], rotate=1)).logits.round(6),
+    )
 
 
 def test_augmented_batches_keep_each_image_with_its_label():

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from neuroprofile.metamorphic.noise import NOISE_KINDS, ValueRange, fill_with_noise
+from neuroprofile.arrays import ValueRange
+from neuroprofile.metamorphic.noise import NOISE_KINDS, fill_with_noise
 
 
 def noise(kind, like, seed=0, n=200):

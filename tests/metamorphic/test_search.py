@@ -91,6 +91,7 @@ def test_grids_run_from_the_mildest_change_with_positive_first():
 def test_the_default_shift_grows_with_the_image():
     grid = Translation().grid((28, 224, 3))
     assert (grid.shift_x.max(), grid.shift_y.max(), len(grid)) == (24, 3, 48)
+    assert Translation(limit=20).grid((224, 224, 3)).shift_x.max() == 20
 
 
 def test_a_combination_is_a_seeded_budget():

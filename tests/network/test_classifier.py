@@ -104,6 +104,13 @@ def test_one_output_is_two_classes(activation):
     assert traced(model).probabilities[:, 1] == pytest.approx(expit(logit), abs=1e-5)
 
 
+@pytest.mark.parametrize(("units", "activation"), [(1, "sigmoid"), (3, "softmax")])
+def test_an_average_of_heads_keeps_its_probabilities(units, activation):
+    hidden = mlp()(image := keras.Input((6, 6, 1)))
+    model = keras.Model(image, layers.Average()([layers.Dense(units, activation)(hidden) for _ in range(2)]))
+    assert traced(model).probabilities[:, -units:] == pytest.approx(model(IMAGES / 255).numpy(), abs=1e-5)
+
+
 def test_layers_of_a_nested_backbone_are_averaged_per_channel(tmp_path):
     conv = layers.Conv2D(4, 3, activation="relu", name="conv")
     backbone = keras.Sequential(

@@ -31,6 +31,12 @@ def test_the_gradient_points_as_that_of_cross_entropy_even_when_softmax_saturate
     assert (loss_gradient(certain, (2, 2, 1))(images, certain.predict(images)) != 0).all()
 
 
+def test_a_model_that_takes_integers_has_no_gradient():
+    stack = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(3)]
+    net = Classifier(keras.Sequential([keras.Input((2, 2, 1), dtype="uint8"), *stack]))
+    assert loss_gradient(net, (2, 2, 1)) is None
+
+
 def test_fine_tuning_lowers_the_loss():
     images, labels = np.random.default_rng(1).random((50, 2, 2, 1)), np.zeros(50, np.int64)
     tuned = fine_tuned(linear_net, (2, 2, 1), drawn_from(images, labels, 0), steps=30, seed=0)

@@ -8,7 +8,7 @@ import pytest
 from neuroprofile.data.fashion import FOLDER_VARIABLE, cache_folder
 from neuroprofile.data.fashion_download import DEBIAN_FOLDER
 from neuroprofile.study.manifest import Manifest
-from neuroprofile.study.stages import STAGES
+from neuroprofile.study.stages import STAGES, concerns
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +40,7 @@ def finished_stages():
 
     def records(folder):
         manifest = Manifest(folder)
-        assert [name for name in STAGES if not manifest.stands(name)] == []
+        assert [name for name in STAGES if concerns(name, manifest.settings) != manifest.stands(name)] == []
         assert "</html>" in (folder / "report.html").read_text(encoding="utf-8")
         return manifest.records
 

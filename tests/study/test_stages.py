@@ -27,7 +27,7 @@ def test_a_bad_selection_is_refused(selection, message):
 
 
 def test_later_stages_include_those_that_read_through_others():
-    assert later_than("01_train") == list(STAGES)[1:]
+    assert later_than("01_train") == [name for name in STAGES if name[0].isdigit()][1:]
     assert later_than("03_density")[:3] == ["04_derive_data", "05_stats", "06_figures"]
 
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import ValueRange
 from neuroprofile.metamorphic.families import Family, Rotation
-from neuroprofile.metamorphic.noise import ValueRange, fill_with_noise
+from neuroprofile.metamorphic.noise import fill_with_noise
 from neuroprofile.metamorphic.sampling import apply_steps
 from neuroprofile.metamorphic.search import search
 from neuroprofile.seeds import child_seed

@@ -81,7 +81,9 @@ class Translation(Family):
     def shifts(self, side: int) -> np.ndarray:
         """The shifts along an axis of this many pixels, with 0."""
         limit = self.limit or max(self.step or 1, round(3 * side / 28))
-        step = self.step or min(limit, max(1, round(side / 28) if self.limit else limit // 3))
+        whole_step = max(1, limit // 3)
+        # A limit that was asked for is reached exactly.
+        step = self.step or (limit / max(1, round(limit / max(1, side / 28))) if self.limit else whole_step)
         outward = _multiples(step, limit)
         return np.concatenate([-outward[::-1], [0.0], outward])
 

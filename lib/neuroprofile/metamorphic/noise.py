@@ -1,32 +1,11 @@
 """Images of pure noise: the paper's control set, and the variants that it leaves open."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from neuroprofile.arrays import Array, batches
+from neuroprofile.arrays import Array, ValueRange, batches
 from neuroprofile.checks import require_choice
 
 NOISE_KINDS = ("uniform", "by_column", "reseeded", "gaussian", "shuffled")
-
-
-class ValueRange(NamedTuple):
-    low: float
-    high: float
-    whole: bool
-
-    @classmethod
-    def of(cls, images: Array) -> "ValueRange":
-        low, high, whole = np.inf, -np.inf, True
-        for part in batches(images.shape):
-            batch = images[part]
-            low, high = min(low, float(batch.min())), max(high, float(batch.max()))
-            whole = whole and (batch.dtype.kind != "f" or bool((batch == batch.round()).all()))
-        return cls(low, high, whole)
-
-    @property
-    def span(self) -> float:
-        return self.high - self.low
 
 
 def fill_with_noise(out: np.ndarray, kind: str, like: Array, values: ValueRange, seed: int) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from neuroprofile.arrays import ValueRange
 from neuroprofile.metamorphic.families import Batch, Ladder
-from neuroprofile.metamorphic.noise import ValueRange
 
 
 class PixelNoise(Ladder):

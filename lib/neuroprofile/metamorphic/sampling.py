@@ -1,5 +1,6 @@
 """Changes that are drawn at random rather than searched for: controls and training batches."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -7,9 +8,10 @@ import pandas as pd
 
 from neuroprofile.metamorphic.affine import apply_changes, transform
 from neuroprofile.metamorphic.families import PARAMETERS, Batch, Family, Perturbation, Rotation
+from neuroprofile.trace import Trace, Traceable
 
 TrainingBatches = Iterator[tuple[np.ndarray, np.ndarray]]
-_HALF_BATCH, _IMAGES_PER_CHANGE = 64, 4
+_HALF_BATCH, _IMAGES_PER_CHANGE, _DEALS = 64, 4, 5
 
 
 def apply_steps(
@@ -24,14 +26,44 @@ def apply_steps(
     return result
 
 
+def survivors(
+    net: Traceable,
+    images: np.ndarray,
+    labels: np.ndarray,
+    family: Family,
+    steps: np.ndarray,
+    fill: float,
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray, Trace]:
+    """For each of `steps`, a random image that is still classified correctly after it: rows, steps and trace.
+
+    A step is dealt again when its image fails, or the survivors would have met the milder changes.
+    """
+    generator = np.random.default_rng(seed)
+    kept = []
+    for _ in range(_DEALS):
+        rows = generator.integers(max(1, len(images)), size=len(steps))
+        trace = net.trace(apply_steps(family, images[rows], labels[rows], steps, fill))
+        right = trace.predictions == labels[rows]
+        kept.append((rows[right], steps[right], trace.activations[right], trace.logits[right]))
+        steps = steps[~right]
+    rows, steps, activations, logits = map(np.concatenate, zip(*kept, strict=True))
+    return rows, steps, Trace(activations, logits)
+
+
 class ThereAndBack(Perturbation):
-    """Each turn followed by its opposite: the blur and lost corners of two rotations, with no rotation left."""
+    """Each turn followed by its opposite: the blur of two rotations, with no rotation left and no corner lost."""
 
     unit = Rotation.unit
 
     def __init__(self, rotation: Rotation, fill: float) -> None:
         def there_and_back(images: np.ndarray, angle: float) -> np.ndarray:
-            return transform(transform(images, rotate=angle, fill=fill), rotate=-angle, fill=fill)
+            height, width = images.shape[1:3]
+            room = math.ceil((math.hypot(height, width) - min(height, width)) / 2) + 1
+            padded = np.pad(images, [(0, 0), (room, room), (room, room), (0, 0)], constant_values=fill)
+            return transform(transform(padded, rotate=angle, fill=fill), rotate=-angle, fill=fill)[
+                :, room:-room, room:-room
+            ]
 
         super().__init__(there_and_back, rotation.angles())
 

@@ -126,20 +126,19 @@ class Classifier(Summarised):
             profile = outputs[-1]
         before_final = taps.logits_tap(tensors, output)
         channels_first = getattr(layers[profile.layer], "data_format", None) == "channels_first"
-        # A softmax that hides inside one layer leaves nothing to read but the probabilities.
-        only_probabilities = (
-            output.shape[1] > 1 and (output >= 0).all() and np.allclose(output.sum(axis=1), 1)
-        )
+        only_probabilities = not before_final and taps.gives_probabilities(tensors, output)
 
         def forward(batch: tf.Tensor, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
             with taps.recording(layers, {tap.layer for tap in (profile, before_final) if tap}) as seen:
                 result = self._call(arrange(batch * self.input_scale), training)
             logits = tf.cast(seen[before_final] if before_final else result, tf.float32)
             logits = tf.reshape(logits, (-1, output.shape[1]))
-            if only_probabilities and not before_final:
-                logits = tf.math.log(tf.maximum(logits, np.finfo(np.float32).tiny))
             if output.shape[1] == 1:
-                logits = tf.concat([tf.zeros_like(logits), logits], axis=1)
+                logits = tf.concat(
+                    [1 - logits if only_probabilities else tf.zeros_like(logits), logits], axis=1
+                )
+            if only_probabilities:
+                logits = tf.math.log(tf.maximum(logits, np.finfo(np.float32).tiny))
             return _per_channel(tf.cast(seen[profile], tf.float32), channels_first), logits
 
         signature = [tf.TensorSpec((None, *image_shape))]

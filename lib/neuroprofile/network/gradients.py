@@ -15,9 +15,17 @@ FINE_TUNING_RATE = 3e-4
 
 def loss_gradient(
     net: Classifier, image_shape: tuple[int, ...]
-) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """A function from images and labels to the direction in which each image's cross-entropy rises."""
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
+    """A function from images and labels to the direction in which each image's cross-entropy rises.
+
+    None if no gradient reaches the images, as when the model rounds them to integers.
+    """
     logits_of = net.logits_function(image_shape)
+    with tf.GradientTape() as tape:
+        tape.watch(probe := tf.ones((1, *image_shape)))
+        logits = logits_of(probe)
+    if tape.gradient(logits, probe) is None:
+        return None
 
     @tf.function(input_signature=_signature(image_shape), autograph=False)
     def gradient(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -29,7 +37,7 @@ def loss_gradient(
             odds = tf.reduce_logsumexp(tf.where(own, -np.inf, logits), axis=1) - tf.gather(
                 logits, labels, batch_dims=1
             )
-        return tape.gradient(odds, images, unconnected_gradients="zero")
+        return tape.gradient(odds, images)
 
     def in_batches(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.concatenate([gradient(images[part], labels[part]) for part in batches(images.shape, 2**18)])

@@ -119,3 +119,14 @@ def logits_tap(tensors: dict[Tap, Any], output: np.ndarray) -> Tap | None:
             # Only the last tensor that differs from the output can have gone straight into the activation.
             return tap if any(same(final(values)) for final in finals) else None
     return None
+
+
+def gives_probabilities(tensors: dict[Tap, Any], output: np.ndarray) -> bool:
+    """For a model without logits to read, such as an average of several heads."""
+    if output.shape[1] > 1:
+        return bool((output >= 0).all() and np.allclose(output.sum(axis=1), 1))
+    # One value between 0 and 1 could be a logit too, unless a sigmoid was at work on single values.
+    squashed = any(
+        tap.side == "activation" and tensors[tap].shape.num_elements() == len(output) for tap in tensors
+    )
+    return squashed and bool(((output >= 0) & (output <= 1)).all())

@@ -55,7 +55,7 @@ def train_network(
         with written_whole(model_file) as model_scratch, written_whole(history_file) as history_scratch:
             model.save(model_scratch)
             history.to_csv(history_scratch, index=False)
-    return keras.saving.load_model(model_file), pd.read_csv(history_file, float_precision="round_trip")
+    return keras.saving.load_model(model_file), pd.read_csv(history_file)
 
 
 def _train(

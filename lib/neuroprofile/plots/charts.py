@@ -1,5 +1,6 @@
 """General charts: lines, dots with intervals, histograms and heat maps."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -48,8 +49,8 @@ def lines(
             else:
                 style = order.index(name)
                 ax.plot(line[x], line[y], DASHES[style % 4], color=COLOURS[style], linewidth=1.8, label=name)
-        ax.set(title=title, xlabel=rows["x_label"].iloc[0] if "x_label" in rows else x)
-        ax.xaxis.set_major_locator(MaxNLocator(5, integer=pd.api.types.is_integer_dtype(rows[x])))
+        ax.set(title=title, xlabel=textwrap.fill(rows["x_label"].iloc[0], 20) if "x_label" in rows else x)
+        ax.xaxis.set_major_locator(MaxNLocator(4, integer=pd.api.types.is_integer_dtype(rows[x])))
         if shares:
             ax.set_ylim(0, 1.02)
             ax.yaxis.set_major_formatter(PercentFormatter(1))

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+# The score of an input predicted as a class that training never showed: finite, and above any other.
+UNSEEN = float(np.finfo(np.float32).max)
+
 
 class Calibration:
     """A class with under `min_class_size` held-out inputs is ranked among all of them instead."""

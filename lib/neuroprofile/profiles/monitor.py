@@ -13,17 +13,16 @@ from neuroprofile.checks import output_indices, require_count
 from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.profiles.bins import for_kernels
 from neuroprofile.profiles.class_model import ClassModel, ClassScorer
-from neuroprofile.profiles.conformal import Calibration
+from neuroprofile.profiles.conformal import UNSEEN, Calibration
 from neuroprofile.profiles.shared_bins import ACTIVE_BINS, SharedBins, bin_numbers, directions
 from neuroprofile.seeds import sample_rows
 from neuroprofile.summary import Summarised
 from neuroprofile.trace import Trace
 
 FORMAT, FORMAT_VERSION = "neuroprofile monitor", 1
-# The score of an input predicted as a class that had no training rows.
-UNSEEN = float(np.finfo(np.float32).max)
 # Caps on the rows used for bin edges, for a class, and for the spread of each term: they bound memory.
 _EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
+# Stored monitors are scored with these and with the priors of class_model: a change needs a new format version.
 _POOLED_PRIOR, _TEMPERATURE, _SHARPNESS = 0.5, 0.2, 2.0
 
 

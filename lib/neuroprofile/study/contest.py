@@ -8,9 +8,9 @@ import pandas as pd
 
 from neuroprofile.metamorphic.challenges import FIVE_SETS, ORDINARY
 from neuroprofile.profiles.baselines import Baselines
-from neuroprofile.profiles.conformal import Calibration
+from neuroprofile.profiles.conformal import UNSEEN, Calibration
 from neuroprofile.profiles.histograms import ProfileModel
-from neuroprofile.profiles.monitor import UNSEEN, Monitor
+from neuroprofile.profiles.monitor import Monitor
 from neuroprofile.stats.detection import auroc
 from neuroprofile.study.distances import distance_of
 from neuroprofile.trace import Trace

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
+from neuroprofile.arrays import ValueRange
 from neuroprofile.data import ImageSet, is_fashion_mnist, load_digits, load_fashion_mnist
 from neuroprofile.data.to_shape import load_for_shape
 from neuroprofile.files import write_json
-from neuroprofile.metamorphic.noise import ValueRange
 from neuroprofile.network.architectures import Architecture
 from neuroprofile.network.classifier import Classifier
 from neuroprofile.seeds import sample_rows

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from neuroprofile.files import digest, read_json, write_json
+from neuroprofile.study.resources import REFERENCE_SWEEP
 from neuroprofile.study.settings import Settings, preset_settings
 from neuroprofile.study.stages import STAGES
 
@@ -64,10 +65,10 @@ class Manifest:
 
     def stands(self, name: str) -> bool:
         """Whether the stage finished, on the results that the stages before it have now."""
-        return (
-            name in self.records
-            and all(self.stands(source) for source in STAGES[name].inputs)
-            and self.records[name]["inputs"] == self.input_hashes(name)
+        inputs = self.records.get(name, {}).get("inputs")
+        return inputs is not None and all(
+            self.stands(source) and self.records[source]["result"] == result
+            for source, result in inputs.items()
         )
 
     def first_missing(self, names: tuple[str, ...]) -> str | None:
@@ -112,6 +113,9 @@ def source_hashes(name: str, settings: Settings) -> dict[str, str]:
             if not (path := Path(settings[setting])).exists():
                 raise ValueError(f"{path} does not exist. Check the path given for {setting}.")
             hashes[setting] = digest(path)
+    if "sweep" in STAGES[name].settings:
+        tables = sorted(Path(settings["sweep"] or REFERENCE_SWEEP).glob("*.csv"))
+        hashes |= {f"sweep/{table.name}": digest(table) for table in tables}
     return hashes
 
 

@@ -18,7 +18,8 @@ from neuroprofile.files import write_text
 from neuroprofile.study.manifest import PLACES
 from neuroprofile.study.run import Run
 from neuroprofile.study.settings import NETWORK, preset_settings
-from neuroprofile.study.stages import STAGES
+from neuroprofile.study.shown import listed
+from neuroprofile.study.stages import STAGES, concerns
 
 
 def write_report(run: Run) -> Path:
@@ -32,7 +33,10 @@ class _Article:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.records = {name: run.manifest.records[name] for name in STAGES if run.manifest.stands(name)}
+        manifest = run.manifest
+        self.records = {
+            n: manifest.records[n] for n in STAGES if manifest.stands(n) and concerns(n, manifest.settings)
+        }
         self.notes: dict[str, dict[str, Any]] = {"findings": {}, "figures": {}, "tables": {}, "warnings": {}}
         for name in self.records:
             for kind, entries in run.notes(name).items():
@@ -48,6 +52,17 @@ class _Article:
             lstrip_blocks=True,
         )
         used = {name: value for record in self.records.values() for name, value in record["settings"].items()}
+        mixed = {
+            n
+            for record in self.records.values()
+            for n, value in record["settings"].items()
+            if value != used[n]
+        }
+        if mixed:
+            self.notes["warnings"]["mixed"] = (
+                f"The stages of this report were run with different values of {listed(sorted(mixed))}; manifest.json "
+                "has each one's. Run all stages to bring them in line."
+            )
         # A shared report should not reveal the folders of whoever made it.
         settings = {
             name: Path(value).name if name in PLACES and value else value for name, value in used.items()

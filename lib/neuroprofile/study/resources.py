@@ -8,6 +8,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _CHECKOUT = PACKAGE.parents[1]
 IN_CHECKOUT = not (PACKAGE / "_bundled").is_dir()
 ROOT = _CHECKOUT if IN_CHECKOUT else PACKAGE / "_bundled"
+REFERENCE_SWEEP = ROOT / "data" / "reference" / "sweep"
 
 
 def notebook_path(name: str) -> Path:

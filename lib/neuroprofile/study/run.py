@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import ValueRange
 from neuroprofile.files import PathLike, digest, read_json
-from neuroprofile.metamorphic.noise import ValueRange
 from neuroprofile.metamorphic.suite import Suite
 from neuroprofile.profiles.histograms import ProfileModel
 from neuroprofile.study.csv_tables import read_table

@@ -11,7 +11,7 @@ from neuroprofile.study.report import write_report
 from neuroprofile.study.run import Run
 from neuroprofile.study.settings import Settings
 from neuroprofile.study.stage import BATCH_VARIABLE, TRUST_VARIABLE
-from neuroprofile.study.stages import LAST_OF_PAPER, STAGES
+from neuroprofile.study.stages import LAST_OF_PAPER, STAGES, later_than
 
 
 def run_study(
@@ -24,14 +24,17 @@ def run_study(
     with locked(folder):
         manifest = Manifest(folder)
         _protect_users_work(manifest, settings, stages)
-        _require_unselected_inputs(manifest, settings, stages)
+        settings = _with_unselected_inputs(manifest, settings, stages)
         manifest.preset, manifest.settings = preset, settings
         manifest.save()
         for name in stages:
-            if reason := Manifest(folder).why_run(name, settings):
+            manifest = Manifest(folder)
+            if reason := manifest.why_run(name, settings):
                 _say(f"{name}: running ({reason})")
                 _run_stage(name, folder, settings, trust)
             else:
+                manifest.records[name]["preset"] = preset  # its own settings are the same under both
+                manifest.save()
                 _say(f"{name}: up to date")
             for warning in Run(folder).notes(name)["warnings"].values():
                 _say(f"Warning: {warning}")
@@ -77,22 +80,26 @@ def _protect_users_work(manifest: Manifest, settings: Settings, stages: list[str
             raise ValueError(f"The run would write over its own input, {path}. Choose another --out.")
 
 
-def _require_unselected_inputs(manifest: Manifest, settings: Settings, stages: list[str]) -> None:
-    for name in stages:
-        for source in STAGES[name].inputs:
-            if source not in stages and (missing := manifest.first_missing((source,))):
-                raise ValueError(
-                    f"{name} needs {missing}, which is missing or out of date. Add it to --stages."
-                )
-    earlier = [
-        name for name in STAGES if name not in stages and any(name in STAGES[s].inputs for s in stages)
-    ]
-    for name in earlier:
-        if different := manifest.different_settings(name, settings):
+def _with_unselected_inputs(manifest: Manifest, settings: Settings, stages: list[str]) -> Settings:
+    """Check the earlier stages that will not run, and keep the user's files that they were given."""
+    for name in STAGES:
+        if name in stages or not (readers := [later for later in later_than(name) if later in stages]):
+            continue
+        if not manifest.stands(name):
+            raise ValueError(
+                f"{readers[0]} needs {name}, which is missing or out of date. Add it to --stages."
+            )
+        record = manifest.records[name]
+        other_files = [
+            n for n, found in source_hashes(name, settings).items() if record["sources"].get(n) != found
+        ]
+        if different := manifest.different_settings(name, settings) + other_files:
             raise ValueError(
                 f"{name} was run with other values of {', '.join(different)}. Repeat the preset and settings that "
                 "it had, or add it to --stages."
             )
+        settings = settings | {n: record["settings"][n] for n in record["sources"] if not settings[n]}
+    return settings
 
 
 def _say(text: str) -> None:

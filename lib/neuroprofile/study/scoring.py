@@ -1,20 +1,17 @@
 """`neuroprofile score`: new images against a finished run."""
 
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import batches
+from neuroprofile.arrays import ValueRange, batches
 from neuroprofile.checks import require_number
 from neuroprofile.data.to_shape import load_for_shape
-from neuroprofile.metamorphic.noise import ValueRange
-from neuroprofile.profiles.monitor import Monitor
+from neuroprofile.study.caveats import monitor_caveats
 from neuroprofile.study.distances import distance_table, percentile_among
 from neuroprofile.study.run import Run
-from neuroprofile.study.shown import listed
 
 
 def score_images(
@@ -37,7 +34,8 @@ def score_images(
         )
     net = run.classifier()
     monitor = run.monitor() if run.manifest.stands("08_monitor") else None
-    for caveat in _caveats(monitor, false_alarm_rate, dataset.titles):
+    no_monitor = "p_value and flagged are empty, because this run has no monitor. Run its stage 08_monitor."
+    for caveat in monitor_caveats(monitor, false_alarm_rate, dataset.titles) if monitor else [no_monitor]:
         warn(caveat)
     held_out = run.table("real_distances").query("set == 'test'")
     sources = np.arange(len(data.images)) if data.sources is None else np.array(data.sources)
@@ -61,20 +59,3 @@ def score_images(
         )
     if unscored:
         warn(f"{unscored:,} images have no distance, because their predicted class has no profile.")
-
-
-def _caveats(monitor: Monitor | None, rate: float, titles: list[str]) -> Iterator[str]:
-    if monitor is None or (held := monitor.calibration_) is None:
-        yield "p_value and flagged are empty, because this run has no monitor. Run its stage 08_monitor."
-        return
-    if len(held.pooled_classes):
-        yield (
-            f"Too few held-out images were predicted as {listed(titles[k] for k in held.pooled_classes)}. Their "
-            "p-values come from all classes pooled, with no guarantee for the class itself."
-        )
-    ranked_among = np.where(held.counts < held.min_class_size, held.counts.sum(), held.counts)
-    if len(deaf := np.flatnonzero(1 / (ranked_among + 1) > rate)):
-        yield (
-            f"At a rate of {rate:g}, nothing predicted as {listed(titles[k] for k in deaf)} can be flagged: that "
-            f"takes {math.ceil(1 / rate) - 1:,} held-out images a class."
-        )

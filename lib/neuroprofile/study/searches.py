@@ -1,7 +1,6 @@
 """The families that a run searches, and the tables made of what they find."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,37 @@ from neuroprofile.metamorphic.families import PARAMETERS, Family
 from neuroprofile.metamorphic.pixel_changes import GradientAttack
 from neuroprofile.network.classifier import Classifier
 from neuroprofile.network.gradients import loss_gradient
-from neuroprofile.study.run import Dataset
+from neuroprofile.seeds import sample_rows
+from neuroprofile.study.stage import Stage
 
 _ATTACK_STRENGTHS = 8
 # Changed images are held in memory as float32, several sets at a time.
 _MOST_PIXEL_VALUES = 2**25
 
 
-def affordable(size: int | None, dataset: Dataset) -> int:
-    """`size`, or fewer for large images: 42,799 at 28 x 28, and 222 at 224 x 224 in colour."""
-    most = max(10, _MOST_PIXEL_VALUES // math.prod(dataset.image_shape))
-    return min(size or most, most)
+def affordable(stage: Stage, size: int) -> int:
+    """`size`, or with a warning fewer for large images: 222 at 224 x 224 in colour."""
+    most = max(10, _MOST_PIXEL_VALUES // math.prod(stage.run.dataset.image_shape))
+    if size > most:
+        stage.warn(
+            "large_images",
+            f"These images are large, so notebooks 07 to 09 change at most {most:,} at a time.",
+        )
+    return min(size, most)
 
 
-def attacks(settings: Mapping[str, Any], net: Classifier, dataset: Dataset) -> dict[str, Family]:
-    gradient = loss_gradient(net, tuple(dataset.image_shape))
+def affordable_rows(stage: Stage, rows: np.ndarray, size: int | None, use: str) -> np.ndarray:
+    """A seeded sample of `rows`: `size` of them, or all if that is None, as far as memory allows."""
+    return sample_rows(
+        rows, affordable(stage, len(rows) if size is None else min(size, len(rows))), stage.seed(use)
+    )
+
+
+def attacks(stage: Stage, net: Classifier) -> dict[str, Family]:
+    dataset, settings = stage.run.dataset, stage.settings
+    if (gradient := loss_gradient(net, tuple(dataset.image_shape))) is None:
+        stage.warn("no_gradient", "FGSM and PGD are left out: no gradient reaches this model's input.")
+        return {}
     strengths = settings["max_attack"] * np.arange(1, _ATTACK_STRENGTHS + 1) / _ATTACK_STRENGTHS
     steps = {"fgsm": 1, "pgd": settings["attack_steps"]}
     return {name: GradientAttack(gradient, strengths, dataset.values, count) for name, count in steps.items()}
@@ -50,4 +65,8 @@ def failure_curves(failures: pd.DataFrame, labels: np.ndarray, strengths: np.nda
 def change_text(case: Any) -> str:
     """A row's change in a few short lines, to go under its picture."""
     change = Change(*(getattr(case, name) for name in PARAMETERS))
-    return f"{case.strength:.3g}" if change == Change() else str(change).replace("; ", "\n")
+    return (
+        f"{case.strength:.3g}"
+        if change == Change()
+        else str(change).replace("; ", "\n").replace("scale ", "x")
+    )

@@ -121,6 +121,11 @@ def preset_settings(preset: str) -> Settings:
     return {name: default for name, (default, _) in KNOWN.items()} | PRESETS[preset]
 
 
+def preset_sizes(preset: str) -> Settings:
+    """Only the settings in which presets differ, to lay over a folder's own model and data."""
+    return {name: value for name, value in preset_settings(preset).items() if name in PRESETS["quick"]}
+
+
 def require_known(name: str, known: Collection[str]) -> None:
     if name not in known:
         close = difflib.get_close_matches(str(name), known, n=1)

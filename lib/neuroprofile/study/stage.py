@@ -21,7 +21,7 @@ from neuroprofile.study.provenance import software
 from neuroprofile.study.report import write_report
 from neuroprofile.study.resources import default_run_folder
 from neuroprofile.study.run import Run
-from neuroprofile.study.settings import changed, preset_settings, require_known
+from neuroprofile.study.settings import changed, preset_sizes, require_known
 from neuroprofile.study.shown import Paragraph, Table, as_text, column_kinds
 from neuroprofile.study.stages import LAST_OF_PAPER, STAGES, later_than
 
@@ -68,7 +68,7 @@ class Stage:
             self._require_inputs()
             self.preset = preset or manifest.preset
             given = {n: namespace[n] for n in self._spec.settings if namespace.get(n) is not None}
-            self.requested = changed(preset_settings(preset) if preset else manifest.settings, given)
+            self.requested = changed(manifest.settings | (preset_sizes(preset) if preset else {}), given)
             self.settings = {n: self.requested[n] for n in self._spec.settings}
             self._sources = source_hashes(name, self.settings)
             with self._holding_folder():

@@ -39,6 +39,8 @@ def _tables(*names: str) -> tuple[str, ...]:
 
 
 _TRACING = ("network", "study/traces.py")
+_SHOWING = ("plots", "study/shown.py")
+_SEARCHING = ("metamorphic", "study/settings.py")
 _SCORING = ("profiles/histograms.py", "profiles/bins.py", "profiles/moments.py", "study/distances.py")
 
 STAGES = {
@@ -57,42 +59,42 @@ STAGES = {
             settings=(*groups.LAYER,),
             inputs=("01_train",),
             outputs=("traces/*", *_tables("neurons")),
-            code=(*_TRACING, "stats/normality.py", "plots"),
+            code=(*_TRACING, "stats/normality.py", *_SHOWING),
         ),
         StageSpec(
             "03_density",
             settings=(*groups.HISTOGRAMS, *groups.COUNTED),
             inputs=("01_train", "02_extract"),
             outputs=("profiles.npz", *_tables("real_distances", "leave_one_out")),
-            code=(*_SCORING, "plots"),
+            code=(*_SCORING, *_SHOWING),
         ),
         StageSpec(
             "04_derive_data",
             settings=(*groups.SEED, *groups.DERIVED),
             inputs=("01_train", "02_extract", "03_density"),
             outputs=("derived/*", *_tables("distances", "rotations")),
-            code=(*_TRACING, *_SCORING, "metamorphic", "plots"),
+            code=(*_TRACING, *_SCORING, *_SEARCHING, *_SHOWING),
         ),
         StageSpec(
             "05_stats",
             settings=(*groups.SEED, *groups.TESTS),
             inputs=("01_train", "02_extract", "04_derive_data"),
             outputs=(*_tables("summary", "tests", "claims"), "tables/*.tex"),
-            code=("stats", "study/paper_layout.py"),
+            code=("stats", "study/paper_layout.py", "study/shown.py"),
         ),
         StageSpec(
             "06_figures",
-            settings=(),
+            settings=(*groups.SEED,),
             inputs=("01_train", "03_density", "04_derive_data", "05_stats"),
             outputs=_tables("inside"),
-            code=("stats", "plots"),
+            code=("stats", *_SHOWING),
         ),
         StageSpec(
             "07_transformations",
             settings=(*groups.SEED, *groups.RANGES, *groups.SEARCH),
             inputs=("01_train", "02_extract", "03_density"),
             outputs=("suite.npz", *_tables("families", "failure_rates", "family_*", "fine_tuning")),
-            code=(*_TRACING, *_SCORING, "metamorphic", "stats", "plots", "study/searches.py"),
+            code=(*_TRACING, *_SCORING, *_SEARCHING, "stats", *_SHOWING, "study/searches.py"),
         ),
         StageSpec(
             "08_monitor",
@@ -106,12 +108,13 @@ STAGES = {
             code=(
                 *_TRACING,
                 *_SCORING,
-                "metamorphic",
+                *_SEARCHING,
                 "profiles",
                 "stats",
-                "plots",
+                *_SHOWING,
                 "study/searches.py",
                 "study/contest.py",
+                "study/caveats.py",
             ),
         ),
         StageSpec(
@@ -123,12 +126,19 @@ STAGES = {
                 *_TRACING,
                 *_SCORING,
                 "profiles/gaussians.py",
-                "metamorphic",
+                *_SEARCHING,
                 "stats",
-                "plots",
+                *_SHOWING,
                 "study/searches.py",
                 "study/variants.py",
             ),
+        ),
+        StageSpec(
+            "variability",
+            settings=(*groups.SWEEP,),
+            inputs=(),
+            outputs=_tables("variability_*"),
+            code=("study/sweep/results.py", "study/sweep/across_runs.py", *_SHOWING),
         ),
     )
 }
@@ -142,6 +152,11 @@ def later_than(name: str) -> list[str]:
         if set(spec.inputs) & set(found):
             found.append(spec.name)
     return found[1:]
+
+
+def concerns(name: str, settings: groups.Settings) -> bool:
+    """The reference sweep says nothing about a user's own model or images."""
+    return name != "variability" or bool(settings["sweep"]) or not (settings["model"] or settings["train"])
 
 
 def select_stages(selection: str | None) -> list[str]:

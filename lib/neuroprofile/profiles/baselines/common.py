@@ -6,10 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from neuroprofile.arrays import as_array, batches
+from neuroprofile.profiles.conformal import UNSEEN
 from neuroprofile.trace import Trace
 
-# The score of an input predicted as a class that training never showed: finite, and above any other.
-UNSEEN = float(np.finfo(np.float32).max)
 # Sums of squares of larger values would overflow float32.
 LARGEST_ACTIVATION = 1e15
 

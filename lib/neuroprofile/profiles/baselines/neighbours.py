@@ -7,8 +7,9 @@ from time import perf_counter
 
 import numpy as np
 
-from neuroprofile.profiles.baselines.common import UNSEEN, Candidates
+from neuroprofile.profiles.baselines.common import Candidates
 from neuroprofile.profiles.baselines.index import SCOPES, NeighbourIndex
+from neuroprofile.profiles.conformal import UNSEEN
 from neuroprofile.trace import Trace
 
 KS = (10, 1, 5, 50)

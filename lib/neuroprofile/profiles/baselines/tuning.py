@@ -1,7 +1,6 @@
 """Fitting every baseline, and giving each its best options on the design inputs."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,9 @@ from neuroprofile.profiles.baselines.mahalanobis import mahalanobis_candidates
 from neuroprofile.profiles.baselines.neighbours import Neighbours, neighbour_candidates
 from neuroprofile.summary import Summarised
 from neuroprofile.trace import Trace
+
+# Past this, a covariance for each class takes gigabytes and hours, and the baselines that need one are left out.
+MOST_NEURONS_FOR_COVARIANCE = 4096
 
 
 class Baselines(Summarised):
@@ -57,10 +59,11 @@ def tune_baselines(
     `objective` takes (inputs,) scores for the rows of `design`. Each grid starts with its customary
     options, which win a tie and stand if the objective is NaN. `fast` leaves out the two surprise scores.
     """
-    detectors = _best(
-        chain(confidence_candidates(design), mahalanobis_candidates(train, labels, design)), objective
-    )
-    if not fast:
+    detectors = _best(confidence_candidates(design), objective)
+    narrow = train.activations.shape[1] <= MOST_NEURONS_FOR_COVARIANCE
+    if narrow:
+        detectors += _best(mahalanobis_candidates(train, labels, design), objective)
+    if narrow and not fast:
         detectors += _best(likelihood_candidates(train, labels, design), objective)
     index = NeighbourIndex(train, labels)
     if not fast:

@@ -6,10 +6,8 @@ import pandas as pd
 
 from neuroprofile.files import PathLike
 from neuroprofile.study.csv_tables import read_table
-from neuroprofile.study.resources import ROOT
+from neuroprofile.study.resources import REFERENCE_SWEEP
 from neuroprofile.study.sweep.folder import DONE, SweepFolder
-
-REFERENCE_SWEEP = ROOT / "data/reference/sweep"
 
 
 class SweepResults:

@@ -18,7 +18,7 @@ def run_sweep(file: Path, out: Path, *, scheduler: str | None) -> list[str]:
     """Run the grid in `file`, on this machine unless `scheduler` is given. Return the failed cells' names."""
     cells = read_cells(file)
     if find_spec("distributed") is None:
-        raise ValueError("A sweep needs Dask. Install the sweep extra: pip install 'neuroprofile[sweep]'")
+        raise ValueError("A sweep needs Dask. Install the sweep extra, or: pip install distributed")
     folder = SweepFolder(out)
     folder.require_ours()
     with locked(out):

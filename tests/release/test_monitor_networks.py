@@ -1,0 +1,33 @@
+"""The monitor's defaults were chosen for one wide ReLU layer. They must serve other networks too."""
+
+import pandas as pd
+import pytest
+
+from neuroprofile.cli import main
+
+pytestmark = pytest.mark.release
+SIZES = "train_size=15000 test_size=5000 epochs=3 contest_size=500 contest_sets=five baselines=fast evasion_size=0"
+
+
+@pytest.mark.parametrize("network", ["width=128", "batch_norm=true"])
+def test_the_monitor_beats_the_papers_distance(network, tmp_path):
+    assert (
+        main(
+            [
+                "run",
+                "--out",
+                str(tmp_path),
+                "--stages",
+                "01-03,08",
+                "--set",
+                "seed=11",
+                network,
+                *SIZES.split(),
+            ]
+        )
+        == 0
+    )
+    rows = pd.read_csv(tmp_path / "tables/detectors.csv").set_index(["detector", "set"]).loc["distance"]
+    print(rows[["auroc", "difference", "difference_low"]])
+    assert rows.difference_low["mean"] > 0
+    assert (rows.difference_low.filter(like="rotation_").drop("rotation_matched") > 0).all()
