@@ -1,0 +1,336 @@
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from neuroprofile import Monitor, ProfileModel, transform
+from neuroprofile.files import digest
+from neuroprofile.metamorphic.affine import Change
+from neuroprofile.study import resources
+from neuroprofile.study.explorer.choice import chosen_run, environment_naming
+from neuroprofile.study.explorer.failures import matching, stored_failures
+from neuroprofile.study.explorer.panels import Explorer, explore
+from neuroprofile.study.explorer.probe import Probe
+from neuroprofile.study.run import Run
+
+PATIENCE = 240  # seconds, for a slow and busy machine
+
+
+@pytest.fixture(scope="module")
+def run(quick_run):
+    return Run(quick_run)
+
+
+@pytest.fixture(scope="module")
+def probe(run):
+    return Probe(run)
+
+
+@pytest.fixture(scope="module")
+def library(run):
+    """Traces and distances of changed test images, without the explorer."""
+    net, profiles, images = run.classifier(), run.profiles(), run.split("test").images
+
+    def measure(row, **change):
+        trace = net.trace(transform(images[[row]], **change))
+        return trace, profiles.distance(trace.activations, trace.predictions)[0]
+
+    return measure
+
+
+def shown(widget):
+    """All the HTML in a tree of widgets."""
+    own = widget.value if isinstance(getattr(widget, "value", None), str) else ""
+    return own + "".join(map(shown, getattr(widget, "children", ())))
+
+
+def without_stages(folder, *stages):
+    run = Run(folder)
+    for stage in stages:
+        for name in run.manifest.records.pop(stage)["files"]:
+            (folder / name).unlink()
+    run.manifest.save()
+    return run
+
+
+def test_a_reading_is_what_the_library_computes(run, probe, library):
+    reading = probe.read(7, Change(25, 2, -1, 0.9, 1.1))
+    trace, distance = library(7, rotate=25, shift=(2, -1), scale=(0.9, 1.1))
+    assert (reading.label, reading.prediction) == (run.split("test").labels[7], trace.predictions[0])
+    assert reading.confidence == pytest.approx(trace.probabilities.max())
+    assert [reading.distance, reading.costs.sum()] == pytest.approx([distance, distance])
+    assert reading.p_value == run.monitor().p_value(trace)[0]
+    assert reading.novelty_shares.sum() == pytest.approx(run.monitor().parts(trace)[0][0], abs=1e-3)
+
+
+def test_the_whole_rotation_keeps_the_shift_and_marks_the_failures(run, probe, library):
+    curve = probe.whole_rotation(7, Change(rotate=11, shift_x=2), 30)
+    assert curve.angle.tolist() == list(range(-180, 181, 30))
+    traces, distances = zip(*(library(7, rotate=angle, shift=(2, 0)) for angle in curve.angle), strict=True)
+    assert curve.fails.tolist() == [trace.predictions[0] != run.split("test").labels[7] for trace in traces]
+    assert curve.fails.any()
+    assert curve.confidence.tolist() == pytest.approx([t.probabilities.max() for t in traces], abs=1e-4)
+    # The batch size can move an activation across a bin's edge.
+    assert np.isclose(curve.distance, distances).sum() >= len(curve) - 1
+
+
+def test_a_distance_is_set_among_those_of_its_class(run, probe):
+    counts = run.table("summary").query("`class` == 3").set_index("set").n
+    sets = probe.distances_of(3)
+    assert {name: len(values) for name, values in sets.items()} == counts[list(sets)].to_dict()
+
+
+def test_a_refitted_neuron_is_the_runs_own_until_c_changes(run, probe):
+    profiles = run.profiles()
+    neuron = int(profiles.widths_[3].argmax())
+    same, finer = (probe.refitted(3, neuron, c) for c in (profiles.c, profiles.c / 4))
+    assert same.histogram(3, 0).to_numpy() == pytest.approx(profiles.histogram(3, neuron).to_numpy())
+    assert finer.widths_.item() == pytest.approx(profiles.widths_[3, neuron] / 4)
+
+
+def test_failures_are_filtered_by_class_family_and_flag(run, probe):
+    suite, evading = run.suite(), run.suite("evasion_suite")
+    failures = stored_failures(run, probe)
+    assert len(matching(failures)) == len(suite.cases) + len(evading.cases)
+    assert len(matching(failures, family="evasion", unflagged=True)) == len(evading.cases) > 0
+
+    passes = run.monitor().p_value(probe.net.trace(suite.images)) > 0.05
+    assert 0 < passes.sum() < len(passes)
+    assert len(matching(failures, unflagged=True)) == passes.sum() + len(evading.cases)
+    for label, family in suite.cases[["label", "family"]].drop_duplicates().itertuples(index=False):
+        wanted = ((suite.cases.label == label) & (suite.cases.family == family)).to_numpy() & passes
+        found = matching(failures, label=label, family=family, unflagged=True)
+        assert np.array_equal(np.reshape(found.image.tolist(), (-1, 28, 28, 1)), suite.images[wanted])
+
+
+def test_the_controls_drive_the_panels(run, library):
+    explorer = Explorer(run)
+    images, neurons, failures = explorer.images, explorer.neurons, explorer.failures
+    images.label.value = 4
+    images.image.index = 2
+    images.dials["shift_y"].slider.value = 3
+    row = np.flatnonzero(run.split("test").labels == 4)[2]
+    assert f"{library(row, shift=(0, 3))[1]:,.1f} nats" in images.verdict.value
+    images.reset.click()
+    trace, distance = library(row)
+    assert f"{distance:,.1f} nats" in images.verdict.value
+
+    costs = run.profiles().contributions(trace.activations, trace.predictions)[0]
+    assert f"Neuron {costs.argmax()} in" in neurons.histogram.value
+    neurons.neuron.value = other = int(np.argsort(-costs, kind="stable")[1])
+    assert f"Neuron {other} in" in neurons.histogram.value
+    assert f"pays {costs[other]:.1f} nats" in neurons.histogram.value
+
+    failures.page.value = 2
+    failures.family.value = "evasion"
+    assert f">{len(run.suite('evasion_suite').cases)} of " in failures.gallery.value
+    assert "Page 1 of" in failures.gallery.value
+    assert explorer.alert.value == ""
+
+
+def test_an_error_in_an_update_is_shown_until_one_succeeds(run, monkeypatch):
+    explorer = Explorer(run)
+    rotation = explorer.images.dials["rotate"].slider
+    with monkeypatch.context() as patch:
+        patch.setattr(Probe, "read", lambda *_: 1 / 0)
+        rotation.value = 10
+    assert "ZeroDivisionError" in explorer.alert.value
+    rotation.value = 20
+    assert explorer.alert.value == ""
+
+
+def test_a_run_of_the_papers_stages_names_the_stages_that_it_lacks(run_copy):
+    explorer = Explorer(without_stages(run_copy, "07_transformations", "08_monitor"))
+    assert "08_monitor adds it" in explorer.images.verdict.value
+    assert " nats" in explorer.images.verdict.value
+    assert "07_transformations and 08_monitor" in shown(explorer.failures.widget)
+
+
+def test_a_suite_is_browsed_without_a_monitor(run_copy):
+    failures = Explorer(without_stages(run_copy, "08_monitor")).failures
+    assert failures.unflagged.disabled
+    assert "<img" in shown(failures.widget)
+    assert "p = " not in shown(failures.widget)
+
+
+def test_classes_without_a_profile_or_test_images(run_copy, monkeypatch):
+    run = Run(run_copy)
+    trace, labels = run.trace("train"), run.split("train").labels
+    known = np.flatnonzero(labels != 1)
+    profiles = ProfileModel().fit(trace.activations[known], labels[known])
+    monitor = Monitor().fit(trace[known], labels[known]).calibrate(run.trace("test"), min_class_size=1)
+    monkeypatch.setattr(run, "profiles", lambda: profiles)
+    monkeypatch.setattr(run, "monitor", lambda: monitor)
+    test_labels = np.maximum(run.split("test").labels, 1)
+    np.save(run_copy / "data/test_labels.npy", test_labels)
+
+    explorer = Explorer(run)
+    assert [k for _, k in explorer.images.label.options] == list(range(1, 10))
+    explorer.images.image.value = int(np.argmax((test_labels == 1) & (run.trace("test").predictions == 1)))
+    explorer.neurons.c.slider.value = 0.5
+    assert explorer.alert.value == ""
+    for words in ("so it has no distances", "has no histograms", "never saw this class"):
+        assert words in shown(explorer)
+    assert not re.search(r"\bnan\b", re.sub('src="[^"]*"', "", shown(explorer)))
+
+
+def test_class_names_stay_text(run_copy):
+    path = run_copy / "data/dataset.json"
+    names = [f'<i>"{k}' for k in range(10)]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"class_names": names, "name": "<i>"}))
+    page = shown(Explorer(Run(run_copy)))
+    assert "&lt;i&gt;&quot;0" in page
+    assert "<i>" not in page
+
+
+@pytest.fixture
+def usual_runs(tmp_path, monkeypatch):
+    """An empty runs/ folder, as an installed package would look for it."""
+    monkeypatch.setattr(resources, "IN_CHECKOUT", False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    return tmp_path / "runs"
+
+
+def test_with_no_run_it_names_the_command_that_makes_one(usual_runs, neuroprofile):
+    command = "neuroprofile run --preset quick"
+    assert command in explore()._repr_html_()
+    assert command in explore("nowhere")._repr_html_()
+    assert command in neuroprofile("explore", "nowhere", status=2).stderr
+    assert list(usual_runs.parent.rglob("*")) == [usual_runs]
+
+
+def test_which_run_is_chosen_and_trusted(usual_runs, quick_run, run_copy, monkeypatch):
+    without_stages(run_copy.rename(usual_runs / "paper"), "04_derive_data")
+    for name in ("quick", "lab"):
+        (usual_runs / name).symlink_to(quick_run)
+    assert chosen_run(None, trust=False).folder.name == "quick"
+
+    for trusted in (True, False):
+        for variable, value in environment_naming(Run(usual_runs / "lab", trust=trusted)).items():
+            monkeypatch.setenv(variable, value)
+        named, other = chosen_run(None, trust=False), chosen_run(usual_runs / "quick", trust=False)
+        assert (named.folder.name, named.trust) == ("lab", trusted)
+        assert (other.folder.name, other.trust) == ("quick", False)
+
+
+def test_the_launcher_loads_no_tensorflow():
+    script = "import sys, neuroprofile.study.explorer.launch; print('tensorflow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
+@pytest.fixture
+def lab(quick_run, tmp_path_factory):
+    """`neuroprofile explore`, for a user whose own "python3" kernel is another program."""
+    home = tmp_path_factory.mktemp("lab")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    files = {
+        "data/kernels/python3/kernel.json": {
+            "argv": ["false"],
+            "display_name": "Other",
+            "language": "python",
+        },
+        "config/jupyter_server_config.json": {"ServerApp": {"open_browser": False}},
+        "config/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings": {
+            "fetchNews": "false",
+            "checkForUpdates": False,
+        },
+        "config/jupyter_lab_config.json": {
+            "LabApp": {
+                "open_browser": False,
+                "news_url": None,
+                "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+                "extension_manager": "readonly",
+            }
+        },
+    }
+    for name, content in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(json.dumps(content))
+    (home / "scratch").mkdir()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")} | {
+        "JUPYTER_PORT": str(port),
+        "JUPYTER_PORT_RETRIES": "0",
+        "JUPYTER_TOKEN": "for-this-test",
+        "JUPYTER_PREFER_ENV_PATH": "0",
+        "JUPYTER_CONFIG_DIR": str(home / "config"),
+        "JUPYTER_DATA_DIR": str(home / "data"),
+        "IPYTHONDIR": str(home / "ipython"),
+        "TMPDIR": str(home / "scratch"),
+    }
+    log = home / "log"
+    with log.open("wb") as stream:
+        command = [Path(sys.executable).with_name("neuroprofile"), "explore", quick_run]
+        process = subprocess.Popen(command, env=environment, stdout=stream, stderr=stream)
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while "is running at" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield SimpleNamespace(process=process, address=f"http://127.0.0.1:{port}", scratch=home / "scratch")
+    finally:
+        process.terminate()
+        process.wait(PATIENCE)
+        print(log.read_text())
+
+
+def assert_stops_cleanly(lab, number):
+    started = psutil.Process(lab.process.pid).children(recursive=True)
+    assert list(lab.scratch.glob("neuroprofile-*"))
+    lab.process.send_signal(number)
+    assert lab.process.wait(PATIENCE) == 0
+    assert psutil.wait_procs(started, timeout=30)[1] == []
+    assert list(lab.scratch.glob("neuroprofile-*")) == []
+
+
+def test_sigterm_stops_jupyterlab(lab):
+    assert_stops_cleanly(lab, signal.SIGTERM)
+
+
+def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page, lab, run, library):
+    page, slowly = browser_page, {"timeout": PATIENCE * 1000}
+    before = digest(run.folder), digest(resources.notebook_path("explore"))
+    page.set_default_timeout(slowly["timeout"])
+    page.set_viewport_size({"width": 1280, "height": 2000})
+    assert page.request.get(f"{lab.address}/api/contents").status == 403
+    page.goto(f"{lab.address}/?token=for-this-test")
+    page.get_by_text("(ipykernel) | Idle").wait_for()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_role("menu").get_by_text("Run All Cells", exact=True).click()
+
+    row = np.flatnonzero(run.split("test").labels == 0)[0]
+    distance = page.locator("tr", has=page.get_by_role("rowheader", name="Distance")).locator("td")
+    upright = f"{library(row)[1]:,.1f} nats"
+    expect(distance).to_have_text(upright, **slowly)
+
+    angle_box = page.get_by_label("Rotation (°)", exact=True)
+    track = page.locator(".widget-hbox", has=angle_box).locator(".noUi-base")
+    handle, width = track.get_by_role("slider"), track.bounding_box()["width"]
+    handle.drag_to(track, target_position={"x": 0.7 * width, "y": 2}, steps=4)
+    angle = float(handle.get_attribute("aria-valuenow"))
+    turned = f"{library(row, rotate=angle)[1]:,.1f} nats"
+    assert turned != upright
+    expect(distance).to_have_text(turned, **slowly)
+    expect(angle_box).to_have_value(f"{angle:g}", **slowly)
+
+    angle_box.fill("-40")
+    angle_box.press("Enter")
+    expect(distance).to_have_text(f"{library(row, rotate=-40)[1]:,.1f} nats", **slowly)
+
+    expect(page.get_by_label("Family", exact=True)).to_have_value("any", **slowly)
+    output = page.locator(".jp-OutputArea-output", has=angle_box)
+    assert output.evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert_stops_cleanly(lab, signal.SIGINT)
+    assert (digest(run.folder), digest(resources.notebook_path("explore"))) == before
