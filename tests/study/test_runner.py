@@ -52,9 +52,9 @@ def executed(folder):
     """Run the first three stages and list those that were not skipped. No kernel starts: that takes seconds."""
     names = []
 
-    def execute(name, folder, parameters, environment):
-        names.append(name)
-        with patch.dict(os.environ, environment):
+    def execute(kernel, parameters, following):
+        names.append(name := kernel.stage)
+        with patch.dict(os.environ, kernel.environment):
             exec("\n".join(stages.STAGES[name].code_cells()[1:]), {"run_dir": folder, **parameters})
         (folder / "notebooks").mkdir(exist_ok=True)
         return shutil.copyfile(resources.notebook_path(name), folder / ".work" / f"{name}.ipynb")

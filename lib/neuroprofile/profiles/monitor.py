@@ -2,11 +2,10 @@
 
 import json
 import warnings
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp
 
 from neuroprofile.arrays import Array, batches, for_each_batch, require_finite
 from neuroprofile.checks import output_indices, require_count
@@ -14,6 +13,7 @@ from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.profiles.bins import for_kernels
 from neuroprofile.profiles.class_model import ClassModel, ClassScorer
 from neuroprofile.profiles.conformal import UNSEEN, Calibration
+from neuroprofile.profiles.scales import Scales
 from neuroprofile.profiles.shared_bins import ACTIVE_BINS, SharedBins, bin_numbers, directions
 from neuroprofile.seeds import sample_rows
 from neuroprofile.summary import Summarised
@@ -23,22 +23,11 @@ FORMAT, FORMAT_VERSION = "neuroprofile monitor", 1
 # Caps on the rows used for bin edges, for a class, and for the spread of each term: they bound memory.
 _EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
 # Stored monitors are scored with these and with the priors of class_model: a change needs a new format version.
-_POOLED_PRIOR, _TEMPERATURE, _SHARPNESS = 0.5, 0.2, 2.0
+_POOLED_PRIOR, _SHARPNESS = 0.5, 2.0
 
 
 class PooledCalibrationWarning(UserWarning):
     """Some classes had too few held-out inputs for a false-alarm guarantee of their own."""
-
-
-class _Scales(NamedTuple):
-    """Novelty and doubt are linear in the raw terms, with mean 0 and deviation 1 on spare training rows."""
-
-    temperature: float
-    ratio_weight: float = 0.0
-    residual_weight: float = 0.0
-    novelty_offset: float = 0.0
-    doubt_weight: float = 0.0
-    doubt_offset: float = 0.0
 
 
 class Monitor(Summarised):
@@ -85,8 +74,8 @@ class Monitor(Summarised):
                 for_kernels(trace.activations[fitted]), bins, self.components, self.seed
             )
         self._adopt(n_classes, bins, models, None)
-        usual = np.concatenate(spare)
-        self._scales = self._standardised(trace[usual if len(usual) > 1 else every_row])
+        usual = trace[np.concatenate(spare) if sum(map(len, spare)) > 1 else every_row]
+        self._scales = Scales.fit(*self._measure(usual)[1:], usual.logits, use_residual=self.components > 0)
         return self
 
     def calibrate(self, trace: Trace, *, min_class_size: int = 100) -> Self:
@@ -128,10 +117,8 @@ class Monitor(Summarised):
     def parts(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
         """Novelty and doubt, each (inputs,), in standard deviations of training inputs."""
         _, ratio, residual = self._measure(trace)
-        scales = self._scales
-        novelty = scales.ratio_weight * ratio + scales.residual_weight * residual + scales.novelty_offset
-        doubt = scales.doubt_weight * _narrowness(trace.logits, scales.temperature) + scales.doubt_offset
-        return np.nan_to_num(novelty, nan=UNSEEN), doubt
+        novelty = np.nan_to_num(self._scales.novelty(ratio, residual), nan=UNSEEN)
+        return novelty, self._scales.doubt(trace.logits)
 
     def contributions(self, trace: Trace) -> np.ndarray:
         """Each neuron's share of the novelty, (inputs, neurons). Rows sum to it."""
@@ -216,7 +203,7 @@ class Monitor(Summarised):
                     stored["held_scores"], stored["held_classes"], n_classes, int(stored["min_class_size"])
                 )
             monitor._adopt(n_classes, bins, models, held)
-            monitor._scales = _Scales(*stored["scales"].tolist())
+            monitor._scales = Scales(*stored["scales"].tolist())
         return monitor
 
     def _adopt(
@@ -226,18 +213,6 @@ class Monitor(Summarised):
         self._pooled_costs = -np.log(pooled / pooled.sum(axis=1, keepdims=True))
         self._scorers = {k: ClassScorer(model, bins, self._pooled_costs) for k, model in models.items()}
         self.n_classes_, self._bins, self._models, self.calibration_ = n_classes, bins, models, held
-
-    def _standardised(self, usual: Trace) -> _Scales:
-        _, ratio, residual = self._measure(usual)
-        known = ~np.isnan(ratio)
-        ratio, residual = (term[known] if known.any() else np.zeros(1) for term in (ratio, residual))
-        weights = np.array([_per_deviation(ratio), _per_deviation(residual) if self.components else 0])
-        weights *= _per_deviation(weights @ (ratio, residual))
-        temperature = _TEMPERATURE * float(np.median(usual.logits.std(axis=1))) or 1.0
-        narrowness = _narrowness(usual.logits, temperature)
-        doubt_weight = _per_deviation(narrowness)
-        offsets = -(weights @ (ratio, residual)).mean(), -doubt_weight * narrowness.mean()
-        return _Scales(temperature, weights[0], weights[1], offsets[0], doubt_weight, offsets[1])
 
     def _measure(self, trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`ClassScorer.measure` under each input's predicted class; NaN for a class without a model."""
@@ -300,18 +275,6 @@ class Monitor(Summarised):
             "calibration inputs": f"{len(held.scores):,}" if held else "none",
             **({"classes without their own guarantee": f"{len(held.pooled_classes):,}"} if held else {}),
         }
-
-
-def _narrowness(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """How narrowly the top logit beats a soft maximum of the others, on a log scale."""
-    behind = np.sort(logits.astype(np.float64), axis=1)
-    behind = (behind[:, :-1] - behind[:, -1:]) / temperature
-    lead = temperature * (np.log(behind.shape[1]) - logsumexp(behind, axis=1))
-    return -np.log1p(np.maximum(lead, 0))
-
-
-def _per_deviation(values: np.ndarray) -> float:
-    return float(1 / values.std()) if values.std() > 1e-6 else 1.0
 
 
 def _require_trace(trace: Any) -> None:

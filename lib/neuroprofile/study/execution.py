@@ -1,7 +1,6 @@
-"""Executing one notebook with papermill, in this environment's own kernel, with live progress."""
+"""Executing one notebook with papermill, with live progress."""
 
 import logging
-import os
 import sys
 import threading
 import time
@@ -9,15 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import papermill
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
 
-from neuroprofile.progress import PROGRESS_FILE
+from neuroprofile.arrays import usable_cores
+from neuroprofile.study.kernels import Kernel
 from neuroprofile.study.resources import notebook_path
 
+_START_SECONDS = 600  # it covers the imports, which crawl on a cold network disk
 _LOG_EVERY = 10.0  # seconds between progress lines when they go to a file
 
 
@@ -25,22 +23,20 @@ class StageFailed(RuntimeError):
     pass
 
 
-class _OwnKernel(AsyncKernelManager):
-    """With no folders to search, "python3" is this interpreter, whatever kernels the user has installed."""
+def execute(kernel: Kernel, parameters: dict[str, Any], following: Kernel | None) -> Path:
+    """Run the kernel's notebook and return the executed copy, still outside `notebooks/`.
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
-
-
-def execute(name: str, folder: Path, parameters: dict[str, Any], environment: dict[str, str]) -> Path:
-    """Run a notebook on a run folder and return the executed copy, still outside `notebooks/`."""
-    executed, relay = (folder / ".work" / f"{name}{suffix}" for suffix in (".ipynb", ".progress"))
-    failed = folder / "notebooks" / f"{name}.failed.ipynb"
-    for parent in (executed.parent, failed.parent):
-        parent.mkdir(exist_ok=True)
+    The `following` kernel starts meanwhile, since imports take most of a small run's time.
+    """
+    name, folder = kernel.stage, kernel.folder
+    executed, failed = folder / ".work" / f"{name}.ipynb", folder / "notebooks" / f"{name}.failed.ipynb"
+    executed.parent.mkdir(exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    kernel.start()
+    if following and usable_cores() > 1:
+        following.start()
     try:
-        with _relaying(relay), patch.dict(os.environ, environment | {PROGRESS_FILE: str(relay)}):
+        with _relaying(kernel.progress_file):
             papermill.execute_notebook(
                 # papermill reads braces in a path as fields.
                 *(
@@ -49,10 +45,9 @@ def execute(name: str, folder: Path, parameters: dict[str, Any], environment: di
                 ),
                 # Relative, so that the copy still works after the folder moves.
                 parameters={"run_dir": "..", **parameters},
-                cwd=failed.parent,
                 kernel_name="python3",
-                kernel_manager_class=_OwnKernel,
-                extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
+                km=kernel,
+                start_timeout=_START_SECONDS,
                 progress_bar=False,
                 request_save_on_cell_execute=False,
             )

@@ -2,15 +2,16 @@
 
 import sys
 import time
-import uuid
+from contextlib import ExitStack
+from itertools import zip_longest
 from pathlib import Path
 
 from neuroprofile.study.execution import StageFailed, execute
+from neuroprofile.study.kernels import Kernel
 from neuroprofile.study.manifest import SOURCE_SETTINGS, Manifest, locked, source_hashes
 from neuroprofile.study.report import write_report
 from neuroprofile.study.run import Run
 from neuroprofile.study.settings import Settings
-from neuroprofile.study.stage import BATCH_VARIABLE, TRUST_VARIABLE
 from neuroprofile.study.stages import LAST_OF_PAPER, STAGES, later_than
 
 
@@ -21,21 +22,25 @@ def run_study(
     Manifest(folder).require_ours()
     if "01_train" in stages:
         source_hashes("01_train", settings)
-    with locked(folder):
+    with locked(folder), ExitStack() as running:
         manifest = Manifest(folder)
         _protect_users_work(manifest, settings, stages)
         settings = _with_unselected_inputs(manifest, settings, stages)
         manifest.preset, manifest.settings = preset, settings
         manifest.save()
-        for name in stages:
-            manifest = Manifest(folder)
+        kernels = [Kernel(name, folder, trust=trust) for name in stages]
+        for kernel in kernels:
+            running.callback(kernel.stop)
+        for kernel, following in zip_longest(kernels, kernels[1:]):
+            name, manifest = kernel.stage, Manifest(folder)
             if reason := manifest.why_run(name, settings):
                 _say(f"{name}: running ({reason})")
-                _run_stage(name, folder, settings, trust)
+                _run_stage(kernel, settings, following)
             else:
                 manifest.records[name]["preset"] = preset  # its own settings are the same under both
                 manifest.save()
                 _say(f"{name}: up to date")
+            kernel.stop()
             for warning in Run(folder).notes(name)["warnings"].values():
                 _say(f"Warning: {warning}")
             if name == LAST_OF_PAPER and name != stages[-1]:
@@ -46,21 +51,19 @@ def run_study(
             _say(f"Report: {write_report(Run(folder))}")
 
 
-def _run_stage(name: str, folder: Path, settings: Settings, trust: bool) -> None:
-    started, token, code = time.monotonic(), uuid.uuid4().hex, STAGES[name].code_hash()
+def _run_stage(kernel: Kernel, settings: Settings, following: Kernel | None) -> None:
+    name, folder, started = kernel.stage, kernel.folder, time.monotonic()
     parameters = {n: settings[n] for n in STAGES[name].settings if settings[n] is not None}
-    executed = execute(
-        name, folder, parameters, {BATCH_VARIABLE: token, TRUST_VARIABLE: "1" if trust else ""}
-    )
+    executed = execute(kernel, parameters, following)
     manifest = Manifest(folder)
     # papermill takes an interrupt, or sys.exit(0), for success.
-    if manifest.records.get(name, {}).get("batch") != token:
+    if manifest.records.get(name, {}).get("batch") != kernel.token:
         raise StageFailed(
             f"{name}.ipynb stopped before its last cell. Repeat the command to go on from there."
         )
     executed.replace(folder / "notebooks" / executed.name)
     seconds = round(time.monotonic() - started, 1)
-    manifest.records[name] |= {"code": code, "seconds": seconds}
+    manifest.records[name] |= {"code": kernel.code_hash, "seconds": seconds}
     manifest.save()
     _say(f"{name}: done in {seconds:.0f} s")
 
