@@ -37,7 +37,9 @@ def draw_sets(ax: Any, distances: pd.DataFrame, sets: Sequence[str], edges: np.n
             else:
                 ax.plot(x, y, dashes, color=colour, linewidth=1.5, label=name)
         elif len(values):
-            ax.plot(values, np.full(len(values), 0.05), "|", color=colour, markersize=7)
+            ax.plot(
+                values, np.full(len(values), 0.05), "|", color=colour, markersize=7, label=f"{name} (few)"
+            )
     ax.set(xscale="log", xlim=edges[[0, -1]], ylim=(0, 1.08), yticks=[])
     plain_log_ticks(ax.xaxis)
     ax.set_xticks(_round_ticks(edges[0], edges[-1]))
