@@ -24,7 +24,7 @@ test: env
 	$(BIN)/pytest
 
 lab: env
-	$(BIN)/jupyter-lab --ContentsManager.preferred_dir=notebooks
+	$(BIN)/jupyter-lab --ContentsManager.preferred_dir=notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
 env: $(INSTALLED)
 	$(BIN)/python -m neuroprofile.data

@@ -1,6 +1,7 @@
 """The `neuroprofile` command. Each subcommand imports what it needs, so that --help answers at once."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -116,11 +117,15 @@ def _run(options: argparse.Namespace) -> int:
     settings = changed(preset_settings(options.preset), changes)
     stages = [name for name in select_stages(options.stages) if options.stages or concerns(name, settings)]
     folder = options.out or Path("runs", options.preset)
+    # Treated as Ctrl-C, so that the kernels are stopped too.
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run_study(folder, options.preset, settings, stages, trust=options.trust_model)
     except StageFailed as error:
         _say(f"neuroprofile: {error}")
         return STAGE_FAILED
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     return DONE
 
 

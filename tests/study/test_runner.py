@@ -9,6 +9,7 @@ import sys
 from unittest.mock import patch
 
 import nbformat
+import psutil
 import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 from nbformat.v4 import new_code_cell, new_notebook
@@ -249,7 +250,9 @@ def test_braces_and_spaces_in_the_folders_name_and_live_progress(outcome, stand_
     assert (odd / "notebooks/01_train.ipynb").exists()
 
 
-def test_a_killed_run_resumes(executed, stand_in, folder, tmp_path):
+@pytest.fixture
+def waiting(executed, stand_in, folder, tmp_path):
+    """A run in another process, stuck in its second stage, and the process id of that stage's kernel."""
     executed("--stages", "01")
     stand_in(
         EXTRACT,
@@ -257,14 +260,37 @@ def test_a_killed_run_resumes(executed, stand_in, folder, tmp_path):
         "with progress(f'kernel {os.getpid()} waits', 1): pass\ntime.sleep(600)",
     )
     script = (
-        "import pathlib, sys\nfrom neuroprofile import cli\nfrom neuroprofile.study import resources\n"
-        "resources.ROOT = pathlib.Path(sys.argv[1])\ncli.main(sys.argv[2:])"
+        "import pathlib, signal, sys\nfrom neuroprofile import cli\nfrom neuroprofile.study import resources\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "resources.ROOT = pathlib.Path(sys.argv[1])\nsys.exit(cli.main(sys.argv[2:]))"
     )
     command = [sys.executable, "-c", script, tmp_path, "run", "--out", folder, "--stages", "01-03"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        kernel = next(int(line.split()[1]) for line in process.stderr if " waits" in line)
-        process.send_signal(signal.SIGSTOP)  # or it would notice the kernel's death and tidy up
-        os.kill(kernel, signal.SIGKILL)
+        yield process, next(int(line.split()[1]) for line in process.stderr if " waits" in line)
         process.kill()
+
+
+def test_a_killed_run_resumes(waiting, executed, stand_in):
+    process, _ = waiting
+    process.kill()
+    process.stderr.read()  # the pipe closes once the kernels have noticed, and ended too
+    process.wait()
     stand_in(EXTRACT)
     assert executed() == [EXTRACT, DENSITY]
+
+
+@pytest.mark.parametrize(
+    ("target", "number", "status", "message"),
+    [
+        ("run", signal.SIGINT, 130, "interrupted"),
+        ("run", signal.SIGTERM, 130, "interrupted"),
+        ("kernel", signal.SIGKILL, 3, "02_extract.ipynb lost its kernel"),
+    ],
+)
+def test_a_stopped_run_says_so_and_leaves_no_kernel(waiting, target, number, status, message):
+    process, kernel = waiting
+    kernels = psutil.Process(process.pid).children()
+    os.kill(process.pid if target == "run" else kernel, number)
+    said = process.stderr.read()
+    assert (process.wait(), message in said, "Traceback" in said) == (status, True, False), said
+    assert kernels and not any(each.is_running() for each in kernels)

@@ -1,5 +1,6 @@
 """Executing one notebook with papermill, with live progress."""
 
+import asyncio
 import logging
 import sys
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import papermill
+from jupyter_core.utils import ensure_event_loop
 
 from neuroprofile.arrays import usable_cores
 from neuroprofile.study.kernels import Kernel
@@ -32,6 +34,7 @@ def execute(kernel: Kernel, parameters: dict[str, Any], following: Kernel | None
     executed, failed = folder / ".work" / f"{name}.ipynb", folder / "notebooks" / f"{name}.failed.ipynb"
     executed.parent.mkdir(exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    failed.unlink(missing_ok=True)
     kernel.start()
     if following and usable_cores() > 1:
         following.start()
@@ -60,8 +63,20 @@ def execute(kernel: Kernel, parameters: dict[str, Any], following: Kernel | None
         ) from error
     except RuntimeError as error:
         raise StageFailed(f"{name}.ipynb lost its kernel, perhaps for lack of memory: {error}") from error
-    failed.unlink(missing_ok=True)
+    except KeyboardInterrupt:
+        _cancel_pending_tasks()
+        raise
     return executed
+
+
+def _cancel_pending_tasks() -> None:
+    """An interrupt leaves papermill's tasks on the event loop, to fail noisily when the kernel stops."""
+    loop = ensure_event_loop()
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
 
 @contextmanager

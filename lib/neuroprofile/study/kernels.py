@@ -39,6 +39,9 @@ class Kernel(KernelManager):
         imports = [
             f"--IPKernelApp.exec_lines=_ = __import__({module!r}); del _" for module in _imports(self.stage)
         ]
+        if os.name == "posix":  # ipykernel only starts to watch its parent after these lines
+            orphaned = f"__import__('os').getppid() != {os.getpid()}"
+            imports.append(f"--IPKernelApp.exec_lines=if {orphaned}: __import__('os')._exit(1)")
         options = ["--log-level=ERROR", "--HistoryManager.enabled=False", *imports]
         self.start_kernel(cwd=str(directory), env=os.environ | self.environment, extra_arguments=options)
 

@@ -9,10 +9,8 @@ from neuroprofile.study.manifest import PLACES
 from neuroprofile.study.resources import ROOT
 from neuroprofile.study.run import Run
 from neuroprofile.study.settings import preset_settings
-from neuroprofile.study.stages import STAGES
+from neuroprofile.study.stages import PER_IMAGE_TABLES, STAGES
 
-# A row per image: large, and any run writes them again.
-_PER_IMAGE = ("distances.csv", "real_distances.csv", "rotations.csv", "family_distances.csv", "parts.csv")
 _START, _END = "<!-- findings -->\n", "<!-- end of findings -->\n"
 _HEADLINES = {
     "The question": ("answer",),
@@ -36,7 +34,7 @@ def publish(run: Run, root: Path) -> None:
     if _END not in rest:
         raise ValueError(f"README.md has lost the lines {_START.strip()} and {_END.strip()}.")
 
-    tables = [path for path in (run.folder / "tables").iterdir() if path.name not in _PER_IMAGE]
+    tables = [path for path in (run.folder / "tables").iterdir() if path.stem not in PER_IMAGE_TABLES]
     _mirror(tables, root / "data" / "reference")
     _mirror(list((run.folder / "figures").glob("*.png")), root / "figures")
     shutil.copyfile(run.folder / "report.html", root / "docs" / "report.html")

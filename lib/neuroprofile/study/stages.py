@@ -87,7 +87,7 @@ STAGES = {
             settings=(*groups.SEED,),
             inputs=("01_train", "03_density", "04_derive_data", "05_stats"),
             outputs=_tables("inside"),
-            code=("stats", *_SHOWING),
+            code=("stats", "study/paper_layout.py", *_SHOWING),
         ),
         StageSpec(
             "07_transformations",
@@ -138,11 +138,13 @@ STAGES = {
             settings=(*groups.SWEEP,),
             inputs=(),
             outputs=_tables("variability_*"),
-            code=("study/sweep/results.py", "study/sweep/across_runs.py", *_SHOWING),
+            code=("study/sweep/results.py", "study/sweep/across_runs.py", "stats", *_SHOWING),
         ),
     )
 }
 LAST_OF_PAPER = "06_figures"
+# These have a row per image, and are too large to keep outside their run.
+PER_IMAGE_TABLES = ("distances", "real_distances", "rotations", "family_distances", "parts")
 
 
 def later_than(name: str) -> list[str]:

@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from neuroprofile.study.stages import PER_IMAGE_TABLES
 from neuroprofile.study.sweep.cell import Cell, Outcome
 
 CACHE_VARIABLE = "NEUROPROFILE_NETWORK_CACHE"
@@ -19,7 +20,6 @@ THREAD_VARIABLES = (
     "TF_NUM_INTEROP_THREADS",
 )
 _TETHER = Path(__file__).with_name("tether.py")
-_PER_IMAGE = ("distances", "real_distances", "rotations")
 _SUMMARISED = ("accuracy", "claims", "tests", "detectors", "false_alarms")
 _SMALL_BYTES = 200_000
 
@@ -60,7 +60,8 @@ def _results(folder: Path) -> list[Path]:
     tables = [
         path
         for path in sorted(folder.glob("tables/*.csv"))
-        if path.stem in _SUMMARISED or (path.stem not in _PER_IMAGE and path.stat().st_size <= _SMALL_BYTES)
+        if path.stem in _SUMMARISED
+        or (path.stem not in PER_IMAGE_TABLES and path.stat().st_size <= _SMALL_BYTES)
     ]
     return [folder / "manifest.json", *tables]
 
