@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, batches, for_each_batch, require_finite
+from neuroprofile.arrays import BATCH_VALUES, Array, batches, for_each_batch, require_finite, usable_cores
 from neuroprofile.checks import output_indices, require_count
 from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.profiles.bins import for_kernels
@@ -24,6 +24,7 @@ FORMAT, FORMAT_VERSION = "neuroprofile monitor", 1
 _EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
 # Stored monitors are scored with these and with the priors of class_model: a change needs a new format version.
 _POOLED_PRIOR, _SHARPNESS = 0.5, 2.0
+_FEWEST_VALUES = 2**18  # worth a thread of their own
 
 
 class PooledCalibrationWarning(UserWarning):
@@ -239,7 +240,9 @@ class Monitor(Summarised):
                 places = rows + part.start
                 best[places], ratio[places], residual[places] = self._scorers[k].measure(batch, rows)
 
-        for_each_batch(trace.activations.shape, measure)
+        # Large batches use the cache best, but each core should get one.
+        share = max(_FEWEST_VALUES, -(-len(trace) // usable_cores()) * given[0])
+        for_each_batch(trace.activations.shape, measure, min(share, BATCH_VALUES))
         return best, ratio, residual
 
     def _binned(self, activations: Array, row: int) -> tuple[np.ndarray, np.ndarray]:
