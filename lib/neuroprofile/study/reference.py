@@ -14,9 +14,11 @@ from neuroprofile.study.stages import PER_IMAGE_TABLES, STAGES
 _START, _END = "<!-- findings -->\n", "<!-- end of findings -->\n"
 _HEADLINES = {
     "The question": ("answer",),
-    "The paper's claims": ("claims",),
-    "Other networks": ("variability_claims",),
-    "The monitor": ("contest", "evasion"),
+    "The paper's claims, as the report numbers them": ("claims",),
+    "The claims on other networks": ("variability_claims",),
+    "The monitor": ("contest",),
+    "The monitor on other networks": ("variability_monitor",),
+    "Evasion": ("evasion",),
     "Learning from failures": ("fine_tuning",),
 }
 
