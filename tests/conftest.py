@@ -1,3 +1,9 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -30,3 +36,32 @@ def toy():
     labels = net.trace(images).predictions
     labels[0] = (labels[0] + 1) % 3
     return net, images, labels
+
+
+@pytest.fixture(scope="session")
+def neuroprofile():
+    """Run the installed command, check its exit status and return the finished process."""
+
+    def command(*arguments, status=0):
+        program = Path(sys.executable).with_name("neuroprofile")
+        done = subprocess.run([program, *arguments], capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def quick_run(neuroprofile, tmp_path_factory):
+    """A finished quick run, to read only. NEUROPROFILE_TEST_RUN names one to use instead of a new one."""
+    if named := os.environ.get("NEUROPROFILE_TEST_RUN"):
+        return Path(named).resolve(strict=True)
+    folder = tmp_path_factory.mktemp("quick") / "run"
+    neuroprofile("run", "--preset", "quick", "--out", folder)
+    return folder
+
+
+@pytest.fixture
+def run_copy(quick_run, tmp_path):
+    """The quick run in another place, for a test to change."""
+    return shutil.copytree(quick_run, tmp_path / "moved run")

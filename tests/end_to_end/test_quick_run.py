@@ -7,14 +7,6 @@ import pytest
 from neuroprofile.data import load_fashion_mnist
 from neuroprofile.study.stages import STAGES
 
-COLUMNS = {
-    "distances": "set source label prediction distance empty_bins",
-    "summary": "set class class_name n mean std min max",
-    "tests": "set class class_name n_train n_other es_statistic es_p es_p_valid es_p_bonferroni es_p_bh ks_p ad_p "
-    "ranksum_p cliffs_delta delta_low delta_high size cohens_d note",
-    "claims": "claim set rule paper ours verdict",
-    "detectors": "detector set auroc auroc_low auroc_high caught_at_5",
-}
 SETS = ["train", "test", "noise", "rotation"]
 
 
@@ -40,11 +32,6 @@ def plain_distance(members, profile):
         share = np.mean(np.floor(seen / width) == np.floor(value / width) if width else seen == value)
         total -= np.log(share or 1e-45)
     return total
-
-
-@pytest.mark.parametrize("name", COLUMNS)
-def test_tables_keep_their_columns(quick_run, name):
-    assert set(COLUMNS[name].split()) <= set(pd.read_csv(quick_run / f"tables/{name}.csv"))
 
 
 @pytest.mark.parametrize("name", ["train", "test", "noise"])

@@ -1,0 +1,111 @@
+"""A run and a sweep in format version 1, with the answers that they gave then. Never write them again."""
+
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+
+from neuroprofile import Classifier
+from neuroprofile.cli import main
+from neuroprofile.study.explorer.panels import explore
+
+STORED = Path(__file__).parent / "version_1"
+AS_IT_WAS_MADE = "--preset quick --set data=digits width=16 epochs=8 batch_size=32 learning_rate=0.01"
+THEN = pd.read_csv(STORED / "scores.csv")
+
+
+@pytest.fixture
+def run(tmp_path):
+    shutil.unpack_archive(STORED / "run.tar.xz", tmp_path, filter="data")
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    shutil.unpack_archive(STORED / "sweep.tar.xz", tmp_path, filter="data")
+    return tmp_path / "sweep"
+
+
+def study(run, *more):
+    return main(["run", "--out", str(run), *AS_IT_WAS_MADE.split(), *map(str, more)])
+
+
+def sections(run):
+    page = BeautifulSoup((run / "report.html").read_text(encoding="utf-8"), "html.parser")
+    return {part.get("id", "header"): part for part in page.select("header, main > section")}
+
+
+def exhibits(section):
+    """The words of each figure and table, but for the figure's number."""
+    return [re.sub(r"Figure \d+", "", part.text).split() for part in section.select("figure, table")]
+
+
+def assert_scores_as_then(run, capsys):
+    capsys.readouterr()
+    assert main(["score", str(run), str(run / "data/test_images.npy")]) == 0
+    now = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    assert now.prediction.equals(THEN.prediction)
+    assert now.confidence.tolist() == pytest.approx(THEN.confidence.tolist(), abs=1e-4)
+    # On another processor an activation can cross the edge of a bin.
+    for column in ("distance", "percentile", "p_value", "flagged"):
+        assert np.isclose(now[column], THEN[column], atol=0.01, equal_nan=True).mean() > 0.97, column
+
+
+def test_score(run, capsys):
+    assert_scores_as_then(run, capsys)
+
+
+def test_replay(run, capsys):
+    assert main(["replay", str(run / "suite.npz"), "--model", str(run / "model.keras")]) == 0
+    assert capsys.readouterr().out == (STORED / "replay.txt").read_text()
+
+
+def test_explore(run):
+    explorer = explore(run)
+    first = THEN.iloc[np.argmax(np.load(run / "data/test_labels.npy") == 0)]
+    assert f"{first.confidence:.1%}" in explorer.images.verdict.value
+    assert "<img" in explorer.failures.gallery.value
+    assert explorer.alert.value == ""
+
+
+def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, capsys):
+    before = sections(run)
+    notes = [json.loads(path.read_text(encoding="utf-8")) for path in run.glob("notes/0*.json")]
+    (run / "report.html").unlink()
+    assert study(run, f"sweep={sweep}", "--stages", "variability") == 0
+
+    after = sections(run)
+    text = " ".join(part.text for part in after.values())
+    said = [words for note in notes for kind in ("findings", "warnings") for words in note[kind].values()]
+    assert len(said) > 20 and [words for words in said if words not in text] == []
+    for name in before.keys() - {"variability", "provenance"}:
+        assert exhibits(after[name]) == exhibits(before[name]), name
+    assert "2 finished runs" in after["variability"].text
+    accuracies = pd.read_csv(sweep / "cells.csv").test_accuracy
+    assert pd.read_csv(run / "tables/variability_runs.csv").highest.tolist() == [accuracies.max()]
+    assert_scores_as_then(run, capsys)
+
+
+def test_run_finishes_with_the_model_that_the_folder_has(run, capsys):
+    model, history = (run / "model.keras").read_bytes(), (run / "tables/history.csv").read_text()
+    assert study(run) == 0
+    assert "training, epoch" not in capsys.readouterr().err
+    assert (run / "model.keras").read_bytes() == model
+    assert (run / "tables/history.csv").read_text() == history
+    identity = json.loads((run / "traces/network.json").read_text())["identity"]
+    assert Classifier(run / "model.keras", input_scale=1 / 16).identity() == identity
+    assert_scores_as_then(run, capsys)
+
+
+def test_the_sweep_has_nothing_left_to_run(sweep, capsys):
+    before = {path.name: pd.read_csv(path) for path in sweep.glob("*.csv")}
+    assert main(["sweep", str(STORED / "sweep.yml"), "--out", str(sweep)]) == 0
+    assert "2 finished earlier, 0 to run" in capsys.readouterr().err
+    for name, table in before.items():
+        pd.testing.assert_frame_equal(pd.read_csv(sweep / name), table)
