@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
 
-.PHONY: help study test lab env reference release-check benchmark
+.PHONY: help study test lab env reference settings-page release-check benchmark
 
 help:
 	@echo "make study          run the whole study into runs/paper"
@@ -11,6 +11,7 @@ help:
 	@echo "make lab            open the notebooks in JupyterLab"
 	@echo "make env            only set up .venv and the data, as the other targets do first"
 	@echo "make reference      publish runs/paper as data/reference/, figures/ and docs/report.html"
+	@echo "make settings-page  write the tables of docs/settings.md"
 	@echo "make release-check  the slow checks: other seeds, models, installs and conda"
 	@echo "make benchmark      measure speed, beside other libraries"
 
@@ -30,7 +31,10 @@ env: $(INSTALLED)
 	$(BIN)/python -m neuroprofile.data
 
 reference: $(INSTALLED)
-	$(BIN)/python -m neuroprofile.study.reference runs/paper
+	$(BIN)/python -m neuroprofile.report.reference runs/paper
+
+settings-page: $(INSTALLED)
+	$(BIN)/python -m neuroprofile.report.settings_page
 
 release-check: env
 	$(BIN)/pytest -m release --verbose

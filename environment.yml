@@ -13,6 +13,7 @@ channels:
 dependencies:
   - python>=3.11
   - pip
+  - bqplot>=0.13
   - distributed>=2024.8
   - filelock>=3.13
   - h5py>=3.11
@@ -30,6 +31,8 @@ dependencies:
   - papermill>=2.6
   - pillow>=11
   - platformdirs>=4
+  - pooch>=1.8
+  - pydantic>=2.8
   - pygments>=2.18
   - pyyaml>=6
   - scikit-learn>=1.6

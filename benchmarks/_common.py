@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from neuroprofile.study.run import Run
+from neuroprofile.run.folder import Run
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.study.explorer.choice import finished_run
-from neuroprofile.study.explorer.panels import Explorer
+from neuroprofile.explore.choice import finished_run
+from neuroprofile.explore.panels import Explorer
 
 MOVES = 40
 
@@ -63,7 +63,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     opening, step = time.perf_counter() - start, explorer.images.rotation_step
-    print(f"Opened in {opening:.1f} s, imports aside. The whole rotation has a point every {step}°.")
+    print(f"Opened in {opening:.1f} s. The whole rotation has a point every {step}°.")
     print(f"{'update':<16}{'median ms':>10}{'worst ms':>10}")
     for kind, (control, values) in moves(explorer).items():
         if taken := milliseconds(explorer, control, values):

@@ -7,7 +7,7 @@ from _common import run_from_arguments, show_ratio, timed
 from dnn_tip.surprise import MDSA, MultiModalSA
 
 from neuroprofile import Monitor, ProfileModel, Trace
-from neuroprofile.profiles.baselines import NeighbourIndex, Neighbours
+from neuroprofile.detectors.baselines import Neighbours
 
 
 def main() -> None:
@@ -40,12 +40,11 @@ def main() -> None:
     show_ratio("Monitor.fit / forward pass over as many images", fitting, forward * len(train) / len(test))
     scoring = timed(lambda: monitor.score(test), 9)[0]
     show_ratio("Monitor.score / forward pass", scoring, forward)
-    index = NeighbourIndex(train, labels)
+    nearest = Neighbours(k=1).fit(train, labels)
     for scope in ("class", "all"):
-        neighbours = Neighbours(index, k=1, scope=scope)
-        show_ratio(
-            f"neighbours ({scope}) / Monitor.score", timed(partial(neighbours.score, test), 2)[0], scoring
-        )
+        # A new trace for each try, since a baseline remembers its work on the last.
+        searching = timed(partial(lambda rival: rival.score(test[:]), nearest.but(scope=scope)), 2)[0]
+        show_ratio(f"neighbours ({scope}) / Monitor.score", searching, scoring)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 from scipy import ndimage
 
 from neuroprofile import Trace
+from neuroprofile.data.dataset import Dataset, Split
 
 
 class LinearNet:
@@ -36,6 +37,25 @@ def toy():
     labels = net.trace(images).predictions
     labels[0] = (labels[0] + 1) % 3
     return net, images, labels
+
+
+@pytest.fixture
+def toy_split(toy):
+    return Split(toy[1], toy[2], np.arange(len(toy[2])))
+
+
+@pytest.fixture
+def toy_dataset():
+    return Dataset(
+        name="toy",
+        is_paper_data=False,
+        class_names=["a", "b", "c"],
+        image_shape=[12, 10, 1],
+        value_range=[0, 255, True],
+        model_name=None,
+        input_scale=1 / 255,
+        weights="",
+    )
 
 
 @pytest.fixture(scope="session")

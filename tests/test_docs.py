@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neuroprofile import cli, transform
-from neuroprofile.study.settings import KNOWN
+from neuroprofile.report.settings_page import current_text
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -16,14 +16,8 @@ def guide_blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", guide, re.MULTILINE | re.DOTALL)
 
 
-def test_every_setting_is_documented_with_its_default():
-    page = (DOCS / "settings.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| *`(\w+)` *\| *([^|\s]*)", page, re.MULTILINE)
-    documented = dict(reversed(rows))  # a later table may name a setting again
-    assert set(KNOWN) - set(documented) == set()
-    for name, (default, read) in KNOWN.items():
-        if default is not None:
-            assert read(name, re.sub("[`,;°]", "", documented[name])) == default, name
+def test_the_page_of_settings_is_up_to_date():
+    assert (DOCS / "settings.md").read_text(encoding="utf-8") == current_text(), "run: make settings-page"
 
 
 def test_the_guides_keras_example(tmp_path, monkeypatch):

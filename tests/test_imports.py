@@ -11,12 +11,14 @@ import neuroprofile
 PACKAGE = Path(neuroprofile.__file__).parent
 # Each module on the left may be imported only from the parts of the package on the right.
 ALLOWED = {
-    "neuroprofile.cli": {"__main__.py"},
-    "neuroprofile.study": {"cli.py", "study"},
-    "papermill": {"study"},
-    "tensorflow": {"network"},
-    "keras": {"network"},
-    "neuroprofile.network.backend": {"network"},
+    "neuroprofile.cli": ("__main__.py",),
+    "neuroprofile.run": ("cli.py", "run/", "report/", "explore/"),
+    "neuroprofile.report": ("cli.py", "run/", "report/"),
+    "neuroprofile.explore": ("cli.py", "explore/"),
+    "papermill": ("run/",),
+    "tensorflow": ("models/keras/",),
+    "keras": ("models/keras/",),
+    "neuroprofile.models.keras": ("models/",),
 }
 
 
@@ -41,13 +43,13 @@ def test_imports_point_one_way(imports, module):
         path for path, names in imports.items() if any(f"{n}.".startswith(f"{module}.") for n in names)
     ]
     assert importers, f"nothing imports {module}, so its rule is out of date"
-    assert [path for path in importers if path.parts[0] not in ALLOWED[module]] == []
+    assert [path for path in importers if not path.as_posix().startswith(ALLOWED[module])] == []
 
 
-def test_only_the_classifier_loads_tensorflow():
+def test_tensorflow_waits_until_a_model_is_opened():
     script = """
-import sys, neuroprofile, neuroprofile.cli, neuroprofile.study.runner
-for name in set(neuroprofile.__all__) - {"Classifier"}:
+import sys, neuroprofile, neuroprofile.cli, neuroprofile.run.runner
+for name in neuroprofile.__all__:
     getattr(neuroprofile, name)
 print(sorted({"tensorflow", "keras"} & set(sys.modules)))
 """

@@ -6,7 +6,8 @@ import nbformat
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-from neuroprofile.study.stages import STAGES
+from neuroprofile.run.settings import Settings
+from neuroprofile.run.stages import STAGES, settings_taken
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
@@ -51,7 +52,11 @@ def test_the_parameters_are_the_stages_settings_and_none_is_set(name):
     (cell,) = tagged(name, "parameters")
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(cell.source).body}
     assert values.pop("trust_model", False) is False
-    assert values == dict.fromkeys(("run_dir", "preset", *STAGES[name].settings))
+    assert values == dict.fromkeys(("run_dir", "preset", *settings_taken(name)))
+
+
+def test_every_setting_is_a_parameter_of_some_notebook():
+    assert {setting for name in STAGES for setting in settings_taken(name)} == set(Settings.model_fields)
 
 
 @pytest.mark.parametrize("name", STAGES)

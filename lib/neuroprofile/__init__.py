@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from neuroprofile.changes.failures import find_failures
+    from neuroprofile.changes.families import Combination, Perturbation, Rotation, Scaling, Translation
+    from neuroprofile.changes.geometric import transform
     from neuroprofile.data import load_images
-    from neuroprofile.metamorphic.affine import transform
-    from neuroprofile.metamorphic.families import Combination, Perturbation, Rotation, Scaling, Translation
-    from neuroprofile.metamorphic.search import find_failures
-    from neuroprofile.network.classifier import Classifier
-    from neuroprofile.profiles.histograms import ProfileModel
-    from neuroprofile.profiles.monitor import Monitor
+    from neuroprofile.detectors.histograms import ProfileModel
+    from neuroprofile.detectors.monitor import Monitor
+    from neuroprofile.models.classifier import Classifier
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace
@@ -34,20 +34,20 @@ __all__ = [
 
 # Each name is imported on first use, so that only Classifier pays for TensorFlow.
 _HOMES = {
-    "Classifier": "network.classifier",
-    "Combination": "metamorphic.families",
-    "Monitor": "profiles.monitor",
-    "Perturbation": "metamorphic.families",
-    "ProfileModel": "profiles.histograms",
-    "Rotation": "metamorphic.families",
-    "Scaling": "metamorphic.families",
+    "Classifier": "models.classifier",
+    "Combination": "changes.families",
+    "Monitor": "detectors.monitor",
+    "Perturbation": "changes.families",
+    "ProfileModel": "detectors.histograms",
+    "Rotation": "changes.families",
+    "Scaling": "changes.families",
     "Trace": "trace",
-    "Translation": "metamorphic.families",
+    "Translation": "changes.families",
     "cliffs_delta": "stats.effect_sizes",
     "compare": "stats.two_sample",
-    "find_failures": "metamorphic.search",
+    "find_failures": "changes.failures",
     "load_images": "data",
-    "transform": "metamorphic.affine",
+    "transform": "changes.geometric",
 }
 
 

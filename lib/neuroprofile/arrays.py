@@ -1,7 +1,7 @@
 """Working through large, perhaps memory-mapped, arrays a batch at a time."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -73,6 +73,11 @@ def batches(shape: tuple[int, ...], values: int = BATCH_VALUES) -> Iterator[slic
     size = max(1, values // max(1, int(np.prod(shape[1:]))))
     for start in range(0, shape[0], size):
         yield slice(start, min(start + size, shape[0]))
+
+
+def evenly(items: Sequence[Any] | np.ndarray, most: int) -> list[Any]:
+    """At most `most` items, from the first to the last."""
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
 
 
 def require_finite(batch: np.ndarray, name: str, first_row: int = 0) -> None:

@@ -1,11 +1,16 @@
 """Checks on arguments that several parts of the library share."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+
+class BadInput(ValueError):
+    """The user's files or settings are at fault, not a notebook: a batch run exits with status 2."""
 
 
 def require_number(name: str, value: Any, *, above: float = -math.inf, at_most: float = math.inf) -> None:
@@ -45,3 +50,11 @@ def output_indices(labels: Any, n_rows: int, n_classes: int) -> np.ndarray:
             f"{array[row : row + 1].tolist()[0]!r}. Renumber the labels, or name the classes in output order."
         )
     return array.astype(np.int64)
+
+
+@contextmanager
+def blaming_input() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise BadInput(str(error)) from error

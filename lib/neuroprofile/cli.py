@@ -102,10 +102,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from neuroprofile.study.execution import StageFailed
-    from neuroprofile.study.runner import run_study
-    from neuroprofile.study.settings import changed, preset_settings
-    from neuroprofile.study.stages import concerns, select_stages
+    from neuroprofile.run.execution import StageFailed
+    from neuroprofile.run.runner import run_study
+    from neuroprofile.run.settings import changed, preset_settings
+    from neuroprofile.run.stages import concerns, select_stages
 
     changes = {}
     for item in options.set:
@@ -130,10 +130,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _score(options: argparse.Namespace) -> int:
+    from neuroprofile.csv_tables import csv_text
     from neuroprofile.files import written_whole
-    from neuroprofile.study.csv_tables import csv_text
-    from neuroprofile.study.run import Run
-    from neuroprofile.study.scoring import score_images
+    from neuroprofile.run.folder import Run
+    from neuroprofile.run.scoring import score_images
 
     if options.out and options.out.resolve() == options.images.resolve():
         raise ValueError(f"--out would write over the images in {options.images}. Choose another file.")
@@ -155,20 +155,16 @@ def _score(options: argparse.Namespace) -> int:
 
 
 def _replay(options: argparse.Namespace) -> int:
+    from neuroprofile.changes.replay import failure_rates, junit_xml
+    from neuroprofile.changes.suite import Suite
     from neuroprofile.files import write_text
-    from neuroprofile.metamorphic.replay import failure_rates, junit_xml
-    from neuroprofile.metamorphic.suite import Suite
-    from neuroprofile.study.setting_kinds import number
+    from neuroprofile.models.classifier import Classifier
+    from neuroprofile.run.settings import changed
 
     if not 0 <= options.max_failure_rate <= 1:
         raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {options.max_failure_rate:g}.")
     suite = Suite.load(options.suite)
-    scale = (
-        suite.input_scale if options.input_scale is None else number()("--input-scale", options.input_scale)
-    )
-
-    from neuroprofile.network.classifier import Classifier
-
+    scale = changed({}, {"input_scale": options.input_scale})["input_scale"] or suite.input_scale
     outcome = suite.replay(Classifier(options.model, input_scale=scale, trust=options.trust_model))
     if options.junit:
         write_text(options.junit, junit_xml(outcome, suite.class_names))
@@ -180,7 +176,7 @@ def _replay(options: argparse.Namespace) -> int:
 
 
 def _sweep(options: argparse.Namespace) -> int:
-    from neuroprofile.study.sweep import run_sweep
+    from neuroprofile.run.sweep.runner import run_sweep
 
     failed = run_sweep(
         options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler
@@ -189,7 +185,7 @@ def _sweep(options: argparse.Namespace) -> int:
 
 
 def _explore(options: argparse.Namespace) -> int:
-    from neuroprofile.study.explorer.launch import open_explorer
+    from neuroprofile.explore.launch import open_explorer
 
     return open_explorer(options.run_dir, trust=options.trust_model)
 

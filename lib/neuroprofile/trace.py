@@ -1,5 +1,6 @@
 """What a network did with a set of inputs, whatever framework it is written in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -86,6 +87,17 @@ class Trace(Summarised):
             facts["most predicted"] = f"class {counts.argmax()} ({counts.max() / len(self):.0%})"
             facts["median confidence"] = f"{np.median(self.probabilities.max(axis=1)):.3f}"
         return facts
+
+
+def joined(traces: Sequence[Trace]) -> Trace:
+    return Trace(np.concatenate([t.activations for t in traces]), np.concatenate([t.logits for t in traces]))
+
+
+def label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The label's logit minus the best of the others: negative for a wrong prediction."""
+    others, rows = logits.astype(np.float64), np.arange(len(logits))
+    others[rows, labels] = -np.inf
+    return logits[rows, labels] - others.max(axis=1)
 
 
 class Traceable(Protocol):

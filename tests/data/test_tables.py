@@ -114,6 +114,13 @@ def test_a_column_of_unknown_name_that_counts_the_rows_is_no_label(load, header)
     np.testing.assert_array_equal(data.images[:8], IMAGES)
 
 
+def test_a_windows_accent_far_down_a_utf8_file_is_the_same_class(tmp_path):
+    rows = "café,1,2,3,4\n".encode() + b"tea,1,2,3,4\n" * 20_000 + "café,5,6,7,8\n".encode("cp1252")
+    (tmp_path / "joined.csv").write_bytes(b"label,p1,p2,p3,p4\n" + rows)
+    data = load_images(tmp_path / "joined.csv")
+    assert data.class_names == ["café", "tea"] and data.labels[[0, 1, -1]].tolist() == [0, 1, 0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
 @pytest.mark.parametrize("header", [False, True])
 def test_text_labels_sort_and_keep_their_spelling(load, encoding, header):

@@ -14,15 +14,14 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from neuroprofile import Monitor, ProfileModel, transform
+from neuroprofile import Monitor, ProfileModel, resources, transform
+from neuroprofile.changes.geometric import Change
+from neuroprofile.explore.choice import chosen_run, environment_naming
+from neuroprofile.explore.failures import matching, stored_failures
+from neuroprofile.explore.panels import Explorer, explore
+from neuroprofile.explore.probe import Probe
 from neuroprofile.files import digest
-from neuroprofile.metamorphic.affine import Change
-from neuroprofile.study import resources
-from neuroprofile.study.explorer.choice import chosen_run, environment_naming
-from neuroprofile.study.explorer.failures import matching, stored_failures
-from neuroprofile.study.explorer.panels import Explorer, explore
-from neuroprofile.study.explorer.probe import Probe
-from neuroprofile.study.run import Run
+from neuroprofile.run.folder import Run
 
 PATIENCE = 240  # seconds, for a slow and busy machine
 
@@ -61,6 +60,15 @@ def without_stages(folder, *stages):
         for name in run.manifest.records.pop(stage)["files"]:
             (folder / name).unlink()
     run.manifest.save()
+    return run
+
+
+def as_edited(folder, stage, relative):
+    """The run, as if that stage had written the file as it is now, and the later ones had read it."""
+    run = Run(folder)
+    run.manifest.records[stage]["files"][relative] = digest(folder / relative)
+    for record in run.manifest.records.values():
+        record["inputs"].pop(relative, None)
     return run
 
 
@@ -170,10 +178,11 @@ def test_classes_without_a_profile_or_test_images(run_copy, monkeypatch):
     known = np.flatnonzero(labels != 1)
     profiles = ProfileModel().fit(trace.activations[known], labels[known])
     monitor = Monitor().fit(trace[known], labels[known]).calibrate(run.trace("test"), min_class_size=1)
-    monkeypatch.setattr(run, "profiles", lambda: profiles)
-    monkeypatch.setattr(run, "monitor", lambda: monitor)
     test_labels = np.maximum(run.split("test").labels, 1)
     np.save(run_copy / "data/test_labels.npy", test_labels)
+    run = as_edited(run_copy, "01_train", "data/test_labels.npy")
+    monkeypatch.setattr(run, "profiles", lambda: profiles)
+    monkeypatch.setattr(run, "monitor", lambda: monitor)
 
     explorer = Explorer(run)
     assert [k for _, k in explorer.images.label.options] == list(range(1, 10))
@@ -189,7 +198,7 @@ def test_class_names_stay_text(run_copy):
     path = run_copy / "data/dataset.json"
     names = [f'<i>"{k}' for k in range(10)]
     path.write_text(json.dumps(json.loads(path.read_text()) | {"class_names": names, "name": "<i>"}))
-    page = shown(Explorer(Run(run_copy)))
+    page = shown(Explorer(as_edited(run_copy, "01_train", "data/dataset.json")))
     assert "&lt;i&gt;&quot;0" in page
     assert "<i>" not in page
 
@@ -226,7 +235,7 @@ def test_which_run_is_chosen_and_trusted(usual_runs, quick_run, run_copy, monkey
 
 
 def test_the_launcher_loads_no_tensorflow():
-    script = "import sys, neuroprofile.study.explorer.launch; print('tensorflow' in sys.modules)"
+    script = "import sys, neuroprofile.explore.launch; print('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 
@@ -331,6 +340,7 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
 
     expect(page.get_by_label("Family", exact=True)).to_have_value("any", **slowly)
     output = page.locator(".jp-OutputArea-output", has=angle_box)
+    expect(output.locator(".bqplot svg").get_by_text("rotation (degrees)")).to_be_visible(**slowly)
     assert output.evaluate("box => box.scrollWidth <= box.clientWidth")
     assert_stops_cleanly(lab, signal.SIGINT)
     assert (digest(run.folder), digest(resources.notebook_path("explore"))) == before

@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from neuroprofile import ProfileModel
 from neuroprofile.progress import PROGRESS_FILE
-from neuroprofile.study.manifest import Manifest
-from neuroprofile.study.resources import notebook_path
-from neuroprofile.study.stages import STAGES
+from neuroprofile.resources import notebook_path
+from neuroprofile.run.manifest import Manifest
+from neuroprofile.run.stages import STAGES, code_cells
 
 
 def run_module(*arguments, cwd):
@@ -28,7 +30,17 @@ def test_plain_papermill_runs_a_notebook_from_another_directory(run_copy, tmp_pa
     done = run_module("papermill", notebook_path("03_density"), "out.ipynb", *parameters, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert ProfileModel.load(run_copy / "profiles.npz").c == 0.5
-    assert Manifest(run_copy).first_missing(tuple(STAGES)) == "04_derive_data"
+    assert Manifest(run_copy).first_missing(*STAGES) == "04_derive_data"
+
+
+def test_the_first_cells_and_then_the_last_lose_nothing(quick_run, run_copy):
+    *cells, last = code_cells("03_density")
+    namespace = {"run_dir": run_copy}
+    exec("\n".join(cells[1:3]), namespace)
+    with pytest.raises(ValueError, match="Run all of its cells"):
+        exec(last, namespace)
+    for name in ("profiles.npz", "manifest.json"):
+        assert (run_copy / name).read_bytes() == (quick_run / name).read_bytes()
 
 
 def test_plain_papermill_says_which_notebook_to_run_first(tmp_path):

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from neuroprofile.data import load_fashion_mnist
-from neuroprofile.study.stages import STAGES
+from neuroprofile.run.manifest import Manifest
+from neuroprofile.run.stages import STAGES
 
 SETS = ["train", "test", "noise", "rotation"]
 
@@ -95,3 +96,15 @@ def test_a_rerun_skips_every_stage(run_copy, neuroprofile):
     ]
     assert json.loads((run_copy / "manifest.json").read_text()) == before
     assert (run_copy / "report.html").exists()
+
+
+def test_neither_another_c_nor_edited_code_retrains(quick_run, run_copy, neuroprofile):
+    manifest = Manifest(run_copy)
+    manifest.records["01_train"]["code"] = "as before a plot was restyled"
+    manifest.save()
+    said = neuroprofile(
+        "run", "--preset", "quick", "--out", run_copy, "--stages", "01-03", "--set", "c=0.5"
+    ).stderr
+    assert "01_train: running (its code changed)" in said and "training:" not in said
+    assert "02_extract: up to date" in said and "03_density: running (c changed)" in said
+    assert (run_copy / "model.keras").read_bytes() == (quick_run / "model.keras").read_bytes()

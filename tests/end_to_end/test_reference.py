@@ -1,7 +1,8 @@
 import pytest
 
-from neuroprofile.study import reference
-from neuroprofile.study.run import Run
+from neuroprofile.report import reference
+from neuroprofile.report.study import Article
+from neuroprofile.run.folder import Run
 
 README = "before\n<!-- findings -->\nold\n<!-- end of findings -->\nafter\n"
 
@@ -30,4 +31,5 @@ def test_publishing_replaces_the_old_results_and_keeps_the_sweep(quick_run, root
     assert (root / "docs/report.html").read_bytes() == (quick_run / "report.html").read_bytes()
     readme = (root / "README.md").read_text(encoding="utf-8")
     assert readme.startswith("before\n") and readme.endswith("after\n") and "\nold\n" not in readme
-    assert run.notes("06_figures")["findings"]["answer"] in readme
+    assert f"- **The question.** {Article(run).findings['answer']}\n" in readme
+    assert "pass" in Article(run).findings["answer"]

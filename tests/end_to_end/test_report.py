@@ -1,7 +1,11 @@
 from collections import Counter
 
+import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
+
+from neuroprofile.report.study import write_report
+from neuroprofile.run.folder import Run
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +36,21 @@ def test_every_internal_link_has_one_target(report):
 
 def test_the_report_does_not_reveal_where_it_was_made(report, quick_run):
     assert str(quick_run) not in str(report)
+
+
+@pytest.mark.parametrize("lost", ["tables/evasion.csv", "tables/claims.csv", "figures/turns.png"])
+def test_a_finished_stages_missing_result_is_an_error_and_the_page_stays(run_copy, lost):
+    before = (run_copy / "report.html").read_bytes()
+    (run_copy / lost).unlink()
+    with pytest.raises(ValueError, match=f"{lost} is missing"):
+        write_report(Run(run_copy))
+    assert (run_copy / "report.html").read_bytes() == before
+
+
+def test_the_headline_words_the_saved_shares(report, quick_run):
+    shares = pd.read_csv(quick_run / "tables/passing.csv").set_index("set").share
+    for name in ("rotation_bounded", "noise"):
+        assert f"{shares[name]:.0%}" in report.header.text
 
 
 @pytest.mark.parametrize("width", [1280, 360], ids=["desktop", "phone"])

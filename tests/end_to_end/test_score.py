@@ -6,7 +6,7 @@ import pytest
 
 from neuroprofile.cli import main
 from neuroprofile.data.fashion import FASHION_CLASSES
-from neuroprofile.network.backend import keras
+from neuroprofile.models.keras.backend import keras
 
 
 @pytest.fixture

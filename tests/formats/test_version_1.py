@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neuroprofile import Monitor, ProfileModel, Trace
-from neuroprofile.metamorphic.suite import Suite
+from neuroprofile.changes.suite import Suite
 
 STORED = Path(__file__).parent / "version_1"
 ANSWERS = dict(np.load(STORED / "answers.npz"))

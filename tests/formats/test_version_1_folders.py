@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 
 from neuroprofile import Classifier
 from neuroprofile.cli import main
-from neuroprofile.study.explorer.panels import explore
+from neuroprofile.explore.panels import explore
 
 STORED = Path(__file__).parent / "version_1"
 AS_IT_WAS_MADE = "--preset quick --set data=digits width=16 epochs=8 batch_size=32 learning_rate=0.01"
@@ -95,7 +95,7 @@ def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, capsys)
 def test_run_finishes_with_the_model_that_the_folder_has(run, capsys):
     model, history = (run / "model.keras").read_bytes(), (run / "tables/history.csv").read_text()
     assert study(run) == 0
-    assert "training, epoch" not in capsys.readouterr().err
+    assert "training:" not in capsys.readouterr().err
     assert (run / "model.keras").read_bytes() == model
     assert (run / "tables/history.csv").read_text() == history
     identity = json.loads((run / "traces/network.json").read_text())["identity"]

@@ -38,7 +38,9 @@ def sheet(names):
 
 
 def neuron_panels(names):
-    return neurons.neuron_bins(pd.DataFrame({"panel": names, "left": 0.0, "right": 1.0, "probability": 1.0}))
+    return neurons.neuron_bins(
+        dict.fromkeys(names, pd.DataFrame({"left": [0.0], "right": 1.0, "probability": 1.0}))
+    )
 
 
 def drawn_texts(figure):
@@ -79,7 +81,7 @@ def test_an_empty_sheet_says_so():
 
 
 def test_an_empty_set_keeps_its_ridge():
-    table = pd.DataFrame({"set": "test", "ratio": [0.5, 0.7, 0.9, 1.5]})
+    table = pd.DataFrame({"set": "test", "ratio": [0.5, 0.7, 0.9, 1.5], "passes": [True, True, True, False]})
     for rows, expected in ((table, "test\n75% pass as ordinary"), (table[:0], "test\nno images")):
         texts = {
             text.get_text() for text in drawn_texts(relative_ridges(rows, {"test": "test", "noise": "noise"}))
@@ -98,7 +100,7 @@ def test_a_class_without_distances_keeps_its_panel():
     [
         lambda table: charts.dots(table, row="class", value="share", hue="set"),
         lambda table: charts.dots(table, row="class", value="share", hue="set", panel="set"),
-        lambda table: charts.histograms(table, value="share", panel="set", counted="share"),
+        lambda table: charts.histograms(table, value="share", panel="set", label="share"),
         lambda table: charts.lines(table, x="class", y="share", panel="set", hue="set", shares=True),
     ],
     ids=["dots", "dots in panels", "histograms", "lines"],

@@ -7,8 +7,8 @@ import pytest
 
 from neuroprofile.data.fashion import FOLDER_VARIABLE, cache_folder
 from neuroprofile.data.fashion_download import DEBIAN_FOLDER
-from neuroprofile.study.manifest import Manifest
-from neuroprofile.study.stages import STAGES, concerns
+from neuroprofile.run.manifest import Manifest
+from neuroprofile.run.stages import STAGES, concerns
 
 
 @pytest.fixture(scope="session")

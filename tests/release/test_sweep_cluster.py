@@ -11,8 +11,8 @@ import pytest
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from neuroprofile.study.csv_tables import read_table
-from neuroprofile.study.sweep.cluster import local_layout
+from neuroprofile.csv_tables import read_table
+from neuroprofile.run.sweep.cluster import local_layout
 
 pytestmark = pytest.mark.release
 
@@ -53,14 +53,13 @@ def has_ended(process):
 
 def kill_midway(worker, scratch):
     """Kill the worker once its cell has finished the first stage, and see that it leaves nothing running."""
-    wait_for(lambda: any(scratch.glob("neuroprofile-*/run/notebooks/01_train.ipynb")), "a cell", PATIENCE)
-    [folder] = scratch.glob("neuroprofile-*/run")
+    wait_for(lambda: any(scratch.rglob("notebooks/01_train.ipynb")), "a cell", PATIENCE)
+    [folder] = (path.parent for path in scratch.rglob("manifest.json"))
     descendants = psutil.Process(worker.pid).children(recursive=True)
-    assert any(f"--out={folder}" in process.cmdline() for process in descendants)
+    assert any(process.cwd() == str(folder / "notebooks") for process in descendants)
     assert not (folder / "tables/claims.csv").exists()
     worker.kill()
     wait_for(lambda: all(map(has_ended, descendants)), "the abandoned run to end", 30)
-    assert not folder.exists()
 
 
 def test_a_sweep_that_loses_a_worker_gives_the_tables_of_an_undisturbed_one(tmp_path, monkeypatch):

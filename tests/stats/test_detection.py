@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
+from neuroprofile.stats import false_alarm_table
 from neuroprofile.stats.detection import (
     auroc,
     contest,
-    false_alarm_bounds,
-    false_alarm_table,
     paired_share_difference,
     wilson_interval,
 )
@@ -65,7 +64,9 @@ def test_contest_equals_a_bootstrap_that_copies_rows(scores):
 
     table = run(scores)
     assert list(table.loc["tied"].index) == ["far", "near", "turned", "mean"]
-    np.testing.assert_allclose(table.loc["tied"].loc[:, "auroc":], np.vstack(expected).T, atol=1e-12)
+    np.testing.assert_allclose(
+        table.loc["tied"].loc[:, "auroc":"difference_high"], np.vstack(expected).T, atol=1e-12
+    )
     assert (table.loc["sharp"].loc[:, "difference":] == 0).all(axis=None)
 
 
@@ -78,7 +79,7 @@ def test_copies_of_an_image_add_no_certainty(scores):
 def test_an_empty_set_is_nan_and_left_out_of_the_mean(scores):
     table = run(scores[scores["set"] != "near"]).loc["tied"]
     assert list(table["n"]) == [30, 0, 30, 30]
-    assert table.loc[["near", "turned"], "auroc":].isna().all(axis=None)
+    assert table.loc[["near", "turned"], "auroc":"difference_high"].isna().all(axis=None)
     np.testing.assert_array_equal(table.loc["mean"], table.loc["far"])
     assert run(scores[:0])["auroc"].isna().all()
 
@@ -122,18 +123,17 @@ def simulated_flags(n_calibration, n_checked, rate, seed):
     return ((1 + (calibration >= checked).sum(axis=2)) / (n_calibration + 1) <= rate).sum(axis=1)
 
 
-def test_bounds_match_simulated_conformal_flags():
-    expected = np.percentile(simulated_flags(49, 80, 0.1, seed=0), [5, 95])
-    assert false_alarm_bounds(49, 80, 0.1, level=0.9) == pytest.approx(expected, abs=1)
-
-
-def test_bounds_at_the_edges():
-    assert false_alarm_bounds(50, 400, 0.01, level=0.95) == (0, 0)
-    assert false_alarm_bounds(50, 400, 1, level=0.95) == (400, 400)
-    assert false_alarm_bounds(50, 0, 0.1, level=0.95) == (0, 0)
-    assert false_alarm_bounds(99, 5000, 0.29, level=0.95) == stats.betabinom.interval(0.95, 5000, 29, 71)
-    with pytest.raises(ValueError, match="rate"):
-        false_alarm_bounds(50, 400, 5, level=0.95)
+@pytest.mark.parametrize(
+    ("held_out", "n", "rate", "expected"),
+    [
+        (50, 400, 0.01, (0, 0)),
+        (50, 400, 1, (400, 400)),
+        (99, 5000, 0.29, stats.betabinom.interval(0.95, 5000, 29, 71)),
+    ],
+)
+def test_bounds_at_the_edges(held_out, n, rate, expected):
+    table = false_alarm_table(np.zeros(n, int), np.ones(n), [held_out], [rate], min_class_size=1)
+    assert tuple(table.set_index("class").loc[0, ["low", "high"]]) == expected
 
 
 def test_table_by_class_and_overall():

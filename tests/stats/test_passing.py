@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
-from neuroprofile.stats.passing import share_passing
+from neuroprofile.stats import relative_distances, share_inside, share_passing
 
 
 def table(generator, n_test=200):
@@ -22,6 +22,19 @@ def test_each_image_meets_its_own_class_threshold():
     )
     assert share_passing(pd.concat([test, other]), "noise", seed=0)[0] == pytest.approx(2 / 3)
     assert np.isnan(share_passing(test, "noise", seed=0)).all()
+
+
+def test_every_table_of_shares_uses_the_same_threshold():
+    # The 95th percentile of 0, 10, ..., 100 is 95, between two images. A distance at it does not pass.
+    sets = {"train": [0.0] * 11, "test": np.arange(0.0, 101, 10), "noise": [89.0, 91, 94.9, 95, 99]}
+    distances = pd.concat(
+        pd.DataFrame({"set": name, "prediction": 0, "distance": sets[name]}) for name in sets
+    )
+    noise = relative_distances(distances.reset_index(drop=True)).query("set == 'noise'")
+    assert noise.ratio.to_numpy() == pytest.approx(np.divide(sets["noise"], 95))
+    assert noise.passes.tolist() == [True, True, True, False, False]
+    assert share_passing(distances, "noise", seed=0)[0] == 0.6
+    assert share_inside(distances, ["a"], ["noise"]).under_test_p95.tolist() == [0.6]
 
 
 def test_the_interval_covers_the_truth_although_the_threshold_is_estimated():

@@ -1,9 +1,7 @@
 """Fetching Fashion-MNIST into the cache, from its authors or as Debian's package."""
 
-import http.client
 import subprocess
 import tempfile
-import urllib.request
 from pathlib import Path
 
 from neuroprofile.data.fashion_files import CHECKSUMS, copy_checked
@@ -14,18 +12,17 @@ DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 _SILENCE_SECONDS = 30
 _APT_SECONDS = 600
-_MAX_DOWNLOAD_BYTES = 64 * 2**20  # the largest file has 26 MB
 
 
 def download_official(cache: Path) -> None:
+    import pooch  # here, since it is seldom needed
+
     with tempfile.TemporaryDirectory() as scratch:
         for name in CHECKSUMS:
-            address = f"{OFFICIAL_ADDRESS}/{name}.gz"
-            try:
-                with urllib.request.urlopen(address, timeout=_SILENCE_SECONDS) as response:
-                    Path(scratch, f"{name}.gz").write_bytes(response.read(_MAX_DOWNLOAD_BYTES))
-            except (OSError, http.client.HTTPException) as error:
-                raise ValueError(f"{address} could not be downloaded ({error}).") from error
+            # No hash for pooch, since ours are of the unzipped bytes.
+            pooch.HTTPDownloader(timeout=_SILENCE_SECONDS)(
+                f"{OFFICIAL_ADDRESS}/{name}.gz", f"{scratch}/{name}.gz", None
+            )
         copy_checked(Path(scratch), cache)
 
 

@@ -50,6 +50,7 @@ def trimmed(fields: list[str]) -> list[str]:
 def sniff_dialect(path: Path) -> Dialect:
     with closing(numbered_lines(path)) as lines:
         sample = dict(islice((entry for entry in lines if re.search(r"\w", entry[1])), _SAMPLE_LINES))
+    # Not csv.Sniffer, which takes a decimal comma, or a semicolon in every label, for the separator.
     separator = max(_SEPARATORS, key=lambda candidate: _numbers_found(list(sample.values()), candidate))
     rows = {number: trimmed(split_fields(line, separator)) for number, line in sample.items()}
     widths = Counter(len(fields) for fields in rows.values() if _is_data(fields, separator))

@@ -1,1 +1,49 @@
-"""Functions that take a DataFrame and return a figure, in one theme."""
+"""Functions that take a table and return a figure, in one theme."""
+
+from neuroprofile.plots.charts import dots, heat_maps
+from neuroprofile.plots.distances import MOST_CLASSES, class_panels, deltas, relative_ridges, shares_inside
+from neuroprofile.plots.errors import (
+    aurocs,
+    confusion,
+    failing_angles,
+    failure_rates,
+    fine_tuning,
+    learning_curves,
+    noise_landings,
+    turns,
+)
+from neuroprofile.plots.neurons import against_normal, explained_neurons, neuron_bins, sparsity
+from neuroprofile.plots.pictures import answers, before_after, contact_sheet, examples, gallery
+from neuroprofile.plots.set_map import derived_map
+from neuroprofile.plots.variability import delta_dots, margin_dots, verdict_bars
+
+__all__ = [
+    "MOST_CLASSES",
+    "against_normal",
+    "answers",
+    "aurocs",
+    "before_after",
+    "class_panels",
+    "confusion",
+    "contact_sheet",
+    "delta_dots",
+    "deltas",
+    "derived_map",
+    "dots",
+    "examples",
+    "explained_neurons",
+    "failing_angles",
+    "failure_rates",
+    "fine_tuning",
+    "gallery",
+    "heat_maps",
+    "learning_curves",
+    "margin_dots",
+    "neuron_bins",
+    "noise_landings",
+    "relative_ridges",
+    "shares_inside",
+    "sparsity",
+    "turns",
+    "verdict_bars",
+]

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from neuroprofile.arrays import evenly
 from neuroprofile.plots.theme import (
     BLUE,
     COLOURS,
@@ -17,7 +18,6 @@ from neuroprofile.plots.theme import (
     INK,
     MARKERS,
     WIDTH,
-    evenly,
     legend_above,
     panels,
     short,
@@ -36,6 +36,7 @@ def lines(
     hue: str,
     shares: bool = False,
     faint: str | None = None,
+    label: str | None = None,
 ) -> Figure:
     """A line per `hue` in each `panel`. With `faint`, that hue is a thin line for each value of column "unit"."""
     groups = _groups(table, panel)
@@ -55,7 +56,7 @@ def lines(
             ax.set_ylim(0, 1.02)
             ax.yaxis.set_major_formatter(PercentFormatter(1))
     if shares:
-        figure.supylabel(y, fontsize="medium")
+        figure.supylabel(label or y, fontsize="medium")
     legend_above(figure, axes)
     return figure
 
@@ -69,6 +70,7 @@ def dots(
     panel: str | None = None,
     marks: Sequence[float] = (),
     shares: bool = False,
+    label: str | None = None,
 ) -> Figure:
     """A dot per `hue` on each `row`, with a bar where there are columns "low" and "high"."""
     names, order = evenly(table[row].unique(), MOST_ROWS), list(table[hue].unique())
@@ -92,12 +94,12 @@ def dots(
         if shares:
             ax.xaxis.set_major_formatter(PercentFormatter(1))
     axes[0].set_yticks(range(len(names)), [short(name, 34) for name in names])
-    figure.supxlabel(value, fontsize="medium")
+    figure.supxlabel(label or value, fontsize="medium")
     legend_above(figure, axes)
     return figure
 
 
-def histograms(table: pd.DataFrame, *, value: str, panel: str, counted: str) -> Figure:
+def histograms(table: pd.DataFrame, *, value: str, panel: str, label: str) -> Figure:
     """A histogram of `value` in each `panel`. With a column "step", the bins are centred on its multiples."""
     groups = _groups(table, panel)
     figure, axes = panels(len(groups), 3, 2.2)
@@ -108,8 +110,8 @@ def histograms(table: pd.DataFrame, *, value: str, panel: str, counted: str) -> 
             width = rows["step"].iloc[0]
             bins = np.arange(values.min() - width / 2, values.max() + width, width)
         ax.stairs(*np.histogram(values, bins), fill=True, color=BLUE)
-        ax.set(title=title, xlabel=rows["x_label"].iloc[0] if "x_label" in rows else value)
-    figure.supylabel(counted, fontsize="medium")
+        ax.set(title=title, xlabel=label)
+    figure.supylabel("images", fontsize="medium")
     return figure
 
 

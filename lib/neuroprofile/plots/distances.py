@@ -7,7 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from neuroprofile.plots.charts import dots
 from neuroprofile.plots.theme import INK, SET_STYLES, legend_above, panels, plain_log_ticks, short
+from neuroprofile.stats.effect_sizes import SIZE_LIMITS
+
+MOST_CLASSES = 15
+DELTA_MARKS = (0, -SIZE_LIMITS["medium"])  # no effect, and a large one
 
 
 def class_panels(distances: pd.DataFrame, titles: Mapping[int, str], sets: Sequence[str]) -> Figure:
@@ -16,7 +21,7 @@ def class_panels(distances: pd.DataFrame, titles: Mapping[int, str], sets: Seque
     shown = distances[distances.prediction.isin(titles) & distances["set"].isin(sets)]
     edges = log_edges(shown.distance)
     for ax, (k, title) in zip(axes, titles.items(), strict=True):
-        draw_sets(ax, shown[shown.prediction == k], sets, edges)
+        _draw_sets(ax, shown[shown.prediction == k], sets, edges)
         ax.set_title(short(title, 18))
     figure.supxlabel("distance (nats, log scale)", fontsize="medium")
     figure.supylabel("images, scaled to each curve's peak", fontsize="medium")
@@ -24,7 +29,7 @@ def class_panels(distances: pd.DataFrame, titles: Mapping[int, str], sets: Seque
     return figure
 
 
-def draw_sets(ax: Any, distances: pd.DataFrame, sets: Sequence[str], edges: np.ndarray) -> None:
+def _draw_sets(ax: Any, distances: pd.DataFrame, sets: Sequence[str], edges: np.ndarray) -> None:
     """Curves for sets of at least 20 images; ticks along the bottom for smaller ones."""
     for name in sets:
         values = distances.distance[distances["set"] == name].dropna().clip(edges[0], edges[-1])
@@ -46,21 +51,49 @@ def draw_sets(ax: Any, distances: pd.DataFrame, sets: Sequence[str], edges: np.n
 
 
 def relative_ridges(relative: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
-    """A ridge for each set of its "ratio" to a threshold, with the share under the threshold written on it."""
+    """A ridge for each set in a table from `relative_distances`, with the share that passes written on it."""
     figure, axes = panels(len(titles), 1, 0.72, sharex=True)
     edges = log_edges(pd.concat([relative.ratio, pd.Series([0.5, 2.0])]), 70)
     for ax, (name, title) in zip(axes, titles.items(), strict=True):
-        values = relative.ratio[relative["set"] == name].dropna()
+        rows = relative[relative["set"] == name]
+        values = rows.ratio.dropna()
         counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0]
         ax.stairs(counts / max(1, counts.max()), edges, fill=True, color=SET_STYLES[name][0], alpha=0.85)
         ax.axvline(1, color=INK, linewidth=1, linestyle="--")
         ax.set(xscale="log", xlim=edges[[0, -1]], ylim=(0, 1.1), yticks=[])
         ax.spines["left"].set_visible(False)
-        share = f"{(values < 1).mean():.0%} pass as ordinary" if len(values) else "no images"
+        share = f"{rows.passes.mean():.0%} pass as ordinary" if len(values) else "no images"
         ax.set_ylabel(f"{title}\n{share}", rotation=0, ha="right", va="center")
         plain_log_ticks(ax.xaxis, dense=edges[-1] / edges[0] < 300)
     axes[-1].set_xlabel("distance ÷ the 95th percentile of test images in the predicted class (log scale)")
     return figure
+
+
+def deltas(ours: pd.DataFrame, papers: pd.DataFrame | None) -> Figure:
+    """Cliff's delta by "class" and "set", with our intervals, and beside the paper's if there are any."""
+    table = ours.assign(origin="ours", low=ours.delta_low, high=ours.delta_high)
+    table = table if papers is None else pd.concat([table, papers.assign(origin="paper")])
+    return dots(
+        table,
+        row="class",
+        value="cliffs_delta",
+        hue="origin",
+        panel="set",
+        marks=DELTA_MARKS,
+        label="Cliff's delta",
+    )
+
+
+def shares_inside(inside: pd.DataFrame) -> Figure:
+    """A table from `share_inside`."""
+    rules = {
+        "inside_train_range": "inside the training range",
+        "under_test_p95": "under the test images' 95th percentile",
+    }
+    long = inside.rename(columns=rules).melt(
+        ["set", "class"], list(rules.values()), "rule", "share of failures"
+    )
+    return dots(long, row="class", value="share of failures", hue="rule", panel="set", shares=True)
 
 
 def log_edges(values: pd.Series, bins: int = 36) -> np.ndarray:

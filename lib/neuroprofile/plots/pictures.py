@@ -1,10 +1,16 @@
 """Sheets of images."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from neuroprofile.plots.theme import GREY, WIDTH, short
+from neuroprofile.changes.families import change_text
+from neuroprofile.changes.suite import Suite
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.plots.theme import GREY, WIDTH, short, unless_empty
+from neuroprofile.trace import Trace
 
 
 def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
@@ -15,6 +21,54 @@ def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarr
         if scaled.shape[2] in (3, 4)
         else np.repeat(scaled.mean(axis=2, keepdims=True), 3, axis=2)
     )
+
+
+def examples(split: Split, dataset: Dataset) -> Figure:
+    return _strip(split.images[:], [dataset.titles[k] for k in split.labels], dataset)
+
+
+def answers(images: np.ndarray, trace: Trace, dataset: Dataset, angles: Sequence[float] = ()) -> Figure:
+    """Images with the network's prediction, and its confidence or else the angle by which each was turned."""
+    notes = [f"{angle:g}°" for angle in angles] or [f"{p:.0%} sure" for p in trace.probabilities.max(axis=1)]
+    texts = [f"{dataset.titles[k]}\n{note}" for k, note in zip(trace.predictions, notes, strict=False)]
+    return _strip(images, texts, dataset)
+
+
+def before_after(found: Mapping[str, pd.DataFrame], dataset: Dataset) -> Figure:
+    """Two rows for each table from `Failures.examples`."""
+    cells = []
+    for name, cases in found.items():
+        title = name.replace("_", "\n")
+        for case in dataset.titled(cases, "label", "prediction").itertuples():
+            cells.append((f"{title}\nbefore", case.before, case.label))
+            cells.append((f"{title}\nafter", case.after, f"{change_text(case)}\n{case.prediction}"))
+    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), dataset.values[:2])
+
+
+@unless_empty
+def gallery(suite: Suite, dataset: Dataset) -> Figure:
+    """A row for each family, with its mildest failure from each class."""
+    cells = []
+    for name, cases in dataset.titled(suite.cases, "label", "prediction").groupby("family", sort=False):
+        for case in cases.sort_values("strength", kind="stable").groupby("label").head(1).itertuples():
+            cells.append(
+                (name, suite.images[case.Index], f"{case.label}\n→ {case.prediction}\n{change_text(case)}")
+            )
+    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), dataset.values[:2])
+
+
+def contact_sheet(strips: Mapping[str, pd.DataFrame], dataset: Dataset) -> Figure:
+    """A row for each named table from `across_range`. Changes beyond the bounds are in brackets."""
+    cells = [
+        (name, step.image, f"({change_text(step)})" if step.beyond else change_text(step))
+        for name, strip in strips.items()
+        for step in strip.itertuples()
+    ]
+    table = pd.DataFrame(cells, columns=["row", "image", "text"])
+    table["text"] = table.text.str.replace(
+        "shift ", "shift\n"
+    )  # fractions of a pixel are too long for one line
+    return image_sheet(table, dataset.values[:2], columns=table.row.value_counts().max())
 
 
 def image_sheet(cells: pd.DataFrame, value_range: tuple[float, float], *, columns: int = 10) -> Figure:
@@ -48,6 +102,10 @@ def image_sheet(cells: pd.DataFrame, value_range: tuple[float, float], *, column
             ax.imshow(for_display(image, value_range), extent=extent, interpolation="none", aspect="auto")
             ax.text(x, top + side + 0.03, _fitted(text, round(pitch * 17)), ha="center", va="top", size=7.5)
     return figure
+
+
+def _strip(images: np.ndarray, texts: list[str], dataset: Dataset) -> Figure:
+    return image_sheet(pd.DataFrame({"row": "", "image": list(images), "text": texts}), dataset.values[:2])
 
 
 def _fitted(text: object, width: int) -> str:

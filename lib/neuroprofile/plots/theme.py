@@ -1,14 +1,16 @@
 """The one look of every figure: Okabe and Ito's colour-blind palette, never carrying meaning alone."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, ParamSpec, cast
 
-import numpy as np
 import seaborn as sns
 from matplotlib import font_manager
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+Arguments = ParamSpec("Arguments")
 
 WIDTH = 9.0
 INK, FAINT = "#222222", "#bbbbbb"
@@ -83,6 +85,12 @@ def short(label: object, most: int = 24) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def evenly(items: Sequence[Any], most: int) -> list[Any]:
-    """At most `most` items, from the first to the last."""
-    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+def unless_empty(plot: Callable[Arguments, Figure]) -> Callable[Arguments, Figure | None]:
+    """There is no figure of None, or of a table without rows, which is the plot's first argument."""
+
+    @functools.wraps(plot)
+    def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Figure | None:
+        table = cast(Sized | None, arguments[0])
+        return plot(*arguments, **options) if table is not None and len(table) else None
+
+    return guarded

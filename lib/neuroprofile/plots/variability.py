@@ -8,8 +8,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from neuroprofile.arrays import evenly
 from neuroprofile.plots.charts import MOST_ROWS, dots
-from neuroprofile.plots.theme import BLUE, INK, RED, SKY, evenly, legend_above, panels, short
+from neuroprofile.plots.distances import DELTA_MARKS
+from neuroprofile.plots.theme import BLUE, INK, RED, SKY, legend_above, panels, short, unless_empty
 
 MOST_GROUPS = 8
 _VERDICT_STYLES: dict[str, dict[str, Any]] = {
@@ -19,8 +21,11 @@ _VERDICT_STYLES: dict[str, dict[str, Any]] = {
 }
 
 
+@unless_empty
 def verdict_bars(counts: pd.DataFrame) -> Figure:
-    """For each `title` and `group`, a bar that divides its `judged` runs into `holds`, `partly` and `fails`."""
+    """For each claim and group, a bar that divides its `judged` runs into `holds`, `partly` and `fails`."""
+    bounded = np.where(counts["set"] == "rotation_bounded", " (bounded)", "")
+    counts = counts.assign(title=counts.claim.astype(str) + ". " + counts.statement + bounded)
     titles, groups = list(counts["title"].unique()), evenly(counts["group"].unique(), MOST_GROUPS)
     figure, axes = panels(len(groups), MOST_GROUPS, 0.6 + 0.33 * len(titles), sharey=True)
     for ax, group in zip(axes, groups, strict=True):
@@ -42,11 +47,18 @@ def verdict_bars(counts: pd.DataFrame) -> Figure:
     return figure
 
 
-def delta_dots(deltas: pd.DataFrame, paper: pd.DataFrame) -> Figure:
-    """A dot per run for each `class` and `set`, styled by `network`, with a stroke at the value `paper`."""
-    points = deltas.sort_values("class", kind="stable").rename(columns={"cliffs_delta": "Cliff's delta"})
+def delta_dots(deltas: pd.DataFrame, ranges: pd.DataFrame) -> Figure:
+    """A dot per run for each `class` and `set`, styled by `network`, with a stroke where `ranges` has the paper's."""
+    points = deltas[deltas.network.isin(evenly(deltas.network.unique(), MOST_GROUPS))]
+    points, paper = points.sort_values("class", kind="stable"), ranges.dropna(subset="paper")
     figure = dots(
-        points, row="class_name", value="Cliff's delta", hue="network", panel="set", marks=(0, -0.474)
+        points,
+        row="class_name",
+        value="cliffs_delta",
+        hue="network",
+        panel="set",
+        marks=DELTA_MARKS,
+        label="Cliff's delta",
     )
     if paper.empty:
         return figure
@@ -58,3 +70,16 @@ def delta_dots(deltas: pd.DataFrame, paper: pd.DataFrame) -> Figure:
     figure.legends.clear()
     legend_above(figure, figure.axes)
     return figure
+
+
+@unless_empty
+def margin_dots(margins: pd.DataFrame) -> Figure:
+    """A table from `monitor_margins`."""
+    points = margins.assign(
+        run=margins.group + ", seed " + margins.seed.astype(str),
+        against="against " + margins.against,
+        low=margins.difference_low,
+        high=margins.difference_high,
+    )
+    label = "the monitor's mean AUROC minus its rival's"
+    return dots(points, row="run", value="difference", hue="against", marks=(0,), label=label)

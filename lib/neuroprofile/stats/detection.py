@@ -10,24 +10,14 @@ from scipy.stats import binomtest
 
 from neuroprofile.arrays import batches
 from neuroprofile.stats.effect_sizes import cliffs_delta
-from neuroprofile.stats.false_alarms import false_alarm_bounds, false_alarm_table
 from neuroprofile.stats.samples import as_sample, require_columns
-
-__all__ = [
-    "auroc",
-    "contest",
-    "false_alarm_bounds",
-    "false_alarm_table",
-    "paired_share_difference",
-    "wilson_interval",
-]
 
 MEAN = "mean"
 SHARE_DRAWS = 10_000
 COLUMNS = [
-    *("detector", "set", "n"),
+    *("detector", "set"),
     *("auroc", "auroc_low", "auroc_high"),
-    *("difference", "difference_low", "difference_high"),
+    *("difference", "difference_low", "difference_high", "n"),
 ]
 
 
@@ -83,7 +73,7 @@ def contest(
     for detector in detectors:
         for name, n in sizes.items():
             own = aurocs[detector, name]
-            table.append((detector, name, n, *_estimate(own), *_estimate(aurocs[reference, name] - own)))
+            table.append((detector, name, *_estimate(own), *_estimate(aurocs[reference, name] - own), n))
     return pd.DataFrame(table, columns=COLUMNS)
 
 
@@ -95,6 +85,12 @@ def wilson_interval(successes: int, n: int) -> tuple[float, float]:
         return math.nan, math.nan
     low, high = binomtest(int(successes), int(n)).proportion_ci(method="wilson")
     return float(low), float(high)
+
+
+def share_of(flags: np.ndarray) -> tuple[int, float, float, float]:
+    """The number of flags, the share that are set, and its 95% interval."""
+    n, count = len(flags), int(flags.sum())
+    return n, count / max(1, n), *wilson_interval(count, n)
 
 
 def paired_share_difference(a: Any, b: Any, *, seed: int) -> tuple[float, float, float]:

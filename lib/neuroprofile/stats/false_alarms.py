@@ -21,13 +21,6 @@ MISS_CHANCE = 0.05
 COLUMNS = ["rate", "class", "n", "flagged", "share", "low", "high", "within", "own_calibration"]
 
 
-def false_alarm_bounds(n_calibration: int, n_checked: int, rate: float, *, level: float) -> tuple[int, int]:
-    """The fewest and most flags to expect, inclusive: the count lies within them with chance `level`."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, not {level}.")
-    return _central_counts(_flag_law(n_calibration, n_checked, rate), 1 - level)
-
-
 def false_alarm_table(
     classes: Any, p_values: Any, calibration_counts: Any, rates: Sequence[float], *, min_class_size: int
 ) -> pd.DataFrame:

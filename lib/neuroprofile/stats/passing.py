@@ -1,6 +1,7 @@
-"""The share of a set that passes a threshold which was itself estimated, with an interval that allows for that."""
+"""The one threshold of the study: a distance passes as ordinary when it lies under it."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,21 @@ from neuroprofile.arrays import batches
 QUANTILE, DRAWS = 0.95, 1000
 
 
+def threshold(test_distances: Any) -> Any:
+    """The 95th percentile of a class's test images, along the last axis."""
+    return np.quantile(test_distances, QUANTILE, axis=-1)
+
+
+def relative_distances(distances: pd.DataFrame) -> pd.DataFrame:
+    """The rows whose class has a threshold, with each one's "ratio" to it and whether it "passes"."""
+    scored = distances.dropna(subset="distance")
+    by_class = scored[scored["set"] == "test"].groupby("prediction").distance
+    limit = scored.prediction.map({k: threshold(values) for k, values in by_class}).astype(float)
+    return scored.assign(ratio=scored.distance / limit, passes=scored.distance < limit)[limit.notna()]
+
+
 def share_passing(distances: pd.DataFrame, name: str, *, seed: int) -> tuple[float, float, float]:
-    """The share of set `name` under the 95th percentile of its class's test images, and its 95% interval.
+    """The share of set `name` that passes, and a 95% interval that allows for the threshold being an estimate.
 
     Both samples are redrawn. The test images matter most: a percentile rests on the few above it.
     """
@@ -27,8 +41,8 @@ def share_passing(distances: pd.DataFrame, name: str, *, seed: int) -> tuple[flo
             generator.choice(values, (part.stop - part.start, len(values)))
             for part in batches((DRAWS, len(values)))
         )
-        redrawn = np.concatenate([np.quantile(draw, QUANTILE, axis=1) for draw in draws])
-        passed += np.searchsorted(np.sort(other[k]), [np.quantile(test[k], QUANTILE), *redrawn])
+        redrawn = np.concatenate([threshold(draw) for draw in draws])
+        passed += np.searchsorted(np.sort(other[k]), [threshold(values), *redrawn])
         n += len(other[k])
     if n == 0:
         return math.nan, math.nan, math.nan

@@ -13,13 +13,14 @@ import pandas as pd
 from neuroprofile.seeds import child_seed
 from neuroprofile.stats.corrections import benjamini_hochberg, bonferroni
 from neuroprofile.stats.effect_sizes import cliffs_delta, cohens_d, delta_size
+from neuroprofile.stats.passing import threshold
 from neuroprofile.stats.samples import samples_by_class
 from neuroprofile.stats.two_sample import DRAWS, Comparison, compare
 
 # Enough for the smallest permutation p to be 0.025 after Bonferroni's correction.
 DRAWS_PER_CLASS = 40
-# A 1st percentile of fewer images would only be their minimum.
-MIN_NOISE_IMAGES = 100
+# The fewest images for a class to count, and for a 1st percentile of noise that is more than their minimum.
+MIN_IMAGES, MIN_NOISE_IMAGES = 5, 100
 
 
 def summarise(distances: pd.DataFrame, class_names: list[str], sets: Sequence[str]) -> pd.DataFrame:
@@ -75,7 +76,7 @@ def share_inside(distances: pd.DataFrame, class_names: list[str], sets: Sequence
         if len(values) and len(train[k]):
             inside = np.mean((values >= train[k].min()) & (values <= train[k].max()))
         if len(values) and len(test[k]):
-            under_test = np.mean(values < np.percentile(test[k], 95))
+            under_test = np.mean(values < threshold(test[k]))
         if len(values) and len(noise[k]) >= MIN_NOISE_IMAGES:
             under_noise = np.mean(values < np.percentile(noise[k], 1))
         rows.append((name, k, class_names[k], len(values), inside, under_test, under_noise))

@@ -3,14 +3,17 @@
 import inspect
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
+from neuroprofile.arrays import batches
+from neuroprofile.seeds import child_seed
 from neuroprofile.stats.effect_sizes import cliffs_delta, cohens_d, delta_interval, delta_size
 from neuroprofile.stats.permutation import permutation_p_value
 from neuroprofile.stats.samples import as_sample
@@ -94,6 +97,27 @@ def compare(train: Any, other: Any, *, seed: int = 0, draws: int = DRAWS) -> Com
     if math.isnan(figures["delta_low"]):
         notes.append("Delta's interval needs 2 values in each sample.")
     return Comparison(len(a), len(b), size=delta_size(delta), note=" ".join(notes), **figures)
+
+
+def small_sample_rejections(
+    sizes: Sequence[int], *, n_large: int, draws: int, alpha: float, seed: int
+) -> pd.DataFrame:
+    """How often Epps-Singleton's chi-square p falls under `alpha` for two samples of one normal law.
+
+    One sample has `n_large` values and the other each of `sizes` in turn. A sound test would give `alpha`.
+    """
+    if min([n_large, *sizes]) < 5 or draws < 1:
+        raise ValueError("Epps-Singleton needs samples of at least 5 values, and at least one draw.")
+    shares = []
+    for size in sizes:
+        generator = np.random.default_rng(child_seed(seed, f"size {size}"))
+        rejected = 0
+        for part in batches((draws, n_large + size), 2**18):
+            values = generator.standard_normal((part.stop - part.start, n_large + size))
+            result = stats.epps_singleton_2samp(values[:, :n_large], values[:, n_large:], axis=1)
+            rejected += int((result.pvalue < alpha).sum())
+        shares.append(rejected / draws)
+    return pd.DataFrame({"size": list(sizes), "rejected_share": shares})
 
 
 def _epps_singleton(

@@ -1,0 +1,27 @@
+"""Families of changes, the search for failures among them, and suites of what it finds."""
+
+from neuroprofile.changes.changed import Changed
+from neuroprofile.changes.failures import search, search_past
+from neuroprofile.changes.noise import NOISE_KINDS, fill_with_noise, noise_like
+from neuroprofile.changes.sampling import across_range, drawn_from, randomly_changed, side_by_side, survivors
+from neuroprofile.changes.suite import Suite
+from neuroprofile.changes.table import ATTACKS, CONTROL, GEOMETRIC, combination
+
+__all__ = [
+    "ATTACKS",
+    "CONTROL",
+    "GEOMETRIC",
+    "NOISE_KINDS",
+    "Changed",
+    "Suite",
+    "across_range",
+    "combination",
+    "drawn_from",
+    "fill_with_noise",
+    "noise_like",
+    "randomly_changed",
+    "search",
+    "search_past",
+    "side_by_side",
+    "survivors",
+]

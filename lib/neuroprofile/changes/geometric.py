@@ -1,0 +1,110 @@
+"""Scaling, rotation and translation of a batch of images, as one sparse matrix product."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from neuroprofile.arrays import as_images, batches, require_finite
+from neuroprofile.checks import require_number
+
+
+class Change(NamedTuple):
+    rotate: float = 0.0
+    shift_x: float = 0.0
+    shift_y: float = 0.0
+    scale_x: float = 1.0
+    scale_y: float = 1.0
+
+    @classmethod
+    def of(cls, row: Any) -> "Change":
+        """From a row of a grid, of a table of failures or of a suite."""
+        return cls(*(getattr(row, name) for name in cls._fields))
+
+    def linear_part(self) -> np.ndarray:
+        """The 2 x 2 map of (x, y) offsets from the centre. y points down, hence the signs."""
+        cos, sin = np.cos(np.radians(self.rotate)), np.sin(np.radians(self.rotate))
+        return np.array([[cos, sin], [-sin, cos]]) * (self.scale_x, self.scale_y)
+
+    def displacement(self, shape: tuple[int, ...]) -> float:
+        """How far this change moves the pixels of an image of this shape, on average."""
+        offsets = _offsets(*shape[:2])
+        moved = self.linear_part() @ offsets + [[self.shift_x], [self.shift_y]]
+        return float(np.hypot(*(moved - offsets)).mean())
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.rotate:+g}°" if self.rotate else "",
+            f"shift {self.shift_x:g}, {self.shift_y:g}" if self.shift_x or self.shift_y else "",
+            f"scale {self.scale_x:g}, {self.scale_y:g}" if (self.scale_x, self.scale_y) != (1, 1) else "",
+        ]
+        return "; ".join(filter(None, parts)) or "unchanged"
+
+
+def transform(
+    images: Any,
+    *,
+    rotate: float = 0.0,
+    shift: tuple[float, float] = (0.0, 0.0),
+    scale: tuple[float, float] = (1.0, 1.0),
+    fill: float = 0.0,
+) -> np.ndarray:
+    """Scale, then rotate, then shift images (n, height, width[, channels]) in one bilinear pass.
+
+    `rotate` is in degrees, counter-clockwise about the centre. `shift` (in pixels) and `scale` are
+    (x, y), with x to the right and y down. What comes in from outside has the value `fill`.
+    """
+    images = as_images(images)
+    require_number("rotate", rotate)
+    require_number("fill", fill)
+    for name, pair, above in (("shift", shift, -np.inf), ("scale", scale, 0)):
+        if np.shape(pair) != (2,):
+            raise ValueError(f"{name} must be a pair (x, y), not {pair!r}.")
+        for value in pair:
+            require_number(name, value, above=above)
+    matrix = _sampling_matrix(Change(rotate, *shift, *scale), *images.shape[1:3])
+    result = np.empty(images.shape, np.float32)
+    for part in batches(images.shape, 2**19):
+        batch = images[part]
+        require_finite(batch, "Images", part.start)
+        result[part] = _resample(matrix, batch, fill)
+    return result
+
+
+def apply_change(images: Any, change: Change, fill: float) -> np.ndarray:
+    return transform(images, rotate=change.rotate, shift=change[1:3], scale=change[3:5], fill=fill)
+
+
+def _offsets(height: int, width: int) -> np.ndarray:
+    """Every pixel's (x, y) from the centre, (2, pixels)."""
+    y, x = np.indices((height, width)).reshape(2, -1)
+    return np.stack([x - (width - 1) / 2, y - (height - 1) / 2])
+
+
+def _sampling_matrix(change: Change, height: int, width: int) -> sparse.csr_array:
+    """Four weights a pixel. The extra last column stands for everything outside the image."""
+    offsets = _offsets(height, width) - [[change.shift_x], [change.shift_y]]
+    source = np.linalg.inv(change.linear_part()) @ offsets + [[(width - 1) / 2], [(height - 1) / 2]]
+    # Rounding makes quarter turns exact, although cos(90°) is not quite 0.
+    x, y = source.round(9).clip(-2, max(height, width) + 1)[:, :, None]
+    column, row = np.floor(x) + np.array([0, 1, 0, 1]), np.floor(y) + np.array([0, 0, 1, 1])
+    weights = (1 - abs(x - column)) * (1 - abs(y - row))
+    pixels = height * width
+    inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
+    index = np.where(inside, row * width + column, pixels).astype(np.int32)
+    starts = np.arange(0, 4 * pixels + 1, 4, dtype=np.int32)
+    return sparse.csr_array(
+        (weights.astype(np.float32).ravel(), index.ravel(), starts), shape=(pixels, pixels + 1)
+    )
+
+
+def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: float) -> np.ndarray:
+    pixels = matrix.shape[0]
+    flat = batch.reshape(len(batch), pixels, -1)
+    columns = np.empty((pixels + 1, len(batch), flat.shape[2]), np.float32)
+    columns[:-1], columns[-1] = flat.transpose(1, 0, 2), fill
+    planes = columns.reshape(pixels + 1, -1)
+    result = matrix @ planes
+    # In float32 the weights can sum to a hair over 1.
+    np.clip(result, planes.min(axis=0), planes.max(axis=0), out=result)
+    return result.reshape(pixels, len(batch), -1).transpose(1, 0, 2).reshape(batch.shape)

@@ -1,0 +1,92 @@
+"""A suite: failing images with all that is needed to try them on another model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import batches
+from neuroprofile.changes.failures import Failures
+from neuroprofile.changes.families import PARAMETERS
+from neuroprofile.data.dataset import Dataset
+from neuroprofile.files import PathLike, opened_archive, save_archive
+from neuroprofile.summary import Summarised
+from neuroprofile.trace import Traceable, label_margin
+
+FORMAT, FORMAT_VERSION = "neuroprofile suite", 1
+CASE_COLUMNS = ["source", "family", "label", "prediction", *PARAMETERS, "strength", "distance"]
+# The last digits of logits vary with the batch, so a failure by less than this might not fail again.
+_CLEAR_MARGIN = 1e-4
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Suite(Summarised):
+    """`images` (cases, height, width, channels) are unscaled, as loaded; `cases` has a row for each."""
+
+    images: np.ndarray
+    cases: pd.DataFrame
+    class_names: list[str]
+    input_scale: float
+
+    @classmethod
+    def collect(
+        cls, found: Mapping[str, Failures], distances: Mapping[str, np.ndarray], dataset: Dataset
+    ) -> Self:
+        """The failures of each named family, with their distances."""
+        tables = [found[name].table.assign(family=name, distance=distances[name]) for name in found]
+        images = np.concatenate([each.images for each in found.values()])
+        return cls(images, pd.concat(tables, ignore_index=True), dataset.class_names, dataset.input_scale)
+
+    def confirmed(self, net: Traceable) -> "Suite":
+        """The cases that `net` gets clearly wrong."""
+        keep = label_margin(self._logits(net), self.cases.label.to_numpy(np.int64)) < -_CLEAR_MARGIN
+        return Suite(
+            self.images[keep], self.cases[keep].reset_index(drop=True), self.class_names, self.input_scale
+        )
+
+    def replay(self, net: Traceable) -> pd.DataFrame:
+        """The cases, with what `net` says now in "replayed", and "failed" where that is not the label."""
+        replayed = self._logits(net).argmax(axis=1)
+        return self.cases.assign(replayed=replayed, failed=replayed != self.cases.label)
+
+    def save(self, path: PathLike) -> None:
+        kinds = {"source": np.int64, "label": np.int64, "prediction": np.int64, "family": str}
+        arrays: dict[str, np.ndarray] = {
+            name: np.array(self.cases[name].tolist(), kinds.get(name, np.float64)) for name in CASE_COLUMNS
+        }
+        arrays |= {"images": self.images, "class_names": np.array(self.class_names)}
+        save_archive(path, FORMAT, FORMAT_VERSION, {**arrays, "input_scale": self.input_scale})
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
+            images, names = stored["images"], stored["class_names"].tolist()
+            if any(stored[name].shape != images.shape[:1] for name in CASE_COLUMNS):
+                raise ValueError(f"{path} is damaged: it does not have one case for each image.")
+            if not np.isin(stored["label"], range(len(names))).all():
+                raise ValueError(f"{path} is damaged: some of its labels have no class name.")
+            cases = pd.DataFrame({name: stored[name] for name in CASE_COLUMNS})
+            return cls(images, cases, names, float(stored["input_scale"]))
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def _logits(self, net: Traceable) -> np.ndarray:
+        parts = [np.empty((0, len(self.class_names)))]
+        for part in batches(self.images.shape):
+            parts.append(net.trace(self.images[part]).logits)
+            if parts[-1].shape[1] != len(self.class_names):
+                raise ValueError(
+                    f"The model has {parts[-1].shape[1]} outputs, but the suite has {len(self.class_names)} classes. "
+                    "Replay it on a model for the same task."
+                )
+        return np.concatenate(parts)
+
+    def _summary(self) -> dict[str, str]:
+        counts = self.cases.family.value_counts(sort=False)
+        return {
+            "cases": f"{len(self.cases):,}",
+            **{str(name): f"{count:,}" for name, count in counts.items()},
+        }

@@ -1,0 +1,259 @@
+"""The paper's model: a histogram for each class and neuron, and the distance that they give an input."""
+
+import json
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import Array, as_array, batches, for_each_batch, require_finite
+from neuroprofile.checks import BadInput, one_label_per_row, require_choice, require_number
+from neuroprofile.detectors.bins import Bins, count_into, for_kernels, locate, sum_slots
+from neuroprofile.detectors.moments import Moments, class_moments
+from neuroprofile.files import PathLike, opened_archive, save_archive
+from neuroprofile.summary import Summarised
+
+FORMAT, FORMAT_VERSION = "neuroprofile profiles", 1
+MAX_BINS = 2**26
+_OPTIONS = ("c", "floor", "normalization", "spread", "binning", "constant_neurons")
+
+
+class ProfileModel(Summarised):
+    """Per-class histograms of activations (the paper's Eq. 1 to 6).
+
+    Args:
+        c: bin width, in standard deviations of the neuron within the class.
+        floor: the probability of a bin that no training profile fell in.
+        normalization: divide counts by the size of the "class", or as "printed" in Eq. 5.
+        spread: the ordinary "std"; Eq. 2 as "printed", smaller by the root of the class size; or a
+            "robust" std, of activations clipped to their 1st and 99th percentiles.
+        binning: round activation / width down ("floor"), or towards zero ("truncate").
+        constant_neurons: one that never varied in a class gives any other value the floor ("exact"), or
+            is left out ("ignore").
+    """
+
+    def __init__(
+        self,
+        *,
+        c: float = 1.0,
+        floor: float = 1e-45,
+        normalization: str = "class",
+        spread: str = "std",
+        binning: str = "floor",
+        constant_neurons: str = "exact",
+    ) -> None:
+        require_number("c", c, above=0)
+        require_number("floor", floor, above=0, at_most=1)
+        require_choice("normalization", normalization, ("class", "printed"))
+        require_choice("spread", spread, ("std", "printed", "robust"))
+        require_choice("binning", binning, ("floor", "truncate"))
+        require_choice("constant_neurons", constant_neurons, ("exact", "ignore"))
+        self.c, self.floor, self.normalization = float(c), float(floor), normalization
+        self.spread, self.binning, self.constant_neurons = spread, binning, constant_neurons
+
+    def fit(self, activations: Any, labels: Any) -> Self:
+        """Fit every row of `activations` (inputs, neurons). Labels may be of any one kind."""
+        activations = _as_profiles(activations)
+        if 0 in activations.shape:
+            raise ValueError(f"There is nothing to fit: the activations have shape {activations.shape}.")
+        labels = one_label_per_row(labels, len(activations))
+        if (missing := pd.isna(labels)).any():
+            raise ValueError(f"Row {missing.argmax()} has no label. Leave unlabelled rows out.")
+        names, classes = np.unique(
+            np.array(labels.tolist()) if labels.dtype == object else labels, return_inverse=True
+        )
+        sizes = np.bincount(classes)
+        moments = class_moments(activations, classes, len(names))
+        bins = self._lay_out(self.c * self._spreads(activations, classes, sizes, moments), moments)
+        counts = np.zeros(int((bins.size + 1).sum()), np.int64)
+        for part in batches(activations.shape):
+            count_into(counts, for_kernels(activations[part]), classes[part], bins)
+        return self._adopt(names, sizes, bins, counts)
+
+    def distance(self, activations: Any, classes: Any, *, leave_one_out: bool = False) -> np.ndarray:
+        """Eq. 6e in nats, (inputs,), under the class given for each row.
+
+        `leave_one_out` is for rows that were fitted: it takes each out of its own bins' counts, and keeps
+        the bin edges.
+        """
+        self._require_fitted()
+        return self._sum(
+            self._costs(left_out=1) if leave_one_out else self._in_sample_costs, activations, classes
+        )
+
+    def contributions(self, activations: Any, classes: Any) -> np.ndarray:
+        """Each neuron's share of the distance, (inputs, neurons)."""
+        activations, index = self._checked(activations, classes)
+        shares = np.empty(activations.shape)
+        for part in batches(activations.shape):
+            batch = for_kernels(activations[part])
+            require_finite(batch, "Activations", part.start)
+            shares[part] = self._in_sample_costs[locate(batch, index[part], self.bins_)]
+        return shares
+
+    def empty_bins(self, activations: Any, classes: Any, *, leave_one_out: bool = False) -> np.ndarray:
+        """How many of each row's neurons pay the floor, (inputs,)."""
+        self._require_fitted()
+        empty = (self.counts_ <= int(leave_one_out)) & self._counted()
+        return self._sum(empty.astype(np.float64), activations, classes).astype(np.int64)
+
+    def histogram(self, label: Any, neuron: int) -> pd.DataFrame:
+        """One neuron's bins in one class: left, right, count, probability and cost in nats."""
+        self._require_fitted()
+        at = (self._class_index(np.array([label]))[0], neuron)
+        width, first, size, offset = (array[at] for array in self.bins_[:4])
+        numbers = first + np.arange(size)
+        left, right = (numbers * width, (numbers + 1) * width) if width else (numbers, numbers)
+        if self.bins_.truncate and width:
+            left, right = left - width * (numbers <= 0), right - width * (numbers < 0)
+        slots = slice(offset, offset + size)
+        cost = self._in_sample_costs[slots]
+        return pd.DataFrame(
+            {
+                "left": left,
+                "right": right,
+                "count": self.counts_[slots],
+                "probability": np.exp(-cost),
+                "cost": cost,
+            }
+        )
+
+    def save(self, path: PathLike) -> None:
+        self._require_fitted()
+        arrays = {
+            "options": json.dumps(options_of(self)),
+            "classes": self.classes_,
+            "class_sizes": self.class_sizes_,
+            "counts": self.counts_,
+            **{name: getattr(self.bins_, name) for name in ("width", "first", "size")},
+        }
+        save_archive(path, FORMAT, FORMAT_VERSION, arrays)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
+            model = cls(**json.loads(str(stored["options"])))
+            width, first, size, counts = (stored[name] for name in ("width", "first", "size", "counts"))
+            # The compiled loops do not check their indices.
+            fits = width.shape == first.shape == size.shape and len(size) == len(stored["classes"])
+            if not fits or size.min() < 1 or (size + 1).sum() != len(counts):
+                raise ValueError(f"{path} is damaged: its bins and its counts do not match.")
+            return model._adopt(
+                stored["classes"], stored["class_sizes"], model._bins(width, first, size), counts
+            )
+
+    def _spreads(
+        self, activations: Array, classes: np.ndarray, sizes: np.ndarray, moments: Moments
+    ) -> np.ndarray:
+        if self.spread == "std":
+            return moments.std
+        if self.spread == "printed":
+            return moments.std / np.sqrt(sizes)[:, None]
+        robust = np.empty_like(moments.std)
+        for k in range(len(sizes)):
+            members = np.asarray(activations[np.flatnonzero(classes == k)], dtype=np.float64)
+            robust[k] = members.clip(*np.percentile(members, (1, 99), axis=0)).std(axis=0)
+        # A neuron that fires for under 1% of its class has nothing left after clipping.
+        return np.where(robust > moments.std / 100, robust, moments.std) * (moments.std > 0)
+
+    def _lay_out(self, width: np.ndarray, moments: Moments) -> Bins:
+        rounded = np.trunc if self.binning == "truncate" else np.floor
+        varies = moments.low < moments.high
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            first = np.where(varies, rounded(moments.low / width), moments.low)
+            size = np.where(varies, rounded(moments.high / width) - first + 1, 1)
+        if not size.sum() <= MAX_BINS:
+            raise BadInput(f"With c = {self.c:g} the histograms need over {MAX_BINS:,} bins. Raise c.")
+        return self._bins(width, first, size)
+
+    def _bins(self, width: np.ndarray, first: np.ndarray, size: np.ndarray) -> Bins:
+        slots = size.astype(np.int32) + 1
+        offset = (slots.cumsum().reshape(slots.shape) - slots).astype(np.int32)
+        return Bins(width, first, slots - 1, offset, self.binning == "truncate")
+
+    def _adopt(self, classes: np.ndarray, sizes: np.ndarray, bins: Bins, counts: np.ndarray) -> Self:
+        self.classes_, self.class_sizes_, self.bins_, self.counts_ = classes, sizes, bins, counts
+        self.widths_ = bins.width
+        self.__dict__.pop("_in_sample_costs", None)
+        return self
+
+    @cached_property
+    def _in_sample_costs(self) -> np.ndarray:
+        return self._costs(left_out=0)
+
+    def _costs(self, left_out: int) -> np.ndarray:
+        """-ln(probability) of every slot."""
+        if self.normalization == "printed":
+            totals = (self.class_sizes_.sum() - left_out) * len(self.classes_)
+        else:
+            totals = np.repeat(self.class_sizes_ - left_out, (self.bins_.size + 1).sum(axis=1))
+        counts = self.counts_ - left_out
+        probability = np.divide(counts, totals, out=np.full(len(counts), self.floor), where=counts > 0)
+        return np.where(self._counted(), 0.0 - np.log(probability), 0.0)
+
+    def _counted(self) -> np.ndarray | bool:
+        """Which slots belong to neurons that take part."""
+        if self.constant_neurons == "exact":
+            return True
+        return np.repeat(self.widths_.ravel() > 0, self.bins_.size.ravel() + 1)
+
+    def _sum(self, table: np.ndarray, activations: Any, classes: Any) -> np.ndarray:
+        activations, index = self._checked(activations, classes)
+        totals = np.empty(len(activations))
+
+        def score(part: slice) -> None:
+            totals[part] = sum_slots(table, for_kernels(activations[part]), index[part], self.bins_)
+
+        for_each_batch(activations.shape, score)
+        if (broken := np.isnan(totals)).any():
+            row = int(broken.argmax())
+            require_finite(activations[row : row + 1], "Activations", row)
+        return totals
+
+    def _checked(self, activations: Any, classes: Any) -> tuple[Array, np.ndarray]:
+        self._require_fitted()
+        activations = _as_profiles(activations)
+        if activations.shape[1] != self.widths_.shape[1]:
+            raise ValueError(
+                f"These activations have {activations.shape[1]} neurons, but the profiles were fitted on "
+                f"{self.widths_.shape[1]}. Use the same model and layer."
+            )
+        return activations, self._class_index(one_label_per_row(classes, len(activations)))
+
+    def _class_index(self, classes: np.ndarray) -> np.ndarray:
+        index = pd.Index(self.classes_).get_indexer(pd.Index(classes))
+        if (index < 0).any():
+            raise ValueError(
+                f"There is no profile for class {classes[index < 0][:1].tolist()[0]!r}: no fitted row had that "
+                "label. Fit with examples of it, or leave its rows out."
+            )
+        return index
+
+    def _require_fitted(self) -> None:
+        if not hasattr(self, "counts_"):
+            raise ValueError("This ProfileModel is not fitted. Call fit(activations, labels) first.")
+
+    def _summary(self) -> dict[str, str]:
+        facts = {"c": f"{self.c:g}", "floor": f"{self.floor:g}", "normalization": self.normalization}
+        if not hasattr(self, "counts_"):
+            return facts | {"fitted": "no"}
+        return facts | {
+            "fitted rows": f"{self.class_sizes_.sum():,}",
+            "classes": f"{len(self.classes_):,}",
+            "neurons": f"{self.widths_.shape[1]:,}",
+            "constant within a class": f"{(self.widths_ == 0).mean():.0%}",
+            "median bins": f"{np.median(self.bins_.size):g}",
+        }
+
+
+def _as_profiles(activations: Any) -> Array:
+    array = as_array(activations, "Activations")
+    if array.ndim != 2:
+        raise ValueError(f"Activations must have the shape (inputs, neurons), not {array.shape}.")
+    return array
+
+
+def options_of(holder: Any) -> dict[str, Any]:
+    """The arguments of a `ProfileModel`, read off one, or off a run's settings."""
+    return {name: getattr(holder, name) for name in _OPTIONS}

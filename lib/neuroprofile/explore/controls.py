@@ -1,0 +1,78 @@
+"""Widgets and layouts that the panels share."""
+
+import traceback
+from collections.abc import Callable
+from html import escape
+
+import ipywidgets as widgets
+
+from neuroprofile.explore import markup
+from neuroprofile.plots.theme import RED
+
+
+class Updates:
+    """Runs the panels' callbacks. An exception in one appears in `alert`, where Jupyter would only log it."""
+
+    def __init__(self) -> None:
+        self.alert = widgets.HTML()
+        self._running = False
+
+    def on_change(self, callback: Callable[[], None], *controls: widgets.ValueWidget) -> None:
+        for control in controls:
+            control.observe(lambda _: self.run(callback), "value")
+
+    def on_click(self, callback: Callable[[], None], button: widgets.Button) -> None:
+        button.on_click(lambda _: self.run(callback))
+
+    def run(self, callback: Callable[[], None]) -> None:
+        # A callback that sets other controls redraws once itself, not once for each of them.
+        if self._running:
+            return
+        self._running = True
+        try:
+            callback()
+        except Exception as error:
+            self.alert.value = markup.card(
+                f'<div role="alert" style="border:2px solid {RED};padding:6px">',
+                markup.lines("The last update failed, so what is shown may be out of date.", repr(error)),
+                f"<details><summary>Traceback</summary><pre>{escape(traceback.format_exc())}</pre></details></div>",
+            )
+        else:
+            self.alert.value = ""
+        finally:
+            self._running = False
+
+
+class Dial(widgets.HBox):
+    """A slider beside a number box. The box carries the label, since a screen reader finds none on a slider."""
+
+    def __init__(self, label: str, value: float, low: float, high: float, step: float) -> None:
+        limits = {"value": value, "min": low, "max": high, "step": step}
+        self.slider = widgets.FloatSlider(**limits, readout=False, tooltip=label, layout={"flex": "1 1 0"})
+        box = widgets.BoundedFloatText(**limits, **labelled(label, "170px"))
+        widgets.link((self.slider, "value"), (box, "value"), transform=(_rounded, _rounded))
+        super().__init__([box, self.slider])
+
+    @property
+    def value(self) -> float:
+        return _rounded(self.slider.value)
+
+
+def _rounded(value: float) -> float:
+    """A dragged slider reports values such as 71.00000000000003."""
+    return round(value, 9)
+
+
+def labelled(label: str, width: str = "auto") -> dict[str, object]:
+    """Options that line a control's label up with the others."""
+    return {"description": label, "style": {"description_width": "85px"}, "layout": {"width": width}}
+
+
+def columns(*parts: widgets.Widget) -> widgets.Box:
+    """Side by side where there is room, else one above the other."""
+    cells = [widgets.VBox([part], layout={"flex": "1 1 340px", "min_width": "0"}) for part in parts]
+    return widgets.Box(cells, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
+
+
+def visibility(shown: bool) -> str:
+    return "visible" if shown else "hidden"

@@ -1,1 +1,0 @@
-"""Transforms, noise, the failure search and suites."""

@@ -1,0 +1,1 @@
+"""Keras models, and our own networks: the only importer of TensorFlow."""

@@ -1,0 +1,117 @@
+"""Opening a saved Keras model, and saying why when that cannot be done."""
+
+import json
+import logging
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from neuroprofile.files import PathLike
+from neuroprofile.models.keras.backend import keras
+
+_RESAVE = "save it with model.save('model.keras')"
+
+
+def load_model(path: PathLike, *, trust: bool) -> keras.Model:
+    path = Path(path)
+    config, saved_by = _read_config(path)
+    parts = list(_objects(config))
+    if not trust and any(part["class_name"] in ("Lambda", "__lambda__") for part in parts):
+        raise ValueError(
+            f"{path} holds a Lambda layer, and loading it runs code from the file. If you trust its source, "
+            "pass --trust-model (in Python, trust=True)."
+        )
+    # Keras warns that a model saved for inference has no metrics, which does not concern us.
+    absl = logging.getLogger("absl")
+    level = absl.level
+    absl.setLevel(logging.ERROR)
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=not trust)
+    except Exception as error:  # Keras raises many kinds for a file that it cannot rebuild
+        raise ValueError(_why_unreadable(path, config, parts, saved_by, error)) from error
+    finally:
+        absl.setLevel(level)
+
+
+def _read_config(path: Path) -> tuple[dict[str, Any], str]:
+    """The architecture stored in the file, and the version of Keras that saved it."""
+    if not path.exists():
+        raise ValueError(f"The model file {path} does not exist.")
+    if path.name == "saved_model.pb" or (path / "saved_model.pb").exists():
+        raise ValueError(
+            f"{path} is a TensorFlow SavedModel, which has no layers to read. Rebuild the Keras model and {_RESAVE}."
+        )
+    try:
+        if path.is_dir():
+            return json.loads((path / "config.json").read_bytes()), "unknown"
+        if path.suffix == ".keras" and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                saved_by = json.loads(archive.read("metadata.json")).get("keras_version", "unknown")
+                return json.loads(archive.read("config.json")), saved_by
+        if h5py.is_hdf5(path):
+            with h5py.File(path, "r") as stored:
+                if "model_config" not in stored.attrs:
+                    raise _WeightsOnly
+                if path.suffix not in (".h5", ".hdf5"):
+                    raise _Misnamed
+                return json.loads(stored.attrs["model_config"]), str(
+                    stored.attrs.get("keras_version", "unknown")
+                )
+    except _WeightsOnly:
+        raise ValueError(
+            f"{path} holds weights only, without the architecture. Build the model, load the weights and {_RESAVE}."
+        ) from None
+    except _Misnamed:
+        raise ValueError(
+            f"{path} is an HDF5 model, which Keras opens only under a name ending in .h5."
+        ) from None
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is damaged, or is not a saved Keras model: {error}") from error
+    raise ValueError(
+        f"{path} is not a Keras model in a .keras or .h5 file, or is cut short. For another framework, give "
+        "your model a trace method that returns a neuroprofile.Trace."
+    )
+
+
+class _WeightsOnly(Exception):
+    pass
+
+
+class _Misnamed(Exception):
+    pass
+
+
+def _objects(config: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(config, dict) and "class_name" in config:
+        yield config
+    children = config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
+    for child in children:
+        yield from _objects(child)
+
+
+def _why_unreadable(
+    path: Path, config: dict[str, Any], parts: list[dict[str, Any]], saved_by: str, error: Exception
+) -> str:
+    as_object = "Create the model in Python and pass the object to neuroprofile.Classifier"
+    if config.get("class_name") not in ("Sequential", "Functional", "Model"):
+        return (
+            f"{path} is a subclassed model ({config.get('class_name')}): the file holds its weights but not its "
+            f"code. {as_object}, or rebuild it with the functional API."
+        )
+    own = sorted(
+        {
+            p["class_name"]
+            for p in parts
+            if not str(p.get("module") or "keras").startswith(("keras", "builtins"))
+        }
+    )
+    if own:
+        return f"{path} uses classes whose code is not in the file: {', '.join(own)}. {as_object}."
+    cause = " ".join(str(error).split())
+    return (
+        f"Keras {keras.__version__} cannot read {path}, which was saved by Keras {saved_by}. Save the weights where "
+        f"it loads, rebuild the model here and {_RESAVE}. Keras said: {cause[-300:]}"
+    )

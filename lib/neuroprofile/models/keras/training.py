@@ -1,0 +1,99 @@
+"""Building and fitting our own networks. Any edit of this file trains them anew."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import batches
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.models.keras.backend import keras
+from neuroprofile.progress import progress
+
+if TYPE_CHECKING:
+    from neuroprofile.models.training import Recipe
+
+# Larger images are averaged down first, or the dense layer would hold hundreds of millions of weights.
+LONGEST_SIDE = 48
+_MEASURES = {
+    "loss": "train_loss",
+    "accuracy": "train_accuracy",
+    "val_loss": "test_loss",
+    "val_accuracy": "test_accuracy",
+}
+
+
+def build(recipe: "Recipe", image_shape: tuple[int, ...], n_classes: int) -> keras.Model:
+    layers, activation = keras.layers, recipe.activation
+    stack = [keras.Input(image_shape, name="image")]
+    if (shrink := math.ceil(max(image_shape[:2]) / LONGEST_SIDE)) > 1:
+        stack.append(layers.AveragePooling2D(shrink, padding="same", name="shrink"))
+    if recipe.network == "cnn":
+        for depth, filters in enumerate((16, 32), start=1):
+            stack += [
+                layers.Conv2D(filters, 3, padding="same", activation=activation, name=f"conv{depth}"),
+                layers.MaxPooling2D(padding="same", name=f"pool{depth}"),
+            ]
+    stack.append(layers.Flatten(name="flatten"))
+    if recipe.network == "mlp":
+        stack.append(layers.Dense(256, activation=activation, name="hidden"))
+    stack += [
+        layers.Dropout(0.1, name="dropout1"),
+        layers.Dense(recipe.width, activation=activation, name="profile"),
+    ]
+    if recipe.batch_norm:
+        stack.append(layers.BatchNormalization(momentum=0.9, name="batch_norm"))
+    stack += [
+        layers.Dropout(0.3, name="dropout2"),
+        layers.Dense(n_classes, activation="softmax", name="head"),
+    ]
+    return keras.Sequential(stack, name=recipe.network)
+
+
+def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Path) -> pd.DataFrame:
+    """Train with Adam and cosine decay, save the network at `path`, and return a row per epoch."""
+    keras.utils.set_random_seed(recipe.seed)
+    model = build(recipe, dataset.shape, dataset.n_classes)
+    generator = np.random.default_rng(recipe.seed)
+    orders = [generator.permutation(len(train)) for _ in range(recipe.epochs)]
+    shuffled = _Batches(train, orders, recipe.batch_size, dataset.input_scale)
+    rate = keras.optimizers.schedules.CosineDecay(recipe.learning_rate, len(shuffled))
+    # A wrapper is compiled, so that the saved network carries no optimizer.
+    learner = keras.Sequential([model])
+    learner.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    with progress("training", recipe.epochs, "epochs") as bar:
+
+        def advance(epoch: int, measures: dict[str, float]) -> None:
+            bar.set_postfix_str(f"test accuracy {measures['val_accuracy']:.1%}", refresh=False)
+            bar.update()
+
+        history = learner.fit(
+            shuffled,
+            epochs=recipe.epochs,
+            steps_per_epoch=len(shuffled) // recipe.epochs,
+            shuffle=False,
+            validation_data=_Batches(test, [np.arange(len(test))], recipe.batch_size, dataset.input_scale),
+            callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=advance)],
+            verbose=0,
+        )
+    model.save(path)
+    table = pd.DataFrame(history.history)[list(_MEASURES)].rename(columns=_MEASURES)
+    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="epoch")).reset_index()
+
+
+class _Batches(keras.utils.PyDataset):
+    """Passes through a split, end to end and each in its own order, scaled a batch at a time."""
+
+    def __init__(self, split: Split, orders: list[np.ndarray], size: int, scale: float) -> None:
+        super().__init__()
+        self.split, self.scale = split, scale
+        self.rows = [order[part] for order in orders for part in batches(order.shape, size)]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.rows[number]
+        return self.split.images[rows].astype(np.float32) * self.scale, self.split.labels[rows]

@@ -1,0 +1,78 @@
+"""Our own networks: what to train, and the cache that spares training it twice."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.csv_tables import read_table, write_table
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.files import digest, written_whole
+from neuroprofile.models.classifier import Classifier
+
+_TRAINING_CODE = Path(__file__).with_name("keras") / "training.py"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All but `seed` are the settings of the same names."""
+
+    network: str
+    width: int
+    activation: str
+    batch_norm: bool
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Any, *, seed: int) -> Self:
+        return cls(**{f.name: getattr(settings, f.name) for f in fields(cls) if f.name != "seed"}, seed=seed)
+
+    def untrained(self, dataset: Dataset) -> Any:
+        from neuroprofile.models.keras.training import build
+
+        return build(self, dataset.shape, dataset.n_classes)
+
+    def key(self, dataset: Dataset, train: Split, test: Split) -> str:
+        """A hash of all that a trained network follows from: data, settings and training code."""
+        key = hashlib.sha256(repr((self, dataset.n_classes, dataset.input_scale)).encode())
+        key.update(digest(_TRAINING_CODE).encode())
+        for array in (train.images, train.labels, test.images, test.labels):
+            key.update(repr((array.shape, array.dtype)).encode())
+            key.update(np.ascontiguousarray(array).data)
+        return key.hexdigest()
+
+
+def train_network(
+    recipe: Recipe, dataset: Dataset, train: Split, test: Split, *, caches: Sequence[Path]
+) -> tuple[Classifier, pd.DataFrame]:
+    """The trained network, and a row per epoch. `test` is only watched: it selects nothing.
+
+    A network that one of the folders `caches` has is not trained again. Afterwards each of them has it.
+    """
+    key = recipe.key(dataset, train, test)
+    entries = [(cache / f"{key}.keras", cache / f"{key}.csv") for cache in caches]
+    lacking = [entry for entry in entries if not all(path.exists() for path in entry)]
+    model, history = next((entry for entry in entries if entry not in lacking), entries[0])
+    if lacking == entries:
+        from neuroprofile.models.keras.training import fit
+
+        with written_whole(model) as scratch:
+            write_table(history, fit(recipe, dataset, train, test, scratch))
+        del lacking[0]
+    for entry in lacking:
+        cache_network(model, history, entry[0].parent, key)
+    return Classifier(model, input_scale=dataset.input_scale), read_table(history)
+
+
+def cache_network(model: Path, history: Path, cache: Path, key: str) -> None:
+    for path in (model, history):
+        with written_whole(cache / f"{key}{path.suffix}") as scratch:
+            shutil.copyfile(path, scratch)

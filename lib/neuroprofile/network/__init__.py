@@ -1,1 +1,0 @@
-"""Architectures, training, tracing and gradients: the only importer of TensorFlow."""

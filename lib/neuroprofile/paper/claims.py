@@ -1,0 +1,249 @@
+"""The paper's ten claims. Each class holds one's limits, the rule that words them and the code that applies them."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from neuroprofile.paper.evidence import Evidence
+from neuroprofile.paper.verdicts import (
+    BY_CLASS,
+    MANY,
+    NOT_APPLICABLE,
+    TOO_FEW,
+    TWO_PARTS,
+    UNTESTED,
+    Finding,
+    by_class,
+    graded,
+    many_failures,
+    tally,
+    two_parts,
+)
+from neuroprofile.stats.effect_sizes import SIZE_LIMITS
+from neuroprofile.stats.passing import QUANTILE
+from neuroprofile.stats.tables import MIN_IMAGES, MIN_NOISE_IMAGES
+from neuroprofile.stats.two_sample import AD_FLOOR
+from neuroprofile.wording import listed, span
+
+NEGLIGIBLE, LARGE = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"]
+_PERCENTILE = f"{100 * QUANTILE:.0f}th percentile"
+_ASSERTED = "asserted, without figures"
+
+
+class Claim(ABC):
+    """`question` is 1 for what the distributions are, and 2 for how they differ."""
+
+    statement: str
+    rule: str
+    question = 2
+    about = "rotation"
+
+    @abstractmethod
+    def judge(self, evidence: Evidence, name: str) -> Finding | None:
+        """What the evidence shows of the set `name`. None if it lacks the table that this claim needs."""
+
+    def in_paper(self, paper: Evidence) -> str:
+        """What the paper reports. Our own rule reads its tables wherever those suffice."""
+        finding = self.judge(paper, self.about)
+        return finding.seen if finding else _ASSERTED
+
+
+class AboutNamedClasses(Claim):
+    elsewhere = "The claim names Fashion-MNIST's classes, so other data get a description and no verdict."
+
+    @abstractmethod
+    def describe(self, evidence: Evidence, name: str) -> Finding: ...
+
+
+class NotNormal(Claim):
+    statement, question, about, most = "Neurons do not fire in a bell curve", 1, "train", 0.9
+    rule = f"The D'Agostino-Pearson test rejects normality for {most:.0%} or more of the neurons that vary. {BY_CLASS}"
+
+    def judge(self, evidence: Evidence, name: str) -> Finding | None:
+        if (neurons := evidence.neurons) is None:
+            return None
+        shares = neurons.loc[neurons["n"] >= MIN_IMAGES, "non_normal_share"].dropna()
+        return by_class(shares >= self.most, "met", f"{span(shares, '.1%')} of varying neurons fail the test")
+
+
+class HeldOutLikeTrain(Claim):
+    statement, about = "Test images score like training images", "test"
+    rule = f"Cliff's delta of train against test is under {NEGLIGIBLE} in size. {BY_CLASS}"
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        deltas = evidence.deltas(name)
+        return by_class(deltas.abs() < NEGLIGIBLE, "negligible", f"delta {span(deltas, '.3f')}")
+
+
+class NoiseFarFromTrain(Claim):
+    statement, about = "Noise scores far beyond training images", "noise"
+    rule = f"Cliff's delta of train against noise is {-LARGE} or lower. {BY_CLASS}"
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        deltas = evidence.deltas(name)
+        return by_class(deltas <= -LARGE, "large and negative", f"delta {span(deltas, '.3f')}")
+
+
+class NoiseFavoursClasses(AboutNamedClasses):
+    statement, question, about = "Most noise lands in a few classes", 1, "noise"
+    favoured, most, shunned, little = (6, 8), 0.8, (3, 5, 7), 0.01
+    rule = (
+        f"Classes {listed(favoured)} take {most:.0%} or more of the noise, and {listed(shunned)} under "
+        f"{little:.0%} in all. {TWO_PARTS}"
+    )
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        counts = evidence.of(name)["n"]
+        if (total := counts.sum()) < MIN_IMAGES:
+            return Finding("too few noise images", UNTESTED)
+        high, low = (counts.loc[list(classes)].sum() / total for classes in (self.favoured, self.shunned))
+        seen = f"classes {listed(self.favoured)} take {high:.1%} of the noise; {listed(self.shunned)} take {low:.2%}"
+        return Finding(seen, two_parts(high >= self.most, low < self.little))
+
+    def describe(self, evidence: Evidence, name: str) -> Finding:
+        counts = evidence.of(name)["n"]
+        if not counts.any():
+            return Finding("no noise images", NOT_APPLICABLE)
+        top = (counts[counts > 0] / counts.sum()).nlargest(2)
+        shares = listed(f"class {k} takes {share:.1%}" for k, share in top.items())
+        return Finding(f"{shares} of the noise; none goes to {tally(counts == 0, 'classes')}", NOT_APPLICABLE)
+
+
+class FailuresSpreadWide(Claim):
+    statement, question = "Rotation failures cover a broad range of distances", 1
+    rule = f"The failures' distances have a larger standard deviation than the test images'. {BY_CLASS}"
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        failures, test = (rows["std"] for rows in evidence.paired(name, "test"))
+        seen = f"std {span(failures, '.1f')} against {span(test, '.1f')} for test images"
+        return by_class(failures > test, "wider", seen)
+
+
+class ClassesDiffer(AboutNamedClasses):
+    statement = "Rotation failures stand out more in some classes than in others"
+    largest, smallest = (1, 7, 9), (2, 4, 5)
+    rule = (
+        f"Ranked by the size of delta, classes {listed(largest)} are in the top four, and {listed(smallest)} in "
+        f"the bottom five. {TWO_PARTS}"
+    )
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        sizes = evidence.deltas(name).abs()
+        if missing := ", ".join(map(str, evidence.of(name).index.difference(sizes.index))):
+            # Places in a ranking mean nothing while some entrants are absent.
+            return Finding(f"too few images to rank every class (short: {missing})", UNTESTED)
+        # A tie takes the worst of its places, so that equal deltas cannot be both the largest and the smallest.
+        in_top_four = sizes.rank(method="max", ascending=False).loc[list(self.largest)].max() <= 4
+        in_bottom_five = sizes.rank(method="max").loc[list(self.smallest)].max() <= 5
+        order = ", ".join(map(str, sizes.sort_values(ascending=False, kind="stable").index))
+        seen = f"classes from the largest delta to the smallest: {order}"
+        return Finding(seen, two_parts(in_top_four, in_bottom_five))
+
+    def describe(self, evidence: Evidence, name: str) -> Finding:
+        sizes = evidence.deltas(name).abs()
+        if sizes.empty:
+            return Finding(TOO_FEW, NOT_APPLICABLE)
+        ends = f"{sizes.min():.3f} (class {sizes.idxmin()}) to {sizes.max():.3f} (class {sizes.idxmax()})"
+        return Finding(f"the size of delta runs from {ends}", NOT_APPLICABLE)
+
+
+class FailuresEvade(Claim):
+    statement = "Many failures pass for ordinary images"
+    rule = (
+        f"{MANY:.0%} or more of the failures score below the {_PERCENTILE} of test images. Pooled over failures, "
+        "each against the percentile of its own class."
+    )
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        rows = evidence.of(name)[evidence.of("test")["n"] >= MIN_IMAGES]
+        return many_failures(rows, "under_test_p95", f"the {_PERCENTILE} of their class's test images")
+
+    def in_paper(self, paper: Evidence) -> str:
+        failures, test = (paper.of(name)["mean"] for name in ("rotation", "test"))
+        k = (failures - test).abs().idxmin()
+        return (
+            f"no share given; in the closest class, {k}, failures average {failures[k]:.0f} and "
+            f"test images {test[k]:.0f}"
+        )
+
+
+class MeasuresAgree(Claim):
+    statement, about, most = "The choice of test or effect size does not matter", "all", 0.9
+    others = (("ks_p", "Kolmogorov-Smirnov"), ("ad_p", "Anderson-Darling"), ("ranksum_p", "rank-sum"))
+    rule = (
+        f"In {most:.0%} or more of the rows, {listed(dict(others).values())} all reach Epps-Singleton's decision "
+        "at the Bonferroni level; and wherever delta is more than negligible, Cohen's d points the same way. "
+        f"{TWO_PARTS}"
+    )
+
+    def judge(self, evidence: Evidence, name: str) -> Finding | None:
+        if (tests := evidence.tests) is None:
+            return None
+        others, level = dict(self.others), evidence.level
+        rows = tests[tests["set"].isin(["test", "noise", "rotation"])].dropna(subset=["es_p_valid", *others])
+        if rows.empty:
+            return Finding("no row has all four tests", UNTESTED)
+        # Anderson-Darling's floor stands for every smaller p, so it rejects at any level.
+        rejects = (rows[list(others)] <= level).assign(ad_p=rows["ad_p"] <= max(level, AD_FLOOR))
+        agrees = rejects.eq(rows["es_p_valid"] <= level, axis=0)
+        all_agree, marked = agrees.all(axis=1), rows[rows["cliffs_delta"].abs() >= NEGLIGIBLE]
+        same_sign = np.sign(marked["cohens_d"]) == np.sign(marked["cliffs_delta"])
+        each = ", ".join(f"{title} {agrees[column].sum()}" for column, title in others.items())
+        seen = (
+            f"all three agree in {tally(all_agree, 'rows')} ({each}); "
+            f"d shares the sign of {tally(same_sign, 'deltas')} that are not negligible"
+        )
+        return Finding(seen, two_parts(all_agree.mean() >= self.most, same_sign.all()))
+
+
+class RotationFarFromTrain(Claim):
+    statement, most, some = "Rotation failures score far from training images", 0.7, 0.4
+    rule = (
+        f"Cliff's delta of train against the failures is {LARGE} or more in size for at least {most:.0%} of all "
+        f"classes; {some:.0%} is enough for partly."
+    )
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        deltas, n_classes = evidence.deltas(name), len(evidence.of(name))
+        if deltas.empty:
+            return Finding(TOO_FEW, UNTESTED)
+        large = (deltas.abs() >= LARGE).sum()
+        seen = f"large in {large} of {n_classes} classes; delta {span(deltas, '.3f')}"
+        if len(deltas) < n_classes:
+            seen += f"; too few images in {n_classes - len(deltas)}"
+        return Finding(seen, graded(large / n_classes >= self.most, large / n_classes >= self.some))
+
+
+class FailuresUndercutNoise(Claim):
+    statement = "Rotation failures reach distances that noise leaves untouched"
+    rule = (
+        f"{MANY:.0%} or more of the failures score below the 1st percentile of noise. Pooled over the failures in "
+        f"classes with {MIN_NOISE_IMAGES} noise images or more, each against its own class's percentile."
+    )
+
+    def judge(self, evidence: Evidence, name: str) -> Finding:
+        enough = evidence.of("noise")["n"] >= MIN_NOISE_IMAGES
+        where = f"the 1st percentile of their class's noise, in {tally(enough, 'classes')}"
+        return many_failures(evidence.of(name)[enough], "under_noise_p1", where)
+
+    def in_paper(self, paper: Evidence) -> str:
+        noise = paper.of("noise")
+        lower = (paper.of("rotation")["mean"] < noise["mean"])[noise["n"] >= MIN_NOISE_IMAGES]
+        return (
+            f"no share given; failures average less than noise in {lower.sum()} of the {len(lower)} classes with "
+            f"{MIN_NOISE_IMAGES} noise images"
+        )
+
+
+CLAIMS: dict[int, Claim] = {
+    1: NotNormal(),
+    2: HeldOutLikeTrain(),
+    3: NoiseFarFromTrain(),
+    4: NoiseFavoursClasses(),
+    5: FailuresSpreadWide(),
+    6: ClassesDiffer(),
+    7: FailuresEvade(),
+    8: MeasuresAgree(),
+    9: RotationFarFromTrain(),
+    10: FailuresUndercutNoise(),
+}

@@ -1,1 +1,0 @@
-"""Histograms, the monitor and baseline scores: arrays in, arrays out."""

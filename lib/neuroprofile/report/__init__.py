@@ -1,0 +1,1 @@
+"""Pages made from a run folder: templates, and the little code that fills them."""

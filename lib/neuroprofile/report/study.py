@@ -1,0 +1,126 @@
+"""report.html: one offline article, worded by the templates from what the finished stages saved."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pygments
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from latex2mathml.converter import convert
+from markupsafe import Markup
+from numpy import log
+from pandas import notna
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from neuroprofile import paper, wording
+from neuroprofile.files import write_text
+from neuroprofile.report.pieces import Pieces
+from neuroprofile.run.folder import Run
+from neuroprofile.run.manifest import Record
+from neuroprofile.run.settings import PLACES, preset_settings
+from neuroprofile.run.stages import STAGES, code_cells, concerns
+
+_OF_TRAINING = (
+    "network",
+    "width",
+    "activation",
+    "batch_norm",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "network_cache",
+)
+
+
+def write_report(run: Run) -> Path:
+    path = run.folder / "report.html"
+    write_text(path, Article(run).html)
+    return path
+
+
+def warnings_of(run: Run, stage: str) -> list[str]:
+    if run.manifest.is_from_version_1(stage):
+        return list(run.facts(f"notes/{stage}")["warnings"].values())
+    return run.manifest.records[stage]["warnings"]
+
+
+class Article:
+    """The page, and its `findings` as plain text. Only stages whose results still stand take part."""
+
+    def __init__(self, run: Run) -> None:
+        manifest, environment = run.manifest, _environment()
+        records = {
+            n: manifest.records[n] for n in STAGES if manifest.stands(n) and concerns(n, manifest.settings)
+        }
+        used = [item for record in records.values() for item in record["settings"].items()]
+        settings, standard = _shown(dict(used)), preset_settings("paper")
+        self.findings: dict[str, str] = {}
+        parts, numbers = environment.get_template("parts.html.j2").module, count(1)
+        self.html = environment.get_template("report.html.j2").render(
+            run=run,
+            dataset=run.dataset,
+            saved=cache(run.table),
+            of={name: Pieces(run, name, parts, numbers, self.findings) for name in records},
+            records=records,
+            warnings=dict.fromkeys(text for name in records for text in warnings_of(run, name)),
+            settings=settings,
+            mixed=sorted({name for name, value in used if value != dict(used)[name]}),
+            departures={n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES},
+        )
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("neuroprofile.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "as": format,
+        "counted": wording.counted,
+        "listed": wording.listed,
+        "percent": wording.percent,
+        "span": wording.span,
+        "rows": lambda table: table.to_dict("records"),
+        "headed": lambda table: table.rename(columns=lambda name: name.replace("_", " ")),
+        "log": log,
+    }
+    environment.tests["known"] = notna
+    environment.globals |= {
+        "paper": paper,
+        "listing": _listing,
+        "math": lambda source, display="inline": Markup(convert(source, display=display)),
+        "code_of": _highlighted_code,
+        "hash_of": _results_hash,
+    }
+    return environment
+
+
+def _listing(items: Iterable[Any], caller: Callable[[Any], str], most: int = 6) -> Markup:
+    """The body of a `call` block for each item, as in "a, b and c"."""
+    return Markup(wording.listed((caller(item).strip() for item in items), most))
+
+
+def _shown(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without what a user's own data or model made irrelevant, or the folders of whoever made the report."""
+    unused = ("data",) * bool(settings["train"]) + _OF_TRAINING * bool(settings["model"])
+    return {n: Path(v).name if n in PLACES and v else v for n, v in settings.items() if n not in unused}
+
+
+def _results_hash(record: Record) -> str:
+    results = sorted(
+        item for item in record["files"].items() if not item[0].startswith(("figures/", "notes/", "model."))
+    )
+    return hashlib.sha256(json.dumps(results).encode()).hexdigest()
+
+
+def _highlighted_code(stage: str) -> Markup:
+    source = "\n\n".join(code_cells(stage))
+    return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))

@@ -1,0 +1,1 @@
+"""Settings, the run folder, papermill and sweeps."""

@@ -1,0 +1,130 @@
+"""Reading a run folder. Every file is checked against the manifest."""
+
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.changes.suite import Suite
+from neuroprofile.checks import BadInput, blaming_input
+from neuroprofile.csv_tables import read_table
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.detectors.histograms import ProfileModel
+from neuroprofile.files import PathLike, read_json
+from neuroprofile.models.classifier import Classifier
+from neuroprofile.run.manifest import Manifest
+from neuroprofile.trace import Trace
+
+if TYPE_CHECKING:
+    from neuroprofile.detectors.monitor import Monitor
+
+
+class Run:
+    """`inputs` gathers what has been read, as the manifest describes it."""
+
+    def __init__(self, folder: PathLike, *, trust: bool = False) -> None:
+        self.folder, self.trust = Path(folder).absolute(), trust
+        self.manifest = Manifest(self.folder)
+        self.inputs: dict[str, Any] = {}
+
+    def require(self, *stages: str) -> None:
+        if not self.manifest.path.exists():
+            raise ValueError(
+                f"There is no run in {self.folder}. Make one with: neuroprofile run --preset quick --out {self.folder}"
+            )
+        if missing := self.manifest.first_missing(*stages):
+            raise ValueError(
+                f"In {self.folder}, {missing} is missing or out of date. Finish the run by repeating its "
+                "neuroprofile run command."
+            )
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return Dataset(**self.facts("data/dataset"))
+
+    @cached_property
+    def tracing(self) -> dict[str, Any]:
+        """traces/network.json: the layer, and the identity of the network that was traced."""
+        return self.facts("traces/network")
+
+    def split(self, name: str) -> Split:
+        return Split(*(self.array(f"data/{name}_{part}") for part in ("images", "labels", "rows")))
+
+    def array(self, relative: str) -> np.ndarray:
+        return np.load(self.file(f"{relative}.npy"), mmap_mode="r")
+
+    def trace(self, name: str) -> Trace:
+        folder = "traces" if name in ("train", "test") else "derived"
+        return Trace(self.array(f"{folder}/{name}_activations"), self.array(f"{folder}/{name}_logits"))
+
+    def counted(self, name: str, correct_only: bool) -> tuple[Split, Trace]:
+        """The images of a split that take part in the paper's sets, and their trace."""
+        split, trace = self.split(name), self.trace(name)
+        counts = (trace.predictions == split.labels) | (not correct_only)
+        if name == "train" and not counts.any():
+            raise BadInput("The network gets no training image right. Check --classes and --input-scale.")
+        return split[counts], trace[counts]
+
+    def table(self, name: str) -> pd.DataFrame:
+        return read_table(self.file(table_path(name)))
+
+    def facts(self, name: str) -> dict[str, Any]:
+        return read_json(self.file(f"{name}.json"))
+
+    def settings_of(self, stage: str) -> SimpleNamespace:
+        return SimpleNamespace(**self._note(f"settings of {stage}"))
+
+    def profiles(self) -> ProfileModel:
+        return ProfileModel.load(self.file("profiles.npz"))
+
+    def monitor(self) -> "Monitor":
+        from neuroprofile.detectors.monitor import Monitor  # here, since it brings scikit-learn
+
+        return Monitor.load(self.file("monitor.npz"))
+
+    def suite(self, name: str = "suite") -> Suite:
+        return Suite.load(self.file(f"{name}.npz"))
+
+    def classifier_at(self, layer: str | None) -> Classifier:
+        """The run's network, read at `layer`."""
+        return self._opened(self.file(self.model_name), layer)
+
+    def classifier(self) -> Classifier:
+        """The network that the profiles come from. It is known by its identity, so it may have been saved again."""
+        self._note(self.model_name)
+        net = self._opened(self.folder / self.model_name, self.tracing["layer"])
+        if net.identity() != self.tracing["identity"]:
+            raise BadInput(
+                f"{self.folder / self.model_name} is not the model that this run's profiles were fitted on. Put the "
+                "original back, or start a new run with --model."
+            )
+        return net
+
+    @property
+    def model_name(self) -> str:
+        return next(name for name in self.manifest.records["01_train"]["files"] if name.startswith("model."))
+
+    def file(self, relative: str) -> Path:
+        path, writer = self.folder / relative, self.manifest.writer(relative)
+        if writer is None or not path.is_file():
+            raise BadInput(f"{path} is missing. Repeat the run's neuroprofile run command to write it again.")
+        if relative not in self.inputs and not self.manifest.is_unaltered(relative):
+            raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
+        self._note(relative)
+        return path
+
+    def _note(self, entry: str) -> Any:
+        if (writer := self.manifest.writer(entry)) is None:
+            raise BadInput(f"{self.folder} lacks the {entry}. Repeat the run's neuroprofile run command.")
+        return self.inputs.setdefault(entry, self.manifest.offers(writer)[entry])
+
+    def _opened(self, path: Path, layer: str | None) -> Classifier:
+        with blaming_input():
+            return Classifier(path, layer=layer, input_scale=self.dataset.input_scale, trust=self.trust)
+
+
+def table_path(name: str) -> str:
+    return f"{name}.csv" if "/" in name else f"tables/{name}.csv"

@@ -1,0 +1,157 @@
+"""The model and the data of a run, checked against each other before any long work."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neuroprofile.arrays import ValueRange
+from neuroprofile.checks import BadInput, blaming_input
+from neuroprofile.data import ImageSet, is_fashion_mnist, load_digits, load_fashion_mnist
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.training import Recipe, cache_network
+from neuroprofile.run.doubts import doubts
+from neuroprofile.run.folder import Run
+from neuroprofile.seeds import sample_rows
+
+if TYPE_CHECKING:
+    from neuroprofile.run.stage import Stage
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`net` is the user's model, or None if the run is to train one. `caches` are folders of trained networks."""
+
+    train: Split
+    test: Split
+    dataset: Dataset
+    net: Classifier | None
+    caches: list[Path]
+
+
+def load_inputs(stage: "Stage") -> Inputs:
+    settings, net = stage.settings, None
+    with blaming_input():
+        if settings.model:
+            net = Classifier(settings.model, input_scale=settings.input_scale or 1.0, trust=stage.trust)
+        name, train_set, test_set = _load_data(settings, net)
+        train = _split(train_set, settings.train or name, settings.train_size, stage.seed("train subset"))
+        test = _split(test_set, settings.test or name, settings.test_size, stage.seed("test subset"))
+        values = _checked_range(train, test)
+        n_outputs = net.trace(train.images[:1]).logits.shape[1] if net else None
+        own_scale = settings.input_scale or 1 / max(abs(values.low), abs(values.high))
+        dataset = Dataset(
+            name=name,
+            is_paper_data=is_fashion_mnist(train_set, test_set),
+            class_names=_class_names(
+                settings.classes or train_set.class_names, train_set, test_set, n_outputs
+            ),
+            image_shape=list(train.images.shape[1:]),
+            value_range=list(values),
+            model_name=Path(settings.model).name if net else None,
+            input_scale=net.input_scale if net else own_scale,
+            weights="",
+        )
+        # The next notebook would find a wrong layer name too, but only after training.
+        if net or stage.requested["layer"]:
+            model = net.model if net else Recipe.of(settings, seed=0).untrained(dataset)
+            Classifier(model, layer=stage.requested["layer"]).trace(train.images[:1])
+    for doubt in doubts(dataset, train, test, net, stage.seed("input check")):
+        stage.warn(doubt)
+    return Inputs(train, test, dataset, net, _network_caches(stage))
+
+
+def write_inputs(stage: "Stage", name: str, net: Classifier, inputs: Inputs) -> None:
+    for split_name, split in (("train", inputs.train), ("test", inputs.test)):
+        for part, array in vars(split).items():
+            np.save(stage.outputs.path(f"data/{split_name}_{part}.npy"), array)
+    stage.outputs.write("data/dataset", asdict(inputs.dataset) | {"weights": net.identity()})
+    path = stage.outputs.path(name + net.backend.suffix)
+    # Saving a model twice gives different bytes, which would make every later stage stale.
+    with suppress(BadInput):
+        earlier = Run(stage.folder)
+        same_weights = earlier.dataset.weights == net.identity()
+        if same_weights and earlier.manifest.records[stage.name]["sources"].get("model") == stage.sources.get(
+            "model"
+        ):
+            shutil.copyfile(earlier.file(path.name), path)
+            return
+    net.backend.save(path)
+
+
+def _network_caches(stage: "Stage") -> list[Path]:
+    """The run's own cache, and any shared one. Format version 1 had none, so its network is put in."""
+    own, shared = stage.folder / "networks", stage.settings.network_cache
+    if stage.manifest.is_from_version_1(stage.name):
+        with suppress(BadInput):  # it studied a user's model, or its files are damaged
+            earlier = Run(stage.folder)
+            files = earlier.file("model.keras"), earlier.file("tables/history.csv")
+            seed = earlier.manifest.records[stage.name]["seeds"]["training"]
+            recipe = Recipe.of(earlier.settings_of(stage.name), seed=seed)
+            cache_network(
+                *files, own, recipe.key(earlier.dataset, earlier.split("train"), earlier.split("test"))
+            )
+    return [own, Path(shared)] if shared else [own]
+
+
+def _checked_range(train: Split, test: Split) -> ValueRange:
+    shape, values = train.images.shape[1:], ValueRange.of(train.images)
+    if test.images.shape[1:] != shape:
+        raise ValueError(
+            f"The training images have shape {shape}, but the test images {test.images.shape[1:]}."
+        )
+    if values.span == 0:
+        raise ValueError(f"Every pixel of the training images is {values.low:g}: there is nothing to study.")
+    return values
+
+
+def _load_data(settings: Any, net: Classifier | None) -> tuple[str, ImageSet, ImageSet]:
+    if settings.train is None:
+        if settings.data == "digits":
+            return "scikit-learn's digits", *load_digits()
+        return "Fashion-MNIST", *load_fashion_mnist(settings.data_dir)
+    given = settings.image_shape and tuple(settings.image_shape)
+    wanted = net.input_shape if net else None
+    train = load_for_shape(settings.train, wanted, shape=given, class_names=settings.classes)
+    test = load_for_shape(settings.test, train.images.shape[1:], shape=given, class_names=train.class_names)
+    if test.class_names != train.class_names:
+        raise ValueError(
+            f"{settings.test} names its classes, but {settings.train} numbers them. List the names in the "
+            "order of the numbers with --classes."
+        )
+    return Path(settings.train).name, train, test
+
+
+def _split(data: ImageSet, origin: str, size: int | None, seed: int) -> Split:
+    if data.labels is None:
+        raise ValueError(
+            f"{origin} has no labels, and a study needs them. Add a label column or array, or use a folder per class."
+        )
+    rows = sample_rows(np.arange(len(data.images)), size, seed)
+    return Split(data.images if len(rows) == len(data.images) else data.images[rows], data.labels[rows], rows)
+
+
+def _class_names(
+    names: list[str] | None, train: ImageSet, test: ImageSet, n_outputs: int | None
+) -> list[str]:
+    labels = np.concatenate([data.labels for data in (train, test) if data.labels is not None])
+    low, high = int(labels.min()), int(labels.max())
+    n_classes = n_outputs or (len(names) if names else high + 1)
+    if names and len(names) != n_classes:
+        raise ValueError(
+            f"The model has {n_classes} outputs, but there are {len(names)} classes ({', '.join(names[:12])}). "
+            "Name one class for each output, in order, with --classes."
+        )
+    if high >= n_classes:
+        raise ValueError(
+            f"The labels run from {low} to {high}, but the model has {n_classes} outputs. Number them from 0 to "
+            f"{n_classes - 1}."
+        )
+    if low == high:
+        raise ValueError("All the images have one label. A classifier needs at least two classes.")
+    return list(names or map(str, range(n_classes)))

@@ -1,0 +1,63 @@
+"""`neuroprofile score`: new images against a finished run."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import ValueRange, batches
+from neuroprofile.checks import require_number
+from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.detectors.calibration import Calibration
+from neuroprofile.detectors.distances import distance_of
+from neuroprofile.run.cautions import monitor_caveats
+from neuroprofile.run.folder import Run
+
+
+def score_images(
+    run: Run, path: Path, *, false_alarm_rate: float, warn: Callable[[str], None]
+) -> Iterator[pd.DataFrame]:
+    """A row per image, a batch at a time. Everything is checked before the first batch."""
+    require_number("--false-alarm-rate", false_alarm_rate, above=0, at_most=1)
+    run.require("03_density")
+    dataset, profiles = run.dataset, run.profiles()
+    data = load_for_shape(path, dataset.shape)
+    if data.images.shape[1:] != dataset.shape:
+        raise ValueError(
+            f"The images in {path} have shape {data.images.shape[1:]}, but the run's have {dataset.shape}."
+        )
+    seen, known = ValueRange.of(data.images), dataset.values
+    if not 0.05 < seen.span / known.span < 2:
+        warn(
+            f"These pixels run from {seen.low:g} to {seen.high:g}, but the run's from {known.low:g} to "
+            f"{known.high:g}. Give images on the scale of its training set."
+        )
+    net = run.classifier()
+    monitor = run.monitor() if run.manifest.stands("08_monitor") else None
+    no_monitor = "p_value and flagged are empty, because this run has no monitor. Run its stage 08_monitor."
+    for caveat in monitor_caveats(monitor, false_alarm_rate, dataset.titles) if monitor else [no_monitor]:
+        warn(caveat)
+    test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
+    held_out = Calibration(test.distance.to_numpy(), test.prediction.to_numpy(int), dataset.n_classes, 0)
+    sources = np.arange(len(data.images)) if data.sources is None else np.array(data.sources)
+    unscored = 0
+    for part in batches(data.images.shape):
+        trace = net.trace(data.images[part])
+        predictions, distances = trace.predictions, distance_of(profiles, trace)
+        p_values = pd.Series(monitor.p_value(trace) if monitor else np.nan, range(len(trace)), "Float64")
+        unscored += int(np.isnan(distances).sum())
+        yield pd.DataFrame(
+            {
+                "source": sources[part],
+                "prediction": predictions,
+                "class_name": np.array(dataset.class_names)[predictions],
+                "confidence": trace.probabilities.max(axis=1),
+                "distance": distances,
+                "percentile": held_out.percentile(distances, predictions),
+                "p_value": p_values,
+                "flagged": p_values <= false_alarm_rate,
+            }
+        )
+    if unscored:
+        warn(f"{unscored:,} images have no distance, because their predicted class has no profile.")

@@ -1,0 +1,254 @@
+"""Every setting of a run, and the presets. docs/settings.md is made from this model."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from neuroprofile.changes.families import Rotation
+from neuroprofile.changes.table import combination
+from neuroprofile.checks import require_choice
+
+Values = dict[str, Any]
+# Settings that name a user's files. A stage depends on what is in them, not on where they are.
+SOURCES = ("model", "train", "test")
+PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
+LISTS = ("classes", "image_shape")
+
+
+def _numeric(value: Any) -> Any:
+    """Text may be a fraction, such as 1/255. A flag is no number."""
+    if isinstance(value, str):
+        with suppress(ValueError, ZeroDivisionError, OverflowError):
+            top, _, bottom = value.partition("/")
+            if bottom:
+                return float(Fraction(top) / Fraction(bottom))
+            return int(value) if value.isdecimal() else float(value)
+    return str(value) if isinstance(value, bool) else value
+
+
+def _names(value: Any) -> list[str]:
+    names = [
+        str(name).strip() for name in (value if isinstance(value, list | tuple) else str(value).split(","))
+    ]
+    if len(names) < 2 or "" in names or len(set(names)) < len(names):
+        raise ValueError("should be two or more different names, separated by commas")
+    return names
+
+
+def _sizes(value: Any) -> Any:
+    sizes = value if isinstance(value, list | tuple) else str(value).replace("x", ",").split(",")
+    if len(sizes) not in (2, 3):
+        raise ValueError("should be HEIGHT,WIDTH or HEIGHT,WIDTH,CHANNELS")
+    return sizes
+
+
+Number = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_numeric)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_numeric)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(str)]
+# Absolute, since notebooks run in another directory.
+Place = Annotated[Text, AfterValidator(lambda text: str(Path(text).expanduser().absolute()))]
+Names = Annotated[list[str], BeforeValidator(_names)]
+Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
+
+
+def _is(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class Settings(BaseModel):
+    seed: Whole = _is(0, "The master seed. Each random step draws its own child from it")
+    data: Literal["fashion-mnist", "digits"] = _is(
+        "fashion-mnist", "The built-in data: `fashion-mnist` or `digits`"
+    )
+    data_dir: Place | None = _is(None, "A folder with the four Fashion-MNIST files; also `NEUROPROFILE_DATA`")
+    train: Place | None = _is(None, "Your training images, in [any supported form](image-files.md)")
+    test: Place | None = _is(None, "Your held-out images")
+    classes: Names | None = _is(None, "Class names in the order of the model's outputs, separated by commas")
+    image_shape: Sizes | None = _is(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
+    train_size: Count | None = _is(None, "Use a seeded sample of this many training images")
+    test_size: Count | None = _is(None, "Likewise for test images")
+    model: Place | None = _is(None, "A `.keras` or `.h5` file to study instead of training")
+    input_scale: Number | None = _is(
+        None, "Multiplies pixels for the model. Without it: 1 for your model, 1 / the largest pixel for ours"
+    )
+    network: Literal["cnn", "mlp"] = _is(
+        "cnn", "`cnn` (two convolutions) or `mlp` (one dense layer of 256) before the profile layer"
+    )
+    width: Count = _is(1024, "Neurons in the profile layer")
+    activation: Literal["relu", "tanh"] = _is("relu", "`relu` or `tanh`, throughout")
+    batch_norm: bool = _is(False, "Batch normalisation before the output layer")
+    epochs: Count = _is(14, "Passes over the training images")
+    batch_size: Count = _is(128, "Images in a step of training")
+    learning_rate: Number = _is(2.5e-3, "Adam's starting rate, which decays along a cosine")
+    network_cache: Place | None = _is(None, "A folder of trained networks to share between runs")
+    layer: Text | None = _is(None, "The layer to profile. Without it, whatever feeds the output layer")
+
+    c: Number = _is(1.0, "Bin width, in standard deviations")
+    floor: Number = _is(1e-45, "The probability of an empty bin", le=1)
+    normalization: Literal["class", "printed"] = _is(
+        "class", "Eq. 5: divide by the size of the `class`, or as `printed`"
+    )
+    spread: Literal["std", "printed", "robust"] = _is(
+        "std",
+        "Eq. 2: the ordinary `std`, as `printed`, or `robust` (of values clipped to their 1st and 99th percentiles)",
+    )
+    binning: Literal["floor", "truncate"] = _is("floor", "Eq. 4: `floor` or `truncate`")
+    constant_neurons: Literal["exact", "ignore"] = _is(
+        "exact",
+        "A neuron that is constant in a class pays the floor for any other value (`exact`), or is left out (`ignore`)",
+    )
+    correct_only: bool = _is(
+        True, "Only correctly classified images make the histograms and the train and test sets"
+    )
+
+    noise_size: Count | None = _is(None, "Noise images. Without it, as many as there are training images")
+    noise_kind: Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"] = _is(
+        "uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`"
+    )
+    rotation_size: Count | None = _is(
+        None, "Source images of the `rotation` set. Without it, all that are classified correctly"
+    )
+    rotation_step: Number = _is(10.0, "Degrees at a time", le=360)
+    rotation_limit: Number = _is(350.0, "The largest turn", le=360)
+    rotation_direction: Literal["ccw", "cw", "both"] = _is("ccw", "`ccw`, `cw` or `both`")
+    bounded_size: Count = _is(10_000, "Source images of the `rotation_bounded` set")
+    bounded_step: Number = _is(1.0, "Degrees at a time", le=180)
+    bounded_limit: Number = _is(30.0, "Degrees either way", le=180)
+    alpha: Number = _is(0.05, "The significance level, before correcting for the number of classes", le=1)
+
+    max_rotation: Number = _is(30.0, "Degrees either way", le=180)
+    max_shift: Number | None = _is(
+        None, "Pixels along each axis. Without it, 3 at 28 x 28 and in proportion otherwise"
+    )
+    min_scale: Number = _is(0.8, "The smallest scaling factor", le=1)
+    max_scale: Number = _is(1.2, "The largest")
+    max_attack: Number = _is(
+        0.05, "The largest pixel change of FGSM and PGD, as a share of the pixel range", le=1
+    )
+    attack_steps: Count = _is(10, "Steps of PGD")
+    search_size: Count = _is(2000, "Test images to search")
+    search_budget: Count = _is(200, "Candidates of the combination")
+    max_pixel_noise: Number = _is(
+        0.2, "The L2 bound on pixel noise, as its root mean square over the pixel range", le=1
+    )
+    approximate: bool = _is(False, "Use the [coarse-then-fine search](transformations.md#the-search)")
+    fine_tune: bool = _is(True, "Run the fine-tuning experiment")
+    fine_tune_sources: Count = _is(3000, "Training images to find failures of")
+    fine_tune_steps: Count = _is(600, "Batches of 128")
+    fine_tune_checks: Count = _is(1000, "Test images to search afterwards")
+
+    split_seed: Whole = _is(
+        0,
+        "Splits the test images into parts. It is apart from `seed`, so that no run reports on the design images",
+    )
+    min_class_size: Count = _is(
+        100, "A class with fewer calibration images is calibrated on all classes pooled"
+    )
+    contest_size: Count | None = _is(None, "At most this many source images from each part")
+    contest_sets: Literal["all", "five"] = _is("all", "`five` leaves out translation, scaling, FGSM and PGD")
+    baselines: Literal["all", "fast"] = _is("all", "`fast` leaves out the two surprise scores")
+    evasion_size: Whole = _is(500, "Images to attack; 0 skips the search")
+    evasion_budget: Count = _is(1000, "Geometric candidates for each")
+    sensitivity_size: Count = _is(
+        5000,
+        "Noise images and rotations for each variant. It uses up to twice as many test images, and twelve times "
+        "as many training images",
+    )
+    sweep: Place | None = _is(
+        None,
+        "The sweep that `variability` reads. Without it, the reference sweep, which a study of your own model or "
+        "images leaves out",
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.train is None) != (self.test is None):
+            raise ValueError("Give both --train and --test, or neither.")
+        for family in (paper_rotation, bounded_rotation, combination):
+            try:
+                family(self)
+            except ValueError as error:
+                raise ValueError(
+                    f"The settings of the {family.__name__.replace('_', ' ')} conflict: {error}"
+                ) from error
+        return self
+
+
+PRESETS: dict[str, Values] = {
+    "paper": {},
+    "quick": {
+        "train_size": 3000,
+        "test_size": 1000,
+        "width": 128,
+        "epochs": 3,
+        "noise_size": 1000,
+        "rotation_size": 1000,
+        "bounded_size": 300,
+        "attack_steps": 3,
+        "search_size": 60,
+        "search_budget": 30,
+        "fine_tune_sources": 60,
+        "fine_tune_steps": 10,
+        "fine_tune_checks": 30,
+        "contest_size": 100,
+        "evasion_size": 20,
+        "evasion_budget": 40,
+        "sensitivity_size": 150,
+    },
+}
+
+
+def preset_settings(preset: str) -> Values:
+    require_choice("preset", preset, PRESETS)
+    return {name: field.default for name, field in Settings.model_fields.items()} | PRESETS[preset]
+
+
+def preset_sizes(preset: str) -> Values:
+    """Only the settings in which presets differ, to lay over a folder's own model and data."""
+    return {name: value for name, value in preset_settings(preset).items() if name in PRESETS["quick"]}
+
+
+def require_known(name: str, known: Collection[str] = Settings.model_fields) -> None:
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."
+        raise ValueError(f"There is no setting named {name!r}. {hint}")
+
+
+def changed(settings: Values, changes: Mapping[str, Any]) -> Values:
+    """`settings` with checked `changes`. None, or the word none, clears a setting that is optional."""
+    given = dict(settings)
+    for name, value in changes.items():
+        require_known(name)
+        cleared = Settings.model_fields[name].default is None and value in ("none", "None")
+        given[name] = None if cleared else value
+    try:
+        return Settings(**given).model_dump()
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+        name = str(error["loc"][0]) if error["loc"] else ""
+        raise ValueError(f"{name} cannot be {given[name]!r}: it {cause}." if name else cause) from None
+
+
+def paper_rotation(settings: Any) -> Rotation:
+    return Rotation(
+        limit=settings.rotation_limit, step=settings.rotation_step, direction=settings.rotation_direction
+    )
+
+
+def bounded_rotation(settings: Any) -> Rotation:
+    return Rotation(limit=settings.bounded_limit, step=settings.bounded_step)

@@ -1,0 +1,216 @@
+"""A notebook's handle on its run folder."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import UTC, datetime
+from itertools import dropwhile, takewhile
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import Array, batches
+from neuroprofile.changes.families import Family
+from neuroprofile.changes.table import FAMILIES, Scope
+from neuroprofile.checks import BadInput, blaming_input
+from neuroprofile.data.dataset import Split
+from neuroprofile.models.classifier import Classifier
+from neuroprofile.progress import progress
+from neuroprofile.resources import default_run_folder
+from neuroprofile.run import cautions, stages
+from neuroprofile.run.folder import Run
+from neuroprofile.run.inputs import Inputs, write_inputs
+from neuroprofile.run.manifest import Manifest, Record, locked, source_hashes
+from neuroprofile.run.outputs import Outputs
+from neuroprofile.run.provenance import software
+from neuroprofile.run.settings import changed, preset_sizes, require_known
+from neuroprofile.seeds import child_seed, sample_rows
+from neuroprofile.trace import Trace
+from neuroprofile.wording import listed
+
+# Changed images are held in memory as float32, several sets at a time.
+_MOST_PIXEL_VALUES = 2**25
+
+
+class Stage(Run):
+    """Start a stage with the values of its notebook's parameters cell, found in `namespace`.
+
+    `settings` has those alone. What the notebook reads is noted, and what it saves enters the run at `finish`.
+    """
+
+    def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
+        self.name, self._started, self._batch = name, time.monotonic(), os.environ.get(stages.BATCH_VARIABLE)
+        trusted = namespace.get("trust_model") is True or (
+            self._batch and os.environ.get(stages.TRUST_VARIABLE)
+        )
+        with blaming_input():
+            super().__init__(namespace.get("run_dir") or default_run_folder("lab"), trust=bool(trusted))
+            self._adopt_parameters(namespace)
+            self.manifest.require_ours()
+            if missing := self.manifest.first_missing(*stages.needs(name)):
+                raise ValueError(
+                    f"Run {missing}.ipynb first: its results in {self.folder.resolve()} are missing or out of "
+                    "date. Or set run_dir to a finished run."
+                )
+            self.sources = source_hashes(name, vars(self.settings))
+            with self._holding_folder():
+                self.outputs = Outputs(self.folder / ".work" / (name if self._batch else f"{name}-by-hand"))
+        self._seeds: dict[str, int] = {}
+        self._saved: set[str] = set()
+        self.warnings: list[str] = []
+        pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
+        # `cautions` says the same when the monitor is saved, with the names of the classes.
+        warnings.filterwarnings("ignore", "Classes .* calibrated on all inputs pooled")
+
+    def seed(self, use: str) -> int:
+        self._seeds[use] = child_seed(self.settings.seed, use)
+        return self._seeds[use]
+
+    def choose(self, n: int, size: int | None, use: str) -> np.ndarray:
+        """A seeded sample of the numbers under `n`, in order; all of them if `size` is None."""
+        return sample_rows(np.arange(n), size, self.seed(use))
+
+    def affordable(self, size: int) -> int:
+        """`size`, or with a warning fewer for large images: 222 at 224 x 224 in colour."""
+        most = max(10, _MOST_PIXEL_VALUES // int(np.prod(self.dataset.shape)))
+        if size > most:
+            self.warn(f"These images are large, so notebooks 07 to 09 change at most {most:,} at a time.")
+        return min(size, most)
+
+    def sample(self, split: Split, size: int | None, use: str) -> Split:
+        """A seeded sample to change: `size` images, or all if that is None, as far as memory allows."""
+        size = self.affordable(len(split) if size is None else min(size, len(split)))
+        return split[self.choose(len(split), size, use)]
+
+    def families(self, net: Classifier, names: Iterable[str] = FAMILIES) -> dict[str, Family]:
+        """The families of these names, by default all, within this stage's bounds."""
+        scope = Scope(net, self.dataset, self.settings, self.seed)
+        made = {name: FAMILIES[name](scope) for name in names}
+        if lacking := [name.upper() for name in made if made[name] is None]:
+            self.warn(f"{listed(lacking)} are left out: no gradient reaches this model's input.")
+        return {name: family for name, family in made.items() if family is not None}
+
+    def warn(self, text: str) -> None:
+        """Show a warning here, in the terminal of a batch run and at the top of the report."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+        print(f"Warning: {text}")
+
+    @contextmanager
+    def optional(self, what: str) -> Iterator[None]:
+        """Leave a step out, with a warning, if this run's model or images rule it out."""
+        try:
+            yield
+        except BadInput as error:
+            self.warn(f"{self.name} leaves out {what}. {error}")
+
+    def save(self, name: str, result: Any) -> Any:
+        """Keep a table, a figure or anything with a `save` method, and return it to look at. None keeps nothing."""
+        shown = self.outputs.write(name, result)
+        self._saved.add(name)
+        for text in cautions.about(name, result, self):
+            self.warn(text)
+        return shown
+
+    def save_network(self, name: str, net: Classifier, inputs: Inputs) -> Classifier:
+        """Keep the network and its images, so that the run needs nothing outside its folder."""
+        write_inputs(self, name, net, inputs)
+        self._saved.add(name)
+        return net
+
+    def save_array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """An array on disk, for the notebook to fill."""
+        self._saved.add(name)
+        return self.outputs.new_array(name, shape, dtype)
+
+    def save_trace(self, name: str, net: Classifier, images: Array) -> Trace:
+        """Trace images onto disk, a batch at a time."""
+        self._saved.discard(name)  # until it is whole
+        empty = net.trace(images[:0])
+        activations, logits = (
+            self.outputs.new_array(f"{name}_{part}", (len(images), getattr(empty, part).shape[1]), np.float32)
+            for part in ("activations", "logits")
+        )
+        with progress(f"tracing {name.rpartition('/')[2]}", len(images)) as bar:
+            for part in batches(images.shape):
+                trace = net.trace(images[part])
+                activations[part], logits[part] = trace.activations, trace.logits
+                bar.update(len(trace))
+        self._saved.add(name)
+        return Trace(activations, logits)
+
+    def finish(self) -> None:
+        """Move the results into the run and record the stage, if every cell that saves something has run."""
+        if unsaved := [name for name in stages.results(self.name) if name not in self._saved]:
+            raise BadInput(
+                f"{self.name} has not saved {listed(unsaved)} since it was opened, so the run stays as it was. "
+                "Run all of its cells."
+            )
+        self.outputs.hash_all()
+        with self._holding_folder():
+            manifest = Manifest(self.folder)
+            # Unrecorded first: if the process dies among the moves, the stage counts as not run.
+            earlier = manifest.records.pop(self.name, {}).get("files", {})
+            if not self._batch:
+                manifest.preset, manifest.settings = self.preset, self.requested
+            manifest.save()
+            for relative in earlier.keys() - self.outputs.hashes.keys():
+                if (old := self.folder / relative).resolve().is_relative_to(self.folder.resolve()):
+                    old.unlink(missing_ok=True)
+            self.outputs.move_into(self.folder)
+            manifest.records[self.name] = self._record()
+            manifest.save()
+            if not self._batch:
+                self._report(manifest)
+
+    def _adopt_parameters(self, namespace: Mapping[str, Any]) -> None:
+        for name in _parameter_names(namespace):
+            require_known(name, ("trust_model", *stages.parameters(self.name)))
+        taken, preset = stages.settings_taken(self.name), namespace.get("preset")
+        given = {name: namespace[name] for name in taken if namespace.get(name) is not None}
+        self.preset = preset or self.manifest.preset
+        self.requested = changed(self.manifest.settings | (preset_sizes(preset) if preset else {}), given)
+        self.settings = SimpleNamespace(**{name: self.requested[name] for name in taken})
+
+    def _note(self, entry: str) -> Any:
+        if (writer := self.manifest.writer(entry)) and writer >= self.name:
+            raise BadInput(f"{self.name} cannot read {entry}: a stage reads only what earlier ones wrote.")
+        return super()._note(entry)
+
+    def _record(self) -> Record:
+        return {
+            "preset": self.preset,
+            "settings": vars(self.settings),
+            "seeds": self._seeds,
+            "sources": self.sources,
+            "inputs": self.inputs,
+            "files": self.outputs.hashes,
+            "warnings": self.warnings,
+            "batch": self._batch,
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "seconds": round(time.monotonic() - self._started, 1),
+            **software(),
+        }
+
+    def _report(self, manifest: Manifest) -> None:
+        from neuroprofile.report.study import write_report
+
+        print(f"Saved {len(self.outputs.hashes)} files in {self.folder.resolve()}.")
+        if not manifest.first_missing(stages.LAST_OF_PAPER):
+            write_report(Run(self.folder))
+
+    def _holding_folder(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._batch else locked(self.folder)
+
+
+def _parameter_names(namespace: Mapping[str, Any]) -> list[str]:
+    """The plain values bound from `run_dir` up to the first import. papermill only warns of unknown ones."""
+    names = dropwhile(
+        lambda name: name != "run_dir", (name for name in namespace if not name.startswith("_"))
+    )
+    plain = str | int | float | list | dict | os.PathLike | None
+    return list(takewhile(lambda name: isinstance(namespace[name], plain), names))

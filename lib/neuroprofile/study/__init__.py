@@ -1,1 +1,0 @@
-"""Settings, the run folder, notebook execution, the report and sweeps."""

@@ -1,0 +1,236 @@
+import numpy as np
+import pytest
+from dnn_tip.surprise import DSA, LSA, MDSA
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+from scipy.stats import gaussian_kde
+from sklearn.preprocessing import normalize
+
+from neuroprofile.arrays import Rows
+from neuroprofile.detectors.baselines import (
+    Confidence,
+    DistanceSurprise,
+    Energy,
+    LikelihoodSurprise,
+    Mahalanobis,
+    Neighbours,
+    neighbours,
+    tuning,
+)
+from neuroprofile.detectors.baselines.neighbours import Joining
+from neuroprofile.trace import Trace
+
+pytestmark = pytest.mark.filterwarnings("error")
+NEURONS = 12
+FROM_LOGITS = ["max_softmax", "deep_gini", "logit_gap", "energy"]
+SURPRISES = ["likelihood_surprise", "distance_surprise"]
+FROM_ACTIVATIONS = ["mahalanobis", "relative_mahalanobis", *SURPRISES, "neighbours", "neighbours_gap"]
+
+
+def traced(counts, seed):
+    """A shuffled trace with so many rows predicted as each class, and a quarter of neurons dead in each."""
+    generator = np.random.default_rng(seed)
+    labels = generator.permutation(np.repeat(np.arange(len(counts)), counts))
+    activations = np.maximum(generator.normal(1, 1, (len(labels), NEURONS)), 0)
+    activations[(np.arange(NEURONS) + labels[:, None]) % 4 == 0] = 0
+    logits = generator.random((len(labels), len(counts))) + 3 * np.eye(len(counts))[labels]
+    return Trace(activations.astype(np.float32), logits), labels
+
+
+TRAIN, train_labels = traced([80, 70, 6], seed=0)
+QUERIES, query_classes = traced([10, 10, 10], seed=1)
+X, Q = TRAIN.activations.astype(float), QUERIES.activations.astype(float)
+
+
+def fitted(detector):
+    return detector.fit(TRAIN, train_labels)
+
+
+def tune(train, labels, design, objective, fast=False):
+    return tuning.tune(tuning.rivals(NEURONS, fast=fast), train, labels, design, objective)
+
+
+def scores_of(detectors, trace):
+    return {name: detector.score(trace) for name, detector in detectors.items()}
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    return tune(TRAIN, train_labels, QUERIES, np.std)
+
+
+def test_confidence_scores_are_their_textbook_forms():
+    p, ranked = QUERIES.probabilities, np.sort(QUERIES.logits)
+    np.testing.assert_allclose(np.exp(Confidence("max_softmax").score(QUERIES)), 1 - p.max(axis=1))
+    np.testing.assert_allclose(np.exp(Confidence("deep_gini").score(QUERIES)), 1 - (p**2).sum(axis=1))
+    np.testing.assert_allclose(Confidence("logit_gap").score(QUERIES), ranked[:, -2] - ranked[:, -1])
+    np.testing.assert_allclose(Energy(3).score(QUERIES), -3 * logsumexp(ranked / 3, axis=1))
+
+
+def test_confident_inputs_do_not_tie():
+    trace = Trace(np.zeros((5, 1)), np.array([0, -50, 51, -2000, 2001], np.float32))
+    for detector in [*map(Confidence, FROM_LOGITS[:3]), Energy(centred=True)]:
+        scores = detector.score(trace)
+        assert np.isfinite(scores).all() and (np.diff(scores) < 0).all()
+
+
+@pytest.mark.parametrize("unit_length", [False, True])
+@pytest.mark.parametrize(("relative", "tied"), [(False, False), (True, False), (True, True)])
+def test_mahalanobis_against_a_plain_loop(unit_length, relative, tied):
+    # Shifted, so that the neurons which were dead in training fire.
+    x, queries = (normalize(X), normalize(Q + 0.2)) if unit_length else (X, Q + 0.2)
+    groups = [x[train_labels == k] for k in range(3)]
+    within = np.cov(np.vstack([group - group.mean(axis=0) for group in groups]).T, bias=True)
+
+    def distance(query, rows, covariance):
+        offset = query - rows.mean(axis=0)
+        return offset @ np.linalg.solve(
+            0.9 * covariance + 0.1 * within.diagonal().mean() * np.eye(12), offset
+        )
+
+    expected = [
+        distance(query, groups[k], within if tied else np.cov(groups[k].T, bias=True))
+        - relative * distance(query, x, np.cov(x.T, bias=True))
+        for query, k in zip(queries, query_classes, strict=True)
+    ]
+    detector = fitted(Mahalanobis(unit_length, 0.1, relative, tied))
+    np.testing.assert_allclose(detector.score(Trace(Q + 0.2, QUERIES.logits)), expected, rtol=1e-4, atol=1e-3)
+
+
+def test_mahalanobis_agrees_with_dnn_tip():
+    scores = fitted(Mahalanobis(shrinkage=1e-9)).score(QUERIES)
+    for k in (0, 1):
+        np.testing.assert_allclose(
+            scores[query_classes == k], MDSA(X[train_labels == k])(Q[query_classes == k]), rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize("options", [{"var_threshold": 1e-5, "max_features": None}, {"max_features": 4}])
+def test_likelihood_surprise_agrees_with_dnn_tip(options):
+    scores = fitted(LikelihoodSurprise(options["max_features"])).score(QUERIES)
+    for k in (0, 1):
+        with pytest.warns(UserWarning, match="version of scipy"):
+            expected = LSA(X[train_labels == k], **options)(Q[query_classes == k])
+        np.testing.assert_allclose(scores[query_classes == k], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+def test_likelihood_surprise_is_scipys_log_density_even_far_away(scale):
+    live = X[train_labels == 0].any(axis=0)
+    density = gaussian_kde(X[train_labels == 0][:, live].T, bw_method=lambda kde: 2 * kde.scotts_factor())
+    detector = fitted(LikelihoodSurprise(features=None, bandwidth=2))
+    scores = detector.score(Trace(scale * Q, QUERIES.logits))[query_classes == 0]
+    np.testing.assert_allclose(scores, -density.logpdf(scale * Q[query_classes == 0][:, live].T), rtol=1e-4)
+
+
+def test_distance_surprise_agrees_with_dnn_tip_before_and_after_caching():
+    expected = DSA(X, train_labels)(Q, query_classes)
+    detector = fitted(DistanceSurprise())
+    np.testing.assert_allclose(detector.score(QUERIES[:9]), expected[:9], rtol=1e-5)
+    assert 0 < np.isfinite(detector.margins).sum() <= 9
+    np.testing.assert_allclose(detector.score(QUERIES), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scope", ["all", "class"])
+@pytest.mark.parametrize("k", [1, 10, 500])
+def test_neighbours_against_sorting_every_distance(k, scope, monkeypatch):
+    monkeypatch.setattr(neighbours, "PRODUCT_VALUES", 7 * len(TRAIN))
+    expected = [
+        np.sort(row if scope == "all" else row[train_labels == predicted])[:k][-1]
+        for row, predicted in zip(cdist(Q, X, "cosine"), query_classes, strict=True)
+    ]
+    scores = fitted(Neighbours(k, scope)).score(QUERIES)
+    np.testing.assert_allclose(scores, expected, atol=1e-6)
+
+
+def test_neighbours_gap_is_standardised_on_left_out_training_rows():
+    usual = np.log(np.sort(cdist(X, X, "cosine"))[:, 5])
+    distance = (np.log(np.sort(cdist(Q, X, "cosine"))[:, 4]) - usual.mean()) / usual.std()
+    gap = (QUERIES.logit_gap - TRAIN.logit_gap.mean()) / TRAIN.logit_gap.std()
+    softest = np.log(np.exp(distance) + np.exp(1 - 0.5 * gap))
+    for head_start, expected in ((None, distance - 0.5 * gap), (1.0, softest)):
+        detector = Neighbours(
+            5, gap=Joining(log_distance=True, log_gap=False, weight=0.5, head_start=head_start)
+        )
+        np.testing.assert_allclose(fitted(detector).score(QUERIES), expected, atol=1e-3)
+
+
+def test_a_variant_scores_as_if_fitted_alone_and_the_best_is_kept(tuned):
+    best = {}
+    for baseline in tuning.rivals(NEURONS):
+        for number, variant in enumerate(fitted(baseline).variants()):
+            scores = variant.score(QUERIES)
+            best[variant.name] = max(best.get(variant.name, 0), np.std(scores))
+            if number < 21 or number % 23 == 0:  # neighbours have hundreds
+                np.testing.assert_allclose(fitted(variant.but()).score(QUERIES), scores, rtol=1e-4, atol=1e-4)
+    assert {name: np.std(tuned[name].score(QUERIES)) for name in tuned} == pytest.approx(best, rel=1e-4)
+
+
+def test_names_and_costs(tuned):
+    assert list(tuned) == FROM_LOGITS + FROM_ACTIVATIONS
+    stored = tuning.costs(tuned).stored_mb
+    assert stored[stored > 0].index.tolist() == FROM_ACTIVATIONS
+    assert stored["neighbours"] == TRAIN.activations.nbytes / 1e6
+    assert all(scores.shape == (0,) for scores in scores_of(tuned, QUERIES[:0]).values())
+
+
+def test_fast_tuning_without_design_rows_keeps_the_customary_options():
+    fast = tune(TRAIN, train_labels, QUERIES[:0], lambda scores: np.nan, fast=True)
+    assert set(fast) == set(FROM_LOGITS + FROM_ACTIVATIONS) - set(SURPRISES)
+    assert fast["neighbours"].options == "k = 10 among all training rows"
+
+
+def test_activations_on_disk_give_the_same_scores_and_are_left_unchanged(tuned, tmp_path):
+    np.save(tmp_path / "all.npy", np.vstack([TRAIN.activations, QUERIES.activations]))
+    stored = np.load(tmp_path / "all.npy", mmap_mode="r")
+    train = Trace(stored[: len(TRAIN)], TRAIN.logits)
+    queries = Trace(Rows(stored, np.arange(len(TRAIN), len(stored))), QUERIES.logits)
+    np.testing.assert_equal(
+        scores_of(tune(train, train_labels, queries, np.std), queries), scores_of(tuned, QUERIES)
+    )
+    np.testing.assert_array_equal(TRAIN.activations, X)
+
+
+def check_small_classes(counts, scale):
+    (train, labels), (queries, predicted) = traced(counts, seed=2), traced([2] * len(counts), seed=3)
+    train = Trace(scale * train.activations, train.logits)
+    queries.activations[0] = 0
+    unseen = np.array(counts)[predicted] == 0
+    for name, scores in scores_of(tune(train, labels, queries, np.median), queries).items():
+        assert np.isfinite(scores).all(), name
+        if name in FROM_ACTIVATIONS and unseen.any():
+            assert scores[unseen].min() > scores[~unseen].max(), name
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.lists(st.sampled_from([0, 1, 2, 30]), min_size=2, max_size=4).filter(any), st.sampled_from([1, 0]))
+def test_tiny_classes_score_finitely_and_unseen_ones_highest(counts, scale):
+    check_small_classes(counts, scale)
+
+
+def test_a_hundred_classes():
+    check_small_classes([0, 1, 2, 5] * 25, 1)
+
+
+def test_bad_input_is_refused(tuned):
+    with pytest.raises(ValueError, match="5 neurons and 3 classes, but the training trace had 12"):
+        tuned["neighbours"].score(Trace(Q[:, :5], QUERIES.logits))
+    with pytest.raises(ValueError, match="0 to 2"):
+        Neighbours().fit(TRAIN, train_labels + 1)
+    with pytest.raises(ValueError, match="one label for each"):
+        Mahalanobis().fit(TRAIN, train_labels[1:])
+    with pytest.raises(ValueError, match="Shrinkage"):
+        fitted(Mahalanobis(shrinkage=0)).score(QUERIES)
+    with pytest.raises(ValueError, match="scope"):
+        fitted(Neighbours(scope="some"))
+
+
+@pytest.mark.parametrize("name", FROM_ACTIVATIONS)
+@pytest.mark.parametrize("bad", [np.nan, 1e30])
+def test_unusable_activations_are_refused(tuned, name, bad):
+    activations = Q.copy()
+    activations[17, 3] = bad
+    with pytest.raises(ValueError, match="row 17"):
+        tuned[name].score(Trace(activations, QUERIES.logits))

@@ -1,0 +1,26 @@
+import pandas as pd
+import pytest
+
+from neuroprofile.csv_tables import write_table
+from neuroprofile.run.sweep.folder import SweepFolder
+from neuroprofile.run.sweep.results import SweepResults
+
+
+def test_results_keep_labels_as_text_and_leave_out_failed_cells(tmp_path):
+    with pytest.raises(ValueError, match="There is no sweep"):
+        SweepResults(tmp_path)
+    SweepFolder(tmp_path).describe({"shared_settings": {}})
+    with pytest.raises(ValueError, match=r"cells\.csv is missing"):
+        SweepResults(tmp_path)
+    cells = {
+        "cell": ["a", "b"],
+        "data": ["=x", "y"],
+        "network": "007",
+        "seed": 1,
+        "status": ["done", "failed"],
+    }
+    for name, table in (("cells", cells), ("claims", {"cell": ["a"]}), ("deltas", {"cell": []})):
+        write_table(tmp_path / f"{name}.csv", pd.DataFrame(table))
+    results = SweepResults(tmp_path)
+    assert results.runs["group"].tolist() == results.claims["group"].tolist() == ["007 on =x"]
+    assert results.detectors.empty

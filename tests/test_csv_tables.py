@@ -1,0 +1,28 @@
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from neuroprofile.csv_tables import csv_text, read_table, write_table
+
+
+def test_formulas_become_text_and_negative_numbers_stay_numbers():
+    table = pd.DataFrame({"class_name": ["=1+1", "+1", "-1", "@x", "a=b"], "delta": -0.5})
+    rows = list(csv.reader(csv_text(table, header=False).splitlines()))
+    assert rows == [[name, "-0.5"] for name in ("'=1+1", "'+1", "'-1", "'@x", "a=b")]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["=1+1", "'=1+1", "''@x", "'tis"], ["NA", "None", "nan"], ["007", "1e3"], ["<b>x", 'a,"b"', "née\nx"]],
+)
+def test_any_class_name_comes_back(tmp_path, names):
+    write_table(tmp_path / "table.csv", pd.DataFrame({"class_name": names, "n": 1}))
+    assert read_table(tmp_path / "table.csv").class_name.tolist() == names
+
+
+def test_numbers_come_back_to_the_last_digit(tmp_path):
+    distances = np.append(np.random.default_rng(0).random(200) * 1000, [np.nan, 1e-300])
+    write_table(tmp_path / "table.csv", pd.DataFrame({"set": "test", "distance": distances}))
+    assert np.array_equal(read_table(tmp_path / "table.csv").distance, distances, equal_nan=True)
