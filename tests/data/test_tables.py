@@ -121,6 +121,13 @@ def test_a_windows_accent_far_down_a_utf8_file_is_the_same_class(tmp_path):
     assert data.class_names == ["café", "tea"] and data.labels[[0, 1, -1]].tolist() == [0, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("„Fuß“", "cp1252"), ("猫", "utf-16-le"), ("猫", "utf-16-be")]
+)
+def test_a_label_that_starts_the_file_keeps_its_letters(load, name, encoding):
+    assert load(f"{name},9,2,7,4\ntea,5,6,0,8\n".encode(encoding)).class_names == ["tea", name]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
 @pytest.mark.parametrize("header", [False, True])
 def test_text_labels_sort_and_keep_their_spelling(load, encoding, header):

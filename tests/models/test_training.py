@@ -40,6 +40,16 @@ def test_a_network_is_trained_once_and_its_history_is_its_own(toy_dataset, toy_s
         assert again.identity() == net.identity() and same_history.equals(history)
 
 
+@pytest.mark.parametrize("suffix", [".keras", ".csv"])
+def test_a_damaged_file_in_the_cache_is_made_again(toy_dataset, toy_split, tmp_path, suffix):
+    given = RECIPE, toy_dataset, toy_split[:60], toy_split[60:]
+    net, history = train_network(*given, caches=[tmp_path])
+    (damaged,) = tmp_path.glob(f"*{suffix}")
+    damaged.write_bytes(damaged.read_bytes()[:-20])
+    again, same_history = train_network(*given, caches=[tmp_path])
+    assert again.identity() == net.identity() and same_history.equals(history)
+
+
 def test_other_settings_images_or_labels_make_another_network(toy_dataset, toy_split):
     dataset, train, test = toy_dataset, toy_split[:60], toy_split[60:]
     keys = {

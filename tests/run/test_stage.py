@@ -1,4 +1,6 @@
+import gc
 import hashlib
+import shutil
 
 import pandas as pd
 import pytest
@@ -49,6 +51,32 @@ def test_the_last_cell_can_be_run_twice(folder, by_hand):
     assert "epochs=3" in Run(folder).table("01_train").used[0]
 
 
+def test_a_second_kernel_on_the_same_notebook_leaves_the_first_its_work(folder, by_hand):
+    first = by_hand("01_train", cells=(1, 2), epochs=9)
+    by_hand("01_train", cells=[1])
+    gc.collect()
+    first.finish()
+    assert "epochs=9" in Run(folder).table("01_train").used[0]
+
+
+def test_an_abandoned_stage_leaves_no_files(folder, by_hand):
+    by_hand("01_train", cells=(1, 2))
+    gc.collect()
+    assert list((folder / ".work").iterdir()) == []
+
+
+def test_results_that_went_missing_do_not_replace_the_runs(folder, by_hand):
+    finished = by_hand("01_train")
+    by_hand("01_train", epochs=8)
+    waiting = by_hand("01_train", cells=(1, 2), epochs=9)
+    shutil.rmtree(folder / ".work")
+    before = contents(folder)
+    for stage in (finished, waiting):
+        with pytest.raises(BadInput, match=r"01_train\.csv was removed or replaced"):
+            stage.finish()
+    assert contents(folder) == before
+
+
 def test_an_output_that_is_no_longer_written_is_removed(folder, by_hand, stand_in):
     stand_in(
         "01_train", 'run.save("history", pd.DataFrame({"epoch": [1]}) if run.settings.epochs > 1 else None)'
@@ -95,7 +123,11 @@ def test_a_parameter_wins_over_the_preset_and_that_over_the_folder(by_hand):
 @pytest.mark.parametrize("name", ["epoch", "c"], ids=["misspelt", "of another stage"])
 def test_an_unknown_parameter_is_refused(by_hand, name):
     with pytest.raises(BadInput, match=f"no setting named '{name}'"):
-        by_hand("01_train", **{name: 3})
+        by_hand("01_train", In=["", f"# Parameters\nepochs = 2\n{name} = 3\n"], **{name: 3})
+
+
+def test_the_first_cell_may_have_variables_of_its_own(by_hand):
+    assert by_hand("01_train", In=["", "few = 2\nepochs = few"], few=2, epochs=2).settings.epochs == 2
 
 
 def test_a_notebook_cannot_start_in_a_busy_folder(folder):

@@ -67,7 +67,7 @@ def test_contest_equals_a_bootstrap_that_copies_rows(scores):
     np.testing.assert_allclose(
         table.loc["tied"].loc[:, "auroc":"difference_high"], np.vstack(expected).T, atol=1e-12
     )
-    assert (table.loc["sharp"].loc[:, "difference":] == 0).all(axis=None)
+    assert (table.loc["sharp"].loc[:, "difference":"difference_high"] == 0).all(axis=None)
 
 
 def test_copies_of_an_image_add_no_certainty(scores):

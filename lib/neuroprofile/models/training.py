@@ -12,7 +12,7 @@ import pandas as pd
 
 from neuroprofile.csv_tables import read_table, write_table
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.files import digest, written_whole
+from neuroprofile.files import digest, write_text, written_whole
 from neuroprofile.models.classifier import Classifier
 
 _TRAINING_CODE = Path(__file__).with_name("keras") / "training.py"
@@ -58,17 +58,17 @@ def train_network(
     A network that one of the folders `caches` has is not trained again. Afterwards each of them has it.
     """
     key = recipe.key(dataset, train, test)
-    entries = [(cache / f"{key}.keras", cache / f"{key}.csv") for cache in caches]
-    lacking = [entry for entry in entries if not all(path.exists() for path in entry)]
-    model, history = next((entry for entry in entries if entry not in lacking), entries[0])
-    if lacking == entries:
+    having = [cache for cache in caches if _has_network(cache, key)]
+    source = (having or caches)[0]
+    model, history = source / f"{key}.keras", source / f"{key}.csv"
+    if not having:
         from neuroprofile.models.keras.training import fit
 
         with written_whole(model) as scratch:
             write_table(history, fit(recipe, dataset, train, test, scratch))
-        del lacking[0]
-    for entry in lacking:
-        cache_network(model, history, entry[0].parent, key)
+    for cache in caches:
+        if cache not in having:
+            cache_network(model, history, cache, key)
     return Classifier(model, input_scale=dataset.input_scale), read_table(history)
 
 
@@ -76,3 +76,16 @@ def cache_network(model: Path, history: Path, cache: Path, key: str) -> None:
     for path in (model, history):
         with written_whole(cache / f"{key}{path.suffix}") as scratch:
             shutil.copyfile(path, scratch)
+    write_text(cache / f"{key}.sha256", _checksums(cache, key))
+
+
+def _has_network(cache: Path, key: str) -> bool:
+    """A damaged or exchanged file counts as a missing one."""
+    try:
+        return (cache / f"{key}.sha256").read_bytes() == _checksums(cache, key).encode()
+    except FileNotFoundError:
+        return False
+
+
+def _checksums(cache: Path, key: str) -> str:
+    return "".join(f"{digest(cache / name)}  {name}\n" for name in (f"{key}.keras", f"{key}.csv"))

@@ -110,7 +110,8 @@ def histograms(table: pd.DataFrame, *, value: str, panel: str, label: str) -> Fi
             width = rows["step"].iloc[0]
             bins = np.arange(values.min() - width / 2, values.max() + width, width)
         ax.stairs(*np.histogram(values, bins), fill=True, color=BLUE)
-        ax.set(title=title, xlabel=label)
+        ax.set_title(title)
+    figure.supxlabel(label, fontsize="medium")
     figure.supylabel("images", fontsize="medium")
     return figure
 

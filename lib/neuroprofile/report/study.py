@@ -23,7 +23,7 @@ from neuroprofile.report.pieces import Pieces
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import Record
 from neuroprofile.run.settings import PLACES, preset_settings
-from neuroprofile.run.stages import STAGES, code_cells, concerns
+from neuroprofile.run.stages import STAGES, concerns, executed_code
 
 _OF_TRAINING = (
     "network",
@@ -67,6 +67,7 @@ class Article:
             saved=cache(run.table),
             of={name: Pieces(run, name, parts, numbers, self.findings) for name in records},
             records=records,
+            code={name: _code_that_ran(run, name) for name in records},
             warnings=dict.fromkeys(text for name in records for text in warnings_of(run, name)),
             settings=settings,
             mixed=sorted({name for name, value in used if value != dict(used)[name]}),
@@ -97,7 +98,6 @@ def _environment() -> Environment:
         "paper": paper,
         "listing": _listing,
         "math": lambda source, display="inline": Markup(convert(source, display=display)),
-        "code_of": _highlighted_code,
         "hash_of": _results_hash,
     }
     return environment
@@ -121,6 +121,10 @@ def _results_hash(record: Record) -> str:
     return hashlib.sha256(json.dumps(results).encode()).hexdigest()
 
 
-def _highlighted_code(stage: str) -> Markup:
-    source = "\n\n".join(code_cells(stage))
+def _code_that_ran(run: Run, stage: str) -> Markup | None:
+    """None after a run by hand, whose cells may have been edited."""
+    executed = run.folder / "notebooks" / f"{stage}.ipynb"
+    if not (run.manifest.records[stage]["batch"] and executed.exists()):
+        return None
+    source = "\n\n".join(executed_code(executed))
     return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))

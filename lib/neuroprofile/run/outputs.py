@@ -9,6 +9,7 @@ import pandas as pd
 from IPython.display import Image
 from matplotlib.figure import Figure
 
+from neuroprofile.checks import BadInput
 from neuroprofile.csv_tables import write_table
 from neuroprofile.files import digest, write_json, write_text
 from neuroprofile.paper.layouts import Layouts
@@ -16,14 +17,19 @@ from neuroprofile.run.folder import table_path
 
 
 class Outputs:
-    """Files wait in a side folder until `move_into`, so a notebook that stops halfway changes nothing."""
+    """Files wait in a side folder until `move_in`, so a notebook that stops halfway changes nothing."""
 
-    def __init__(self, side: Path) -> None:
-        self._side = side
+    def __init__(self, folder: Path, side: str) -> None:
+        self._folder, self._side = folder, folder / ".work" / side
+        self._written: set[str] = set()
         self.hashes: dict[str, str] = {}
-        shutil.rmtree(side, ignore_errors=True)
+        self.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._side, ignore_errors=True)
 
     def path(self, relative: str) -> Path:
+        self._written.add(relative)
         path = self._side / relative
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -53,22 +59,27 @@ class Outputs:
         return np.lib.format.open_memmap(path, "w+", dtype, shape)
 
     def hash_all(self) -> None:
-        self.hashes |= {relative: digest(self._side / relative) for relative in self._waiting()}
+        """Each file must be waiting, or be in the run as an earlier `move_in` left it."""
+        for relative in sorted(self._written):
+            waiting, moved = self._side / relative, self._folder / relative
+            if waiting.is_file():
+                self.hashes[relative] = digest(waiting)
+            elif not moved.is_file() or digest(moved) != self.hashes.get(relative):
+                raise BadInput(
+                    f"{relative} was removed or replaced after this notebook saved it, so the run stays as it "
+                    "was. Run all of the cells again."
+                )
 
-    def move_into(self, folder: Path) -> None:
-        for relative in self._waiting():
-            (folder / relative).parent.mkdir(exist_ok=True)
-            (self._side / relative).replace(folder / relative)
-        shutil.rmtree(self._side, ignore_errors=True)
-
-    def _waiting(self) -> list[str]:
-        return sorted(
-            path.relative_to(self._side).as_posix() for path in self._side.rglob("*") if path.is_file()
-        )
+    def move_in(self) -> None:
+        for relative in self._written:
+            if (waiting := self._side / relative).is_file():
+                (self._folder / relative).parent.mkdir(exist_ok=True)
+                waiting.replace(self._folder / relative)
+        self.discard()
 
     def _write_figure(self, name: str, figure: Figure) -> Image:
         png = self.path(f"figures/{name}.png")
         figure.savefig(png, dpi=130)
         figure.set_layout_engine("none")  # laid out once is enough
-        figure.savefig(png.with_suffix(".pdf"), metadata={"CreationDate": None})
+        figure.savefig(self.path(f"figures/{name}.pdf"), metadata={"CreationDate": None})
         return Image(png.read_bytes(), alt=name.replace("_", " "), width=round(figure.get_figwidth() * 90))

@@ -1,12 +1,14 @@
 """A notebook's handle on its run folder."""
 
 import os
+import re
 import time
+import uuid
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
-from itertools import dropwhile, takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,7 +60,10 @@ class Stage(Run):
                 )
             self.sources = source_hashes(name, vars(self.settings))
             with self._holding_folder():
-                self.outputs = Outputs(self.folder / ".work" / (name if self._batch else f"{name}-by-hand"))
+                # Two kernels may have one notebook open, but only one batch run holds the folder.
+                self.outputs = Outputs(self.folder, name if self._batch else f"{name}-{uuid.uuid4().hex}")
+        if not self._batch:
+            weakref.finalize(self, self.outputs.discard)
         self._seeds: dict[str, int] = {}
         self._saved: set[str] = set()
         self.warnings: list[str] = []
@@ -150,8 +155,8 @@ class Stage(Run):
                 f"{self.name} has not saved {listed(unsaved)} since it was opened, so the run stays as it was. "
                 "Run all of its cells."
             )
-        self.outputs.hash_all()
         with self._holding_folder():
+            self.outputs.hash_all()
             manifest = Manifest(self.folder)
             # Unrecorded first: if the process dies among the moves, the stage counts as not run.
             earlier = manifest.records.pop(self.name, {}).get("files", {})
@@ -161,15 +166,16 @@ class Stage(Run):
             for relative in earlier.keys() - self.outputs.hashes.keys():
                 if (old := self.folder / relative).resolve().is_relative_to(self.folder.resolve()):
                     old.unlink(missing_ok=True)
-            self.outputs.move_into(self.folder)
+            self.outputs.move_in()
             manifest.records[self.name] = self._record()
             manifest.save()
             if not self._batch:
                 self._report(manifest)
 
     def _adopt_parameters(self, namespace: Mapping[str, Any]) -> None:
-        for name in _parameter_names(namespace):
-            require_known(name, ("trust_model", *stages.parameters(self.name)))
+        known = ("trust_model", *stages.parameters(self.name))
+        for name in _injected_names(namespace):
+            require_known(name, known)
         taken, preset = stages.settings_taken(self.name), namespace.get("preset")
         given = {name: namespace[name] for name in taken if namespace.get(name) is not None}
         self.preset = preset or self.manifest.preset
@@ -207,10 +213,7 @@ class Stage(Run):
         return nullcontext() if self._batch else locked(self.folder)
 
 
-def _parameter_names(namespace: Mapping[str, Any]) -> list[str]:
-    """The plain values bound from `run_dir` up to the first import. papermill only warns of unknown ones."""
-    names = dropwhile(
-        lambda name: name != "run_dir", (name for name in namespace if not name.startswith("_"))
-    )
-    plain = str | int | float | list | dict | os.PathLike | None
-    return list(takewhile(lambda name: isinstance(namespace[name], plain), names))
+def _injected_names(namespace: Mapping[str, Any]) -> list[str]:
+    """The names in the cell that papermill added. It only warns of those that the notebook does not have."""
+    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
+    return re.findall(r"(?m)^(\w+) = ", "".join(cells[-1:]))

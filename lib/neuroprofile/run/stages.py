@@ -4,9 +4,10 @@ import ast
 import hashlib
 import json
 import re
+from pathlib import Path
 
 from neuroprofile import resources
-from neuroprofile.files import digest
+from neuroprofile.files import digest, read_json
 from neuroprofile.run.settings import Settings, Values
 
 # In order, each with the last stage whose results it needs.
@@ -37,12 +38,17 @@ def needs(name: str) -> list[str]:
 
 
 def code_cells(name: str, tag: str | None = None) -> list[str]:
-    cells = json.loads(resources.notebook_path(name).read_text(encoding="utf-8"))["cells"]
-    return [
-        "".join(cell["source"])
-        for cell in cells
-        if cell["cell_type"] == "code" and (tag is None or tag in cell["metadata"].get("tags", ()))
-    ]
+    return [code for code, tags in _tagged_code(resources.notebook_path(name)) if tag is None or tag in tags]
+
+
+def executed_code(notebook: Path) -> list[str]:
+    """Without the cell that papermill added, which has the user's paths."""
+    return [code for code, tags in _tagged_code(notebook) if "injected-parameters" not in tags]
+
+
+def _tagged_code(notebook: Path) -> list[tuple[str, list[str]]]:
+    cells = [cell for cell in read_json(notebook)["cells"] if cell["cell_type"] == "code"]
+    return [("".join(cell["source"]), cell["metadata"].get("tags", [])) for cell in cells]
 
 
 def parameters(name: str) -> list[str]:
