@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.metrics import pairwise_distances_argmin
 
+from neuroprofile.arrays import batches
 from neuroprofile.detectors.baselines.common import (
     Baseline,
     TrainingClasses,
@@ -14,6 +14,7 @@ from neuroprofile.detectors.baselines.common import (
     read_rows,
     squared_lengths,
 )
+from neuroprofile.detectors.baselines.neighbours import PRODUCT_VALUES
 from neuroprofile.trace import Trace
 
 FEATURE_COUNTS = (300, 10, 50, None)
@@ -134,6 +135,11 @@ class DistanceSurprise(Baseline):
 
 
 def _nearest(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The search loses small distances to rounding, so the winner's is taken directly."""
-    places = pairwise_distances_argmin(values, rows)
+    """scikit-learn's `pairwise_distances_argmin` works in float64, and takes twice as long as this product."""
+    places, half_squares = np.empty(len(values), np.intp), squared_lengths(rows) / 2
+    for part in batches((len(values), len(rows)), PRODUCT_VALUES):
+        closeness = values[part] @ rows.T
+        closeness -= half_squares
+        places[part] = closeness.argmax(axis=1)
+    # That expansion loses small distances to rounding, so the winner's is taken directly.
     return places, np.linalg.norm(values - rows[places], axis=1)
