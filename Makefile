@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
+FRAMEWORKS := .venv/frameworks
+# timm needs torchvision, and that a build of PyTorch of several GB, so it has an environment of its own.
+VISION := .venv/vision
+REAL_BENCHMARKS := benchmarks/frameworks.py benchmarks/photographs.py
+BENCHMARKS := $(sort $(filter-out benchmarks/_% $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
-.PHONY: help study test lab env reference settings-page release-check benchmark
+.PHONY: help study test lab env reference settings-page release-check benchmark real-check real-benchmark
 
 help:
 	@echo "make study          run the whole study into runs/paper"
@@ -14,15 +18,17 @@ help:
 	@echo "make settings-page  write the tables of docs/settings.md"
 	@echo "make release-check  the slow checks: other seeds, models, installs and conda"
 	@echo "make benchmark      measure speed, beside other libraries"
+	@echo "make real-check     the checks on public models and photographs"
+	@echo "make real-benchmark measure speed and memory on those"
 
 study: env
 	$(BIN)/neuroprofile run --preset paper --out runs/paper
 
-test: env
+test: env $(FRAMEWORKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lab: env
 	$(BIN)/jupyter-lab --ContentsManager.preferred_dir=notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
@@ -36,8 +42,14 @@ reference: $(INSTALLED)
 settings-page: $(INSTALLED)
 	$(BIN)/python -m neuroprofile.report.settings_page
 
-release-check: env
-	$(BIN)/pytest -m release --verbose
+release-check: env $(FRAMEWORKS) $(if $(NEUROPROFILE_REAL),real-check)
+	$(BIN)/pytest -m release --verbose --ignore tests/release/test_real_models.py
+
+real-check: $(VISION)/installed
+	$(VISION)/bin/pytest -m release --verbose tests/release/test_real_models.py
+
+real-benchmark: $(VISION)/installed
+	@for script in $(REAL_BENCHMARKS); do echo "$$script"; $(VISION)/bin/python "$$script" || exit 1; done
 
 benchmark: env
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[benchmark]'
@@ -55,4 +67,15 @@ $(INSTALLED): requirements.txt pyproject.toml
 # Without bytecode, importing TensorFlow takes four times as long. pip would compile on one core, and the
 # packages' own tests too. Some packages ship files that are not meant to compile.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
+	touch $@
+
+$(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement $<
+	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement $<
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|transformers/models)/' .venv/lib || true
+	touch $@
+
+$(VISION)/installed: $(INSTALLED)
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[hf,onnx,tflite]' onnxscript pytest
 	touch $@

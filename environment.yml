@@ -32,6 +32,7 @@ dependencies:
   - pillow>=11
   - platformdirs>=4
   - pooch>=1.8
+  - psutil>=5.9
   - pydantic>=2.8
   - pygments>=2.18
   - pyyaml>=6

@@ -1,4 +1,4 @@
-"""How long each kind of update of the explorer takes, from a control's new value to the finished HTML."""
+"""How long each kind of update of the explorer takes, from a control's new value to the updated widgets."""
 
 import argparse
 import time

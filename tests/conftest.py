@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,15 @@ from scipy import ndimage
 
 from neuroprofile import Trace
 from neuroprofile.data.dataset import Dataset, Split
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a slow fixture go to one worker, which makes it once."""
+    if config.pluginmanager.has_plugin("xdist"):
+        for item in items:
+            shared = "quick_run" if "quick_run" in item.fixturenames else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(shared))
 
 
 class LinearNet:
@@ -85,3 +96,29 @@ def quick_run(neuroprofile, tmp_path_factory):
 def run_copy(quick_run, tmp_path):
     """The quick run in another place, for a test to change."""
     return shutil.copytree(quick_run, tmp_path / "moved run")
+
+
+@pytest.fixture(scope="session")
+def small_transformer(tmp_path_factory):
+    """A folder in the Hub's form, with an untrained ViT for pictures of 8 x 8."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("vit")
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    names = dict(enumerate(["owl", "crane", "crane", "cat"]))
+    config = transformers.ViTConfig(
+        image_size=8, patch_size=4, id2label=names, initializer_range=0.5, **sizes
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": 8, "image_std": [0.2, 0.3, 0.4]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def guide():
+    """The code blocks of a language in one section of docs/your-own-model.md."""
+    text = (Path(__file__).parents[1] / "docs/your-own-model.md").read_text(encoding="utf-8")
+    sections = {part.partition("\n")[0]: part for part in text.split("\n## ")}
+    return lambda title, language: re.findall(rf"(?ms)^```{language}\n(.*?)^```", sections[title])

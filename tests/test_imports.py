@@ -18,6 +18,12 @@ ALLOWED = {
     "papermill": ("run/",),
     "tensorflow": ("models/keras/",),
     "keras": ("models/keras/",),
+    "torch": ("models/torch.py",),
+    "onnx": ("models/onnx.py",),
+    "onnxruntime": ("models/onnx.py",),
+    "ai_edge_litert": ("models/tflite.py",),
+    "timm": ("models/hub.py",),
+    "transformers": ("models/hub.py",),
     "neuroprofile.models.keras": ("models/",),
 }
 
@@ -46,12 +52,12 @@ def test_imports_point_one_way(imports, module):
     assert [path for path in importers if not path.as_posix().startswith(ALLOWED[module])] == []
 
 
-def test_tensorflow_waits_until_a_model_is_opened():
+def test_a_framework_waits_until_a_model_is_opened():
     script = """
 import sys, neuroprofile, neuroprofile.cli, neuroprofile.run.runner
 for name in neuroprofile.__all__:
     getattr(neuroprofile, name)
-print(sorted({"tensorflow", "keras"} & set(sys.modules)))
+print(sorted({"tensorflow", "keras", "torch", "onnxruntime", "ai_edge_litert"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr

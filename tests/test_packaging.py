@@ -16,7 +16,7 @@ def declared(*extras):
 
 
 def pins():
-    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    lines = [line for path in ROOT.glob("requirements*.txt") for line in path.read_text().splitlines()]
     requirements = [Requirement(line) for line in lines if not line.startswith("#")]
     return {canonicalize_name(pin.name): pin for pin in requirements}
 
@@ -27,7 +27,7 @@ def test_requirements_are_exact_versions_without_addresses():
 
 def test_each_dependency_is_pinned_within_its_range_and_for_its_platforms():
     pinned = pins()
-    for wanted in declared("sweep", "test"):
+    for wanted in declared("sweep", "test", "torch", "onnx", "tflite"):
         pin = pinned[canonicalize_name(wanted.name)]
         (exact,) = pin.specifier
         assert exact.version in wanted.specifier, wanted

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from neuroprofile.detectors.histograms import ProfileModel
     from neuroprofile.detectors.monitor import Monitor
     from neuroprofile.models.classifier import Classifier
+    from neuroprofile.models.preprocess import Preprocess
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace
@@ -20,6 +21,7 @@ __all__ = [
     "Combination",
     "Monitor",
     "Perturbation",
+    "Preprocess",
     "ProfileModel",
     "Rotation",
     "Scaling",
@@ -32,12 +34,13 @@ __all__ = [
     "transform",
 ]
 
-# Each name is imported on first use, so that only Classifier pays for TensorFlow.
+# Each name is imported on first use, so that a program pays only for what it uses.
 _HOMES = {
     "Classifier": "models.classifier",
     "Combination": "changes.families",
     "Monitor": "detectors.monitor",
     "Perturbation": "changes.families",
+    "Preprocess": "models.preprocess",
     "ProfileModel": "detectors.histograms",
     "Rotation": "changes.families",
     "Scaling": "changes.families",

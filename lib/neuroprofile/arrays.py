@@ -1,6 +1,8 @@
 """Working through large, perhaps memory-mapped, arrays a batch at a time."""
 
+import math
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BATCH_VALUES = 2**22
+# Changed images are float32. More than this many values of them are made again whenever they are read.
+MOST_VALUES_HELD = 2**25
 
 
 class Rows:
@@ -28,7 +32,50 @@ class Rows:
         return np.asarray(self[:], dtype=dtype)
 
 
+class Made(Rows, ABC):
+    """An array whose rows are made when they are sliced."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        self.shape, self.dtype, self.ndim = shape, np.dtype(dtype), len(shape)
+        self.rows = np.arange(shape[0])
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = self.rows[index]
+        return self._make(rows) if np.ndim(rows) else self._make(np.array([rows]))[0]
+
+    @abstractmethod
+    def _make(self, rows: np.ndarray) -> np.ndarray: ...
+
+
 Array = np.ndarray | Rows
+
+
+class _EndToEnd(Made):
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+        super().__init__((int(self._starts[-1]), *parts[0].shape[1:]), parts[0].dtype)
+
+    def _make(self, rows: np.ndarray) -> np.ndarray:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            result[owners == owner] = self._parts[owner][rows[owners == owner] - self._starts[owner]]
+        return result
+
+
+def end_to_end(parts: Sequence[Array]) -> Array:
+    """`np.concatenate`, but what is read only when sliced stays so."""
+    return _EndToEnd(parts) if any(isinstance(part, Rows) for part in parts) else np.concatenate(parts)
+
+
+def rows_of(array: Array, rows: np.ndarray) -> Array:
+    """`array[rows]`, likewise."""
+    return Rows(array, rows) if isinstance(array, Rows) else array[rows]
+
+
+def as_many_as_fit(image_shape: Sequence[int], most: int, values: int = MOST_VALUES_HELD) -> int:
+    """`most` images, or fewer if they would have more than `values` values, but at least 10."""
+    return min(most, max(10, values // math.prod(image_shape)))
 
 
 class ValueRange(NamedTuple):
@@ -52,7 +99,12 @@ class ValueRange(NamedTuple):
 
 def as_array(values: Any, name: str) -> Array:
     """`values` as a numeric array, leaving on disk what is on disk."""
+    if hasattr(values, "detach"):  # PyTorch's, which NumPy refuses on a GPU, with a gradient, or in bfloat16
+        values = values.detach().cpu()
+        values = values.float() if "bfloat16" in str(values.dtype) else values
     array = values if isinstance(values, Rows) else np.asarray(values)
+    if array.dtype.name == "bfloat16":
+        return np.asarray(array, np.float32)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be numbers, not {array.dtype}.")
     return array

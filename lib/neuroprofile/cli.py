@@ -8,7 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
-_SETTING_FLAGS = ("model", "train", "test", "classes", "input_scale", "layer")
+_PREPROCESS_FLAGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation")
+_SETTING_FLAGS = ("model", "train", "test", "classes", "layer", *_PREPROCESS_FLAGS)
+_MODELS = "a .keras, .h5, .onnx or .tflite file, file.py:function or hf:OWNER/NAME"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,10 +38,19 @@ def _parser() -> argparse.ArgumentParser:
     trusting.add_argument(
         "--trust-model",
         action="store_true",
-        help="load a model with a Lambda layer, which runs code from the file",
+        help="let the model run code: file.py:function, or a Lambda layer",
     )
+    preparing = argparse.ArgumentParser(add_help=False, parents=[trusting])
+    group = preparing.add_argument_group("preprocessing", "the model gets (pixels * X - MEAN) / STD")
+    group.add_argument("--input-scale", metavar="X", help="multiply pixels by this, such as 1/255")
+    group.add_argument("--mean", metavar="R,G,B", help="then subtract this: one number, or one per channel")
+    group.add_argument("--std", metavar="R,G,B", help="then divide by this")
+    group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="reverse the channels first")
+    group.add_argument("--resize", metavar="N", help="resize the shorter side to N pixels, or both to H,W")
+    group.add_argument("--crop", metavar="N", help="then keep the centre, N pixels square or H,W")
+    group.add_argument("--interpolation", metavar="NAME", help="bilinear, bicubic, nearest or lanczos")
 
-    run = commands.add_parser("run", parents=[trusting], help="run the notebooks and write report.html")
+    run = commands.add_parser("run", parents=[preparing], help="run the notebooks and write report.html")
     run.set_defaults(command=_run)
     run.add_argument(
         "--preset", choices=("paper", "quick"), default="paper", help="full size (default), or a small check"
@@ -49,14 +60,15 @@ def _parser() -> argparse.ArgumentParser:
         "--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="change settings"
     )
     run.add_argument("--stages", metavar="01-06,08", help="which notebooks to run (default: all)")
-    run.add_argument("--model", metavar="FILE", help="study this .keras or .h5 model instead of training one")
+    run.add_argument("--model", help=f"study this model instead of training one: {_MODELS}")
     run.add_argument(
         "--train", metavar="PATH", help="training images: IDX, npy, npz, CSV or a folder per class"
     )
     run.add_argument("--test", metavar="PATH", help="held-out images, in any of those forms")
-    run.add_argument("--classes", metavar="A,B,...", help="class names, in the order of the model's outputs")
     run.add_argument(
-        "--input-scale", metavar="X", help="multiply pixels by this for the model, such as 1/255"
+        "--classes",
+        metavar="A,B,...|FILE",
+        help="class names in the order of the model's outputs, or a file with one a line",
     )
     run.add_argument(
         "--layer", metavar="NAME", help="the layer to profile (default: what feeds the output layer)"
@@ -75,12 +87,11 @@ def _parser() -> argparse.ArgumentParser:
         help="flag p-values up to this (default: 0.05)",
     )
 
-    replay = commands.add_parser("replay", parents=[trusting], help="try a suite of failures on a model")
+    replay = commands.add_parser("replay", parents=[preparing], help="try a suite of failures on a model")
     replay.set_defaults(command=_replay)
     replay.add_argument("suite", type=Path, metavar="SUITE")
-    replay.add_argument("--model", required=True, metavar="FILE")
     replay.add_argument(
-        "--input-scale", metavar="X", help="multiply pixels by this (default: as for the suite's model)"
+        "--model", required=True, help=f"{_MODELS}; by default it is preprocessed as the suite's was"
     )
     replay.add_argument(
         "--max-failure-rate", type=float, default=1.0, metavar="R", help="exit 1 if a larger share fails"
@@ -107,13 +118,15 @@ def _run(options: argparse.Namespace) -> int:
     from neuroprofile.run.settings import changed, preset_settings
     from neuroprofile.run.stages import concerns, select_stages
 
-    changes = {}
+    changes: dict[str, object] = {}
     for item in options.set:
         name, equals, value = item.partition("=")
         if not equals:
             raise ValueError(f"--set takes NAME=VALUE, not {item!r}.")
         changes[name] = value
     changes |= {name: value for name in _SETTING_FLAGS if (value := getattr(options, name)) is not None}
+    if options.classes and "," not in options.classes and Path(options.classes).is_file():
+        changes["classes"] = Path(options.classes).read_text(encoding="utf-8-sig").strip().splitlines()
     settings = changed(preset_settings(options.preset), changes)
     stages = [name for name in select_stages(options.stages) if options.stages or concerns(name, settings)]
     folder = options.out or Path("runs", options.preset)
@@ -159,13 +172,20 @@ def _replay(options: argparse.Namespace) -> int:
     from neuroprofile.changes.suite import Suite
     from neuroprofile.files import write_text
     from neuroprofile.models.classifier import Classifier
+    from neuroprofile.run.preprocessing import preprocess_under
     from neuroprofile.run.settings import changed
 
     if not 0 <= options.max_failure_rate <= 1:
         raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {options.max_failure_rate:g}.")
     suite = Suite.load(options.suite)
-    scale = changed({}, {"input_scale": options.input_scale})["input_scale"] or suite.input_scale
-    outcome = suite.replay(Classifier(options.model, input_scale=scale, trust=options.trust_model))
+    flags = changed({}, {name: getattr(options, name) for name in _PREPROCESS_FLAGS})
+    net = Classifier(options.model, trust=options.trust_model)
+    net.preprocess = suite.preprocess
+    if (own := net.backend.preprocess) and own != suite.preprocess and net.identity() != suite.identity:
+        _say("This is not the suite's model, so it is preprocessed as its own configuration says.")
+        net.preprocess = own
+    net.preprocess = preprocess_under(flags, net.preprocess)
+    outcome = suite.replay(net)
     if options.junit:
         write_text(options.junit, junit_xml(outcome, suite.class_names))
     print(failure_rates(outcome, suite.class_names))

@@ -1,7 +1,7 @@
 """What a network did with a set of inputs, whatever framework it is written in."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,11 +15,13 @@ from neuroprofile.summary import Summarised
 class Trace(Summarised):
     """`activations` (inputs, neurons) and `logits` (inputs, classes), from before the final activation.
 
-    A single logit `z` per input is read as two classes, `[0, z]`.
+    A single logit `z` per input is read as two classes, `[0, z]`. `layers` has an array (inputs, features) for
+    each of some more layers, from input to output.
     """
 
     activations: Any
     logits: np.ndarray
+    layers: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         activations = as_array(self.activations, "Activations")
@@ -38,9 +40,12 @@ class Trace(Summarised):
             logits = np.hstack([np.zeros_like(logits), logits])
         object.__setattr__(self, "activations", activations)
         object.__setattr__(self, "logits", logits)
+        object.__setattr__(self, "layers", _checked_layers(self.layers, len(logits)))
 
     @classmethod
-    def from_probabilities(cls, activations: Any, probabilities: Any) -> "Trace":
+    def from_probabilities(
+        cls, activations: Any, probabilities: Any, *, layers: Mapping[str, Any] | None = None
+    ) -> "Trace":
         """For a model that exposes no logits. Their logarithms stand in, and lose what softmax saturated."""
         values = np.asarray(as_array(probabilities, "Probabilities"), dtype=np.float64)
         if values.ndim == 1 or values.shape[1:] == (1,):
@@ -49,7 +54,7 @@ class Trace(Summarised):
             raise ValueError(
                 "Each row of probabilities must be non-negative and sum to 1. For logits, call Trace itself."
             )
-        return cls(activations, np.log(np.maximum(values, np.finfo(np.float32).tiny)))
+        return cls(activations, np.log(np.maximum(values, np.finfo(np.float32).tiny)), layers=layers or {})
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -71,10 +76,8 @@ class Trace(Summarised):
     def __getitem__(self, rows: Any) -> "Trace":
         """The trace of some inputs, chosen by a row number, slice, index array or mask."""
         index = np.atleast_1d(np.arange(len(self))[rows])
-        on_disk = isinstance(self.activations, Rows) or isinstance(self.activations.base, np.memmap)
-        return Trace(
-            Rows(self.activations, index) if on_disk else self.activations[index], self.logits[index]
-        )
+        layers = {name: _chosen(values, index) for name, values in self.layers.items()}
+        return Trace(_chosen(self.activations, index), self.logits[index], layers=layers)
 
     def _summary(self) -> dict[str, str]:
         facts = {
@@ -82,6 +85,8 @@ class Trace(Summarised):
             "neurons": f"{self.activations.shape[1]:,}",
             "classes": f"{self.logits.shape[1]:,}",
         }
+        if self.layers:
+            facts["layers"] = ", ".join(self.layers)
         if len(self):
             counts = np.bincount(self.predictions)
             facts["most predicted"] = f"class {counts.argmax()} ({counts.max() / len(self):.0%})"
@@ -89,8 +94,29 @@ class Trace(Summarised):
         return facts
 
 
+def _checked_layers(layers: Any, n: int) -> dict[str, Any]:
+    if not isinstance(layers, Mapping):
+        raise ValueError(f"layers must map names to arrays, not be a {type(layers).__name__}.")
+    arrays = {str(name): as_array(values, f"The layer {name!r}") for name, values in layers.items()}
+    for name, array in arrays.items():
+        if array.ndim != 2 or len(array) != n:
+            raise ValueError(
+                f"The layer {name!r} needs the shape ({n}, features), not {array.shape}. Average it over positions."
+            )
+    return arrays
+
+
+def _chosen(values: Any, index: np.ndarray) -> Any:
+    on_disk = isinstance(values, Rows) or isinstance(values.base, np.memmap)
+    return Rows(values, index) if on_disk else values[index]
+
+
 def joined(traces: Sequence[Trace]) -> Trace:
-    return Trace(np.concatenate([t.activations for t in traces]), np.concatenate([t.logits for t in traces]))
+    return Trace(
+        np.concatenate([t.activations for t in traces]),
+        np.concatenate([t.logits for t in traces]),
+        layers={name: np.concatenate([t.layers[name] for t in traces]) for name in traces[0].layers},
+    )
 
 
 def label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

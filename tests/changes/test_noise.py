@@ -3,11 +3,11 @@ import pytest
 from scipy import stats
 
 from neuroprofile.arrays import ValueRange
-from neuroprofile.changes.noise import NOISE_KINDS, fill_with_noise
+from neuroprofile.changes.noise import NOISE_KINDS, Noise
 
 
 def noise(kind, like, seed=0, n=200):
-    return fill_with_noise(np.empty((n, *like.shape[1:]), like.dtype), kind, like, ValueRange.of(like), seed)
+    return Noise(like, n, kind, ValueRange.of(like), seed)[:]
 
 
 def test_uniform_noise_draws_every_value_equally_often(toy):
@@ -31,3 +31,11 @@ def test_shuffling_keeps_an_images_pixels(toy):
     like = toy[1][:1]
     shuffled = noise("shuffled", like, n=1)
     assert sorted(shuffled.ravel()) == sorted(like.ravel()) and not np.array_equal(shuffled, like)
+
+
+def test_noise_read_in_any_order_is_one_generators_draws_in_turn():
+    like = np.zeros((1, 1024, 1024, 1), np.uint8)  # four to a batch
+    drawn = Noise(like, 10, "uniform", ValueRange(0, 255, True), 3)
+    expected = np.random.default_rng(3).integers(0, 255, drawn.shape, endpoint=True)
+    for rows in ([9], [5, 0, 8], [3, 4]):
+        assert np.array_equal(drawn[rows], expected[rows])

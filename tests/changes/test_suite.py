@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile import Classifier, Rotation, Trace
+from neuroprofile import Classifier, Preprocess, Rotation, Trace
 from neuroprofile.changes import search
 from neuroprofile.changes.suite import CASE_COLUMNS, Suite
 from neuroprofile.cli import main
@@ -26,7 +26,7 @@ def saved(toy, tmp_path):
     net, images = Classifier(model, input_scale=1 / 255), toy[1]
     found = search(net, Split(images, net.predict(images), np.arange(len(images))), Rotation(), fill=0)
     suite = Suite(
-        found.images, found.table.assign(family="rotation", distance=np.nan), NAMES, 1 / 255
+        found.images, found.table.assign(family="rotation", distance=np.nan), NAMES, net.preprocess
     ).confirmed(net)
     suite.save(tmp_path / "suite.npz")
     model.save(tmp_path / "own.keras")
@@ -70,7 +70,7 @@ def test_the_gate_and_the_junit_file_count_what_another_model_gets_wrong(saved, 
 
 
 def test_an_empty_suite_passes_the_gate(saved, tmp_path, capsys):
-    Suite(saved.images[:0], saved.cases[:0], NAMES, 1.0).save(tmp_path / "suite.npz")
+    Suite(saved.images[:0], saved.cases[:0], NAMES, Preprocess()).save(tmp_path / "suite.npz")
     assert replay(tmp_path, "own.keras", "--max-failure-rate", 0) == 0
     assert "no cases" in capsys.readouterr().out
 
@@ -81,7 +81,9 @@ def test_a_failure_by_a_hair_is_not_kept():
             return Trace(images[:, 0, :, 0], images[:, 0, :, 0])
 
     logits = np.array([[0, 1], [0, 1e-6], [1, 0]])
-    suite = Suite(logits[:, None, :, None], pd.DataFrame({"source": [7, 8, 9], "label": 0}), ["a", "b"], 1.0)
+    suite = Suite(
+        logits[:, None, :, None], pd.DataFrame({"source": [7, 8, 9], "label": 0}), ["a", "b"], Preprocess()
+    )
     assert suite.confirmed(Given()).cases.source.tolist() == [7]
 
 
@@ -94,6 +96,18 @@ def test_bad_input_exits_2_and_names_its_cause(saved, tmp_path, capsys):
     ]:
         assert replay(tmp_path, *arguments) == 2
         assert message in capsys.readouterr().err
-    np.savez(tmp_path / "newer.npz", **dict(np.load(tmp_path / "suite.npz")) | {"format_version": 2})
+    np.savez(tmp_path / "newer.npz", **dict(np.load(tmp_path / "suite.npz")) | {"format_version": 3})
     with pytest.raises(ValueError, match="Upgrade"):
         Suite.load(tmp_path / "newer.npz")
+
+
+def test_a_search_of_large_images_tries_all_and_its_suite_keeps_what_memory_holds(toy_dataset):
+    class Corner:
+        def trace(self, images):
+            return Trace(np.ones((len(images), 1)), 1.0 - 2 * (images[:][:, 0, 0] > 0.9))
+
+    images = np.broadcast_to(np.uint8(1), (40, 1024, 1024, 1))
+    found = search(Corner(), Split(images, np.zeros(40, int), np.arange(40)), Rotation(limit=1), fill=0)
+    suite = Suite.collect({"rotation": found}, {"rotation": np.zeros(40)}, toy_dataset).held()
+    assert found.failed.all() and not isinstance(found.images, np.ndarray)
+    assert len(suite) == len(suite.images) == 32 and suite.cases.source.iloc[[0, -1]].tolist() == [0, 39]

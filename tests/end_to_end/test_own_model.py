@@ -28,7 +28,8 @@ def own(neuroprofile, tmp_path_factory):
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
     model.fit(images[:500] / 16, labels[:500], epochs=2, verbose=0)
     model.save(folder / "mine.keras")
-    flags = ["--preset", "quick", "--input-scale", "1/16", "--classes", "zero,one,<b>two,=three"]
+    flags = ["--preset", "quick", "--input-scale", "1/16", "--classes", str(folder / "classes.txt")]
+    (folder / "classes.txt").write_text("zero\none, 1\n<b>two\n=three\n")
     for flag, name in (("--model", "mine.keras"), ("--train", "x_train.npy"), ("--test", "x_test.npy")):
         flags += [flag, str(folder / name)]
     neuroprofile("run", *flags, "--out", folder / "run")
@@ -42,6 +43,7 @@ def test_the_run_holds_the_models_own_activity_and_accuracy(own):
     right = own.outputs.argmax(axis=1) == own.labels
     accuracy = pd.read_csv(own.folder / "run/tables/accuracy.csv").test_accuracy
     assert accuracy.tolist() == pytest.approx([right[own.labels == k].mean() for k in range(4)])
+    assert pd.read_csv(own.folder / "run/tables/accuracy.csv").class_name[1] == "one, 1"
     page = (own.folder / "run/report.html").read_text(encoding="utf-8")
     assert f"{right.mean():.1%} of {len(right)} test images" in page and "<b>two" not in page
 

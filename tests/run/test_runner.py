@@ -233,6 +233,17 @@ def test_a_notebook_sees_no_name_of_the_one_before(outcome, stand_in):
     assert status == 3 and "02_extract.ipynb failed in cell [5]: NameError" in said
 
 
+@pytest.mark.parametrize(("most_bytes", "kernels"), [(0, 2), (10**12, 1)])
+def test_a_kernel_that_keeps_too_much_memory_is_replaced(
+    outcome, stand_in, folder, monkeypatch, most_bytes, kernels
+):
+    monkeypatch.setattr("neuroprofile.run.execution._MOST_KEPT_BYTES", most_bytes)
+    for name in (TRAIN, EXTRACT):
+        stand_in(name, "import os\npathlib.Path(f'{os.getpid()}.kernel').touch()")
+    assert outcome("--stages", "01-02")[0] == 0
+    assert len(list(folder.glob("notebooks/*.kernel"))) == kernels
+
+
 def test_a_users_own_python3_kernel_does_not_shadow_ours(outcome, tmp_path, monkeypatch):
     kernel = tmp_path / "jupyter/kernels/python3"
     kernel.mkdir(parents=True)

@@ -2,6 +2,7 @@ import gc
 import hashlib
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -22,11 +23,11 @@ def contents(folder):
 def test_outputs_reach_the_run_only_when_the_stage_finishes(folder, by_hand):
     stage = by_hand("01_train", cells=(1, 2))
     stage.save("history", pd.DataFrame({"epoch": [1, 2]}))
-    stage.save_array("data/train_rows", (3,), int)[:] = [0, 1, 2]
+    stage.save_images("data/train_images", np.arange(3).reshape(3, 1, 1, 1))
     assert contents(folder) == {}
     stage.finish()
     assert (folder / "tables/history.csv").read_text() == "epoch\n1\n2\n"
-    assert Run(folder).array("data/train_rows").tolist() == [0, 1, 2]
+    assert Run(folder).array("data/train_images").ravel().tolist() == [0, 1, 2]
     recorded = Manifest(folder).records["01_train"]["files"]["tables/history.csv"]
     assert recorded == hashlib.sha256(b"epoch\n1\n2\n").hexdigest()
 

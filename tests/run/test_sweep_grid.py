@@ -114,3 +114,9 @@ def test_the_reference_sweep_avoids_the_seed_of_the_reference_run():
     table = describe_cells(read_cells(ROOT / "sweeps/reference.yml"))
     assert table.groupby(["data", "network"], sort=False).size().tolist() == [5, 3, 3, 3, 3]
     assert preset_settings("paper")["seed"] not in set(table["seed"])
+
+
+def test_a_repository_is_no_path(cells_of, tmp_path):
+    cells = cells_of("grid: {model: ['hf:owner/name', mine.onnx]}")
+    assert [cell.settings["model"] for cell in cells] == ["hf:owner/name", str(tmp_path / "here/mine.onnx")]
+    assert describe_cells(cells).network.tolist() == ["hf:owner/name", "mine.onnx"]

@@ -2,7 +2,7 @@
 
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.failures import search, search_past
-from neuroprofile.changes.noise import NOISE_KINDS, fill_with_noise, noise_like
+from neuroprofile.changes.noise import NOISE_KINDS, Noise
 from neuroprofile.changes.sampling import across_range, drawn_from, randomly_changed, side_by_side, survivors
 from neuroprofile.changes.suite import Suite
 from neuroprofile.changes.table import ATTACKS, CONTROL, GEOMETRIC, combination
@@ -13,12 +13,11 @@ __all__ = [
     "GEOMETRIC",
     "NOISE_KINDS",
     "Changed",
+    "Noise",
     "Suite",
     "across_range",
     "combination",
     "drawn_from",
-    "fill_with_noise",
-    "noise_like",
     "randomly_changed",
     "search",
     "search_past",

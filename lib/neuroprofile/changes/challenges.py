@@ -9,7 +9,7 @@ from neuroprofile.arrays import ValueRange
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.failures import search
 from neuroprofile.changes.families import Family, Rotation
-from neuroprofile.changes.noise import noise_like
+from neuroprofile.changes.noise import Noise
 from neuroprofile.checks import BadInput
 from neuroprofile.data.dataset import Split
 from neuroprofile.seeds import child_seed
@@ -48,11 +48,11 @@ def derive_challenges(
 ) -> tuple[pd.DataFrame, Trace]:
     """A row (set, source) for each derived input, and their trace. Noise has sources of its own, below zero."""
     generator = np.random.default_rng(seed)
-    images, labels, rows = np.asarray(part.images), part.labels, part.rows
+    images, labels, rows = part.images, part.labels, part.rows
     unchanged = net.trace(images)
     right = unchanged.predictions == labels
     sets = {ORDINARY: (rows[right], unchanged[right]), "errors": (rows[~right], unchanged[~right])}
-    noise = noise_like(images, len(images), "uniform", values, child_seed(seed, "noise"))
+    noise = Noise(images, len(images), "uniform", values, child_seed(seed, "noise"))
     sets["noise"] = -1 - rows, net.trace(noise)
 
     for name, family in {"rotation_smallest": rotation, **others}.items():
@@ -61,7 +61,7 @@ def derive_challenges(
 
     origin, grid = part[np.tile(np.flatnonzero(right), _ANGLES_PER_IMAGE)], rotation.grid(images.shape[1:])
     steps = generator.integers(len(grid), size=len(origin))
-    turned = net.trace(Changed(origin, rotation, grid.iloc[steps], values.low)[:])
+    turned = net.trace(Changed(origin, rotation, grid.iloc[steps], values.low))
     wrong = turned.predictions != origin.labels
     # Equally many failures and survivors at each angle, so that noticing the turn itself earns nothing.
     matched = np.zeros(len(origin), bool)

@@ -1,12 +1,11 @@
 """Images that each have a change of their own."""
 
 from collections import namedtuple
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Rows
+from neuroprofile.arrays import Made
 from neuroprofile.changes.families import Batch, Family
 from neuroprofile.changes.geometric import Change
 from neuroprofile.data.dataset import Split
@@ -15,7 +14,7 @@ _UNCHANGED = Change()._asdict() | {"strength": 0.0}
 _Row = namedtuple("_Row", list(_UNCHANGED))  # type: ignore[misc]
 
 
-class Changed(Rows):
+class Changed(Made):
     """Each image of `origin` after its row of `changes`, made only when sliced.
 
     A grid's column that `changes` lacks means no such change. `places` are the images' rows in a searched
@@ -30,14 +29,14 @@ class Changed(Rows):
         fill: float,
         places: np.ndarray | None = None,
     ) -> None:
-        super().__init__(origin.images, np.arange(len(origin)))
-        self.labels, self.family, self.fill, self.dtype = origin.labels, family, fill, np.dtype(np.float32)
+        super().__init__(origin.images.shape, np.float32)
+        self.origin, self.family, self.fill = origin, family, fill
         self.places = self.rows if places is None else places
         columns = [changes.get(name, np.full(len(changes), usual)) for name, usual in _UNCHANGED.items()]
         self.changes = np.column_stack(columns)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        batch = Batch(super().__getitem__(index), self.places[index], self.labels[index], self.fill)
+    def _make(self, index: np.ndarray) -> np.ndarray:
+        batch = Batch(self.origin.images[index], self.places[index], self.origin.labels[index], self.fill)
         result = np.empty(batch.images.shape, np.float32)
         distinct, which = np.unique(self.changes[index], axis=0, return_inverse=True)
         for number, change in enumerate(distinct):

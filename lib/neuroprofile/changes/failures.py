@@ -1,5 +1,6 @@
 """The search for each image's mildest failing change."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, as_images, batches
+from neuroprofile.arrays import MOST_VALUES_HELD, Array, as_images, batches
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.families import Batch, Combination, Family, Ladder
 from neuroprofile.changes.walk import Flagger, Walk, traced
 from neuroprofile.checks import output_indices
 from neuroprofile.data.dataset import Split
+from neuroprofile.data.framing import framed
+from neuroprofile.models.classifier import Classifier
 from neuroprofile.progress import progress
 from neuroprofile.trace import Traceable
 
@@ -66,9 +69,11 @@ def find_failures(
     """
     images = as_images(images)
     if not callable(getattr(net, "trace", None)):
-        raise ValueError("net needs a trace(images) method. Wrap a Keras model in neuroprofile.Classifier.")
+        raise ValueError("net needs a trace(images) method. Wrap the model in neuroprofile.Classifier.")
     if not isinstance(family, Family):
         raise ValueError(f"family must be a family of changes, such as Rotation(), not {family!r}.")
+    if isinstance(net, Classifier):
+        images = framed(images, net.preprocess.framing)
     n_classes = traced(net, images[:1]).logits.shape[1] if len(images) else 0
     tried = Split(images, output_indices(labels, len(images), n_classes), np.arange(len(images)))
     table = search(net, tried, family, approximate=approximate, fill=fill, keep_images=False).table
@@ -95,8 +100,10 @@ def search_past(
 ) -> dict[str, Failures]:
     """For each flagger, each image's mildest failure that it misses. Images that are wrong already have none.
 
-    Without `keep_images`, the changed images are made again whenever they are read.
+    Without `keep_images`, or if they are too many to hold, the changed images are made again whenever they
+    are read.
     """
+    keep_images = keep_images and math.prod(tried.images.shape) <= MOST_VALUES_HELD
     grid = family.grid(tried.images.shape[1:])
     # A combination is a thin sample already: its changes lie too far apart to stand in for each other.
     approximate = approximate and not isinstance(family, Combination)

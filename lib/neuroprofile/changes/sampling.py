@@ -34,7 +34,7 @@ def survivors(net: Traceable, found: Failures, *, fill: float, seed: int) -> Sur
     places, strengths, traces = [], [], []
     for _ in range(_DEALS):
         rows = generator.integers(max(1, len(found.tried)), size=len(changes))
-        trace = net.trace(Changed(found.tried[rows], found.family, changes, fill)[:])
+        trace = net.trace(Changed(found.tried[rows], found.family, changes, fill))
         right = trace.predictions == found.tried.labels[rows]
         places.append(rows[right])
         strengths.append(changes.strength[right])

@@ -1,21 +1,23 @@
 """A suite: failing images with all that is needed to try them on another model."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import batches
+from neuroprofile.arrays import Array, as_many_as_fit, batches, end_to_end, evenly, rows_of
 from neuroprofile.changes.failures import Failures
 from neuroprofile.changes.families import PARAMETERS
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.files import PathLike, opened_archive, save_archive
+from neuroprofile.models.preprocess import Preprocess, preprocess_of
 from neuroprofile.summary import Summarised
 from neuroprofile.trace import Traceable, label_margin
 
-FORMAT, FORMAT_VERSION = "neuroprofile suite", 1
+FORMAT, FORMAT_VERSION = "neuroprofile suite", 2
 CASE_COLUMNS = ["source", "family", "label", "prediction", *PARAMETERS, "strength", "distance"]
 # The last digits of logits vary with the batch, so a failure by less than this might not fail again.
 _CLEAR_MARGIN = 1e-4
@@ -23,12 +25,17 @@ _CLEAR_MARGIN = 1e-4
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Suite(Summarised):
-    """`images` (cases, height, width, channels) are unscaled, as loaded; `cases` has a row for each."""
+    """`images` (cases, height, width, channels) are framed, but unscaled; `cases` has a row for each."""
 
-    images: np.ndarray
+    images: Array
     cases: pd.DataFrame
     class_names: list[str]
-    input_scale: float
+    preprocess: Preprocess
+    identity: str = ""  # of the model that failed, where known
+
+    @property
+    def input_scale(self) -> float:
+        return self.preprocess.scale
 
     @classmethod
     def collect(
@@ -36,15 +43,29 @@ class Suite(Summarised):
     ) -> Self:
         """The failures of each named family, with their distances."""
         tables = [found[name].table.assign(family=name, distance=distances[name]) for name in found]
-        images = np.concatenate([each.images for each in found.values()])
-        return cls(images, pd.concat(tables, ignore_index=True), dataset.class_names, dataset.input_scale)
+        images = end_to_end([each.images for each in found.values()])
+        return cls(
+            images,
+            pd.concat(tables, ignore_index=True),
+            dataset.class_names,
+            preprocess_of(dataset),
+            dataset.weights,
+        )
 
     def confirmed(self, net: Traceable) -> "Suite":
         """The cases that `net` gets clearly wrong."""
         keep = label_margin(self._logits(net), self.cases.label.to_numpy(np.int64)) < -_CLEAR_MARGIN
-        return Suite(
-            self.images[keep], self.cases[keep].reset_index(drop=True), self.class_names, self.input_scale
-        )
+        return self._only(np.flatnonzero(keep))
+
+    def held(self) -> "Suite":
+        """With its images in memory. Of a family with too many for that, evenly spaced cases remain."""
+        most = as_many_as_fit(self.images.shape[1:], len(self))
+        families = self.cases.groupby("family").indices.values()
+        fewer = self._only(np.array(sorted(row for rows in families for row in evenly(rows, most)), np.int64))
+        images = np.empty(fewer.images.shape, fewer.images.dtype)
+        for part in batches(images.shape):
+            images[part] = fewer.images[part]
+        return replace(fewer, images=images)
 
     def replay(self, net: Traceable) -> pd.DataFrame:
         """The cases, with what `net` says now in "replayed", and "failed" where that is not the label."""
@@ -56,7 +77,9 @@ class Suite(Summarised):
         arrays: dict[str, np.ndarray] = {
             name: np.array(self.cases[name].tolist(), kinds.get(name, np.float64)) for name in CASE_COLUMNS
         }
-        arrays |= {"images": self.images, "class_names": np.array(self.class_names)}
+        arrays |= {"images": np.asarray(self.images), "class_names": np.array(self.class_names)}
+        arrays["preprocess"] = np.array(json.dumps(self.preprocess.departures()))
+        arrays["identity"] = np.array(str(self.identity))
         save_archive(path, FORMAT, FORMAT_VERSION, {**arrays, "input_scale": self.input_scale})
 
     @classmethod
@@ -68,10 +91,17 @@ class Suite(Summarised):
             if not np.isin(stored["label"], range(len(names))).all():
                 raise ValueError(f"{path} is damaged: some of its labels have no class name.")
             cases = pd.DataFrame({name: stored[name] for name in CASE_COLUMNS})
-            return cls(images, cases, names, float(stored["input_scale"]))
+            further = json.loads(str(stored["preprocess"])) if stored["format_version"] > 1 else {}
+            preprocess = replace(Preprocess(**further), scale=float(stored["input_scale"]))
+            return cls(images, cases, names, preprocess, str(stored.get("identity", "")))
 
     def __len__(self) -> int:
         return len(self.cases)
+
+    def _only(self, rows: np.ndarray) -> "Suite":
+        return replace(
+            self, images=rows_of(self.images, rows), cases=self.cases.iloc[rows].reset_index(drop=True)
+        )
 
     def _logits(self, net: Traceable) -> np.ndarray:
         parts = [np.empty((0, len(self.class_names)))]

@@ -1,6 +1,6 @@
 """The images under study: what is known of them all, and one labelled part of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Dataset(Summarised):
     model_name: str | None  # None for a network that the run trained
     input_scale: float
     weights: str
+    preprocess: dict[str, Any] = field(default_factory=dict)  # what departs from the defaults of `Preprocess`
 
     @property
     def n_classes(self) -> int:
@@ -75,3 +76,8 @@ class Split:
     def examples(self, most: int = 10) -> "Split":
         """The first image of each class, or of `most` classes from the first to the last."""
         return self[evenly(np.unique(self.labels, return_index=True)[1], most)]
+
+
+def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
+    """Only such images are copied into a run folder."""
+    return image_shape[0] * image_shape[1] <= 64 * 64

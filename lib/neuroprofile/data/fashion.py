@@ -40,7 +40,7 @@ def is_fashion_mnist(train: ImageSet, test: ImageSet) -> bool:
     """Whether these are Fashion-MNIST's pixels and labels in its order, whatever format they came in."""
     if train.images.shape != (60_000, 28, 28, 1) or test.images.shape != (10_000, 28, 28, 1):
         return False
-    arrays = [train.images[..., 0], train.labels, test.images[..., 0], test.labels]
+    arrays = [np.asarray(train.images)[..., 0], train.labels, np.asarray(test.images)[..., 0], test.labels]
     return all(
         values is not None and matches(name, values) for name, values in zip(CHECKSUMS, arrays, strict=True)
     )

@@ -1,16 +1,20 @@
 """Pictures from a folder per class, from a flat folder, or on their own."""
 
+import math
 import os
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
+from neuroprofile.arrays import batches
 from neuroprofile.data import limits
+from neuroprofile.data.framing import Framing
 from neuroprofile.data.image_set import ImageSet
 from neuroprofile.data.labels import index_by_name, listed
-from neuroprofile.data.layout import GIVE_SHAPE, Shape, ShapeNeeded
-from neuroprofile.data.pictures import is_picture, read_picture
+from neuroprofile.data.layout import GIVE_SHAPE, ShapeNeeded
+from neuroprofile.data.picture_batches import Pictures
+from neuroprofile.data.pictures import is_picture
 from neuroprofile.data.pixels import as_pixels
 from neuroprofile.progress import progress
 
@@ -18,11 +22,15 @@ _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _FEWEST_FOR_A_BAR = 2000
 
 
-def load_picture(path: Path, class_names: list[str] | None, shape: Shape | None) -> ImageSet:
-    return ImageSet(_read_all([path], path, shape), None, class_names, [path.name])
+def load_picture(
+    path: Path, class_names: list[str] | None, channels: int | None, framing: Framing
+) -> ImageSet:
+    return ImageSet(Pictures(path.parent, [path.name], channels, framing), None, class_names, [path.name])
 
 
-def load_folder(folder: Path, class_names: list[str] | None, shape: Shape | None) -> ImageSet:
+def load_folder(
+    folder: Path, class_names: list[str] | None, channels: int | None, framing: Framing
+) -> ImageSet:
     entries = [folder / name for name in _visible([entry.name for entry in folder.iterdir()])]
     loose = [entry for entry in entries if is_picture(entry) and not entry.is_dir()]
     by_class = {entry.name: _pictures_under(entry) for entry in entries if entry.is_dir()}
@@ -36,7 +44,24 @@ def load_folder(folder: Path, class_names: list[str] | None, shape: Shape | None
         paths = [path for name in filled for path in by_class[name]]
         labels = index_by_name([name for name in filled for _ in by_class[name]], class_names, folder)
     sources = [path.relative_to(folder).as_posix() for path in paths]
-    return ImageSet(_read_all(paths, folder, shape), labels, class_names, sources)
+    return ImageSet(Pictures(folder, sources, channels, framing), labels, class_names, sources)
+
+
+def decoded(pictures: Pictures, origin: Path, resized: bool) -> np.ndarray:
+    size = math.prod(pictures.shape) * pictures.dtype.itemsize
+    # Full-size photographs are the usual way to pass the limit, and a smaller shape is the remedy.
+    if not resized and size > limits.MAX_UNPACKED_BYTES:
+        raise ShapeNeeded(
+            f"The pictures in {origin} are over the limit of {limits.MAX_UNPACKED_BYTES >> 30} GiB "
+            f"at full size. {GIVE_SHAPE} They are then resized to it."
+        )
+    limits.check_unpacked_size(origin, size)
+    images = np.empty(pictures.shape, pictures.dtype)
+    with progress("Reading pictures" if len(images) >= _FEWEST_FOR_A_BAR else None, len(images)) as bar:
+        for part in batches(images.shape):
+            images[part] = pictures[part]
+            bar.update(part.stop - part.start)
+    return as_pixels(images, origin)
 
 
 def _visible(names: list[str]) -> list[str]:
@@ -67,36 +92,3 @@ def _check_arrangement(folder: Path, loose: list[Path], filled: list[str]) -> No
         )
     if len(filled) > 1 and {name.lower() for name in filled} <= _SPLITS:
         raise ValueError(f"{folder} holds the sets {listed(filled)}, not classes. Name one of those folders.")
-
-
-def _read_all(paths: list[Path], origin: Path, shape: Shape | None) -> np.ndarray:
-    pictures: list[np.ndarray] = []
-    with progress("Reading pictures" if len(paths) >= _FEWEST_FOR_A_BAR else None, len(paths)) as bar:
-        for path in paths:
-            pictures.append(read_picture(path, shape))
-            if pictures[-1].shape[:2] != pictures[0].shape[:2]:
-                first, other = ("{} x {}".format(*pictures[index].shape) for index in (0, -1))
-                raise ShapeNeeded(
-                    f"{origin} has pictures of several sizes: {paths[0].relative_to(origin)} is {first} and "
-                    f"{path.relative_to(origin)} is {other}. {GIVE_SHAPE} They are then resized to it."
-                )
-            # Full-size photographs are the usual way to pass the limit, and a smaller shape is the remedy.
-            size = pictures[-1].nbytes * len(paths)
-            if shape is None and size > limits.MAX_UNPACKED_BYTES:
-                raise ShapeNeeded(
-                    f"The pictures in {origin} are over the limit of {limits.MAX_UNPACKED_BYTES >> 30} GiB "
-                    f"at full size. {GIVE_SHAPE} They are then resized to it."
-                )
-            limits.check_unpacked_size(origin, size)
-            bar.update()
-    return as_pixels(_stacked(pictures), origin)
-
-
-def _stacked(pictures: list[np.ndarray]) -> np.ndarray:
-    """Grey among colour is repeated in each channel. Empties the list, to hold each picture only once."""
-    channels = max(picture.shape[2] for picture in pictures)
-    dtype = np.result_type(*{picture.dtype for picture in pictures})
-    images = np.empty((len(pictures), *pictures[0].shape[:2], channels), dtype)
-    for row in reversed(range(len(images))):
-        images[row] = pictures.pop()
-    return images

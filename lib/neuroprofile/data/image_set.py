@@ -1,6 +1,7 @@
 """Images with what is known about them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ class ImageSet(Summarised):
     `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
     """
 
-    images: np.ndarray
+    images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
     labels: np.ndarray | None = None
     class_names: list[str] | None = None
     sources: list[str] | None = None

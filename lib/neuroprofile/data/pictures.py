@@ -1,6 +1,5 @@
 """One picture file as an upright array (height, width, channels)."""
 
-import warnings
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from neuroprofile.data import limits
-from neuroprofile.data.layout import Shape
+from neuroprofile.data.framing import Framing
 
 # Named one by one because Pillow also opens formats that are no pictures, or that run another program.
 _FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
@@ -27,26 +26,24 @@ def is_picture(path: Path) -> bool:
     return suffix in _formats_by_suffix() or suffix in _UNREADABLE_SUFFIXES
 
 
-def read_picture(path: Path, shape: Shape | None) -> np.ndarray:
-    """uint8 with 1 or 3 channels unless `shape` says otherwise; float32 from a 32-bit file."""
-    channels = shape[2] if shape and len(shape) == 3 else None
+def may_hold_floats(name: str) -> bool:
+    return name.lower().endswith((".tif", ".tiff", ".pfm"))
+
+
+def read_picture(path: Path, channels: int | None, framing: Framing) -> np.ndarray:
+    """uint8 with 1 or 3 channels unless `channels` says otherwise; float32 from a 32-bit file."""
     if channels is not None and channels not in _MODES:
         raise ValueError(f"{path} cannot be converted to {channels} channels. Give a shape with 1 to 4.")
     picture = _to_8_bits(_decoded(path))
     picture = picture.convert("F") if picture.mode in ("I", "F") else _with_channels(picture, channels)
-    if shape is not None:
-        picture = picture.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
-    pixels = np.atleast_3d(np.asarray(picture))
+    pixels = np.atleast_3d(np.asarray(framing.of(picture)))
     return np.broadcast_to(pixels, (*pixels.shape[:2], channels or pixels.shape[2]))
 
 
 def _decoded(path: Path) -> Image.Image:
     limits.check_file_size(path)
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=sorted(set(_formats_by_suffix().values()))) as picture,
-        ):
+        with Image.open(path, formats=sorted(set(_formats_by_suffix().values()))) as picture:
             if picture.height * picture.width > limits.MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             if picture.format == "TIFF" and getattr(picture, "n_frames", 1) > 1:
@@ -75,7 +72,8 @@ def _with_channels(picture: Image.Image, channels: int | None) -> Image.Image:
     if channels in (2, 4):
         return picture.convert("RGBA").convert(_MODES[channels])
     opaque = _without_alpha(picture) if picture.has_transparency_data else picture
-    return opaque.convert(_MODES[channels or (1 if _is_grey(picture) else 3)])
+    mode = _MODES[channels or (1 if _is_grey(picture) else 3)]
+    return opaque if opaque.mode == mode else opaque.convert(mode)
 
 
 def _without_alpha(picture: Image.Image) -> Image.Image:

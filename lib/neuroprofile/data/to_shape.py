@@ -1,13 +1,18 @@
 """Loading images for a model, or a run, that already has a shape."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from neuroprofile.data.image_set import ImageSet
-from neuroprofile.data.layout import ShapeNeeded
-from neuroprofile.data.loading import load_images
+from neuroprofile.data.layout import MAX_CHANNELS, ShapeNeeded
+from neuroprofile.data.loading import load_images, load_with_channels
 from neuroprofile.data.pictures import is_picture
 from neuroprofile.files import PathLike
+
+if TYPE_CHECKING:
+    from neuroprofile.models.preprocess import Preprocess
 
 
 def load_for_shape(
@@ -16,19 +21,30 @@ def load_for_shape(
     *,
     shape: Sequence[int] | None = None,
     class_names: list[str] | None = None,
+    preprocess: "Preprocess | None" = None,
 ) -> ImageSet:
-    """Pictures are converted to `wanted`; other files use it only if they cannot be read without it.
+    """Lazily. Pictures are converted to `wanted`; other files use it only if they cannot be read without it.
 
-    An explicit `shape` wins. `wanted` is ignored unless it is a whole (height, width[, channels]).
+    An explicit `shape` wins. Of `wanted`, only a whole (height, width) and a number of channels count.
     """
-    sizes = [size for size in wanted or () if size]
-    is_image = len(sizes) == len(wanted or ()) and (len(sizes) == 2 or (len(sizes) == 3 and sizes[2] <= 4))
-    if shape or not is_image:
-        return load_images(path, class_names=class_names, shape=shape)
-    fallback = (*sizes, 1)[:3]
+    load = partial(load_images, path, class_names=class_names, preprocess=preprocess, lazy=True)
+    size, channels = _size_and_channels(wanted or ())
+    if shape:
+        return load(shape=shape)
+    if size is None:
+        return load_with_channels(path, class_names, None, channels, preprocess, lazy=True)
+    fallback = (*size, channels or 1)
     if Path(path).is_dir() or (Path(path).is_file() and is_picture(Path(path))):
-        return load_images(path, class_names=class_names, shape=fallback)
+        return load(shape=fallback)
     try:
-        return load_images(path, class_names=class_names)
+        return load()
     except ShapeNeeded:
-        return load_images(path, class_names=class_names, shape=fallback)
+        return load(shape=fallback)
+
+
+def _size_and_channels(wanted: Sequence[int | None]) -> tuple[list[int] | None, int | None]:
+    sides, channels = list(wanted), None
+    if len(sides) == 3 and (ends := [end for end in (2, 0) if 0 < (sides[end] or 0) <= MAX_CHANNELS]):
+        channels = sides.pop(ends[0])
+    known = [side for side in sides if side]
+    return known if len(known) == len(sides) == 2 else None, channels

@@ -19,7 +19,7 @@ def stored_failures(run: Run, probe: Probe) -> pd.DataFrame:
         # A stage with no image to start from writes no suite.
         if run.manifest.stands(stage) and f"{name}.npz" in run.manifest.records[stage]["files"]:
             suite = run.suite(name)
-            table = suite.cases.assign(image=list(suite.images), p_value=_p_values(probe, suite.images))
+            table = suite.cases.assign(image=list(suite.images[:]), p_value=_p_values(probe, suite.images[:]))
             tables.append(table.assign(family="evasion") if name == "evasion_suite" else table)
     if not tables:
         return pd.DataFrame(columns=[*CASE_COLUMNS, "image", "p_value"])

@@ -1,59 +1,108 @@
 """A classifier whose inner activity can be read."""
 
 import copy
-import hashlib
-from collections.abc import Callable
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import Array, as_array, batches, require_finite
-from neuroprofile.checks import require_number
-from neuroprofile.models.base import Gradient, Shape, TrainingBatches, open_model
+from neuroprofile.arrays import BATCH_VALUES, Array, as_array, batches, require_finite
+from neuroprofile.checks import blaming_input, require_number
+from neuroprofile.data.framing import framed
+from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.models.base import Gradient, TrainingBatches
+from neuroprofile.models.identity import identity_of
+from neuroprofile.models.layouts import ShapeMismatch, layouts_for
+from neuroprofile.models.opening import open_model
+from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.models.reader import Layers, Reader, resolved_layer
+from neuroprofile.models.survey import Shape
 from neuroprofile.progress import progress
 from neuroprofile.summary import Summarised
 from neuroprofile.trace import Trace
 
-_BATCH_VALUES = 2**19
-
 
 class Classifier(Summarised):
-    """A Keras model, or the path of one, that gives the profile and the logits of each image.
+    """A model that gives the profile and the logits of each image.
 
     Args:
+        model: a keras.Model or torch.nn.Module; a .keras, .h5, .onnx or .tflite file; "file.py:function"; or
+            "hf:OWNER/NAME".
         layer: the layer whose output is the profile; by default, whatever feeds the output layer. A
             convolutional one is averaged per channel.
-        input_scale: what to multiply images by, such as 1/255 for a model trained on 0..1.
-        trust: allow a file with a Lambda layer, although loading it runs code.
+        input_scale: short for `preprocess=Preprocess(scale=input_scale)`.
+        trust: allow code from the model's file to run: a Lambda layer, or "file.py:function".
+        preprocess: how images become the model's input; by default as they are, or as an "hf:" model says.
+        layers: more layers to summarise in `Trace.layers`: their names, or "auto" for the ends of blocks.
     """
 
     def __init__(
-        self, model: Any, *, layer: str | None = None, input_scale: float = 1.0, trust: bool = False
+        self,
+        model: Any,
+        *,
+        layer: str | None = None,
+        input_scale: float = 1.0,
+        trust: bool = False,
+        preprocess: Preprocess | None = None,
+        layers: str | Sequence[str] | None = None,
     ) -> None:
         require_number("input_scale", input_scale, above=0)
-        self.backend, self.input_scale = open_model(model, layer=layer, trust=trust), float(input_scale)
-        self.layer, self.input_shape = self.backend.layer, self.backend.input_shape
+        if preprocess is not None and not isinstance(preprocess, Preprocess):
+            raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
+        if preprocess and input_scale != 1:
+            raise ValueError("Give input_scale or preprocess, not both. Preprocess has a scale of its own.")
+        if isinstance(layers, str) and layers != "auto":
+            raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
+        self.backend = open_model(model, trust=trust)
+        own = self.backend.preprocess if input_scale == 1 else None
+        self.preprocess = preprocess or own or Preprocess(scale=input_scale)
+        self.input_shape, self.class_names = self.backend.input_shape, self.backend.class_names
+        self.layer = None if layer is None else resolved_layer(self.backend, layer)
+        self._layers: Layers = (
+            layers if isinstance(layers, str | None) else [resolved_layer(self.backend, n) for n in layers]
+        )
+        self._readers: dict[Shape, Reader] = {}
 
     @property
     def model(self) -> Any:
         return self.backend.native
 
+    @property
+    def input_scale(self) -> float:
+        return self.preprocess.scale
+
+    @input_scale.setter
+    def input_scale(self, scale: float) -> None:
+        self.preprocess = replace(self.preprocess, scale=scale)
+
     def trace(self, images: Any) -> Trace:
-        """Run images (n, height, width, channels), as loaded, through the model in inference mode."""
-        images = _as_inputs(images)
-        reader = self.backend.reader(images.shape[1:])
-        activations = np.empty((len(images), reader.n_neurons), np.float32)
-        logits = np.empty((len(images), reader.n_logits), np.float32)
-        for part in batches(images.shape, _BATCH_VALUES):
-            batch = np.asarray(images[part], dtype=np.float32)
-            require_finite(batch, "Images", part.start)
-            activations[part], logits[part] = reader.read(self._prepared(batch))
-        return Trace(activations, logits)
+        """Run images (n, height, width, channels), as loaded, through the model in inference mode.
+
+        `images` may also be the path of anything that `load_images` reads.
+        """
+        images = self._as_inputs(images)
+        reader = self._reader(images.shape[1:])
+        plan = reader.plan
+        widths = [spot.width * (2 if spot.axes else 1) for spot in plan.layers.values()]
+        results = [
+            np.empty((len(images), width), np.float32)
+            for width in (plan.profile.width, max(2, plan.scores.count), *widths)
+        ]
+        for part, batch in _float_batches(images, reader.batch_size):
+            readout = reader.read(self.preprocess.normalised(batch))
+            for result, values in zip(
+                results, (readout.profile, readout.logits, *readout.layers), strict=True
+            ):
+                result[part] = values
+        return Trace(*results[:2], layers=dict(zip(plan.layers, results[2:], strict=True)))
 
     def predict(self, images: Any, *, description: str | None = None) -> np.ndarray:
         """The predicted classes, without keeping the activations. A `description` shows progress."""
-        images = _as_inputs(images)
+        images = self._as_inputs(images)
         predictions = np.empty(len(images), np.int64)
         with progress(description, len(images)) as bar:
             for part in batches(images.shape):
@@ -62,48 +111,105 @@ class Classifier(Summarised):
         return predictions
 
     def logits_function(self, image_shape: Shape) -> Callable[..., Any]:
-        """A differentiable map from a float32 batch, as loaded, to logits. It takes `training` too."""
-        logits_of = self.backend.logits_function(image_shape)
-        return lambda batch, training=False: logits_of(self._prepared(batch), training)
+        """For Keras, a differentiable map from a float32 batch, as loaded, to logits. It takes `training` too."""
+        logits_of = self.backend.logits_function(self._reader(image_shape).plan)
+        return lambda batch, training=False: logits_of(self.preprocess.normalised(batch), training)
 
     def identity(self) -> str:
-        """A hash of the weights, the layer and the scale. (Saving a model twice gives different bytes.)"""
-        total = hashlib.sha256(repr((self.layer, self.input_scale)).encode())
-        for values in map(np.ascontiguousarray, self.backend.weights()):
-            total.update(repr(values.shape).encode() + values.tobytes())
-        return total.hexdigest()
+        """A hash of the weights, the structure, the profile's layer and the preprocessing."""
+        return identity_of(self.backend, self.layer, self.preprocess)
 
     def profile_source(self, image_shape: Shape) -> str:
         """In words, which tensor is the profile."""
-        return self.backend.reader(image_shape).source
+        tap = self._reader(image_shape).plan.profile.tap
+        return f"the {tap.side} of layer {tap.layer}"
 
     def hidden_layers(self, image_shape: Shape) -> list[str]:
         """The dense and convolutional layers before the output layer, in the order in which they run."""
-        return self.backend.hidden_layers(image_shape)
+        return self._reader(image_shape).hidden_layers
 
-    def _prepared(self, batch: Any) -> Any:
-        """The one place where images as loaded become what the model takes."""
-        return batch * self.input_scale
+    def _reader(self, image_shape: Shape) -> Reader:
+        shape = tuple(image_shape)
+        if shape not in self._readers:
+            self._readers[shape] = Reader(self.backend, shape, self.layer, self._layers)
+        return self._readers[shape]
+
+    def _as_inputs(self, images: Any) -> Array:
+        if isinstance(images, str | os.PathLike):
+            return load_for_shape(images, self.input_shape, preprocess=self.preprocess).images
+        array = as_array(images, "Images")
+        if array.ndim < 2:
+            raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
+        if array.ndim < 4 and self._is_one_image(array.shape):
+            raise ValueError(
+                f"An array of shape {array.shape} is one image: the batch axis is missing. Pass image[None]."
+            )
+        return framed(array, self.preprocess.framing)
+
+    def _is_one_image(self, shape: Shape) -> bool:
+        """Whether it would do as an image, and will not do as a batch."""
+        in_colour = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4
+        if in_colour and (self.preprocess.channels or self.preprocess.framing):
+            return True
+        try:
+            layouts_for(shape, self.input_shape, self.backend.channels_first)
+        except ShapeMismatch:
+            if not in_colour:
+                return False
+        if self.preprocess.framing:
+            return len(shape) == 2
+        try:
+            self._reader(shape[1:])
+        except ShapeMismatch:
+            return in_colour or self.input_shape is not None
+        return False
 
     def _summary(self) -> dict[str, str]:
+        further = {
+            name: str(value) for name, value in self.preprocess.departures().items() if name != "scale"
+        }
         return self.backend.facts() | {
             "input": str(self.input_shape or "any"),
             "input scale": f"{self.input_scale:g}",
+            **further,
             "profile": f"the output of {self.layer}" if self.layer else "what feeds the output layer",
         }
 
 
+def with_preprocess(net: Classifier, preprocess: Preprocess) -> Classifier:
+    other = copy.copy(net)
+    other.preprocess = preprocess
+    return other
+
+
+def with_layer(net: Classifier, layer: str | None) -> Classifier:
+    other = copy.copy(net)
+    with blaming_input():
+        other.layer, other._readers = layer and resolved_layer(net.backend, layer), {}
+    return other
+
+
+def output_caveat(net: Classifier, image_shape: Shape) -> str | None:
+    return net._reader(image_shape).plan.scores.caveat()
+
+
 def loss_gradient(net: Classifier, image_shape: Shape) -> Gradient | None:
-    """The model's `Gradient` for images as loaded, if it has one. A positive scale keeps its direction."""
-    if (gradient := net.backend.gradient(image_shape)) is None:
+    """The model's `Gradient` for images as loaded, if it has one."""
+    reader, preprocess = net._reader(image_shape), net.preprocess
+    if (gradient := net.backend.gradient(reader.plan)) is None:
         return None
-    return lambda images, labels: np.concatenate(
-        [gradient(net._prepared(images[part]), labels[part]) for part in batches(images.shape, 2**18)]
-    )
+
+    def in_batches(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        # A backward pass keeps every tensor, so it takes fewer images.
+        parts = _float_batches(images, max(1, reader.batch_size // 2))
+        found = [gradient(preprocess.normalised(batch), labels[part]) for part, batch in parts]
+        return preprocess.gradient_before(np.concatenate(found))
+
+    return in_batches
 
 
-def can_fine_tune(net: Classifier) -> bool:
-    return net.backend.trainable
+def can_fine_tune(net: Classifier, image_shape: Shape) -> bool:
+    return net.backend.can_fine_tune(net._reader(image_shape).plan)
 
 
 def fine_tuned(
@@ -120,16 +226,22 @@ def fine_tuned(
     def prepared() -> TrainingBatches:
         with progress(description, steps, "steps") as bar:
             for images, labels in islice(training_batches, steps):
-                yield net._prepared(images), labels
+                yield net.preprocess.normalised(images), labels
                 bar.update()
 
     tuned = copy.copy(net)
-    tuned.backend = net.backend.fine_tuned(image_shape, prepared(), steps=steps, seed=seed)
+    tuned.backend = net.backend.fine_tuned(net._reader(image_shape).plan, prepared(), steps=steps, seed=seed)
+    tuned._readers = {}
     return tuned
 
 
-def _as_inputs(images: Any) -> Array:
-    array = as_array(images, "Images")
-    if array.ndim < 2:
-        raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
-    return array
+def _float_batches(images: Array, size: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Several batches are read at once, so that pictures are decoded side by side."""
+    at_once = size * max(1, BATCH_VALUES // (size * math.prod(images.shape[1:])))
+    for first in range(0, len(images), at_once):
+        read = images[first : first + at_once]
+        for start in range(0, len(read), size):
+            batch = np.asarray(read[start : start + size], dtype=np.float32)
+            if read.dtype.kind == "f":
+                require_finite(batch, "Images", first + start)
+            yield slice(first + start, first + start + len(batch)), batch

@@ -10,10 +10,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import batches
 from neuroprofile.csv_tables import read_table, write_table
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.files import digest, write_text, written_whole
 from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.preprocess import preprocess_of
 
 _TRAINING_CODE = Path(__file__).with_name("keras") / "training.py"
 
@@ -46,7 +48,8 @@ class Recipe:
         key.update(digest(_TRAINING_CODE).encode())
         for array in (train.images, train.labels, test.images, test.labels):
             key.update(repr((array.shape, array.dtype)).encode())
-            key.update(np.ascontiguousarray(array).data)
+            for part in batches(array.shape):
+                key.update(np.ascontiguousarray(array[part]).data)
         return key.hexdigest()
 
 
@@ -69,7 +72,7 @@ def train_network(
     for cache in caches:
         if cache not in having:
             cache_network(model, history, cache, key)
-    return Classifier(model, input_scale=dataset.input_scale), read_table(history)
+    return Classifier(model, preprocess=preprocess_of(dataset)), read_table(history)
 
 
 def cache_network(model: Path, history: Path, cache: Path, key: str) -> None:

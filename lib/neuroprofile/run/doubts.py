@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import log_softmax
 
-from neuroprofile.arrays import ValueRange
+from neuroprofile.arrays import ValueRange, as_many_as_fit
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.classifier import Classifier, output_caveat
+from neuroprofile.run.recipes import as_flags, better_fit, fit_of
 from neuroprofile.seeds import sample_rows
-
-_SCALES = {"1": 1.0, "1/255": 1 / 255, "255": 255.0}
 
 
 def doubts(dataset: Dataset, train: Split, test: Split, net: Classifier | None, seed: int) -> Iterator[str]:
@@ -27,31 +25,24 @@ def doubts(dataset: Dataset, train: Split, test: Split, net: Classifier | None, 
         )
     if net is None:
         return
-    rows = sample_rows(np.arange(len(train.labels)), 512, seed)
-    images, labels = train.images[rows].astype(np.float32), train.labels[rows]
-
-    def fit(net: Classifier, scale: float) -> tuple[float, float]:
-        """Loss tells scales apart where accuracy barely moves."""
-        try:
-            trace = net.trace(images * (scale / net.input_scale))
-        except ValueError:  # the logits overflowed
-            return np.inf, 0.0
-        loss = -log_softmax(trace.logits, axis=1)[np.arange(len(labels)), labels].mean()
-        return float(loss), float((trace.predictions == labels).mean())
-
-    loss, accuracy = fit(net, net.input_scale)
-    others = {text: fit(net, scale) for text, scale in _SCALES.items()}
-    best = min(others, key=lambda text: others[text])
-    # A larger scale always lowers the loss of a model that makes no errors, so it must also fix some.
-    gain = others[best][1] - accuracy
-    if others[best][0] < 0.8 * loss and (gain > 0.01 or (gain >= -0.05 and _SCALES[best] < net.input_scale)):
+    if caveat := output_caveat(net, dataset.shape):
+        yield caveat
+    rows = sample_rows(
+        np.arange(len(train.labels)), max(128, as_many_as_fit(dataset.shape, 512, 2**23)), seed
+    )
+    images, labels = train.images[rows], train.labels[rows]
+    given = fit_of(net, net.preprocess, images, labels)
+    about_chance = 1.2 / dataset.n_classes
+    if (best := better_fit(net, given, images, labels)) and best.right.mean() >= about_chance:
+        flags, used = as_flags(best.preprocess, net.preprocess), as_flags(net.preprocess)
         yield (
-            f"--input-scale {best} fits this model better than {net.input_scale:g}: on {len(rows)} training "
-            f"images, accuracy is {others[best][1]:.1%} against {accuracy:.1%}, and loss {others[best][0]:.3g} "
-            f"against {loss:.3g}."
+            f"{flags} fits this model better than {used if used.count('--') > 1 else used.split()[1]}: on "
+            f"{len(rows)} training images, accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}, "
+            f"and loss {best.losses.mean():.3g} against {given.losses.mean():.3g}."
         )
-    elif accuracy < 1.2 / dataset.n_classes:
+    elif given.right.mean() < about_chance:
         yield (
-            f"The model gets only {accuracy:.0%} of {len(rows)} training images right, which is about chance. Are "
-            "the classes in the order of its outputs (--classes), and the pixels on its scale (--input-scale)?"
+            f"The model gets only {given.right.mean():.0%} of {len(rows)} training images right, which is about "
+            "chance. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
+            "(--input-scale, --mean, --std)?"
         )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import papermill
+import psutil
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 from jupyter_core.utils import ensure_event_loop, run_sync
@@ -22,6 +23,7 @@ from neuroprofile.run.stages import BATCH_VARIABLE, TRUST_VARIABLE
 
 _START_SECONDS = 600  # a kernel crawls on a cold network disk
 _FORGET = "get_ipython().reset(new_session=True); __import__('gc').collect()"
+_MOST_KEPT_BYTES = 2 * 10**9  # that an emptied kernel may still hold; past it, a new one is worth its imports
 _LOG_EVERY = 10.0  # seconds between progress lines when they go to a file
 
 
@@ -102,7 +104,9 @@ class Kernel(KernelManager):
             forget = run_sync(self._clients[-1].execute_interactive)
             forget(_FORGET, silent=True, timeout=_START_SECONDS)
             self._disconnect()
-        else:
+            if psutil.Process(self.provisioner.pid).memory_info().rss > _MOST_KEPT_BYTES:  # type: ignore[union-attr]
+                self.shutdown_kernel(now=True, restart=True)  # which keeps what a new start needs
+        if not self.has_kernel:
             options = ["--log-level=ERROR", "--HistoryManager.enabled=False"]
             directory = str(self.folder / "notebooks")
             self.start_kernel(cwd=directory, env=os.environ | self.environment, extra_arguments=options)

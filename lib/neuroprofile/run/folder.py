@@ -8,18 +8,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import Array, Rows
+from neuroprofile.changes.noise import Noise
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.csv_tables import read_table
 from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.on_disk import mapped_images
+from neuroprofile.data.to_shape import load_for_shape
 from neuroprofile.detectors.histograms import ProfileModel
-from neuroprofile.files import PathLike, read_json
-from neuroprofile.models.classifier import Classifier
+from neuroprofile.files import PathLike, digest, read_json
+from neuroprofile.models.classifier import Classifier, with_layer
+from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.run.manifest import Manifest
+from neuroprofile.seeds import child_seed
 from neuroprofile.trace import Trace
 
 if TYPE_CHECKING:
     from neuroprofile.detectors.monitor import Monitor
+
+REFERENCE_FILE = "model.json"  # stands in for a model that cannot be saved
 
 
 class Run:
@@ -29,6 +37,7 @@ class Run:
         self.folder, self.trust = Path(folder).absolute(), trust
         self.manifest = Manifest(self.folder)
         self.inputs: dict[str, Any] = {}
+        self._outside: dict[str, Array] = {}
 
     def require(self, *stages: str) -> None:
         if not self.manifest.path.exists():
@@ -51,7 +60,18 @@ class Run:
         return self.facts("traces/network")
 
     def split(self, name: str) -> Split:
-        return Split(*(self.array(f"data/{name}_{part}") for part in ("images", "labels", "rows")))
+        labels, rows = (self.array(f"data/{name}_{part}") for part in ("labels", "rows"))
+        if self.manifest.writer(f"data/{name}_images.npy"):
+            return Split(mapped_images(self.file(f"data/{name}_images.npy")), labels, rows)
+        return Split(Rows(self._images_outside(name), rows), labels, rows)
+
+    def noise(self) -> Array:
+        """The noise images of notebook 04. Large ones are drawn again."""
+        if self.manifest.writer("derived/noise_images.npy"):
+            return self.array("derived/noise_images")
+        used, like = self.settings_of("04_derive_data"), self.split("train").images
+        seed = child_seed(used.seed, "noise")
+        return Noise(like, len(self.trace("noise")), used.noise_kind, self.dataset.values, seed)
 
     def array(self, relative: str) -> np.ndarray:
         return np.load(self.file(f"{relative}.npy"), mmap_mode="r")
@@ -65,7 +85,7 @@ class Run:
         split, trace = self.split(name), self.trace(name)
         counts = (trace.predictions == split.labels) | (not correct_only)
         if name == "train" and not counts.any():
-            raise BadInput("The network gets no training image right. Check --classes and --input-scale.")
+            raise BadInput("The network gets no training image right. Check --classes and the preprocessing.")
         return split[counts], trace[counts]
 
     def table(self, name: str) -> pd.DataFrame:
@@ -90,7 +110,10 @@ class Run:
 
     def classifier_at(self, layer: str | None) -> Classifier:
         """The run's network, read at `layer`."""
-        return self._opened(self.file(self.model_name), layer)
+        net = self._opened(self.file(self.model_name), None)
+        if net.backend.reference and net.identity() != self.dataset.weights:
+            raise BadInput(f"{net.backend.reference} has changed since 01_train. Run that stage again.")
+        return with_layer(net, layer)
 
     def classifier(self) -> Classifier:
         """The network that the profiles come from. It is known by its identity, so it may have been saved again."""
@@ -98,8 +121,8 @@ class Run:
         net = self._opened(self.folder / self.model_name, self.tracing["layer"])
         if net.identity() != self.tracing["identity"]:
             raise BadInput(
-                f"{self.folder / self.model_name} is not the model that this run's profiles were fitted on. Put the "
-                "original back, or start a new run with --model."
+                f"{net.backend.reference or self.folder / self.model_name} is not the model that this run's "
+                "profiles were fitted on. Put the original back, or start a new run with --model."
             )
         return net
 
@@ -122,8 +145,28 @@ class Run:
         return self.inputs.setdefault(entry, self.manifest.offers(writer)[entry])
 
     def _opened(self, path: Path, layer: str | None) -> Classifier:
+        model = self._place_of("model") if path.name == REFERENCE_FILE else path
         with blaming_input():
-            return Classifier(path, layer=layer, input_scale=self.dataset.input_scale, trust=self.trust)
+            return Classifier(model, layer=layer, preprocess=preprocess_of(self.dataset), trust=self.trust)
+
+    def _place_of(self, setting: str) -> str:
+        """The latest command's, since a user's file may move without making any stage stale."""
+        return self.manifest.settings[setting] or self.manifest.records["01_train"]["settings"][setting]
+
+    def _images_outside(self, name: str) -> Array:
+        if name not in self._outside:
+            path, record = self._place_of(name), self.manifest.records["01_train"]
+            self._note(f"data/{name}_source.json")
+            with blaming_input():
+                if not Path(path).exists() or digest(Path(path)) != record["sources"][name]:
+                    raise ValueError(
+                        f"{path} has changed or moved since 01_train read it. Repeat the run's command, with the "
+                        "path that the images have now."
+                    )
+                shape, preprocess = record["settings"]["image_shape"], preprocess_of(self.dataset)
+                data = load_for_shape(path, self.dataset.shape, shape=shape, preprocess=preprocess)
+            self._outside[name] = data.images
+        return self._outside[name]
 
 
 def table_path(name: str) -> str:

@@ -2,21 +2,26 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neuroprofile.arrays import ValueRange
+from neuroprofile.arrays import Rows, ValueRange
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data import ImageSet, is_fashion_mnist, load_digits, load_fashion_mnist
-from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.dataset import Dataset, Split, are_thumbnails
+from neuroprofile.data.framing import framed
+from neuroprofile.data.on_disk import mapped_images
 from neuroprofile.data.to_shape import load_for_shape
-from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.classifier import Classifier, with_layer
+from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.training import Recipe, cache_network
 from neuroprofile.run.doubts import doubts
-from neuroprofile.run.folder import Run
+from neuroprofile.run.folder import REFERENCE_FILE, Run
+from neuroprofile.run.preprocessing import preprocess_under
 from neuroprofile.seeds import sample_rows
 
 if TYPE_CHECKING:
@@ -38,39 +43,45 @@ def load_inputs(stage: "Stage") -> Inputs:
     settings, net = stage.settings, None
     with blaming_input():
         if settings.model:
-            net = Classifier(settings.model, input_scale=settings.input_scale or 1.0, trust=stage.trust)
-        name, train_set, test_set = _load_data(settings, net)
-        train = _split(train_set, settings.train or name, settings.train_size, stage.seed("train subset"))
-        test = _split(test_set, settings.test or name, settings.test_size, stage.seed("test subset"))
+            net = Classifier(settings.model, trust=stage.trust)
+            net.preprocess = preprocess_under(vars(settings), net.preprocess)
+        elif settings.mean or settings.std or settings.bgr:
+            raise ValueError("--mean, --std and --bgr describe a model of your own. Give one with --model.")
+        preprocess = net.preprocess if net else preprocess_under(vars(settings), Preprocess())
+        name, train_set, test_set = _load_data(settings, net, preprocess)
+        train, test = _split(stage, "train", train_set), _split(stage, "test", test_set)
         values = _checked_range(train, test)
         n_outputs = net.trace(train.images[:1]).logits.shape[1] if net else None
         own_scale = settings.input_scale or 1 / max(abs(values.low), abs(values.high))
+        names = settings.classes or train_set.class_names or (net.class_names if net else None)
         dataset = Dataset(
             name=name,
             is_paper_data=is_fashion_mnist(train_set, test_set),
-            class_names=_class_names(
-                settings.classes or train_set.class_names, train_set, test_set, n_outputs
-            ),
+            class_names=_class_names(names, train_set, test_set, n_outputs),
             image_shape=list(train.images.shape[1:]),
             value_range=list(values),
             model_name=Path(settings.model).name if net else None,
             input_scale=net.input_scale if net else own_scale,
             weights="",
+            preprocess=preprocess.departures(),
         )
         # The next notebook would find a wrong layer name too, but only after training.
-        if net or stage.requested["layer"]:
-            model = net.model if net else Recipe.of(settings, seed=0).untrained(dataset)
-            Classifier(model, layer=stage.requested["layer"]).trace(train.images[:1])
-    for doubt in doubts(dataset, train, test, net, stage.seed("input check")):
-        stage.warn(doubt)
+        if layer := stage.requested["layer"]:
+            named = net or Classifier(Recipe.of(settings, seed=0).untrained(dataset))
+            with_layer(named, layer).trace(train.images[:1])
+        for doubt in doubts(dataset, train, test, net, stage.seed("input check")):
+            stage.warn(doubt)
     return Inputs(train, test, dataset, net, _network_caches(stage))
 
 
 def write_inputs(stage: "Stage", name: str, net: Classifier, inputs: Inputs) -> None:
-    for split_name, split in (("train", inputs.train), ("test", inputs.test)):
-        for part, array in vars(split).items():
-            np.save(stage.outputs.path(f"data/{split_name}_{part}.npy"), array)
     stage.outputs.write("data/dataset", asdict(inputs.dataset) | {"weights": net.identity()})
+    if net.backend.reference:
+        # With the hash of its file, so that an edit which the identity misses still makes later stages stale.
+        stage.outputs.write(
+            Path(REFERENCE_FILE).stem, {"identity": net.identity(), "code": stage.sources["model"]}
+        )
+        return
     path = stage.outputs.path(name + net.backend.suffix)
     # Saving a model twice gives different bytes, which would make every later stage stale.
     with suppress(BadInput):
@@ -110,15 +121,25 @@ def _checked_range(train: Split, test: Split) -> ValueRange:
     return values
 
 
-def _load_data(settings: Any, net: Classifier | None) -> tuple[str, ImageSet, ImageSet]:
+def _load_data(
+    settings: Any, net: Classifier | None, preprocess: Preprocess
+) -> tuple[str, ImageSet, ImageSet]:
     if settings.train is None:
-        if settings.data == "digits":
-            return "scikit-learn's digits", *load_digits()
-        return "Fashion-MNIST", *load_fashion_mnist(settings.data_dir)
-    given = settings.image_shape and tuple(settings.image_shape)
+        digits = settings.data == "digits"
+        sets = load_digits() if digits else load_fashion_mnist(settings.data_dir)
+        train, test = (replace(each, images=framed(each.images, preprocess.framing)) for each in sets)
+        return "scikit-learn's digits" if digits else "Fashion-MNIST", train, test
+    load = partial(load_for_shape, shape=settings.image_shape, preprocess=preprocess)
     wanted = net.input_shape if net else None
-    train = load_for_shape(settings.train, wanted, shape=given, class_names=settings.classes)
-    test = load_for_shape(settings.test, train.images.shape[1:], shape=given, class_names=train.class_names)
+    train = load(settings.train, wanted, class_names=settings.classes)
+    if (
+        net
+        and net.class_names
+        and not settings.classes
+        and set(train.class_names or ()) <= set(net.class_names)
+    ):
+        train = load(settings.train, wanted, class_names=net.class_names)
+    test = load(settings.test, train.images.shape[1:], class_names=train.class_names)
     if test.class_names != train.class_names:
         raise ValueError(
             f"{settings.test} names its classes, but {settings.train} numbers them. List the names in the "
@@ -127,13 +148,25 @@ def _load_data(settings: Any, net: Classifier | None) -> tuple[str, ImageSet, Im
     return Path(settings.train).name, train, test
 
 
-def _split(data: ImageSet, origin: str, size: int | None, seed: int) -> Split:
+def _split(stage: "Stage", name: str, data: ImageSet) -> Split:
+    """The part that the run uses. Small images are copied now, so that pictures are decoded only once."""
+    place = getattr(stage.settings, name)
     if data.labels is None:
         raise ValueError(
-            f"{origin} has no labels, and a study needs them. Add a label column or array, or use a folder per class."
+            f"{place} has no labels, and a study needs them. Add a label column or array, or use a "
+            "folder per class."
         )
+    size, seed = getattr(stage.settings, f"{name}_size"), stage.seed(f"{name} subset")
     rows = sample_rows(np.arange(len(data.images)), size, seed)
-    return Split(data.images if len(rows) == len(data.images) else data.images[rows], data.labels[rows], rows)
+    images = Rows(data.images, rows)
+    stage.outputs.write_array(f"data/{name}_labels", data.labels[rows])
+    stage.outputs.write_array(f"data/{name}_rows", rows)
+    if place and not are_thumbnails(images.shape[1:]):
+        stage.outputs.write(f"data/{name}_source", {"sha256": stage.sources[name]})
+        return Split(images, data.labels[rows], rows)
+    return Split(
+        mapped_images(stage.outputs.write_array(f"data/{name}_images", images)), data.labels[rows], rows
+    )
 
 
 def _class_names(

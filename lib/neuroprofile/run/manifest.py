@@ -9,15 +9,18 @@ from filelock import FileLock, Timeout
 
 from neuroprofile.data.pairing import labels_beside
 from neuroprofile.files import digest, read_json, write_json
+from neuroprofile.models.names import model_file
 from neuroprofile.resources import REFERENCE_SWEEP
 from neuroprofile.run.settings import PLACES, SOURCES, Values, preset_settings
 from neuroprofile.run.stages import needs, settings_taken
 
 FORMAT, FORMAT_VERSION = "neuroprofile run", 2
 Record = dict[str, Any]
+MODEL_FILES = ("model.keras", "model.onnx", "model.tflite", "model.json")
 _OWN_ENTRIES = (
     *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html"),
-    *("model.keras", "profiles.npz", "monitor.npz", "suite.npz", "evasion_suite.npz"),
+    *MODEL_FILES,
+    *("profiles.npz", "monitor.npz", "suite.npz", "evasion_suite.npz"),
 )
 
 
@@ -140,18 +143,27 @@ def _from_version_1(name: str, records: dict[str, Record]) -> Record:
 
 def source_hashes(name: str, settings: Values) -> dict[str, str]:
     """Of the files outside the run that a stage reads under these settings."""
-    taken, paths = settings_taken(name), {}
+    taken = settings_taken(name)
+    paths: dict[str, Path] = {}
     for setting in SOURCES:
-        if setting in taken and settings[setting]:
-            if not (path := Path(settings[setting])).exists():
-                raise ValueError(f"{path} does not exist. Check the path given for {setting}.")
+        if setting in taken and settings[setting] and (path := source_file(setting, settings[setting])):
             paths[setting] = path
             if setting != "model" and path.is_file() and (labels := labels_beside(path)):
                 paths[f"{setting} labels"] = labels
     if "sweep" in taken:
         folder = Path(settings["sweep"] or REFERENCE_SWEEP)
         paths |= {f"sweep/{path.name}": path for path in (*folder.glob("*.csv"), *folder.glob("sweep.json"))}
-    return {key: digest(path) for key, path in paths.items()}
+    found = {key: digest(path) for key, path in paths.items()}
+    if "model" in taken and settings["model"]:
+        found.setdefault("model", "")  # a repository, which is known by its identity alone
+    return found
+
+
+def source_file(setting: str, place: str) -> Path | None:
+    path = model_file(place) if setting == "model" else Path(place)
+    if path and not path.exists():
+        raise ValueError(f"{path} does not exist. Check the path given for {setting}.")
+    return path
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pandas as pd
 from IPython.display import Image
 from matplotlib.figure import Figure
 
+from neuroprofile.arrays import Array, batches
 from neuroprofile.checks import BadInput
 from neuroprofile.csv_tables import write_table
 from neuroprofile.files import digest, write_json, write_text
@@ -51,6 +52,17 @@ class Outputs:
             case _:
                 result.save(self.path(f"{name}.npz"))
         return result
+
+    def write_array(self, name: str, array: Array) -> Path:
+        """A batch at a time, and not through a mapping, whose pages would count as memory."""
+        path = self.path(f"{name}.npy")
+        path.unlink(missing_ok=True)  # an earlier run of the cell may still have it mapped
+        with path.open("wb") as stream:
+            header = {"descr": array.dtype.str, "fortran_order": False, "shape": tuple(map(int, array.shape))}
+            np.lib.format.write_array_header_1_0(stream, header)
+            for part in batches(array.shape):
+                stream.write(array[part].tobytes())
+        return path
 
     def new_array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """An array on disk, to fill a batch at a time."""

@@ -9,7 +9,8 @@ from neuroprofile.arrays import usable_cores
 from neuroprofile.resources import IN_CHECKOUT, ROOT
 
 _PACKAGES = (
-    "neuroprofile tensorflow tensorflow-cpu keras numpy scipy pandas scikit-learn numba matplotlib papermill"
+    "neuroprofile tensorflow tensorflow-cpu keras numpy scipy pandas scikit-learn numba matplotlib papermill "
+    "pillow torch onnxruntime ai-edge-litert timm transformers"
 )
 
 

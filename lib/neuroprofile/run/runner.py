@@ -8,12 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.report.study import warnings_of, write_report
 from neuroprofile.run.execution import Kernel, StageFailed
-from neuroprofile.run.folder import Run
-from neuroprofile.run.manifest import Manifest, locked, source_hashes
+from neuroprofile.run.folder import REFERENCE_FILE, Run
+from neuroprofile.run.manifest import MODEL_FILES, Manifest, locked, source_hashes
 from neuroprofile.run.settings import SOURCES, Values
 from neuroprofile.run.stages import LAST_OF_PAPER, STAGES, code_hash, library_hash, needs, settings_taken
+
+_MAY_READ_MORE = (REFERENCE_FILE, "model.onnx")
 
 
 def run_study(
@@ -42,7 +46,7 @@ def run_study(
         running.callback(kernel.stop)
         for name in stages:
             manifest, code = Manifest(folder), code_hash(name, library)
-            if reason := manifest.why_run(name, settings, code):
+            if reason := manifest.why_run(name, settings, code) or _outside_change(folder, name, trust):
                 say(f"{name}: running ({reason})")
                 say(f"{name}: done in {_run_stage(kernel, name, settings, code):.0f} s")
             else:
@@ -57,6 +61,18 @@ def run_study(
             say(f"No new report: it needs {missing} and the stages after it, up to {LAST_OF_PAPER}.")
         else:
             say(f"Report: {write_report(Run(folder))}")
+
+
+def _outside_change(folder: Path, name: str, trust: bool) -> str | None:
+    """A function or an ONNX file may read other weights than before, and a repository may have new ones."""
+    run = Run(folder, trust=trust)
+    if name != "01_train" or not run.manifest.settings["model"] or run.model_name not in _MAY_READ_MORE:
+        return None
+    try:
+        net = Classifier(run.manifest.settings["model"], preprocess=preprocess_of(run.dataset), trust=trust)
+    except ValueError:  # the stage will say why
+        return "its model cannot be opened"
+    return None if net.identity() == run.dataset.weights else "its model changed"
 
 
 def _run_stage(kernel: Kernel, name: str, settings: Values, code: str) -> float:
@@ -86,7 +102,7 @@ def _protect_users_work(manifest: Manifest, settings: Values, stages: list[str])
         )
     for name in SOURCES:
         path, folder = Path(settings[name] or "/").resolve(), manifest.folder.resolve()
-        if path == folder / "model.keras" or folder / "data" in path.parents:
+        if path in [folder / name for name in MODEL_FILES] or folder / "data" in path.parents:
             raise ValueError(f"The run would write over its own input, {path}. Choose another --out.")
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import ValueRange, batches
+from neuroprofile.arrays import Rows, ValueRange, batches, evenly
 from neuroprofile.checks import require_number
 from neuroprofile.data.to_shape import load_for_shape
 from neuroprofile.detectors.calibration import Calibration
 from neuroprofile.detectors.distances import distance_of
+from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.run.cautions import monitor_caveats
 from neuroprofile.run.folder import Run
 
@@ -18,16 +19,17 @@ from neuroprofile.run.folder import Run
 def score_images(
     run: Run, path: Path, *, false_alarm_rate: float, warn: Callable[[str], None]
 ) -> Iterator[pd.DataFrame]:
-    """A row per image, a batch at a time. Everything is checked before the first batch."""
+    """A row per image, a batch at a time. All but the pictures themselves is checked before the first batch."""
     require_number("--false-alarm-rate", false_alarm_rate, above=0, at_most=1)
     run.require("03_density")
     dataset, profiles = run.dataset, run.profiles()
-    data = load_for_shape(path, dataset.shape)
+    data = load_for_shape(path, dataset.shape, preprocess=preprocess_of(dataset))
     if data.images.shape[1:] != dataset.shape:
         raise ValueError(
             f"The images in {path} have shape {data.images.shape[1:]}, but the run's have {dataset.shape}."
         )
-    seen, known = ValueRange.of(data.images), dataset.values
+    sample = Rows(data.images, np.array(evenly(range(len(data.images)), 64)))
+    seen, known = ValueRange.of(sample), dataset.values
     if not 0.05 < seen.span / known.span < 2:
         warn(
             f"These pixels run from {seen.low:g} to {seen.high:g}, but the run's from {known.low:g} to "

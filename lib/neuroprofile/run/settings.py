@@ -19,12 +19,15 @@ from pydantic import (
 from neuroprofile.changes.families import Rotation
 from neuroprofile.changes.table import combination
 from neuroprofile.checks import require_choice
+from neuroprofile.models.names import absolute_name
+from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.run.preprocessing import preprocess_under
 
 Values = dict[str, Any]
 # Settings that name a user's files. A stage depends on what is in them, not on where they are.
 SOURCES = ("model", "train", "test")
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
-LISTS = ("classes", "image_shape")
+LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop")
 
 
 def _numeric(value: Any) -> Any:
@@ -48,10 +51,13 @@ def _names(value: Any) -> list[str]:
 
 
 def _sizes(value: Any) -> Any:
-    sizes = value if isinstance(value, list | tuple) else str(value).replace("x", ",").split(",")
-    if len(sizes) not in (2, 3):
+    if len(sizes := _items(value)) not in (2, 3):
         raise ValueError("should be HEIGHT,WIDTH or HEIGHT,WIDTH,CHANNELS")
     return sizes
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else str(value).replace("x", ",").split(",")
 
 
 Number = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_numeric)]
@@ -60,6 +66,9 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(str)]
 # Absolute, since notebooks run in another directory.
 Place = Annotated[Text, AfterValidator(lambda text: str(Path(text).expanduser().absolute()))]
+ModelName = Annotated[Text, AfterValidator(absolute_name)]
+Numbers = Annotated[list[Annotated[float, BeforeValidator(_numeric)]], BeforeValidator(_items)]
+Sides = Annotated[list[Count], BeforeValidator(_items)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
 
@@ -80,9 +89,18 @@ class Settings(BaseModel):
     image_shape: Sizes | None = _is(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
     train_size: Count | None = _is(None, "Use a seeded sample of this many training images")
     test_size: Count | None = _is(None, "Likewise for test images")
-    model: Place | None = _is(None, "A `.keras` or `.h5` file to study instead of training")
+    model: ModelName | None = _is(None, "[Your model](your-own-model.md), to study instead of training one")
     input_scale: Number | None = _is(
         None, "Multiplies pixels for the model. Without it: 1 for your model, 1 / the largest pixel for ours"
+    )
+    mean: Numbers | None = _is(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
+    std: Numbers | None = _is(None, "Divides after that")
+    bgr: bool | None = _is(None, "Reverse the channels first, for your model")
+    resize: Sides | None = _is(None, "Resize images so that the shorter side is `N` pixels, or to `H,W`")
+    crop: Sides | None = _is(None, "Then keep the centre, `N` pixels square or `H,W`")
+    interpolation: Text | None = _is(
+        None,
+        "For resizing: `bilinear` unless an `hf:` model says otherwise, `bicubic`, `nearest` or `lanczos`",
     )
     network: Literal["cnn", "mlp"] = _is(
         "cnn", "`cnn` (two convolutions) or `mlp` (one dense layer of 256) before the profile layer"
@@ -177,6 +195,7 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         if (self.train is None) != (self.test is None):
             raise ValueError("Give both --train and --test, or neither.")
+        preprocess_under(vars(self), Preprocess())
         for family in (paper_rotation, bounded_rotation, combination):
             try:
                 family(self)

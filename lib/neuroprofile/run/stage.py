@@ -17,10 +17,11 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, batches
 from neuroprofile.changes.families import Family
+from neuroprofile.changes.suite import Suite
 from neuroprofile.changes.table import FAMILIES, Scope
 from neuroprofile.checks import BadInput, blaming_input
-from neuroprofile.data.dataset import Split
-from neuroprofile.models.classifier import Classifier
+from neuroprofile.data.dataset import Split, are_thumbnails
+from neuroprofile.models.classifier import Classifier, can_fine_tune
 from neuroprofile.progress import progress
 from neuroprofile.resources import default_run_folder
 from neuroprofile.run import cautions, stages
@@ -33,9 +34,6 @@ from neuroprofile.run.settings import changed, preset_sizes, require_known
 from neuroprofile.seeds import child_seed, sample_rows
 from neuroprofile.trace import Trace
 from neuroprofile.wording import listed
-
-# Changed images are held in memory as float32, several sets at a time.
-_MOST_PIXEL_VALUES = 2**25
 
 
 class Stage(Run):
@@ -79,16 +77,8 @@ class Stage(Run):
         """A seeded sample of the numbers under `n`, in order; all of them if `size` is None."""
         return sample_rows(np.arange(n), size, self.seed(use))
 
-    def affordable(self, size: int) -> int:
-        """`size`, or with a warning fewer for large images: 222 at 224 x 224 in colour."""
-        most = max(10, _MOST_PIXEL_VALUES // int(np.prod(self.dataset.shape)))
-        if size > most:
-            self.warn(f"These images are large, so notebooks 07 to 09 change at most {most:,} at a time.")
-        return min(size, most)
-
     def sample(self, split: Split, size: int | None, use: str) -> Split:
-        """A seeded sample to change: `size` images, or all if that is None, as far as memory allows."""
-        size = self.affordable(len(split) if size is None else min(size, len(split)))
+        """A seeded sample of `size` images, or all if that is None."""
         return split[self.choose(len(split), size, use)]
 
     def families(self, net: Classifier, names: Iterable[str] = FAMILIES) -> dict[str, Family]:
@@ -98,6 +88,13 @@ class Stage(Run):
         if lacking := [name.upper() for name in made if made[name] is None]:
             self.warn(f"{listed(lacking)} are left out: no gradient reaches this model's input.")
         return {name: family for name, family in made.items() if family is not None}
+
+    def fine_tunes(self, net: Classifier) -> bool:
+        """Whether the experiment is asked for, and can be done."""
+        if self.settings.fine_tune and not can_fine_tune(net, self.dataset.shape):
+            self.warn("Fine-tuning is left out: it needs a Keras model with weights that a gradient reaches.")
+            return False
+        return self.settings.fine_tune
 
     def warn(self, text: str) -> None:
         """Show a warning here, in the terminal of a batch run and at the top of the report."""
@@ -121,16 +118,25 @@ class Stage(Run):
             self.warn(text)
         return shown
 
+    def save_suite(self, name: str, suite: Suite | None) -> Suite | None:
+        """Keep as many of the cases as memory holds, and return those."""
+        if suite is not None and len(held := suite.held()) < len(suite):
+            self.warn(
+                f"These images are large, so {name}.npz keeps {len(held):,} of the {len(suite):,} failures."
+            )
+        return self.save(name, None if suite is None else held)
+
     def save_network(self, name: str, net: Classifier, inputs: Inputs) -> Classifier:
-        """Keep the network and its images, so that the run needs nothing outside its folder."""
+        """Keep the network and its images, or else what the run needs to find them again."""
         write_inputs(self, name, net, inputs)
         self._saved.add(name)
         return net
 
-    def save_array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        """An array on disk, for the notebook to fill."""
+    def save_images(self, name: str, images: Array) -> None:
+        """Keep them if they are small."""
+        if are_thumbnails(images.shape[1:]):
+            self.outputs.write_array(name, images)
         self._saved.add(name)
-        return self.outputs.new_array(name, shape, dtype)
 
     def save_trace(self, name: str, net: Classifier, images: Array) -> Trace:
         """Trace images onto disk, a batch at a time."""

@@ -4,18 +4,31 @@ from collections.abc import Callable
 
 import numpy as np
 
-from neuroprofile.models.base import Gradient, Shape, TrainingBatches
+from neuroprofile.models.base import Gradient, TrainingBatches
 from neuroprofile.models.keras.backend import keras, tf
+from neuroprofile.models.survey import Shape
 
 FINE_TUNING_RATE = 3e-4
 
 
-def loss_gradient(logits_of: Callable[..., tf.Tensor], image_shape: Shape) -> Gradient | None:
-    """None if no gradient reaches the images, as when the model rounds them to integers."""
+def reach(
+    logits_of: Callable[..., tf.Tensor], image_shape: Shape, weights: list[keras.Variable] | None = None
+) -> bool:
+    """Whether a gradient reaches some of these weights, or else the images."""
     with tf.GradientTape() as tape:
         tape.watch(probe := tf.ones((1, *image_shape)))
         logits = logits_of(probe)
-    if tape.gradient(logits, probe) is None:
+    try:
+        return any(
+            each is not None for each in tape.gradient(logits, [probe] if weights is None else weights)
+        )
+    except LookupError:  # an operation on the way has no gradient
+        return False
+
+
+def loss_gradient(logits_of: Callable[..., tf.Tensor], image_shape: Shape) -> Gradient | None:
+    """None if no gradient reaches the images, as when the model rounds them to integers."""
+    if not reach(logits_of, image_shape):
         return None
 
     @tf.function(input_signature=_signature(image_shape), autograph=False)

@@ -18,7 +18,8 @@ _RESAVE = "save it with model.save('model.keras')"
 def load_model(path: PathLike, *, trust: bool) -> keras.Model:
     path = Path(path)
     config, saved_by = _read_config(path)
-    parts = list(_objects(config))
+    # The loss and the metrics are never loaded.
+    parts = list(_objects(config | {"compile_config": None}))
     if not trust and any(part["class_name"] in ("Lambda", "__lambda__") for part in parts):
         raise ValueError(
             f"{path} holds a Lambda layer, and loading it runs code from the file. If you trust its source, "
@@ -38,8 +39,6 @@ def load_model(path: PathLike, *, trust: bool) -> keras.Model:
 
 def _read_config(path: Path) -> tuple[dict[str, Any], str]:
     """The architecture stored in the file, and the version of Keras that saved it."""
-    if not path.exists():
-        raise ValueError(f"The model file {path} does not exist.")
     if path.name == "saved_model.pb" or (path / "saved_model.pb").exists():
         raise ValueError(
             f"{path} is a TensorFlow SavedModel, which has no layers to read. Rebuild the Keras model and {_RESAVE}."
@@ -71,8 +70,8 @@ def _read_config(path: Path) -> tuple[dict[str, Any], str]:
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is damaged, or is not a saved Keras model: {error}") from error
     raise ValueError(
-        f"{path} is not a Keras model in a .keras or .h5 file, or is cut short. For another framework, give "
-        "your model a trace method that returns a neuroprofile.Trace."
+        f"{path} is not a Keras model in a .keras or .h5 file, or is cut short. The other models that can be "
+        "named are an .onnx or .tflite file, file.py:function and hf:OWNER/NAME."
     )
 
 
@@ -95,11 +94,22 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
 def _why_unreadable(
     path: Path, config: dict[str, Any], parts: list[dict[str, Any]], saved_by: str, error: Exception
 ) -> str:
-    as_object = "Create the model in Python and pass the object to neuroprofile.Classifier"
+    as_object = (
+        "Create the model in Python and pass the object to neuroprofile.Classifier, or name a function that "
+        "returns it, as file.py:function"
+    )
     if config.get("class_name") not in ("Sequential", "Functional", "Model"):
         return (
             f"{path} is a subclassed model ({config.get('class_name')}): the file holds its weights but not its "
-            f"code. {as_object}, or rebuild it with the functional API."
+            f"code. {as_object}."
+        )
+    activations = (part["config"].get("activation") for part in parts if isinstance(part.get("config"), dict))
+    names = {each["config"] if isinstance(each, dict) else each for each in activations if _is_function(each)}
+    if unknown := sorted(name for name in names if not hasattr(keras.activations, name)):
+        return (
+            f"{path} has {', '.join(unknown)} as an activation: a function from outside Keras, such as those of "
+            "tf.nn, which Keras saves but cannot load. Give the activation by its Keras name, as in "
+            'activation="softmax", and save the model again.'
         )
     own = sorted(
         {
@@ -115,3 +125,7 @@ def _why_unreadable(
         f"Keras {keras.__version__} cannot read {path}, which was saved by Keras {saved_by}. Save the weights where "
         f"it loads, rebuild the model here and {_RESAVE}. Keras said: {cause[-300:]}"
     )
+
+
+def _is_function(stored: Any) -> bool:
+    return isinstance(stored, str) or (isinstance(stored, dict) and stored.get("class_name") == "function")

@@ -27,16 +27,17 @@ _MEASURES = {
 
 def build(recipe: "Recipe", image_shape: tuple[int, ...], n_classes: int) -> keras.Model:
     layers, activation = keras.layers, recipe.activation
+    last = {"data_format": "channels_last"}  # whatever the user's keras.json says
     stack = [keras.Input(image_shape, name="image")]
     if (shrink := math.ceil(max(image_shape[:2]) / LONGEST_SIDE)) > 1:
-        stack.append(layers.AveragePooling2D(shrink, padding="same", name="shrink"))
+        stack.append(layers.AveragePooling2D(shrink, padding="same", name="shrink", **last))
     if recipe.network == "cnn":
         for depth, filters in enumerate((16, 32), start=1):
             stack += [
-                layers.Conv2D(filters, 3, padding="same", activation=activation, name=f"conv{depth}"),
-                layers.MaxPooling2D(padding="same", name=f"pool{depth}"),
+                layers.Conv2D(filters, 3, padding="same", activation=activation, name=f"conv{depth}", **last),
+                layers.MaxPooling2D(padding="same", name=f"pool{depth}", **last),
             ]
-    stack.append(layers.Flatten(name="flatten"))
+    stack.append(layers.Flatten(name="flatten", **last))
     if recipe.network == "mlp":
         stack.append(layers.Dense(256, activation=activation, name="hidden"))
     stack += [

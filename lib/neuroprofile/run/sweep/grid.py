@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroprofile.checks import require_choice
+from neuroprofile.models.names import absolute_name
 from neuroprofile.run.settings import (
     LISTS,
     PLACES,
@@ -129,7 +130,7 @@ def _alternatives(name: str, value: Any) -> list[Any]:
 def _anchored(written: dict[str, Any], base: Path) -> dict[str, Any]:
     """With relative paths taken from `base`, so that the file means the same from any directory."""
     return written | {
-        name: base / Path(str(value)).expanduser()
+        name: absolute_name(str(value), base) if name == "model" else base / Path(str(value)).expanduser()
         for name, value in written.items()
         if name in PLACES and value not in (None, "", "none", "None")
     }

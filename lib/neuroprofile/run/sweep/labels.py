@@ -48,10 +48,12 @@ def _settings_as_text(cells: list[Cell]) -> pd.DataFrame:
     columns = {}
     for name in result_settings(cells[0].stages):
         values = [cell.settings[name] for cell in cells]
-        if name in SOURCES and any(values):
+        if name in SOURCES and (paths := [path for path in values if path and Path(path).is_absolute()]):
             # Only as much of each path as tells the files apart.
-            common = os.path.commonpath([Path(os.path.normpath(path)).parent for path in values if path])
-            values = [path and Path(os.path.relpath(path, common)).as_posix() for path in values]
+            common = os.path.commonpath([Path(os.path.normpath(path)).parent for path in paths])
+            values = [
+                Path(os.path.relpath(each, common)).as_posix() if each in paths else each for each in values
+            ]
         columns[name] = [setting_text(value) for value in values]
     return pd.DataFrame(columns)
 

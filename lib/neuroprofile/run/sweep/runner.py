@@ -6,6 +6,7 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
+from neuroprofile.models.names import model_file
 from neuroprofile.run.manifest import locked
 from neuroprofile.run.settings import SOURCES
 from neuroprofile.run.sweep.folder import DONE, FAILED, PENDING, SweepFolder
@@ -51,7 +52,8 @@ def _outcomes(cells: list[Cell], scheduler: str | None) -> Generator[tuple[Cell,
 def _require_files(cells: list[Cell]) -> None:
     for cell in cells:
         for name in SOURCES:
-            if cell.settings[name] and not Path(cell.settings[name]).exists():
+            file = cell.settings[name] and model_file(cell.settings[name])
+            if file and not file.exists():
                 raise ValueError(
                     f"{cell.settings[name]} does not exist. Check the path given for {name}: a relative one "
                     "starts from the sweep file's folder."

@@ -1,0 +1,23 @@
+"""The names of a model: a path, "file.py:function", or "hf:" and a repository or a folder."""
+
+from pathlib import Path
+
+HUB_PREFIX = "hf:"
+
+
+def split_function(name: str) -> tuple[Path, str | None]:
+    file, colon, function = name.rpartition(":")
+    return (Path(file), function) if colon and file.endswith(".py") else (Path(name), None)
+
+
+def absolute_name(name: str, base: Path = Path()) -> str:
+    """One that means the same in any working directory. A relative path counts from `base`."""
+    path = (base / Path(name.removeprefix(HUB_PREFIX)).expanduser()).absolute()
+    if not name.startswith(HUB_PREFIX):
+        return str(path)
+    return f"{HUB_PREFIX}{path}" if path.is_dir() else name
+
+
+def model_file(name: str) -> Path | None:
+    """None for a repository. A function or an ONNX file may read its weights from other files."""
+    return None if name.startswith(HUB_PREFIX) else split_function(name)[0]

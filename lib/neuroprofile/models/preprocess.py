@@ -1,0 +1,108 @@
+"""From pictures to what a model takes."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from neuroprofile.checks import require_choice, require_count, require_number
+from neuroprofile.data.dataset import Dataset
+from neuroprofile.data.framing import INTERPOLATIONS, Framing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocess:
+    """Pictures are resized and centre-cropped. Then comes any change under test, and then the arithmetic.
+
+    The model gets `(pixels * scale - mean) / std`, with the channels reversed first under `bgr`. `mean` and
+    `std` are one number, or one for each channel. `resize` is the shorter side, or (height, width); `crop` is
+    the side of a square, or (height, width).
+    """
+
+    scale: float = 1.0
+    mean: Any = None
+    std: Any = None
+    bgr: bool = False
+    resize: Any = None
+    crop: Any = None
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        require_number("scale", self.scale, above=0)
+        require_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        if self.bgr not in (True, False):
+            raise ValueError(f"bgr must be True or False, not {self.bgr!r}.")
+        plain = {
+            "scale": float(self.scale),
+            "mean": _numbers("mean", self.mean, above=-np.inf),
+            "std": _numbers("std", self.std, above=0),
+            "bgr": bool(self.bgr),
+            "resize": _size("resize", self.resize),
+            "crop": _size("crop", self.crop),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+        if self.mean and self.std and len({len(self.mean), len(self.std)} - {1}) > 1:
+            raise ValueError(
+                f"mean has {len(self.mean)} values but std {len(self.std)}. Give one per channel."
+            )
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.resize, self.crop, self.interpolation)
+
+    @property
+    def channels(self) -> int | None:
+        """How many the images must have, if this says."""
+        most = max(len(self.mean or ()), len(self.std or ()))
+        return most if most > 1 else 3 if self.bgr else None
+
+    def departures(self) -> dict[str, Any]:
+        """The fields that differ from their defaults. A field added later thus changes no stored identity."""
+        return {f.name: value for f in fields(self) if (value := asdict(self)[f.name]) != f.default}
+
+    def normalised(self, batch: Any) -> Any:
+        """The arithmetic, on a float32 batch of NumPy's or TensorFlow's."""
+        if self.channels and (len(batch.shape) != 4 or batch.shape[3] != self.channels):
+            raise ValueError(
+                f"This preprocessing is for images of {self.channels} channels, last, but these have the shape "
+                f"{tuple(batch.shape[1:])}. Convert them, or give one mean and one std."
+            )
+        batch = (batch[..., ::-1] if self.bgr else batch) * self.scale
+        if self.mean:
+            batch = batch - _along_a_row(self.mean, batch)
+        return batch / _along_a_row(self.std, batch) if self.std else batch
+
+    def gradient_before(self, gradient: np.ndarray) -> np.ndarray:
+        """The direction among pixels of a gradient at the model's input. `scale` only changes its length."""
+        gradient = gradient / _along_a_row(self.std, gradient) if self.std else gradient
+        return gradient[..., ::-1] if self.bgr else gradient
+
+
+def preprocess_of(dataset: Dataset) -> Preprocess:
+    return replace(Preprocess(**dataset.preprocess), scale=dataset.input_scale)
+
+
+def _along_a_row(values: tuple[float, ...], batch: Any) -> Any:
+    """Repeated across the width, since NumPy is slow to broadcast along an axis of three."""
+    return values[0] if len(values) == 1 else np.tile(np.array(values, np.float32), (batch.shape[2], 1))
+
+
+def _numbers(name: str, given: Any, *, above: float) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    values = np.ravel(given).tolist()
+    for value in values or [given]:
+        require_number(f"Each value of {name}", value, above=above)
+    return tuple(map(float, values))
+
+
+def _size(name: str, given: Any) -> int | tuple[int, ...] | None:
+    if given is None:
+        return None
+    lengths = np.ravel(given).tolist()
+    if len(lengths) not in (1, 2):
+        raise ValueError(f"{name} must be one length, or (height, width), not {given!r}.")
+    for length in lengths:
+        require_count(name, length)
+    return int(lengths[0]) if len(lengths) == 1 else tuple(lengths)

@@ -1,0 +1,109 @@
+"""The `Model` interface for TFLite, on LiteRT."""
+
+import copy
+import hashlib
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+
+from neuroprofile.arrays import usable_cores
+from neuroprofile.models.flow import Operation
+from neuroprofile.models.graphs import GraphModel, Quantisation, Session, only_input
+
+_KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_FLOATS = {schema.TensorType.FLOAT32: np.float32, schema.TensorType.FLOAT16: np.float16}
+_IDENTIFIER = b"TFL3"
+
+
+class TfliteModel(GraphModel):
+    suffix = ".tflite"
+    convolves_channels_first = False
+
+    def __init__(self, source: Any, *, trust: bool) -> None:
+        self._content = Path(source).read_bytes()
+        try:
+            self.native = Interpreter(model_content=self._content)  # which verifies the file
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{source} is damaged, or is not a TFLite model that LiteRT runs: {error}"
+            ) from error
+        self._model = schema.ModelT.InitFromPackedBuf(self._content)
+        for buffer in self._model.buffers:
+            if buffer.offset > 1:  # kept after the flatbuffer, where repacking would lose it
+                buffer.data = np.frombuffer(self._content, np.uint8, buffer.size, buffer.offset)
+                buffer.offset = buffer.size = 0
+        graph = self._model.subgraphs[0]
+        self._places: dict[str, int] = {}
+        for place, tensor in enumerate(graph.tensors):
+            name = (tensor.name or b"").decode(errors="replace")
+            self._places[name if name and name not in self._places else f"{name}@{place}"] = place
+        names = list(self._places)
+
+        def named(places: Any) -> list[str]:
+            return [names[place] for place in (() if places is None else places) if place >= 0]
+
+        self.image, self.outputs = only_input(named(graph.inputs)), named(graph.outputs)
+        (image,) = self.native.get_input_details()
+        self.image_type, first = np.dtype(image["dtype"]), int(image["shape_signature"][0])
+        self.batch_values = 2**19 // self.image_type.itemsize  # which stays in a core's cache
+        self.fixed_batch = first if first > 0 else None
+        self.input_shape = tuple(int(size) if size > 0 else None for size in image["shape_signature"][1:])
+        kinds = [
+            _KINDS[max(code.builtinCode, code.deprecatedBuiltinCode)] for code in self._model.operatorCodes
+        ]
+        self.operations = [
+            Operation(kinds[op.opcodeIndex], named(op.inputs), named(op.outputs)) for op in graph.operators
+        ]
+        self.quantised = {
+            name: Quantisation(float(known.scale[0]), int(known.zeroPoint[0]))
+            for name, tensor in zip(names, graph.tensors, strict=True)
+            if tensor.type not in _FLOATS
+            and (known := tensor.quantization)
+            and np.size(known.scale) == 1
+            and known.scale
+        }
+
+    def session(self, tensors: Sequence[str]) -> Session:
+        """On a copy with these tensors as outputs. Preserving all tensors would switch off the fast kernels."""
+        places, model = [self._places[name] for name in tensors], copy.copy(self._model)
+        model.subgraphs = [copy.copy(model.subgraphs[0]), *model.subgraphs[1:]]
+        model.subgraphs[0].outputs, model.signatureDefs = places, None
+        builder = flatbuffers.Builder(len(self._content))
+        builder.Finish(model.Pack(builder), _IDENTIFIER)
+        interpreter = Interpreter(model_content=bytes(builder.Output()), num_threads=usable_cores())
+        image, one_call_at_a_time = self._places[self.image], threading.Lock()
+        allocated = None
+
+        def run(batch: np.ndarray) -> list[np.ndarray]:
+            nonlocal allocated
+            with one_call_at_a_time:
+                if batch.shape != allocated:
+                    allocated = None  # in case this fails halfway
+                    interpreter.resize_tensor_input(image, batch.shape)
+                    interpreter.allocate_tensors()
+                    allocated = batch.shape
+                interpreter.set_tensor(image, batch)
+                interpreter.invoke()
+                return [interpreter.get_tensor(place) for place in places]
+
+        return run
+
+    def weights(self) -> Iterable[tuple[str, np.ndarray]]:
+        for name, tensor in zip(self._places, self._model.subgraphs[0].tensors, strict=True):
+            if (stored := self._model.buffers[tensor.buffer].data) is not None:
+                yield name, np.frombuffer(stored, _FLOATS.get(tensor.type, np.uint8))
+
+    def structure(self) -> Any:
+        return hashlib.sha256(self._content).hexdigest()  # a TFLite file is copied, never saved again
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(self._content)
+
+    def facts(self) -> dict[str, str]:
+        return {"model": "TFLite graph", "file": f"{len(self._content):,} bytes"}

@@ -1,0 +1,281 @@
+"""The `Model` interface for PyTorch."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from neuroprofile.models.base import Gradient, Model
+from neuroprofile.models.flow import Operation
+from neuroprofile.models.identity import numbers_of
+from neuroprofile.models.layouts import Layout, ShapeMismatch
+from neuroprofile.models.opening import not_a_model
+from neuroprofile.models.plan import Plan, Readout, Spot
+from neuroprofile.models.survey import HALF_PRECISION, Seen, Survey, Tap, probe_images, spans_two_axes
+
+Note = Callable[[Tap, torch.Tensor], None]
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
+_CHANNELS_FIRST = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.GroupNorm, nn.MaxPool2d, nn.AvgPool2d)
+_SETTINGS = (
+    *("stride", "padding", "dilation", "kernel_size", "eps", "negative_slope", "dim", "output_size"),
+    *("mean", "std", "size"),
+)
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers")
+# Hooks and modes belong to the module, which several classifiers may share.
+_ONE_CALL_AT_A_TIME = threading.RLock()
+
+
+class TorchModel(Model):
+    channels_first = True
+    batch_values = 2**19
+
+    def __init__(self, source: Any, *, trust: bool) -> None:
+        if not isinstance(source, nn.Module):
+            raise not_a_model(source)
+        self.native = self._module = source
+        while isinstance(self._module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            self._module = self._module.module
+        self._module = getattr(self._module, "_orig_mod", self._module)  # from under torch.compile
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self._module.modules()):
+            raise ValueError(
+                "The layers of a TorchScript module cannot be watched. Pass the module that it was made from."
+            )
+        self._layers = {name: module for name, module in self._module.named_modules() if name}
+        # Now, since a call may leave its results in attributes.
+        self._structure = list(filter(None, map(_described, self._module.modules())))
+        self._needs_contiguous = False
+        if self._first_weight().is_cuda:
+            self.batch_values = _gpu_batch_values(self._first_weight().device)
+
+    def use_gpu(self) -> None:
+        if torch.cuda.is_available():
+            self._module.cuda()
+            self.batch_values = _gpu_batch_values(torch.device("cuda"))
+
+    def layer_names(self) -> list[str]:
+        return list(self._layers)
+
+    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
+        try:
+            return self._survey(images, layout)
+        except Exception as error:  # a forward method may raise anything
+            if self._needs_contiguous or "view" not in str(error):
+                raise ShapeMismatch(f"{type(error).__name__}: {error}") from error
+        # Convolutions are faster with the channels last in memory, as they come, but `view` cannot flatten that.
+        self._needs_contiguous = True
+        return self.survey(images, layout)
+
+    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
+        layers = {spot.tap: spot for spot in plan.layers.values()}
+
+        def read(batch: np.ndarray) -> Readout:
+            profile, summaries = [], {}
+
+            # At once, since a later operation may work in place.
+            def note(tap: Tap, tensor: torch.Tensor) -> None:
+                if tap == plan.profile.tap:
+                    values = tensor.reshape(-1, *plan.profile.shape).float()
+                    values = values.mean(plan.profile.axes) if plan.profile.axes else values.clone()
+                    profile.append(values.reshape(len(batch), -1).cpu().numpy())
+                if tap in layers:
+                    summaries[tap] = _summarised(tensor, layers[tap])
+
+            with torch.no_grad():
+                logits, output = self._logits(torch.from_numpy(batch), plan, note)
+            return Readout(
+                profile[0], logits.cpu().numpy(), output.cpu().numpy(), [summaries[t] for t in layers]
+            )
+
+        return read
+
+    def gradient(self, plan: Plan) -> Gradient | None:
+        def gradient(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            with torch.enable_grad():
+                batch = torch.tensor(images, requires_grad=True)
+                logits = self._logits(batch, plan, lambda tap, tensor: None)[0]
+                own = nn.functional.one_hot(torch.tensor(labels), logits.shape[1]).bool().to(logits.device)
+                # Cross-entropy is the softplus of this. Its gradient points the same way, but underflows.
+                odds = logits.masked_fill(own, -np.inf).logsumexp(1) - logits[own]
+                return torch.autograd.grad(odds.sum(), batch)[0].numpy()
+
+        try:
+            gradient(probe_images(plan.image_shape)[:1], np.zeros(1, np.int64))
+        except RuntimeError:
+            return None
+        return gradient
+
+    def weights(self) -> Iterable[tuple[str, np.ndarray]]:
+        for name, entry in (dict(self._module.named_buffers()) | self._module.state_dict()).items():
+            for tensor in _tensors_in(entry).values():
+                yield name, _on_host(tensor)
+
+    def structure(self) -> Any:
+        return self._structure
+
+    def facts(self) -> dict[str, str]:
+        count = sum(weight.numel() for weight in self._module.parameters())
+        return {"model": type(self._module).__name__, "weights": f"{count:,}"}
+
+    def _survey(self, images: np.ndarray, layout: Layout) -> Survey:
+        recorder, taps = _Recorder(), {}
+
+        def seen(tensor: torch.Tensor, channels_first: bool | None = None) -> Seen:
+            rounding = HALF_PRECISION * (tensor.element_size() == 2)
+            return Seen.of(recorder.name(tensor), _on_host(tensor), rounding, channels_first)
+
+        def has_rows(tensor: torch.Tensor) -> bool:
+            return tensor.shape[:1] == (len(images),) and tensor.is_floating_point()
+
+        def note(tap: Tap, tensor: torch.Tensor) -> None:
+            if has_rows(tensor):
+                taps[tap] = seen(tensor, isinstance(self._layers[tap.layer], _CHANNELS_FIRST) or None)
+
+        with torch.no_grad():
+            batch = self._as_input(torch.tensor(images), layout)
+            image = recorder.name(batch)
+            with self._watching(self._layers, note), recorder:
+                result = self._module(batch)
+        outputs = {name: seen(tensor) for name, tensor in _tensors_in(result).items() if has_rows(tensor)}
+        weighted = {name for name, module in self._layers.items() if _is_weighted(module)}
+        return Survey(image, recorder.operations, taps, outputs, weighted)
+
+    def _logits(self, batch: torch.Tensor, plan: Plan, note: Note) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, and the model's own output."""
+        before = []
+
+        def note_logits_too(tap: Tap, tensor: torch.Tensor) -> None:
+            note(tap, tensor)
+            if tap == plan.scores.before:
+                before.append(tensor.float().clone())
+
+        with self._watching({tap.layer for tap in plan.taps}, note_logits_too):
+            result = self._module(self._as_input(batch, plan.layout))
+        output = _tensors_in(result)[plan.scores.name].float().reshape(len(batch), -1)
+        return plan.scores.logits(before[0] if before else output, torch), output
+
+    def _as_input(self, batch: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """A copy, since a model may normalise its input in place."""
+        weight, arranged = self._first_weight(), layout.arranged(batch, torch)
+        memory = torch.contiguous_format if self._needs_contiguous else torch.preserve_format
+        return arranged.to(weight.device, weight.dtype, copy=True, memory_format=memory)
+
+    def _first_weight(self) -> torch.Tensor:
+        weights = chain(self._module.parameters(), self._module.buffers())
+        return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+
+    @contextmanager
+    def _watching(self, names: Iterable[str], note: Note) -> Iterator[None]:
+        """In evaluation mode, with hooks on these layers. Afterwards the module is as it was."""
+        calls: Counter[tuple[str, str]] = Counter()
+
+        def passing(name: str, side: str, *hooked: Any) -> None:
+            value = hooked[1:] if side == "input" else hooked[-1]
+            if tensors := _tensors_in(value):
+                note(Tap(name, side, calls[name, side]), next(iter(tensors.values())))
+                calls[name, side] += 1
+
+        with _ONE_CALL_AT_A_TIME, ExitStack() as stack:
+            if training := [each for each in (self._module, *self._layers.values()) if each.training]:
+                for module in training:
+                    stack.callback(setattr, module, "training", True)
+                self._module.eval()
+            for name in names:
+                layer = self._layers[name]
+                stack.enter_context(
+                    layer.register_forward_pre_hook(partial(passing, name, "input"), with_kwargs=True)
+                )
+                stack.enter_context(layer.register_forward_hook(partial(passing, name, "output")))
+            yield
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes each operation of a call, including those that are no layer, such as `out += skip`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+        self._names: dict[int, int] = {}
+        self._alive: list[torch.Tensor] = []  # or Python would use their ids again
+
+    def name(self, tensor: torch.Tensor) -> int:
+        return self._names[id(tensor)] if id(tensor) in self._names else self._rename(tensor)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        kind = getattr(function, "__name__", "")
+        written = list(_tensors_in(args[0] if kind == "__setitem__" else result).values())
+        read = list(_tensors_in([args, kwargs]).values())
+        if written and read and written[0] is read[0] and written[0]._base is not None:  # through a view
+            read, written = [*read, written[0]._base], [*written, written[0]._base]
+        inputs = [self.name(tensor) for tensor in read]
+        self.operations.append(Operation(kind, inputs, [self._rename(tensor) for tensor in written]))
+        return result
+
+    def _rename(self, tensor: torch.Tensor) -> int:
+        self._alive.append(tensor)
+        self._names[id(tensor)] = len(self._alive)
+        return len(self._alive)
+
+
+def _tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
+    """By their keys or places, at any depth."""
+    if isinstance(value, torch.Tensor):
+        return {name or "output": value}
+    if hasattr(value, "logits"):
+        value = {"logits": value.logits}
+    parts = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list | tuple)
+        else ()
+    )
+    found: dict[str, torch.Tensor] = {}
+    for key, part in parts:
+        found |= _tensors_in(part, f"{name}.{key}" if name else str(key))
+    return found
+
+
+def _described(module: nn.Module) -> Any:
+    """None for the blocks of libraries, which are rearranged between versions."""
+    kind, own = type(module), vars(module)
+    if kind.__module__.partition(".")[0] not in _LIBRARIES:
+        return numbers_of(module, kind.forward)
+    if kind.__module__.startswith(("torch.", "torchvision.transforms.")) and not any(module.children()):
+        return [kind.__name__, {name: str(own[name]) for name in _SETTINGS if name in own}]
+    return None
+
+
+def _is_weighted(module: nn.Module) -> bool:
+    own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
+    return isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or any(
+        spans_two_axes(weight.shape) for weight in own
+    )
+
+
+def _on_host(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _summarised(tensor: torch.Tensor, spot: Spot) -> np.ndarray:
+    from neuroprofile.models.summaries import summarised  # here, since it brings numba
+
+    tensor = tensor.reshape(-1, *spot.shape)
+    if tensor.is_cpu or not spot.axes:
+        return summarised(_on_host(tensor), spot)
+    return torch.cat(torch.std_mean(tensor.float(), spot.axes, correction=0)[::-1], 1).cpu().numpy()
+
+
+def _gpu_batch_values(device: torch.device) -> int:
+    """A pass holds several tensors at once, and a backward pass all of them."""
+    return min(2**27, torch.cuda.mem_get_info(device)[0] // 256)

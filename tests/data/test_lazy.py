@@ -1,0 +1,34 @@
+import gzip
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from neuroprofile.data import load_images, on_disk
+from neuroprofile.data.idx import byte_header
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (6, 5, 5), np.uint8)
+
+
+@pytest.mark.parametrize("name", ["bytes.npy", "doubles.npy", "fractions.npy", "packed.npz", "images.gz"])
+def test_a_large_array_stays_on_disk_and_has_the_same_values(tmp_path, monkeypatch, name):
+    np.save(tmp_path / "bytes.npy", IMAGES)
+    np.save(tmp_path / "doubles.npy", IMAGES.astype(float))
+    np.save(tmp_path / "fractions.npy", IMAGES / 7)
+    np.savez_compressed(tmp_path / "packed.npz", x=IMAGES, y=range(6))
+    (tmp_path / "images.gz").write_bytes(gzip.compress(byte_header(IMAGES.shape) + IMAGES.tobytes()))
+    monkeypatch.setattr(on_disk, "LARGE_BYTES", 10)
+    lazy, whole = load_images(tmp_path / name, lazy=True).images, load_images(tmp_path / name).images
+    assert not isinstance(lazy, np.ndarray)
+    for index in (slice(None), [4, 1], 2):
+        np.testing.assert_array_equal(lazy[index], whole[index], strict=True)
+
+
+def test_a_picture_is_decoded_only_when_its_row_is_read(tmp_path):
+    for number, image in enumerate(IMAGES):
+        Image.fromarray(image).save(tmp_path / f"{number}.png")
+    (tmp_path / "3.png").write_text("damaged")
+    images = load_images(tmp_path, shape=(5, 5, 1), lazy=True).images
+    assert np.array_equal(images[[5, 0]][..., 0], IMAGES[[5, 0]])
+    with pytest.raises(ValueError, match=r"3\.png cannot be read"):
+        images[2:4]
