@@ -66,7 +66,11 @@ def run_study(
 def _outside_change(folder: Path, name: str, trust: bool) -> str | None:
     """A function or an ONNX file may read other weights than before, and a repository may have new ones."""
     run = Run(folder, trust=trust)
-    if name != "01_train" or not run.manifest.settings["model"] or run.model_name not in _MAY_READ_MORE:
+    if (
+        name != "01_train"
+        or not run.manifest.settings["model"]
+        or not any(map(run.manifest.writer, _MAY_READ_MORE))
+    ):
         return None
     try:
         net = Classifier(run.manifest.settings["model"], preprocess=preprocess_of(run.dataset), trust=trust)
