@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 FRAMEWORKS := .venv/frameworks
 # timm needs torchvision, and that a build of PyTorch of several GB, so it has an environment of its own.
 VISION := .venv/vision
-REAL_BENCHMARKS := benchmarks/frameworks.py benchmarks/photographs.py
+REAL_BENCHMARKS := benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
 .PHONY: help study test lab env reference settings-page release-check benchmark real-check real-benchmark
@@ -19,7 +19,7 @@ help:
 	@echo "make release-check  the slow checks: other seeds, models, installs and conda"
 	@echo "make benchmark      measure speed, beside other libraries"
 	@echo "make real-check     the checks on public models and photographs"
-	@echo "make real-benchmark measure speed and memory on those"
+	@echo "make real-benchmark speed, memory and the contests on those"
 
 study: env
 	$(BIN)/neuroprofile run --preset paper --out runs/paper
@@ -77,5 +77,6 @@ $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
 
 $(VISION)/installed: $(INSTALLED)
 	$(PYTHON) -m venv $(VISION)
-	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[hf,onnx,tflite]' onnxscript pytest
+	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[hf,onnx,tflite]' \
+		onnxscript pytest pytorch-ood==0.4.0
 	touch $@

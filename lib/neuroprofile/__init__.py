@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from neuroprofile.changes.failures import find_failures
     from neuroprofile.changes.families import Combination, Perturbation, Rotation, Scaling, Translation
     from neuroprofile.changes.geometric import transform
+    from neuroprofile.changes.pixel_families import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
     from neuroprofile.data import load_images
+    from neuroprofile.detectors.errors.model import ErrorModel
     from neuroprofile.detectors.histograms import ProfileModel
     from neuroprofile.detectors.monitor import Monitor
     from neuroprofile.models.classifier import Classifier
@@ -17,9 +19,16 @@ if TYPE_CHECKING:
     from neuroprofile.trace import Trace
 
 __all__ = [
+    "Blur",
+    "Brightness",
     "Classifier",
     "Combination",
+    "Contrast",
+    "ErrorModel",
+    "GaussianNoise",
+    "Jpeg",
     "Monitor",
+    "Occlusion",
     "Perturbation",
     "Preprocess",
     "ProfileModel",
@@ -36,9 +45,16 @@ __all__ = [
 
 # Each name is imported on first use, so that a program pays only for what it uses.
 _HOMES = {
+    "Blur": "changes.pixel_families",
+    "Brightness": "changes.pixel_families",
     "Classifier": "models.classifier",
     "Combination": "changes.families",
+    "Contrast": "changes.pixel_families",
+    "ErrorModel": "detectors.errors.model",
+    "GaussianNoise": "changes.pixel_families",
+    "Jpeg": "changes.pixel_families",
     "Monitor": "detectors.monitor",
+    "Occlusion": "changes.pixel_families",
     "Perturbation": "changes.families",
     "Preprocess": "models.preprocess",
     "ProfileModel": "detectors.histograms",

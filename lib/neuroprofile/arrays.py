@@ -53,7 +53,9 @@ Array = np.ndarray | Rows
 class _EndToEnd(Made):
     def __init__(self, parts: Sequence[Array]) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
-        super().__init__((int(self._starts[-1]), *parts[0].shape[1:]), parts[0].dtype)
+        super().__init__(
+            (int(self._starts[-1]), *parts[0].shape[1:]), np.result_type(*(part.dtype for part in parts))
+        )
 
     def _make(self, rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)

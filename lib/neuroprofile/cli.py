@@ -151,12 +151,7 @@ def _score(options: argparse.Namespace) -> int:
     if options.out and options.out.resolve() == options.images.resolve():
         raise ValueError(f"--out would write over the images in {options.images}. Choose another file.")
     run = Run(options.run_dir, trust=options.trust_model)
-    tables = score_images(
-        run,
-        options.images,
-        false_alarm_rate=options.false_alarm_rate,
-        warn=lambda text: _say(f"Warning: {text}"),
-    )
+    tables = score_images(run, options.images, false_alarm_rate=options.false_alarm_rate, say=_say)
     with ExitStack() as stack:
         stream = sys.stdout
         if options.out:

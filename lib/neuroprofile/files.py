@@ -96,3 +96,12 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
         yield arrays
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks the array {error}.") from error
+
+
+def fields_of(record: Any, prefix: str) -> dict[str, np.ndarray]:
+    """A named tuple of arrays, for `save_archive`."""
+    return {f"{prefix}_{name}": values for name, values in record._asdict().items()}
+
+
+def fields_from(stored: Mapping[str, np.ndarray], kind: Any, prefix: str) -> Any:
+    return kind(*(stored[f"{prefix}_{name}"] for name in kind._fields))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import softmax
@@ -11,17 +11,52 @@ from neuroprofile.arrays import Rows, as_array, require_finite
 from neuroprofile.summary import Summarised
 
 
+class Signature(NamedTuple):
+    """What a detector remembers of the traces that it was fitted on, so as to refuse others."""
+
+    identity: str
+    neurons: int
+    classes: int
+    layers: dict[str, int]
+
+    def require(self, given: "Signature", owner: str) -> None:
+        """More layers than were fitted on do no harm."""
+        if (given.neurons, given.classes) != (self.neurons, self.classes):
+            raise ValueError(
+                f"This trace has {given.neurons} neurons and {given.classes} classes, but {owner} was fitted on "
+                f"{self.neurons} and {self.classes}. Use the same model and layer."
+            )
+        self.require_identity(given.identity, owner)
+        for name, width in self.layers.items():
+            if given.layers.get(name) != width:
+                raise ValueError(
+                    f"This trace lacks the layer {name!r} with {width} features, which {owner} was fitted on. "
+                    f"Trace with layers={list(self.layers)}."
+                )
+
+    def require_identity(self, identity: str, owner: str) -> None:
+        """An unknown one passes. A stored one may lack the part after the hyphen."""
+        if any(
+            a and b and a != b for a, b in zip(identity.split("-"), self.identity.split("-"), strict=False)
+        ):
+            raise ValueError(
+                f"This is not the model that {owner} was fitted on: its weights, structure, layer or "
+                "preprocessing differ. Use the original, or fit again."
+            )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace(Summarised):
     """`activations` (inputs, neurons) and `logits` (inputs, classes), from before the final activation.
 
     A single logit `z` per input is read as two classes, `[0, z]`. `layers` has an array (inputs, features) for
-    each of some more layers, from input to output.
+    each of some more layers, from input to output. `identity` is the network's, or empty where it is not known.
     """
 
     activations: Any
     logits: np.ndarray
     layers: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    identity: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         activations = as_array(self.activations, "Activations")
@@ -70,6 +105,11 @@ class Trace(Summarised):
         top = np.partition(self.logits, -2, axis=1)
         return top[:, -1] - top[:, -2]
 
+    @property
+    def signature(self) -> Signature:
+        widths = {name: values.shape[1] for name, values in self.layers.items()}
+        return Signature(str(self.identity), self.activations.shape[1], self.logits.shape[1], widths)
+
     def __len__(self) -> int:
         return len(self.logits)
 
@@ -77,7 +117,9 @@ class Trace(Summarised):
         """The trace of some inputs, chosen by a row number, slice, index array or mask."""
         index = np.atleast_1d(np.arange(len(self))[rows])
         layers = {name: _chosen(values, index) for name, values in self.layers.items()}
-        return Trace(_chosen(self.activations, index), self.logits[index], layers=layers)
+        return Trace(
+            _chosen(self.activations, index), self.logits[index], layers=layers, identity=self.identity
+        )
 
     def _summary(self) -> dict[str, str]:
         facts = {
@@ -116,6 +158,7 @@ def joined(traces: Sequence[Trace]) -> Trace:
         np.concatenate([t.activations for t in traces]),
         np.concatenate([t.logits for t in traces]),
         layers={name: np.concatenate([t.layers[name] for t in traces]) for name in traces[0].layers},
+        identity=traces[0].identity,
     )
 
 

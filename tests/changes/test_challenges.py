@@ -17,7 +17,7 @@ def test_the_parts_split_every_row_once():
 def test_each_set_holds_what_its_name_says(toy, toy_split):
     net, images, labels = toy
     rows, trace = challenges.derive_challenges(
-        net, toy_split, Rotation(step=10), {"translation": Translation()}, BYTES, seed=0
+        net, toy_split, Rotation(step=10), {"translation": Translation()}, BYTES, seed=0, fill=0
     )
     wrong = trace.predictions != labels[rows.source]
     share_wrong = rows.assign(wrong=wrong).groupby("set").wrong.mean().drop("noise")

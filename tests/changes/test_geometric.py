@@ -24,6 +24,16 @@ def test_a_small_shift_fades_the_edge_and_fill_sets_what_comes_in():
     assert transform([[[1], [2], [3]]], shift=(0, 1), fill=-1)[0, :, 0].tolist() == [-1, 1, 2]
 
 
+def test_a_reflecting_border_mirrors_the_image_however_far_it_moves():
+    row = [[[1, 2, 3]]]
+    assert [transform(row, shift=(x, 0), fill="reflect")[0, 0].tolist() for x in (2, -7)] == [
+        [2, 1, 1],
+        [2, 3, 3],
+    ]
+    with pytest.raises(ValueError, match='a number or "reflect"'):
+        transform(row, fill="mirror")
+
+
 def test_scaling_comes_before_rotation_and_the_shift_last():
     image = np.zeros((1, 9, 9))
     image[0, 4, 5] = (
@@ -41,11 +51,11 @@ def test_scaling_comes_before_rotation_and_the_shift_last():
 )
 def test_each_image_and_channel_equals_scipy(shape, angle, shift):
     images = np.random.default_rng(0).random(shape)
-    options = {"order": 1, "mode": "grid-constant"}
-    turned = ndimage.rotate(images, angle, axes=(2, 1), reshape=False, **options)
-    assert transform(images, rotate=angle) == pytest.approx(turned, abs=1e-5)
-    moved = ndimage.shift(images, (0, shift[1], shift[0], 0), **options)
-    assert transform(images, shift=shift) == pytest.approx(moved, abs=1e-5)
+    for fill, mode in ((0, "grid-constant"), ("reflect", "reflect")):
+        turned = ndimage.rotate(images, angle, axes=(2, 1), reshape=False, order=1, mode=mode)
+        assert transform(images, rotate=angle, fill=fill) == pytest.approx(turned, abs=1e-5)
+        moved = ndimage.shift(images, (0, shift[1], shift[0], 0), order=1, mode=mode)
+        assert transform(images, shift=shift, fill=fill) == pytest.approx(moved, abs=1e-5)
 
 
 def test_a_large_image_needs_no_dense_matrix():

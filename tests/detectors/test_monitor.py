@@ -7,8 +7,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import cosine_similarity
 
 from neuroprofile import Monitor, Trace
+from neuroprofile.detectors import UNSEEN
 from neuroprofile.detectors.calibration import Calibration
-from neuroprofile.detectors.monitor import UNSEEN, PooledCalibrationWarning
+from neuroprofile.detectors.monitor import PooledCalibrationWarning
 from neuroprofile.detectors.shared_bins import SharedBins
 from neuroprofile.seeds import sample_rows
 

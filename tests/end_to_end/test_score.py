@@ -3,7 +3,9 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
+from neuroprofile import Classifier, ErrorModel, Monitor
 from neuroprofile.cli import main
 from neuroprofile.data.fashion import FASHION_CLASSES
 from neuroprofile.models.keras.backend import keras
@@ -78,3 +80,19 @@ def test_images_on_another_scale_are_scored_with_a_warning(quick_run, images, ca
 def test_a_folder_without_a_run_names_the_command_that_makes_one(tmp_path, capsys):
     assert main(["score", str(tmp_path), "new.npy"]) == 2
     assert "neuroprofile run" in capsys.readouterr().err
+
+
+def test_risk_novelty_and_accuracy_are_those_of_the_stored_detectors(quick_run, images, capsys):
+    assert main(["score", str(quick_run), str(images)]) == 0
+    printed, pictures = capsys.readouterr(), np.load(images)
+    scores = pd.read_csv(io.StringIO(printed.out))
+    net = Classifier(quick_run / "model.keras", input_scale=1 / 255, layers="auto")
+    errors, monitor = ErrorModel.load(quick_run / "errors.npz", net), Monitor.load(quick_run / "monitor.npz")
+    assert scores.risk.tolist() == pytest.approx(errors.risk(pictures), abs=1e-4)
+    assert scores.novelty.tolist() == pytest.approx(monitor.parts(net.trace(pictures))[0], abs=1e-3)
+    wrong = scores.prediction != np.load(quick_run / "data/test_labels.npy")
+    assert roc_auc_score(wrong, scores.risk) > 0.75
+    value, low, high = errors.accuracy(pictures)
+    assert f"Estimated accuracy: {value:.1%}" in printed.err and low < 1 - wrong.mean() < high
+    with pytest.raises(ValueError, match="not the model that the error model"):
+        ErrorModel.load(quick_run / "errors.npz", Classifier(net.model))

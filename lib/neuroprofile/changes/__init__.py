@@ -3,19 +3,30 @@
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.failures import search, search_past
 from neuroprofile.changes.noise import NOISE_KINDS, Noise
-from neuroprofile.changes.sampling import across_range, drawn_from, randomly_changed, side_by_side, survivors
+from neuroprofile.changes.sampling import (
+    UNCHANGED,
+    across_range,
+    at_random,
+    drawn_from,
+    randomly_changed,
+    side_by_side,
+    survivors,
+)
 from neuroprofile.changes.suite import Suite
-from neuroprofile.changes.table import ATTACKS, CONTROL, GEOMETRIC, combination
+from neuroprofile.changes.table import ATTACKS, CONTROL, GEOMETRIC, NATURAL, combination
 
 __all__ = [
     "ATTACKS",
     "CONTROL",
     "GEOMETRIC",
+    "NATURAL",
     "NOISE_KINDS",
+    "UNCHANGED",
     "Changed",
     "Noise",
     "Suite",
     "across_range",
+    "at_random",
     "combination",
     "drawn_from",
     "randomly_changed",

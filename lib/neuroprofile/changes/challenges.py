@@ -9,6 +9,7 @@ from neuroprofile.arrays import ValueRange
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.failures import search
 from neuroprofile.changes.families import Family, Rotation
+from neuroprofile.changes.geometric import Fill
 from neuroprofile.changes.noise import Noise
 from neuroprofile.checks import BadInput
 from neuroprofile.data.dataset import Split
@@ -45,6 +46,7 @@ def derive_challenges(
     others: Mapping[str, Family],
     values: ValueRange,
     seed: int,
+    fill: Fill,
 ) -> tuple[pd.DataFrame, Trace]:
     """A row (set, source) for each derived input, and their trace. Noise has sources of its own, below zero."""
     generator = np.random.default_rng(seed)
@@ -56,12 +58,12 @@ def derive_challenges(
     sets["noise"] = -1 - rows, net.trace(noise)
 
     for name, family in {"rotation_smallest": rotation, **others}.items():
-        found = search(net, part, family, fill=values.low, description=name)
+        found = search(net, part, family, fill=fill, description=name)
         sets[name] = found.table.source.to_numpy(), net.trace(found.images)
 
     origin, grid = part[np.tile(np.flatnonzero(right), _ANGLES_PER_IMAGE)], rotation.grid(images.shape[1:])
     steps = generator.integers(len(grid), size=len(origin))
-    turned = net.trace(Changed(origin, rotation, grid.iloc[steps], values.low))
+    turned = net.trace(Changed(origin, rotation, grid.iloc[steps], fill))
     wrong = turned.predictions != origin.labels
     # Equally many failures and survivors at each angle, so that noticing the turn itself earns nothing.
     matched = np.zeros(len(origin), bool)

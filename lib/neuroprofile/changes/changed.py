@@ -7,7 +7,7 @@ import pandas as pd
 
 from neuroprofile.arrays import Made
 from neuroprofile.changes.families import Batch, Family
-from neuroprofile.changes.geometric import Change
+from neuroprofile.changes.geometric import Change, Fill
 from neuroprofile.data.dataset import Split
 
 _UNCHANGED = Change()._asdict() | {"strength": 0.0}
@@ -26,7 +26,7 @@ class Changed(Made):
         origin: Split,
         family: Family,
         changes: pd.DataFrame,
-        fill: float,
+        fill: Fill,
         places: np.ndarray | None = None,
     ) -> None:
         super().__init__(origin.images.shape, np.float32)

@@ -11,6 +11,7 @@ import pandas as pd
 from neuroprofile.arrays import MOST_VALUES_HELD, Array, as_images, batches
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.families import Batch, Combination, Family, Ladder
+from neuroprofile.changes.geometric import Fill, require_fill
 from neuroprofile.changes.walk import Flagger, Walk, traced
 from neuroprofile.checks import output_indices
 from neuroprofile.data.dataset import Split
@@ -56,18 +57,20 @@ class Failures:
 
 
 def find_failures(
-    net: Traceable, images: Any, labels: Any, family: Family, *, approximate: bool = False, fill: float = 0.0
+    net: Traceable, images: Any, labels: Any, family: Family, *, approximate: bool = False, fill: Fill = 0.0
 ) -> pd.DataFrame:
     """The mildest change of `family` that turns each correct prediction wrong.
 
     Returns a row per failing image: source (its row in `images`), label, prediction, rotate, shift_x,
-    shift_y, scale_x and scale_y, and for a `Perturbation` its strength. `net` is anything with a
-    `trace(images)` method. `fill` is the value of pixels that come in from outside the image.
+    shift_y, scale_x and scale_y, and for a family that moves no pixel its strength. `net` is anything with a
+    `trace(images)` method. `fill` is the value of pixels that come in from outside the image,
+    or "reflect".
 
     With `approximate`, a coarse pass decides where a fine one looks. Each row is still a real failure, but
     some images may be missed or get a stronger change; the table's `attrs["approximate"]` says so.
     """
     images = as_images(images)
+    require_fill(fill)
     if not callable(getattr(net, "trace", None)):
         raise ValueError("net needs a trace(images) method. Wrap the model in neuroprofile.Classifier.")
     if not isinstance(family, Family):
@@ -93,7 +96,7 @@ def search_past(
     tried: Split,
     family: Family,
     *,
-    fill: float,
+    fill: Fill,
     approximate: bool = False,
     keep_images: bool = True,
     description: str | None = None,
@@ -104,6 +107,7 @@ def search_past(
     are read.
     """
     keep_images = keep_images and math.prod(tried.images.shape) <= MOST_VALUES_HELD
+    family = family.suited(tried.images)
     grid = family.grid(tried.images.shape[1:])
     # A combination is a thin sample already: its changes lie too far apart to stand in for each other.
     approximate = approximate and not isinstance(family, Combination)

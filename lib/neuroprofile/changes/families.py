@@ -4,13 +4,13 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import require_finite
-from neuroprofile.changes.geometric import Change, apply_change
+from neuroprofile.arrays import Array, require_finite
+from neuroprofile.changes.geometric import Change, Fill, apply_change
 from neuroprofile.checks import require_choice, require_count, require_number
 
 PARAMETERS = list(Change._fields)
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     images: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
-    fill: float
+    fill: Fill
 
     def some(self, places: np.ndarray) -> "Batch":
         return Batch(self.images[places], self.rows[places], self.labels[places], self.fill)
@@ -41,6 +41,10 @@ class Family(ABC):
     def apply(self, batch: Batch, change: Any) -> np.ndarray:
         """The images after one row of `grid`."""
         return apply_change(batch.images, Change.of(change), batch.fill)
+
+    def suited(self, images: Array) -> Self:
+        """With whatever it leaves to the images settled, once for all of them."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,8 +172,7 @@ class Ladder(Family):
             require_number("Each strength", strength)
 
     def grid(self, shape: tuple[int, ...]) -> pd.DataFrame:
-        ordered = sorted(set(map(float, self.strengths)), key=lambda value: (abs(value), -value))
-        return pd.DataFrame([Change()] * len(ordered)).assign(strength=ordered)
+        return ladder_grid(self.strengths)
 
     def apply(self, batch: Batch, change: Any) -> np.ndarray:
         return self._change(batch, change.strength)
@@ -199,6 +202,11 @@ class Perturbation(Ladder):
             )
         require_finite(changed, f"At strength {strength:g} the function's images")
         return changed
+
+
+def ladder_grid(strengths: Iterable[float]) -> pd.DataFrame:
+    ordered = sorted(set(map(float, strengths)), key=lambda value: (abs(value), -value))
+    return pd.DataFrame([Change()] * len(ordered)).assign(strength=ordered)
 
 
 def change_text(row: Any) -> str:

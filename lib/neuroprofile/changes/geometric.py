@@ -1,12 +1,16 @@
 """Scaling, rotation and translation of a batch of images, as one sparse matrix product."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from neuroprofile.arrays import as_images, batches, require_finite
 from neuroprofile.checks import require_number
+
+REFLECT: Final = "reflect"
+# What comes in from outside an image: one value, or the image itself, mirrored at its border.
+Fill = float | Literal["reflect"]
 
 
 class Change(NamedTuple):
@@ -47,22 +51,23 @@ def transform(
     rotate: float = 0.0,
     shift: tuple[float, float] = (0.0, 0.0),
     scale: tuple[float, float] = (1.0, 1.0),
-    fill: float = 0.0,
+    fill: Fill = 0.0,
 ) -> np.ndarray:
     """Scale, then rotate, then shift images (n, height, width[, channels]) in one bilinear pass.
 
     `rotate` is in degrees, counter-clockwise about the centre. `shift` (in pixels) and `scale` are
-    (x, y), with x to the right and y down. What comes in from outside has the value `fill`.
+    (x, y), with x to the right and y down. What comes in from outside has the value `fill`; with
+    `fill="reflect"` it is the image, mirrored at its border.
     """
     images = as_images(images)
     require_number("rotate", rotate)
-    require_number("fill", fill)
+    require_fill(fill)
     for name, pair, above in (("shift", shift, -np.inf), ("scale", scale, 0)):
         if np.shape(pair) != (2,):
             raise ValueError(f"{name} must be a pair (x, y), not {pair!r}.")
         for value in pair:
             require_number(name, value, above=above)
-    matrix = _sampling_matrix(Change(rotate, *shift, *scale), *images.shape[1:3])
+    matrix = _sampling_matrix(Change(rotate, *shift, *scale), *images.shape[1:3], reflect=fill == REFLECT)
     result = np.empty(images.shape, np.float32)
     for part in batches(images.shape, 2**19):
         batch = images[part]
@@ -71,7 +76,14 @@ def transform(
     return result
 
 
-def apply_change(images: Any, change: Change, fill: float) -> np.ndarray:
+def require_fill(fill: Any) -> None:
+    if not isinstance(fill, str):
+        require_number("fill", fill)
+    elif fill != REFLECT:
+        raise ValueError(f'fill must be a number or "{REFLECT}", not {fill!r}.')
+
+
+def apply_change(images: Any, change: Change, fill: Fill) -> np.ndarray:
     return transform(images, rotate=change.rotate, shift=change[1:3], scale=change[3:5], fill=fill)
 
 
@@ -81,14 +93,16 @@ def _offsets(height: int, width: int) -> np.ndarray:
     return np.stack([x - (width - 1) / 2, y - (height - 1) / 2])
 
 
-def _sampling_matrix(change: Change, height: int, width: int) -> sparse.csr_array:
+def _sampling_matrix(change: Change, height: int, width: int, *, reflect: bool) -> sparse.csr_array:
     """Four weights a pixel. The extra last column stands for everything outside the image."""
     offsets = _offsets(height, width) - [[change.shift_x], [change.shift_y]]
     source = np.linalg.inv(change.linear_part()) @ offsets + [[(width - 1) / 2], [(height - 1) / 2]]
     # Rounding makes quarter turns exact, although cos(90°) is not quite 0.
-    x, y = source.round(9).clip(-2, max(height, width) + 1)[:, :, None]
+    x, y = (source if reflect else source.clip(-2, max(height, width) + 1)).round(9)[:, :, None]
     column, row = np.floor(x) + np.array([0, 1, 0, 1]), np.floor(y) + np.array([0, 0, 1, 1])
     weights = (1 - abs(x - column)) * (1 - abs(y - row))
+    if reflect:
+        column, row = _mirrored(column, width), _mirrored(row, height)
     pixels = height * width
     inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
     index = np.where(inside, row * width + column, pixels).astype(np.int32)
@@ -98,11 +112,16 @@ def _sampling_matrix(change: Change, height: int, width: int) -> sparse.csr_arra
     )
 
 
-def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: float) -> np.ndarray:
+def _mirrored(places: np.ndarray, length: int) -> np.ndarray:
+    places = places % (2 * length)
+    return np.minimum(places, 2 * length - 1 - places)
+
+
+def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: Fill) -> np.ndarray:
     pixels = matrix.shape[0]
     flat = batch.reshape(len(batch), pixels, -1)
     columns = np.empty((pixels + 1, len(batch), flat.shape[2]), np.float32)
-    columns[:-1], columns[-1] = flat.transpose(1, 0, 2), fill
+    columns[:-1], columns[-1] = flat.transpose(1, 0, 2), flat[:, 0] if fill == REFLECT else fill
     planes = columns.reshape(pixels + 1, -1)
     result = matrix @ planes
     # In float32 the weights can sum to a hair over 1.

@@ -6,7 +6,7 @@ import numpy as np
 
 from neuroprofile.arrays import ValueRange
 from neuroprofile.changes.families import Batch
-from neuroprofile.changes.geometric import transform
+from neuroprofile.changes.geometric import REFLECT, transform
 
 
 def pixel_noise(batch: Batch, strength: float, *, values: ValueRange, seed: int) -> np.ndarray:
@@ -22,7 +22,11 @@ def there_and_back(batch: Batch, angle: float) -> np.ndarray:
     height, width = batch.images.shape[1:3]
     room = math.ceil((math.hypot(height, width) - min(height, width)) / 2) + 1
     margins = [(0, 0), (room, room), (room, room), (0, 0)]
-    turned = np.pad(batch.images.astype(np.float32), margins, constant_values=batch.fill)
+    images = batch.images.astype(np.float32)
+    if batch.fill == REFLECT:
+        turned = np.pad(images, margins, "symmetric")
+    else:
+        turned = np.pad(images, margins, constant_values=batch.fill)
     for turn in (angle, -angle):
         turned = transform(turned, rotate=turn, fill=batch.fill)
     return turned[:, room:-room, room:-room]

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array
+from neuroprofile.arrays import Array, Rows
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.failures import Failures
 from neuroprofile.changes.families import PARAMETERS, Combination, Family, Ladder
+from neuroprofile.changes.geometric import Fill
 from neuroprofile.data.dataset import Split
 from neuroprofile.trace import Trace, Traceable, joined
 
@@ -17,6 +18,7 @@ Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 _HALF_BATCH, _IMAGES_PER_CHANGE, _DEALS = 64, 4, 5
 _BOTH_WAYS = np.array([-1.5, -1, -2 / 3, -1 / 3, 0, 1 / 3, 2 / 3, 1, 1.5])
 _ONE_WAY = np.array([0, 1, 2, 3, 4, 5, 6, 7.5, 9]) / 6
+UNCHANGED = "unchanged"
 
 
 class Survivors(NamedTuple):
@@ -25,7 +27,7 @@ class Survivors(NamedTuple):
     trace: Trace
 
 
-def survivors(net: Traceable, found: Failures, *, fill: float, seed: int) -> Survivors:
+def survivors(net: Traceable, found: Failures, *, fill: Fill, seed: int) -> Survivors:
     """For each failing change, a random one of the images tried that is still classified correctly after it.
 
     A change is dealt again when its image fails, or the survivors would have met the milder changes.
@@ -44,11 +46,11 @@ def survivors(net: Traceable, found: Failures, *, fill: float, seed: int) -> Sur
     return Survivors(found.tried[np.concatenate(places)], pd.concat(strengths), joined(traces))
 
 
-def across_range(family: Family, example: Split, fill: float, *, x_only: bool = False) -> pd.DataFrame:
+def across_range(family: Family, example: Split, fill: Fill, *, x_only: bool = False) -> pd.DataFrame:
     """One image under changes up to half as far again as the family's bounds: "image", "beyond" and the change."""
     grid = family.grid(example.images.shape[1:])
     if isinstance(family, Ladder):
-        reach = _ONE_WAY
+        reach = _BOTH_WAYS if grid.strength.min() < 0 else _ONE_WAY
         changes = grid.iloc[[0] * len(reach)].assign(strength=reach * grid.strength.max())
     else:
         reach = _BOTH_WAYS
@@ -60,6 +62,16 @@ def across_range(family: Family, example: Split, fill: float, *, x_only: bool = 
     return changes.assign(image=list(images), beyond=abs(reach) > 1)
 
 
+def at_random(split: Split, family: Family, count: int, fill: Fill, seed: int) -> tuple[np.ndarray, Changed]:
+    """The sources of `count` copies, taken evenly, and those copies, each under a change drawn from the grid."""
+    generator, grid = np.random.default_rng(seed), family.grid(split.images.shape[1:])
+    sources = np.resize(generator.permutation(len(split)), count)
+    # In order, so that a batch holds few different changes.
+    changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
+    origin = Split(Rows(split.images, sources), split.labels[sources], split.rows[sources])
+    return sources, Changed(origin, family, changes, fill, generator.integers(2**31, size=count))
+
+
 def drawn_from(images: Array, labels: np.ndarray, seed: int) -> Batches:
     """Endless half batches, drawn with replacement."""
     generator = np.random.default_rng(seed)
@@ -68,7 +80,7 @@ def drawn_from(images: Array, labels: np.ndarray, seed: int) -> Batches:
         yield images[rows].astype(np.float32), labels[rows]
 
 
-def randomly_changed(source: Batches, grids: Sequence[pd.DataFrame], fill: float, seed: int) -> Batches:
+def randomly_changed(source: Batches, grids: Sequence[pd.DataFrame], fill: Fill, seed: int) -> Batches:
     """Plain augmentation: a random geometric grid, then a random change from it, for every few images."""
     generator, geometric = np.random.default_rng(seed), Combination()
     options = [grid[PARAMETERS].to_numpy() for grid in grids]

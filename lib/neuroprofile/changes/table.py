@@ -11,6 +11,7 @@ import numpy as np
 from neuroprofile.changes.families import Combination, Family, Ladder, Rotation, Scaling, Translation
 from neuroprofile.changes.gradient import attack
 from neuroprofile.changes.photometric import pixel_noise, there_and_back
+from neuroprofile.changes.pixel_families import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.models.base import Gradient
 from neuroprofile.models.classifier import Classifier, loss_gradient
@@ -29,6 +30,11 @@ class Scope:
     def gradient(self) -> Gradient | None:
         return loss_gradient(self.net, self.dataset.shape)
 
+    @property
+    def pixel_range(self) -> tuple[float, float] | None:
+        values = self.dataset.values
+        return (values.low, values.high) if values.span else None
+
     def ladder(
         self, change: Callable[..., np.ndarray], most: float, count: int, unit: str, **options: Any
     ) -> Ladder:
@@ -43,6 +49,16 @@ FAMILIES: dict[str, Callable[[Scope], Family | None]] = {
     "translation": lambda s: combination(s.bounds).translation,
     "scaling": lambda s: combination(s.bounds).scaling,
     "combination": lambda s: combination(s.bounds, budget=s.bounds.search_budget, seed=s.seed("combination")),
+    "blur": lambda s: Blur(limit=s.bounds.max_blur, pixel_range=s.pixel_range),
+    "noise": lambda s: GaussianNoise(
+        limit=s.bounds.max_noise, pixel_range=s.pixel_range, seed=s.seed("noisy")
+    ),
+    "brightness": lambda s: Brightness(limit=s.bounds.max_brightness, pixel_range=s.pixel_range),
+    "contrast": lambda s: Contrast(limit=s.bounds.max_contrast, pixel_range=s.pixel_range),
+    "jpeg": lambda s: Jpeg(limit=s.bounds.max_jpeg, pixel_range=s.pixel_range),
+    "occlusion": lambda s: Occlusion(
+        limit=s.bounds.max_occlusion, pixel_range=s.pixel_range, seed=s.seed("occlusion")
+    ),
     "pixel_noise": lambda s: s.ladder(
         pixel_noise,
         s.bounds.max_pixel_noise * math.sqrt(math.prod(s.dataset.shape)),
@@ -53,6 +69,18 @@ FAMILIES: dict[str, Callable[[Scope], Family | None]] = {
     "fgsm": lambda s: _attack(s, steps=1),
     "pgd": lambda s: _attack(s, steps=s.bounds.attack_steps),
     "blur_control": lambda s: Ladder(there_and_back, combination(s.bounds).rotation.angles(), Rotation.unit),
+}
+# What a camera does to a picture, at the usual bounds. The error model learns from these.
+NATURAL: dict[str, Family] = {
+    "rotation": Rotation(),
+    "translation": Translation(),
+    "scaling": Scaling(),
+    "blur": Blur(),
+    "noise": GaussianNoise(),
+    "brightness": Brightness(),
+    "contrast": Contrast(),
+    "jpeg": Jpeg(),
+    "occlusion": Occlusion(),
 }
 GEOMETRIC = ("rotation", "translation", "scaling", "combination")
 ATTACKS = ("fgsm", "pgd")

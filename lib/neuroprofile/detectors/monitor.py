@@ -2,34 +2,31 @@
 
 import json
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import BATCH_VALUES, Array, batches, for_each_batch, require_finite, usable_cores
 from neuroprofile.checks import output_indices, require_count
-from neuroprofile.detectors.base import UNSEEN
-from neuroprofile.detectors.bins import for_kernels
 from neuroprofile.detectors.calibration import Calibration
-from neuroprofile.detectors.class_model import ClassModel, ClassScorer
-from neuroprofile.detectors.scales import Scales
-from neuroprofile.detectors.shared_bins import ACTIVE_BINS, SharedBins, bin_numbers, directions
+from neuroprofile.detectors.layer_model import LayerModel, spare_rows
+from neuroprofile.detectors.layer_stack import LayerStack, limits_for
 from neuroprofile.files import PathLike, opened_archive, save_archive
-from neuroprofile.seeds import sample_rows
 from neuroprofile.summary import Summarised
-from neuroprofile.trace import Trace
+from neuroprofile.trace import Signature, Trace
 
-FORMAT, FORMAT_VERSION = "neuroprofile monitor", 1
-# Caps on the rows used for bin edges, for a class, and for the spread of each term: they bound memory.
-_EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
-# Stored monitors are scored with these and with the priors of class_model: a change needs a new format version.
-_POOLED_PRIOR, _SHARPNESS = 0.5, 2.0
-_FEWEST_VALUES = 2**18  # worth a thread of their own
+# Version 2 adds the layers. A monitor without them is still written as version 1.
+FORMAT, FORMAT_VERSION = "neuroprofile monitor", 2
+_SHARPNESS = 2.0  # stored monitors are scored with it: a change needs a new format version
 
 
 class PooledCalibrationWarning(UserWarning):
     """Some classes had too few held-out inputs for a false-alarm guarantee of their own."""
+
+
+class MissingLayersWarning(UserWarning):
+    """A monitor that knows more layers was given the profile alone, and answers from that."""
 
 
 class Monitor(Summarised):
@@ -37,14 +34,17 @@ class Monitor(Summarised):
 
     *Novelty* is the profile's cost under the histograms of the best-fitting group in its predicted class,
     relative to its cost under all classes pooled, plus the part of it that the class's main directions leave
-    unexplained. *Doubt* is how narrowly the top logit won. The score is a soft maximum of the two.
+    unexplained. Each of `trace.layers` adds a novelty of its own. *Doubt* is how narrowly the top logit won.
+    The score is a soft maximum, so either is enough to raise it.
 
     Args:
         use_logits: False scores by novelty alone.
         components: how many main directions a class has. With 0, novelty comes from the histograms alone.
     """
 
-    calibration_: Calibration | None
+    calibration_: Calibration | None  # of the score from the profile alone
+    _layer_calibration: Calibration | None
+    _stack: LayerStack | None
 
     def __init__(self, *, use_logits: bool = True, components: int = 64, seed: int = 0) -> None:
         require_count("components", components, at_least=0)
@@ -58,26 +58,11 @@ class Monitor(Summarised):
             raise ValueError(
                 f"There is nothing to fit: the activations have shape {trace.activations.shape}."
             )
-        n_classes = trace.logits.shape[1]
-        labels = output_indices(labels, len(trace), n_classes)
-        for part in batches(trace.activations.shape):
-            require_finite(trace.activations[part], "Activations", part.start)
-        every_row = np.arange(len(trace))
-        bins = SharedBins.fit(for_kernels(trace.activations[sample_rows(every_row, _EDGE_ROWS, self.seed)]))
-        models, spare = {}, []
-        for k in np.unique(labels).tolist():
-            members = every_row[labels == k]
-            # A group's own rows fit it too well to show what ordinary scores look like.
-            spare.append(
-                sample_rows(members, int(len(members) * min(0.1, _SPARE_ROWS / len(trace))), self.seed)
-            )
-            fitted = sample_rows(np.setdiff1d(members, spare[-1]), _CLASS_ROWS, self.seed)
-            models[k] = ClassModel.fit(
-                for_kernels(trace.activations[fitted]), bins, self.components, self.seed
-            )
-        self._adopt(n_classes, bins, models, None)
-        usual = trace[np.concatenate(spare) if sum(map(len, spare)) > 1 else every_row]
-        self._scales = Scales.fit(*self._measure(usual)[1:], usual.logits, use_residual=self.components > 0)
+        labels = output_indices(labels, len(trace), trace.logits.shape[1])
+        spare = spare_rows(labels, self.seed)
+        profile = LayerModel.fit(trace, labels, spare, self.components, self.seed)
+        stack = LayerStack.fit(trace, labels, spare, profile, self.components, self.seed)
+        self._adopt(profile, stack, trace.signature)
         return self
 
     def calibrate(self, trace: Trace, *, min_class_size: int = 100) -> Self:
@@ -86,10 +71,16 @@ class Monitor(Summarised):
         A class with under `min_class_size` of them is listed in `pooled_classes_`, with a warning.
         """
         require_count("min_class_size", min_class_size)
-        scores = self.score(trace)
-        if len(scores) == 0:
+        stack = self._stack_for(trace)
+        if len(trace) == 0:
             raise ValueError("There are no held-out inputs to calibrate on.")
-        self.calibration_ = Calibration(scores, trace.predictions, self.n_classes_, min_class_size)
+
+        def calibration(stack: LayerStack | None) -> Calibration:
+            return Calibration(self._score(trace, stack), trace.predictions, self.n_classes_, min_class_size)
+
+        self.calibration_, self._layer_calibration = calibration(None), calibration(stack) if stack else None
+        if stack:
+            self._stack = replace(stack, limits=limits_for(stack.novelties(trace, self._profile)))
         if len(pooled := self.pooled_classes_):
             warnings.warn(
                 f"Classes {', '.join(map(str, pooled))} have under {min_class_size} held-out inputs, so they are "
@@ -103,159 +94,136 @@ class Monitor(Summarised):
     def pooled_classes_(self) -> np.ndarray:
         return self._calibrated().pooled_classes
 
+    @property
+    def layers_(self) -> list[str]:
+        """The names of the layers that it reads, ending with the profile's. Empty if it reads the profile alone."""
+        self._require_fitted()
+        return list(self._stack.names) if self._stack else []
+
     def score(self, trace: Trace) -> np.ndarray:
         """(inputs,); higher is more suspect. It needs no calibration."""
-        novelty, doubt = self.parts(trace)
-        return (
-            np.logaddexp(_SHARPNESS * novelty, _SHARPNESS * doubt) / _SHARPNESS
-            if self.use_logits
-            else novelty
-        )
+        return self._score(trace, self._stack_for(trace))
 
     def p_value(self, trace: Trace) -> np.ndarray:
         """(inputs,). Flagging those at or under r gives a share r of false alarms, on inputs like the held-out."""
-        return self._calibrated().p_value(self.score(trace), trace.predictions)
+        plain, stack = self._calibrated(), self._stack_for(trace)
+        if (held := self._layer_calibration if stack else plain) is None:
+            raise ValueError(
+                "This Monitor was calibrated on a trace without layers. Calibrate it on one with them."
+            )
+        return held.p_value(self._score(trace, stack), trace.predictions)
 
     def parts(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
         """Novelty and doubt, each (inputs,), in standard deviations of training inputs."""
-        _, ratio, residual = self._measure(trace)
-        novelty = np.nan_to_num(self._scales.novelty(ratio, residual), nan=UNSEEN)
-        return novelty, self._scales.doubt(trace.logits)
+        return self._novelty(trace, self._stack_for(trace)), self._profile.scales.doubt(trace.logits)
+
+    def layer_novelty(self, trace: Trace) -> pd.DataFrame:
+        """Each layer's own novelty: a row for each input, and a column for each layer, ending with the profile."""
+        stack = _required(self._stack_for(trace))
+        return pd.DataFrame(stack.novelties(trace, self._profile), columns=stack.names)
+
+    def first_odd_layer(self, trace: Trace) -> np.ndarray:
+        """(inputs,): the name of the earliest layer that looks odd, or "". Up to 5% of ordinary inputs get a name."""
+        stack = _required(self._stack_for(trace))
+        odd = stack.novelties(trace, self._profile) > stack.limits
+        return np.where(odd.any(axis=1), np.array(stack.names)[odd.argmax(axis=1)], "")
 
     def contributions(self, trace: Trace) -> np.ndarray:
-        """Each neuron's share of the novelty, (inputs, neurons). Rows sum to it."""
-        best, scales = self._measure(trace)[0], self._scales
-        shares = np.empty(trace.activations.shape)
-        neurons = np.arange(shares.shape[1])
-        for row, k in enumerate(trace.predictions):
-            model, (unit, numbers) = self._model_of(k), self._binned(trace.activations, row)
-            pooled = self._pooled_costs[neurons, numbers]
-            own = -np.log(model.group_probabilities(best[row])[neurons, numbers])
-            residual = unit - model.mean - model.basis @ (model.basis.T @ (unit - model.mean))
-            shares[row] = scales.ratio_weight * (own - pooled) / pooled.sum()
-            shares[row] += scales.residual_weight * residual**2 / (np.linalg.norm(residual) or 1)
-        return shares + (scales.ratio_weight + scales.novelty_offset) / len(neurons)
+        """Each neuron's share of the novelty, (inputs, neurons). Rows sum to it: all share what other layers add."""
+        stack = self._stack_for(trace)
+        shares = self._profile.contributions(trace)
+        if stack:
+            shares *= stack.blend.novelty_weights[-2]
+            shares += (self._novelty(trace, stack) - shares.sum(axis=1))[:, None] / shares.shape[1]
+        return shares
 
     def explain(self, trace: Trace, *, row: int = 0, top: int = 4) -> pd.DataFrame:
         """The `top` neurons behind one input's novelty, with a row for each bin of their histograms.
 
         Columns: neuron, contribution, the input's value (in its unit-length profile) and bin; the bin's left and
         right; its probability in the predicted class, and group_probability in the group that fits best.
+        With layers, also the input's first_odd_layer.
         """
         require_count("top", top)
         if not -len(trace) <= row < len(trace):
             raise ValueError(f"There is no row {row} in a trace of {len(trace)} inputs.")
         one = trace[row]
-        shares, model = self.contributions(one)[0], self._model_of(one.predictions[0])
-        group = model.group_probabilities(self._measure(one)[0][0])
-        unit, numbers = self._binned(one.activations, 0)
-        tables = [
-            {
-                "neuron": neuron,
-                "contribution": shares[neuron],
-                "value": unit[neuron],
-                "in_bin": np.arange(ACTIVE_BINS + 1) == numbers[neuron],
-                "left": np.append(0, self._bins.edges[neuron, :-1]),
-                "right": np.append(0, self._bins.edges[neuron, 1:]),
-                "probability": model.probabilities[neuron],
-                "group_probability": group[neuron],
-            }
-            for neuron in np.argsort(-shares, kind="stable")[:top]
-        ]
-        return pd.concat(map(pd.DataFrame, tables), ignore_index=True)
+        shares = self.contributions(one)[0]
+        table = self._profile.histograms(one, shares, top)
+        return (
+            table.assign(first_odd_layer=self.first_odd_layer(one)[0])
+            if self._stack and one.layers
+            else table
+        )
 
     def save(self, path: PathLike) -> None:
         self._require_fitted()
-        arrays = {
-            "options": json.dumps(
-                {"use_logits": self.use_logits, "components": self.components, "seed": self.seed}
-            ),
-            "n_classes": self.n_classes_,
-            "classes": list(self._models),
-            "scales": self._scales,
-            **self._bins._asdict(),
-        }
-        for k, model in self._models.items():
-            arrays |= {f"counts_{k}": model.counts, f"mean_{k}": model.mean, f"basis_{k}": model.basis}
-        if held := self.calibration_:
-            arrays |= {
-                "held_scores": held.scores,
-                "held_classes": held.classes,
-                "min_class_size": held.min_class_size,
-            }
-        save_archive(path, FORMAT, FORMAT_VERSION, arrays)
+        options = {"use_logits": self.use_logits, "components": self.components, "seed": self.seed}
+        arrays = {"options": json.dumps(options), "n_classes": self.n_classes_, **self._profile.arrays()}
+        arrays["signature"] = json.dumps(self._signature)
+        if self._stack:
+            arrays |= self._stack.arrays()
+        for name, held in (("held", self.calibration_), ("layers_held", self._layer_calibration)):
+            if held:
+                arrays |= {f"{name}_scores": held.scores, f"{name}_classes": held.classes}
+                arrays["min_class_size"] = held.min_class_size
+        save_archive(path, FORMAT, FORMAT_VERSION if self._stack else 1, arrays)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
             monitor, n_classes = cls(**json.loads(str(stored["options"]))), int(stored["n_classes"])
-            bins = SharedBins(stored["rest"], stored["edges"])
-            models = {
-                k: ClassModel(*(stored[f"{name}_{k}"] for name in ("counts", "mean", "basis")))
-                for k in stored["classes"].tolist()
-            }
-            # The compiled loops do not check their indices.
-            expected = (len(bins.rest), ACTIVE_BINS + 1)
-            shapes = [(m.counts.shape[1:], (len(m.mean), ACTIVE_BINS + 1)) for m in models.values()]
-            if bins.edges.shape != expected or any(pair != (expected, expected) for pair in shapes):
-                raise ValueError(f"{path} is damaged: its arrays disagree on the number of neurons.")
-            held = None
-            if "held_scores" in stored:
-                held = Calibration(
-                    stored["held_scores"], stored["held_classes"], n_classes, int(stored["min_class_size"])
-                )
-            monitor._adopt(n_classes, bins, models, held)
-            monitor._scales = Scales(*stored["scales"].tolist())
+            signature = Signature("", len(stored["rest"]), n_classes, {})
+            if "signature" in stored:
+                signature = Signature(*json.loads(str(stored["signature"])))
+            stack = LayerStack.from_arrays(stored) if stored["format_version"] > 1 else None
+            monitor._adopt(LayerModel.from_arrays(stored), stack, signature)
+
+            def calibration(name: str) -> Calibration | None:
+                if f"{name}_scores" not in stored:
+                    return None
+                scores, classes = stored[f"{name}_scores"], stored[f"{name}_classes"]
+                return Calibration(scores, classes, n_classes, int(stored["min_class_size"]))
+
+            monitor.calibration_, monitor._layer_calibration = calibration("held"), calibration("layers_held")
         return monitor
 
-    def _adopt(
-        self, n_classes: int, bins: SharedBins, models: dict[int, ClassModel], held: Calibration | None
-    ) -> None:
-        pooled = np.sum([model.counts.sum(axis=0) for model in models.values()], axis=0) + _POOLED_PRIOR
-        self._pooled_costs = -np.log(pooled / pooled.sum(axis=1, keepdims=True))
-        self._scorers = {k: ClassScorer(model, bins, self._pooled_costs) for k, model in models.items()}
-        self.n_classes_, self._bins, self._models, self.calibration_ = n_classes, bins, models, held
+    def _adopt(self, profile: LayerModel, stack: LayerStack | None, signature: Signature) -> None:
+        names = stack.names[:-1] if stack else []
+        self._signature = signature._replace(layers={name: signature.layers[name] for name in names})
+        self.n_classes_, self._profile, self._stack = signature.classes, profile, stack
+        self.calibration_ = self._layer_calibration = None
 
-    def _measure(self, trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`ClassScorer.measure` under each input's predicted class; NaN for a class without a model."""
+    def _stack_for(self, trace: Trace) -> LayerStack | None:
+        """The layers to score this trace with, once it is known to be of the right model."""
         self._require_fitted()
         _require_trace(trace)
-        given, fitted = (
-            (trace.activations.shape[1], trace.logits.shape[1]),
-            (len(self._bins.rest), self.n_classes_),
+        expected = self._signature if trace.layers else self._signature._replace(layers={})
+        expected.require(trace.signature, "the monitor")
+        if self._stack and not trace.layers:
+            warnings.warn(
+                "This trace has no layers, so the monitor reads the profile alone. For its full score, trace with "
+                f"layers={list(self._signature.layers)}.",
+                MissingLayersWarning,
+                stacklevel=3,
+            )
+        return self._stack if trace.layers else None
+
+    def _novelty(self, trace: Trace, stack: LayerStack | None) -> np.ndarray:
+        return (
+            stack.blend.novelty(stack.novelties(trace, self._profile))
+            if stack
+            else self._profile.novelty(trace)
         )
-        if given != fitted:
-            raise ValueError(
-                f"This trace has {given[0]} neurons and {given[1]} classes, but the monitor was fitted on "
-                f"{fitted[0]} and {fitted[1]}. Use the same model and layer."
-            )
-        predictions = trace.predictions
-        best, (ratio, residual) = np.zeros(len(trace), np.int64), np.full((2, len(trace)), np.nan)
 
-        def measure(part: slice) -> None:
-            batch = for_kernels(trace.activations[part])
-            require_finite(batch, "Activations", part.start)
-            # A class at a time, so that its tables stay in the processor's cache.
-            for k in self._scorers.keys() & set(np.unique(predictions[part]).tolist()):
-                rows = np.flatnonzero(predictions[part] == k)
-                places = rows + part.start
-                best[places], ratio[places], residual[places] = self._scorers[k].measure(batch, rows)
-
-        # Large batches use the cache best, but each core should get one.
-        share = max(_FEWEST_VALUES, -(-len(trace) // usable_cores()) * given[0])
-        for_each_batch(trace.activations.shape, measure, min(share, BATCH_VALUES))
-        return best, ratio, residual
-
-    def _binned(self, activations: Array, row: int) -> tuple[np.ndarray, np.ndarray]:
-        unit = directions(for_kernels(activations[row : row + 1]), self._bins.rest)
-        return unit[0], bin_numbers(unit, self._bins.edges)[0]
-
-    def _model_of(self, k: int) -> ClassModel:
-        if k not in self._models:
-            raise ValueError(
-                f"Class {k} had no training rows. That alone makes its inputs suspect: no neuron does."
-            )
-        return self._models[k]
+    def _score(self, trace: Trace, stack: LayerStack | None) -> np.ndarray:
+        novelty = self._novelty(trace, stack)
+        if not self.use_logits:
+            return novelty
+        doubt = self._profile.scales.doubt(trace.logits)
+        if stack:
+            return stack.blend.score(novelty, doubt, trace.logits)
+        return np.logaddexp(_SHARPNESS * novelty, _SHARPNESS * doubt) / _SHARPNESS
 
     def _calibrated(self) -> Calibration:
         self._require_fitted()
@@ -264,21 +232,30 @@ class Monitor(Summarised):
         return self.calibration_
 
     def _require_fitted(self) -> None:
-        if not hasattr(self, "_models"):
+        if not hasattr(self, "_profile"):
             raise ValueError("This Monitor is not fitted. Call fit(train_trace, train_labels) first.")
 
     def _summary(self) -> dict[str, str]:
         facts = {"uses logits": "yes" if self.use_logits else "no"}
-        if not hasattr(self, "_models"):
+        if not hasattr(self, "_profile"):
             return facts | {"fitted": "no"}
-        held = self.calibration_
+        held, models = self.calibration_, self._profile.classes
         return facts | {
-            "classes": f"{len(self._models):,}",
-            "neurons": f"{len(self._bins.rest):,}",
-            "groups": f"{sum(len(model.counts) for model in self._models.values()):,}",
+            "classes": f"{len(models):,}",
+            "neurons": f"{self._signature.neurons:,}",
+            **({"further layers": ", ".join(self._signature.layers)} if self._stack else {}),
+            "groups": f"{sum(len(model.counts) for model in models.values()):,}",
             "calibration inputs": f"{len(held.scores):,}" if held else "none",
             **({"classes without their own guarantee": f"{len(held.pooled_classes):,}"} if held else {}),
         }
+
+
+def _required(stack: LayerStack | None) -> LayerStack:
+    if stack is None:
+        raise ValueError(
+            'This needs traces with layers, to fit and to score: Classifier(model, layers="auto").'
+        )
+    return stack
 
 
 def _require_trace(trace: Any) -> None:

@@ -28,11 +28,11 @@ class Scales(NamedTuple):
     ) -> "Scales":
         known = ~np.isnan(ratio)
         ratio, residual = (term[known] if known.any() else np.zeros(1) for term in (ratio, residual))
-        weights = np.array([_per_deviation(ratio), _per_deviation(residual) if use_residual else 0])
-        weights *= _per_deviation(weights @ (ratio, residual))
+        weights = np.array([per_deviation(ratio), per_deviation(residual) if use_residual else 0])
+        weights *= per_deviation(weights @ (ratio, residual))
         temperature = _TEMPERATURE * float(np.median(logits.std(axis=1))) or 1.0
         narrowness = _narrowness(logits, temperature)
-        doubt_weight = _per_deviation(narrowness)
+        doubt_weight = per_deviation(narrowness)
         offsets = -(weights @ (ratio, residual)).mean(), -doubt_weight * narrowness.mean()
         return cls(temperature, weights[0], weights[1], offsets[0], doubt_weight, offsets[1])
 
@@ -51,5 +51,5 @@ def _narrowness(logits: np.ndarray, temperature: float) -> np.ndarray:
     return -np.log1p(np.maximum(lead, 0))
 
 
-def _per_deviation(values: np.ndarray) -> float:
+def per_deviation(values: np.ndarray) -> float:
     return float(1 / values.std()) if values.std() > 1e-6 else 1.0

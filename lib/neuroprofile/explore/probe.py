@@ -41,7 +41,8 @@ class Probe:
 
     def __init__(self, run: Run) -> None:
         self.dataset, self.testing = run.dataset, run.split("test")
-        self.net, self.profiles = run.classifier(), run.profiles()
+        self.net, self.profiles = run.classifier(layers=True), run.profiles()
+        self._fill = run.fill(run.settings_of("04_derive_data").border)
         self.monitor = run.monitor() if run.manifest.stands("08_monitor") else None
         table = run.table("distances").dropna(subset="distance")
         self.distances = table[table["set"].isin(SETS)]
@@ -107,7 +108,7 @@ class Probe:
         return model.fit(self._activations[rows, neuron][:, None], np.full(len(rows), k))
 
     def _changed(self, row: int, change: Change) -> np.ndarray:
-        return apply_change(self.testing.images[row : row + 1], change, self.dataset.values.low)
+        return apply_change(self.testing.images[row : row + 1], change, self._fill)
 
     def _novelty_shares(self, trace: Trace) -> np.ndarray | None:
         if self.monitor is None or self.monitor.parts(trace)[0][0] == UNSEEN:

@@ -50,6 +50,10 @@ class Model(ABC):
     def structure(self) -> Any:
         """What besides the weights decides its answers, as JSON that outlasts the framework's version."""
 
+    def glance(self) -> Any:
+        """A few values that are quick to read, and that training the model in place would change."""
+        return None
+
     def save(self, path: Path) -> None:
         raise NotImplementedError("A model with a reference is not saved.")
 

@@ -14,7 +14,7 @@ from neuroprofile.arrays import BATCH_VALUES, Array, as_array, batches, require_
 from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.data.framing import framed
 from neuroprofile.data.to_shape import load_for_shape
-from neuroprofile.models.base import Gradient, TrainingBatches
+from neuroprofile.models.base import Gradient, Model, TrainingBatches
 from neuroprofile.models.identity import identity_of
 from neuroprofile.models.layouts import ShapeMismatch, layouts_for
 from neuroprofile.models.opening import open_model
@@ -55,17 +55,14 @@ class Classifier(Summarised):
             raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         if preprocess and input_scale != 1:
             raise ValueError("Give input_scale or preprocess, not both. Preprocess has a scale of its own.")
-        if isinstance(layers, str) and layers != "auto":
-            raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
         self.backend = open_model(model, trust=trust)
         own = self.backend.preprocess if input_scale == 1 else None
         self.preprocess = preprocess or own or Preprocess(scale=input_scale)
         self.input_shape, self.class_names = self.backend.input_shape, self.backend.class_names
         self.layer = None if layer is None else resolved_layer(self.backend, layer)
-        self._layers: Layers = (
-            layers if isinstance(layers, str | None) else [resolved_layer(self.backend, n) for n in layers]
-        )
+        self._layers = _resolved_layers(self.backend, layers)
         self._readers: dict[Shape, Reader] = {}
+        self._identified: tuple[Any, str] = None, ""
 
     @property
     def model(self) -> Any:
@@ -98,7 +95,8 @@ class Classifier(Summarised):
                 results, (readout.profile, readout.logits, *readout.layers), strict=True
             ):
                 result[part] = values
-        return Trace(*results[:2], layers=dict(zip(plan.layers, results[2:], strict=True)))
+        layers = dict(zip(plan.layers, results[2:], strict=True))
+        return Trace(*results[:2], layers=layers, identity=self._recent_identity())
 
     def predict(self, images: Any, *, description: str | None = None) -> np.ndarray:
         """The predicted classes, without keeping the activations. A `description` shows progress."""
@@ -127,6 +125,13 @@ class Classifier(Summarised):
     def hidden_layers(self, image_shape: Shape) -> list[str]:
         """The dense and convolutional layers before the output layer, in the order in which they run."""
         return self._reader(image_shape).hidden_layers
+
+    def _recent_identity(self) -> str:
+        """Hashing all weights costs many forward passes, so it is done again only if something is seen to change."""
+        state = self.backend, self.layer, self.preprocess, self.backend.glance()
+        if self._identified[0] != state:
+            self._identified = state, self.identity()
+        return self._identified[1]
 
     def _reader(self, image_shape: Shape) -> Reader:
         shape = tuple(image_shape)
@@ -187,6 +192,31 @@ def with_layer(net: Classifier, layer: str | None) -> Classifier:
     with blaming_input():
         other.layer, other._readers = layer and resolved_layer(net.backend, layer), {}
     return other
+
+
+def with_layers(net: Classifier, layers: str | Sequence[str] | None) -> Classifier:
+    """`net`, tracing these further layers."""
+    other = copy.copy(net)
+    other._layers = _resolved_layers(net.backend, layers)
+    if (other._layers or None) != (net._layers or None):
+        other._readers = {}
+    return other
+
+
+def as_inputs(net: Classifier, images: Any) -> Array:
+    """Read, if a path, and framed."""
+    return net._as_inputs(images)
+
+
+def with_some_layers(net: Classifier) -> Classifier:
+    """An empty list of layers is a choice, and stays."""
+    return with_layers(net, "auto") if net._layers is None else net
+
+
+def _resolved_layers(model: Model, layers: str | Sequence[str] | None) -> Layers:
+    if isinstance(layers, str) and layers != "auto":
+        raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
+    return layers if isinstance(layers, str | None) else [resolved_layer(model, name) for name in layers]
 
 
 def output_caveat(net: Classifier, image_shape: Shape) -> str | None:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from neuroprofile.arrays import evenly
 from neuroprofile.models.base import Gradient, Model
 from neuroprofile.models.flow import Operation
 from neuroprofile.models.identity import numbers_of
@@ -116,6 +117,10 @@ class TorchModel(Model):
         for name, entry in (dict(self._module.named_buffers()) | self._module.state_dict()).items():
             for tensor in _tensors_in(entry).values():
                 yield name, _on_host(tensor)
+
+    def glance(self) -> Any:
+        weights = evenly([*self._module.parameters()], 8) + evenly([*self._module.buffers()], 2)
+        return repr([weight.detach().flatten()[:8].tolist() for weight in weights])
 
     def structure(self) -> Any:
         return self._structure

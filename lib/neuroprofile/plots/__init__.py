@@ -5,6 +5,7 @@ from neuroprofile.plots.distances import MOST_CLASSES, class_panels, deltas, rel
 from neuroprofile.plots.errors import (
     aurocs,
     confusion,
+    estimates,
     failing_angles,
     failure_rates,
     fine_tuning,
@@ -30,6 +31,7 @@ __all__ = [
     "deltas",
     "derived_map",
     "dots",
+    "estimates",
     "examples",
     "explained_neurons",
     "failing_angles",

@@ -77,6 +77,15 @@ def aurocs(results: pd.DataFrame) -> Figure:
     return heat_maps({"": matrix}, spec=".3f", limits=(0.5, 1), label="AUROC")
 
 
+def estimates(table: pd.DataFrame) -> Figure:
+    """A row for each set: its accuracy, our estimate from low to high, and the rivals' guesses."""
+    guesses = table.melt("set", ["accuracy", "estimate", "atc", "confidence"], "kind", "share")
+    bounds = table[["set", "low", "high"]].assign(kind="estimate")
+    names = {"accuracy": "true", "estimate": "error model", "atc": "ATC", "confidence": "mean confidence"}
+    guesses = guesses.merge(bounds, how="left").replace({"kind": names})
+    return dots(guesses, row="set", value="share", hue="kind", shares=True, label="accuracy")
+
+
 def noise_landings(shares: pd.DataFrame, titles: list[str]) -> Figure:
     """`shares` has a row for each class and a column for each kind of noise."""
     busiest = shares.loc[sorted(shares.max(axis=1).nlargest(MOST_INVOLVED).index)]

@@ -27,6 +27,8 @@ def about(name: str, result: Any, run: Run) -> Iterator[str]:
             yield f"{unscored:,} images are unscored, because their predicted class has no profile."
     elif name == "monitor":
         yield from monitor_caveats(result, FALSE_ALARM_RATE, run.dataset.titles)
+    elif name == "errors" and result.fallback_:
+        yield result.fallback_
     elif name == "tuning" and "mahalanobis" not in set(result.baseline):
         yield "This layer is too wide for the baselines that need a covariance. A narrower --layer brings them in."
 

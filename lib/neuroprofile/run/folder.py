@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import Array, Rows
+from neuroprofile.changes.geometric import REFLECT, Fill
 from neuroprofile.changes.noise import Noise
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
@@ -18,13 +19,16 @@ from neuroprofile.data.on_disk import mapped_images
 from neuroprofile.data.to_shape import load_for_shape
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.files import PathLike, digest, read_json
-from neuroprofile.models.classifier import Classifier, with_layer
+from neuroprofile.models.classifier import Classifier, with_layer, with_layers
 from neuroprofile.models.preprocess import preprocess_of
+from neuroprofile.models.reader import Layers
 from neuroprofile.run.manifest import Manifest
+from neuroprofile.run.settings import preset_settings
 from neuroprofile.seeds import child_seed
 from neuroprofile.trace import Trace
 
 if TYPE_CHECKING:
+    from neuroprofile.detectors.errors.model import ErrorModel
     from neuroprofile.detectors.monitor import Monitor
 
 REFERENCE_FILE = "model.json"  # stands in for a model that cannot be saved
@@ -76,9 +80,21 @@ class Run:
     def array(self, relative: str) -> np.ndarray:
         return np.load(self.file(f"{relative}.npy"), mmap_mode="r")
 
-    def trace(self, name: str) -> Trace:
+    def trace(self, name: str, *, layers: bool = False) -> Trace:
         folder = "traces" if name in ("train", "test") else "derived"
-        return Trace(self.array(f"{folder}/{name}_activations"), self.array(f"{folder}/{name}_logits"))
+        return Trace(
+            self.array(f"{folder}/{name}_activations"),
+            self.array(f"{folder}/{name}_logits"),
+            layers={
+                layer: self.array(f"{folder}/{name}_layer_{k}")
+                for k, layer in enumerate(self._layers(layers))
+            },
+            identity=self.tracing["identity"],
+        )
+
+    def fill(self, border: str) -> Fill:
+        """What geometric changes bring in from outside, under this value of the setting."""
+        return REFLECT if border == "reflect" else self.dataset.values.low
 
     def counted(self, name: str, correct_only: bool) -> tuple[Split, Trace]:
         """The images of a split that take part in the paper's sets, and their trace."""
@@ -95,7 +111,8 @@ class Run:
         return read_json(self.file(f"{name}.json"))
 
     def settings_of(self, stage: str) -> SimpleNamespace:
-        return SimpleNamespace(**self._note(f"settings of {stage}"))
+        """A setting that is newer than the run had its default."""
+        return SimpleNamespace(**preset_settings("paper") | self._note(f"settings of {stage}"))
 
     def profiles(self) -> ProfileModel:
         return ProfileModel.load(self.file("profiles.npz"))
@@ -105,17 +122,23 @@ class Run:
 
         return Monitor.load(self.file("monitor.npz"))
 
+    def errors(self, net: Classifier) -> "ErrorModel":
+        from neuroprofile.detectors.errors.model import ErrorModel
+
+        return ErrorModel.load(self.file("errors.npz"), net)
+
     def suite(self, name: str = "suite") -> Suite:
         return Suite.load(self.file(f"{name}.npz"))
 
-    def classifier_at(self, layer: str | None) -> Classifier:
+    def classifier_at(self, layer: str | None, layers: Layers = None) -> Classifier:
         """The run's network, read at `layer`."""
         net = self._opened(self.file(self.model_name), None)
         if net.backend.reference and net.identity() != self.dataset.weights:
             raise BadInput(f"{net.backend.reference} has changed since 01_train. Run that stage again.")
-        return with_layer(net, layer)
+        with blaming_input():
+            return with_layers(with_layer(net, layer), layers)
 
-    def classifier(self) -> Classifier:
+    def classifier(self, *, layers: bool = False) -> Classifier:
         """The network that the profiles come from. It is known by its identity, so it may have been saved again."""
         self._note(self.model_name)
         net = self._opened(self.folder / self.model_name, self.tracing["layer"])
@@ -124,7 +147,7 @@ class Run:
                 f"{net.backend.reference or self.folder / self.model_name} is not the model that this run's "
                 "profiles were fitted on. Put the original back, or start a new run with --model."
             )
-        return net
+        return with_layers(net, self._layers(layers))
 
     @property
     def model_name(self) -> str:
@@ -138,6 +161,9 @@ class Run:
             raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
         self._note(relative)
         return path
+
+    def _layers(self, wanted: bool) -> list[str]:
+        return self.tracing.get("layers", []) if wanted else []
 
     def _note(self, entry: str) -> Any:
         if (writer := self.manifest.writer(entry)) is None:

@@ -20,7 +20,7 @@ MODEL_FILES = ("model.keras", "model.onnx", "model.tflite", "model.json")
 _OWN_ENTRIES = (
     *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html"),
     *MODEL_FILES,
-    *("profiles.npz", "monitor.npz", "suite.npz", "evasion_suite.npz"),
+    *("profiles.npz", "monitor.npz", "errors.npz", "suite.npz", "evasion_suite.npz"),
 )
 
 

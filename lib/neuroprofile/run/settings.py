@@ -27,7 +27,7 @@ Values = dict[str, Any]
 # Settings that name a user's files. A stage depends on what is in them, not on where they are.
 SOURCES = ("model", "train", "test")
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
-LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop")
+LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers")
 
 
 def _numeric(value: Any) -> Any:
@@ -42,12 +42,16 @@ def _numeric(value: Any) -> Any:
 
 
 def _names(value: Any) -> list[str]:
-    names = [
-        str(name).strip() for name in (value if isinstance(value, list | tuple) else str(value).split(","))
-    ]
+    names = _separated(value)
     if len(names) < 2 or "" in names or len(set(names)) < len(names):
         raise ValueError("should be two or more different names, separated by commas")
     return names
+
+
+def _separated(value: Any) -> list[str]:
+    return [
+        str(name).strip() for name in (value if isinstance(value, list | tuple) else str(value).split(","))
+    ]
 
 
 def _sizes(value: Any) -> Any:
@@ -113,6 +117,11 @@ class Settings(BaseModel):
     learning_rate: Number = _is(2.5e-3, "Adam's starting rate, which decays along a cosine")
     network_cache: Place | None = _is(None, "A folder of trained networks to share between runs")
     layer: Text | None = _is(None, "The layer to profile. Without it, whatever feeds the output layer")
+    layers: Annotated[list[Text], BeforeValidator(_separated)] = _is(
+        ["auto"],
+        "More layers for the monitor and the error model: `auto` for the ends of blocks, `none`, or "
+        "names separated by commas",
+    )
 
     c: Number = _is(1.0, "Bin width, in standard deviations")
     floor: Number = _is(1e-45, "The probability of an empty bin", le=1)
@@ -132,6 +141,10 @@ class Settings(BaseModel):
         True, "Only correctly classified images make the histograms and the train and test sets"
     )
 
+    border: Literal["fill", "reflect"] = _is(
+        "fill",
+        "What a geometric change brings in from outside: the lowest pixel value (`fill`), or the image (`reflect`)",
+    )
     noise_size: Count | None = _is(None, "Noise images. Without it, as many as there are training images")
     noise_kind: Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"] = _is(
         "uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`"
@@ -153,6 +166,18 @@ class Settings(BaseModel):
     )
     min_scale: Number = _is(0.8, "The smallest scaling factor", le=1)
     max_scale: Number = _is(1.2, "The largest")
+    max_blur: Number | None = _is(
+        None, "The deviation of Gaussian blur, in pixels. Without it, a fifth of the root of the shorter side"
+    )
+    max_noise: Number = _is(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
+    max_brightness: Number = _is(0.6, "The share by which brightness rises or falls", le=1)
+    max_contrast: Number = _is(0.7, "Likewise for contrast", le=1)
+    max_jpeg: Number | None = _is(
+        None,
+        "How far JPEG's quality falls from 100. Without it, 80 up to 64 x 64 pixels and 90 beyond",
+        le=99,
+    )
+    max_occlusion: Number = _is(0.4, "The side of a grey square, as a share of the shorter side", le=1)
     max_attack: Number = _is(
         0.05, "The largest pixel change of FGSM and PGD, as a share of the pixel range", le=1
     )
@@ -184,6 +209,12 @@ class Settings(BaseModel):
         5000,
         "Noise images and rotations for each variant. It uses up to twice as many test images, and twelve times "
         "as many training images",
+    )
+    views: Whole = _is(
+        1, "Extra forward passes that the [error model](errors.md) may spend on an image", le=4
+    )
+    errors_size: Count = _is(
+        2000, "Changed images of each family that it learns from, and that it is judged on"
     )
     sweep: Place | None = _is(
         None,
@@ -226,6 +257,7 @@ PRESETS: dict[str, Values] = {
         "evasion_size": 20,
         "evasion_budget": 40,
         "sensitivity_size": 150,
+        "errors_size": 100,
     },
 }
 
@@ -261,6 +293,11 @@ def changed(settings: Values, changes: Mapping[str, Any]) -> Values:
         cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
         name = str(error["loc"][0]) if error["loc"] else ""
         raise ValueError(f"{name} cannot be {given[name]!r}: it {cause}." if name else cause) from None
+
+
+def layers_of(settings: Any) -> str | list[str] | None:
+    """The setting `layers`, as `Classifier` takes it."""
+    return {("auto",): "auto", ("none",): None}.get(tuple(settings.layers), settings.layers)
 
 
 def paper_rotation(settings: Any) -> Rotation:

@@ -66,8 +66,10 @@ class Stage(Run):
         self._saved: set[str] = set()
         self.warnings: list[str] = []
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
-        # `cautions` says the same when the monitor is saved, with the names of the classes.
-        warnings.filterwarnings("ignore", "Classes .* calibrated on all inputs pooled")
+        # `cautions` says the same when the detector is saved, and the report then has it too.
+        warnings.filterwarnings(
+            "ignore", "Classes .* calibrated on all inputs pooled|The error model falls back"
+        )
 
     def seed(self, use: str) -> int:
         self._seeds[use] = child_seed(self.settings.seed, use)
@@ -142,17 +144,19 @@ class Stage(Run):
         """Trace images onto disk, a batch at a time."""
         self._saved.discard(name)  # until it is whole
         empty = net.trace(images[:0])
-        activations, logits = (
-            self.outputs.new_array(f"{name}_{part}", (len(images), getattr(empty, part).shape[1]), np.float32)
-            for part in ("activations", "logits")
-        )
+        arrays = [
+            self.outputs.new_array(f"{name}_{part}", (len(images), values.shape[1]), np.float32)
+            for part, values in _parts_of(empty).items()
+        ]
         with progress(f"tracing {name.rpartition('/')[2]}", len(images)) as bar:
             for part in batches(images.shape):
-                trace = net.trace(images[part])
-                activations[part], logits[part] = trace.activations, trace.logits
-                bar.update(len(trace))
+                for array, values in zip(arrays, _parts_of(net.trace(images[part])).values(), strict=True):
+                    array[part] = values
+                bar.update(part.stop - part.start)
         self._saved.add(name)
-        return Trace(activations, logits)
+        return Trace(
+            *arrays[:2], layers=dict(zip(empty.layers, arrays[2:], strict=True)), identity=empty.identity
+        )
 
     def finish(self) -> None:
         """Move the results into the run and record the stage, if every cell that saves something has run."""
@@ -217,6 +221,12 @@ class Stage(Run):
 
     def _holding_folder(self) -> AbstractContextManager[None]:
         return nullcontext() if self._batch else locked(self.folder)
+
+
+def _parts_of(trace: Trace) -> dict[str, np.ndarray]:
+    """By number, since a layer's name may not be fit for a file."""
+    layers = {f"layer_{k}": values for k, values in enumerate(trace.layers.values())}
+    return {"activations": trace.activations, "logits": trace.logits, **layers}
 
 
 def _injected_names(namespace: Mapping[str, Any]) -> list[str]:

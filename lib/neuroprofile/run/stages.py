@@ -21,6 +21,7 @@ STAGES = {
     "07_transformations": "03_density",
     "08_monitor": "03_density",
     "09_sensitivity": "04_derive_data",
+    "10_errors": "03_density",
     "variability": None,
 }
 LAST_OF_PAPER = "06_figures"

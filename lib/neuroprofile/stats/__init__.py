@@ -1,6 +1,6 @@
 """Two-sample tests, effect sizes and detection metrics."""
 
-from neuroprofile.stats.detection import auroc, contest, paired_share_difference, share_of
+from neuroprofile.stats.detection import auroc, contest, paired_share_difference, share_of, wrong_or_right
 from neuroprofile.stats.false_alarms import false_alarm_table
 from neuroprofile.stats.normality import describe_neurons
 from neuroprofile.stats.passing import relative_distances, share_passing
@@ -22,4 +22,5 @@ __all__ = [
     "share_passing",
     "small_sample_rejections",
     "summarise",
+    "wrong_or_right",
 ]

@@ -77,6 +77,20 @@ def contest(
     return pd.DataFrame(table, columns=COLUMNS)
 
 
+def wrong_or_right(
+    scores: pd.DataFrame, *, detectors: Sequence[str], mean_of: Sequence[str], reference: str, seed: int
+) -> pd.DataFrame:
+    """`contest` within each set: its rows where the column "wrong" is true, against its others."""
+    return contest(
+        scores.assign(set=scores["set"].where(scores["wrong"], "right " + scores["set"])),
+        detectors=detectors,
+        negatives={name: f"right {name}" for name in scores["set"].unique()},
+        mean_of=mean_of,
+        reference=reference,
+        seed=seed,
+    )
+
+
 def wilson_interval(successes: int, n: int) -> tuple[float, float]:
     """A 95% interval for a share. NaN when `n` is zero."""
     if not 0 <= successes <= n:

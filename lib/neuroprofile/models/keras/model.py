@@ -1,6 +1,7 @@
 """The `Model` interface for Keras."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from neuroprofile.arrays import evenly
 from neuroprofile.models.base import Gradient, Model, TrainingBatches
 from neuroprofile.models.flow import Operation
 from neuroprofile.models.keras import gradients, taps
@@ -90,6 +92,11 @@ class KerasModel(Model):
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         return ((weight.path, weight.numpy()) for weight in self.native.weights)
+
+    def glance(self) -> Any:
+        weights = self.native.weights
+        small = [weight for weight in weights if math.prod(weight.shape) <= 2**14]
+        return [weight.numpy().tobytes() for weight in evenly(small or weights[-1:], 6)]
 
     def structure(self) -> Any:
         return structure(self.native)

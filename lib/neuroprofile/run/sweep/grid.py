@@ -20,7 +20,7 @@ from neuroprofile.run.settings import (
     preset_settings,
     require_known,
 )
-from neuroprofile.run.stages import STAGES, needs, select_stages, settings_taken
+from neuroprofile.run.stages import needs, select_stages, settings_taken
 from neuroprofile.run.sweep.plain_yaml import read_plain_yaml
 
 _KEYS = ("preset", "stages", "settings", "grid")
@@ -79,7 +79,7 @@ def _cells(content: Any, base: Path) -> list[Cell]:
 
 def _stages(selection: Any) -> tuple[str, ...]:
     if selection is None:
-        return tuple(name for name in STAGES if name[0].isdigit())
+        selection = "01-09"  # and no later stage, which would rename the cells of stored sweeps
     stages = select_stages(",".join(map(str, selection)) if isinstance(selection, list) else str(selection))
     for name in stages:
         if missing := [source for source in needs(name) if source not in stages]:

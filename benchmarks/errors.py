@@ -1,0 +1,204 @@
+"""Wrong or right, and accuracy without labels: the error model against its rivals. See docs/errors.md."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from _common import timed
+from _rivals import Inputs, tuned_rivals
+from _strange_changes import STRANGE
+from _subjects import Subject, arguments, keep, subjects
+from scipy.special import entr, softmax
+
+from neuroprofile import ErrorModel, Monitor, stats
+from neuroprofile.arrays import Rows, evenly
+from neuroprofile.changes.sampling import UNCHANGED
+from neuroprofile.changes.table import NATURAL
+from neuroprofile.detectors.errors.examples import Examples
+from neuroprofile.detectors.errors.judge import Judge
+from neuroprofile.detectors.errors.lessons import FROM_LAYERS, FROM_LOGITS, Lessons, evidence, oddness
+from neuroprofile.detectors.errors.opinions import odds_against
+from neuroprofile.detectors.errors.rivals import confidence, doubt, thresholded_accuracy
+from neuroprofile.detectors.errors.views import AS_GIVEN
+from neuroprofile.models.classifier import with_layers
+
+VIEWS = (0, 1)
+Scores = dict[str, np.ndarray]
+
+
+def main(subject: Subject, options: argparse.Namespace) -> None:
+    net, train = subject.net, subject.train
+    began = time.perf_counter()
+    held, training = ErrorModel(net).examples(*_pair(subject.held_out), train=_pair(train))
+    print(Judge.fit(held, training, 1, seed=0).validation.round(4))
+    print(f"Fitting with one view took {time.perf_counter() - began:.0f} s.")
+    families = {name: family.suited(held.images) for name, family in (NATURAL | STRANGE).items()}
+    judged = Examples(held.viewer, subject.judged, families, int((held.families == "blur").sum()), seed=1)
+    assert training is not None
+    scores, batches = [], []
+    # The unchanged images and the strange changes are judged by a fit on all nine families.
+    for name in (UNCHANGED, *NATURAL):
+        rows = judged.families == name if name in NATURAL else ~np.isin(judged.families, [*NATURAL])
+        fit_on = (held.without(name), training.without(name)) if name in NATURAL else (held, training)
+        judges = {views: Judge.fit(*fit_on, views, seed=0) for views in VIEWS}
+        print(name, {views: judge.fallback or judge.views for views, judge in judges.items()}, flush=True)
+        scores.append(pd.DataFrame(_ours(judges, fit_on, judged, rows), np.flatnonzero(rows)))
+        batches += _estimates(judges, held, judged, rows)
+        if name == UNCHANGED:
+            thresholds, cost = pd.DataFrame(_thresholds(judges[1], judged)), _cost(subject, judges)
+    table = pd.concat(scores).sort_index().join(pd.DataFrame(_rivals(subject, held, judged)))
+    aurocs, accuracy = _aurocs(table, judged), pd.DataFrame(batches)
+    for name, result in {
+        "aurocs": aurocs,
+        "accuracy": accuracy,
+        "thresholds": thresholds,
+        "cost": cost,
+    }.items():
+        keep(result, name, subject, options.out)
+    shown = (*_summaries(aurocs, accuracy), thresholds, cost)
+    print(subject.name, *(each.round(4).to_string() for each in shown), sep="\n\n")
+
+
+def _ours(
+    judges: dict[int, Judge], fit_on: tuple[Examples, Examples], judged: Examples, rows: np.ndarray
+) -> Scores:
+    """The risk, the same learner on a part of the evidence, and plain averaging over the same views."""
+    logits, scores = judged.reading().logits[rows], {}
+    predictions = logits.argmax(axis=1)
+    for views, judge in judges.items():
+        columns = _evidence(judge, judged, rows)
+        scores[f"risk, views={views}"] = judge.learner.risk(columns)
+        seen = np.array([judged.reading(view).logits[rows] for view in (AS_GIVEN, *judge.views)], float)
+        if views:
+            scores[f"mean confidence, views={views}"] = doubt(*seen)
+            scores[f"mean logits, views={views}"] = odds_against(seen.mean(axis=0), predictions)
+        lessons = Lessons(*fit_on, judge.views, seed=0)
+        known, every = lessons.evidence(), np.ones(len(lessons.wrong), bool)
+        for name, part in {
+            "logits only": np.s_[:, :FROM_LOGITS],
+            "layers only": np.s_[:, FROM_LAYERS:],
+        }.items():
+            scores[f"{name}, views={views}"] = lessons.learner(known[part], every).risk(columns[part])
+    return scores | {"confidence": doubt(logits)}
+
+
+def _evidence(judge: Judge, judged: Examples, rows: np.ndarray) -> np.ndarray:
+    own, *views = (judged.reading(view).some(rows) for view in (AS_GIVEN, *judge.views))
+    return evidence(own, views, judge.opinions)
+
+
+def _estimates(
+    judges: dict[int, Judge], held: Examples, judged: Examples, rows: np.ndarray
+) -> Iterator[dict[str, Any]]:
+    """For each family among `rows`: its whole batch, and its mildest, middle and strongest third."""
+    known, logits = held.reading().logits[: held.n_sources], judged.reading().logits[rows]
+    right, known_wrong = (
+        logits.argmax(axis=1) == judged.labels[rows],
+        known.argmax(axis=1) != held.labels[: len(known)],
+    )
+    columns = {views: _evidence(judges[views], judged, rows) for views in VIEWS}
+    for family in dict.fromkeys(judged.families[rows].tolist()):
+        whole = np.flatnonzero(judged.families[rows] == family)
+        kind = "left out" if family in NATURAL else "strange" if family in STRANGE else UNCHANGED
+        for part, batch in zip(
+            ("whole", "mild", "middle", "strong"), (whole, *np.array_split(whole, 3)), strict=True
+        ):
+            facts = {"kind": kind, "family": family, "part": part, "accuracy": right[batch].mean()}
+            yield facts | {"method": "mean confidence", "value": confidence(logits[batch]).mean()}
+            for name, sureness in {"ATC, confidence": confidence, "ATC, entropy": _negative_entropy}.items():
+                value = thresholded_accuracy(sureness(logits[batch]), sureness(known), 1 - known_wrong.mean())
+                yield facts | {"method": name, "value": value}
+            for views, own in columns.items():
+                estimate = judges[views].record.accuracy(
+                    judges[views].learner.risk(own[batch]), oddness(own[batch])
+                )
+                yield facts | {"method": f"risk, views={views}"} | estimate._asdict()
+
+
+def _negative_entropy(logits: np.ndarray) -> np.ndarray:
+    return -entr(softmax(logits.astype(float), axis=1)).sum(axis=1)
+
+
+def _rivals(subject: Subject, held: Examples, judged: Examples) -> Scores:
+    """Each is tuned on a sample of all held-out examples, so it has seen the family that it is judged on."""
+    net, rows = subject.net, np.array(evenly(range(len(held.labels)), 4000))
+    train, sample = net.trace(subject.train.images), Rows(held.images, rows)
+    wrong = held.reading().logits[rows].argmax(axis=1) != held.labels[rows]
+    # Those with gradients would take longer than all else together.
+    rivals = tuned_rivals(
+        subject._replace(blocks=[]),
+        train,
+        Inputs(sample, net.trace(sample)),
+        lambda s: stats.auroc(s[~wrong], s[wrong]),
+    )
+    inputs = Inputs(judged.images, net.trace(judged.images))
+    monitor = Monitor().fit(train, subject.train.labels)
+    return {name: score(inputs) for name, score in rivals.items()} | {"monitor": monitor.score(inputs.trace)}
+
+
+def _aurocs(scores: pd.DataFrame, judged: Examples) -> pd.DataFrame:
+    """With paired differences from the risk with no view and with one."""
+    wrong = judged.reading().logits.argmax(axis=1) != judged.labels
+    rows = scores.assign(set=judged.families, source=judged.sources, wrong=wrong)
+    tables = [
+        stats.wrong_or_right(
+            rows[rows["set"].isin(names)], detectors=[*scores], mean_of=names, reference=reference, seed=0
+        ).assign(kind=kind, reference=reference)
+        for reference in ("risk, views=0", "risk, views=1")
+        for kind, names in {UNCHANGED: [UNCHANGED], "left out": [*NATURAL], "strange": [*STRANGE]}.items()
+    ]
+    return pd.concat(tables)
+
+
+def _thresholds(judge: Judge, judged: Examples) -> Iterator[dict[str, Any]]:
+    every, unchanged = np.ones(len(judged.labels), bool), judged.families == UNCHANGED
+    risks = judge.learner.risk(_evidence(judge, judged, every))
+    wrong = judged.reading().logits.argmax(axis=1) != judged.labels
+    for max_error in (0.01, 0.02, 0.05):
+        for images, rows in {UNCHANGED: unchanged, "changed": ~unchanged}.items():
+            accepted = risks[rows] <= judge.record.threshold(max_error)
+            facts = {
+                "accepted": accepted.mean(),
+                "wrong": wrong[rows][accepted].sum() / max(1, accepted.sum()),
+            }
+            yield {"max_error": max_error, "images": images} | facts
+
+
+def _cost(subject: Subject, judges: dict[int, Judge]) -> pd.DataFrame:
+    """Scoring is timed in turn with a forward pass that reads no further layer."""
+    images = subject.judged.images[: 500 if subject.judged.images.shape[1] < 64 else 32]
+    forward, rows = partial(with_layers(subject.net, None).trace, images), []
+    for views, judge in judges.items():
+        scoring = partial(judge.risk_and_oddness, images)
+        rows.append((views, statistics.median(timed(scoring, 1)[0] / timed(forward, 1)[0] for _ in range(5))))
+    return pd.DataFrame(rows, columns=["views", "forward_passes"])
+
+
+def _summaries(aurocs: pd.DataFrame, accuracy: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    means = aurocs[aurocs["set"] == "mean"]
+    yield means.pivot_table("auroc", "detector", "kind").sort_values("left out", ascending=False)
+    plain = means[means.detector.isin(["confidence", "mean confidence, views=1", "mean logits, views=1"])]
+    yield plain.set_index(["reference", "kind", "detector"])[
+        ["difference", "difference_low", "difference_high"]
+    ]
+    accuracy = accuracy.assign(points=100 * (accuracy.value - accuracy.accuracy).abs())
+    yield accuracy[accuracy.part == "whole"].pivot_table("points", "method", "kind")
+    own = accuracy.dropna().eval("covered = low <= accuracy <= high").eval("width = high - low")
+    yield own.groupby(["method", "kind"]).agg(
+        n=("covered", "size"), covered=("covered", "sum"), width=("width", "mean")
+    )
+
+
+def _pair(split: Any) -> tuple[Any, np.ndarray]:
+    return split.images, split.labels
+
+
+if __name__ == "__main__":
+    chosen = arguments(__doc__)
+    for each in subjects(chosen):
+        main(each, chosen)

@@ -1,0 +1,90 @@
+"""From risks to statements about many images: a batch's accuracy, and a threshold for a wanted error rate."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+_SURE = 0.95
+_SPANS = 3  # into which a family's examples are cut by strength
+
+
+class Accuracy(NamedTuple):
+    """An estimate, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Record(NamedTuple):
+    """How the risk fared on examples that it had not learnt from.
+
+    `risks` and `wrong` belong to the unchanged images, and `usual` is their mean oddness in each layer, in
+    units of `spread`. `curve` is (2, points): mean risks of batches, and the error rates that went with them.
+    `slip` is how far a batch's error rate lay from that curve, for each unit of `drift`.
+    """
+
+    risks: np.ndarray
+    wrong: np.ndarray
+    usual: np.ndarray
+    spread: np.ndarray
+    curve: np.ndarray
+    slip: np.ndarray
+
+    @classmethod
+    def of(
+        cls, risks: np.ndarray, wrong: np.ndarray, oddness: np.ndarray, families: list[np.ndarray]
+    ) -> "Record":
+        """`families` has the rows of each, from the mildest change on. All other rows are unchanged images."""
+        own = np.setdiff1d(np.arange(len(risks)), np.concatenate([[], *families]))
+        spans = [rows for family in families for rows in np.array_split(family, _SPANS) if len(rows)]
+        batches = np.array([(risks[rows].mean(), wrong[rows].mean()) for rows in (own, *spans)])
+        spread, curve = np.maximum(oddness[own].std(axis=0), 1e-6), _curve(batches[0], batches[1:])
+        record = cls(risks[own], wrong[own], oddness[own].mean(axis=0), spread, curve, np.array(1.0))
+        if not spans:
+            return record
+        misses = batches[1:, 1] - np.interp(batches[1:, 0], *curve)
+        drifts = np.array([record.drift(risks[rows], oddness[rows]) for rows in spans])
+        # Chance is left in the misses. With few examples it widens the interval, as it should.
+        quantile = stats.t.ppf((1 + _SURE) / 2, len(families))
+        return record._replace(
+            slip=np.array(quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6)))
+        )
+
+    def drift(self, risks: np.ndarray, oddness: np.ndarray) -> float:
+        """How far a batch is from the unchanged images, in risk and in the layers."""
+        in_layers = np.sqrt((((oddness.mean(axis=0) - self.usual) / self.spread) ** 2).mean())
+        return math.hypot(risks.mean() - self.risks.mean(), 0.1 * in_layers)
+
+    def accuracy(self, risks: np.ndarray, oddness: np.ndarray) -> Accuracy:
+        """The interval allows for chance in this batch, chance in the held-out images, and the drift."""
+        normal, n = stats.norm.ppf((1 + _SURE) / 2), len(self.risks)
+        in_batch = (risks * (1 - risks)).sum() / len(risks) ** 2
+        # One more error than was seen, or a model that was never wrong would be known exactly.
+        in_held_out = (((self.wrong - self.risks) ** 2).sum() + 1) / n**2
+        half = math.hypot(normal * math.sqrt(in_batch + in_held_out), self.slip * self.drift(risks, oddness))
+        value, half = 1 - float(np.interp(risks.mean(), *self.curve)), half + 0.5 / len(risks)
+        return Accuracy(value, max(0.0, value - half), min(1.0, value + half))
+
+    def threshold(self, max_error: float) -> float:
+        """The greatest risk under which the errors seen are few enough, by Clopper and Pearson's bound; else 0."""
+        order = np.argsort(self.risks, kind="stable")
+        risks, errors, n = self.risks[order], np.cumsum(self.wrong[order]), np.arange(1, len(order) + 1)
+        shown = stats.binom.cdf(errors, n, max_error) <= 1 - _SURE
+        shown &= np.append(risks[1:] > risks[:-1], True)  # a threshold cannot part equal risks
+        return float(risks[shown][-1]) if shown.any() else 0.0
+
+
+def _curve(unchanged: np.ndarray, changed: np.ndarray) -> np.ndarray:
+    """Each batch is a mean risk and an error rate.
+
+    One image seldom shows that it was changed, so risks run high on unchanged images and low on changed ones.
+    A whole batch does show it.
+    """
+    rises = np.maximum(changed[:, 0] - unchanged[0], 0)
+    points = [(0, 0), unchanged, (1, 1)]
+    if rises.any():
+        points.insert(2, np.maximum(np.average(changed, axis=0, weights=rises), unchanged))
+    return np.transpose(points)
