@@ -26,7 +26,8 @@ def tuned_rivals(
     subject: Subject, train: Trace, sample: Inputs, measure: Callable[[np.ndarray], float]
 ) -> dict[str, Score]:
     """Each rival, with the options whose scores for `sample` do best by `measure`."""
-    entrants, best = candidates(train, subject.train.labels), {}
+    entrants = candidates(train, subject.train.labels)
+    best: dict[str, list[tuple[float, Score]]] = {}
     if subject.blocks:
         entrants = chain(entrants, with_gradients(subject.net, subject.train[::50].images, subject.blocks))
     for name, score in entrants:

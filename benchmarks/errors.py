@@ -40,7 +40,8 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
     families = {name: family.suited(held.images) for name, family in (NATURAL | STRANGE).items()}
     judged = Examples(held.viewer, subject.judged, families, int((held.families == "blur").sum()), seed=1)
     assert training is not None
-    scores, batches = [], []
+    scores: list[pd.DataFrame] = []
+    batches: list[dict[str, Any]] = []
     # The unchanged images and the strange changes are judged by a fit on all nine families.
     for name in (UNCHANGED, *NATURAL):
         rows = judged.families == name if name in NATURAL else ~np.isin(judged.families, [*NATURAL])

@@ -32,6 +32,7 @@ class World:
         return (128 + 40 * pixels).clip(0, 255).astype(np.uint8).reshape(n, 10, 10, 1), labels
 
     def trace(self, images):
+        assert min(images.strides) >= 0, "PyTorch refuses such an array"
         self.seen += len(images)
         flat = (np.reshape(images, (len(images), 100)) - 128.0) / 40
         profile = np.maximum(flat @ self.filters, 0)
@@ -158,7 +159,25 @@ def test_a_model_that_is_never_wrong_falls_back_to_confidence():
     assert stats.spearmanr(errors.risk(images), doubt(world, images)).statistic > 0.9999
     value, low, high = errors.accuracy(world.images(200, 2)[0])
     assert 0.95 < low < value <= high == 1
+    hard, labels = World(noise=2, flaw=0).images(1000, 3)
+    wrong = world.wrong(hard, labels)
+    assert errors.accuracy(hard).low < 1 - wrong.mean() < 0.9 and errors.risk(hard)[wrong].mean() > 0.1
     assert errors.views_ == [] and "calibrated confidence" in repr(errors)
+
+
+@pytest.mark.filterwarnings("ignore:The error model falls back")
+def test_a_fallback_owes_nothing_to_the_views_that_it_drops(monkeypatch):
+    monkeypatch.setattr("neuroprofile.detectors.errors.judge.FEWEST_WRONG", 10**6)
+    world = World(mirrored=True)
+    with_view, without = (
+        fitted(world, 300, views=views).accuracy(world.images(500, 1)[0]) for views in (1, 0)
+    )
+    assert with_view == pytest.approx(without)
+
+
+def test_images_on_another_scale_get_a_warning(world, errors):
+    with pytest.warns(UserWarning, match="not from 0 to 255"):
+        errors.risk(world.images(5, 0)[0] / 255)
 
 
 def test_where_confidence_is_all_there_is_to_know_the_risk_does_no_worse():

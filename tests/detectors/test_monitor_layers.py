@@ -65,6 +65,16 @@ def test_it_flags_an_input_and_names_the_first_odd_layer(monitor, odd):
     assert monitor.explain(trace, row=1).first_odd_layer[0] == odd[0]
 
 
+def test_a_profile_from_an_early_layer_keeps_its_place():
+    def early(trace):
+        return replace(trace, activations=trace.layers["early"])
+
+    train, labels = inputs(300, 0)
+    monitor, odd = Monitor().fit(early(train), labels), early(inputs(9, 1, WIDTHS)[0])
+    assert list(monitor.layer_novelty(odd)) == list(WIDTHS)
+    assert set(monitor.first_odd_layer(odd)) == {"early"}
+
+
 def test_ordinary_inputs_are_flagged_and_named_at_the_stated_rate(monitor):
     fresh = inputs(6000, 4)[0]
     assert (monitor.p_value(fresh) <= 0.05).mean() == pytest.approx(0.05, abs=0.015)
@@ -115,4 +125,5 @@ def test_tiny_and_missing_classes_give_finite_scores(rows):
     monitor, fresh = Monitor().fit(train[labels < 2], labels[labels < 2]), inputs(30, 1)[0]
     assert np.isfinite(monitor.score(fresh)).all()
     assert ((monitor.score(fresh) >= UNSEEN) == (fresh.predictions == 2)).all()
+    assert set(monitor.first_odd_layer(fresh)[fresh.predictions == 2]) == {"last"}
     assert monitor.score(fresh[:0]).shape == monitor.first_odd_layer(fresh[:0]).shape == (0,)

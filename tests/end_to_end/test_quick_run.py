@@ -3,6 +3,8 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import softmax
+from sklearn.metrics import roc_auc_score
 
 from neuroprofile.data import load_fashion_mnist
 from neuroprofile.run.manifest import Manifest
@@ -108,3 +110,18 @@ def test_neither_another_c_nor_edited_code_retrains(quick_run, run_copy, neuropr
     assert "01_train: running (its code changed)" in said and "training:" not in said
     assert "02_extract: up to date" in said and "03_density: running (c changed)" in said
     assert (run_copy / "model.keras").read_bytes() == (quick_run / "model.keras").read_bytes()
+
+
+def test_the_error_model_is_judged_on_images_that_it_did_not_learn_from(quick_run):
+    tables = {
+        name: pd.read_csv(quick_run / f"tables/{name}.csv")
+        for name in ("parts", "risk_validation", "wrong_or_right")
+    }
+    reported = (tables["parts"].part == "report").to_numpy()
+    logits = np.load(quick_run / "traces/test_logits.npy").astype(float)
+    wrong = logits.argmax(axis=1) != np.load(quick_run / "data/test_labels.npy")
+    learnt = tables["risk_validation"].iloc[0]
+    assert (learnt.n, learnt.wrong) == pytest.approx(((~reported).sum(), wrong[~reported].mean()))
+    expected = roc_auc_score(wrong[reported], -softmax(logits[reported], axis=1).max(axis=1))
+    aurocs = tables["wrong_or_right"].set_index(["set", "detector"]).auroc
+    assert aurocs["unchanged", "confidence"] == pytest.approx(expected, abs=1e-3)

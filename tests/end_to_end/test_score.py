@@ -74,7 +74,7 @@ def test_images_on_another_scale_are_scored_with_a_warning(quick_run, images, ca
     assert main(["score", str(quick_run), str(images)]) == 0
     printed = capsys.readouterr()
     assert len(printed.out.splitlines()) == 1 + 5
-    assert "Give images on the scale of its training set" in printed.err
+    assert "Give images on the scale of the training set" in printed.err
 
 
 def test_a_folder_without_a_run_names_the_command_that_makes_one(tmp_path, capsys):

@@ -32,3 +32,14 @@ def test_the_monitor_beats_the_papers_distance(network, tmp_path):
     assert rows.difference_low["mean"] > 0
     # No interval for these: a briefly trained network has only a handful of confident failures.
     assert (rows.difference.filter(like="rotation_").drop("rotation_matched") > 0).all()
+
+
+@pytest.mark.parametrize("seed", [0, 11])
+def test_with_layers_it_knows_noise_on_the_studys_network(seed, tmp_path):
+    sizes = ["contest_sets=five", "baselines=fast", "evasion_size=0"]
+    assert main(["run", "--out", str(tmp_path), "--stages", "01-03,08", "--set", f"seed={seed}", *sizes]) == 0
+    aurocs = pd.read_csv(tmp_path / "tables/detectors.csv").pivot(
+        index="detector", columns="set", values="auroc"
+    )
+    print(aurocs.round(4).to_string())
+    assert aurocs.noise.monitor >= 0.99 and aurocs["mean"].monitor >= 0.975

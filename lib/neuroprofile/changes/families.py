@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -160,6 +160,7 @@ class Ladder(Family):
     """The changes `change(batch, strength)`, tried in order of the strength's size."""
 
     unit = "strength"
+    greatest: ClassVar[float] = np.inf  # beyond this, a strength has no meaning
 
     def __init__(
         self, change: Callable[[Batch, float], np.ndarray], strengths: Sequence[float] | np.ndarray, unit: str

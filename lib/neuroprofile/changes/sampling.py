@@ -51,14 +51,15 @@ def across_range(family: Family, example: Split, fill: Fill, *, x_only: bool = F
     grid = family.grid(example.images.shape[1:])
     if isinstance(family, Ladder):
         reach = _BOTH_WAYS if grid.strength.min() < 0 else _ONE_WAY
-        changes = grid.iloc[[0] * len(reach)].assign(strength=reach * grid.strength.max())
+        strengths = (reach * grid.strength.max()).clip(-family.greatest, family.greatest)
+        changes = grid.iloc[[0] * len(reach)].assign(strength=strengths)
     else:
         reach = _BOTH_WAYS
         ends = pd.DataFrame([grid.min() if fraction < 0 else grid.max() for fraction in reach])
         changes = ends.mul(abs(reach), axis=0)
         changes[["scale_x", "scale_y"]] = ends[["scale_x", "scale_y"]].pow(abs(reach), axis=0)
         changes = (changes.assign(shift_y=0.0, scale_y=1.0) if x_only else changes).round(2)
-    images = Changed(example[[0] * len(reach)], family, changes, fill)[:]
+    images = Changed(example[[0] * len(reach)], family, changes, fill, np.zeros(len(reach), int))[:]
     return changes.assign(image=list(images), beyond=abs(reach) > 1)
 
 

@@ -1,5 +1,7 @@
 """What a set of images says of how to change them: which values are black and white, and what lies outside."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from neuroprofile.arrays import Array, as_many_as_fit, evenly, require_finite
@@ -28,8 +30,19 @@ def fill_for(images: Array) -> Fill:
     return usual if (abs(rim - usual) <= _NEAR * np.ptp(sample)).mean() >= _PLAIN_SHARE else REFLECT
 
 
-def _sample(images: Array) -> np.ndarray:
-    rows = np.array(evenly(range(len(images)), as_many_as_fit(images.shape[1:], 1000, 2**23)), np.int64)
+def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | None:
+    """For images whose pixels span far less, or more, than from `known[0]` to `known[1]`."""
+    sample = _sample(images, 64)
+    if sample.size == 0 or 0.05 * np.ptp(known) <= np.ptp(sample) <= 2 * np.ptp(known):
+        return None
+    return (
+        f"These pixels run from {sample.min():g} to {sample.max():g}, and not from {known[0]:g} to {known[1]:g}. "
+        f"Give images on the scale of {owner}."
+    )
+
+
+def _sample(images: Array, most: int = 1000) -> np.ndarray:
+    rows = np.array(evenly(range(len(images)), as_many_as_fit(images.shape[1:], most, 2**23)), np.int64)
     sample = np.asarray(images[rows], np.float32)
     if not np.isfinite(sample).all():
         row = rows[np.argmin(np.isfinite(sample).reshape(len(rows), -1).all(axis=1))]

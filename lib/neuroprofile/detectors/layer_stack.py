@@ -48,12 +48,16 @@ class Blend(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerStack:
-    """`names` are those of `models`, and then the profile's. A layer looks odd where its novelty passes its limit."""
+    """`names` are those of `models`, and then the profile's. `order` sorts them from input to output.
+
+    A layer looks odd where its novelty passes its limit.
+    """
 
     names: list[str]
     models: list[LayerModel]
     blend: Blend
     limits: np.ndarray
+    order: np.ndarray
 
     @classmethod
     def fit(
@@ -79,16 +83,26 @@ class LayerStack:
         by_layer, logits = (
             (by_layer[known], usual.logits[known]) if known.any() else (0 * by_layer, usual.logits)
         )
-        return cls([*names, [*same, PROFILE][0]], models, Blend.fit(by_layer, logits), limits_for(by_layer))
+        names.append([*same, PROFILE][0])
+        order = np.argsort([[*trace.layers, PROFILE].index(name) for name in names])
+        return cls(names, models, Blend.fit(by_layer, logits), limits_for(by_layer), order)
+
+    def first_odd(self, by_layer: np.ndarray) -> np.ndarray:
+        """A class without training rows is odd in no particular layer, so it is put down to the profile."""
+        odd = (by_layer > self.limits)[:, self.order]
+        first = np.where(by_layer[:, -1] < UNSEEN, self.order[odd.argmax(axis=1)], -1)
+        return np.where(odd.any(axis=1), np.array(self.names)[first], "")
 
     def novelties(self, trace: Trace, profile: LayerModel) -> np.ndarray:
         """(inputs, names)."""
         return _novelties(trace, self.names[:-1], self.models, profile)
 
     def arrays(self) -> dict[str, Any]:
-        arrays = {"layer_names": json.dumps(self.names), "limits": self.limits} | fields_of(
-            self.blend, "blend"
-        )
+        arrays = {
+            "layer_names": json.dumps(self.names),
+            "limits": self.limits,
+            "order": self.order,
+        } | fields_of(self.blend, "blend")
         for k, model in enumerate(self.models):
             arrays |= model.arrays(f"layer_{k}_")
         return arrays
@@ -97,7 +111,7 @@ class LayerStack:
     def from_arrays(cls, stored: Mapping[str, np.ndarray]) -> Self:
         names = json.loads(str(stored["layer_names"]))
         models = [LayerModel.from_arrays(stored, f"layer_{k}_") for k in range(len(names) - 1)]
-        return cls(names, models, fields_from(stored, Blend, "blend"), stored["limits"])
+        return cls(names, models, fields_from(stored, Blend, "blend"), stored["limits"], stored["order"])
 
 
 def limits_for(by_layer: np.ndarray) -> np.ndarray:

@@ -96,9 +96,9 @@ class Monitor(Summarised):
 
     @property
     def layers_(self) -> list[str]:
-        """The names of the layers that it reads, ending with the profile's. Empty if it reads the profile alone."""
+        """The names of the layers that it reads, from input to output. Empty if it reads the profile alone."""
         self._require_fitted()
-        return list(self._stack.names) if self._stack else []
+        return [self._stack.names[k] for k in self._stack.order] if self._stack else []
 
     def score(self, trace: Trace) -> np.ndarray:
         """(inputs,); higher is more suspect. It needs no calibration."""
@@ -118,15 +118,14 @@ class Monitor(Summarised):
         return self._novelty(trace, self._stack_for(trace)), self._profile.scales.doubt(trace.logits)
 
     def layer_novelty(self, trace: Trace) -> pd.DataFrame:
-        """Each layer's own novelty: a row for each input, and a column for each layer, ending with the profile."""
+        """Each layer's own novelty: a row for each input, and a column for each of `layers_`."""
         stack = _required(self._stack_for(trace))
-        return pd.DataFrame(stack.novelties(trace, self._profile), columns=stack.names)
+        return pd.DataFrame(stack.novelties(trace, self._profile), columns=stack.names)[self.layers_]
 
     def first_odd_layer(self, trace: Trace) -> np.ndarray:
         """(inputs,): the name of the earliest layer that looks odd, or "". Up to 5% of ordinary inputs get a name."""
         stack = _required(self._stack_for(trace))
-        odd = stack.novelties(trace, self._profile) > stack.limits
-        return np.where(odd.any(axis=1), np.array(stack.names)[odd.argmax(axis=1)], "")
+        return stack.first_odd(stack.novelties(trace, self._profile))
 
     def contributions(self, trace: Trace) -> np.ndarray:
         """Each neuron's share of the novelty, (inputs, neurons). Rows sum to it: all share what other layers add."""

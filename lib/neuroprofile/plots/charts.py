@@ -161,7 +161,9 @@ def heat_maps(
                     color="white" if dark else INK,
                 )
                 text.set_in_layout(False)
-    figure.colorbar(picture, ax=axes, label=label, shrink=0.7, aspect=30, pad=0.02)
+    figure.colorbar(
+        picture, ax=axes, label=label, shrink=min(0.7, 5 / figure.get_figheight()), aspect=30, pad=0.02
+    )
     return figure
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Rows, ValueRange, batches, evenly
+from neuroprofile.arrays import batches
+from neuroprofile.changes.surroundings import scale_caution
 from neuroprofile.checks import require_number
 from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.detectors.base import UNSEEN
 from neuroprofile.detectors.calibration import Calibration
 from neuroprofile.detectors.distances import distance_of
 from neuroprofile.detectors.errors.model import Tally
@@ -33,13 +35,8 @@ def score_images(
         raise ValueError(
             f"The images in {path} have shape {data.images.shape[1:]}, but the run's have {dataset.shape}."
         )
-    sample = Rows(data.images, np.array(evenly(range(len(data.images)), 64)))
-    seen, known = ValueRange.of(sample), dataset.values
-    if not 0.05 < seen.span / known.span < 2:
-        warn(
-            f"These pixels run from {seen.low:g} to {seen.high:g}, but the run's from {known.low:g} to "
-            f"{known.high:g}. Give images on the scale of its training set."
-        )
+    if caution := scale_caution(data.images, dataset.values[:2], "the training set"):
+        warn(caution)
     net = run.classifier(layers=True)
     monitor = run.monitor() if run.manifest.stands("08_monitor") else None
     no_monitor = (
@@ -61,6 +58,7 @@ def score_images(
         trace = net.trace(batch)
         predictions, distances = trace.predictions, distance_of(profiles, trace)
         p_values = pd.Series(monitor.p_value(trace) if monitor else np.nan, range(len(trace)), "Float64")
+        novelty = monitor.parts(trace)[0] if monitor else np.nan
         unscored += int(np.isnan(distances).sum())
         yield pd.DataFrame(
             {
@@ -73,7 +71,7 @@ def score_images(
                 "p_value": p_values,
                 "flagged": p_values <= false_alarm_rate,
                 "risk": tally.risk(batch, trace) if tally else np.nan,
-                "novelty": monitor.parts(trace)[0] if monitor else np.nan,
+                "novelty": np.where(novelty < UNSEEN, novelty, np.nan),
             }
         )
     if unscored:

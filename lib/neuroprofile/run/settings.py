@@ -297,7 +297,7 @@ def changed(settings: Values, changes: Mapping[str, Any]) -> Values:
 
 def layers_of(settings: Any) -> str | list[str] | None:
     """The setting `layers`, as `Classifier` takes it."""
-    return {("auto",): "auto", ("none",): None}.get(tuple(settings.layers), settings.layers)
+    return {("auto",): "auto", ("none",): None, ("None",): None}.get(tuple(settings.layers), settings.layers)
 
 
 def paper_rotation(settings: Any) -> Rotation:

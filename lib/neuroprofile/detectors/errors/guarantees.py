@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+FEWEST_WRONG = 10  # to tell anything from luck
 _SURE = 0.95
 _SPANS = 3  # into which a family's examples are cut by strength
 
@@ -49,9 +50,9 @@ class Record(NamedTuple):
         drifts = np.array([record.drift(risks[rows], oddness[rows]) for rows in spans])
         # Chance is left in the misses. With few examples it widens the interval, as it should.
         quantile = stats.t.ppf((1 + _SURE) / 2, len(families))
-        return record._replace(
-            slip=np.array(quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6)))
-        )
+        slip = quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6))
+        # A model that hardly erred has not shown how its risk misses.
+        return record._replace(slip=np.array(max(slip, FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))))
 
     def drift(self, risks: np.ndarray, oddness: np.ndarray) -> float:
         """How far a batch is from the unchanged images, in risk and in the layers."""
@@ -84,7 +85,7 @@ def _curve(unchanged: np.ndarray, changed: np.ndarray) -> np.ndarray:
     A whole batch does show it.
     """
     rises = np.maximum(changed[:, 0] - unchanged[0], 0)
-    points = [(0, 0), unchanged, (1, 1)]
+    points = [np.zeros(2), unchanged, np.ones(2)]
     if rises.any():
         points.insert(2, np.maximum(np.average(changed, axis=0, weights=rises), unchanged))
     return np.transpose(points)

@@ -8,7 +8,7 @@ import pandas as pd
 from neuroprofile.arrays import Array, batches
 from neuroprofile.changes.sampling import UNCHANGED
 from neuroprofile.detectors.errors.examples import Examples
-from neuroprofile.detectors.errors.guarantees import Record
+from neuroprofile.detectors.errors.guarantees import FEWEST_WRONG, Record
 from neuroprofile.detectors.errors.learner import Learner
 from neuroprofile.detectors.errors.lessons import CONFIDENCE, UNCHANGED_SHARE, Lessons, evidence, oddness
 from neuroprofile.detectors.errors.opinions import Opinions
@@ -16,8 +16,6 @@ from neuroprofile.detectors.errors.reading import Reading
 from neuroprofile.detectors.errors.viewer import Viewer
 from neuroprofile.detectors.errors.views import AS_GIVEN, VIEWS, helpful_views
 from neuroprofile.stats.detection import auroc
-
-FEWEST_WRONG = 10  # source images, to tell a gain from luck
 
 
 class Judge(NamedTuple):
@@ -42,6 +40,7 @@ class Judge(NamedTuple):
             risks[rows] = lessons.unseen_risk(without, ~rows)[rows]
         validation = _validation(held.families, lessons.wrong, risks, columns[:, CONFIDENCE])
         if fallback := _why_not(validation, len(np.unique(held.sources[lessons.wrong]))):
+            odd = oddness(Lessons(held, train, [], seed).evidence()) if views else odd
             views, columns, learn_from = [], columns[:, [CONFIDENCE]], lessons.unchanged
             risks = lessons.unseen_risk(columns, learn_from)
         families = [np.flatnonzero(held.families == name) for name in validation.change[1:]]

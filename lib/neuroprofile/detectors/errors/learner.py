@@ -22,6 +22,10 @@ class Learner(NamedTuple):
 
         The prior gives an answer even without a single error to learn from.
         """
+        if columns.shape[1] == 1:
+            # Imaginary ties, half of them wrong. Without errors, nothing else says that doubt matters.
+            columns, wrong = np.vstack([columns, [[0], [0]]]), np.append(wrong, [True, False])
+            counts = np.append(counts, [1, 1])
         centre, spread = columns.mean(axis=0), np.maximum(columns.std(axis=0), 1e-3)
         design = np.column_stack([np.ones(len(columns)), (columns - centre) / spread])
         prior, precision = np.zeros(design.shape[1]), np.full(design.shape[1], _FIRM)

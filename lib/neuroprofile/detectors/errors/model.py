@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, as_images, as_many_as_fit
+from neuroprofile.arrays import Array, Rows, as_images, as_many_as_fit
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.geometric import Fill, require_fill
 from neuroprofile.changes.sampling import UNCHANGED
-from neuroprofile.changes.surroundings import fill_for
+from neuroprofile.changes.surroundings import fill_for, pixel_range_of, scale_caution
 from neuroprofile.changes.table import NATURAL
 from neuroprofile.checks import output_indices, require_count, require_number
 from neuroprofile.data.dataset import Split
@@ -88,6 +88,7 @@ class ErrorModel(Summarised):
         held, training = self.examples(images, labels, train=train, progress=progress)
         self._judge = Judge.fit(held, training, self.views, self.seed)
         self._shape = held.images.shape[1:]
+        self._pixels = pixel_range_of(Rows(held.images, np.arange(held.n_sources)))
         if self.fallback_:
             warnings.warn(self.fallback_, FallbackWarning, stacklevel=2)
         return self
@@ -129,7 +130,7 @@ class ErrorModel(Summarised):
 
     @property
     def validation_(self) -> pd.DataFrame:
-        """A row for each family, judged by a fit that saw neither it nor the source image."""
+        """A row for each family, judged by a fit that saw neither it nor the source image, but to choose views."""
         return self._fitted().validation.copy()
 
     @property
@@ -142,7 +143,10 @@ class ErrorModel(Summarised):
         arrays = arrays_of(self._fitted())
         options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
         save_archive(
-            path, FORMAT, FORMAT_VERSION, arrays | {"options": json.dumps(options), "shape": self._shape}
+            path,
+            FORMAT,
+            FORMAT_VERSION,
+            arrays | {"options": json.dumps(options), "shape": self._shape, "pixels": self._pixels},
         )
 
     @classmethod
@@ -151,6 +155,7 @@ class ErrorModel(Summarised):
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
             model = cls(net, **json.loads(str(stored["options"])))
             model._judge, model._shape = judge_from(stored, net), tuple(stored["shape"].tolist())
+            model._pixels = tuple(stored["pixels"].tolist())
         if isinstance(net, Classifier):
             viewer = model._judge.viewer
             viewer.signature.require_identity(net.identity(), f"the error model in {path}")
@@ -200,7 +205,10 @@ class ErrorModel(Summarised):
         return changed(held, size, "held-out images"), lessons
 
     def _like_the_held_out(self, images: Any) -> Array:
-        return self._as_inputs(images, self._shape)
+        images = self._as_inputs(images, self._shape)
+        if caution := scale_caution(images, self._pixels, "the held-out ones"):
+            warnings.warn(caution, stacklevel=3)
+        return images
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:
         images = as_images(as_inputs(self.net, images) if isinstance(self.net, Classifier) else images)

@@ -37,7 +37,7 @@ class Sums(NamedTuple):
         features, labels, n_classes = summaries[chosen], examples.labels[chosen], logits.shape[1]
         drifts = logits[examples.sources[chosen]] - logits[chosen]
 
-        def moments(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+        def moments(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             return np.bincount(y, minlength=n_classes), class_sums(x, y, n_classes), (x.T @ x).astype(float)
 
         unchanged = examples.families[chosen] == UNCHANGED

@@ -24,7 +24,7 @@ def viewed(images: np.ndarray, view: str, fill: Fill) -> np.ndarray:
     if view == AS_GIVEN:
         return images
     mirrored, right, down = VIEWS[view]
-    images = images[:, :, ::-1] if mirrored else images
+    images = np.ascontiguousarray(images[:, :, ::-1]) if mirrored else images
     step = max(1, round(min(images.shape[1:3]) / _STEPS_PER_SIDE))
     return transform(images, shift=(right * step, down * step), fill=fill) if right or down else images
 
