@@ -16,7 +16,8 @@ from neuroprofile.arrays import ValueRange
 from neuroprofile.changes import Noise
 from neuroprofile.data.dataset import Split
 
-NAMES = ("resnet-20", "resnet-8", "flowers")
+# Changed copies for each family. The first is the default; the others are fewer, to bound the time.
+SIZES = {"resnet-20": 2000, "resnet-8": 1000, "flowers": 200}
 
 
 class Subject(NamedTuple):
@@ -32,7 +33,7 @@ class Subject(NamedTuple):
 
 def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--networks", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--networks", nargs="+", choices=SIZES, default=[*SIZES])
     parser.add_argument(
         "--design", action="store_true", help="leave the images that are reported on untouched"
     )
@@ -46,7 +47,10 @@ def subjects(options: argparse.Namespace) -> Iterator[Subject]:
     for name in options.networks:
         folder, blocks = "CIFAR-10-dataset/{}", []
         if name == "flowers":
-            net, folder = Classifier("hf:timm/resnet18.a1_in1k"), "flower_photos/dataset/{}"
+            net = Classifier(
+                "hf:timm/resnet18.a1_in1k", preprocess=Preprocess(**IMAGENET, resize=146, crop=128)
+            )
+            folder = "flower_photos/dataset/{}"
         elif name == "resnet-8":
             net = Classifier(place(f"{RESNET_8}/pretrainedResnet.h5"), layers="auto")
         else:

@@ -12,7 +12,7 @@ import pandas as pd
 from _common import timed
 from _rivals import Inputs, tuned_rivals
 from _strange_changes import STRANGE
-from _subjects import Subject, arguments, keep, subjects
+from _subjects import SIZES, Subject, arguments, keep, subjects
 from scipy.special import entr, softmax
 
 from neuroprofile import ErrorModel, Monitor, stats
@@ -32,13 +32,13 @@ Scores = dict[str, np.ndarray]
 
 
 def main(subject: Subject, options: argparse.Namespace) -> None:
-    net, train = subject.net, subject.train
+    net, train, size = subject.net, subject.train, SIZES[subject.name]
     began = time.perf_counter()
-    held, training = ErrorModel(net).examples(*_pair(subject.held_out), train=_pair(train))
+    held, training = ErrorModel(net, size=size).examples(*_pair(subject.held_out), train=_pair(train))
     print(Judge.fit(held, training, 1, seed=0).validation.round(4))
     print(f"Fitting with one view took {time.perf_counter() - began:.0f} s.")
     families = {name: family.suited(held.images) for name, family in (NATURAL | STRANGE).items()}
-    judged = Examples(held.viewer, subject.judged, families, int((held.families == "blur").sum()), seed=1)
+    judged = Examples(held.viewer, subject.judged, families, size, seed=1)
     assert training is not None
     scores: list[pd.DataFrame] = []
     batches: list[dict[str, Any]] = []
