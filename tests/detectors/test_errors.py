@@ -3,6 +3,7 @@ import pytest
 from scipy import ndimage, stats
 from scipy.special import expit, softmax
 from sklearn.metrics import roc_auc_score
+from threadpoolctl import threadpool_limits
 
 from neuroprofile import Blur, Contrast, ErrorModel, GaussianNoise, Trace, Translation
 from neuroprofile.detectors.errors import rivals
@@ -48,6 +49,13 @@ def fitted(world, n=600, seed=0, **options):
 
 def doubt(world, images):
     return 1 - softmax(world.trace(images).logits, axis=1).max(axis=1)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Threads slow such small products down beside another worker."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="module")

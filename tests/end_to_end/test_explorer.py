@@ -39,7 +39,7 @@ def probe(run):
 @pytest.fixture(scope="module")
 def library(run):
     """Traces and distances of changed test images, without the explorer."""
-    net, profiles, images = run.classifier(), run.profiles(), run.split("test").images
+    net, profiles, images = run.classifier(layers=True), run.profiles(), run.split("test").images
 
     def measure(row, **change):
         trace = net.trace(transform(images[[row]], **change))

@@ -32,7 +32,7 @@ def own(neuroprofile, tmp_path_factory):
     (folder / "classes.txt").write_text("zero\none, 1\n<b>two\n=three\n")
     for flag, name in (("--model", "mine.keras"), ("--train", "x_train.npy"), ("--test", "x_test.npy")):
         flags += [flag, str(folder / name)]
-    neuroprofile("run", *flags, "--out", folder / "run")
+    neuroprofile("run", *flags, "--out", folder / "run", "--stages", "01-08,10")
     tested = images[500:].astype(np.float32) / 16
     hidden, outputs = layers[1](layers[0](tested)).numpy(), model(tested).numpy()
     return SimpleNamespace(folder=folder, flags=flags, labels=labels[500:], hidden=hidden, outputs=outputs)

@@ -92,9 +92,10 @@ def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, capsys)
     assert_scores_as_then(run, capsys)
 
 
-def test_run_finishes_with_the_model_that_the_folder_has(run, capsys):
+@pytest.mark.parametrize("stages", ["01-03,08,10", pytest.param("01-variability", marks=pytest.mark.release)])
+def test_run_finishes_with_the_model_that_the_folder_has(run, capsys, stages):
     model, history = (run / "model.keras").read_bytes(), (run / "tables/history.csv").read_text()
-    assert study(run) == 0
+    assert study(run, "layers=none", "--stages", stages) == 0
     assert "training:" not in capsys.readouterr().err
     assert (run / "model.keras").read_bytes() == model
     assert (run / "tables/history.csv").read_text() == history

@@ -102,9 +102,9 @@ def test_a_quantised_model_gives_its_own_outputs_and_about_the_same_profile(
         quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8)
     else:
         style = quantization.QuantFormat["QOperator" if form == "QOperator" else "QDQ"]
-        quantization.quantize_static(
-            path, path, reader, quant_format=style, activation_type=quantization.QuantType.QUInt8
-        )
+        # Signed weights overflow on processors without VNNI.
+        types = dict.fromkeys(("activation_type", "weight_type"), quantization.QuantType.QUInt8)
+        quantization.quantize_static(path, path, reader, quant_format=style, **types)
     session = onnxruntime.InferenceSession(path)
     own = np.concatenate([session.run(None, {"image": one[None]})[0] for one in batch])
     if form == "integer ends":
