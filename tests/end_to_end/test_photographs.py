@@ -79,7 +79,7 @@ def study(neuroprofile, photographs, tmp_path_factory):
     ]
     flags += ["--resize", "72", "--crop", "66", "--input-scale", "1/255", "--mean", "0.4", "--std", "0.2"]
     flags += ["--train", photographs / "train", "--test", photographs / "test"]
-    neuroprofile("run", *flags, "--set", *SMALL.split(), "sensitivity_size=6", "errors_size=8")
+    neuroprofile("run", *flags, "--set", *SMALL.split(), "sensitivity_size=6")
     return SimpleNamespace(folder=folder, flags=flags, logits=module(test).detach().numpy(), module=module)
 
 
