@@ -9,7 +9,7 @@ from scipy.signal import convolve2d
 
 from neuroprofile import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion, find_failures
 from neuroprofile.changes import Changed, at_random
-from neuroprofile.changes.surroundings import fill_for, pixel_range_of
+from neuroprofile.changes.surroundings import fill_for, pixel_range_of, scale_caution
 from neuroprofile.data.dataset import Split
 
 KINDS = [Blur, GaussianNoise, Brightness, Contrast, Jpeg, Occlusion]
@@ -97,6 +97,11 @@ def test_the_pixel_range_and_the_border_are_read_off_the_images():
     assert pixel_range_of(np.array([[[100, 4000]]])) == (100, 4000)
     on_white = np.pad(PICTURES, [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=255)
     assert (fill_for(PICTURES), fill_for(on_white)) == ("reflect", 255)
+
+
+def test_twice_the_known_range_is_another_scale():
+    assert "from -1 to 1" in scale_caution(PICTURES / 127.5 - 1, (0, 1), "the others")
+    assert scale_caution(PICTURES / 255, (0, 1), "the others") is None
 
 
 @pytest.mark.parametrize(

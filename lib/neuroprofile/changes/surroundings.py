@@ -33,7 +33,7 @@ def fill_for(images: Array) -> Fill:
 def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | None:
     """For images whose pixels span far less, or more, than from `known[0]` to `known[1]`."""
     sample = _sample(images, 64)
-    if sample.size == 0 or 0.05 * np.ptp(known) <= np.ptp(sample) <= 2 * np.ptp(known):
+    if sample.size == 0 or 0.05 * np.ptp(known) < np.ptp(sample) < 2 * np.ptp(known):
         return None
     return (
         f"These pixels run from {sample.min():g} to {sample.max():g}, and not from {known[0]:g} to {known[1]:g}. "
