@@ -153,6 +153,11 @@ def _chosen(values: Any, index: np.ndarray) -> Any:
     return Rows(values, index) if on_disk else values[index]
 
 
+def require_traceable(net: Any) -> None:
+    if not callable(getattr(net, "trace", None)):
+        raise ValueError("net needs a trace(images) method. Wrap the model in neuroprofile.Classifier.")
+
+
 def joined(traces: Sequence[Trace]) -> Trace:
     return Trace(
         np.concatenate([t.activations for t in traces]),

@@ -18,7 +18,7 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.data.framing import framed
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.progress import progress
-from neuroprofile.trace import Traceable
+from neuroprofile.trace import Traceable, require_traceable
 
 _CHUNK_VALUES = 2**22  # pixel values in the images that are searched together
 
@@ -71,8 +71,7 @@ def find_failures(
     """
     images = as_images(images)
     require_fill(fill)
-    if not callable(getattr(net, "trace", None)):
-        raise ValueError("net needs a trace(images) method. Wrap the model in neuroprofile.Classifier.")
+    require_traceable(net)
     if not isinstance(family, Family):
         raise ValueError(f"family must be a family of changes, such as Rotation(), not {family!r}.")
     if isinstance(net, Classifier):

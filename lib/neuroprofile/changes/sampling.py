@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Rows
+from neuroprofile.arrays import Array
 from neuroprofile.changes.changed import Changed
 from neuroprofile.changes.failures import Failures
 from neuroprofile.changes.families import PARAMETERS, Combination, Family, Ladder
@@ -69,8 +69,7 @@ def at_random(split: Split, family: Family, count: int, fill: Fill, seed: int) -
     sources = np.resize(generator.permutation(len(split)), count)
     # In order, so that a batch holds few different changes.
     changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
-    origin = Split(Rows(split.images, sources), split.labels[sources], split.rows[sources])
-    return sources, Changed(origin, family, changes, fill, generator.integers(2**31, size=count))
+    return sources, Changed(split[sources], family, changes, fill, generator.integers(2**31, size=count))
 
 
 def drawn_from(images: Array, labels: np.ndarray, seed: int) -> Batches:

@@ -34,7 +34,7 @@ class Examples:
         seed: int,
         description: str | None = None,
     ) -> None:
-        sources, images = {UNCHANGED: np.arange(len(split))}, [Rows(split.images, np.arange(len(split)))]
+        sources, images = {UNCHANGED: np.arange(len(split))}, [split.images]
         for name, family in families.items():
             count = min(size, _COPIES_OF_AN_IMAGE * len(split))
             sources[name], changed = at_random(split, family, count, viewer.fill, child_seed(seed, name))

@@ -22,8 +22,8 @@ class Accuracy(NamedTuple):
 class Record(NamedTuple):
     """How the risk fared on examples that it had not learnt from.
 
-    `risks` and `wrong` belong to the unchanged images, and `usual` is their mean oddness in each layer, in
-    units of `spread`. `curve` is (2, points): mean risks of batches, and the error rates that went with them.
+    `risks` and `wrong` belong to the unchanged images, and `usual` is their mean oddness in each layer, with
+    deviation `spread`. `curve` is (2, points): mean risks of batches, and the error rates that went with them.
     `slip` is how far a batch's error rate lay from that curve, for each unit of `drift`.
     """
 

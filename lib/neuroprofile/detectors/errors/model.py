@@ -27,7 +27,7 @@ from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.models.classifier import Classifier, as_inputs, with_layers, with_some_layers
 from neuroprofile.seeds import child_seed, sample_rows
 from neuroprofile.summary import Summarised
-from neuroprofile.trace import Trace, Traceable
+from neuroprofile.trace import Trace, Traceable, require_traceable
 
 FEWEST_IMAGES, _USUAL_SIZE, _TRAINING_PER_SIZE = FOLDS, 2000, 2
 
@@ -59,8 +59,7 @@ class ErrorModel(Summarised):
         size: int | None = None,
         fill: Fill | None = None,
     ) -> None:
-        if not callable(getattr(net, "trace", None)):
-            raise ValueError("net needs a trace(images) method. Wrap the model in neuroprofile.Classifier.")
+        require_traceable(net)
         require_count("views", views, at_least=0)
         require_count("seed", seed, at_least=0)
         require_count("size", _USUAL_SIZE if size is None else size)
