@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 FRAMEWORKS := .venv/frameworks
 # timm needs torchvision, and that a build of PyTorch of several GB, so it has an environment of its own.
 VISION := .venv/vision
-REAL_BENCHMARKS := benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
+REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
 .PHONY: help study test lab env reference settings-page release-check benchmark real-check real-benchmark

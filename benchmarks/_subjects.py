@@ -58,7 +58,7 @@ def subjects(options: argparse.Namespace) -> Iterator[Subject]:
             blocks = [net.model.layer1, net.model.layer2, net.model.layer3]
         train = pictures(folder.format("train"), net.preprocess)
         test = pictures(folder.format("val" if name == "flowers" else "test"), net.preprocess)
-        net = _with_head_for(train, net) if name == "flowers" else net
+        net = with_head_for(train, net) if name == "flowers" else net
         yield Subject(name, net, train, *halves(test, options.design), blocks)
 
 
@@ -96,7 +96,7 @@ def keep(table: pd.DataFrame, name: str, subject: Subject, folder: Path) -> None
     table.to_csv(folder / f"{subject.name}_{name}.csv", index=False)
 
 
-def _with_head_for(train: Split, backbone: Classifier) -> Classifier:
+def with_head_for(train: Split, backbone: Classifier) -> Classifier:
     fitted = LogisticRegression(max_iter=1000).fit(backbone.trace(train.images).activations, train.labels)
     model = backbone.model
     model.reset_classifier(len(fitted.classes_))

@@ -19,7 +19,9 @@ def pytest_collection_modifyitems(config, items):
     """Tests that share a slow fixture go to one worker, which makes it once."""
     if config.pluginmanager.has_plugin("xdist"):
         for item in items:
-            shared = "quick_run" if "quick_run" in item.fixturenames else item.path.stem
+            shared = next(
+                (name for name in ("quick_run", "audited") if name in item.fixturenames), item.path.stem
+            )
             item.add_marker(pytest.mark.xdist_group(shared))
 
 
@@ -122,3 +124,20 @@ def guide():
     text = (Path(__file__).parents[1] / "docs/your-own-model.md").read_text(encoding="utf-8")
     sections = {part.partition("\n")[0]: part for part in text.split("\n## ")}
     return lambda title, language: re.findall(rf"(?ms)^```{language}\n(.*?)^```", sections[title])
+
+
+@pytest.fixture
+def browser_page():
+    """A page in headless Chromium. Closed after each test, since Playwright holds the thread's event loop."""
+    from playwright.sync_api import sync_playwright  # here, since the real-model checks have no browser
+
+    name = os.environ.get("NEUROPROFILE_CHROMIUM")
+    program = shutil.which(name) if name else shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("Chromium was not found: put it on PATH, or name it in NEUROPROFILE_CHROMIUM.")
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", *offline])
+        yield browser.new_page()
+        browser.close()

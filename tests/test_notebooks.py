@@ -6,6 +6,8 @@ import nbformat
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
+import neuroprofile
+from neuroprofile.run.audit.settings import AuditSettings
 from neuroprofile.run.settings import Settings
 from neuroprofile.run.stages import STAGES, settings_taken
 
@@ -30,8 +32,22 @@ def assigned(cells):
     return {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
 
 
-def test_every_notebook_but_the_explorer_is_a_stage():
-    assert [name for name in NOTEBOOKS if name != "explore"] == list(STAGES)
+def test_every_numbered_notebook_is_a_stage():
+    assert [name for name in NOTEBOOKS if name not in ("audit", "explore", "tutorial")] == list(STAGES)
+
+
+def test_the_audits_parameters_are_its_settings_with_their_defaults():
+    (cell,) = tagged("audit", "parameters")
+    values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(cell.source).body}
+    defaults = {name: field.default for name, field in AuditSettings.model_fields.items()}
+    assert values == {"run_dir": None, "trust_model": False, **defaults}
+
+
+def test_the_tutorial_uses_public_names_alone():
+    lines = ast.walk(ast.parse("\n".join(cell.source for cell in code_cells("tutorial"))))
+    imports = [line for line in lines if isinstance(line, ast.ImportFrom) and "neuroprofile" in line.module]
+    assert {line.module for line in imports} == {"neuroprofile"}
+    assert {name.name for line in imports for name in line.names} <= set(neuroprofile.__all__)
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from neuroprofile.detectors.monitor import Monitor
     from neuroprofile.models.classifier import Classifier
     from neuroprofile.models.preprocess import Preprocess
+    from neuroprofile.run.audit.loaded import Audit
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace
 
 __all__ = [
+    "Audit",
     "Blur",
     "Brightness",
     "Classifier",
@@ -45,6 +47,7 @@ __all__ = [
 
 # Each name is imported on first use, so that a program pays only for what it uses.
 _HOMES = {
+    "Audit": "run.audit.loaded",
     "Blur": "changes.pixel_families",
     "Brightness": "changes.pixel_families",
     "Classifier": "models.classifier",

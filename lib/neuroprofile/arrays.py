@@ -75,6 +75,16 @@ def rows_of(array: Array, rows: np.ndarray) -> Array:
     return Rows(array, rows) if isinstance(array, Rows) else array[rows]
 
 
+def in_memory(array: Array) -> np.ndarray:
+    """`np.asarray`, a batch at a time."""
+    if isinstance(array, np.ndarray):
+        return array
+    result = np.empty(array.shape, array.dtype)
+    for part in batches(array.shape):
+        result[part] = array[part]
+    return result
+
+
 def as_many_as_fit(image_shape: Sequence[int], most: int, values: int = MOST_VALUES_HELD) -> int:
     """`most` images, or fewer if they would have more than `values` values, but at least 10."""
     return min(most, max(10, values // math.prod(image_shape)))

@@ -13,6 +13,10 @@ class BadInput(ValueError):
     """The user's files or settings are at fault, not a notebook: a batch run exits with status 2."""
 
 
+class StageFailed(RuntimeError):
+    """A notebook did not reach its end: a batch run exits with status 3."""
+
+
 def require_number(name: str, value: Any, *, above: float = -math.inf, at_most: float = math.inf) -> None:
     if isinstance(value, Real) and math.isfinite(value) and above < float(value) <= at_most:
         return

@@ -53,15 +53,23 @@ def read_json(path: PathLike) -> Any:
         raise ValueError(f"{path} is damaged: it is not valid JSON ({error}).") from error
 
 
-def digest(path: Path) -> str:
+def deeper(folder: Path, above: tuple[Path, ...]) -> tuple[Path, ...]:
+    """The folders that a walk is in, once it has entered this one. A link back to any of them is refused."""
+    real = folder.resolve()
+    if any(each.is_relative_to(real) for each in above):
+        raise ValueError(f"{folder} is a link to {real}, which holds it: a loop. Remove the link.")
+    return (*above, real)
+
+
+def digest(path: Path, above: tuple[Path, ...] = ()) -> str:
     """SHA-256 of a file, or of the names and contents of a folder's visible files."""
     if not path.is_dir():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
-    total = hashlib.sha256()
-    for child in sorted(path.iterdir()):
+    total, above = hashlib.sha256(), deeper(path, above)
+    for child in sorted(path.iterdir(), key=lambda child: child.name):
         if not child.name.startswith((".", "__pycache__")):
-            total.update(os.fsencode(child.name) + digest(child).encode())
+            total.update(os.fsencode(child.name) + digest(child, above).encode())
     return total.hexdigest()
 
 

@@ -10,10 +10,11 @@ from tqdm import tqdm
 
 PROGRESS_FILE = "NEUROPROFILE_PROGRESS_FILE"
 _FORMAT = "{desc}: {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}]{postfix}"
+_OPEN_FORMAT = "{desc}: {n_fmt} {unit} [{elapsed}]{postfix}"
 
 
 @contextmanager
-def progress(description: str | None, total: int, unit: str = "images") -> Iterator[tqdm]:
+def progress(description: str | None, total: int | None, unit: str = "images") -> Iterator[tqdm]:
     """A bar, silent without a description. A batch run names a file for it, to keep notebooks clean."""
     with ExitStack() as stack:
         relay = os.environ.get(PROGRESS_FILE)
@@ -26,6 +27,6 @@ def progress(description: str | None, total: int, unit: str = "images") -> Itera
                 file=stream,
                 disable=description is None,
                 mininterval=1.0,
-                bar_format=_FORMAT,
+                bar_format=_OPEN_FORMAT if total is None else _FORMAT,
             )
         )

@@ -1,8 +1,16 @@
 """Numbers, lists and tables as a reader sees them."""
 
+import re
 from typing import Any
 
 import pandas as pd
+
+# XML cannot hold these, and a terminal would obey some of them.
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def as_text(table: pd.DataFrame, formats: dict[str, str] | str = ".3g") -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,25 @@ class Failures:
     table: pd.DataFrame  # source, label, prediction and the change
     images: Array  # after the change
     steps: np.ndarray  # the change's row in the grid
+
+    @classmethod
+    def of(
+        cls,
+        family: Family,
+        tried: Split,
+        failed: np.ndarray,
+        steps: np.ndarray,
+        predictions: np.ndarray,
+        fill: Fill,
+    ) -> "Failures":
+        """With images that are made when they are read."""
+        origin, changes = (
+            tried[failed],
+            family.grid(tried.images.shape[1:]).iloc[steps].reset_index(drop=True),
+        )
+        table = pd.DataFrame({"source": origin.rows, "label": origin.labels, "prediction": predictions})
+        images = Changed(origin, family, changes, fill, places=np.flatnonzero(failed))
+        return cls(family, tried, failed, table.join(changes), images, steps)
 
     @property
     def origin(self) -> Split:
@@ -124,13 +143,7 @@ def search_past(
 
     def failures(goal: int) -> Failures:
         failed = chosen[goal] < len(grid)
-        origin, steps = tried[failed], chosen[goal, failed]
-        changes = grid.iloc[steps].reset_index(drop=True)
-        table = pd.DataFrame(
-            {"source": origin.rows, "label": origin.labels, "prediction": predictions[goal, failed]}
-        )
-        again = Changed(origin, family, changes, fill, places=np.flatnonzero(failed))
-        images = np.concatenate(kept[goal]) if keep_images else again
-        return Failures(family, tried, failed, table.join(changes), images, steps)
+        found = Failures.of(family, tried, failed, chosen[goal, failed], predictions[goal, failed], fill)
+        return replace(found, images=np.concatenate(kept[goal])) if keep_images else found
 
     return {name: failures(goal) for goal, name in enumerate(flaggers)}

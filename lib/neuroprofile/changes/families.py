@@ -178,6 +178,9 @@ class Ladder(Family):
     def apply(self, batch: Batch, change: Any) -> np.ndarray:
         return self._change(batch, change.strength)
 
+    def worded(self, strength: float) -> str:
+        return f"strength {strength:.3g}"
+
 
 class Perturbation(Ladder):
     """Your own change: `function(images, strength)` takes a float32 batch and returns one like it.

@@ -85,6 +85,9 @@ class Blur(PixelFamily):
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return round(math.sqrt(min(shape[:2])) / 5, 1)
 
+    def worded(self, strength: float) -> str:
+        return f"{strength:.2g} pixels"
+
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         return gaussian_filter(images, strength, mode="reflect", axes=(1, 2))
 
@@ -96,6 +99,9 @@ class GaussianNoise(SeededFamily):
 
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return 0.1
+
+    def worded(self, strength: float) -> str:
+        return f"{100 * strength:.3g}% of the range"
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         draws = [each.standard_normal(images.shape[1:], np.float32) for each in self._generators(rows)]
@@ -111,6 +117,9 @@ class Brightness(PixelFamily):
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return 0.6
 
+    def worded(self, strength: float) -> str:
+        return f"{100 * abs(strength):.3g}% {'brighter' if strength > 0 else 'darker'}"
+
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         return values.low + (images - values.low) * np.float32(max(0, 1 + strength))
 
@@ -123,6 +132,9 @@ class Contrast(PixelFamily):
 
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return 0.7
+
+    def worded(self, strength: float) -> str:
+        return f"{100 * abs(strength):.3g}% {'more' if strength > 0 else 'less'}"
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         mean = images.mean(axis=(1, 2, 3), keepdims=True)
@@ -137,6 +149,9 @@ class Jpeg(PixelFamily):
 
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return 80 if are_thumbnails(shape) else 90
+
+    def worded(self, strength: float) -> str:
+        return f"quality {max(1, round(100 - strength))}"
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         levels = ((images - values.low) * (255 / values.span)).round().clip(0, 255).astype(np.uint8)
@@ -156,6 +171,9 @@ class Occlusion(SeededFamily):
 
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return 0.4
+
+    def worded(self, strength: float) -> str:
+        return f"{100 * strength:.3g}% of the side"
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         size, covered = np.array(images.shape[1:3]), images.copy()

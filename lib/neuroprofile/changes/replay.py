@@ -1,24 +1,22 @@
 """The outcome of replaying a suite, for a terminal and for a CI server."""
 
-import re
-from xml.etree import ElementTree
-
+import numpy as np
 import pandas as pd
 
 from neuroprofile.changes.geometric import Change
+from neuroprofile.junit import Case
+from neuroprofile.wording import printable
 
-# XML cannot hold these, and a terminal would obey some of them.
-_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# A model that is as good but not the same gets a few of the originals wrong.
+_TOLERATED_LOSS = 0.05
 
 
 def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
     """Tables by family and by class, and the overall rate. `outcome` comes from `Suite.replay`."""
-    if outcome.empty:
-        return "The suite has no cases."
-    names = _printable(class_names)
+    names = [printable(name) for name in class_names]
     named = outcome.sort_values("label", kind="stable")
     groupings = {
-        "family": outcome.groupby(outcome.family.map(lambda name: _printable([name])[0]), sort=False),
+        "family": outcome.groupby(outcome.family.map(printable), sort=False),
         "class": named.groupby(named.label.map(lambda k: f"{k} {names[k]}"), sort=False),
     }
     blocks = []
@@ -31,29 +29,30 @@ def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
     return "\n\n".join([*blocks, total])
 
 
-def junit_xml(outcome: pd.DataFrame, class_names: list[str]) -> str:
-    """A test suite for each family, and a test case for each image."""
-    names = _printable(class_names)
-
-    def counts(rows: pd.DataFrame) -> dict[str, str]:
-        return {"tests": str(len(rows)), "failures": str(int(rows.failed.sum())), "errors": "0"}
-
-    root = ElementTree.Element("testsuites", counts(outcome), name="neuroprofile")
-    for family, rows in outcome.groupby("family", sort=False):
-        title = _printable([str(family)])[0]
-        suite = ElementTree.SubElement(root, "testsuite", counts(rows), name=title)
-        for row in rows.itertuples():
-            change = Change.of(row)
-            how = str(change) if change != Change() else f"strength {row.strength:.3g}"
-            case = ElementTree.SubElement(suite, "testcase", classname=f"{title}.{names[row.label]}")
-            case.set("name", f"image {row.source}: {how}")
-            if row.failed:
-                ElementTree.SubElement(
-                    case, "failure", message=f"expected {names[row.label]}, got {names[row.replayed]}"
-                )
-    ElementTree.indent(root)
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+def originals_accuracy(right: np.ndarray) -> str:
+    return (
+        f"Accuracy on the {len(right):,} unchanged source images: {right.mean():.1%}, where the suite's model "
+        "had 100%."
+    )
 
 
-def _printable(names: list[str]) -> list[str]:
-    return [_CONTROL_CHARACTERS.sub("\ufffd", name) for name in names]
+def originals_caution(right: np.ndarray) -> str | None:
+    if (~right).mean() <= _TOLERATED_LOSS:
+        return None
+    return (
+        f"Accuracy on the unchanged images has dropped to {right.mean():.1%}, so fewer failing cases do not show a "
+        "better model. Compare the two with neuroprofile audit --against."
+    )
+
+
+def junit_cases(outcome: pd.DataFrame, class_names: list[str]) -> list[Case]:
+    """One for each image, grouped by family."""
+    cases = []
+    for row in outcome.itertuples():
+        change, label = Change.of(row), class_names[row.label]
+        how = str(change) if change != Change() else f"strength {row.strength:.3g}"
+        file = getattr(row, "file", "")
+        name = f"image {row.source}{f' ({file})' * bool(file)}: {how}"
+        failure = f"expected {label}, got {class_names[row.replayed]}" if row.failed else None
+        cases.append(Case(row.family, f"{row.family}.{label}", name, failure))
+    return cases

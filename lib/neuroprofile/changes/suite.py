@@ -1,23 +1,23 @@
 """A suite: failing images with all that is needed to try them on another model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, as_many_as_fit, batches, end_to_end, evenly, rows_of
+from neuroprofile.arrays import Array, Rows, as_many_as_fit, batches, end_to_end, evenly, in_memory, rows_of
 from neuroprofile.changes.failures import Failures
 from neuroprofile.changes.families import PARAMETERS
-from neuroprofile.data.dataset import Dataset
+from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.models.preprocess import Preprocess, preprocess_of
 from neuroprofile.summary import Summarised
 from neuroprofile.trace import Traceable, label_margin
 
-FORMAT, FORMAT_VERSION = "neuroprofile suite", 2
+FORMAT, FORMAT_VERSION = "neuroprofile suite", 3
 CASE_COLUMNS = ["source", "family", "label", "prediction", *PARAMETERS, "strength", "distance"]
 # The last digits of logits vary with the batch, so a failure by less than this might not fail again.
 _CLEAR_MARGIN = 1e-4
@@ -25,13 +25,17 @@ _CLEAR_MARGIN = 1e-4
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Suite(Summarised):
-    """`images` (cases, height, width, channels) are framed, but unscaled; `cases` has a row for each."""
+    """`images` (cases, height, width, channels) are framed, but unscaled; `cases` has a row for each.
+
+    `originals` are the images before any change, once each and in the order of their rows.
+    """
 
     images: Array
     cases: pd.DataFrame
     class_names: list[str]
     preprocess: Preprocess
     identity: str = ""  # of the model that failed, where known
+    originals: Split | None = None
 
     @property
     def input_scale(self) -> float:
@@ -39,22 +43,32 @@ class Suite(Summarised):
 
     @classmethod
     def collect(
-        cls, found: Mapping[str, Failures], distances: Mapping[str, np.ndarray], dataset: Dataset
+        cls,
+        found: Mapping[str, Failures],
+        distances: Mapping[str, np.ndarray],
+        dataset: Dataset,
+        files: Sequence[str] | None = None,
     ) -> Self:
-        """The failures of each named family, with their distances."""
+        """The failures of each named family, with their distances. `files` names the image of each source."""
         tables = [found[name].table.assign(family=name, distance=distances[name]) for name in found]
-        images = end_to_end([each.images for each in found.values()])
+        cases = pd.concat(tables, ignore_index=True)
+        cases["file"] = [files[source] if files else "" for source in cases.source]
+        rows, firsts = np.unique(cases.source, return_index=True)
+        before = Rows(end_to_end([each.origin.images for each in found.values()]), firsts)
         return cls(
-            images,
-            pd.concat(tables, ignore_index=True),
+            end_to_end([each.images for each in found.values()]),
+            cases,
             dataset.class_names,
             preprocess_of(dataset),
             dataset.weights,
+            Split(before, cases.label.to_numpy(np.int64)[firsts], rows),
         )
 
     def confirmed(self, net: Traceable) -> "Suite":
         """The cases that `net` gets clearly wrong."""
-        keep = label_margin(self._logits(net), self.cases.label.to_numpy(np.int64)) < -_CLEAR_MARGIN
+        keep = (
+            label_margin(self._logits(net, self.images), self.cases.label.to_numpy(np.int64)) < -_CLEAR_MARGIN
+        )
         return self._only(np.flatnonzero(keep))
 
     def held(self) -> "Suite":
@@ -62,15 +76,18 @@ class Suite(Summarised):
         most = as_many_as_fit(self.images.shape[1:], len(self))
         families = self.cases.groupby("family").indices.values()
         fewer = self._only(np.array(sorted(row for rows in families for row in evenly(rows, most)), np.int64))
-        images = np.empty(fewer.images.shape, fewer.images.dtype)
-        for part in batches(images.shape):
-            images[part] = fewer.images[part]
-        return replace(fewer, images=images)
+        return replace(fewer, images=in_memory(fewer.images))
 
     def replay(self, net: Traceable) -> pd.DataFrame:
         """The cases, with what `net` says now in "replayed", and "failed" where that is not the label."""
-        replayed = self._logits(net).argmax(axis=1)
+        replayed = self._logits(net, self.images).argmax(axis=1)
         return self.cases.assign(replayed=replayed, failed=replayed != self.cases.label)
+
+    def originals_right(self, net: Traceable) -> np.ndarray | None:
+        """A flag for each original. The suite's own model gets them all right. None if it has none."""
+        if not self.originals:
+            return None
+        return self._logits(net, self.originals.images).argmax(axis=1) == self.originals.labels
 
     def save(self, path: PathLike) -> None:
         kinds = {"source": np.int64, "label": np.int64, "prediction": np.int64, "family": str}
@@ -80,6 +97,9 @@ class Suite(Summarised):
         arrays |= {"images": np.asarray(self.images), "class_names": np.array(self.class_names)}
         arrays["preprocess"] = np.array(json.dumps(self.preprocess.departures()))
         arrays["identity"] = np.array(str(self.identity))
+        arrays["files"] = np.array(list(self.cases.get("file", [""] * len(self))), str)
+        if self.originals:
+            arrays["originals"] = in_memory(self.originals.images)
         save_archive(path, FORMAT, FORMAT_VERSION, {**arrays, "input_scale": self.input_scale})
 
     @classmethod
@@ -91,22 +111,29 @@ class Suite(Summarised):
             if not np.isin(stored["label"], range(len(names))).all():
                 raise ValueError(f"{path} is damaged: some of its labels have no class name.")
             cases = pd.DataFrame({name: stored[name] for name in CASE_COLUMNS})
+            cases["file"] = stored.get("files", "")
+            originals = None
+            if "originals" in stored:
+                rows, firsts = np.unique(stored["source"], return_index=True)
+                originals = Split(stored["originals"], stored["label"][firsts], rows)
+                if originals.images.shape != (len(rows), *images.shape[1:]):
+                    raise ValueError(f"{path} is damaged: it does not have one original for each source.")
             further = json.loads(str(stored["preprocess"])) if stored["format_version"] > 1 else {}
             preprocess = replace(Preprocess(**further), scale=float(stored["input_scale"]))
-            return cls(images, cases, names, preprocess, str(stored.get("identity", "")))
+            return cls(images, cases, names, preprocess, str(stored.get("identity", "")), originals)
 
     def __len__(self) -> int:
         return len(self.cases)
 
     def _only(self, rows: np.ndarray) -> "Suite":
-        return replace(
-            self, images=rows_of(self.images, rows), cases=self.cases.iloc[rows].reset_index(drop=True)
-        )
+        cases = self.cases.iloc[rows].reset_index(drop=True)
+        originals = self.originals[np.isin(self.originals.rows, cases.source)] if self.originals else None
+        return replace(self, images=rows_of(self.images, rows), cases=cases, originals=originals)
 
-    def _logits(self, net: Traceable) -> np.ndarray:
+    def _logits(self, net: Traceable, images: Array) -> np.ndarray:
         parts = [np.empty((0, len(self.class_names)))]
-        for part in batches(self.images.shape):
-            parts.append(net.trace(self.images[part]).logits)
+        for part in batches(images.shape):
+            parts.append(net.trace(images[part]).logits)
             if parts[-1].shape[1] != len(self.class_names):
                 raise ValueError(
                     f"The model has {parts[-1].shape[1]} outputs, but the suite has {len(self.class_names)} classes. "

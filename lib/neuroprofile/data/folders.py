@@ -3,7 +3,6 @@
 import math
 import os
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from neuroprofile.data.layout import GIVE_SHAPE, ShapeNeeded
 from neuroprofile.data.picture_batches import Pictures
 from neuroprofile.data.pictures import is_picture
 from neuroprofile.data.pixels import as_pixels
+from neuroprofile.files import deeper
 from neuroprofile.progress import progress
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
@@ -31,19 +31,18 @@ def load_picture(
 def load_folder(
     folder: Path, class_names: list[str] | None, channels: int | None, framing: Framing
 ) -> ImageSet:
-    entries = [folder / name for name in _visible([entry.name for entry in folder.iterdir()])]
-    loose = [entry for entry in entries if is_picture(entry) and not entry.is_dir()]
-    by_class = {entry.name: _pictures_under(entry) for entry in entries if entry.is_dir()}
+    entries = _visible(folder)
+    loose = [entry.name for entry in entries if not entry.is_dir() and is_picture(entry.name)]
+    above = deeper(folder, ())
+    by_class = {entry.name: _pictures_under(folder, entry.name, above) for entry in entries if entry.is_dir()}
     filled = [name for name, pictures in by_class.items() if pictures]
     _check_arrangement(folder, loose, filled)
-
-    paths, labels = loose, None
+    sources, labels = loose, None
     if filled:
         # An empty folder keeps its place among the classes, as it does in Keras.
         class_names = class_names or list(by_class)
-        paths = [path for name in filled for path in by_class[name]]
+        sources = [source for name in filled for source in by_class[name]]
         labels = index_by_name([name for name in filled for _ in by_class[name]], class_names, folder)
-    sources = [path.relative_to(folder).as_posix() for path in paths]
     return ImageSet(Pictures(folder, sources, channels, framing), labels, class_names, sources)
 
 
@@ -64,22 +63,22 @@ def decoded(pictures: Pictures, origin: Path, resized: bool) -> np.ndarray:
     return as_pixels(images, origin)
 
 
-def _visible(names: list[str]) -> list[str]:
-    return sorted(name for name in names if not name.startswith(".") and name not in ("__MACOSX", "@eaDir"))
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        shown = [each for each in entries if each.name[0] != "." and each.name not in ("__MACOSX", "@eaDir")]
+    return sorted(shown, key=lambda entry: entry.name)
 
 
-def _pictures_under(folder: Path) -> list[Path]:
-    def fail(error: OSError) -> NoReturn:
-        raise error
-
-    pictures: list[Path] = []
-    for parent, children, files in os.walk(folder, onerror=fail):
-        children[:] = _visible(children)
-        pictures += filter(is_picture, (Path(parent, name) for name in _visible(files)))
+def _pictures_under(root: Path, relative: str, above: tuple[Path, ...]) -> list[str]:
+    """A folder's own come first. Names stay text, since 50,000 Path objects take seconds."""
+    above, entries = deeper(root / relative, above), _visible(root / relative)
+    pictures = [f"{relative}/{each.name}" for each in entries if not each.is_dir() and is_picture(each.name)]
+    for child in filter(os.DirEntry.is_dir, entries):
+        pictures += _pictures_under(root, f"{relative}/{child.name}", above)
     return pictures
 
 
-def _check_arrangement(folder: Path, loose: list[Path], filled: list[str]) -> None:
+def _check_arrangement(folder: Path, loose: list[str], filled: list[str]) -> None:
     if not loose and not filled:
         raise ValueError(
             f"{folder} holds no pictures. Name a folder of pictures, a folder with one folder per class, or "
@@ -87,7 +86,7 @@ def _check_arrangement(folder: Path, loose: list[Path], filled: list[str]) -> No
         )
     if loose and filled:
         raise ValueError(
-            f"{folder} has pictures both in class folders and outside them, such as {loose[0].name}. Move "
+            f"{folder} has pictures both in class folders and outside them, such as {loose[0]}. Move "
             "each picture into its class's folder, or out of this one."
         )
     if len(filled) > 1 and {name.lower() for name in filled} <= _SPLITS:

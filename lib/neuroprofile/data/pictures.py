@@ -1,5 +1,6 @@
 """One picture file as an upright array (height, width, channels)."""
 
+import os
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from PIL import Image, ImageOps
 
 from neuroprofile.data import limits
 from neuroprofile.data.framing import Framing
+from neuroprofile.files import PathLike
 
 # Named one by one because Pillow also opens formats that are no pictures, or that run another program.
 _FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
@@ -21,8 +23,8 @@ def _formats_by_suffix() -> dict[str, str]:
     return {suffix: name for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
 
 
-def is_picture(path: Path) -> bool:
-    suffix = path.suffix.lower()
+def is_picture(path: PathLike) -> bool:
+    suffix = os.path.splitext(path)[1].lower()  # noqa: PTH122
     return suffix in _formats_by_suffix() or suffix in _UNREADABLE_SUFFIXES
 
 
@@ -34,7 +36,11 @@ def read_picture(path: Path, channels: int | None, framing: Framing) -> np.ndarr
     """uint8 with 1 or 3 channels unless `channels` says otherwise; float32 from a 32-bit file."""
     if channels is not None and channels not in _MODES:
         raise ValueError(f"{path} cannot be converted to {channels} channels. Give a shape with 1 to 4.")
-    picture = _to_8_bits(_decoded(path))
+    return pixels_of(_decoded(path), channels, framing)
+
+
+def pixels_of(picture: Image.Image, channels: int | None, framing: Framing) -> np.ndarray:
+    picture = _to_8_bits(ImageOps.exif_transpose(picture) if picture.format else picture)
     picture = picture.convert("F") if picture.mode in ("I", "F") else _with_channels(picture, channels)
     pixels = np.atleast_3d(np.asarray(framing.of(picture)))
     return np.broadcast_to(pixels, (*pixels.shape[:2], channels or pixels.shape[2]))

@@ -63,6 +63,7 @@ class Classifier(Summarised):
         self._layers = _resolved_layers(self.backend, layers)
         self._readers: dict[Shape, Reader] = {}
         self._identified: tuple[Any, str] = None, ""
+        self._on_batch: Callable[[int], None] | None = None
 
     @property
     def model(self) -> Any:
@@ -95,6 +96,8 @@ class Classifier(Summarised):
                 results, (readout.profile, readout.logits, *readout.layers), strict=True
             ):
                 result[part] = values
+            if self._on_batch:
+                self._on_batch(len(batch))
         layers = dict(zip(plan.layers, results[2:], strict=True))
         return Trace(*results[:2], layers=layers, identity=self._recent_identity())
 
@@ -184,6 +187,13 @@ class Classifier(Summarised):
 def with_preprocess(net: Classifier, preprocess: Preprocess) -> Classifier:
     other = copy.copy(net)
     other.preprocess = preprocess
+    return other
+
+
+def watched(net: Classifier, on_batch: Callable[[int], None]) -> Classifier:
+    """`net`, and any copy of it, telling how many images each batch had."""
+    other = copy.copy(net)
+    other._on_batch = on_batch
     return other
 
 

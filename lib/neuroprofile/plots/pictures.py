@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from PIL import Image
 
 from neuroprofile.changes.families import change_text
 from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.plots.theme import GREY, WIDTH, short, unless_empty
 from neuroprofile.trace import Trace
+
+_THUMBNAIL_SIDE = 192
 
 
 def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
@@ -21,6 +24,25 @@ def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarr
         if scaled.shape[2] in (3, 4)
         else np.repeat(scaled.mean(axis=2, keepdims=True), 3, axis=2)
     )
+
+
+def thumbnail(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
+    """RGB bytes, shrunk if the image is large."""
+    picture = Image.fromarray(np.rint(255 * for_display(image, value_range)).astype(np.uint8))
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return np.asarray(picture)
+
+
+def cases(table: pd.DataFrame, thumbnails: np.ndarray) -> Figure:
+    """A row of the sheet for each of `thumbnails` (rows, cases, ...). The last has the wrong answers."""
+    answers = "→ " + table.prediction_name + "\n" + table.change + "\n" + table.how
+    texts = [table.label_name, answers] if len(thumbnails) > 1 else [table.label_name + "\n" + answers]
+    cells = [
+        (" " * number, image, text)
+        for number, row in enumerate(thumbnails)
+        for image, text in zip(row, texts[number], strict=True)
+    ]
+    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), (0, 255), columns=9)
 
 
 def examples(split: Split, dataset: Dataset) -> Figure:

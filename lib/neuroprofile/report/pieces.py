@@ -32,7 +32,7 @@ class Pieces:
 
     def words(self, key: str, caller: Body) -> Markup:
         """A finding, to go inside a paragraph. One with an empty body is left out."""
-        text = Markup.escape(self.stored["findings"].get(key, "")) if self.stored else _tidy(caller())
+        text = Markup.escape(self.stored["findings"].get(key, "")) if self.stored else tidy(caller())
         self.said[key] = text.unescape()
         return text
 
@@ -47,7 +47,7 @@ class Pieces:
         note = (
             self.stored["figures"][key]
             if self.stored
-            else {"caption": _tidy(caller()), "alt": alt, "table": table}
+            else {"caption": tidy(caller()), "alt": alt, "table": table}
         )
         # Lossless WebP takes a third of the size of the PNG.
         with Image.open(self.run.file(f"figures/{key}.png")) as image:
@@ -64,17 +64,21 @@ class Pieces:
         self, table: pd.DataFrame, formats: dict[str, str] | str = ".3g", csv: str | None = None
     ) -> str:
         """Give the table that is being worded its cells. `csv` names the saved table that they come from."""
-        cells = as_text(table, formats)
-        kinds = [_kind(column) for _, column in cells.items()]
-        self._cells = {"columns": list(cells), "kinds": kinds, "rows": cells.to_numpy().tolist(), "csv": csv}
+        self._cells = cells_of(table, formats, csv)
         return ""
 
     def _worded(self, caller: Body) -> dict[str, Any]:
         self._cells = {"rows": []}
-        return {"caption": _tidy(caller())} | self._cells
+        return {"caption": tidy(caller())} | self._cells
 
 
-def _tidy(body: str) -> Markup:
+def cells_of(table: pd.DataFrame, formats: dict[str, str] | str, csv: str | None) -> dict[str, Any]:
+    cells = as_text(table, formats)
+    kinds = [_kind(column) if len(column) else "word" for _, column in cells.items()]
+    return {"columns": list(cells), "kinds": kinds, "rows": cells.to_numpy().tolist(), "csv": csv}
+
+
+def tidy(body: str) -> Markup:
     """On one line, and without the space that a template's line break leaves before punctuation."""
     return Markup(" ".join(re.sub(r"\n\s*(?=[.,;:)](?!\w))", "", body).split()))
 

@@ -1,12 +1,16 @@
 """`python -m neuroprofile.report.settings_page`: write the tables of docs/settings.md from the settings model."""
 
+from pydantic.fields import FieldInfo
+
 from neuroprofile.files import write_text
 from neuroprofile.resources import ROOT
+from neuroprofile.run.audit.settings import SHARED, AuditSettings
 from neuroprofile.run.settings import Settings
 from neuroprofile.run.stages import STAGES, settings_taken
 
 PAGE = ROOT / "docs" / "settings.md"
 _START = "<!-- The rest is written by `make settings-page`. -->\n"
+_HEADINGS = "| Setting | Default | Meaning |\n|---|---|---|\n"
 
 
 def current_text() -> str:
@@ -15,15 +19,20 @@ def current_text() -> str:
     taken = {stage: settings_taken(stage) for stage in STAGES}
     for stage, names in taken.items():
         if new := [name for name in names if name not in listed]:
-            text += f"\n## {stage}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
+            text += f"\n## {stage}\n\n{_HEADINGS}"
         for name in new:
-            field = Settings.model_fields[name]
             others = [other[:2] for other in taken if other != stage and name in taken[other]]
-            default = f"{field.default:g}" if isinstance(field.default, float) else str(field.default).lower()
-            also = f". Also for {', '.join(others)}" * bool(others)
-            text += f"| `{name}` | {default} | {field.description}{also} |\n"
+            others += ["the audit"] * (name in SHARED)
+            text += _row(name, Settings.model_fields[name], f". Also for {', '.join(others)}" * bool(others))
         listed.update(new)
-    return text
+    text += f"\n## audit\n\nA size that is not given [suits the images](audit.md#sizes).\n\n{_HEADINGS}"
+    return text + "".join(_row(*item) for item in AuditSettings.model_fields.items() if item[0] not in SHARED)
+
+
+def _row(name: str, field: FieldInfo, also: str = "") -> str:
+    values = field.default if isinstance(field.default, list) else [field.default]
+    default = ", ".join(f"{value:g}" if isinstance(value, float) else str(value).lower() for value in values)
+    return f"| `{name}` | {default or 'none'} | {field.description}{also} |\n"
 
 
 if __name__ == "__main__":

@@ -2,24 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pygments
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from latex2mathml.converter import convert
 from markupsafe import Markup
-from numpy import log
-from pandas import notna
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from neuroprofile import paper, wording
+from neuroprofile import paper
 from neuroprofile.files import write_text
 from neuroprofile.report.pieces import Pieces
+from neuroprofile.report.templating import new_environment
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import Record
 from neuroprofile.run.settings import PLACES, preset_settings
@@ -53,7 +50,12 @@ class Article:
     """The page, and its `findings` as plain text. Only stages whose results still stand take part."""
 
     def __init__(self, run: Run) -> None:
-        manifest, environment = run.manifest, _environment()
+        manifest, environment = run.manifest, new_environment()
+        environment.globals |= {
+            "paper": paper,
+            "math": lambda source, display="inline": Markup(convert(source, display=display)),
+            "hash_of": _results_hash,
+        }
         records = {
             n: manifest.records[n] for n in STAGES if manifest.stands(n) and concerns(n, manifest.settings)
         }
@@ -73,39 +75,6 @@ class Article:
             mixed=sorted({name for name, value in used if value != dict(used)[name]}),
             departures={n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES},
         )
-
-
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("neuroprofile.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "as": format,
-        "counted": wording.counted,
-        "listed": wording.listed,
-        "percent": wording.percent,
-        "span": wording.span,
-        "rows": lambda table: table.to_dict("records"),
-        "headed": lambda table: table.rename(columns=lambda name: name.replace("_", " ")),
-        "log": log,
-    }
-    environment.tests["known"] = notna
-    environment.globals |= {
-        "paper": paper,
-        "listing": _listing,
-        "math": lambda source, display="inline": Markup(convert(source, display=display)),
-        "hash_of": _results_hash,
-    }
-    return environment
-
-
-def _listing(items: Iterable[Any], caller: Callable[[Any], str], most: int = 6) -> Markup:
-    """The body of a `call` block for each item, as in "a, b and c"."""
-    return Markup(wording.listed((caller(item).strip() for item in items), most))
 
 
 def _shown(settings: dict[str, Any]) -> dict[str, Any]:

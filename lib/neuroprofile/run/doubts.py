@@ -18,31 +18,38 @@ def doubts(dataset: Dataset, train: Split, test: Split, net: Classifier | None, 
             f"Training pixels run from {trained_on.low:g} to {trained_on.high:g}, but test pixels from "
             f"{tested_on.low:g} to {tested_on.high:g}. Were the two sets saved on the same scale?"
         )
+    yield from order_doubts(dataset)
+    if net:
+        size = max(128, as_many_as_fit(dataset.shape, 512, 2**23))
+        yield from model_doubts(
+            net, train[sample_rows(np.arange(len(train)), size, seed)], "training", dataset
+        )
+
+
+def order_doubts(dataset: Dataset) -> Iterator[str]:
     if misplaced := [(k, n) for k, n in enumerate(dataset.class_names) if n.isdigit() and int(n) != k]:
         yield (
             f"The class named {misplaced[-1][1]} is output {misplaced[-1][0]}: names are sorted as text, as Keras "
             "sorts them. If the model or the test labels count differently, give the order with --classes."
         )
-    if net is None:
-        return
+
+
+def model_doubts(net: Classifier, sample: Split, kind: str, dataset: Dataset) -> Iterator[str]:
     if caveat := output_caveat(net, dataset.shape):
         yield caveat
-    rows = sample_rows(
-        np.arange(len(train.labels)), max(128, as_many_as_fit(dataset.shape, 512, 2**23)), seed
-    )
-    images, labels = train.images[rows], train.labels[rows]
+    images, labels, named = sample.images[:], sample.labels, f"{len(sample)} {kind} images"
     given = fit_of(net, net.preprocess, images, labels)
     about_chance = 1.2 / dataset.n_classes
     if (best := better_fit(net, given, images, labels)) and best.right.mean() >= about_chance:
         flags, used = as_flags(best.preprocess, net.preprocess), as_flags(net.preprocess)
         yield (
             f"{flags} fits this model better than {used if used.count('--') > 1 else used.split()[1]}: on "
-            f"{len(rows)} training images, accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}, "
+            f"{named}, accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}, "
             f"and loss {best.losses.mean():.3g} against {given.losses.mean():.3g}."
         )
     elif given.right.mean() < about_chance:
         yield (
-            f"The model gets only {given.right.mean():.0%} of {len(rows)} training images right, which is about "
+            f"The model gets only {given.right.mean():.0%} of {named} right, which is about "
             "chance. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
             "(--input-scale, --mean, --std)?"
         )

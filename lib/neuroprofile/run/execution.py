@@ -17,18 +17,16 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 from jupyter_core.utils import ensure_event_loop, run_sync
 
+from neuroprofile.checks import StageFailed
 from neuroprofile.progress import PROGRESS_FILE
 from neuroprofile.resources import notebook_path
+from neuroprofile.run.manifest import Manifest
 from neuroprofile.run.stages import BATCH_VARIABLE, TRUST_VARIABLE
 
 _START_SECONDS = 600  # a kernel crawls on a cold network disk
 _FORGET = "get_ipython().reset(new_session=True); __import__('gc').collect()"
 _MOST_KEPT_BYTES = 2 * 10**9  # that an emptied kernel may still hold; past it, a new one is worth its imports
 _LOG_EVERY = 10.0  # seconds between progress lines when they go to a file
-
-
-class StageFailed(RuntimeError):
-    pass
 
 
 class Kernel(KernelManager):
@@ -50,8 +48,17 @@ class Kernel(KernelManager):
         }
         self._clients: list[Any] = []
 
-    def execute(self, name: str, parameters: dict[str, Any]) -> Path:
-        """Run a stage's notebook and return the executed copy, still outside `notebooks/`."""
+    def finish(self, name: str, parameters: dict[str, Any]) -> None:
+        """Run a stage's notebook to its end, and put the executed copy in `notebooks/`."""
+        executed = self._execute(name, {key: value for key, value in parameters.items() if value is not None})
+        # papermill takes an interrupt, or sys.exit(0), for success.
+        if Manifest(self.folder, None).records.get(name, {}).get("batch") != self.token:
+            raise StageFailed(
+                f"{name}.ipynb stopped before its last cell. Repeat the command to go on from there."
+            )
+        executed.replace(self.folder / "notebooks" / executed.name)
+
+    def _execute(self, name: str, parameters: dict[str, Any]) -> Path:
         executed, failed = self.folder / f".work/{name}.ipynb", self.folder / f"notebooks/{name}.failed.ipynb"
         for path in (executed, failed):
             path.parent.mkdir(exist_ok=True)

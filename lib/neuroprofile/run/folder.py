@@ -1,4 +1,4 @@
-"""Reading a run folder. Every file is checked against the manifest."""
+"""Reading the folder of a run or of an audit. Every file is checked against the manifest."""
 
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from neuroprofile.files import PathLike, digest, read_json
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
-from neuroprofile.run.manifest import Manifest
+from neuroprofile.run.manifest import AUDIT, Kind, Manifest
 from neuroprofile.run.settings import preset_settings
 from neuroprofile.seeds import child_seed
 from neuroprofile.trace import Trace
@@ -37,21 +37,28 @@ REFERENCE_FILE = "model.json"  # stands in for a model that cannot be saved
 class Run:
     """`inputs` gathers what has been read, as the manifest describes it."""
 
-    def __init__(self, folder: PathLike, *, trust: bool = False) -> None:
+    def __init__(self, folder: PathLike, *, trust: bool = False, kind: Kind | None = None) -> None:
         self.folder, self.trust = Path(folder).absolute(), trust
-        self.manifest = Manifest(self.folder)
+        self.manifest = Manifest(self.folder, kind)
+        self._first = self.manifest.kind.first
+        self._repeat = f"Repeat its {self.manifest.kind.format} command"
         self.inputs: dict[str, Any] = {}
         self._outside: dict[str, Array] = {}
 
     def require(self, *stages: str) -> None:
+        """An audit is one stage, which stands in for any."""
         if not self.manifest.path.exists():
             raise ValueError(
-                f"There is no run in {self.folder}. Make one with: neuroprofile run --preset quick --out {self.folder}"
+                f"There is no audit in {self.folder}. Name the --out of an earlier neuroprofile audit."
+                if self.manifest.kind == AUDIT
+                else f"There is no run in {self.folder}. Make one with: neuroprofile run --preset quick --out "
+                f"{self.folder}"
             )
-        if missing := self.manifest.first_missing(*stages):
+        if missing := self.manifest.first_missing(
+            *([self._first] if self.manifest.kind == AUDIT else stages)
+        ):
             raise ValueError(
-                f"In {self.folder}, {missing} is missing or out of date. Finish the run by repeating its "
-                "neuroprofile run command."
+                f"In {self.folder}, {missing} is missing or out of date. {self._repeat} to finish."
             )
 
     @cached_property
@@ -68,6 +75,12 @@ class Run:
         if self.manifest.writer(f"data/{name}_images.npy"):
             return Split(mapped_images(self.file(f"data/{name}_images.npy")), labels, rows)
         return Split(Rows(self._images_outside(name), rows), labels, rows)
+
+    def test_files(self) -> list[str] | None:
+        """The name of each picture in the original test split, if it was a folder."""
+        return (
+            self.facts("data/test_files")["names"] if self.manifest.writer("data/test_files.json") else None
+        )
 
     def noise(self) -> Array:
         """The noise images of notebook 04. Large ones are drawn again."""
@@ -138,25 +151,30 @@ class Run:
         with blaming_input():
             return with_layers(with_layer(net, layer), layers)
 
-    def classifier(self, *, layers: bool = False) -> Classifier:
-        """The network that the profiles come from. It is known by its identity, so it may have been saved again."""
+    def classifier(self, *, layers: bool = False, model: Any = None) -> Classifier:
+        """The network that the profiles come from. It is known by its identity, so it may have been saved again.
+
+        `model` is where to look for it instead.
+        """
         self._note(self.model_name)
-        net = self._opened(self.folder / self.model_name, self.tracing["layer"])
+        net = self._opened(self.folder / self.model_name, self.tracing["layer"], model)
         if net.identity() != self.tracing["identity"]:
+            command = self.manifest.kind.command
+            name = net.backend.reference or (self.folder / self.model_name if model is None else "That")
             raise BadInput(
-                f"{net.backend.reference or self.folder / self.model_name} is not the model that this run's "
-                "profiles were fitted on. Put the original back, or start a new run with --model."
+                f"{name} is not the model that this {command}'s profiles were fitted on. Put the original back, "
+                f"or start a new {command} of it."
             )
         return with_layers(net, self._layers(layers))
 
     @property
     def model_name(self) -> str:
-        return next(name for name in self.manifest.records["01_train"]["files"] if name.startswith("model."))
+        return next(name for name in self.manifest.records[self._first]["files"] if name.startswith("model."))
 
     def file(self, relative: str) -> Path:
         path, writer = self.folder / relative, self.manifest.writer(relative)
         if writer is None or not path.is_file():
-            raise BadInput(f"{path} is missing. Repeat the run's neuroprofile run command to write it again.")
+            raise BadInput(f"{path} is missing. {self._repeat} to write it again.")
         if relative not in self.inputs and not self.manifest.is_unaltered(relative):
             raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
         self._note(relative)
@@ -167,26 +185,27 @@ class Run:
 
     def _note(self, entry: str) -> Any:
         if (writer := self.manifest.writer(entry)) is None:
-            raise BadInput(f"{self.folder} lacks the {entry}. Repeat the run's neuroprofile run command.")
+            raise BadInput(f"{self.folder} lacks the {entry}. {self._repeat}.")
         return self.inputs.setdefault(entry, self.manifest.offers(writer)[entry])
 
-    def _opened(self, path: Path, layer: str | None) -> Classifier:
-        model = self._place_of("model") if path.name == REFERENCE_FILE else path
+    def _opened(self, path: Path, layer: str | None, model: Any = None) -> Classifier:
+        if model is None:
+            model = self._place_of("model") if path.name == REFERENCE_FILE else path
         with blaming_input():
             return Classifier(model, layer=layer, preprocess=preprocess_of(self.dataset), trust=self.trust)
 
     def _place_of(self, setting: str) -> str:
         """The latest command's, since a user's file may move without making any stage stale."""
-        return self.manifest.settings[setting] or self.manifest.records["01_train"]["settings"][setting]
+        return self.manifest.settings[setting] or self.manifest.records[self._first]["settings"][setting]
 
     def _images_outside(self, name: str) -> Array:
         if name not in self._outside:
-            path, record = self._place_of(name), self.manifest.records["01_train"]
+            path, record = self._place_of(name), self.manifest.records[self._first]
             self._note(f"data/{name}_source.json")
             with blaming_input():
                 if not Path(path).exists() or digest(Path(path)) != record["sources"][name]:
                     raise ValueError(
-                        f"{path} has changed or moved since 01_train read it. Repeat the run's command, with the "
+                        f"{path} has changed or moved since {self._first} read it. {self._repeat}, with the "
                         "path that the images have now."
                     )
                 shape, preprocess = record["settings"]["image_shape"], preprocess_of(self.dataset)

@@ -43,8 +43,7 @@ def load_inputs(stage: "Stage") -> Inputs:
     settings, net = stage.settings, None
     with blaming_input():
         if settings.model:
-            net = Classifier(settings.model, trust=stage.trust)
-            net.preprocess = preprocess_under(vars(settings), net.preprocess)
+            net = users_model(settings, stage.trust)
         elif settings.mean or settings.std or settings.bgr:
             raise ValueError("--mean, --std and --bgr describe a model of your own. Give one with --model.")
         preprocess = net.preprocess if net else preprocess_under(vars(settings), Preprocess())
@@ -57,7 +56,7 @@ def load_inputs(stage: "Stage") -> Inputs:
         dataset = Dataset(
             name=name,
             is_paper_data=is_fashion_mnist(train_set, test_set),
-            class_names=_class_names(names, train_set, test_set, n_outputs),
+            class_names=checked_names(names, [train_set, test_set], n_outputs),
             image_shape=list(train.images.shape[1:]),
             value_range=list(values),
             model_name=Path(settings.model).name if net else None,
@@ -74,8 +73,15 @@ def load_inputs(stage: "Stage") -> Inputs:
     return Inputs(train, test, dataset, net, _network_caches(stage))
 
 
-def write_inputs(stage: "Stage", name: str, net: Classifier, inputs: Inputs) -> None:
-    stage.outputs.write("data/dataset", asdict(inputs.dataset) | {"weights": net.identity()})
+def users_model(settings: Any, trust: bool) -> Classifier:
+    net = Classifier(settings.model, trust=trust)
+    net.preprocess = preprocess_under(vars(settings), net.preprocess)
+    return net
+
+
+def write_model(stage: "Stage", name: str, net: Classifier, dataset: Dataset) -> None:
+    weights = with_layer(net, None).identity()
+    stage.outputs.write("data/dataset", asdict(dataset) | {"weights": weights})
     if net.backend.reference:
         # With the hash of its file, so that an edit which the identity misses still makes later stages stale.
         stage.outputs.write(
@@ -86,7 +92,7 @@ def write_inputs(stage: "Stage", name: str, net: Classifier, inputs: Inputs) -> 
     # Saving a model twice gives different bytes, which would make every later stage stale.
     with suppress(BadInput):
         earlier = Run(stage.folder)
-        same_weights = earlier.dataset.weights == net.identity()
+        same_weights = earlier.dataset.weights == weights
         if same_weights and earlier.manifest.records[stage.name]["sources"].get("model") == stage.sources.get(
             "model"
         ):
@@ -129,50 +135,64 @@ def _load_data(
         sets = load_digits() if digits else load_fashion_mnist(settings.data_dir)
         train, test = (replace(each, images=framed(each.images, preprocess.framing)) for each in sets)
         return "scikit-learn's digits" if digits else "Fashion-MNIST", train, test
+    train, test = users_images([settings.train, settings.test], settings, net, preprocess)
+    return Path(settings.train).name, train, test
+
+
+def users_images(
+    paths: list[str], settings: Any, net: Classifier | None, preprocess: Preprocess
+) -> list[ImageSet]:
+    """Labelled sets, which all get the shape and the classes of the first."""
     load = partial(load_for_shape, shape=settings.image_shape, preprocess=preprocess)
     wanted = net.input_shape if net else None
-    train = load(settings.train, wanted, class_names=settings.classes)
+    first = load(paths[0], wanted, class_names=settings.classes)
     if (
         net
         and net.class_names
         and not settings.classes
-        and set(train.class_names or ()) <= set(net.class_names)
+        and set(first.class_names or ()) <= set(net.class_names)
     ):
-        train = load(settings.train, wanted, class_names=net.class_names)
-    test = load(settings.test, train.images.shape[1:], class_names=train.class_names)
-    if test.class_names != train.class_names:
-        raise ValueError(
-            f"{settings.test} names its classes, but {settings.train} numbers them. List the names in the "
-            "order of the numbers with --classes."
-        )
-    return Path(settings.train).name, train, test
+        first = load(paths[0], wanted, class_names=net.class_names)
+    sets = [first, *(load(path, first.images.shape[1:], class_names=first.class_names) for path in paths[1:])]
+    for path, data in zip(paths, sets, strict=True):
+        if data.labels is None:
+            raise ValueError(
+                f"{path} has no labels, which are needed. Add a label column or array, or use a folder per class."
+            )
+        if data.class_names != first.class_names:
+            raise ValueError(
+                f"{path} names its classes, but {paths[0]} numbers them. List the names in the order of the "
+                "numbers with --classes."
+            )
+    return sets
 
 
 def _split(stage: "Stage", name: str, data: ImageSet) -> Split:
-    """The part that the run uses. Small images are copied now, so that pictures are decoded only once."""
-    place = getattr(stage.settings, name)
-    if data.labels is None:
-        raise ValueError(
-            f"{place} has no labels, and a study needs them. Add a label column or array, or use a "
-            "folder per class."
-        )
-    size, seed = getattr(stage.settings, f"{name}_size"), stage.seed(f"{name} subset")
+    part = sampled(data, getattr(stage.settings, f"{name}_size"), stage.seed(f"{name} subset"))
+    return kept(stage, name, part, data.sources)
+
+
+def sampled(data: ImageSet, size: int | None, seed: int) -> Split:
     rows = sample_rows(np.arange(len(data.images)), size, seed)
-    images = Rows(data.images, rows)
-    stage.outputs.write_array(f"data/{name}_labels", data.labels[rows])
-    stage.outputs.write_array(f"data/{name}_rows", rows)
-    if place and not are_thumbnails(images.shape[1:]):
+    return Split(Rows(data.images, rows), np.asarray(data.labels)[rows], rows)
+
+
+def kept(stage: "Stage", name: str, split: Split, files: list[str] | None) -> Split:
+    """Small images are copied into the folder now, so that pictures are decoded only once."""
+    stage.outputs.write_array(f"data/{name}_labels", split.labels)
+    stage.outputs.write_array(f"data/{name}_rows", split.rows)
+    if files and name == "test":
+        stage.outputs.write("data/test_files", {"names": files})
+    if getattr(stage.settings, name) and not are_thumbnails(split.images.shape[1:]):
         stage.outputs.write(f"data/{name}_source", {"sha256": stage.sources[name]})
-        return Split(images, data.labels[rows], rows)
-    return Split(
-        mapped_images(stage.outputs.write_array(f"data/{name}_images", images)), data.labels[rows], rows
+        return split
+    return replace(
+        split, images=mapped_images(stage.outputs.write_array(f"data/{name}_images", split.images))
     )
 
 
-def _class_names(
-    names: list[str] | None, train: ImageSet, test: ImageSet, n_outputs: int | None
-) -> list[str]:
-    labels = np.concatenate([data.labels for data in (train, test) if data.labels is not None])
+def checked_names(names: list[str] | None, sets: list[ImageSet], n_outputs: int | None) -> list[str]:
+    labels = np.concatenate([data.labels for data in sets if data.labels is not None])
     low, high = int(labels.min()), int(labels.max())
     n_classes = n_outputs or (len(names) if names else high + 1)
     if names and len(names) != n_classes:

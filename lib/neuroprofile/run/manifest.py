@@ -1,9 +1,9 @@
 """manifest.json: what was asked of a run folder, what each stage did there, and whether that still stands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -18,40 +18,46 @@ FORMAT, FORMAT_VERSION = "neuroprofile run", 2
 Record = dict[str, Any]
 MODEL_FILES = ("model.keras", "model.onnx", "model.tflite", "model.json")
 _OWN_ENTRIES = (
-    *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html"),
+    *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html", "audit.json"),
     *MODEL_FILES,
     *("profiles.npz", "monitor.npz", "errors.npz", "suite.npz", "evasion_suite.npz"),
 )
+
+
+class Kind(NamedTuple):
+    """Of a folder. `first` is the stage that reads the user's model and images."""
+
+    format: str
+    version: int
+    command: str
+    first: str
+
+
+RUN = Kind(FORMAT, FORMAT_VERSION, "run", "01_train")
+AUDIT = Kind("neuroprofile audit", 1, "audit", "audit")
 
 
 class Manifest:
     """Read from `folder`, or new if it has none. `records` holds one entry per finished stage.
 
     A record has the hashes of the run's files that the stage read ("inputs") and wrote ("files"), and of the
-    user's that it read ("sources").
+    user's that it read ("sources"). Without a `kind`, the folder may be of either.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kind: Kind | None = RUN) -> None:
         self.folder, self.path = folder, folder / "manifest.json"
         stored = read_json(self.path) if self.path.is_file() else {}
-        if self.path.is_file():
-            if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-                raise ValueError(f"{self.path} was not written by a neuroprofile run. Choose another folder.")
-            if stored["format_version"] > FORMAT_VERSION:
-                raise ValueError(
-                    f"{folder} has format version {stored['format_version']}, and this neuroprofile reads up to "
-                    f"{FORMAT_VERSION}. Upgrade neuroprofile."
-                )
-        self.preset: str = stored.get("preset", "quick")
+        self.kind = self._checked_kind(stored, kind) if self.path.is_file() else kind or RUN
+        self.preset: str = stored.get("preset", "quick" if self.kind == RUN else "paper")
         self.settings: Values = preset_settings(self.preset) | stored.get("settings", {})
         self.records: dict[str, Record] = stored.get("stages", {})
-        if stored.get("format_version") == 1:
+        if self.kind == RUN and stored.get("format_version") == 1:
             self.records = {name: _from_version_1(name, self.records) for name in self.records}
 
     def save(self) -> None:
         content = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format": self.kind.format,
+            "format_version": self.kind.version,
             "preset": self.preset,
             "settings": self.settings,
             "stages": dict(sorted(self.records.items())),
@@ -60,11 +66,22 @@ class Manifest:
 
     def require_ours(self) -> None:
         """Refuse a folder in which a first run would write over someone else's files."""
+        command = self.kind.command
         if self.folder.exists() and not self.folder.is_dir():
-            raise ValueError(f"{self.folder} is a file. A run needs a folder.")
+            raise ValueError(f"{self.folder} is a file. The {command} needs a folder.")
         taken = [name for name in _OWN_ENTRIES if (self.folder / name).exists()]
         if taken and not self.path.exists():
-            raise ValueError(f"{self.folder} is not a run folder, and a run would write over its {taken[0]}.")
+            raise ValueError(
+                f"{self.folder} is not a run folder, and the {command} would write over its {taken[0]}."
+            )
+
+    def require_apart(self, inputs: Iterable[Path]) -> None:
+        """Refuse inputs that the folder's files would replace, or come to lie among."""
+        for path in inputs:
+            if belongs_to(self.folder, path) or self.folder.resolve().is_relative_to(path.resolve()):
+                raise ValueError(
+                    f"The {self.kind.command} would write over its own input, {path}, or into it. Choose another --out."
+                )
 
     def writer(self, relative: str) -> str | None:
         return next((name for name in self.records if relative in self.offers(name)), None)
@@ -73,6 +90,10 @@ class Manifest:
         """What later stages can read of this one: its files, by their hashes, and its settings."""
         record = self.records[name]
         return record["files"] | {f"settings of {name}": record["settings"]}
+
+    def has(self, relative: str) -> bool:
+        """Whether a stage that still stands wrote this file."""
+        return (writer := self.writer(relative)) is not None and self.stands(writer)
 
     def stands(self, name: str) -> bool:
         """Whether the stage finished, on the results that the stages before it have now."""
@@ -129,6 +150,28 @@ class Manifest:
     def is_from_version_1(self, name: str) -> bool:
         return f"notes/{name}.json" in self.records.get(name, {}).get("files", ())
 
+    def _checked_kind(self, stored: Any, wanted: Kind | None) -> Kind:
+        stated = stored.get("format") if isinstance(stored, dict) else None
+        if not (kind := next((each for each in (RUN, AUDIT) if each.format == stated), None)):
+            raise ValueError(f"{self.path} was not written by a neuroprofile run. Choose another folder.")
+        if wanted and kind != wanted:
+            raise ValueError(
+                f"{self.folder} was made by {kind.format}, not by {wanted.format}. Choose another folder."
+            )
+        if stored["format_version"] > kind.version:
+            raise ValueError(
+                f"{self.folder} has format version {stored['format_version']}, and this neuroprofile reads up to "
+                f"{kind.version}. Upgrade neuroprofile."
+            )
+        return kind
+
+
+def belongs_to(folder: Path, path: Path) -> bool:
+    """Whether a run or an audit in `folder` may write or remove this."""
+    path, folder = path.resolve(), folder.resolve()
+    names = (*_OWN_ENTRIES, "manifest.json", "networks", ".work", ".lock")
+    return path == folder or any(path.is_relative_to(folder / name) for name in names)
+
 
 def _from_version_1(name: str, records: dict[str, Record]) -> Record:
     """Version 1 named the stages that one had read, each with one hash of all its results."""
@@ -143,7 +186,8 @@ def _from_version_1(name: str, records: dict[str, Record]) -> Record:
 
 def source_hashes(name: str, settings: Values) -> dict[str, str]:
     """Of the files outside the run that a stage reads under these settings."""
-    taken = settings_taken(name)
+    # An audit knows its training images by the pixels of those that it uses.
+    taken = ["model", "test"] if name == AUDIT.first else settings_taken(name)
     paths: dict[str, Path] = {}
     for setting in SOURCES:
         if setting in taken and settings[setting] and (path := source_file(setting, settings[setting])):

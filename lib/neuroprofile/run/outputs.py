@@ -1,6 +1,7 @@
 """A stage's results on their way into the run folder."""
 
 import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from neuroprofile.checks import BadInput
 from neuroprofile.csv_tables import write_table
 from neuroprofile.files import digest, write_json, write_text
 from neuroprofile.paper.layouts import Layouts
+from neuroprofile.progress import progress
 from neuroprofile.run.folder import table_path
+from neuroprofile.trace import Trace, Traceable
 
 
 class Outputs:
@@ -95,3 +98,30 @@ class Outputs:
         figure.set_layout_engine("none")  # laid out once is enough
         figure.savefig(self.path(f"figures/{name}.pdf"), metadata={"CreationDate": None})
         return Image(png.read_bytes(), alt=name.replace("_", " "), width=round(figure.get_figwidth() * 90))
+
+
+def trace_into(
+    new_array: Callable[[str, tuple[int, ...]], np.ndarray],
+    net: Traceable,
+    images: Array,
+    description: str | None = None,
+) -> Trace:
+    """Trace images a batch at a time, into an array that `new_array(part, shape)` makes for each of `parts_of`."""
+    empty = net.trace(images[:0])
+    arrays = [new_array(part, (len(images), values.shape[1])) for part, values in parts_of(empty).items()]
+    with progress(description, len(images)) as bar:
+        for part in batches((len(images), images[:1].size + sum(array.shape[1] for array in arrays))):
+            for array, values in zip(arrays, parts_of(net.trace(images[part])).values(), strict=True):
+                array[part] = values
+            bar.update(part.stop - part.start)
+    return trace_from(arrays, empty)
+
+
+def parts_of(trace: Trace) -> dict[str, np.ndarray]:
+    """By number, since a layer's name may not be fit for a file."""
+    layers = {f"layer_{k}": values for k, values in enumerate(trace.layers.values())}
+    return {"activations": trace.activations, "logits": trace.logits, **layers}
+
+
+def trace_from(parts: Sequence[np.ndarray], like: Trace) -> Trace:
+    return Trace(*parts[:2], layers=dict(zip(like.layers, parts[2:], strict=True)), identity=like.identity)

@@ -11,9 +11,9 @@ from typing import TextIO
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.report.study import warnings_of, write_report
-from neuroprofile.run.execution import Kernel, StageFailed
+from neuroprofile.run.execution import Kernel
 from neuroprofile.run.folder import REFERENCE_FILE, Run
-from neuroprofile.run.manifest import MODEL_FILES, Manifest, locked, source_hashes
+from neuroprofile.run.manifest import Manifest, locked, source_file, source_hashes
 from neuroprofile.run.settings import SOURCES, Values
 from neuroprofile.run.stages import LAST_OF_PAPER, STAGES, code_hash, library_hash, needs, settings_taken
 
@@ -81,14 +81,8 @@ def _outside_change(folder: Path, name: str, trust: bool) -> str | None:
 
 def _run_stage(kernel: Kernel, name: str, settings: Values, code: str) -> float:
     started = time.monotonic()
-    executed = kernel.execute(name, {n: settings[n] for n in settings_taken(name) if settings[n] is not None})
+    kernel.finish(name, {n: settings[n] for n in settings_taken(name)})
     manifest = Manifest(kernel.folder)
-    # papermill takes an interrupt, or sys.exit(0), for success.
-    if manifest.records.get(name, {}).get("batch") != kernel.token:
-        raise StageFailed(
-            f"{name}.ipynb stopped before its last cell. Repeat the command to go on from there."
-        )
-    executed.replace(kernel.folder / "notebooks" / executed.name)
     seconds = round(time.monotonic() - started, 1)
     manifest.records[name] |= {"code": code, "seconds": seconds}
     manifest.save()
@@ -104,10 +98,7 @@ def _protect_users_work(manifest: Manifest, settings: Values, stages: list[str])
             f"{manifest.folder} holds a study made with {' '.join(forgotten)}, and this command would replace it. "
             "Repeat those flags, or choose another --out."
         )
-    for name in SOURCES:
-        path, folder = Path(settings[name] or "/").resolve(), manifest.folder.resolve()
-        if path in [folder / name for name in MODEL_FILES] or folder / "data" in path.parents:
-            raise ValueError(f"The run would write over its own input, {path}. Choose another --out.")
+    manifest.require_apart([path for n in SOURCES if settings[n] and (path := source_file(n, settings[n]))])
 
 
 def _with_unselected_inputs(manifest: Manifest, settings: Values, stages: list[str]) -> Values:

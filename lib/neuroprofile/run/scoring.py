@@ -1,7 +1,9 @@
-"""`neuroprofile score`: new images against a finished run."""
+"""New images against a finished run or audit."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,8 @@ import pandas as pd
 from neuroprofile.arrays import batches
 from neuroprofile.changes.surroundings import scale_caution
 from neuroprofile.checks import require_number
-from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.data.given import images_for
+from neuroprofile.data.image_set import ImageSet
 from neuroprofile.detectors.base import UNSEEN
 from neuroprofile.detectors.calibration import Calibration
 from neuroprofile.detectors.distances import distance_of
@@ -17,65 +20,104 @@ from neuroprofile.detectors.errors.model import Tally
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.run.cautions import monitor_caveats
 from neuroprofile.run.folder import Run
+from neuroprofile.run.manifest import AUDIT
+from neuroprofile.trace import Trace
+
+_COPIES_OF_THE_LOGITS = 8  # that a batch has at once, as float32
 
 
-def score_images(
-    run: Run, path: Path, *, false_alarm_rate: float, say: Callable[[str], None]
-) -> Iterator[pd.DataFrame]:
-    """A row per image, a batch at a time. All but the pictures themselves is checked before the first batch."""
+class Scorer:
+    """Reads the folder once. `model` is where to look for the network instead."""
 
-    def warn(text: str) -> None:
-        say(f"Warning: {text}")
+    def __init__(self, run: Run, model: Any = None) -> None:
+        has = run.manifest.has
+        self.dataset, self.net = run.dataset, run.classifier(layers=True, model=model)
+        self.profiles = run.profiles() if has("profiles.npz") else None
+        self.monitor = run.monitor() if has("monitor.npz") else None
+        self.errors = run.errors(self.net) if has("errors.npz") else None
+        self._is_audit = run.manifest.kind == AUDIT
+        if self.profiles:
+            test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
+            distances, classes = test.distance.to_numpy(float), test.prediction.to_numpy(int)
+            self._held_out = Calibration(distances, classes, self.dataset.n_classes, 0)
 
-    require_number("--false-alarm-rate", false_alarm_rate, above=0, at_most=1)
-    run.require("03_density")
-    dataset, profiles = run.dataset, run.profiles()
-    data = load_for_shape(path, dataset.shape, preprocess=preprocess_of(dataset))
-    if data.images.shape[1:] != dataset.shape:
-        raise ValueError(
-            f"The images in {path} have shape {data.images.shape[1:]}, but the run's have {dataset.shape}."
+    def inputs(self, images: Any) -> ImageSet:
+        return images_for(images, self.dataset.shape, preprocess_of(self.dataset))
+
+    def scale_caution(self, data: ImageSet) -> str | None:
+        return scale_caution(
+            data.images, self.dataset.values[:2], f"the {'test' if self._is_audit else 'training'} set"
         )
-    if caution := scale_caution(data.images, dataset.values[:2], "the training set"):
-        warn(caution)
-    net = run.classifier(layers=True)
-    monitor = run.monitor() if run.manifest.stands("08_monitor") else None
-    no_monitor = (
-        "p_value, flagged and novelty are empty, because this run has no monitor. Run its stage 08_monitor."
-    )
-    for caveat in monitor_caveats(monitor, false_alarm_rate, dataset.titles) if monitor else [no_monitor]:
-        warn(caveat)
-    errors = run.errors(net) if run.manifest.stands("10_errors") else None
-    no_errors = "risk is empty, because this run has no error model. Run its stage 10_errors."
-    if caution := errors.fallback_ if errors else no_errors:
-        warn(caution)
-    tally = Tally(errors) if errors else None
-    test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
-    held_out = Calibration(test.distance.to_numpy(), test.prediction.to_numpy(int), dataset.n_classes, 0)
-    sources = np.arange(len(data.images)) if data.sources is None else np.array(data.sources)
-    unscored = 0
-    for part in batches(data.images.shape):
-        batch = data.images[part]
-        trace = net.trace(batch)
-        predictions, distances = trace.predictions, distance_of(profiles, trace)
-        p_values = pd.Series(monitor.p_value(trace) if monitor else np.nan, range(len(trace)), "Float64")
-        novelty = monitor.parts(trace)[0] if monitor else np.nan
-        unscored += int(np.isnan(distances).sum())
-        yield pd.DataFrame(
+
+    def cautions(self, false_alarm_rate: float) -> Iterator[str]:
+        if self.monitor:
+            yield from monitor_caveats(self.monitor, false_alarm_rate, self.dataset.titles)
+        elif self._is_audit:
+            yield "Only confidence and risk are given, because this audit had too few images of a class for the rest."
+        else:
+            yield "p_value, flagged and novelty are empty, because this run has no monitor. Run its stage 08_monitor."
+        if not self.errors:
+            yield "risk is empty, because this run has no error model. Run its stage 10_errors."
+        elif self.errors.fallback_:
+            yield self.errors.fallback_
+
+    def tally(self) -> Tally | None:
+        return Tally(self.errors) if self.errors else None
+
+    def tables(self, data: ImageSet, false_alarm_rate: float, tally: Tally | None) -> Iterator[pd.DataFrame]:
+        """A row for each image, a batch at a time."""
+        require_number("false_alarm_rate", false_alarm_rate, above=0, at_most=1)
+        images, empty = data.images, self.net.trace(data.images[:0])
+        sources = np.arange(len(images)) if data.sources is None else np.array(data.sources, object)
+        widths = empty.signature
+        values = math.prod(images.shape[1:]) + _COPIES_OF_THE_LOGITS * widths.classes
+        values += widths.neurons + sum(widths.layers.values())
+        for part in batches((len(images), values)) if len(images) else [slice(0, 0)]:
+            batch = images[part]
+            trace = self.net.trace(batch)
+            table = self._answers(trace, false_alarm_rate)
+            table.insert(0, "source", sources[part])
+            table.insert(
+                len(table.columns) - 1, "risk", tally.risk(batch, trace) if tally and len(batch) else np.nan
+            )
+            yield table
+
+    def _answers(self, trace: Trace, false_alarm_rate: float) -> pd.DataFrame:
+        predictions, nothing = trace.predictions, np.full(len(trace), np.nan)
+        profiles, monitor = (self.profiles, self.monitor) if len(trace) else (None, None)
+        distances = distance_of(profiles, trace) if profiles else nothing
+        p_values = pd.Series(monitor.p_value(trace) if monitor else nothing, dtype="Float64")
+        novelty = monitor.parts(trace)[0] if monitor else nothing
+        return pd.DataFrame(
             {
-                "source": sources[part],
                 "prediction": predictions,
-                "class_name": np.array(dataset.class_names)[predictions],
+                "class_name": np.array(self.dataset.class_names, object)[predictions],
                 "confidence": trace.probabilities.max(axis=1),
                 "distance": distances,
-                "percentile": held_out.percentile(distances, predictions),
+                "percentile": self._held_out.percentile(distances, predictions) if profiles else nothing,
                 "p_value": p_values,
                 "flagged": p_values <= false_alarm_rate,
-                "risk": tally.risk(batch, trace) if tally else np.nan,
                 "novelty": np.where(novelty < UNSEEN, novelty, np.nan),
             }
         )
-    if unscored:
-        warn(f"{unscored:,} images have no distance, because their predicted class has no profile.")
+
+
+def score_images(
+    run: Run, path: Path, *, false_alarm_rate: float, say: Callable[[str], None], model: str | None = None
+) -> Iterator[pd.DataFrame]:
+    """`neuroprofile score`. All but the pictures themselves is checked before the first batch."""
+    require_number("--false-alarm-rate", false_alarm_rate, above=0, at_most=1)
+    run.require("03_density")
+    data = images_for(path, run.dataset.shape, preprocess_of(run.dataset))
+    scorer = Scorer(run, model)
+    for caution in filter(None, [scorer.scale_caution(data), *scorer.cautions(false_alarm_rate)]):
+        say(f"Warning: {caution}")
+    tally, unscored = scorer.tally(), 0
+    for table in scorer.tables(data, false_alarm_rate, tally):
+        unscored += table.distance.isna().sum()
+        yield table
+    if unscored and scorer.profiles:
+        say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
     if tally:
         value, low, high = tally.accuracy()
         say(f"Estimated accuracy: {value:.1%} (95% interval {low:.1%} to {high:.1%}).")

@@ -15,20 +15,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, batches
+from neuroprofile.arrays import Array
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.suite import Suite
 from neuroprofile.changes.table import FAMILIES, Scope
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Split, are_thumbnails
 from neuroprofile.models.classifier import Classifier, can_fine_tune
-from neuroprofile.progress import progress
 from neuroprofile.resources import default_run_folder
 from neuroprofile.run import cautions, stages
 from neuroprofile.run.folder import Run
-from neuroprofile.run.inputs import Inputs, write_inputs
-from neuroprofile.run.manifest import Manifest, Record, locked, source_hashes
-from neuroprofile.run.outputs import Outputs
+from neuroprofile.run.inputs import Inputs, write_model
+from neuroprofile.run.manifest import RUN, Manifest, Record, locked, source_hashes
+from neuroprofile.run.outputs import Outputs, trace_into
 from neuroprofile.run.provenance import software
 from neuroprofile.run.settings import changed, preset_sizes, require_known
 from neuroprofile.seeds import child_seed, sample_rows
@@ -42,13 +41,18 @@ class Stage(Run):
     `settings` has those alone. What the notebook reads is noted, and what it saves enters the run at `finish`.
     """
 
+    kind, usual_folder = RUN, "lab"
+
     def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
         self.name, self._started, self._batch = name, time.monotonic(), os.environ.get(stages.BATCH_VARIABLE)
         trusted = namespace.get("trust_model") is True or (
             self._batch and os.environ.get(stages.TRUST_VARIABLE)
         )
         with blaming_input():
-            super().__init__(namespace.get("run_dir") or default_run_folder("lab"), trust=bool(trusted))
+            folder = namespace.get("run_dir") or default_run_folder(self.usual_folder)
+            super().__init__(folder, trust=bool(trusted), kind=self.kind)
+            for injected in _injected_names(namespace):
+                require_known(injected, ("trust_model", *stages.parameters(name)))
             self._adopt_parameters(namespace)
             self.manifest.require_ours()
             if missing := self.manifest.first_missing(*stages.needs(name)):
@@ -116,7 +120,7 @@ class Stage(Run):
         """Keep a table, a figure or anything with a `save` method, and return it to look at. None keeps nothing."""
         shown = self.outputs.write(name, result)
         self._saved.add(name)
-        for text in cautions.about(name, result, self):
+        for text in self._cautions(name, result):
             self.warn(text)
         return shown
 
@@ -130,7 +134,7 @@ class Stage(Run):
 
     def save_network(self, name: str, net: Classifier, inputs: Inputs) -> Classifier:
         """Keep the network and its images, or else what the run needs to find them again."""
-        write_inputs(self, name, net, inputs)
+        write_model(self, name, net, inputs.dataset)
         self._saved.add(name)
         return net
 
@@ -143,20 +147,13 @@ class Stage(Run):
     def save_trace(self, name: str, net: Classifier, images: Array) -> Trace:
         """Trace images onto disk, a batch at a time."""
         self._saved.discard(name)  # until it is whole
-        empty = net.trace(images[:0])
-        arrays = [
-            self.outputs.new_array(f"{name}_{part}", (len(images), values.shape[1]), np.float32)
-            for part, values in _parts_of(empty).items()
-        ]
-        with progress(f"tracing {name.rpartition('/')[2]}", len(images)) as bar:
-            for part in batches(images.shape):
-                for array, values in zip(arrays, _parts_of(net.trace(images[part])).values(), strict=True):
-                    array[part] = values
-                bar.update(part.stop - part.start)
+
+        def new(part: str, shape: tuple[int, ...]) -> np.ndarray:
+            return self.outputs.new_array(f"{name}_{part}", shape, np.float32)
+
+        trace = trace_into(new, net, images, f"tracing {name.rpartition('/')[2]}")
         self._saved.add(name)
-        return Trace(
-            *arrays[:2], layers=dict(zip(empty.layers, arrays[2:], strict=True)), identity=empty.identity
-        )
+        return trace
 
     def finish(self) -> None:
         """Move the results into the run and record the stage, if every cell that saves something has run."""
@@ -167,10 +164,10 @@ class Stage(Run):
             )
         with self._holding_folder():
             self.outputs.hash_all()
-            manifest = Manifest(self.folder)
+            manifest = Manifest(self.folder, self.kind)
             # Unrecorded first: if the process dies among the moves, the stage counts as not run.
             earlier = manifest.records.pop(self.name, {}).get("files", {})
-            if not self._batch:
+            if not self._batch or self.kind != RUN:
                 manifest.preset, manifest.settings = self.preset, self.requested
             manifest.save()
             for relative in earlier.keys() - self.outputs.hashes.keys():
@@ -179,18 +176,18 @@ class Stage(Run):
             self.outputs.move_in()
             manifest.records[self.name] = self._record()
             manifest.save()
-            if not self._batch:
+            if not self._batch or self.kind != RUN:
                 self._report(manifest)
 
     def _adopt_parameters(self, namespace: Mapping[str, Any]) -> None:
-        known = ("trust_model", *stages.parameters(self.name))
-        for name in _injected_names(namespace):
-            require_known(name, known)
         taken, preset = stages.settings_taken(self.name), namespace.get("preset")
         given = {name: namespace[name] for name in taken if namespace.get(name) is not None}
         self.preset = preset or self.manifest.preset
         self.requested = changed(self.manifest.settings | (preset_sizes(preset) if preset else {}), given)
         self.settings = SimpleNamespace(**{name: self.requested[name] for name in taken})
+
+    def _cautions(self, name: str, result: Any) -> Iterable[str]:
+        return cautions.about(name, result, self)
 
     def _note(self, entry: str) -> Any:
         if (writer := self.manifest.writer(entry)) and writer >= self.name:
@@ -221,12 +218,6 @@ class Stage(Run):
 
     def _holding_folder(self) -> AbstractContextManager[None]:
         return nullcontext() if self._batch else locked(self.folder)
-
-
-def _parts_of(trace: Trace) -> dict[str, np.ndarray]:
-    """By number, since a layer's name may not be fit for a file."""
-    layers = {f"layer_{k}": values for k, values in enumerate(trace.layers.values())}
-    return {"activations": trace.activations, "logits": trace.logits, **layers}
 
 
 def _injected_names(namespace: Mapping[str, Any]) -> list[str]:

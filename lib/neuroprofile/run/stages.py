@@ -35,7 +35,7 @@ _NOT_COMPUTING = ("report", "explore", "_bundled")
 
 def needs(name: str) -> list[str]:
     """The stages that must come before this one, in order."""
-    return [*needs(before), before] if (before := STAGES[name]) else []
+    return [*needs(before), before] if (before := STAGES.get(name)) else []
 
 
 def code_cells(name: str, tag: str | None = None) -> list[str]:

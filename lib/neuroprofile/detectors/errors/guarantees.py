@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from neuroprofile.stats.acceptance import safe_threshold
+
 FEWEST_WRONG = 10  # to tell anything from luck
 _SURE = 0.95
 _SPANS = 3  # into which a family's examples are cut by strength
@@ -70,12 +72,8 @@ class Record(NamedTuple):
         return Accuracy(value, max(0.0, value - half), min(1.0, value + half))
 
     def threshold(self, max_error: float) -> float:
-        """The greatest risk under which the errors seen are few enough, by Clopper and Pearson's bound; else 0."""
-        order = np.argsort(self.risks, kind="stable")
-        risks, errors, n = self.risks[order], np.cumsum(self.wrong[order]), np.arange(1, len(order) + 1)
-        shown = stats.binom.cdf(errors, n, max_error) <= 1 - _SURE
-        shown &= np.append(risks[1:] > risks[:-1], True)  # a threshold cannot part equal risks
-        return float(risks[shown][-1]) if shown.any() else 0.0
+        """The greatest risk under which the errors seen are few enough; else 0."""
+        return safe_threshold(self.risks, self.wrong, max_error) or 0.0
 
 
 def _curve(unchanged: np.ndarray, changed: np.ndarray) -> np.ndarray:

@@ -1,0 +1,82 @@
+"""Whole audits with the defaults: their time, their memory, and the share that is the network's forward passes."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from _real import IMAGENET, place
+
+SUBJECTS = Path(__file__).with_name("_audited.py")
+FLAGS = ["--trust-model", "--input-scale", "1/255"]
+FLAGS += [word for name in ("mean", "std") for word in (f"--{name}", ",".join(map(str, IMAGENET[name])))]
+
+
+def commands() -> dict[str, list[str | Path]]:
+    cifar, flowers = place("CIFAR-10-dataset"), place("flower_photos/dataset")
+    return {
+        "resnet-20": [
+            *(f"{SUBJECTS}:resnet_20", "--test", cifar / "test", "--train", cifar / "train"),
+            *("--unfamiliar", place("CIFAR-100-dataset/test")),
+        ],
+        "flowers": [
+            *(f"{SUBJECTS}:flowers", "--test", flowers / "val", "--train", flowers / "train"),
+            *("--resize", "256", "--crop", "224"),
+        ],
+    }
+
+
+def measured(command: list[str | Path], environment: dict[str, str]) -> tuple[float, int]:
+    """Seconds, and the peak resident bytes of all its processes together."""
+    start, peak = time.perf_counter(), 0
+    with psutil.Popen(command, env=os.environ | environment) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
+            time.sleep(0.2)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    return time.perf_counter() - start, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", choices=[*commands()], default=[*commands()])
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/audits"), help="a folder without earlier audits"
+    )
+    options = parser.parse_args()
+    out = options.out.absolute()
+    if taken := [name for name in options.networks if (out / name).exists()]:
+        parser.error(f"{out / taken[0]} exists, and its traces would be used again. Remove it.")
+    out.mkdir(parents=True, exist_ok=True)
+    environment = {"AUDITED_FOLDER": str(out)}
+    if "flowers" in options.networks:
+        subprocess.run([sys.executable, SUBJECTS], env=os.environ | environment, check=True)
+    for name in options.networks:
+        command = [
+            sys.executable,
+            "-m",
+            "neuroprofile",
+            "audit",
+            *commands()[name],
+            *FLAGS,
+            "--out",
+            out / name,
+        ]
+        seconds, peak = measured(command, environment)
+        passes = json.loads((out / "passes.json").read_text())
+        print(
+            f"{name}: {seconds / 60:.1f} min, {peak / 1e9:.2f} GB; {passes['images']:,} forward passes took "
+            f"{passes['seconds'] / seconds:.0%} of the time",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

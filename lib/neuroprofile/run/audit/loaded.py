@@ -1,0 +1,50 @@
+"""A finished audit, at work on new images."""
+
+import threading
+import warnings
+from typing import Any, Self
+
+import pandas as pd
+
+from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
+from neuroprofile.files import PathLike
+from neuroprofile.run.folder import Run
+from neuroprofile.run.manifest import AUDIT
+from neuroprofile.run.scoring import Scorer
+from neuroprofile.summary import Summarised
+
+
+class Audit(Summarised):
+    """Made by `Audit.load`. `figures` is the content of audit.json."""
+
+    def __init__(self, scorer: Scorer, figures: dict[str, Any]) -> None:
+        self._scorer, self.figures, self._one_call_at_a_time = scorer, figures, threading.Lock()
+
+    @classmethod
+    def load(cls, folder: PathLike, *, trust: bool = False, model: Any = None) -> Self:
+        """Read all that `score` needs. `model` is the audited model, or its name, if it is no longer where it was."""
+        run = Run(folder, trust=trust, kind=AUDIT)
+        run.require()
+        return cls(Scorer(run, model), run.facts("audit"))
+
+    def score(self, images: Any, *, false_alarm_rate: float = FALSE_ALARM_RATE) -> pd.DataFrame:
+        """The table of `neuroprofile score`, with a row for each image. Any thread may call it.
+
+        `images` is an array of one image or of many, a Pillow picture, a path, or a list of those.
+        """
+        # A framework spreads one call over the cores, so taking turns costs little.
+        with self._one_call_at_a_time:
+            data = self._scorer.inputs(images)
+            if caution := self._scorer.scale_caution(data):
+                warnings.warn(caution, stacklevel=2)
+            tables = self._scorer.tables(data, false_alarm_rate, self._scorer.tally())
+            return pd.concat(tables, ignore_index=True)
+
+    def threshold(self, *, max_error: float = 0.02) -> float:
+        """Accept predictions whose risk is at most this. See `ErrorModel.threshold`."""
+        assert self._scorer.errors, "every audit has an error model"
+        return self._scorer.errors.threshold(max_error=max_error)
+
+    def _summary(self) -> dict[str, str]:
+        figures = self.figures
+        return {"model": figures["model"], "test": figures["test"], "accuracy": f"{figures['accuracy']:.1%}"}

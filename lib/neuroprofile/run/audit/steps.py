@@ -1,0 +1,137 @@
+"""The long steps of an audit. Each keeps its result under traces/, so that a killed audit loses only one."""
+
+import hashlib
+import shutil
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neuroprofile.arrays import Array, Rows, batches, end_to_end
+from neuroprofile.changes.failures import Failures, search
+from neuroprofile.changes.outcomes import Copies
+from neuroprofile.data.dataset import Split
+from neuroprofile.detectors.errors.model import ErrorModel, Tally
+from neuroprofile.files import digest, read_json, write_json
+from neuroprofile.models.classifier import watched
+from neuroprofile.run.audit.stage import AuditStage
+from neuroprofile.run.audit.subject import Subject
+from neuroprofile.run.audit.time_left import TimeLeft, planned_passes
+from neuroprofile.run.doubts import model_doubts
+from neuroprofile.run.outputs import parts_of, trace_from, trace_into
+from neuroprofile.run.stages import code_hash, library_hash
+from neuroprofile.trace import Trace
+
+Arrays = dict[str, np.ndarray]
+
+
+class Steps:
+    """A result is used again while the model, the test images, the code and what the step was given are the same."""
+
+    def __init__(self, run: AuditStage, subject: Subject) -> None:
+        self._run, self._subject = run, subject
+        self._time = TimeLeft(planned_passes(subject, run.settings.views))
+        self._net = watched(subject.net, self._time.count)
+        self._empty = subject.net.trace(subject.test.images[:0])
+        self._keys: dict[str, str] = {}
+        self._shared = (
+            *(code_hash(run.name, library_hash()), self._empty.signature, run.settings.seed, subject.fill),
+            *(subject.hashes["test"], hashlib.sha256(subject.test.labels.tobytes()).hexdigest()),
+        )
+
+    def doubts(self) -> list[str]:
+        """Whether another usual preprocessing fits the model better."""
+        sample = self._run.sample(self._subject.test, self._subject.sizes.check_size, "input check")
+
+        def check() -> Arrays:
+            return {"texts": np.array([*model_doubts(self._net, sample, "test", self._subject.dataset)], str)}
+
+        return self._arrays("preprocessing", (), check)["texts"].tolist()
+
+    def trace(self, name: str, images: Array) -> Trace:
+        """Of the test images, a family's copies of them, or the "training" or "unfamiliar" images."""
+        hashes, family = self._subject.hashes, self._subject.families.get(name)
+        given = family, len(images), hashes.get({"training": "train"}.get(name, name))
+
+        def write(folder: Path) -> None:
+            def new(part: str, shape: tuple[int, ...]) -> np.ndarray:
+                return np.lib.format.open_memmap(folder / f"{part}.npy", "w+", np.float32, shape)
+
+            trace_into(new, self._net, images)
+
+        folder = self._kept(name, given, write)
+        arrays = [np.load(folder / f"{part}.npy", mmap_mode="r") for part in parts_of(self._empty)]
+        return trace_from(arrays, self._empty)
+
+    def search(self, name: str, tried: Split) -> Failures:
+        family, fill, approximate = (
+            self._subject.families[name],
+            self._subject.fill,
+            self._subject.sizes.approximate,
+        )
+
+        def walk() -> Arrays:
+            found = search(self._net, tried, family, fill=fill, approximate=approximate, keep_images=False)
+            return {
+                "failed": found.failed,
+                "steps": found.steps,
+                "predictions": found.table.prediction.to_numpy(),
+            }
+
+        arrays = self._arrays(f"{name} search", (family, approximate, tried.rows.tolist()), walk)
+        return Failures.of(family, tried, arrays["failed"], arrays["steps"], arrays["predictions"], fill)
+
+    def fit(self, model: ErrorModel, held_out: Split, train: Split | None) -> ErrorModel:
+        def write(folder: Path) -> None:
+            model.net = self._net
+            model.fit(held_out.images, held_out.labels, train=(train.images, train.labels) if train else None)
+            model.save(folder / "errors.npz")
+
+        options = model.views, model.seed, model.size, model.changes, held_out.rows.tolist()
+        training = train and (self._subject.hashes["train"], train.labels.tolist())
+        with warnings.catch_warnings(action="ignore"):  # the page says when it falls back
+            folder = self._kept("error model", (*options, training), write)
+        return ErrorModel.load(folder / "errors.npz", self._net)
+
+    def risks(
+        self, errors: ErrorModel, copies: dict[str, Copies], traces: dict[str, Trace], wanted: np.ndarray
+    ) -> np.ndarray:
+        """For all the sets end to end, and NaN where it is not `wanted`. Only the views cost more passes."""
+
+        def weigh() -> Arrays:
+            images, tally = end_to_end([each.images for each in copies.values()]), Tally(errors)
+            risks, start = np.full(len(images), np.nan), 0
+            for name in copies:
+                rows = np.flatnonzero(wanted[start : start + len(traces[name])])
+                chosen = Rows(images, start + rows)
+                for part in batches(chosen.shape):
+                    risks[start + rows[part]] = tally.risk(chosen[part], traces[name][rows[part]])
+                start += len(traces[name])
+            return {"risks": risks}
+
+        given = [self._keys[name] for name in ("error model", *copies)], np.flatnonzero(wanted).tolist()
+        return self._arrays("risks", given, weigh)["risks"]
+
+    def _arrays(self, name: str, given: Any, make: Callable[[], Arrays]) -> Arrays:
+        folder = self._kept(name, given, lambda folder: np.savez(folder / "arrays.npz", **make()))  # type: ignore[arg-type]
+        with np.load(folder / "arrays.npz") as arrays:
+            return dict(arrays)
+
+    def _kept(self, name: str, given: Any, write: Callable[[Path], None]) -> Path:
+        """The step's folder, written now unless it stands. Its stamp comes last, so half a folder never does."""
+        key = self._keys[name] = hashlib.sha256(repr((self._shared, given)).encode()).hexdigest()
+        folder = self._run.folder / "traces" / name.replace(" ", "_")
+        stamp = folder / ".stamp"
+        with suppress(ValueError, OSError):
+            if read_json(stamp) == [key, digest(folder)]:
+                self._time.skip(name)
+                return folder
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        with self._time.step(name):
+            write(folder)
+        write_json(stamp, [key, digest(folder)])
+        return folder

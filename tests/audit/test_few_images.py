@@ -1,0 +1,64 @@
+import json
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+
+from neuroprofile import Audit, ErrorModel
+
+
+def audit_of(audited, folder, model, images, labels, **settings):
+    np.savez(folder / "test.npz", x=images, y=labels)
+    said = audited.by_hand(folder / "audit", model=model.path, test=folder / "test.npz", **settings)
+    text = BeautifulSoup((folder / "audit/report.html").read_text(), "html.parser").body.get_text(" ")
+    assert not {"nan", "nan%", "None", "unknown", "inf"} & set(
+        text.replace("(", " ").replace(".", " ").split()
+    )
+    return json.loads((folder / "audit/audit.json").read_text()), " ".join(text.split()), said
+
+
+def test_200_images_without_training_ones_and_a_kill_on_the_way(audited, tmp_path, monkeypatch):
+    arguments = audited, tmp_path, audited.model, audited.images[900:1100], audited.labels[900:1100]
+
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ErrorModel, "fit", killed)
+        audit_of(*arguments)
+    np.load(tmp_path / "audit/traces/rotation/logits.npy", mmap_mode="r+")[:] = 0
+    figures, text, said = audit_of(*arguments, unfamiliar=audited.home / "noise.npy")
+    kept = {line.split(", ")[1].split(":")[0] for line in said.splitlines() if "kept from" in line}
+    assert kept == {"preprocessing", "unchanged", "brightness", "rotation search", "brightness search"}
+    assert figures["novelty"]["auroc"] > 0.8 and figures["changes"]["rotation"]["accuracy"] > 0.5
+    assert "For 1% errors: left out, since showing so low a rate takes at least 598 test images" in text
+
+
+def test_two_classes_and_no_error(audited, tmp_path):
+    first, bias, second, last = audited.model.weights
+    model = audited.model.sibling("two", [first, bias, second[:, :2], last[:2]])
+    images = audited.images[:900][audited.labels[:900] < 2]
+    labels = model.logits(images).argmax(axis=1)
+    figures, text, _ = audit_of(
+        audited, tmp_path, model, images, labels, changes="brightness", require="errors.auroc>=0"
+    )
+    assert figures["accuracy"] == 1 and figures["errors"]["auroc"] is None
+    assert "5 wrong" in figures["left_out"]["errors.auroc"] and not figures["gates"][0]["passed"]
+    assert "The gate failed" in text
+
+
+def test_1000_classes_of_one_image_each(audited, tmp_path):
+    first, bias = audited.model.weights[:2]
+    hidden = np.maximum(audited.images[:1000].reshape(-1, 64) / 255 @ first + bias, 0)
+    model = audited.model.sibling("nearest", [first, bias, hidden.T, -(hidden**2).sum(axis=1) / 2])
+    settings = {
+        "changes": "rotation",
+        "copies": 200,
+        "errors_size": 50,
+        "unfamiliar": audited.home / "noise.npy",
+    }
+    figures, text, _ = audit_of(audited, tmp_path, model, audited.images[:1000], np.arange(1000), **settings)
+    assert figures["accuracy"] > 0.99 and figures["novelty"]["auroc"] is None
+    assert "no class has the 5 test images" in text and "The monitor needs 4 images of a class" in text
+    scores = Audit.load(tmp_path / "audit").score(audited.images[7])
+    assert scores.prediction[0] == 7 and 0 < scores.risk[0] < 1 and scores.novelty.isna().all()

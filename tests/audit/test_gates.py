@@ -1,0 +1,135 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from neuroprofile.cli import main
+from neuroprofile.csv_tables import read_table
+from neuroprofile.run.audit.gates import Gate
+
+GATE = "against.accuracy>=-0.02"
+
+
+def against_first(audited, model, folder, **settings):
+    given = {"model": model.path, "test": audited.home / "test", "against": audited.folder, "require": [GATE]}
+    audited.by_hand(folder, **given | settings)
+    return json.loads((folder / "audit.json").read_text())
+
+
+def right(audited, model):
+    return model.logits(audited.images[900:]).argmax(axis=1) == audited.labels[900:]
+
+
+def test_weights_rounded_to_8_bits_pass(audited, tmp_path):
+    model = audited.model.rounded(8)
+    figures = against_first(audited, model, tmp_path)
+    assert [gate["passed"] for gate in figures["gates"]] == [True]
+    compared, first = figures["against"], json.loads((audited.folder / "audit.json").read_text())
+    assert compared["accuracy"] == pytest.approx(
+        right(audited, model).mean() - right(audited, audited.model).mean()
+    )
+    for name, own in figures["changes"].items():
+        assert compared["changes"][name]["accuracy"] == pytest.approx(
+            own["accuracy"] - first["changes"][name]["accuracy"]
+        )
+    assert (
+        compared["accuracy_high"] - compared["accuracy_low"]
+        < (first["accuracy_high"] - first["accuracy_low"]) / 2
+    )
+
+
+def test_a_constant_model_never_changes_its_mind_and_fails(audited, tmp_path):
+    first, bias, second, _ = audited.model.weights
+    figures = against_first(
+        audited, audited.model.sibling("cat", [first, bias, 0 * second, np.eye(10)[2]]), tmp_path
+    )
+    assert figures["changes"]["rotation"]["failure_rate"] == 0
+    assert [gate["passed"] for gate in figures["gates"]] == [False]
+
+
+def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, tmp_path):
+    model, junit = audited.model.rounded(2), tmp_path / "gates.xml"
+    places = [
+        "--test",
+        audited.home / "test",
+        "--against",
+        audited.folder,
+        "--out",
+        tmp_path / "next",
+        "--junit",
+        junit,
+    ]
+    gates = ["--require", GATE, "accuracy>0.1", "--require", "novelty.auroc>=0"]
+    assert main(["audit", str(model.path), *map(str, places), *audited.flags, *gates]) == 1
+    broken = right(audited, audited.model) & ~right(audited, model)
+    expected = {name for name, row in audited.files.items() if broken[row - 900]}
+    assert (
+        set(read_table(tmp_path / "next/tables/newly_wrong.csv").query("change == 'unchanged'").file)
+        == expected
+    )
+    assert json.loads((tmp_path / "next/audit.json").read_text())["against"]["newly_wrong"] == broken.mean()
+    failed, passed, unknown = (case.find("failure") for case in ElementTree.parse(junit).iter("testcase"))
+    assert {line.split(":")[0] for line in failed.text.splitlines()} <= expected
+    assert passed is None and "needs --unfamiliar" in unknown.get("message")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"test_size": 800}, "other test images"),
+        ({"classes": ["=1+1", "<b>zero", "cat", *"defghi", "数字九"], "seed": 1}, "differ in seed"),
+        ({"max_rotation": 10}, "differ in rotation"),
+        ({"changes": ["rotation"]}, "differ in brightness"),
+        ({"border": "reflect"}, "differ in border"),
+    ],
+)
+def test_other_images_or_changes_are_refused_before_any_step(audited, tmp_path, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        against_first(audited, audited.model, tmp_path, **settings)
+    assert not (tmp_path / "traces").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--require", "acuracy>=0.9"], "Did you mean accuracy"),
+        (["--require", "changes.fog.accuracy>=0.9"], "no figure named"),
+        (["--require", "changes>=0.9"], "no figure named"),
+        (["--require", "accuracy"], "Quote it"),
+        (["--require", "accuracy>=nan"], "a number"),
+        (["--changes", "fog"], "one or more of rotation"),
+        (["--size", "0"], "search_size cannot be"),
+        (["--set", "epochs=3"], "no setting named 'epochs'"),
+        (["--against", "test"], "no audit in"),
+        (["--against", "first", "--out", "first"], "its own input"),
+        (["--out", "test/audit"], "its own input"),
+        (["--junit", "digits.onnx"], "write over the input"),
+        (["--junit", "never/audit.json"], "among the files"),
+        (["--junit", "first/report.html"], "among the files"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(audited, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(audited.home)
+    assert main(["audit", "digits.onnx", "--test", "test", "--out", "never", *flags]) == 2
+    assert cause in capsys.readouterr().err
+    assert not (audited.home / "never").exists()
+
+
+def test_a_run_does_not_take_over_an_audits_folder(audited, capsys):
+    assert main(["run", "--preset", "quick", "--out", str(audited.folder)]) == 2
+    assert "made by neuroprofile audit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("gate", "passed"),
+    [
+        ("accuracy>=-0.02", True),
+        ("accuracy > -0.02", False),
+        ("accuracy<=-0.02", True),
+        ("accuracy_low<1", False),
+    ],
+)
+def test_a_gate_at_its_very_bound_and_one_without_a_figure(gate, passed):
+    document = {"accuracy": 0.88 - 0.9, "accuracy_low": None, "left_out": {}}
+    assert Gate.parse(gate).judged(document, {})["passed"] is passed
