@@ -26,3 +26,17 @@ def test_numbers_come_back_to_the_last_digit(tmp_path):
     distances = np.append(np.random.default_rng(0).random(200) * 1000, [np.nan, 1e-300])
     write_table(tmp_path / "table.csv", pd.DataFrame({"set": "test", "distance": distances}))
     assert np.array_equal(read_table(tmp_path / "table.csv").distance, distances, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_float_comes_back_equal(tmp_path, dtype):
+    generator = np.random.default_rng(0)
+    values = (generator.normal(size=2000) * 10.0 ** generator.integers(-30, 30, 2000)).astype(dtype)
+    write_table(tmp_path / "a.csv", pd.DataFrame({"x": values}))
+    assert read_table(tmp_path / "a.csv").x.tolist() == values.tolist()
+
+
+def test_an_empty_file_is_named(tmp_path):
+    (tmp_path / "a.csv").touch()
+    with pytest.raises(ValueError, match=r"a\.csv is empty"):
+        read_table(tmp_path / "a.csv")

@@ -12,7 +12,7 @@ PACKAGE = Path(neuroprofile.__file__).parent
 # Each module on the left may be imported only from the parts of the package on the right.
 ALLOWED = {
     "neuroprofile.cli": ("__main__.py",),
-    "neuroprofile.run": ("cli.py", "run/", "report/", "explore/"),
+    "neuroprofile.run": ("__init__.py", "cli.py", "run/", "report/", "explore/"),
     "neuroprofile.report": ("cli.py", "run/", "report/"),
     "neuroprofile.explore": ("cli.py", "explore/"),
     "papermill": ("run/",),

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from neuroprofile.checks import StageFailed
 from neuroprofile.cli_flags import parser_of_commands
 
 DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
-_PREPROCESS_FLAGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation")
+_PREPROCESS_FLAGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 _SETTING_FLAGS = (
     *("model", "train", "test", "classes", "layer", *_PREPROCESS_FLAGS),
     *("unfamiliar", "changes", "search_size", "against", "require"),
@@ -24,7 +25,9 @@ _SETTING_FLAGS = (
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser_of_commands().parse_args(arguments)
     try:
-        return _COMMANDS[options.command](options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
+            return _COMMANDS[options.command](options)
     except BrokenPipeError:  # the reader, such as head, left before the work was done
         _discard(sys.stdout)
         _say("")
@@ -32,6 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         _say(f"neuroprofile: {error}")
         return BAD_INPUT
+    except MemoryError as error:
+        _say(
+            f"neuroprofile: out of memory ({error or 'no detail'}). Use fewer or smaller images, or free some."
+        )
+        return STAGE_FAILED
     except StageFailed as error:
         _say(f"neuroprofile: {error}")
         return STAGE_FAILED
@@ -78,7 +86,7 @@ def _run(options: argparse.Namespace) -> int:
 
 def _score(options: argparse.Namespace) -> int:
     from neuroprofile.csv_tables import csv_text
-    from neuroprofile.files import written_whole
+    from neuroprofile.files import writing, written_whole
     from neuroprofile.models.names import model_file
     from neuroprofile.run.folder import Run
     from neuroprofile.run.overwriting import require_spare
@@ -96,8 +104,9 @@ def _score(options: argparse.Namespace) -> int:
             scratch = stack.enter_context(written_whole(options.out))
             stream = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
         for number, table in enumerate(tables):
-            stream.write(csv_text(table, header=number == 0))
-            stream.flush()
+            with writing(options.out or "The standard output"):
+                stream.write(csv_text(table, header=number == 0))
+                stream.flush()
     return DONE
 
 
@@ -112,11 +121,11 @@ def _replay(options: argparse.Namespace) -> int:
     from neuroprofile.run.preprocessing import preprocess_under
     from neuroprofile.run.settings import changed
 
-    if not 0 <= options.max_failure_rate <= 1:
-        raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {options.max_failure_rate:g}.")
+    if (limit := options.max_failure_rate) is not None and not 0 <= limit <= 1:
+        raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {limit:g}.")
     require_spare("--junit", options.junit, [options.suite, model_file(options.model)])
-    if not (suite := Suite.load(options.suite)):
-        raise ValueError(f"{options.suite} has no cases, so there is nothing to test the model on.")
+    if not (suite := Suite.load(options.suite)) and limit is not None:
+        raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
     flags = changed({}, {name: getattr(options, name) for name in _PREPROCESS_FLAGS})
     net = Classifier(options.model, trust=options.trust_model)
     net.preprocess = suite.preprocess
@@ -132,8 +141,8 @@ def _replay(options: argparse.Namespace) -> int:
         _say(replay.originals_accuracy(originals), sys.stdout)
         if caution := replay.originals_caution(originals):
             _say(f"Warning: {caution}")
-    if outcome.failed.mean() > options.max_failure_rate:
-        _say(f"neuroprofile: that is above the --max-failure-rate of {options.max_failure_rate:g}.")
+    if limit is not None and outcome.failed.mean() > limit:
+        _say(f"neuroprofile: that is above the --max-failure-rate of {limit:g}.")
         return GATE_FAILED
     return DONE
 

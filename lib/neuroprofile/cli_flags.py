@@ -27,7 +27,8 @@ def parser_of_commands() -> argparse.ArgumentParser:
     group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="reverse the channels first")
     group.add_argument("--resize", metavar="N", help="resize the shorter side to N pixels, or both to H,W")
     group.add_argument("--crop", metavar="N", help="then keep the centre, N pixels square or H,W")
-    group.add_argument("--interpolation", metavar="NAME", help="bilinear, bicubic, nearest or lanczos")
+    group.add_argument("--interpolation", metavar="NAME", help="bilinear, bicubic, nearest, lanczos or keras")
+    group.add_argument("--bits", metavar="N", help="16-bit pictures use only N bits, such as 10 or 12")
 
     naming = argparse.ArgumentParser(add_help=False, parents=[preparing])
     naming.add_argument(
@@ -92,9 +93,7 @@ def parser_of_commands() -> argparse.ArgumentParser:
     replay.add_argument(
         "--model", required=True, help=f"{_MODELS}; by default it is preprocessed as the suite's was"
     )
-    replay.add_argument(
-        "--max-failure-rate", type=float, default=1.0, metavar="R", help="exit 1 if a larger share fails"
-    )
+    replay.add_argument("--max-failure-rate", type=float, metavar="R", help="exit 1 if a larger share fails")
     replay.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
 
     sweep = commands.add_parser(

@@ -1,20 +1,30 @@
 """CSV tables in which text stays text when a spreadsheet opens them."""
 
+import csv
 import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from numpy.lib import NumpyVersion
 
-from neuroprofile.files import write_text
+from neuroprofile.files import legible, write_text
 
 # Text that already starts with apostrophes gets one more, so that reading can always take one off.
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
+# Later versions read floats exactly unasked, and warn of the option.
+_EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
+_NAMES = ("class_name", "label_name", "prediction_name", "taken_for_name", "file")
 
 
 def csv_text(table: pd.DataFrame, *, header: bool = True) -> str:
-    guarded = _on_text(table, lambda text: f"'{text}" if _FORMULA.match(text) else text)
-    return guarded.to_csv(index=False, header=header, lineterminator="\n")
+    guarded = _on_text(table, lambda text: legible(f"'{text}" if _FORMULA.match(text) else text))
+    # The shortest digits of a float32 would be read back as another float64.
+    guarded = guarded.astype(dict.fromkeys(guarded.select_dtypes("float32").columns, float))
+    options = {"index": False, "header": header, "lineterminator": "\n"}
+    text = guarded.to_csv(**options)
+    # Before Python 3.13 the csv module leaves a carriage return unquoted, where it ends the row.
+    return guarded.to_csv(**options, quoting=csv.QUOTE_NONNUMERIC) if "\r" in text else text
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
@@ -23,7 +33,11 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 def read_table(path: Path) -> pd.DataFrame:
     # Only an empty cell is missing: a class may be called "NA" or "007".
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype={"class_name": str})
+    options = {"keep_default_na": False, "na_values": [""]} | _EXACT_FLOATS
+    try:
+        table = pd.read_csv(path, dtype=dict.fromkeys(_NAMES, str), **options)
+    except ValueError as error:
+        raise ValueError(f"{path} is empty or damaged: {error}") from error
     return _on_text(table, lambda text: text[1:] if text.startswith("'") and _FORMULA.match(text) else text)
 
 

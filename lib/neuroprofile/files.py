@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,26 @@ import numpy as np
 PathLike = str | os.PathLike[str]
 
 MAX_ARCHIVE_BYTES = 32 * 2**30
+_ZIP_END = 22  # bytes of the record that ends an archive without a comment
+
+
+class NotWritten(OSError):
+    """Names the file, as the system's own error for a full disk does not."""
+
+
+def legible(name: str) -> str:
+    """A file's name as text. Bytes that are not UTF-8 are spelt out, as in caf\\xe9.png."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (NotWritten, BrokenPipeError):
+        raise
+    except OSError as error:
+        raise NotWritten(f"{path} cannot be written: {error.strerror or error}.") from error
 
 
 @contextmanager
@@ -24,22 +43,35 @@ def written_whole(path: PathLike) -> Iterator[Path]:
     if target.is_dir():
         raise ValueError(f"{target} is a folder. Name a file to write.")
     if target.exists() and not target.is_file():  # a pipe or a device, which must not be replaced
-        yield target
+        with writing(path):
+            yield target
         return
     target = target.resolve()  # through a link, not over it
-    target.parent.mkdir(parents=True, exist_ok=True)
     # The suffix stays last because writers choose their format by it.
     scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{target.suffix}")
-    try:
-        yield scratch
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def mapped_file(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """A new .npy file of float32, to fill a batch at a time."""
+    with writing(path):
+        path.unlink(missing_ok=True)  # an earlier one may still be mapped
+        array = np.lib.format.open_memmap(path, "w+", np.float32, shape)
+        if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
+            with path.open("r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    return array
 
 
 def write_text(path: PathLike, text: str) -> None:
     with written_whole(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="\n")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write_json(path: PathLike, content: Any) -> None:
@@ -86,13 +118,13 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
     if not Path(path).is_file():
         raise ValueError(f"{path} does not exist: expected a {kind} file.")
     try:
-        with zipfile.ZipFile(path) as members:
-            if sum(member.file_size for member in members.infolist()) > MAX_ARCHIVE_BYTES:
-                raise ValueError(f"it unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB")
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} cannot be read as a {kind} file: {error}.") from error
+        arrays = _arrays_in(Path(path))
+    except MemoryError:
+        raise
+    except Exception as error:  # one flipped bit can make zipfile or NumPy raise almost any kind
+        raise ValueError(
+            f"{path} cannot be read as a {kind} file: {error or type(error).__name__}."
+        ) from error
     if str(arrays.get("format")) != kind:
         raise ValueError(f"{path} is not a {kind} file (its format is {arrays.get('format', 'not stated')}).")
     try:
@@ -104,6 +136,27 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
         yield arrays
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks the array {error}.") from error
+
+
+def _arrays_in(path: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
+            raise ValueError(f"it unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB")
+        # Damage to the directory can hide members, and zipfile does not count them.
+        file.seek(-_ZIP_END, os.SEEK_END)
+        if (end := file.read()).startswith(b"PK\5\6") and int.from_bytes(end[10:12], "little") != min(
+            len(members), 0xFFFF
+        ):
+            raise ValueError("its list of arrays is damaged")
+        for member in members:
+            with archive.open(member) as stream:
+                arrays[member.filename.removesuffix(".npy")] = np.lib.format.read_array(
+                    stream, allow_pickle=False
+                )
+                stream.read()  # only its end brings the checksum
+    return arrays
 
 
 def fields_of(record: Any, prefix: str) -> dict[str, np.ndarray]:

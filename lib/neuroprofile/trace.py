@@ -1,13 +1,14 @@
 """What a network did with a set of inputs, whatever framework it is written in."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import softmax
 
-from neuroprofile.arrays import Rows, as_array, require_finite
+from neuroprofile.arrays import Rows, as_array, batches, require_finite
 from neuroprofile.summary import Summarised
 
 
@@ -18,6 +19,11 @@ class Signature(NamedTuple):
     neurons: int
     classes: int
     layers: dict[str, int]
+
+    def batches(self, images_shape: tuple[int, ...]) -> Iterator[slice]:
+        """Of bounded size together with their traces. Of the logits, several copies are alive at once."""
+        traced = self.neurons + sum(self.layers.values()) + 8 * self.classes
+        return batches((images_shape[0], math.prod(images_shape[1:]) + traced))
 
     def require(self, given: "Signature", owner: str) -> None:
         """More layers than were fitted on do no harm."""

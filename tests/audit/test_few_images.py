@@ -62,3 +62,19 @@ def test_1000_classes_of_one_image_each(audited, tmp_path):
     assert "no class has the 5 test images" in text and "The monitor needs 4 images of a class" in text
     scores = Audit.load(tmp_path / "audit").score(audited.images[7])
     assert scores.prediction[0] == 7 and 0 < scores.risk[0] < 1 and scores.novelty.isna().all()
+
+
+def test_30_images_claim_nothing_that_they_cannot_show(audited, tmp_path):
+    np.savez(tmp_path / "train.npz", x=audited.images[:30], y=audited.labels[:30])
+    np.save(tmp_path / "one.npy", audited.images[:1])
+    images, labels = (
+        audited.images[900:][audited.labels[900:] < 2][:30],
+        audited.labels[900:][audited.labels[900:] < 2][:30],
+    )
+    settings = {"train": tmp_path / "train.npz", "unfamiliar": tmp_path / "one.npy", "changes": "brightness"}
+    figures, text, _ = audit_of(audited, tmp_path, audited.model, images, labels, **settings)
+    assert figures["left_out"]["novelty.auroc"] == "It takes 5 unfamiliar images."
+    assert figures["fallback"] in text and "only that confidence, calibrated" in text
+    assert "finds nothing novel" not in text
+    with pytest.warns(match="nothing can be flagged"):
+        Audit.load(tmp_path / "audit").score(images[0])

@@ -74,11 +74,19 @@ def test_a_function_is_found_again_by_name_and_known_by_its_weights(audited, tmp
 import torch
 def load():
     torch.manual_seed({})
-    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 8), torch.nn.ReLU(), torch.nn.Linear(8, 10))
+    nn = torch.nn
+    return nn.Sequential(nn.AvgPool2d(9), nn.Flatten(), nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 10))
 """
     (tmp_path / "net.py").write_text(code.format(0))
-    settings = {"test": audited.home / "test", "test_size": 40, "changes": "noise", "trust_model": True}
+    settings = {
+        "test": audited.home / "test",
+        "test_size": 40,
+        "resize": 72,
+        "changes": "noise",
+        "trust_model": True,
+    }
     audited.by_hand(tmp_path / "audit", model=f"{tmp_path}/net.py:load", **settings)
+    assert not (tmp_path / "audit/data/test_images.npy").exists()
     moved = (tmp_path / "audit").rename(tmp_path / "moved")
     before = Audit.load(moved, trust=True).score(audited.images[:3])
     with pytest.raises(ValueError, match="trust"):

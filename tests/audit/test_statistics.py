@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from neuroprofile.changes.surroundings import fill_for
 from neuroprofile.run.audit.sizes import evenly_by_class, from_each_class
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import paired_difference, share
@@ -13,12 +14,24 @@ def test_copies_of_one_image_do_not_narrow_an_interval():
     first, second = generator.random((2, 200)) < 0.8
     sources = np.tile(np.arange(200), 4)
     assert share(np.tile(first, 4), sources) == share(first)
-    once = paired_difference(first, second, np.arange(200), seed=0)
-    assert paired_difference(np.tile(first, 4), np.tile(second, 4), sources, seed=0)[:3] == pytest.approx(
-        once[:3]
-    )
-    differences = first.astype(float) - second
-    assert once[1:3] == pytest.approx(stats.ttest_1samp(differences, 0).confidence_interval(), abs=0.012)
+    once = paired_difference(first, second, np.arange(200))
+    assert paired_difference(np.tile(first, 4), np.tile(second, 4), sources)[:3] == pytest.approx(once[:3])
+
+
+@pytest.mark.parametrize(("n", "gained", "lost"), [(200, 30, 12), (30, 0, 0)])
+def test_a_paired_interval_is_bonett_and_prices(n, gained, lost):
+    first, second = np.arange(n) < gained, np.arange(n) >= n - lost
+    up, down = (gained + 1) / (n + 2), (lost + 1) / (n + 2)
+    half = stats.norm.ppf(0.975) * np.sqrt((up + down - (up - down) ** 2) / (n + 2))
+    expected = (gained - lost) / n, up - down - half, up - down + half
+    assert paired_difference(first, second, np.arange(n))[:3] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("colour", "fill"), [((0, 255, 0), "reflect"), ((255, 255, 255), 255)])
+def test_a_coloured_background_is_not_continued_in_black(colour, fill):
+    images = np.full((5, 9, 9, 3), colour, np.uint8)
+    images[:, 3:6, 3:6] = 77
+    assert fill_for(images) == fill
 
 
 def test_a_sample_of_easy_images_does_not_flatter_a_change():
@@ -34,7 +47,7 @@ def test_a_sample_of_easy_images_does_not_flatter_a_change():
         0.375,
         1,
     ]
-    assert robustness.by_family(outcomes, seed=0)[["accuracy", "drop"]].iloc[0].tolist() == [0.6, 0.2]
+    assert robustness.by_family(outcomes)[["accuracy", "drop"]].iloc[0].tolist() == [0.6, 0.2]
 
 
 @pytest.mark.parametrize("max_error", acceptance.MAX_ERRORS)

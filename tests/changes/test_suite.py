@@ -43,7 +43,7 @@ def test_a_suite_comes_back_whole(saved, tmp_path):
     loaded = Suite.load(tmp_path / "suite.npz")
     assert len(saved.cases) > 20 and np.array_equal(loaded.images, saved.images)
     assert (loaded.class_names, loaded.input_scale) == (NAMES, 1 / 255)
-    pd.testing.assert_frame_equal(loaded.cases, saved.cases[CASE_COLUMNS])
+    pd.testing.assert_frame_equal(loaded.cases, saved.cases[CASE_COLUMNS].assign(file=""))
 
 
 def test_every_saved_failure_fails_again_with_its_own_model(saved, tmp_path, capsys):
@@ -69,9 +69,11 @@ def test_the_gate_and_the_junit_file_count_what_another_model_gets_wrong(saved, 
     assert root.get("failures") == str(wrong) and root.find(".//failure").get("message").endswith("got <b>x")
 
 
-def test_an_empty_suite_passes_the_gate(saved, tmp_path, capsys):
+def test_an_empty_suite_is_no_gate(saved, tmp_path, capsys):
     Suite(saved.images[:0], saved.cases[:0], NAMES, Preprocess()).save(tmp_path / "suite.npz")
-    assert replay(tmp_path, "own.keras", "--max-failure-rate", 0) == 0
+    assert replay(tmp_path, "own.keras", "--max-failure-rate", 0) == 2
+    assert "would test nothing" in capsys.readouterr().err
+    assert replay(tmp_path, "own.keras") == 0
     assert "no cases" in capsys.readouterr().out
 
 
@@ -96,7 +98,7 @@ def test_bad_input_exits_2_and_names_its_cause(saved, tmp_path, capsys):
     ]:
         assert replay(tmp_path, *arguments) == 2
         assert message in capsys.readouterr().err
-    np.savez(tmp_path / "newer.npz", **dict(np.load(tmp_path / "suite.npz")) | {"format_version": 3})
+    np.savez(tmp_path / "newer.npz", **dict(np.load(tmp_path / "suite.npz")) | {"format_version": 99})
     with pytest.raises(ValueError, match="Upgrade"):
         Suite.load(tmp_path / "newer.npz")
 

@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from neuroprofile.cli import main
 from neuroprofile.models.keras.backend import keras
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
+pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")]
 
 
 @pytest.fixture(scope="module")

@@ -83,6 +83,7 @@ def study(neuroprofile, photographs, tmp_path_factory):
     return SimpleNamespace(folder=folder, flags=flags, logits=module(test).detach().numpy(), module=module)
 
 
+@pytest.mark.release
 def test_the_whole_study_runs_and_keeps_no_photograph(study):
     run = Run(study.folder / "run")
     assert run.trace("test").logits == pytest.approx(study.logits, abs=1e-4)
@@ -91,6 +92,7 @@ def test_the_whole_study_runs_and_keeps_no_photograph(study):
     assert list(run.folder.rglob("*images*")) == []
 
 
+@pytest.mark.release
 def test_score_and_replay_need_only_trust(study, photographs, tmp_path, capsys):
     score = ["score", str(study.folder / "run"), str(photographs / "test"), "--out", str(tmp_path / "s.csv")]
     assert main(score) == 2 and "--trust-model" in capsys.readouterr().err
@@ -100,6 +102,7 @@ def test_score_and_replay_need_only_trust(study, photographs, tmp_path, capsys):
     assert "cases fail (100.0%)" in capsys.readouterr().out
 
 
+@pytest.mark.release
 def test_photographs_may_move_but_not_change(study, photographs, tmp_path):
     run = Run(shutil.copytree(study.folder / "run", tmp_path / "run"))
     run.manifest.settings["test"] = str(moved := shutil.copytree(photographs / "test", tmp_path / "moved"))
@@ -110,6 +113,7 @@ def test_photographs_may_move_but_not_change(study, photographs, tmp_path):
         Run(run.folder).split("test")
 
 
+@pytest.mark.release
 def test_other_weights_behind_the_same_function_make_the_run_stale(study, tmp_path, capsys):
     shutil.copytree(study.folder, tmp_path, dirs_exist_ok=True)
     command = [

@@ -7,7 +7,6 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile.data import load_fashion_mnist
-from neuroprofile.run.manifest import Manifest
 from neuroprofile.run.stages import STAGES
 
 SETS = ["train", "test", "noise", "rotation"]
@@ -100,16 +99,16 @@ def test_a_rerun_skips_every_stage(run_copy, neuroprofile):
     assert (run_copy / "report.html").exists()
 
 
-def test_neither_another_c_nor_edited_code_retrains(quick_run, run_copy, neuroprofile):
-    manifest = Manifest(run_copy)
-    manifest.records["01_train"]["code"] = "as before a plot was restyled"
-    manifest.save()
+def test_neither_another_c_nor_a_lost_manifest_retrains(quick_run, run_copy, neuroprofile):
+    (run_copy / "manifest.json").write_bytes((quick_run / "manifest.json").read_bytes()[:500])
     said = neuroprofile(
         "run", "--preset", "quick", "--out", run_copy, "--stages", "01-03", "--set", "c=0.5"
     ).stderr
-    assert "01_train: running (its code changed)" in said and "training:" not in said
-    assert "02_extract: up to date" in said and "03_density: running (c changed)" in said
-    assert (run_copy / "model.keras").read_bytes() == (quick_run / "model.keras").read_bytes()
+    assert "was damaged" in said and "01_train: running" in said and "training:" not in said
+    for name in ("traces/test_logits.npy", "tables/history.csv"):
+        assert (run_copy / name).read_bytes() == (quick_run / name).read_bytes()
+    (recovered,) = run_copy.glob("networks/recovered-*.keras")
+    assert recovered.read_bytes() == (quick_run / "model.keras").read_bytes()
 
 
 def test_the_error_model_is_judged_on_images_that_it_did_not_learn_from(quick_run):

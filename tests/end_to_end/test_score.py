@@ -66,7 +66,7 @@ def test_a_swapped_model_is_refused(run_copy, images, tmp_path, capsys):
 def test_images_of_another_shape_are_refused(quick_run, images, capsys):
     np.save(images, np.load(images)[:5, :20])
     assert main(["score", str(quick_run), str(images)]) == 2
-    assert "(20, 28, 1), but the run's have (28, 28, 1)" in capsys.readouterr().err
+    assert "(20, 28, 1), but the model was tested on (28, 28, 1)" in capsys.readouterr().err
 
 
 def test_images_on_another_scale_are_scored_with_a_warning(quick_run, images, capsys):

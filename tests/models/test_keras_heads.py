@@ -285,3 +285,13 @@ def test_a_trace_takes_bfloat16():
     values = np.array([[0.5, 2.0]], ml_dtypes.bfloat16)
     trace = Trace(values, tf.constant(values), layers={"a": values})
     assert trace.activations.tolist() == trace.logits.tolist() == trace.layers["a"].tolist() == [[0.5, 2]]
+
+
+def test_a_flipped_bit_among_the_weights_is_called_damage(tmp_path):
+    model = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(3)])
+    model.save(path := tmp_path / "mine.keras")
+    content = bytearray(path.read_bytes())
+    content[content.index(model.get_weights()[0].tobytes()[:16])] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=r"mine\.keras is damaged"):
+        Classifier(path)

@@ -1,5 +1,6 @@
 from itertools import combinations, pairwise
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from matplotlib.text import Text
 
 from neuroprofile.plots import charts, neurons, pictures
 from neuroprofile.plots.distances import class_panels, relative_ridges
+from neuroprofile.plots.theme import undrawable
 
 AWKWARD = ["<b>x", "=1+1", "$a_$"]
 HUNDRED = [f"{k} a rather long class name" for k in range(100)]
@@ -113,3 +115,18 @@ def test_a_chart_of_an_empty_table_still_names_what_it_measures(plot):
 def test_images_are_shown_on_the_datas_own_range():
     grey = pictures.for_display(np.array([[[-1.0], [0.0], [3.0]]]), (-1, 1))
     assert grey.tolist() == [[[0] * 3, [0.5] * 3, [1] * 3]]
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.parametrize("name", ["W" * 30, "a rather long class name", "很长的类别名称" * 4])
+def test_long_names_do_not_overlap_in_a_gallery(name):
+    boxes = [
+        text.get_window_extent() for text in drawn_texts(sheet([name] * 10)) if name[:3] in text.get_text()
+    ]
+    assert len(boxes) == 10 and not any(one.overlaps(other) for one, other in pairwise(boxes))
+
+
+def test_letters_that_no_font_has_bring_a_warning():
+    with matplotlib.rc_context({"font.family": ["DejaVu Sans"]}):
+        assert "letters of 猫, so" in undrawable(["café", "кошка", "猫"])
+        assert undrawable(["café", "кошка"]) is None

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.release
@@ -93,3 +94,11 @@ def test_one_seed_gives_identical_tables(wheel_run, git_run):
 def test_another_seed_gives_other_tables(wheel_run, quick_run):
     other = quick_run("--stages", "01-05", "--set", "seed=1")
     assert differing_tables(other, wheel_run) >= {"history.csv", "distances.csv", "summary.csv", "tests.csv"}
+
+
+def test_an_installed_package_audits(call, programs, git_run, tmp_path):
+    test = tmp_path / "test.npz"
+    np.savez(test, x=np.load(git_run / "data/test_images.npy"), y=np.load(git_run / "data/test_labels.npy"))
+    flags = ["--input-scale", "1/255", "--test", test, "--size", "20", "--require", "accuracy>0.6"]
+    call(programs / "neuroprofile", "audit", git_run / "model.keras", *flags, cwd=tmp_path)
+    assert "The gate passed" in (tmp_path / "runs/audit/report.html").read_text()

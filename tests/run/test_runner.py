@@ -1,11 +1,14 @@
 """`neuroprofile run` over stand-ins for the notebooks, which only write their settings to a table."""
 
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import nbformat
@@ -312,3 +315,47 @@ def test_a_stopped_run_says_so_and_leaves_no_kernel(waiting, target, number, sta
     said = process.stderr.read()
     assert (process.wait(), message in said, "Traceback" in said) == (status, True, False), said
     assert kernels and not any(each.is_running() for each in kernels)
+
+
+def test_a_kill_at_any_write_loses_one_stage_at_most(executed, folder, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    replace = Path.replace
+    for fatal in itertools.count():
+        shutil.rmtree(folder, ignore_errors=True)
+        moves, started = itertools.count(), set()
+
+        def dying(path, target, moves=moves, fatal=fatal, started=started):
+            started.update(name for name in FIRST_THREE if name in str(target))
+            if next(moves) >= fatal:
+                raise Killed
+            return replace(path, target)
+
+        with monkeypatch.context() as patch, suppress(Killed):
+            patch.setattr(Path, "replace", dying)
+            executed()
+            break
+        assert len(started.intersection(executed())) <= 1
+        assert executed() == []
+    assert fatal > 10
+
+
+def test_a_closed_pipe_is_no_success(folder, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        patch.setattr(sys, "stderr", closed)
+        assert main(["run", "--out", str(folder), "--stages", "01"]) == 141
+
+
+def test_a_relative_folder_of_data_reaches_the_notebooks(outcome, stand_in, tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NEUROPROFILE_DATA", "mine")
+    stand_in(
+        TRAIN,
+        f"from neuroprofile.data.fashion import *\nassert named_folder().samefile({str(tmp_path / 'mine')!r})",
+    )
+    assert outcome()[0] == 0

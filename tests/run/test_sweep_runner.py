@@ -1,3 +1,4 @@
+import hashlib
 import json
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from neuroprofile.csv_tables import read_table
 from neuroprofile.run.manifest import FORMAT, FORMAT_VERSION, locked, source_hashes
 from neuroprofile.run.settings import PRESETS
 from neuroprofile.run.sweep import cluster
+from neuroprofile.run.sweep.results import SweepResults
 from neuroprofile.run.sweep.runner import run_sweep
 from neuroprofile.run.sweep.worker import Outcome
 
@@ -34,16 +36,18 @@ class StandIn:
             if seed == self.interrupting:
                 raise KeyboardInterrupt
             self.ran.append(seed)
+            files = {
+                f"tables/{name}.csv": text.format(seed=seed).encode() for name, text in self.tables.items()
+            }
+            hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+            record = {"settings": cell.settings, "inputs": {}, "files": hashes}
+            stages = {name: record | {"sources": source_hashes(name, cell.settings)} for name in cell.stages}
             manifest = {
                 "format": FORMAT,
                 "format_version": FORMAT_VERSION,
-                "stages": {
-                    name: {"settings": cell.settings, "sources": source_hashes(name, cell.settings)}
-                    for name in cell.stages
-                },
-            }
-            files = {
-                f"tables/{name}.csv": text.format(seed=seed).encode() for name, text in self.tables.items()
+                "preset": "quick",
+                "settings": {},
+                "stages": stages,
             }
             files["manifest.json"] = json.dumps(manifest).encode()
             yield cell, Outcome(error="out of luck") if seed == self.failing else Outcome(files)
@@ -171,3 +175,15 @@ def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(ValueError, match=f"Cannot reach a Dask scheduler at {address}"):
             run_sweep(tmp_path / "grid.yml", tmp_path / "out", scheduler=address)
+
+
+def test_an_altered_table_is_refused_or_made_again(stand_in):
+    stand_in.sweep("{seed: [1, 2]}")
+    joined, cell = stand_in.out / "claims.csv", stand_in.table("cells")["cell"][0]
+    before = joined.read_text()
+    for path in (joined, stand_in.out / "cells" / cell / "tables/claims.csv"):
+        path.write_text(path.read_text().replace("holds", "fails"))
+    with pytest.raises(ValueError, match="not the file that the sweep wrote"):
+        SweepResults(stand_in.out)
+    stand_in.sweep("{seed: [1, 2]}")
+    assert stand_in.ran == [1] and joined.read_text() == before

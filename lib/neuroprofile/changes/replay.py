@@ -13,6 +13,8 @@ _TOLERATED_LOSS = 0.05
 
 def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
     """Tables by family and by class, and the overall rate. `outcome` comes from `Suite.replay`."""
+    if outcome.empty:
+        return "The suite has no cases."
     names = [printable(name) for name in class_names]
     named = outcome.sort_values("label", kind="stable")
     groupings = {

@@ -25,9 +25,14 @@ def pixel_range_of(images: Array) -> tuple[float, float]:
 def fill_for(images: Array) -> Fill:
     """A plain background goes on beyond the border. Any other is reflected, or the filling would be the test."""
     sample = _sample(images)
-    rim = np.concatenate([sample[:, [0, -1]].ravel(), sample[:, :, [0, -1]].ravel()])
+    sample = sample.reshape(*sample.shape[:3], -1)
+    rim = np.vstack(
+        [edges.reshape(-1, sample.shape[3]) for edges in (sample[:, [0, -1]], sample[:, :, [0, -1]])]
+    )
     usual = float(np.median(rim))
-    return usual if (abs(rim - usual) <= _NEAR * np.ptp(sample)).mean() >= _PLAIN_SHARE else REFLECT
+    # In every channel: one value cannot continue a coloured background, and a reflection can.
+    plain = (abs(rim - usual) <= _NEAR * np.ptp(sample)).all(axis=1)
+    return usual if plain.mean() >= _PLAIN_SHARE else REFLECT
 
 
 def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | None:

@@ -20,7 +20,7 @@ from neuroprofile.data.streams import first_bytes, is_gzipped
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 # NumPy parses a file's header as Python source, so damage there raises all sorts.
-_DAMAGE = (ValueError, EOFError, MemoryError, OverflowError, SyntaxError, TypeError, tokenize.TokenError)
+_DAMAGE = (ValueError, EOFError, OverflowError, SyntaxError, TypeError, tokenize.TokenError)
 
 
 def is_array_file(start: bytes) -> bool:
@@ -96,6 +96,10 @@ def _choose_keys(keys: list[str], path: Path) -> tuple[str, str | None]:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise ValueError(
+            f"{path} needs more memory than is free, or else its header is damaged ({error})."
+        ) from error
     except (*_DAMAGE, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         if "object" in str(error).lower() and isinstance(error, ValueError):
             raise ValueError(

@@ -53,9 +53,17 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("neuroprofile") / "fashion-mnist"
 
 
+def named_folder() -> Path | None:
+    """A relative one counts from here, or else from the shell that started JupyterLab, whose kernels run elsewhere."""
+    if not (named := os.environ.get(FOLDER_VARIABLE)):
+        return None
+    here = Path(named).expanduser().absolute()
+    return there if not here.exists() and (there := Path(os.environ.get("PWD", ""), named)).exists() else here
+
+
 def find_or_fetch(folder: PathLike | None, downloads: Sequence[Callable[[Path], None]]) -> list[np.ndarray]:
     """The four arrays. If no folder on this machine has them, each download is tried in turn."""
-    if named := folder or os.environ.get(FOLDER_VARIABLE):
+    if named := folder or named_folder():
         return _read_named(Path(named).expanduser())
     cache, failures = cache_folder(), []
     for place in (cache, DEBIAN_FOLDER):

@@ -13,9 +13,9 @@ from neuroprofile.data.image_set import ImageSet
 from neuroprofile.data.labels import index_by_name, listed
 from neuroprofile.data.layout import GIVE_SHAPE, ShapeNeeded
 from neuroprofile.data.picture_batches import Pictures
-from neuroprofile.data.pictures import is_picture
+from neuroprofile.data.picture_files import is_picture
 from neuroprofile.data.pixels import as_pixels
-from neuroprofile.files import deeper
+from neuroprofile.files import deeper, legible
 from neuroprofile.progress import progress
 
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
@@ -40,9 +40,10 @@ def load_folder(
     sources, labels = loose, None
     if filled:
         # An empty folder keeps its place among the classes, as it does in Keras.
-        class_names = class_names or list(by_class)
+        class_names = class_names or [*map(legible, by_class)]
         sources = [source for name in filled for source in by_class[name]]
-        labels = index_by_name([name for name in filled for _ in by_class[name]], class_names, folder)
+        labels = index_by_name([legible(name) for name in filled], class_names, folder)
+        labels = np.repeat(labels, [len(by_class[name]) for name in filled])
     return ImageSet(Pictures(folder, sources, channels, framing), labels, class_names, sources)
 
 

@@ -1,4 +1,4 @@
-"""Resizing and centre-cropping, pixel for pixel as torchvision does it to a Pillow picture."""
+"""Resizing and centre-cropping, pixel for pixel as torchvision does it to a Pillow picture, or as Keras does."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +8,20 @@ from PIL import Image
 
 from neuroprofile.arrays import Array, Made, as_images, for_each_batch, require_finite
 
-INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming")
+INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming", "keras")
 
 
 @dataclass(frozen=True)
 class Framing:
-    """`resize` is the shorter side or (height, width), and `crop` the side of a square or (height, width)."""
+    """`resize` is the shorter side or (height, width), and `crop` the side of a square or (height, width).
+
+    `bits` is how many of their bits 16-bit picture files use.
+    """
 
     resize: Any = None
     crop: Any = None
     interpolation: str = "bilinear"
+    bits: int | None = None
 
     def __bool__(self) -> bool:
         return bool(self.resize or self.crop)
@@ -26,18 +30,28 @@ class Framing:
         """Of a picture afterwards."""
         return _pair(self.crop) if self.crop else self._resized(height, width)
 
-    def of(self, picture: Image.Image) -> Image.Image:
-        """A crop that is larger than the picture gets a black border."""
+    def of(self, picture: Image.Image) -> np.ndarray:
+        """(height, width, channels). A crop that is larger than the picture gets a black border."""
         height, width = self._resized(picture.height, picture.width)
-        if self.resize:
+        if self.resize and not self.gives_fractions:
             picture = picture.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        if not self.crop:
-            return picture
-        high, wide = _pair(self.crop)
-        top, left = (
-            round(spare / 2) if spare > 0 else -(-spare // 2) for spare in (height - high, width - wide)
-        )
-        return picture.crop((left, top, left + wide, top + high))
+        pixels = np.atleast_3d(np.asarray(picture))
+        if self.gives_fractions:
+            pixels = _interpolated(_interpolated(pixels, height, 0), width, 1)
+        for axis, length in enumerate(_pair(self.crop) if self.crop else ()):
+            pixels = _centre(pixels, length, axis)
+        return pixels
+
+    def of_array(self, image: np.ndarray) -> np.ndarray:
+        """Of uint8 or float32."""
+        if not self:
+            return image
+        planes = np.moveaxis(np.atleast_3d(image), -1, 0)
+        return np.dstack([self.of(Image.fromarray(plane)) for plane in planes])
+
+    @property
+    def gives_fractions(self) -> bool:
+        return bool(self.resize) and self.interpolation == "keras"
 
     def _resized(self, height: int, width: int) -> tuple[int, ...]:
         if not isinstance(self.resize, int):
@@ -56,7 +70,8 @@ def framed(images: Array, framing: Framing) -> Array:
 class _Framed(Made):
     def __init__(self, images: Array, framing: Framing) -> None:
         shape = (len(images), *framing.size(*images.shape[1:3]), *images.shape[3:])
-        super().__init__(shape, np.uint8 if images.dtype == np.uint8 else np.float32)
+        whole = images.dtype == np.uint8 and not framing.gives_fractions
+        super().__init__(shape, np.uint8 if whole else np.float32)
         self._images, self._framing = images, framing
 
     def _make(self, rows: np.ndarray) -> np.ndarray:
@@ -66,12 +81,27 @@ class _Framed(Made):
             for place in range(part.start, part.stop):
                 image = np.asarray(self._images[rows[place : place + 1]], self.dtype)
                 require_finite(image, "Images", rows[place])
-                planes = np.moveaxis(np.atleast_3d(image[0]), -1, 0)
-                done = [np.asarray(self._framing.of(Image.fromarray(plane))) for plane in planes]
-                result[place] = np.dstack(done).reshape(self.shape[1:])
+                result[place] = self._framing.of_array(image[0]).reshape(self.shape[1:])
 
         for_each_batch((len(rows), *self._images.shape[1:]), frame, 2**18)
         return result
+
+
+def _interpolated(pixels: np.ndarray, length: int, axis: int) -> np.ndarray:
+    """Between the two nearest pixels, with no smoothing first, as tf.image.resize does by default."""
+    last = pixels.shape[axis] - 1
+    places = ((np.arange(length) + 0.5) * pixels.shape[axis] / length - 0.5).clip(0, last)
+    before = places.astype(int)
+    share = np.expand_dims((places - before).astype(np.float32), (1 - axis, 2))
+    return pixels.take(before, axis) * (1 - share) + pixels.take(np.minimum(before + 1, last), axis) * share
+
+
+def _centre(pixels: np.ndarray, length: int, axis: int) -> np.ndarray:
+    if (spare := pixels.shape[axis] - length) >= 0:
+        return pixels.take(round(spare / 2) + np.arange(length), axis)
+    margins = [(0, 0)] * 3
+    margins[axis] = -spare // 2, (1 - spare) // 2
+    return np.pad(pixels, margins)
 
 
 def _pair(size: Any) -> tuple[int, ...]:

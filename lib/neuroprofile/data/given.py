@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
 from neuroprofile.arrays import Array, as_array, end_to_end
-from neuroprofile.data.framing import Framing, framed
+from neuroprofile.data.framing import framed
 from neuroprofile.data.image_set import ImageSet
 from neuroprofile.data.pictures import pixels_of
 from neuroprofile.data.to_shape import load_for_shape
@@ -22,7 +23,7 @@ def images_for(given: Any, shape: tuple[int, ...], preprocess: "Preprocess") -> 
     if isinstance(given, str | os.PathLike):
         data, origin = load_for_shape(given, shape, preprocess=preprocess), f"The images in {given}"
     elif isinstance(given, Image.Image):
-        framing = preprocess.framing or Framing(shape[:2], None, preprocess.interpolation)
+        framing = preprocess.framing or replace(preprocess.framing, resize=shape[:2])
         data, origin = ImageSet(pixels_of(given, shape[2], framing)[None]), "The pictures"
     elif isinstance(given, list | tuple) and all(map(_is_a_whole_image, given)):
         return _joined([images_for(each, shape, preprocess) for each in given], given, shape)

@@ -10,6 +10,7 @@ import numpy as np
 
 from neuroprofile.data import limits, on_disk
 from neuroprofile.data.streams import BLOCK_BYTES, first_bytes, unzipped
+from neuroprofile.files import writing
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -38,7 +39,8 @@ def read_idx(path: Path, lazy: bool = False) -> np.ndarray:
     with unzipped(path) as stream, tempfile.TemporaryFile() if to_disk else io.BytesIO() as content:
         stream.read(4 + 4 * len(shape))
         while content.tell() <= promised and (block := stream.read(BLOCK_BYTES)):
-            content.write(block)
+            with writing(f"A temporary file in {tempfile.gettempdir()}"):
+                content.write(block)
         if content.tell() != promised:
             held = "more" if content.tell() > promised else f"only {content.tell():,}"
             raise ValueError(

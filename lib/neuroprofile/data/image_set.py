@@ -13,16 +13,21 @@ class ImageSet(Summarised):
     """`images` is (n, height, width, channels), and `class_names[label]` names a label.
 
     `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
+    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong.
     """
 
     images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
     labels: np.ndarray | None = None
     class_names: list[str] | None = None
     sources: list[str] | None = None
+    levels: str | None = None
+    caution: str | None = None
 
     def _summary(self) -> dict[str, str]:
         size = " x ".join(map(str, self.images.shape[1:]))
         facts = {"images": f"{len(self.images):,} of {size}, {self.images.dtype}"}
+        if self.levels:
+            facts["16-bit values"] = self.levels
         if self.labels is None:
             facts["labels"] = "none"
         else:

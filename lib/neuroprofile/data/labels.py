@@ -9,6 +9,7 @@ import numpy as np
 
 from neuroprofile.data import limits
 from neuroprofile.data.number_text import parse_number
+from neuroprofile.files import legible
 
 Labelling = tuple[np.ndarray | None, list[str] | None]
 
@@ -60,7 +61,7 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 
 def _composed(name: str) -> str:
     """macOS stores an accent in a folder's name apart from its letter; a keyboard types them as one."""
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", legible(name))
 
 
 def _from_text(texts: list[str], class_names: list[str] | None, path: Path) -> Labelling:

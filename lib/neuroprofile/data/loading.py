@@ -1,5 +1,7 @@
 """One way in for every kind of image file."""
 
+import errno
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +16,7 @@ from neuroprofile.data.framing import Framing, framed
 from neuroprofile.data.image_set import ImageSet
 from neuroprofile.data.labels import checked_class_names
 from neuroprofile.data.layout import Shape, checked_shape
-from neuroprofile.data.pictures import is_picture
+from neuroprofile.data.picture_files import is_picture
 from neuroprofile.data.streams import first_bytes
 from neuroprofile.data.text_lines import is_text
 from neuroprofile.files import PathLike
@@ -65,11 +67,18 @@ def load_with_channels(
         channels = channels or (preprocess.channels if preprocess else None)
         framing = framing or replace(framing, resize=lengths and lengths[:2])
         data = (load_folder if source.is_dir() else load_picture)(source, names, channels, framing)
+        data = replace(data, levels=data.images.levels, caution=data.images.caution)
+        if data.caution:
+            warnings.warn(data.caution, stacklevel=3)
         return data if lazy else replace(data, images=decoded(data.images, source, bool(framing)))
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError(f"{source} does not fit") from error
+        remedy = " Check the path and its permissions." * isinstance(
+            error, PermissionError | FileNotFoundError
+        )
         raise ValueError(
-            f"{error.filename or source} cannot be read ({error.strerror or error}). Check the path and its "
-            "permissions."
+            f"{error.filename or source} cannot be read ({error.strerror or error}).{remedy}"
         ) from error
 
 

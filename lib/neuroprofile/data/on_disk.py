@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from neuroprofile.arrays import Array, Made
+from neuroprofile.files import writing
 
 LARGE_BYTES = 2**26
 
@@ -41,7 +42,7 @@ def is_large_and_mapped(array: np.ndarray) -> bool:
 def unpacked_npy(stream: IO[bytes]) -> np.ndarray:
     """A member of an archive, mapped from a temporary file that lasts as long as the array."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with (path := Path(folder, "unpacked.npy")).open("wb") as file:
+        with writing(path := Path(folder, "unpacked.npy")), path.open("wb") as file:
             shutil.copyfileobj(stream, file)
         return np.load(path, mmap_mode="r", allow_pickle=False)
 

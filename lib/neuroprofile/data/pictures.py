@@ -1,77 +1,50 @@
-"""One picture file as an upright array (height, width, channels)."""
+"""One picture as an array (height, width, channels)."""
 
-import os
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from neuroprofile.data import limits
+from neuroprofile.data.deep_pictures import deep_levels
 from neuroprofile.data.framing import Framing
-from neuroprofile.files import PathLike
+from neuroprofile.data.picture_files import read_with, upright
 
-# Named one by one because Pillow also opens formats that are no pictures, or that run another program.
-_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
-# These count as pictures, so that a folder's are reported and not passed over like a stray README.
-_UNREADABLE_SUFFIXES = {".avif", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".psd", ".svg"}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-
-
-@cache
-def _formats_by_suffix() -> dict[str, str]:
-    return {suffix: name for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
-
-
-def is_picture(path: PathLike) -> bool:
-    suffix = os.path.splitext(path)[1].lower()  # noqa: PTH122
-    return suffix in _formats_by_suffix() or suffix in _UNREADABLE_SUFFIXES
-
-
-def may_hold_floats(name: str) -> bool:
-    return name.lower().endswith((".tif", ".tiff", ".pfm"))
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
 def read_picture(path: Path, channels: int | None, framing: Framing) -> np.ndarray:
-    """uint8 with 1 or 3 channels unless `channels` says otherwise; float32 from a 32-bit file."""
+    """With 1 or 3 channels unless `channels` says otherwise. uint8, or float32 where that would lose levels."""
     if channels is not None and channels not in _MODES:
         raise ValueError(f"{path} cannot be converted to {channels} channels. Give a shape with 1 to 4.")
-    return pixels_of(_decoded(path), channels, framing)
+    return read_with(path, lambda opened: pixels_of(opened(), channels, framing, opened))
 
 
-def pixels_of(picture: Image.Image, channels: int | None, framing: Framing) -> np.ndarray:
-    picture = _to_8_bits(ImageOps.exif_transpose(picture) if picture.format else picture)
-    picture = picture.convert("F") if picture.mode in ("I", "F") else _with_channels(picture, channels)
-    pixels = np.atleast_3d(np.asarray(framing.of(picture)))
-    return np.broadcast_to(pixels, (*pixels.shape[:2], channels or pixels.shape[2]))
+def pixels_of(
+    picture: Image.Image, channels: int | None, framing: Framing, again: Callable[[], Any] | None = None
+) -> np.ndarray:
+    if levels := deep_levels(picture, again):
+        return framing.of_array(_deep_with_channels(levels.pixels(framing.bits), channels))
+    return framing.of(_with_channels(upright(picture), channels))
 
 
-def _decoded(path: Path) -> Image.Image:
-    limits.check_file_size(path)
-    try:
-        with Image.open(path, formats=sorted(set(_formats_by_suffix().values()))) as picture:
-            if picture.height * picture.width > limits.MAX_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            if picture.format == "TIFF" and getattr(picture, "n_frames", 1) > 1:
-                raise ValueError("it has several pages")
-            ImageOps.exif_transpose(picture, in_place=True)
-            # Pillow opens a 16-bit PGM in its 32-bit mode.
-            return (
-                picture.convert("I;16") if (picture.format, picture.mode) == ("PPM", "I") else picture.copy()
-            )
-    except Image.DecompressionBombError as error:
-        raise limits.too_many_pixels(path) from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise ValueError(
-            f"{path} cannot be read as a picture ({error}). Save it again as PNG or JPEG, or remove it."
-        ) from error
+def greatest_level(path: Path) -> int | None:
+    """Of a 16-bit picture that does not say how many of the bits it uses; else None."""
+    levels = read_with(path, lambda opened: deep_levels(opened(), opened))
+    return int(_deep_with_channels(levels.values, None).max()) if levels and levels.unscaled else None
 
 
-def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit values at 255."""
-    if not picture.mode.startswith("I;16"):
-        return picture
-    return Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+def _deep_with_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:
+    colours, alpha = np.split(pixels, [1 if pixels.shape[2] < 3 else 3], axis=2)
+    if channels in (1, 2) and colours.shape[2] == 3:
+        colours = colours @ _LUMA
+    elif channels in (3, 4):
+        colours = np.broadcast_to(colours, (*pixels.shape[:2], 3))
+    if channels not in (2, 4):
+        return colours
+    return np.dstack([colours, alpha if alpha.size else np.full_like(pixels[..., :1], 255)])
 
 
 def _with_channels(picture: Image.Image, channels: int | None) -> Image.Image:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from neuroprofile.data.image_set import ImageSet
 from neuroprofile.data.layout import MAX_CHANNELS, ShapeNeeded
 from neuroprofile.data.loading import load_images, load_with_channels
-from neuroprofile.data.pictures import is_picture
+from neuroprofile.data.picture_files import is_picture
 from neuroprofile.files import PathLike
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ each bin from `first`, then one for everything outside them.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
+
+from neuroprofile.compiling import compiled
 
 
 class Bins(NamedTuple):
@@ -28,7 +29,7 @@ def for_kernels(batch: np.ndarray) -> np.ndarray:
     return view
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
     """Fill `slots` for one profile, and say whether it is finite. No branches, so that it vectorises."""
     width, first, size, offset = bins.width[k], bins.first[k], bins.size[k], bins.offset[k]
@@ -45,7 +46,7 @@ def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
     return broken == 0
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def locate(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
     """The slot of each activation, (rows, neurons)."""
     slots = np.empty(batch.shape, np.uint32)
@@ -54,7 +55,7 @@ def locate(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
     return slots
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> None:
     slots = np.empty(batch.shape[1], np.uint32)
     for i in range(len(batch)):
@@ -63,7 +64,7 @@ def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins:
             counts[slot] += 1
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
     """Each row's sum of `table` over its slots; NaN for a row that is not finite."""
     totals = np.empty(len(batch))

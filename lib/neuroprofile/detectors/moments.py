@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from neuroprofile.arrays import Array, batches, require_finite
+from neuroprofile.compiling import compiled
 from neuroprofile.detectors.bins import for_kernels
 
 
@@ -39,7 +39,7 @@ def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> Mo
     return Moments(low, high, mean, np.where(low == high, 0.0, np.sqrt(squares / sizes) * unit))
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _extend(
     batch: np.ndarray, classes: np.ndarray, low: np.ndarray, high: np.ndarray, total: np.ndarray
 ) -> None:
@@ -50,7 +50,7 @@ def _extend(
             total[k, j] += batch[i, j]
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _add_squares(
     batch: np.ndarray, classes: np.ndarray, mean: np.ndarray, unit: np.ndarray, squares: np.ndarray
 ) -> None:

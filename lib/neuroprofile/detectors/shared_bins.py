@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
+
+from neuroprofile.compiling import compiled
 
 # Bin 0 is for a neuron at rest; the others hold equal shares of its other values.
 ACTIVE_BINS = 7
@@ -30,7 +31,7 @@ class SharedBins(NamedTuple):
         return cls(rest, edges)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _direction(row: np.ndarray, rest: np.ndarray, out: np.ndarray) -> None:
     squares = 0.0
     for j in range(len(row)):
@@ -40,7 +41,7 @@ def _direction(row: np.ndarray, rest: np.ndarray, out: np.ndarray) -> None:
         out[j] = (np.float64(row[j]) - rest[j]) * scale
 
 
-@numba.njit(nogil=True, cache=True, inline="always")
+@compiled(inline="always")
 def _active_bin(value: np.float32, edges: np.ndarray, neuron: int) -> int:
     number = 0
     for edge in range(1, ACTIVE_BINS):
@@ -48,7 +49,7 @@ def _active_bin(value: np.float32, edges: np.ndarray, neuron: int) -> int:
     return number
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def directions(batch: np.ndarray, rest: np.ndarray) -> np.ndarray:
     result = np.empty(batch.shape, np.float32)
     for i in range(len(batch)):
@@ -56,7 +57,7 @@ def directions(batch: np.ndarray, rest: np.ndarray) -> np.ndarray:
     return result
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def bin_numbers(unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
     numbers = np.zeros(unit.shape, np.uint8)
     for i in range(len(unit)):
@@ -66,7 +67,7 @@ def bin_numbers(unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return numbers
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def count_by_group(numbers: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
     """(groups, neurons, bins)."""
     counts = np.zeros((n_groups, numbers.shape[1], ACTIVE_BINS + 1), np.uint16)
@@ -76,7 +77,7 @@ def count_by_group(numbers: np.ndarray, groups: np.ndarray, n_groups: int) -> np
     return counts
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def sum_active(
     batch: np.ndarray, rows: np.ndarray, bins: SharedBins, by_bin: np.ndarray, by_value: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import BATCH_VALUES, Array, as_array, batches, require_finite
+from neuroprofile.arrays import BATCH_VALUES, Array, as_array, require_finite
 from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.data.framing import framed
 from neuroprofile.data.to_shape import load_for_shape
@@ -106,7 +106,7 @@ class Classifier(Summarised):
         images = self._as_inputs(images)
         predictions = np.empty(len(images), np.int64)
         with progress(description, len(images)) as bar:
-            for part in batches(images.shape):
+            for part in self.trace(images[:0]).signature.batches(images.shape):
                 predictions[part] = self.trace(images[part]).predictions
                 bar.update(part.stop - part.start)
         return predictions

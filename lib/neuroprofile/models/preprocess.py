@@ -16,7 +16,8 @@ class Preprocess:
 
     The model gets `(pixels * scale - mean) / std`, with the channels reversed first under `bgr`. `mean` and
     `std` are one number, or one for each channel. `resize` is the shorter side, or (height, width); `crop` is
-    the side of a square, or (height, width).
+    the side of a square, or (height, width). `bits` is how many bits a 16-bit picture file uses: its values up
+    to 2**bits - 1 become 0 to 255.
     """
 
     scale: float = 1.0
@@ -26,13 +27,17 @@ class Preprocess:
     resize: Any = None
     crop: Any = None
     interpolation: str = "bilinear"
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         require_number("scale", self.scale, above=0)
         require_choice("interpolation", self.interpolation, INTERPOLATIONS)
         if self.bgr not in (True, False):
             raise ValueError(f"bgr must be True or False, not {self.bgr!r}.")
+        if self.bits is not None and self.bits not in range(1, 17):
+            raise ValueError(f"bits must be a whole number from 1 to 16, not {self.bits!r}.")
         plain = {
+            "bits": self.bits and int(self.bits),
             "scale": float(self.scale),
             "mean": _numbers("mean", self.mean, above=-np.inf),
             "std": _numbers("std", self.std, above=0),
@@ -49,7 +54,7 @@ class Preprocess:
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.resize, self.crop, self.interpolation)
+        return Framing(self.resize, self.crop, self.interpolation, self.bits)
 
     @property
     def channels(self) -> int | None:

@@ -2,9 +2,9 @@
 
 import math
 
-import numba
 import numpy as np
 
+from neuroprofile.compiling import compiled
 from neuroprofile.models.plan import Spot
 
 _ROW_VALUES = 128
@@ -31,7 +31,7 @@ def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
 
 
 # Both measure from each channel's first value, so that a large mean does not drown a small deviation.
-_compiled = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_compiled = compiled(fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 @_compiled

@@ -10,7 +10,7 @@ from PIL import Image
 from neuroprofile.changes.families import change_text
 from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.plots.theme import GREY, WIDTH, short, unless_empty
+from neuroprofile.plots.theme import GREY, WIDTH, fitted, unless_empty
 from neuroprofile.trace import Trace
 
 _THUMBNAIL_SIDE = 192
@@ -116,13 +116,15 @@ def image_sheet(cells: pd.DataFrame, value_range: tuple[float, float], *, column
     ax = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(figure.get_figheight(), 0), autoscale_on=False)
     ax.set_axis_off()
     for top, (name, group) in zip(np.cumsum([0.05, *row_heights]), rows, strict=False):
-        ax.text(margin - 0.08, top + side / 2, _fitted(name, 16), ha="right", va="center", size=9)
+        ax.text(
+            margin - 0.08, top + side / 2, _fitted(name, margin - 0.1, 9), ha="right", va="center", size=9
+        )
         for column, (image, text) in enumerate(zip(group.image, group.text, strict=True)):
             half_height, half_width = np.array(image.shape[:2]) / max(image.shape[:2]) * side / 2
             x, y = margin + (column + 0.5) * pitch, top + side / 2
             extent = (x - half_width, x + half_width, y + half_height, y - half_height)
             ax.imshow(for_display(image, value_range), extent=extent, interpolation="none", aspect="auto")
-            ax.text(x, top + side + 0.03, _fitted(text, round(pitch * 17)), ha="center", va="top", size=7.5)
+            ax.text(x, top + side + 0.03, _fitted(text, pitch * 0.96, 7.5), ha="center", va="top", size=7.5)
     return figure
 
 
@@ -130,5 +132,5 @@ def _strip(images: np.ndarray, texts: list[str], dataset: Dataset) -> Figure:
     return image_sheet(pd.DataFrame({"row": "", "image": list(images), "text": texts}), dataset.values[:2])
 
 
-def _fitted(text: object, width: int) -> str:
-    return "\n".join(short(line, width) for line in str(text).split("\n"))
+def _fitted(text: object, inches: float, size: float) -> str:
+    return "\n".join(fitted(line, 72 * inches, size) for line in str(text).split("\n"))

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any, ParamSpec, cast
 
 import seaborn as sns
-from matplotlib import font_manager
+from matplotlib import font_manager, rcParams
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from neuroprofile.wording import listed
 
 Arguments = ParamSpec("Arguments")
 
@@ -34,7 +37,16 @@ SET_STYLES = {
     "rotation_bounded": (ORANGE, "-."),
 }
 
-_FALLBACK_FONTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
+_FALLBACK_FONTS = (
+    *(
+        "Noto Sans CJK JP",
+        "Noto Sans CJK SC",
+        "WenQuanYi Zen Hei",
+        "WenQuanYi Micro Hei",
+        "Droid Sans Fallback",
+    ),
+    *("Hiragino Sans", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS"),
+)
 _installed = {font.name for font in font_manager.fontManager.ttflist}
 sns.set_theme(
     context="paper",
@@ -83,6 +95,32 @@ def plain_log_ticks(axis: Axis, *, dense: bool = False) -> None:
 def short(label: object, most: int = 24) -> str:
     text = " ".join(str(label).split())
     return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+@functools.cache
+def fitted(line: str, points: float, size: float) -> str:
+    """Cut short until it is at most so many points wide, in type of this size."""
+    font = font_manager.FontProperties(size=size)
+    for most in range(min(len(line), 80), 1, -1):
+        if text_to_path.get_text_width_height_descent(short(line, most), font, False)[0] <= points:
+            return short(line, most)
+    return line[:1]
+
+
+def undrawable(class_names: Sequence[str]) -> str | None:
+    """A warning, if no font at hand has the letters of some."""
+    fonts = [
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[name])))
+        for name in rcParams["font.family"]
+    ]
+    letters = {letter for name in class_names for letter in name if letter.isprintable()}
+    missing = {letter for letter in letters if not any(font.get_char_index(ord(letter)) for font in fonts)}
+    if not (names := [name for name in class_names if missing.intersection(name)]):
+        return None
+    return (
+        f"No font here has the letters of {listed(names, 4)}, so figures show boxes after those classes' numbers. "
+        "For Chinese, Japanese or Korean, install Noto Sans CJK and clear matplotlib's font cache."
+    )
 
 
 def unless_empty(plot: Callable[Arguments, Figure]) -> Callable[Arguments, Figure | None]:

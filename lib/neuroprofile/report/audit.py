@@ -19,7 +19,7 @@ from neuroprofile.files import write_text
 from neuroprofile.plots.theme import short
 from neuroprofile.report.pieces import cells_of, tidy
 from neuroprofile.report.templating import new_environment
-from neuroprofile.run.audit.watchers import TOO_FEW
+from neuroprofile.run.audit.watchers import why_no_flags
 from neuroprofile.run.cautions import monitor_caveats
 from neuroprofile.run.folder import Run
 from neuroprofile.stats import acceptance, robustness
@@ -56,7 +56,7 @@ def write_page(audit: Run) -> Path:
         plots=plots,
         acceptance=acceptance,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
-        no_monitor=None if monitor else TOO_FEW,
+        no_monitor=why_no_flags(monitor),
         caveats=[*monitor_caveats(monitor, FALSE_ALARM_RATE, names)] if monitor else [],
     )
     write_text(path := audit.folder / "report.html", page)

@@ -50,6 +50,6 @@ def model_doubts(net: Classifier, sample: Split, kind: str, dataset: Dataset) ->
     elif given.right.mean() < about_chance:
         yield (
             f"The model gets only {given.right.mean():.0%} of {named} right, which is about "
-            "chance. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
+            "chance or less. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
             "(--input-scale, --mean, --std)?"
         )

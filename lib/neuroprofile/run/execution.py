@@ -18,6 +18,8 @@ from jupyter_client.manager import KernelManager
 from jupyter_core.utils import ensure_event_loop, run_sync
 
 from neuroprofile.checks import StageFailed
+from neuroprofile.data.fashion import FOLDER_VARIABLE, named_folder
+from neuroprofile.files import writing
 from neuroprofile.progress import PROGRESS_FILE
 from neuroprofile.resources import notebook_path
 from neuroprofile.run.manifest import Manifest
@@ -42,6 +44,7 @@ class Kernel(KernelManager):
         self.folder, self.stream, self.token = folder, log, uuid.uuid4().hex
         self.environment = {
             **environment,
+            FOLDER_VARIABLE: str(named_folder() or ""),
             BATCH_VARIABLE: self.token,
             TRUST_VARIABLE: "1" if trust else "",
             PROGRESS_FILE: str(folder / ".work" / "progress"),
@@ -50,7 +53,7 @@ class Kernel(KernelManager):
 
     def finish(self, name: str, parameters: dict[str, Any]) -> None:
         """Run a stage's notebook to its end, and put the executed copy in `notebooks/`."""
-        executed = self._execute(name, {key: value for key, value in parameters.items() if value is not None})
+        executed = self.execute(name, {key: value for key, value in parameters.items() if value is not None})
         # papermill takes an interrupt, or sys.exit(0), for success.
         if Manifest(self.folder, None).records.get(name, {}).get("batch") != self.token:
             raise StageFailed(
@@ -58,7 +61,7 @@ class Kernel(KernelManager):
             )
         executed.replace(self.folder / "notebooks" / executed.name)
 
-    def _execute(self, name: str, parameters: dict[str, Any]) -> Path:
+    def execute(self, name: str, parameters: dict[str, Any]) -> Path:
         executed, failed = self.folder / f".work/{name}.ipynb", self.folder / f"notebooks/{name}.failed.ipynb"
         for path in (executed, failed):
             path.parent.mkdir(exist_ok=True)
@@ -66,7 +69,7 @@ class Kernel(KernelManager):
         logging.getLogger("papermill").setLevel(logging.ERROR)
         try:
             self._prepare()
-            with _relaying(Path(self.environment[PROGRESS_FILE]), self.stream):
+            with writing(executed), _relaying(Path(self.environment[PROGRESS_FILE]), self.stream):
                 papermill.execute_notebook(
                     # papermill reads braces in a path as fields.
                     *(
@@ -82,7 +85,7 @@ class Kernel(KernelManager):
                     request_save_on_cell_execute=False,
                 )
         except papermill.PapermillExecutionError as error:
-            if error.ename == "BadInput":
+            if error.ename in ("BadInput", "NotWritten"):
                 raise ValueError(error.evalue) from error
             executed.replace(failed)
             raise StageFailed(

@@ -22,7 +22,7 @@ from neuroprofile.files import PathLike, digest, read_json
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
-from neuroprofile.run.manifest import AUDIT, Kind, Manifest
+from neuroprofile.run.manifest import AUDIT, MODEL_FILES, DamagedManifest, Kind, Manifest, kind_of_files
 from neuroprofile.run.settings import preset_settings
 from neuroprofile.seeds import child_seed
 from neuroprofile.trace import Trace
@@ -47,6 +47,8 @@ class Run:
 
     def require(self, *stages: str) -> None:
         """An audit is one stage, which stands in for any."""
+        if not self.manifest.path.exists() and kind_of_files(self.folder):
+            raise DamagedManifest(self.manifest.path, "it is missing")
         if not self.manifest.path.exists():
             raise ValueError(
                 f"There is no audit in {self.folder}. Name the --out of an earlier neuroprofile audit."
@@ -169,7 +171,9 @@ class Run:
 
     @property
     def model_name(self) -> str:
-        return next(name for name in self.manifest.records[self._first]["files"] if name.startswith("model."))
+        if not (names := [name for name in MODEL_FILES if self.manifest.writer(name)]):
+            raise DamagedManifest(self.manifest.path, "it lists no model")
+        return names[0]
 
     def file(self, relative: str) -> Path:
         path, writer = self.folder / relative, self.manifest.writer(relative)

@@ -16,9 +16,11 @@ from neuroprofile.data.dataset import Dataset, Split, are_thumbnails
 from neuroprofile.data.framing import framed
 from neuroprofile.data.on_disk import mapped_images
 from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.files import legible, writing
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.training import Recipe, cache_network
+from neuroprofile.plots.theme import undrawable
 from neuroprofile.run.doubts import doubts
 from neuroprofile.run.folder import REFERENCE_FILE, Run
 from neuroprofile.run.preprocessing import preprocess_under
@@ -59,7 +61,7 @@ def load_inputs(stage: "Stage") -> Inputs:
             class_names=checked_names(names, [train_set, test_set], n_outputs),
             image_shape=list(train.images.shape[1:]),
             value_range=list(values),
-            model_name=Path(settings.model).name if net else None,
+            model_name=legible(Path(settings.model).name) if net else None,
             input_scale=net.input_scale if net else own_scale,
             weights="",
             preprocess=preprocess.departures(),
@@ -68,7 +70,8 @@ def load_inputs(stage: "Stage") -> Inputs:
         if layer := stage.requested["layer"]:
             named = net or Classifier(Recipe.of(settings, seed=0).untrained(dataset))
             with_layer(named, layer).trace(train.images[:1])
-        for doubt in doubts(dataset, train, test, net, stage.seed("input check")):
+        cautions = filter(None, [train_set.caution, test_set.caution, undrawable(dataset.class_names)])
+        for doubt in (*cautions, *doubts(dataset, train, test, net, stage.seed("input check"))):
             stage.warn(doubt)
     return Inputs(train, test, dataset, net, _network_caches(stage))
 
@@ -98,7 +101,8 @@ def write_model(stage: "Stage", name: str, net: Classifier, dataset: Dataset) ->
         ):
             shutil.copyfile(earlier.file(path.name), path)
             return
-    net.backend.save(path)
+    with writing(path):
+        net.backend.save(path)
 
 
 def _network_caches(stage: "Stage") -> list[Path]:
@@ -136,7 +140,7 @@ def _load_data(
         train, test = (replace(each, images=framed(each.images, preprocess.framing)) for each in sets)
         return "scikit-learn's digits" if digits else "Fashion-MNIST", train, test
     train, test = users_images([settings.train, settings.test], settings, net, preprocess)
-    return Path(settings.train).name, train, test
+    return legible(Path(settings.train).name), train, test
 
 
 def users_images(
@@ -182,7 +186,7 @@ def kept(stage: "Stage", name: str, split: Split, files: list[str] | None) -> Sp
     stage.outputs.write_array(f"data/{name}_labels", split.labels)
     stage.outputs.write_array(f"data/{name}_rows", split.rows)
     if files and name == "test":
-        stage.outputs.write("data/test_files", {"names": files})
+        stage.outputs.write("data/test_files", {"names": [*map(legible, files)]})
     if getattr(stage.settings, name) and not are_thumbnails(split.images.shape[1:]):
         stage.outputs.write(f"data/{name}_source", {"sha256": stage.sources[name]})
         return split

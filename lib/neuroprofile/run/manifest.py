@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 
 from neuroprofile.data.pairing import labels_beside
 from neuroprofile.files import digest, read_json, write_json
@@ -37,6 +38,27 @@ RUN = Kind(FORMAT, FORMAT_VERSION, "run", "01_train")
 AUDIT = Kind("neuroprofile audit", 1, "audit", "audit")
 
 
+class DamagedManifest(ValueError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}). Repeat the command that made the folder: it starts a new manifest, and "
+            "keeps any trained network."
+        )
+
+
+class _StoredRecord(BaseModel, strict=True):
+    settings: dict[str, Any]
+    sources: dict[str, str]
+    inputs: dict[str, Any] | None
+    files: dict[str, str]
+
+
+class _Stored(BaseModel, strict=True):
+    preset: Literal["paper", "quick"]
+    settings: dict[str, Any]
+    stages: dict[str, _StoredRecord]
+
+
 class Manifest:
     """Read from `folder`, or new if it has none. `records` holds one entry per finished stage.
 
@@ -46,7 +68,10 @@ class Manifest:
 
     def __init__(self, folder: Path, kind: Kind | None = RUN) -> None:
         self.folder, self.path = folder, folder / "manifest.json"
-        stored = read_json(self.path) if self.path.is_file() else {}
+        try:
+            stored = read_json(self.path) if self.path.is_file() else {}
+        except ValueError as error:
+            raise DamagedManifest(self.path, error.__cause__) from error
         self.kind = self._checked_kind(stored, kind) if self.path.is_file() else kind or RUN
         self.preset: str = stored.get("preset", "quick" if self.kind == RUN else "paper")
         self.settings: Values = preset_settings(self.preset) | stored.get("settings", {})
@@ -153,17 +178,37 @@ class Manifest:
     def _checked_kind(self, stored: Any, wanted: Kind | None) -> Kind:
         stated = stored.get("format") if isinstance(stored, dict) else None
         if not (kind := next((each for each in (RUN, AUDIT) if each.format == stated), None)):
+            if kind_of_files(self.folder):
+                raise DamagedManifest(self.path, "it does not name its format")
             raise ValueError(f"{self.path} was not written by a neuroprofile run. Choose another folder.")
         if wanted and kind != wanted:
             raise ValueError(
                 f"{self.folder} was made by {kind.format}, not by {wanted.format}. Choose another folder."
             )
+        if not isinstance(stored.get("format_version"), int) or stored["format_version"] < 1:
+            raise DamagedManifest(self.path, "it has no format_version")
         if stored["format_version"] > kind.version:
             raise ValueError(
                 f"{self.folder} has format version {stored['format_version']}, and this neuroprofile reads up to "
                 f"{kind.version}. Upgrade neuroprofile."
             )
+        try:
+            _Stored.model_validate(stored)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            raise DamagedManifest(
+                self.path, f"{'.'.join(map(str, error['loc']))}: {error['msg']}"
+            ) from errors
         return kind
+
+
+def kind_of_files(folder: Path) -> Kind | None:
+    """What made this folder, by its other files than the manifest."""
+    if (folder / "data/design.json").is_file() or any(folder.glob("traces/*/.stamp")):
+        return AUDIT
+    dataset = folder / "data/dataset.json"
+    began = (folder / ".work").is_dir() and (folder / "notebooks").is_dir()
+    return RUN if began or (dataset.is_file() and b'"is_paper_data"' in dataset.read_bytes()) else None
 
 
 def belongs_to(folder: Path, path: Path) -> bool:
@@ -176,7 +221,9 @@ def belongs_to(folder: Path, path: Path) -> bool:
 def _from_version_1(name: str, records: dict[str, Record]) -> Record:
     """Version 1 named the stages that one had read, each with one hash of all its results."""
     sources = records[name]["inputs"]
-    if sources is None or any(records.get(source, {}).get("result") != sources[source] for source in sources):
+    if sources is None or any(
+        records.get(source, {}).get("result", "") != sources[source] for source in sources
+    ):
         return records[name] | {"inputs": None}
     files = {relative: found for source in sources for relative, found in records[source]["files"].items()}
     return records[name] | {

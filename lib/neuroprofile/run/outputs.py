@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from neuroprofile.arrays import Array, batches
 from neuroprofile.checks import BadInput
 from neuroprofile.csv_tables import write_table
-from neuroprofile.files import digest, write_json, write_text
+from neuroprofile.files import digest, mapped_file, write_json, write_text, writing
 from neuroprofile.paper.layouts import Layouts
 from neuroprofile.progress import progress
 from neuroprofile.run.folder import table_path
@@ -60,18 +60,15 @@ class Outputs:
         """A batch at a time, and not through a mapping, whose pages would count as memory."""
         path = self.path(f"{name}.npy")
         path.unlink(missing_ok=True)  # an earlier run of the cell may still have it mapped
-        with path.open("wb") as stream:
+        with writing(path), path.open("wb") as stream:
             header = {"descr": array.dtype.str, "fortran_order": False, "shape": tuple(map(int, array.shape))}
             np.lib.format.write_array_header_1_0(stream, header)
             for part in batches(array.shape):
                 stream.write(array[part].tobytes())
         return path
 
-    def new_array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        """An array on disk, to fill a batch at a time."""
-        path = self.path(f"{name}.npy")
-        path.unlink(missing_ok=True)  # an earlier run of the cell may still have it mapped
-        return np.lib.format.open_memmap(path, "w+", dtype, shape)
+    def new_array(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return mapped_file(self.path(f"{name}.npy"), shape)
 
     def hash_all(self) -> None:
         """Each file must be waiting, or be in the run as an earlier `move_in` left it."""
@@ -94,9 +91,11 @@ class Outputs:
 
     def _write_figure(self, name: str, figure: Figure) -> Image:
         png = self.path(f"figures/{name}.png")
-        figure.savefig(png, dpi=130)
+        with writing(png):
+            figure.savefig(png, dpi=130)
         figure.set_layout_engine("none")  # laid out once is enough
-        figure.savefig(self.path(f"figures/{name}.pdf"), metadata={"CreationDate": None})
+        with writing(pdf := self.path(f"figures/{name}.pdf")):
+            figure.savefig(pdf, metadata={"CreationDate": None})
         return Image(png.read_bytes(), alt=name.replace("_", " "), width=round(figure.get_figwidth() * 90))
 
 
@@ -110,7 +109,7 @@ def trace_into(
     empty = net.trace(images[:0])
     arrays = [new_array(part, (len(images), values.shape[1])) for part, values in parts_of(empty).items()]
     with progress(description, len(images)) as bar:
-        for part in batches((len(images), images[:1].size + sum(array.shape[1] for array in arrays))):
+        for part in empty.signature.batches(images.shape):
             for array, values in zip(arrays, parts_of(net.trace(images[part])).values(), strict=True):
                 array[part] = values
             bar.update(part.stop - part.start)

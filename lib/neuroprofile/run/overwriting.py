@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from neuroprofile.data.pairing import labels_beside
-from neuroprofile.data.pictures import is_picture
-from neuroprofile.run.manifest import Manifest, belongs_to
+from neuroprofile.data.picture_files import is_picture
+from neuroprofile.run.manifest import Manifest, belongs_to, kind_of_files
 
 
 def require_spare(
@@ -37,5 +37,5 @@ def _is_read_with(output: Path, given: Path) -> bool:
 
 def _holds_a_run(folder: Path) -> bool:
     with suppress(ValueError, OSError):  # another program's manifest.json
-        return Manifest(folder, None).path.is_file()
-    return (folder / ".lock").exists()
+        return bool(kind_of_files(folder)) or Manifest(folder, None).path.is_file()
+    return False

@@ -8,7 +8,7 @@ from neuroprofile.models.preprocess import Preprocess
 
 # Each setting, with its field of `Preprocess`.
 PREPROCESS_SETTINGS = {"input_scale": "scale"} | {
-    name: name for name in ("mean", "std", "bgr", "resize", "crop", "interpolation")
+    name: name for name in ("mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 }
 
 

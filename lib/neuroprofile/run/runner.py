@@ -13,7 +13,8 @@ from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.report.study import warnings_of, write_report
 from neuroprofile.run.execution import Kernel
 from neuroprofile.run.folder import REFERENCE_FILE, Run
-from neuroprofile.run.manifest import Manifest, locked, source_file, source_hashes
+from neuroprofile.run.manifest import RUN, Manifest, locked, source_file, source_hashes
+from neuroprofile.run.recovery import recover
 from neuroprofile.run.settings import SOURCES, Values
 from neuroprofile.run.stages import LAST_OF_PAPER, STAGES, code_hash, library_hash, needs, settings_taken
 
@@ -33,6 +34,7 @@ def run_study(
     """Messages go to `log`, by default standard error. `environment` has more variables for the notebooks."""
     folder, log, library = folder.absolute(), log or sys.stderr, library_hash()
     say = partial(print, file=log, flush=True)
+    recover(folder, RUN, say)
     Manifest(folder).require_ours()
     if "01_train" in stages:
         source_hashes("01_train", settings)

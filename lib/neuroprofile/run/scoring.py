@@ -1,6 +1,5 @@
 """New images against a finished run or audit."""
 
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import batches
 from neuroprofile.changes.surroundings import scale_caution
 from neuroprofile.checks import require_number
 from neuroprofile.data.given import images_for
@@ -17,13 +15,12 @@ from neuroprofile.detectors.base import UNSEEN
 from neuroprofile.detectors.calibration import Calibration
 from neuroprofile.detectors.distances import distance_of
 from neuroprofile.detectors.errors.model import Tally
+from neuroprofile.files import legible
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.run.cautions import monitor_caveats
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import AUDIT
 from neuroprofile.trace import Trace
-
-_COPIES_OF_THE_LOGITS = 8  # that a batch has at once, as float32
 
 
 class Scorer:
@@ -66,13 +63,13 @@ class Scorer:
 
     def tables(self, data: ImageSet, false_alarm_rate: float, tally: Tally | None) -> Iterator[pd.DataFrame]:
         """A row for each image, a batch at a time."""
-        require_number("false_alarm_rate", false_alarm_rate, above=0, at_most=1)
         images, empty = data.images, self.net.trace(data.images[:0])
-        sources = np.arange(len(images)) if data.sources is None else np.array(data.sources, object)
-        widths = empty.signature
-        values = math.prod(images.shape[1:]) + _COPIES_OF_THE_LOGITS * widths.classes
-        values += widths.neurons + sum(widths.layers.values())
-        for part in batches((len(images), values)) if len(images) else [slice(0, 0)]:
+        sources = (
+            np.arange(len(images))
+            if data.sources is None
+            else np.array([*map(legible, data.sources)], object)
+        )
+        for part in empty.signature.batches(images.shape) if len(images) else [slice(0, 0)]:
             batch = images[part]
             trace = self.net.trace(batch)
             table = self._answers(trace, false_alarm_rate)

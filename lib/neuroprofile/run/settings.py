@@ -111,7 +111,10 @@ class Settings(BaseModel):
     crop: Sides | None = setting(None, "Then keep the centre, `N` pixels square or `H,W`")
     interpolation: Text | None = setting(
         None,
-        "For resizing: `bilinear` unless an `hf:` model says otherwise, `bicubic`, `nearest` or `lanczos`",
+        "For resizing: `bilinear` unless an `hf:` model says otherwise, `bicubic`, `nearest`, `lanczos` or `keras`",
+    )
+    bits: Count | None = setting(
+        None, "How many bits [16-bit pictures](image-files.md#depth) use, such as 10 or 12", le=16
     )
     network: Literal["cnn", "mlp"] = setting(
         "cnn", "`cnn` (two convolutions) or `mlp` (one dense layer of 256) before the profile layer"

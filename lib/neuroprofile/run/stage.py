@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,7 @@ from neuroprofile.run.inputs import Inputs, write_model
 from neuroprofile.run.manifest import RUN, Manifest, Record, locked, source_hashes
 from neuroprofile.run.outputs import Outputs, trace_into
 from neuroprofile.run.provenance import software
+from neuroprofile.run.recovery import recover
 from neuroprofile.run.settings import changed, preset_sizes, require_known
 from neuroprofile.seeds import child_seed, sample_rows
 from neuroprofile.trace import Trace
@@ -50,6 +52,8 @@ class Stage(Run):
         )
         with blaming_input():
             folder = namespace.get("run_dir") or default_run_folder(self.usual_folder)
+            if name == self.kind.first:
+                recover(Path(folder), self.kind, print)
             super().__init__(folder, trust=bool(trusted), kind=self.kind)
             for injected in _injected_names(namespace):
                 require_known(injected, ("trust_model", *stages.parameters(name)))
@@ -149,7 +153,7 @@ class Stage(Run):
         self._saved.discard(name)  # until it is whole
 
         def new(part: str, shape: tuple[int, ...]) -> np.ndarray:
-            return self.outputs.new_array(f"{name}_{part}", shape, np.float32)
+            return self.outputs.new_array(f"{name}_{part}", shape)
 
         trace = trace_into(new, net, images, f"tracing {name.rpartition('/')[2]}")
         self._saved.add(name)

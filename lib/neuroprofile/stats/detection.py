@@ -58,7 +58,7 @@ def contest(
 
     # Each (detector, set) gets the observed AUROC first, and then one for each draw.
     aurocs = {(detector, name): np.full(1 + draws, np.nan) for detector in detectors for name in negatives}
-    for part, weights in source_weights(len(source_ids), draws, seed) if playable else ():
+    for part, weights in _source_weights(len(source_ids), draws, seed) if playable else ():
         for (detector, _), ranking in rankings.items():
             for name, values in ranking.aurocs(weights):
                 aurocs[detector, name][part] = values
@@ -73,9 +73,7 @@ def contest(
     for detector in detectors:
         for name, n in sizes.items():
             own = aurocs[detector, name]
-            table.append(
-                (detector, name, *with_interval(own), *with_interval(aurocs[reference, name] - own), n)
-            )
+            table.append((detector, name, *_estimate(own), *_estimate(aurocs[reference, name] - own), n))
     return pd.DataFrame(table, columns=COLUMNS)
 
 
@@ -119,7 +117,7 @@ def paired_share_difference(a: Any, b: Any, *, seed: int) -> tuple[float, float,
     # Resampling images only changes how many fall into each of three kinds.
     observed = np.array([(a > b).sum(), (a < b).sum(), (a == b).sum()])
     counts = np.vstack([observed, np.random.default_rng(seed).multinomial(n, observed / n, SHARE_DRAWS)])
-    return with_interval((counts[:, 0] - counts[:, 1]) / n)
+    return _estimate((counts[:, 0] - counts[:, 1]) / n)
 
 
 class _Ranking:
@@ -150,7 +148,7 @@ class _Ranking:
             yield name, np.divide(wins, pairs, out=np.full_like(wins, np.nan), where=pairs > 0)
 
 
-def source_weights(n_sources: int, draws: int, seed: int) -> Iterator[tuple[slice, np.ndarray]]:
+def _source_weights(n_sources: int, draws: int, seed: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Batches of (sources, draws) counts of how often each source was drawn. Draw 0 is the data itself."""
     generator = np.random.default_rng(seed)
     for part in batches((1 + draws, n_sources), 2**18):
@@ -161,7 +159,7 @@ def source_weights(n_sources: int, draws: int, seed: int) -> Iterator[tuple[slic
         yield part, weights
 
 
-def with_interval(values: np.ndarray) -> tuple[float, float, float]:
+def _estimate(values: np.ndarray) -> tuple[float, float, float]:
     """The observed value, which comes first, and the central 95% of the draws after it."""
     drawn = values[1:][~np.isnan(values[1:])]
     low, high = np.percentile(drawn, [2.5, 97.5]) if len(drawn) else (math.nan, math.nan)

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.stats import norm
 
-from neuroprofile.stats.detection import source_weights, wilson_interval, with_interval
-
-_DRAWS = 1000
+from neuroprofile.stats.detection import wilson_interval
 
 
 class Estimate(NamedTuple):
@@ -35,12 +34,19 @@ def share(flags: Any, sources: Any = None, *, otherwise: str = "There are no suc
     return Estimate(value, min(value, low[0]), max(value, high[1]))
 
 
-def paired_difference(first: Any, second: Any, sources: Any, *, seed: int) -> Estimate:
-    """The share of `first` minus that of `second`, two flags for each row, by a bootstrap over sources."""
-    numbers, distinct = pd.factorize(np.asarray(sources), sort=True)
-    differences = np.asarray(first, float) - np.asarray(second, float)
-    sums, counts = np.bincount(numbers, differences), np.bincount(numbers)
-    draws = [
-        sums @ weights / (counts @ weights) for _, weights in source_weights(len(distinct), _DRAWS, seed)
-    ]
-    return Estimate(*with_interval(np.concatenate(draws)))
+def paired_difference(first: Any, second: Any, sources: Any) -> Estimate:
+    """The share of `first` minus that of `second`, two flags for each row, with the variance between sources.
+
+    As in Bonett and Price's interval, one imaginary source goes each way. Otherwise a few images on which the
+    two agree would show that they always do.
+    """
+    numbers, differences = (
+        pd.factorize(np.asarray(sources))[0],
+        np.asarray(first, float) - np.asarray(second, float),
+    )
+    counts = np.bincount(numbers)
+    sums = np.append(np.bincount(numbers, differences), [counts.mean(), -counts.mean()])
+    counts = np.append(counts, [counts.mean()] * 2)
+    value, centre = float(differences.mean()), sums.sum() / counts.sum()
+    half = norm.ppf(0.975) * np.linalg.norm(sums - centre * counts) / counts.sum()
+    return Estimate(value, max(-1, min(value, centre - half)), min(1, max(value, centre + half)))

@@ -14,11 +14,11 @@ FEWEST_IN_A_CLASS = 5
 _MOST_BINS, _FEWEST_IN_A_BIN = 6, 30
 
 
-def by_family(outcomes: pd.DataFrame, *, seed: int) -> pd.DataFrame:
+def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
     """The worst first. `drop` is the accuracy that the same images had before the change, less that after it."""
     table = []
     for name, rows in _changed(outcomes).groupby("change", sort=False):
-        drop = paired_difference(rows.was_right, rows.right, rows.source, seed=seed)
+        drop = paired_difference(rows.was_right, rows.right, rows.source)
         accuracy = share(rows.right, rows.source)
         table.append({"change": name, "n": len(rows), **accuracy.columns("accuracy"), **drop.columns("drop")})
     return pd.DataFrame(table).sort_values("drop", ascending=False, kind="stable", ignore_index=True)
@@ -84,7 +84,9 @@ def _scaled(rows: pd.DataFrame, accuracy_before: float) -> float:
     A sample that happens to hold easy images would otherwise seem to gain from the change.
     """
     after = rows.groupby("was_right").right.mean()
-    return accuracy_before * after.get(True, 1.0) + (1 - accuracy_before) * after.get(False, 0.0)
+    return accuracy_before * after.get(True, rows.right.mean()) + (1 - accuracy_before) * after.get(
+        False, 0.0
+    )
 
 
 def _unchanged(outcomes: pd.DataFrame) -> pd.DataFrame:

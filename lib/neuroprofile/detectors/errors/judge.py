@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, batches
+from neuroprofile.arrays import Array
 from neuroprofile.changes.sampling import UNCHANGED
 from neuroprofile.detectors.errors.examples import Examples
 from neuroprofile.detectors.errors.guarantees import FEWEST_WRONG, Record
@@ -50,7 +50,7 @@ class Judge(NamedTuple):
 
     def risk_and_oddness(self, images: Array) -> tuple[np.ndarray, np.ndarray]:
         risks, odd = np.empty(len(images)), np.empty((len(images), len(self.viewer.sketches)))
-        for part in batches(images.shape):
+        for part in self.viewer.signature.batches(images.shape):
             batch = images[part]
             own = self.viewer.read_batch(batch, AS_GIVEN, part.start)
             risks[part], odd[part] = self.weigh(batch, own, part.start)

@@ -31,7 +31,7 @@ class Viewer(NamedTuple):
     def read(self, images: Array, view: str, description: str | None = None) -> Reading:
         with progress(description, len(images)) as bar:
             parts = []
-            for part in batches(images.shape):
+            for part in self.signature.batches(images.shape):
                 parts.append(self.read_batch(images[part], view, part.start))
                 bar.update(part.stop - part.start)
         return Reading.end_to_end(parts)

@@ -3,6 +3,7 @@
 import json
 import logging
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def _read_config(path: Path) -> tuple[dict[str, Any], str]:
             return json.loads((path / "config.json").read_bytes()), "unknown"
         if path.suffix == ".keras" and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
+                if damaged := archive.testzip():  # Keras would load some such weights as they are
+                    raise ValueError(f"its part {damaged} fails its checksum")
                 saved_by = json.loads(archive.read("metadata.json")).get("keras_version", "unknown")
                 return json.loads(archive.read("config.json")), saved_by
         if h5py.is_hdf5(path):
@@ -67,7 +70,7 @@ def _read_config(path: Path) -> tuple[dict[str, Any], str]:
         raise ValueError(
             f"{path} is an HDF5 model, which Keras opens only under a name ending in .h5."
         ) from None
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+    except (OSError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or is not a saved Keras model: {error}") from error
     raise ValueError(
         f"{path} is not a Keras model in a .keras or .h5 file, or is cut short. The other models that can be "
@@ -121,6 +124,8 @@ def _why_unreadable(
     if own:
         return f"{path} uses classes whose code is not in the file: {', '.join(own)}. {as_object}."
     cause = " ".join(str(error).split())
+    if saved_by == keras.__version__ or isinstance(error, OSError):
+        return f"{path} is damaged or incomplete. Copy or save it again. Keras said: {cause[-300:]}"
     return (
         f"Keras {keras.__version__} cannot read {path}, which was saved by Keras {saved_by}. Save the weights where "
         f"it loads, rebuild the model here and {_RESAVE}. Keras said: {cause[-300:]}"

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 import pandas as pd
 
+from neuroprofile.checks import require_number
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.files import PathLike
+from neuroprofile.run.cautions import deafness
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import AUDIT
 from neuroprofile.run.scoring import Scorer
@@ -32,10 +34,13 @@ class Audit(Summarised):
 
         `images` is an array of one image or of many, a Pillow picture, a path, or a list of those.
         """
+        require_number("false_alarm_rate", false_alarm_rate, above=0, at_most=1)
         # A framework spreads one call over the cores, so taking turns costs little.
         with self._one_call_at_a_time:
             data = self._scorer.inputs(images)
-            if caution := self._scorer.scale_caution(data):
+            monitor, titles = self._scorer.monitor, self._scorer.dataset.titles
+            deaf = deafness(monitor, false_alarm_rate, titles) if monitor else ()
+            for caution in filter(None, [self._scorer.scale_caution(data), *deaf]):
                 warnings.warn(caution, stacklevel=2)
             tables = self._scorer.tables(data, false_alarm_rate, self._scorer.tally())
             return pd.concat(tables, ignore_index=True)

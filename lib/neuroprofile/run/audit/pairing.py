@@ -56,9 +56,12 @@ class Earlier:
             raise self._other("labels for the test images", "Give the same labels and --classes.")
         both = [design["changes"] | design["draws"] for design in (then, now)]
         if different := [name for name in both[0] | both[1] if both[0].get(name) != both[1].get(name)]:
-            raise self._other(
-                f"changes: they differ in {listed(different, 12)}", "Give both the same --changes and --set."
-            )
+            remedy = "Give both the same --changes and --set."
+            if self.dataset.shape != subject.dataset.shape:
+                remedy = (
+                    f"Changes go by the images' size, which was {self.dataset.shape}. Give both the same one."
+                )
+            raise self._other(f"changes: they differ in {listed(different, 12)}", remedy)
 
     def paired(self, outcomes: pd.DataFrame) -> pd.DataFrame:
         """`outcomes`, with the earlier model's answer to each."""
@@ -74,11 +77,11 @@ class Earlier:
         )
 
 
-def differences(paired: pd.DataFrame, *, seed: int) -> pd.DataFrame:
+def differences(paired: pd.DataFrame) -> pd.DataFrame:
     """This model's accuracy minus the earlier one's, on the unchanged images and under each family."""
     table = []
     for name, rows in paired.groupby("change", sort=False):
-        lead = paired_difference(rows.right, rows.earlier_right, rows.source, seed=seed)
+        lead = paired_difference(rows.right, rows.earlier_right, rows.source)
         accuracies = {"earlier": rows.earlier_right.mean(), "accuracy": rows.right.mean()}
         counts = {
             "broken": (rows.earlier_right & ~rows.right).sum(),

@@ -12,6 +12,7 @@ from neuroprofile.run.audit.places import earlier_audit, require_apart
 from neuroprofile.run.execution import Kernel
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import AUDIT, Manifest, locked
+from neuroprofile.run.recovery import recover
 from neuroprofile.run.settings import Values
 from neuroprofile.wording import printable
 
@@ -23,6 +24,7 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "
 def run_audit(folder: Path, settings: Values, *, trust: bool, say: Callable[[str], None]) -> list[Case]:
     """Returns a case for each gate."""
     folder = folder.absolute()
+    recover(folder, AUDIT, say)
     Manifest(folder, AUDIT).require_ours()
     require_apart(folder, settings)
     if settings["against"]:

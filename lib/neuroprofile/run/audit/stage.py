@@ -63,7 +63,7 @@ class AuditStage(Stage):
         self.outputs.write_array(f"figures/{name}", small)
         return plots.cases(self.save_rows(name, cases), small)
 
-    def save_figures(self, name: str, figures: Figures) -> pd.DataFrame:
+    def save_figures(self, name: str, figures: Figures, *, fallback: str | None) -> pd.DataFrame:
         """Write audit.json, with the verdict of each gate, and return those."""
         document = figures.document()
         gates = [Gate.parse(text).judged(document, vars(self.settings)) for text in self.settings.require]
@@ -74,7 +74,7 @@ class AuditStage(Stage):
         }
         if self.settings.against:
             facts["compared_with"] = Run(self.settings.against).dataset.model_name
-        self.save(name, document | facts | {"gates": gates})
+        self.save(name, document | facts | {"fallback": fallback, "gates": gates})
         self.outputs.write("figures", figures.table())
         return pd.DataFrame(gates, columns=["require", "passed", "message"])
 

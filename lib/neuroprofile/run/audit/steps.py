@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import Array, Rows, batches, end_to_end
+from neuroprofile.arrays import Array, Rows, end_to_end
 from neuroprofile.changes.failures import Failures, search
 from neuroprofile.changes.outcomes import Copies
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.errors.model import ErrorModel, Tally
-from neuroprofile.files import digest, read_json, write_json
+from neuroprofile.files import digest, mapped_file, read_json, write_json, writing
 from neuroprofile.models.classifier import watched
 from neuroprofile.run.audit.stage import AuditStage
 from neuroprofile.run.audit.subject import Subject
@@ -57,10 +57,7 @@ class Steps:
         given = family, len(images), hashes.get({"training": "train"}.get(name, name))
 
         def write(folder: Path) -> None:
-            def new(part: str, shape: tuple[int, ...]) -> np.ndarray:
-                return np.lib.format.open_memmap(folder / f"{part}.npy", "w+", np.float32, shape)
-
-            trace_into(new, self._net, images)
+            trace_into(lambda part, shape: mapped_file(folder / f"{part}.npy", shape), self._net, images)
 
         folder = self._kept(name, given, write)
         arrays = [np.load(folder / f"{part}.npy", mmap_mode="r") for part in parts_of(self._empty)]
@@ -107,7 +104,7 @@ class Steps:
             for name in copies:
                 rows = np.flatnonzero(wanted[start : start + len(traces[name])])
                 chosen = Rows(images, start + rows)
-                for part in batches(chosen.shape):
+                for part in self._empty.signature.batches(chosen.shape):
                     risks[start + rows[part]] = tally.risk(chosen[part], traces[name][rows[part]])
                 start += len(traces[name])
             return {"risks": risks}
@@ -131,7 +128,7 @@ class Steps:
                 return folder
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        with self._time.step(name):
+        with self._time.step(name), writing(folder):
             write(folder)
         write_json(stamp, [key, digest(folder)])
         return folder

@@ -17,6 +17,7 @@ from neuroprofile.checks import blaming_input
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.image_set import ImageSet
 from neuroprofile.data.to_shape import load_for_shape
+from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers
 from neuroprofile.run.audit.sizes import Sizes, evenly_by_class
 from neuroprofile.run.doubts import order_doubts
@@ -67,7 +68,7 @@ def open_subject(run: "AuditStage") -> Subject:
         hashes = {name: _hash(each) for name, each in images.items() if each is not None}
         for name in [*hashes][1:]:
             _check_alike(run, getattr(settings, name), images[name], dataset)
-        for doubt in order_doubts(dataset):
+        for doubt in (*filter(None, (each.caution for each in sets)), *order_doubts(dataset)):
             run.warn(doubt)
         scope = Scope(net, dataset, settings, run.seed)
         families = {name: family for name in settings.changes if (family := FAMILIES[name](scope))}
@@ -77,11 +78,12 @@ def open_subject(run: "AuditStage") -> Subject:
             "auto": fill_for(test.images),
         }
     dataset = replace(dataset, weights=with_layer(net, None).identity())
+    files = testing.sources and [*map(legible, testing.sources)]
     return Subject(
         net,
         dataset,
         test,
-        testing.sources,
+        files,
         train,
         unfamiliar,
         names,
@@ -100,16 +102,14 @@ def _dataset(settings: Any, net: Classifier, sets: list[ImageSet], test: Split) 
     n_outputs = net.trace(test.images[:1]).logits.shape[1]
     black, white = pixel_range_of(test.images)
     return Dataset(
-        name="/".join(
-            Path(settings.test).parts[-2:] if Path(settings.test).is_dir() else [Path(settings.test).name]
-        ),
+        name=legible("/".join(Path(settings.test).parts[-2 if Path(settings.test).is_dir() else -1 :])),
         is_paper_data=False,
         class_names=checked_names(
             settings.classes or sets[0].class_names or net.class_names, sets, n_outputs
         ),
         image_shape=list(test.images.shape[1:]),
         value_range=[min(black, values.low), max(white, values.high), values.whole],
-        model_name=Path(settings.model).name,
+        model_name=legible(Path(settings.model).name),
         input_scale=net.input_scale,
         weights="",
         preprocess=net.preprocess.departures(),
@@ -133,7 +133,7 @@ def _unfamiliar(run: "AuditStage", net: Classifier, dataset: Dataset, size: int)
 
 
 def _names(rows: np.ndarray, files: list[str] | None) -> pd.DataFrame:
-    return pd.DataFrame({"source": rows, "file": [files[row] if files else "" for row in rows]})
+    return pd.DataFrame({"source": rows, "file": [legible(files[row]) if files else "" for row in rows]})
 
 
 def _check_alike(run: "AuditStage", path: str, images: Any, dataset: Dataset) -> None:

@@ -10,12 +10,14 @@ from neuroprofile.detectors.errors.rivals import doubt
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.run.audit.sizes import from_each_class
+from neuroprofile.stats.acceptance import FEWEST_OF_A_KIND
 from neuroprofile.stats.detection import contest
 from neuroprofile.stats.estimates import Estimate, share
 from neuroprofile.trace import Trace
 
 FEWEST_PER_CLASS = 4
-TOO_FEW = f"The monitor needs {FEWEST_PER_CLASS} images of a class to learn from, on average. Give --train."
+TOO_FEW = f"The monitor needs {FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
+CANNOT_FLAG = "There are too few held-out images for the monitor to flag anything at 5% false alarms."
 _TO_LEARN_FROM = 0.7  # of the held-out images, where there are no training images
 
 
@@ -33,13 +35,29 @@ class Known(NamedTuple):
 
     def monitor(self, n_classes: int, seed: int) -> Monitor | None:
         """None if there are too few inputs for this many classes."""
-        if len(self.labels) < FEWEST_PER_CLASS * n_classes:
+        if not are_enough(self.labels, n_classes):
             return None
         return Monitor(seed=seed).fit(self.trace, self.labels).calibrate(self.calibration)
 
     def profiles(self) -> ProfileModel | None:
         right = self.trace.predictions == self.labels
         return ProfileModel().fit(self.trace[right].activations, self.labels[right]) if right.any() else None
+
+
+def are_enough(labels: np.ndarray, n_classes: int) -> bool:
+    return len(labels) >= FEWEST_PER_CLASS * n_classes
+
+
+def why_no_flags(monitor: Monitor | None) -> str | None:
+    if monitor is None or monitor.calibration_ is None:
+        return TOO_FEW
+    return CANNOT_FLAG if 1 / (1 + len(monitor.calibration_.scores)) > FALSE_ALARM_RATE else None
+
+
+def why_no_contest(monitor: Monitor | None, n_unfamiliar: int) -> str | None:
+    if n_unfamiliar < FEWEST_OF_A_KIND:
+        return f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
+    return None if monitor else TOO_FEW
 
 
 def strangeness(monitor: Monitor, name: str, trace: Trace, sources: pd.DataFrame) -> pd.DataFrame:
@@ -57,6 +75,6 @@ def strangers(scores: pd.DataFrame, *, seed: int) -> pd.DataFrame:
 
 
 def flagged(scores: pd.DataFrame, monitor: Monitor) -> Estimate:
-    if monitor.calibration_ and 1 / (1 + len(monitor.calibration_.scores)) > FALSE_ALARM_RATE:
-        return Estimate(left_out="There are too few held-out images to flag anything at 5% false alarms.")
+    if reason := why_no_flags(monitor):
+        return Estimate(left_out=reason)
     return share(scores.p_value[scores["set"] == "unfamiliar"] <= FALSE_ALARM_RATE)

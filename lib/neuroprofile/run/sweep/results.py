@@ -34,7 +34,7 @@ class SweepResults:
         )
         self.runs = self.cells[self.cells["status"] == DONE]
         self.claims, self.deltas = self._labelled("claims"), self._labelled("deltas")
-        held_contest = (self._folder / "detectors.csv").exists()
+        held_contest = SweepFolder(self._folder).summary("detectors")
         self.detectors = self._labelled("detectors") if held_contest else pd.DataFrame()
 
     def overview(self) -> dict[str, Any]:
@@ -45,6 +45,8 @@ class SweepResults:
         return self.runs[["cell", "data", "network", "group", "seed"]].merge(self._read(name), on="cell")
 
     def _read(self, name: str) -> pd.DataFrame:
-        if not (path := self._folder / f"{name}.csv").is_file():
-            raise ValueError(f"{path} is missing. Wait for the sweep to end, or repeat its command.")
+        if not (path := SweepFolder(self._folder).summary(name)):
+            raise ValueError(
+                f"{self._folder / name}.csv is missing. Wait for the sweep to end, or repeat its command."
+            )
         return read_table(path)

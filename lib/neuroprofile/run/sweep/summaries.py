@@ -37,6 +37,7 @@ def write_summaries(folder: SweepFolder, cells: list[Cell], status: Mapping[str,
     first = ["cell", "data", "network", "seed"]
     front = table[first].assign(**results, status=[status[cell.name] for cell in cells])
     write_table(folder.path / "cells.csv", front.join(table.drop(columns=first)))
+    folder.seal()
 
 
 def _joined(folder: SweepFolder, cells: list[Cell], name: str) -> pd.DataFrame:

@@ -22,7 +22,7 @@ THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
-_SUMMARISED = ("accuracy", "claims", "tests", "detectors", "false_alarms")
+SUMMARISED = ("accuracy", "claims", "tests", "detectors", "false_alarms")
 _SMALL_BYTES = 200_000
 
 
@@ -55,7 +55,7 @@ def _results(folder: Path) -> list[Path]:
     tables = [
         path
         for path in sorted(folder.glob("tables/*.csv"))
-        if path.stem in _SUMMARISED
+        if path.stem in SUMMARISED
         or (path.stem not in PER_IMAGE_TABLES and path.stat().st_size <= _SMALL_BYTES)
     ]
     return [folder / "manifest.json", *tables]
