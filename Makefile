@@ -7,11 +7,20 @@ VISION := .venv/vision
 REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
-.PHONY: help study test lab env reference settings-page release-check benchmark real-check real-benchmark
+# pip would fetch one file at a time.
+define install
+	rm -rf .venv/wheels
+	grep '^[A-Za-z]' $(1) | tr '\n' '\0' | xargs -0 -n 20 -P 4 $(BIN)/pip download --quiet --no-deps --dest .venv/wheels
+	$(BIN)/pip install --quiet --no-compile --no-deps --no-index --find-links .venv/wheels --requirement $(1)
+	rm -r .venv/wheels
+endef
+
+.PHONY: help study lint test lab env reference settings-page release-check benchmark real-check real-benchmark
 
 help:
 	@echo "make study          run the whole study into runs/paper"
 	@echo "make test           lint, check types, and test, with one quick run and nbval on it"
+	@echo "make lint           only lint and check types"
 	@echo "make lab            open the notebooks in JupyterLab"
 	@echo "make env            only set up .venv and the data, as the other targets do first"
 	@echo "make reference      publish runs/paper as data/reference/, figures/ and docs/report.html"
@@ -24,10 +33,13 @@ help:
 study: env
 	$(BIN)/neuroprofile run --preset paper --out runs/paper
 
-test: env $(FRAMEWORKS)
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 $(FRAMEWORKS) lint env
 # Two workers fill the cores. Further threads would only spin while they wait for one.
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
@@ -62,7 +74,7 @@ $(INSTALLED): requirements.txt pyproject.toml
 		exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 # The pins are complete for Python 3.11 on Linux, so pip resolves only where something is left missing.
-	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements.txt
+	$(call install,requirements.txt)
 	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 # Without bytecode, importing TensorFlow takes four times as long. pip would compile on one core, and the
@@ -71,7 +83,7 @@ $(INSTALLED): requirements.txt pyproject.toml
 	touch $@
 
 $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
-	$(BIN)/pip install --quiet --no-compile --no-deps --requirement $<
+	$(call install,$<)
 	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement $<
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|transformers/models)/' .venv/lib || true
 	touch $@

@@ -1,9 +1,13 @@
 """What the benchmarks share: a finished run, a stopwatch and one way to print a ratio."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import psutil
 
 from neuroprofile.run.folder import Run
 
@@ -29,6 +33,19 @@ def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
         result = work()
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def measured(command: list[Any], environment: dict[str, str] | None = None) -> tuple[float, int]:
+    """Seconds, and the peak resident bytes of all its processes together."""
+    start, peak = time.perf_counter(), 0
+    with psutil.Popen(command, env=os.environ | (environment or {})) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
+            time.sleep(0.2)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    return time.perf_counter() - start, peak
 
 
 def show_ratio(what: str, top: float, bottom: float) -> None:

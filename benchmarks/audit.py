@@ -5,14 +5,12 @@ import json
 import os
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from _common import measured
 from _real import IMAGENET, place
 
-SUBJECTS = Path(__file__).with_name("_audited.py")
+SUBJECTS = Path(__file__).with_name("_models.py")
 FLAGS = ["--trust-model", "--input-scale", "1/255"]
 FLAGS += [word for name in ("mean", "std") for word in (f"--{name}", ",".join(map(str, IMAGENET[name])))]
 
@@ -29,19 +27,6 @@ def commands() -> dict[str, list[str | Path]]:
             *("--resize", "256", "--crop", "224"),
         ],
     }
-
-
-def measured(command: list[str | Path], environment: dict[str, str]) -> tuple[float, int]:
-    """Seconds, and the peak resident bytes of all its processes together."""
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen(command, env=os.environ | environment) as process:
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
-            time.sleep(0.2)
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    return time.perf_counter() - start, peak
 
 
 def main() -> None:

@@ -304,10 +304,12 @@ def assert_stops_cleanly(lab, number):
     assert list(lab.scratch.glob("neuroprofile-*")) == []
 
 
+@pytest.mark.release
 def test_sigterm_stops_jupyterlab(lab):
     assert_stops_cleanly(lab, signal.SIGTERM)
 
 
+@pytest.mark.release
 def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page, lab, run, library):
     page, slowly = browser_page, {"timeout": PATIENCE * 1000}
     before = digest(run.folder), digest(resources.notebook_path("explore"))

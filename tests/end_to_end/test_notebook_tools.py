@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import nbformat
 import pytest
 
 from neuroprofile import ProfileModel
@@ -43,6 +44,7 @@ def test_the_first_cells_and_then_the_last_lose_nothing(quick_run, run_copy):
         assert (run_copy / name).read_bytes() == (quick_run / name).read_bytes()
 
 
+@pytest.mark.release
 def test_plain_papermill_says_which_notebook_to_run_first(tmp_path):
     done = run_module(
         "papermill", notebook_path("03_density"), "out.ipynb", "-p", "run_dir", "empty", cwd=tmp_path
@@ -52,8 +54,16 @@ def test_plain_papermill_says_which_notebook_to_run_first(tmp_path):
 
 
 def test_nbval_repeats_every_notebook_with_the_same_results(quick_run, run_copy):
-    notebooks = [f"notebooks/{name}.ipynb" for name in STAGES]
-    done = run_module("pytest", "--nbval-lax", "--nbval-current-env", "--exitfirst", *notebooks, cwd=run_copy)
+    # End to end in one kernel, as in a batch run: a kernel's imports take as long as a quick stage.
+    whole, *later = (nbformat.read(run_copy / f"notebooks/{name}.ipynb", as_version=4) for name in STAGES)
+    for notebook in later:
+        whole.cells += [nbformat.v4.new_code_cell("%reset -f"), *notebook.cells]
+    for number, cell in enumerate(whole.cells):
+        cell.id = str(number)
+    nbformat.write(whole, run_copy / "notebooks/all.ipynb")
+    done = run_module(
+        "pytest", "--nbval-lax", "--nbval-current-env", "--exitfirst", "notebooks/all.ipynb", cwd=run_copy
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert [name for name, record in Manifest(run_copy).records.items() if not record["batch"]] == list(
         STAGES

@@ -129,6 +129,7 @@ def test_other_weights_behind_the_same_function_make_the_run_stale(study, tmp_pa
     assert main(command) == 0 and "01_train: running (its model changed)" in capsys.readouterr().err
 
 
+@pytest.mark.release
 def test_a_hub_model_needs_no_flags_and_orders_the_folders_itself(
     neuroprofile, small_transformer, photographs, tmp_path
 ):

@@ -152,3 +152,38 @@ def test_a_whole_run_on_a_flower_model(neuroprofile, finished_stages, tmp_path):
     neuroprofile(f"{command} {NORMALISED}", tmp_path)
     assert finished_stages(tmp_path / "runs/quick")["01_train"]["warnings"] == []
     assert pd.read_csv(tmp_path / "runs/quick/tables/accuracy.csv").test_accuracy.mean() > 0.8
+
+
+def test_the_audits_gate_passes_8_bits_and_fails_4_bits_and_a_constant_answer(neuroprofile, tmp_path):
+    from neuroprofile.models.keras.backend import keras
+
+    original = place(f"{RESNET_8}/pretrainedResnet.h5")
+    flags = [
+        "--test",
+        place("CIFAR-10-dataset/test"),
+        "--changes",
+        "rotation",
+        "--size",
+        "10",
+        "--set",
+        "views=0",
+    ]
+    neuroprofile("audit", original, *flags, "--out", tmp_path / "first")
+    model = keras.saving.load_model(original, compile=False)
+    weights = model.get_weights()
+
+    def rounded(bits):
+        steps = [abs(each).max() / (2 ** (bits - 1) - 1) for each in weights]
+        return [
+            (w / step).round() * step if w.ndim > 1 else w for w, step in zip(weights, steps, strict=True)
+        ]
+
+    always_cat = [*weights[:-2], 0 * weights[-2], np.eye(10)[3]]
+    for changed, status in ((rounded(8), 0), (rounded(4), 1), (always_cat, 1)):
+        model.set_weights(changed)
+        model.save(tmp_path / "next.keras")
+        gate = ["--against", tmp_path / "first", "--require", "against.accuracy>=-0.02"]
+        said = neuroprofile(
+            "audit", tmp_path / "next.keras", *flags, *gate, "--out", tmp_path / "next", status=status
+        )
+        print(said.stderr.splitlines()[-3:-1])

@@ -308,6 +308,7 @@ def test_a_killed_run_resumes(waiting, executed, stand_in):
         ("kernel", signal.SIGKILL, 3, "02_extract.ipynb lost its kernel"),
     ],
 )
+@pytest.mark.release
 def test_a_stopped_run_says_so_and_leaves_no_kernel(waiting, target, number, status, message):
     process, kernel = waiting
     kernels = psutil.Process(process.pid).children()

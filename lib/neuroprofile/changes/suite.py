@@ -111,7 +111,8 @@ class Suite(Summarised):
             if not np.isin(stored["label"], range(len(names))).all():
                 raise ValueError(f"{path} is damaged: some of its labels have no class name.")
             cases = pd.DataFrame({name: stored[name] for name in CASE_COLUMNS})
-            cases["file"] = stored.get("files", "")
+            if "files" in stored:
+                cases["file"] = stored["files"]
             originals = None
             if "originals" in stored:
                 rows, firsts = np.unique(stored["source"], return_index=True)

@@ -27,12 +27,18 @@ class Scorer:
     """Reads the folder once. `model` is where to look for the network instead."""
 
     def __init__(self, run: Run, model: Any = None) -> None:
-        has = run.manifest.has
+        manifest, self._is_audit = run.manifest, run.manifest.kind == AUDIT
         self.dataset, self.net = run.dataset, run.classifier(layers=True, model=model)
-        self.profiles = run.profiles() if has("profiles.npz") else None
-        self.monitor = run.monitor() if has("monitor.npz") else None
-        self.errors = run.errors(self.net) if has("errors.npz") else None
-        self._is_audit = run.manifest.kind == AUDIT
+        # By more than a file's own entry, so that a manifest which has lost that is refused.
+        profiled = (
+            not self._is_audit or manifest.has("profiles.npz") or manifest.has("tables/real_distances.csv")
+        )
+        monitored = (
+            profiled or manifest.has("monitor.npz") if self._is_audit else manifest.stands("08_monitor")
+        )
+        self.profiles = run.profiles() if profiled else None
+        self.monitor = run.monitor() if monitored else None
+        self.errors = run.errors(self.net) if self._is_audit or manifest.stands("10_errors") else None
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
             distances, classes = test.distance.to_numpy(float), test.prediction.to_numpy(int)
