@@ -173,6 +173,8 @@ _COMMANDS = {
 
 
 def _settings_given(options: argparse.Namespace) -> dict[str, object]:
+    from neuroprofile.data.text_lines import numbered_lines
+
     given: dict[str, object] = {}
     for item in options.set:
         name, equals, value = item.partition("=")
@@ -181,7 +183,7 @@ def _settings_given(options: argparse.Namespace) -> dict[str, object]:
         given[name] = value
     given |= {name: value for name in _SETTING_FLAGS if (value := getattr(options, name, None)) is not None}
     if file := _class_file(options):
-        given["classes"] = file.read_text(encoding="utf-8-sig").strip().splitlines()
+        given["classes"] = [line.strip() for _, line in numbered_lines(file) if line.strip()]
     return given
 
 

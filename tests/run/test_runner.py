@@ -360,3 +360,10 @@ def test_a_relative_folder_of_data_reaches_the_notebooks(outcome, stand_in, tmp_
         f"from neuroprofile.data.fashion import *\nassert named_folder().samefile({str(tmp_path / 'mine')!r})",
     )
     assert outcome()[0] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_of_class_names_as_notepad_saves_it(executed, folder, tmp_path, encoding):
+    (tmp_path / "classes.txt").write_bytes("one, 1\r\ncafé \r\n\r\n".encode(encoding))
+    executed("--classes", str(tmp_path / "classes.txt"))
+    assert Manifest(folder).settings["classes"] == ["one, 1", "café"]

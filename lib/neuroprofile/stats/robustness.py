@@ -11,7 +11,7 @@ from neuroprofile.changes.sampling import UNCHANGED
 from neuroprofile.stats.estimates import paired_difference, share
 
 FEWEST_IN_A_CLASS = 5
-_MOST_BINS, _FEWEST_IN_A_BIN = 6, 30
+_MOST_BINS, _FEWEST_IN_A_BIN = 6, 50
 
 
 def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
