@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except MemoryError as error:
         _say(
-            f"neuroprofile: out of memory ({error or 'no detail'}). Use fewer or smaller images, or free some."
+            f"neuroprofile: out of memory ({str(error) or 'no detail'}). Use fewer or smaller images, or free some."
         )
         return STAGE_FAILED
     except StageFailed as error:
@@ -54,6 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _audit(options: argparse.Namespace) -> int:
     from neuroprofile.files import write_text
     from neuroprofile.junit import junit_xml
+    from neuroprofile.models.names import model_files
     from neuroprofile.run.audit.places import input_paths
     from neuroprofile.run.audit.runner import run_audit
     from neuroprofile.run.audit.settings import AuditSettings
@@ -61,7 +62,8 @@ def _audit(options: argparse.Namespace) -> int:
     from neuroprofile.run.settings import changed
 
     settings = changed({}, _settings_given(options), AuditSettings)
-    require_spare("--junit", options.junit, [*input_paths(settings), _class_file(options)], options.out)
+    inputs = [*input_paths(settings), *model_files(settings["model"]), _class_file(options)]
+    require_spare("--junit", options.junit, inputs, options.out)
     if options.junit and not settings["require"]:
         _say("Warning: --junit will hold no test, since there is no --require.")
     with _terminated_as_interrupted():
@@ -87,13 +89,13 @@ def _run(options: argparse.Namespace) -> int:
 def _score(options: argparse.Namespace) -> int:
     from neuroprofile.csv_tables import csv_text
     from neuroprofile.files import writing, written_whole
-    from neuroprofile.models.names import model_file
+    from neuroprofile.models.names import model_files
     from neuroprofile.run.folder import Run
     from neuroprofile.run.overwriting import require_spare
     from neuroprofile.run.scoring import score_images
 
     run = Run(options.run_dir, trust=options.trust_model)
-    models = map(model_file, filter(None, [options.model, run.manifest.settings["model"]]))
+    models = model_files(options.model, run.manifest.settings["model"])
     require_spare("--out", options.out, [options.images, *models])
     tables = score_images(
         run, options.images, false_alarm_rate=options.false_alarm_rate, say=_say, model=options.model
@@ -116,14 +118,14 @@ def _replay(options: argparse.Namespace) -> int:
     from neuroprofile.files import write_text
     from neuroprofile.junit import junit_xml
     from neuroprofile.models.classifier import Classifier
-    from neuroprofile.models.names import model_file
+    from neuroprofile.models.names import model_files
     from neuroprofile.run.overwriting import require_spare
     from neuroprofile.run.preprocessing import preprocess_under
     from neuroprofile.run.settings import changed
 
     if (limit := options.max_failure_rate) is not None and not 0 <= limit <= 1:
         raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {limit:g}.")
-    require_spare("--junit", options.junit, [options.suite, model_file(options.model)])
+    require_spare("--junit", options.junit, [options.suite, *model_files(options.model)])
     if not (suite := Suite.load(options.suite)) and limit is not None:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
     flags = changed({}, {name: getattr(options, name) for name in _PREPROCESS_FLAGS})

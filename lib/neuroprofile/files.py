@@ -123,7 +123,7 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
         raise
     except Exception as error:  # one flipped bit can make zipfile or NumPy raise almost any kind
         raise ValueError(
-            f"{path} cannot be read as a {kind} file: {error or type(error).__name__}."
+            f"{path} cannot be read as a {kind} file: {str(error) or type(error).__name__}."
         ) from error
     if str(arrays.get("format")) != kind:
         raise ValueError(f"{path} is not a {kind} file (its format is {arrays.get('format', 'not stated')}).")

@@ -106,6 +106,18 @@ def test_no_output_replaces_an_input_or_a_folders_file(audited, folder, tmp_path
     assert status("score", folder, images, "--out", folder / "scores.csv") == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "weights"),
+    [("m.onnx", "m.onnx.data"), ("net.py:load", "weights.pt"), ("hf:vit", "vit/config.json")],
+)
+def test_no_output_replaces_weights_beside_a_model(tmp_path, monkeypatch, capsys, model, weights):
+    monkeypatch.chdir(tmp_path)
+    Path("vit").mkdir()
+    Path(weights).touch()
+    assert status("replay", "suite.npz", "--model", model, "--junit", weights) == 2
+    assert "would write over the input" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("command", "expected"), [("replay", 1), ("score", 141)])
 def test_a_closed_pipe_does_not_turn_the_status_to_0(audited, command, expected):
     arguments = {

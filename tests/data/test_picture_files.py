@@ -82,7 +82,7 @@ def test_10_bits_in_16_keep_every_level_and_the_user_sets_the_range(tmp_path, sa
         assert read(path) == pytest.approx(values / 257)
     assert read(path, bits=10) == pytest.approx(values * (255 / 1023))
     assert "0 to 1023 read as 0 to 255" in repr(load_images(path, preprocess=Preprocess(bits=10)))
-    with pytest.raises(ValueError, match=r"a\.\w+ .* the value 1023, and 8 bits"):
+    with pytest.raises(ValueError, match=r"a\.\w+ holds the value 1023, and 8 bits .* larger --bits"):
         read(path, bits=8)
 
 
@@ -90,6 +90,13 @@ def test_a_deep_picture_late_in_a_folder_is_not_rounded(tmp_path):
     png(tmp_path / "a.png", COLOUR)
     png(tmp_path / "b.png", deep := COLOUR.astype(np.uint16) * 200 + 3)
     assert load_images(tmp_path, lazy=True).images[:] == pytest.approx(np.array([COLOUR, deep / 257]))
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_a_deep_drawing_on_transparency_is_not_blank(tmp_path, colours):
+    drawing = np.zeros((1, 2, colours + 1), np.uint16)
+    drawing[0, 0, -1] = 65535
+    assert read(png(tmp_path / "a.png", drawing)).tolist() == [[[0] * colours, [255] * colours]]
 
 
 def test_a_file_that_states_its_range_is_read_by_it(tmp_path):

@@ -154,7 +154,8 @@ def test_a_whole_run_on_a_flower_model(neuroprofile, finished_stages, tmp_path):
     assert pd.read_csv(tmp_path / "runs/quick/tables/accuracy.csv").test_accuracy.mean() > 0.8
 
 
-def test_the_audits_gate_passes_8_bits_and_fails_4_bits_and_a_constant_answer(neuroprofile, tmp_path):
+def test_the_audits_gate_passes_8_bits_and_fails_4_bits_and_a_constant_answer(tmp_path):
+    from neuroprofile.cli import main
     from neuroprofile.models.keras.backend import keras
 
     original = place(f"{RESNET_8}/pretrainedResnet.h5")
@@ -168,7 +169,11 @@ def test_the_audits_gate_passes_8_bits_and_fails_4_bits_and_a_constant_answer(ne
         "--set",
         "views=0",
     ]
-    neuroprofile("audit", original, *flags, "--out", tmp_path / "first")
+
+    def audit(*arguments):
+        return main(["audit", *map(str, [*arguments, *flags])])
+
+    assert audit(original, "--out", tmp_path / "first") == 0
     model = keras.saving.load_model(original, compile=False)
     weights = model.get_weights()
 
@@ -183,7 +188,4 @@ def test_the_audits_gate_passes_8_bits_and_fails_4_bits_and_a_constant_answer(ne
         model.set_weights(changed)
         model.save(tmp_path / "next.keras")
         gate = ["--against", tmp_path / "first", "--require", "against.accuracy>=-0.02"]
-        said = neuroprofile(
-            "audit", tmp_path / "next.keras", *flags, *gate, "--out", tmp_path / "next", status=status
-        )
-        print(said.stderr.splitlines()[-3:-1])
+        assert audit(tmp_path / "next.keras", *gate, "--out", tmp_path / "next") == status

@@ -16,6 +16,10 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?);16([BLN])")
 _OTHER_END = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
+class OverWhite(ValueError):
+    """A value is greater than the bits that were given allow."""
+
+
 class Levels(NamedTuple):
     """`values` is (height, width, channels). If they are 16-bit ones whose file does not say how many of those
     bits it uses, `unscaled` is set. Otherwise they are final."""
@@ -29,7 +33,7 @@ class Levels(NamedTuple):
             return self.values.astype(np.float32)
         white, colours = 2 ** (bits or FULL_BITS) - 1, 1 if self.values.shape[2] < 3 else 3
         if (top := self.values[..., :colours].max()) > white:
-            raise ValueError(f"it holds the value {top}, and {bits} bits reach only {white}")
+            raise OverWhite(f"holds the value {top}, and {bits} bits reach only {white}")
         scales = [255 / white] * colours + [1 / 257] * (self.values.shape[2] - colours)
         return (self.values * np.array(scales)).astype(np.float32)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from neuroprofile.data.deep_pictures import deep_levels
+from neuroprofile.data.deep_pictures import OverWhite, deep_levels
 from neuroprofile.data.framing import Framing
 from neuroprofile.data.picture_files import read_with, upright
 
@@ -19,14 +19,22 @@ def read_picture(path: Path, channels: int | None, framing: Framing) -> np.ndarr
     """With 1 or 3 channels unless `channels` says otherwise. uint8, or float32 where that would lose levels."""
     if channels is not None and channels not in _MODES:
         raise ValueError(f"{path} cannot be converted to {channels} channels. Give a shape with 1 to 4.")
-    return read_with(path, lambda opened: pixels_of(opened(), channels, framing, opened))
+    try:
+        return read_with(path, lambda opened: pixels_of(opened(), channels, framing, opened))
+    except ValueError as error:
+        if isinstance(cause := error.__cause__, OverWhite):
+            raise ValueError(f"{path} {cause}. Give a larger --bits.") from cause
+        raise
 
 
 def pixels_of(
     picture: Image.Image, channels: int | None, framing: Framing, again: Callable[[], Any] | None = None
 ) -> np.ndarray:
     if levels := deep_levels(picture, again):
-        return framing.of_array(_deep_with_channels(levels.pixels(framing.bits), channels))
+        pixels = levels.pixels(framing.bits)
+        return framing.of_array(
+            _deep_with_channels(pixels if channels in (2, 4) else _inked(pixels), channels)
+        )
     return framing.of(_with_channels(upright(picture), channels))
 
 
@@ -34,6 +42,14 @@ def greatest_level(path: Path) -> int | None:
     """Of a 16-bit picture that does not say how many of the bits it uses; else None."""
     levels = read_with(path, lambda opened: deep_levels(opened(), opened))
     return int(_deep_with_channels(levels.values, None).max()) if levels and levels.unscaled else None
+
+
+def _inked(pixels: np.ndarray) -> np.ndarray:
+    """As `_without_alpha` treats a drawing in one ink."""
+    colours, alpha = pixels[..., :-1], pixels[..., -1:] / 255
+    if pixels.shape[2] not in (2, 4) or np.ptp(colours, axis=(0, 1)).any() or not np.ptp(alpha):
+        return pixels
+    return colours * alpha + (255 if colours.mean() < 128 else 0) * (1 - alpha)
 
 
 def _deep_with_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:

@@ -58,6 +58,12 @@ def _from_timm(place: str, trust: bool) -> Loaded:
     larger = [int(side / config["crop_pct"]) for side in size]
     if config["crop_mode"] == "border":
         raise ValueError("it pads its pictures, which Preprocess cannot do. Pad them, and pass the module.")
+    if config["crop_mode"] != "squash" and size[0] != size[1]:
+        warnings.warn(
+            f"timm keeps a picture's proportions for this model, but we resize it to {larger}. Frame the pictures "
+            f"to {size} yourself if that matters.",
+            stacklevel=2,
+        )
     preprocess = Preprocess(
         scale=1 / 255,
         mean=config["mean"],
@@ -94,7 +100,10 @@ def _as_preprocess(config: dict[str, Any]) -> Preprocess:
 
     resize = size(config["size"]) if config.get("do_resize") else None
     crop = size(config["crop_size"]) if config.get("do_center_crop") else None
-    if resize and (share := config.get("crop_pct")) and not crop:
+    if (share := config.get("crop_pct")) and resize and crop:  # as in PoolFormer
+        sides = [int(side / share) for side in np.ravel(resize)]
+        resize = sides[0] if len(set(sides)) == 1 else sides
+    elif share and resize:
         resize, crop = (
             (int(resize / share), resize) if resize < _CONVNEXT_STOPS_CROPPING else ((resize,) * 2, None)
         )

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+from neuroprofile.models.torch_files import TORCH_SUFFIXES
+
 HUB_PREFIX = "hf:"
+_WEIGHT_SUFFIXES = (*TORCH_SUFFIXES, ".data", ".onnx_data", ".h5", ".keras")
 
 
 def split_function(name: str) -> tuple[Path, str | None]:
@@ -21,3 +24,15 @@ def absolute_name(name: str, base: Path = Path()) -> str:
 def model_file(name: str) -> Path | None:
     """None for a repository. A function or an ONNX file may read its weights from other files."""
     return None if name.startswith(HUB_PREFIX) else split_function(name)[0]
+
+
+def model_files(*names: str | None) -> list[Path]:
+    """All that these models may be read from: a folder's files, or a file and any weights beside it."""
+    files: list[Path] = []
+    for name in filter(None, names):
+        path = model_file(name) or Path(name.removeprefix(HUB_PREFIX))
+        beside = path.parent.glob("*") if path.suffix in (".py", ".onnx") else ()
+        files += (
+            path.rglob("*") if path.is_dir() else [path, *(p for p in beside if p.suffix in _WEIGHT_SUFFIXES)]
+        )
+    return files

@@ -59,7 +59,7 @@ class TorchModel(Model):
     def use_gpu(self) -> None:
         if torch.cuda.is_available():
             self._module.cuda()
-            self.batch_values = _gpu_batch_values(torch.device("cuda"))
+            self.batch_values = _gpu_batch_values(torch.device("cuda", torch.cuda.current_device()))
 
     def layer_names(self) -> list[str]:
         return list(self._layers)
