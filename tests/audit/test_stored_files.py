@@ -200,5 +200,5 @@ def test_a_lost_manifest_is_no_dead_end(audited, folder, capsys, damage):
     assert "Repeat the command that made the folder" in capsys.readouterr().err
     assert status("run", "--out", folder) == 2
     said = audited.by_hand(folder, model=audited.model.path, test=audited.home / "test", changes="brightness")
-    assert "unchanged: 0 images [00:00], kept from" in said
+    assert "unchanged: kept from" in said
     assert Audit.load(folder).figures["accuracy"] == Audit.load(audited.folder).figures["accuracy"]

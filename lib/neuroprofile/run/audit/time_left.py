@@ -54,7 +54,7 @@ class TimeLeft:
     def skip(self, name: str) -> None:
         self._waiting.pop(name, 0)
         with progress(f"step {self._count - len(self._waiting)} of {self._count}, {name}", None) as bar:
-            bar.set_postfix_str("kept from an earlier audit", refresh=False)
+            bar.bar_format = "{desc}: kept from an earlier audit"
 
     def count(self, images: int) -> None:
         if self._bar is None:
