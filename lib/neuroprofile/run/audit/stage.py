@@ -61,7 +61,7 @@ class AuditStage(Stage):
             [[thumbnail(image, self.dataset.values[:2]) for image in each[:]] for each in images]
         )
         self.outputs.write_array(f"figures/{name}", small)
-        return plots.cases(self.save_rows(name, cases), small)
+        return self.save(name, plots.cases(self.save_rows(name, cases), small))
 
     def save_figures(self, name: str, figures: Figures, *, fallback: str | None) -> pd.DataFrame:
         """Write audit.json, with the verdict of each gate, and return those."""

@@ -8,7 +8,7 @@ import pandas as pd
 
 from neuroprofile.csv_tables import read_table
 from neuroprofile.files import digest, read_json, write_json
-from neuroprofile.run.manifest import Manifest
+from neuroprofile.run.manifest import DamagedManifest, Manifest
 from neuroprofile.run.settings import SOURCES
 from neuroprofile.run.sweep.grid import Cell
 from neuroprofile.run.sweep.worker import SUMMARISED, Outcome
@@ -82,7 +82,7 @@ class SweepFolder:
         """Whether the cell's results are here, from the same settings and the same contents of users' files."""
         try:
             manifest = Manifest(self._results(cell))
-        except ValueError:
+        except DamagedManifest:
             return False
         tables = (f"tables/{name}.csv" for name in SUMMARISED)
         if not all(manifest.is_unaltered(table) for table in tables if manifest.writer(table)):
