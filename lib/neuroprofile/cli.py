@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from neuroprofile.checks import StageFailed
 from neuroprofile.cli_flags import parser_of_commands
 
 DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
@@ -24,6 +23,8 @@ _SETTING_FLAGS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser_of_commands().parse_args(arguments)
+    from neuroprofile.checks import StageFailed  # only now, since it brings NumPy
+
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")

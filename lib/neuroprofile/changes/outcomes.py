@@ -11,6 +11,7 @@ from neuroprofile.changes.families import Family, Ladder
 from neuroprofile.changes.geometric import Change, Fill
 from neuroprofile.changes.sampling import at_random
 from neuroprofile.data.dataset import Split
+from neuroprofile.data.image_set import file_names
 from neuroprofile.trace import Trace
 
 
@@ -37,7 +38,7 @@ def outcomes_of(copies: Copies, trace: Trace, split: Split, files: Sequence[str]
     sources, labels = split.rows[copies.places], split.labels[copies.places]
     answers = {
         "source": sources,
-        "file": [files[source] if files else "" for source in sources],
+        "file": file_names(files, sources),
         "label": labels,
         "prediction": trace.predictions,
         "right": trace.predictions == labels,

@@ -12,6 +12,7 @@ from neuroprofile.arrays import Array, Rows, as_many_as_fit, batches, end_to_end
 from neuroprofile.changes.failures import Failures
 from neuroprofile.changes.families import PARAMETERS
 from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.image_set import file_names
 from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.models.preprocess import Preprocess, preprocess_of
 from neuroprofile.summary import Summarised
@@ -52,7 +53,7 @@ class Suite(Summarised):
         """The failures of each named family, with their distances. `files` names the image of each source."""
         tables = [found[name].table.assign(family=name, distance=distances[name]) for name in found]
         cases = pd.concat(tables, ignore_index=True)
-        cases["file"] = [files[source] if files else "" for source in cases.source]
+        cases["file"] = file_names(files, cases.source)
         rows, firsts = np.unique(cases.source, return_index=True)
         before = Rows(end_to_end([each.origin.images for each in found.values()]), firsts)
         return cls(

@@ -42,7 +42,7 @@ def load_folder(
         # An empty folder keeps its place among the classes, as it does in Keras.
         class_names = class_names or [*map(legible, by_class)]
         sources = [source for name in filled for source in by_class[name]]
-        labels = index_by_name([legible(name) for name in filled], class_names, folder)
+        labels = index_by_name(filled, class_names, folder)
         labels = np.repeat(labels, [len(by_class[name]) for name in filled])
     return ImageSet(Pictures(folder, sources, channels, framing), labels, class_names, sources)
 

@@ -1,10 +1,12 @@
 """Images with what is known about them."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from neuroprofile.files import legible
 from neuroprofile.summary import Summarised
 
 
@@ -35,3 +37,8 @@ class ImageSet(Summarised):
         if self.class_names is not None:
             facts["classes"] = ", ".join(f"{label} = {name}" for label, name in enumerate(self.class_names))
         return facts
+
+
+def file_names(sources: Sequence[str] | None, rows: Iterable[int]) -> list[str]:
+    """For a table: the name of each of these pictures, or "" in a set that has no files."""
+    return [legible(sources[row]) if sources else "" for row in rows]

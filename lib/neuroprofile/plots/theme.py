@@ -38,14 +38,8 @@ SET_STYLES = {
 }
 
 _FALLBACK_FONTS = (
-    *(
-        "Noto Sans CJK JP",
-        "Noto Sans CJK SC",
-        "WenQuanYi Zen Hei",
-        "WenQuanYi Micro Hei",
-        "Droid Sans Fallback",
-    ),
-    *("Hiragino Sans", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS"),
+    *("Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "WenQuanYi Micro Hei"),
+    *("Droid Sans Fallback", "Hiragino Sans", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS"),
 )
 _installed = {font.name for font in font_manager.fontManager.ttflist}
 sns.set_theme(

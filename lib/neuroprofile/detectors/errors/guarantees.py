@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from neuroprofile.stats.acceptance import safe_threshold
+from neuroprofile.stats.acceptance import SURE, safe_threshold
 
 FEWEST_WRONG = 10  # to tell anything from luck
-_SURE = 0.95
 _SPANS = 3  # into which a family's examples are cut by strength
 
 
@@ -51,7 +50,7 @@ class Record(NamedTuple):
         misses = batches[1:, 1] - np.interp(batches[1:, 0], *curve)
         drifts = np.array([record.drift(risks[rows], oddness[rows]) for rows in spans])
         # Chance is left in the misses. With few examples it widens the interval, as it should.
-        quantile = stats.t.ppf((1 + _SURE) / 2, len(families))
+        quantile = stats.t.ppf((1 + SURE) / 2, len(families))
         slip = quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6))
         # A model that hardly erred has not shown how its risk misses.
         return record._replace(slip=np.array(max(slip, FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))))
@@ -63,7 +62,7 @@ class Record(NamedTuple):
 
     def accuracy(self, risks: np.ndarray, oddness: np.ndarray) -> Accuracy:
         """The interval allows for chance in this batch, chance in the held-out images, and the drift."""
-        normal, n = stats.norm.ppf((1 + _SURE) / 2), len(self.risks)
+        normal, n = stats.norm.ppf((1 + SURE) / 2), len(self.risks)
         in_batch = (risks * (1 - risks)).sum() / len(risks) ** 2
         # One more error than was seen, or a model that was never wrong would be known exactly.
         in_held_out = (((self.wrong - self.risks) ** 2).sum() + 1) / n**2

@@ -9,9 +9,8 @@ import pandas as pd
 from neuroprofile.checks import require_number
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.files import PathLike
+from neuroprofile.run.audit.places import finished_audit
 from neuroprofile.run.cautions import deafness
-from neuroprofile.run.folder import Run
-from neuroprofile.run.manifest import AUDIT
 from neuroprofile.run.scoring import Scorer
 from neuroprofile.summary import Summarised
 
@@ -25,8 +24,7 @@ class Audit(Summarised):
     @classmethod
     def load(cls, folder: PathLike, *, trust: bool = False, model: Any = None) -> Self:
         """Read all that `score` needs. `model` is the audited model, or its name, if it is no longer where it was."""
-        run = Run(folder, trust=trust, kind=AUDIT)
-        run.require()
+        run = finished_audit(folder, trust=trust)
         return cls(Scorer(run, model), run.facts("audit"))
 
     def score(self, images: Any, *, false_alarm_rate: float = FALSE_ALARM_RATE) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from neuroprofile.changes.sampling import UNCHANGED
 from neuroprofile.checks import BadInput, blaming_input
-from neuroprofile.run.audit.places import earlier_audit
+from neuroprofile.run.audit.places import finished_audit
 from neuroprofile.run.audit.subject import Subject
 from neuroprofile.stats.estimates import paired_difference
 from neuroprofile.wording import listed
@@ -40,7 +40,7 @@ class Earlier:
     def __init__(self, run: "AuditStage", subject: Subject) -> None:
         self._place = run.settings.against
         with blaming_input():
-            earlier = earlier_audit(self._place)
+            earlier = finished_audit(self._place)
             self.dataset, self._outcomes = earlier.dataset, earlier.table("outcomes")
             then, now = earlier.facts("data/design"), design_of(run, subject)
             labels, rows = earlier.array("data/test_labels"), earlier.array("data/test_rows")
@@ -68,8 +68,7 @@ class Earlier:
         then = self._outcomes.fillna({"how": ""})
         if not np.array_equal(then[_CASE], outcomes[_CASE]):
             raise self._other("changes", "Audit the earlier model again, with this version of neuroprofile.")
-        answers = np.take(self.dataset.class_names, then.prediction)
-        return outcomes.assign(earlier_right=then.right.to_numpy(), earlier_answer=answers)
+        return outcomes.assign(earlier_right=then.right.to_numpy())
 
     def _other(self, what: str, remedy: str) -> BadInput:
         return BadInput(

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from neuroprofile.files import PathLike
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import AUDIT, Manifest, source_file
 from neuroprofile.run.settings import Values
@@ -17,7 +18,7 @@ def require_apart(folder: Path, settings: Values) -> None:
     Manifest(folder, AUDIT).require_apart(input_paths(settings))
 
 
-def earlier_audit(place: str) -> Run:
-    earlier = Run(place, kind=AUDIT)
-    earlier.require()
-    return earlier
+def finished_audit(folder: PathLike, *, trust: bool = False) -> Run:
+    audit = Run(folder, trust=trust, kind=AUDIT)
+    audit.require()
+    return audit

@@ -8,7 +8,7 @@ from pathlib import Path
 from neuroprofile.junit import Case
 from neuroprofile.run.audit.figures import why_not_asked_for
 from neuroprofile.run.audit.gates import Gate
-from neuroprofile.run.audit.places import earlier_audit, require_apart
+from neuroprofile.run.audit.places import finished_audit, require_apart
 from neuroprofile.run.execution import Kernel
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import AUDIT, Manifest, locked
@@ -28,7 +28,7 @@ def run_audit(folder: Path, settings: Values, *, trust: bool, say: Callable[[str
     Manifest(folder, AUDIT).require_ours()
     require_apart(folder, settings)
     if settings["against"]:
-        earlier_audit(settings["against"])
+        finished_audit(settings["against"])
     for gate in map(Gate.parse, settings["require"]):
         if reason := why_not_asked_for(gate.key, settings):
             say(f"Warning: the gate {gate} will fail. {reason}")

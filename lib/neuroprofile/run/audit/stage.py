@@ -35,7 +35,7 @@ class AuditStage(Stage):
 
     def save_subject(self, name: str, subject: Subject) -> None:
         """Keep the model, or what finds it again, and what a later audit must match to be compared with this."""
-        net, self.dataset = subject.net, subject.dataset
+        net = subject.net
         write_model(self, name, net, subject.dataset)
         layers = list(net.trace(subject.test.images[:0]).layers)
         self.outputs.write(

@@ -10,12 +10,11 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, Rows, ValueRange, batches, in_memory
 from neuroprofile.changes.families import Family
-from neuroprofile.changes.geometric import REFLECT, Fill
+from neuroprofile.changes.geometric import Fill
 from neuroprofile.changes.surroundings import fill_for, pixel_range_of, scale_caution
-from neuroprofile.changes.table import FAMILIES, Scope
 from neuroprofile.checks import blaming_input
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.data.image_set import ImageSet
+from neuroprofile.data.image_set import ImageSet, file_names
 from neuroprofile.data.to_shape import load_for_shape
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers
@@ -70,27 +69,11 @@ def open_subject(run: "AuditStage") -> Subject:
             _check_alike(run, getattr(settings, name), images[name], dataset)
         for doubt in (*filter(None, (each.caution for each in sets)), *order_doubts(dataset)):
             run.warn(doubt)
-        scope = Scope(net, dataset, settings, run.seed)
-        families = {name: family for name in settings.changes if (family := FAMILIES[name](scope))}
-        fills: dict[str, Fill] = {
-            "reflect": REFLECT,
-            "fill": dataset.values.low,
-            "auto": fill_for(test.images),
-        }
-    dataset = replace(dataset, weights=with_layer(net, None).identity())
-    files = testing.sources and [*map(legible, testing.sources)]
+        run.dataset = dataset = replace(dataset, weights=with_layer(net, None).identity())
+        families = run.families(net, settings.changes)
+        fill = fill_for(test.images) if settings.border == "auto" else run.fill(settings.border)
     return Subject(
-        net,
-        dataset,
-        test,
-        files,
-        train,
-        unfamiliar,
-        names,
-        families,
-        fills[settings.border],
-        sizes,
-        hashes,
+        net, dataset, test, testing.sources, train, unfamiliar, names, families, fill, sizes, hashes
     )
 
 
@@ -133,7 +116,7 @@ def _unfamiliar(run: "AuditStage", net: Classifier, dataset: Dataset, size: int)
 
 
 def _names(rows: np.ndarray, files: list[str] | None) -> pd.DataFrame:
-    return pd.DataFrame({"source": rows, "file": [legible(files[row]) if files else "" for row in rows]})
+    return pd.DataFrame({"source": rows, "file": file_names(files, rows)})
 
 
 def _check_alike(run: "AuditStage", path: str, images: Any, dataset: Dataset) -> None:
