@@ -17,7 +17,7 @@ from neuroprofile.files import digest, write_text, written_whole
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
 
-_TRAINING_CODE = Path(__file__).with_name("keras") / "training.py"
+_TRAINING_CODE = [Path(__file__).with_name("keras") / name for name in ("training.py", "adam.py")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Recipe:
     def key(self, dataset: Dataset, train: Split, test: Split) -> str:
         """A hash of all that a trained network follows from: data, settings and training code."""
         key = hashlib.sha256(repr((self, dataset.n_classes, dataset.input_scale)).encode())
-        key.update(digest(_TRAINING_CODE).encode())
+        key.update("".join(map(digest, _TRAINING_CODE)).encode())
         for array in (train.images, train.labels, test.images, test.labels):
             key.update(repr((array.shape, array.dtype)).encode())
             for part in batches(array.shape):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from neuroprofile.models.base import Gradient, TrainingBatches
+from neuroprofile.models.keras.adam import FusedAdam
 from neuroprofile.models.keras.backend import keras, tf
 from neuroprofile.models.survey import Shape
 
@@ -54,7 +55,7 @@ def fine_tune(
     steps: int,
 ) -> None:
     """Adam with cosine decay. Not `Model.fit`, since a user's model need not give its logits as its output."""
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(FINE_TUNING_RATE, steps))
+    optimizer = FusedAdam(keras.optimizers.schedules.CosineDecay(FINE_TUNING_RATE, steps))
     optimizer.build(weights)
 
     @tf.function(input_signature=_signature(image_shape), autograph=False)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.models.keras.adam import FusedAdam
 from neuroprofile.models.keras.backend import keras
 from neuroprofile.progress import progress
 
@@ -63,7 +64,7 @@ def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Pat
     rate = keras.optimizers.schedules.CosineDecay(recipe.learning_rate, len(shuffled))
     # A wrapper is compiled, so that the saved network carries no optimizer.
     learner = keras.Sequential([model])
-    learner.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    learner.compile(FusedAdam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
     with progress("training", recipe.epochs, "epochs") as bar:
 
         def advance(epoch: int, measures: dict[str, float]) -> None:
