@@ -103,6 +103,8 @@ def parser_of_commands() -> argparse.ArgumentParser:
     sweep.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/FILE)")
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask scheduler")
 
-    explore = commands.add_parser("explore", parents=[trusting], help="open a finished run in JupyterLab")
+    explore = commands.add_parser(
+        "explore", parents=[trusting], help="open a finished run or audit in JupyterLab"
+    )
     explore.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     return parser

@@ -78,6 +78,7 @@ def test_a_reading_is_what_the_library_computes(run, probe, library):
     assert (reading.label, reading.prediction) == (run.split("test").labels[7], trace.predictions[0])
     assert reading.confidence == pytest.approx(trace.probabilities.max())
     assert [reading.distance, reading.costs.sum()] == pytest.approx([distance, distance])
+    assert reading.risk == pytest.approx(run.errors(probe.net).risk(reading.image[None])[0])
     assert reading.p_value == run.monitor().p_value(trace)[0]
     assert reading.novelty_shares.sum() == pytest.approx(run.monitor().parts(trace)[0][0], abs=1e-3)
 
@@ -130,6 +131,13 @@ def test_the_controls_drive_the_panels(run, library):
     images.dials["shift_y"].slider.value = 3
     row = np.flatnonzero(run.split("test").labels == 4)[2]
     assert f"{library(row, shift=(0, 3))[1]:,.1f} nats" in images.verdict.value
+    images.reset.click()
+    images.dials["rotate"].box.value, neurons.c.box.value = 12.5, 0.33
+    neurons.c.slider.value = 0.35000000000000003  # the browser's echo of the nearest step
+    assert (images.dials["rotate"].value, neurons.c.value) == (12.5, 0.33)
+    assert f"{library(row, rotate=12.5)[1]:,.1f} nats" in images.verdict.value
+    assert "% that it is wrong" in images.verdict.value
+    neurons.c.slider.value = 1
     images.reset.click()
     trace, distance = library(row)
     assert f"{distance:,.1f} nats" in images.verdict.value
@@ -336,9 +344,11 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
     expect(distance).to_have_text(turned, **slowly)
     expect(angle_box).to_have_value(f"{angle:g}", **slowly)
 
-    angle_box.fill("-40")
+    angle_box.fill("-40.5")
     angle_box.press("Enter")
-    expect(distance).to_have_text(f"{library(row, rotate=-40)[1]:,.1f} nats", **slowly)
+    expect(distance).to_have_text(f"{library(row, rotate=-40.5)[1]:,.1f} nats", **slowly)
+    page.wait_for_timeout(1000)  # for the slider to round it, if it were going to
+    expect(angle_box).to_have_value("-40.5")
 
     expect(page.get_by_label("Family", exact=True)).to_have_value("any", **slowly)
     output = page.locator(".jp-OutputArea-output", has=angle_box)
@@ -346,3 +356,19 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
     assert output.evaluate("box => box.scrollWidth <= box.clientWidth")
     assert_stops_cleanly(lab, signal.SIGINT)
     assert (digest(run.folder), digest(resources.notebook_path("explore"))) == before
+
+
+@pytest.mark.release
+def test_run_all_leaves_the_message_of_a_missing_stage_in_view(browser_page, lab, tmp_path):
+    (served,) = lab.scratch.glob("neuroprofile-*/notebook")
+    source = resources.notebook_path("08_monitor").read_text(encoding="utf-8")
+    (served / "08.ipynb").write_text(
+        source.replace("run_dir = None", f"run_dir = '{tmp_path}'"), encoding="utf-8"
+    )
+    page = browser_page
+    page.set_default_timeout(PATIENCE * 1000)
+    page.goto(f"{lab.address}/lab/tree/08.ipynb?token=for-this-test")
+    page.get_by_text("(ipykernel) | Idle").wait_for()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_role("menu").get_by_text("Run All Cells", exact=True).click()
+    expect(page.get_by_text("Run 01_train.ipynb first")).to_be_in_viewport(ratio=0.9, timeout=60_000)

@@ -5,10 +5,11 @@ import os
 from neuroprofile.files import PathLike
 from neuroprofile.resources import default_run_folder
 from neuroprofile.run.folder import Run
+from neuroprofile.run.manifest import AUDIT
 
 NEEDED_STAGE = "04_derive_data"
 _RUN_VARIABLE, _TRUST_VARIABLE = "NEUROPROFILE_EXPLORE_RUN", "NEUROPROFILE_EXPLORE_TRUST"
-_USUAL_RUNS = ("paper", "quick", "lab")
+_USUAL_RUNS = ("paper", "quick", "lab", "audit")
 
 
 def finished_run(folder: PathLike, *, trust: bool) -> Run:
@@ -30,7 +31,8 @@ def chosen_run(run_dir: PathLike | None, *, trust: bool) -> Run:
         # The command's trust covers the run that it named, and no other.
         return finished_run(named, trust=trust or os.environ.get(_TRUST_VARIABLE) == "1")
     for name in _USUAL_RUNS:
-        if (run := Run(default_run_folder(name), trust=trust)).manifest.stands(NEEDED_STAGE):
+        run = Run(default_run_folder(name), trust=trust)
+        if run.manifest.stands(NEEDED_STAGE) or run.manifest.stands(AUDIT.first):
             return run
     quick = default_run_folder("quick")
     raise ValueError(

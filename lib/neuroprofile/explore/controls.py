@@ -44,18 +44,34 @@ class Updates:
 
 
 class Dial(widgets.HBox):
-    """A slider beside a number box. The box carries the label, since a screen reader finds none on a slider."""
+    """A slider beside a number box. The box carries the label, since a screen reader finds none on a slider.
+
+    It also holds the value: a slider would round what is typed to its own steps.
+    """
 
     def __init__(self, label: str, value: float, low: float, high: float, step: float) -> None:
-        limits = {"value": value, "min": low, "max": high, "step": step}
+        limits = {"min": low, "max": high, "step": step}
         self.slider = widgets.FloatSlider(**limits, readout=False, tooltip=label, layout={"flex": "1 1 0"})
-        box = widgets.BoundedFloatText(**limits, **labelled(label, "170px"))
-        widgets.link((self.slider, "value"), (box, "value"), transform=(_rounded, _rounded))
-        super().__init__([box, self.slider])
+        self.box = widgets.BoundedFloatText(value, **limits, **labelled(label, "170px"))
+        self._follow_box()
+        self.box.observe(self._follow_box, "value")
+        self.slider.observe(self._follow_slider, "value")
+        super().__init__([self.box, self.slider])
 
     @property
     def value(self) -> float:
-        return _rounded(self.slider.value)
+        return self.box.value
+
+    def _nearest_step(self) -> float:
+        low, step = self.slider.min, self.slider.step
+        return _rounded(min(low + step * round((self.value - low) / step), self.slider.max))
+
+    def _follow_box(self, _: object = None) -> None:
+        self.slider.value = self._nearest_step()
+
+    def _follow_slider(self, _: object) -> None:
+        if _rounded(self.slider.value) != self._nearest_step():
+            self.box.value = _rounded(self.slider.value)
 
 
 def _rounded(value: float) -> float:

@@ -13,6 +13,7 @@ from neuroprofile.explore.failures import SUITE_STAGES, matching, stored_failure
 from neuroprofile.explore.probe import Probe
 from neuroprofile.plots.theme import short
 from neuroprofile.run.folder import Run
+from neuroprofile.run.manifest import RUN
 from neuroprofile.wording import listed
 
 PAGE_SIZE = 12
@@ -35,7 +36,8 @@ class FailurePanel:
         self.gallery = widgets.HTML()
 
         title = markup.heading("Stored failures")
-        if missing := [stage for stage in SUITE_STAGES.values() if not run.manifest.stands(stage)]:
+        stages = SUITE_STAGES.values() if run.manifest.kind == RUN else ()
+        if missing := [stage for stage in stages if not run.manifest.stands(stage)]:
             title += markup.lines(f"This run lacks the failures that come from {listed(missing)}.")
         filters = widgets.Box(
             [self.label, self.family, self.unflagged, self.page], layout={"flex_flow": "row wrap"}

@@ -15,9 +15,8 @@ SUITE_STAGES = {"suite": "07_transformations", "evasion_suite": "08_monitor"}
 def stored_failures(run: Run, probe: Probe) -> pd.DataFrame:
     """The suites' cases, each with its "image" and "p_value". Those of the evasion suite are family "evasion"."""
     tables = []
-    for name, stage in SUITE_STAGES.items():
-        # A stage with no image to start from writes no suite.
-        if run.manifest.stands(stage) and f"{name}.npz" in run.manifest.records[stage]["files"]:
+    for name in SUITE_STAGES:
+        if run.manifest.has(f"{name}.npz"):
             suite = run.suite(name)
             table = suite.cases.assign(image=list(suite.images[:]), p_value=_p_values(probe, suite.images[:]))
             tables.append(table.assign(family="evasion") if name == "evasion_suite" else table)

@@ -10,11 +10,12 @@ from neuroprofile.changes.geometric import Change
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.explore import charts, markup
 from neuroprofile.explore.controls import Dial, Updates, columns, labelled, visibility
-from neuroprofile.explore.probe import SETS, Probe, Reading
+from neuroprofile.explore.probe import Probe, Reading
 from neuroprofile.plots.distances import log_edges
 
 # The whole rotation's part of the 200 ms that an update may take.
 _ROTATION_SECONDS = 0.1
+_NO_RISK = "None in this run: stage 10_errors adds it."
 
 
 class ImagePanel:
@@ -23,7 +24,7 @@ class ImagePanel:
     def __init__(self, probe: Probe, updates: Updates, on_reading: Callable[[Reading], None]) -> None:
         self._probe, self._on_reading, self._titles = probe, on_reading, probe.dataset.titles
         # One axis for all classes, so that it stays put when the prediction changes.
-        self._ridges = charts.DistanceAmong(SETS, log_edges(probe.distances.distance, 48))
+        self._ridges = charts.DistanceAmong(probe.sets, log_edges(probe.distances.distance, 48))
         self._curves = charts.AlongRotation()
         self.rotation_step = probe.rotation_step_within(_ROTATION_SECONDS)
         self._whole_rotation = lru_cache(maxsize=1)(probe.whole_rotation)
@@ -50,7 +51,7 @@ class ImagePanel:
 
         updates.run(self._list_images)
         updates.on_change(self._list_images, self.label)
-        updates.on_change(self._redraw, self.image, *(dial.slider for dial in self.dials.values()))
+        updates.on_change(self._redraw, self.image, *(dial.box for dial in self.dials.values()))
         updates.on_click(self._undo, self.reset)
 
     def _list_images(self) -> None:
@@ -61,7 +62,7 @@ class ImagePanel:
 
     def _undo(self) -> None:
         for name, value in Change()._asdict().items():
-            self.dials[name].slider.value = value
+            self.dials[name].box.value = value
         self._redraw()
 
     def _redraw(self) -> None:
@@ -83,7 +84,8 @@ class ImagePanel:
             "Prediction": f"{self._titles[reading.prediction]} ({outcome})",
             "Confidence": f"{reading.confidence:.1%}",
             "Distance": "none" if reading.costs is None else f"{reading.distance:,.1f} nats",
-            "Monitor": _flag(reading.p_value),
+            "Monitor": _flag(reading.p_value) if self._probe.monitor else self._probe.no_monitor,
+            "Risk": f"{reading.risk:.1%} that it is wrong" if self._probe.errors else _NO_RISK,
         }
         return markup.card(
             markup.picture(reading.image, self._probe.dataset.values[:2], 160, alt), markup.facts(facts)
@@ -102,7 +104,5 @@ class ImagePanel:
 
 
 def _flag(p_value: float) -> str:
-    if np.isnan(p_value):
-        return "none in this run: stage 08_monitor adds it"
     outcome = "flagged" if p_value <= FALSE_ALARM_RATE else "not flagged"
     return f"p = {p_value:.3g}, {outcome} at {FALSE_ALARM_RATE:.0%} false alarms"

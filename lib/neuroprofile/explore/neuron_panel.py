@@ -18,8 +18,11 @@ class NeuronPanel:
     def __init__(self, probe: Probe, updates: Updates) -> None:
         self._probe, self._titles = probe, probe.dataset.titles
         self._refitted = lru_cache(maxsize=1)(probe.refitted)
-        c, last_neuron = probe.profiles.c, probe.profiles.widths_.shape[1] - 1
-        probe.refitted(probe.profiles.classes_[0], 0, c)  # compiles now, not at some later move of a slider
+        c, last_neuron = probe.profiles.c if probe.profiles else 1.0, probe.n_neurons - 1
+        if probe.profiles and probe.can_refit:
+            probe.refitted(
+                probe.profiles.classes_[0], 0, c
+            )  # compiles now, not at some later move of a slider
 
         self.neuron = widgets.BoundedIntText(max=last_neuron, **labelled("Neuron", "170px"))
         self.follow = widgets.Checkbox(
@@ -29,16 +32,21 @@ class NeuronPanel:
         self.responsible, self.histogram = widgets.HTML(), widgets.HTML()
         self._bins = charts.NeuronBins()
         one_neuron = widgets.VBox(
-            [widgets.HBox([self.neuron, self.follow]), self.c, self.histogram, self._bins]
+            [
+                widgets.HBox([self.neuron, self.follow]),
+                *[self.c] * probe.can_refit,
+                self.histogram,
+                self._bins,
+            ]
         )
         self.widget = columns(self.responsible, one_neuron)
 
         updates.on_change(self._keep_neuron, self.neuron)
-        updates.on_change(self._redraw_histogram, self.follow, self.c.slider)
+        updates.on_change(self._redraw_histogram, self.follow, self.c.box)
 
     def show(self, reading: Reading) -> None:
         self._reading = reading
-        unseen = "The monitor never saw this class." if self._probe.monitor else "Stage 08_monitor adds this."
+        unseen = "The monitor never saw this class." if self._probe.monitor else self._probe.no_monitor
         lists = [
             _largest("Share of the distance", reading.costs, "{:.1f} nats", "This class has no profile."),
             _largest("Share of the novelty", reading.novelty_shares, "{:+.3f}", unseen),
@@ -61,15 +69,19 @@ class NeuronPanel:
         if self.follow.value:
             self.neuron.value = int(reading.costs.argmax())
         neuron = self.neuron.value
-        model, activation = self._refitted(k, neuron, self.c.value), reading.activations[neuron]
-        bins, cost = model.histogram(k, 0), model.distance([[activation]], [k])[0]
+        if self._probe.can_refit:
+            model, place, values = self._refitted(k, neuron, self.c.value), 0, reading.activations[[neuron]]
+        else:
+            assert self._probe.profiles, "a reading with costs has profiles"
+            model, place, values = self._probe.profiles, neuron, reading.activations
+        bins, cost = model.histogram(k, place), model.contributions([values], [k])[0, place]
         filling = (
             f"{(bins['count'] == 0).sum():,} of {len(bins):,} bins are empty."
-            if model.widths_.any()
+            if (bins.right > bins.left).any()
             else "It never varied in this class."
         )
-        self._bins.show(bins, activation)
-        outside = ", for falling in no filled bin" if model.empty_bins([[activation]], [k])[0] else ""
+        self._bins.show(bins, values[place])
+        outside = ", for falling in no filled bin" if np.isclose(cost, -np.log(model.floor)) else ""
         self.histogram.value = markup.card(
             markup.heading(f"Neuron {neuron} in {self._titles[k]}"),
             markup.lines(f"{filling} This image pays {cost:.1f} nats{outside}."),

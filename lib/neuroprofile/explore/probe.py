@@ -1,4 +1,4 @@
-"""What a run's network, profiles and monitor make of one changed test image."""
+"""What a run's or an audit's network and detectors make of one changed test image."""
 
 import timeit
 from dataclasses import dataclass
@@ -11,9 +11,11 @@ from neuroprofile.detectors.base import UNSEEN
 from neuroprofile.detectors.distances import distance_of
 from neuroprofile.detectors.histograms import ProfileModel, options_of
 from neuroprofile.run.folder import Run
+from neuroprofile.run.manifest import AUDIT
 from neuroprofile.trace import Trace
 
-SETS = ("train", "test", "noise", "rotation")
+SETS: tuple[str, ...] = ("train", "test", "noise", "rotation")
+_NO_DISTANCES = pd.DataFrame(columns=["set", "prediction", "distance"], dtype=float)
 _ROTATION_STEPS = (3, 5, 10, 15, 30)
 
 
@@ -22,7 +24,8 @@ class Reading:
     """One changed image. `activations`, `costs` and `novelty_shares` have a value for each neuron.
 
     Where the predicted class has no profile, `distance` is NaN and `costs` None. Without a monitor, `p_value`
-    is NaN. `novelty_shares` is None then too, and also for a class that the monitor never saw.
+    is NaN. `novelty_shares` is None then too, and also for a class that the monitor never saw. Without an
+    error model, `risk` is NaN.
     """
 
     image: np.ndarray
@@ -34,47 +37,61 @@ class Reading:
     costs: np.ndarray | None
     p_value: float
     novelty_shares: np.ndarray | None
+    risk: float
 
 
 class Probe:
-    """Everything of a run that the explorer needs, read once. A `row` is a place in `testing`."""
+    """Everything of a folder that the explorer needs, read once. A `row` is a place in `testing`.
+
+    An audit has the distances of its test images alone, and no training profiles to fit again.
+    """
 
     def __init__(self, run: Run) -> None:
-        self.dataset, self.testing = run.dataset, run.split("test")
-        self.net, self.profiles = run.classifier(layers=True), run.profiles()
-        self._fill = run.fill(run.settings_of("04_derive_data").border)
-        self.monitor = run.monitor() if run.manifest.stands("08_monitor") else None
-        table = run.table("distances").dropna(subset="distance")
-        self.distances = table[table["set"].isin(SETS)]
+        has, is_audit = run.manifest.has, run.manifest.kind == AUDIT
+        self.dataset, self.testing, self.net = run.dataset, run.split("test"), run.classifier(layers=True)
+        self.n_neurons = self.net.trace(self.testing.images[:0]).activations.shape[1]
+        self.profiles = run.profiles() if has("profiles.npz") else None
+        self.monitor = run.monitor() if has("monitor.npz") else None
+        self.errors = run.errors(self.net) if has("errors.npz") else None
+        self.can_refit = not is_audit
+        if is_audit:
+            self.no_monitor, self.sets = "None: the audit had too few images.", SETS[1:2]
+            self._fill = run.facts("data/design")["draws"]["border"]
+            table = run.table("real_distances") if self.profiles else _NO_DISTANCES
+        else:
+            self.no_monitor, self.sets = "None in this run: stage 08_monitor adds it.", SETS
+            self._fill, table = run.fill(run.settings_of("04_derive_data").border), run.table("distances")
+            self._fitted = run.counted("train", run.settings_of("03_density").correct_only)[0]
+            self._fitted_places = np.searchsorted(run.split("train").rows, self._fitted.rows)
+            self._activations = run.trace("train").activations
+        self.distances = table[table["set"].isin(self.sets)].dropna(subset="distance")
         self._sorted = {
             key: np.sort(group.distance) for key, group in self.distances.groupby(["prediction", "set"])
         }
-        self._fitted = run.counted("train", run.settings_of("03_density").correct_only)[0]
-        self._fitted_places = np.searchsorted(run.split("train").rows, self._fitted.rows)
-        self._activations = run.trace("train").activations
 
     def rows_of(self, label: int) -> np.ndarray:
         return np.flatnonzero(self.testing.labels == label)
 
     def distances_of(self, k: int) -> dict[str, np.ndarray]:
         """For each set, the sorted distances of its images that were predicted as class `k`."""
-        return {name: self._sorted.get((k, name), np.empty(0)) for name in SETS}
+        return {name: self._sorted.get((k, name), np.empty(0)) for name in self.sets}
 
     def read(self, row: int, change: Change) -> Reading:
         image = self._changed(row, change)
         trace = self.net.trace(image)
         k = int(trace.predictions[0])
-        has_profile = k in self.profiles.classes_
+        profiles = self.profiles if self.profiles and k in self.profiles.classes_ else None
         return Reading(
             image=image[0],
             label=int(self.testing.labels[row]),
             prediction=k,
             confidence=float(trace.probabilities.max()),
             activations=trace.activations[0],
-            distance=float(distance_of(self.profiles, trace)[0]),
-            costs=self.profiles.contributions(trace.activations, [k])[0] if has_profile else None,
+            distance=float(self._distances(trace)[0]),
+            costs=profiles.contributions(trace.activations, [k])[0] if profiles else None,
             p_value=float(self.monitor.p_value(trace)[0]) if self.monitor else np.nan,
             novelty_shares=self._novelty_shares(trace),
+            risk=float(self.errors.risk(image)[0]) if self.errors else np.nan,
         )
 
     def whole_rotation(self, row: int, change: Change, step: int) -> pd.DataFrame:
@@ -85,7 +102,7 @@ class Probe:
         return pd.DataFrame(
             {
                 "angle": angles,
-                "distance": distance_of(self.profiles, trace),
+                "distance": self._distances(trace),
                 "confidence": trace.probabilities.max(axis=1),
                 "fails": trace.predictions != self.testing.labels[row],
             }
@@ -106,6 +123,9 @@ class Probe:
         model = ProfileModel(**options)
         rows = self._fitted_places[self._fitted.labels == k]
         return model.fit(self._activations[rows, neuron][:, None], np.full(len(rows), k))
+
+    def _distances(self, trace: Trace) -> np.ndarray:
+        return distance_of(self.profiles, trace) if self.profiles else np.full(len(trace), np.nan)
 
     def _changed(self, row: int, change: Change) -> np.ndarray:
         return apply_change(self.testing.images[row : row + 1], change, self._fill)

@@ -1,0 +1,31 @@
+import numpy as np
+
+from neuroprofile import Audit, transform
+from neuroprofile.changes import Suite
+from neuroprofile.explore.panels import explore
+
+
+def test_the_explorer_shows_what_the_audit_scores(audited):
+    explorer = explore(audited.folder)
+    images = explorer.images
+    images.dials["rotate"].box.value = 12.5
+    image = np.load(audited.folder / "data/test_images.npy")[[images.image.value]]
+    scored = Audit.load(audited.folder).score(transform(image, rotate=12.5)).iloc[0]
+    for words in (
+        f"{scored.risk:.1%} that it is wrong",
+        f"p = {scored.p_value:.3g}",
+        f"{scored.distance:,.1f} nats",
+    ):
+        assert words in images.verdict.value
+    assert "This image pays" in explorer.neurons.histogram.value
+    assert f"of {len(Suite.load(audited.folder / 'suite.npz')):,} failures" in explorer.failures.gallery.value
+    assert explorer.alert.value == ""
+
+
+def test_an_audit_of_too_few_images_for_a_monitor_still_opens(audited, tmp_path):
+    np.savez(tmp_path / "test.npz", x=audited.images[900:930], y=audited.labels[900:930])
+    audited.by_hand(
+        tmp_path / "audit", model=audited.model.path, test=tmp_path / "test.npz", changes="rotation"
+    )
+    explorer = explore(tmp_path / "audit")
+    assert "too few images" in explorer.images.verdict.value and explorer.alert.value == ""
