@@ -5,7 +5,7 @@ FRAMEWORKS := .venv/frameworks
 # timm needs torchvision, and that a build of PyTorch of several GB, so it has an environment of its own.
 VISION := .venv/vision
 REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
-BENCHMARKS := $(sort $(filter-out benchmarks/_% $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
+BENCHMARKS := $(sort $(filter-out benchmarks/_% benchmarks/study.py $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
 # pip would fetch one file at a time.
 define install
@@ -23,7 +23,7 @@ help:
 	@echo "make lint           only lint and check types"
 	@echo "make lab            open the notebooks in JupyterLab"
 	@echo "make env            only set up .venv and the data, as the other targets do first"
-	@echo "make reference      publish runs/paper as data/reference/, figures/ and docs/report.html"
+	@echo "make reference      publish runs/paper in data/, figures/, docs/, the notebooks and the README"
 	@echo "make settings-page  write the tables of docs/settings.md"
 	@echo "make release-check  the slow checks: other seeds, models, installs and conda"
 	@echo "make benchmark      measure speed, beside other libraries"

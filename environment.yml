@@ -40,4 +40,5 @@ dependencies:
   - scipy>=1.15
   - seaborn>=0.13
   - tensorflow-cpu>=2.19
+  - threadpoolctl>=3.1
   - tqdm>=4.66

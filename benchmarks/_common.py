@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -35,16 +35,21 @@ def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
     return min(times), result
 
 
-def measured(command: list[Any], environment: dict[str, str] | None = None) -> tuple[float, int]:
-    """Seconds, and the peak resident bytes of all its processes together."""
-    start, peak = time.perf_counter(), 0
+def memory_of(command: list[Any], environment: dict[str, str] | None = None) -> Iterator[int]:
+    """Run it, and give the resident bytes of all its processes together, five times a second."""
     with psutil.Popen(command, env=os.environ | (environment or {})) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
+                yield sum(each.memory_info().rss for each in (process, *process.children(True)))
             time.sleep(0.2)
     if process.returncode:
         raise SystemExit(process.returncode)
+
+
+def measured(command: list[Any], environment: dict[str, str] | None = None) -> tuple[float, int]:
+    """Seconds, and peak memory."""
+    start = time.perf_counter()
+    peak = max(memory_of(command, environment))
     return time.perf_counter() - start, peak
 
 

@@ -1,6 +1,6 @@
 # The reference sweep, at full training size. Seed 0 is left out: it is the reference run's, on which
 # our readings of the paper were chosen.
-stages: 01-05,08
+stages: 01-06,08,10
 settings:
   rotation_size: 10000
   baselines: fast

@@ -127,6 +127,24 @@ def guide():
 
 
 @pytest.fixture
+def lost_in_print(browser_page):
+    """What a page would hide or clip on A4, whose 182 mm between the margins are 688 pixels."""
+
+    def lost(path):
+        browser_page.set_viewport_size({"width": 688, "height": 1000})
+        browser_page.emulate_media(media="print")
+        browser_page.goto(path.as_uri())
+        return browser_page.evaluate(
+            """[...document.querySelectorAll('table, td, img, pre, math')].filter(part =>
+                !part.checkVisibility() || part.getBoundingClientRect().right > 689
+                || part.scrollWidth > part.clientWidth + 1 || parseFloat(getComputedStyle(part).fontSize) < 7
+            ).map(part => part.closest('[id]').id)"""
+        )
+
+    return lost
+
+
+@pytest.fixture
 def browser_page():
     """A page in headless Chromium. Closed after each test, since Playwright holds the thread's event loop."""
     from playwright.sync_api import sync_playwright  # here, since the real-model checks have no browser

@@ -1,5 +1,6 @@
 import ast
 import dis
+import re
 from pathlib import Path
 
 import nbformat
@@ -8,7 +9,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 import neuroprofile
 from neuroprofile.run.audit.settings import AuditSettings
-from neuroprofile.run.settings import Settings
+from neuroprofile.run.parameters import defaults_shown
+from neuroprofile.run.settings import Settings, preset_settings
 from neuroprofile.run.stages import STAGES, settings_taken
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
@@ -51,8 +53,12 @@ def test_the_tutorial_uses_public_names_alone():
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_no_outputs_are_committed(name):
-    assert not any(cell.outputs or cell.execution_count for cell in code_cells(name))
+def test_stored_outputs_are_small_and_tell_nothing_of_a_machine(name):
+    outputs = [output for cell in code_cells(name) for output in cell.outputs]
+    assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
+    words = [(output.get("text"), dict(output.get("data", {}), **{"image/png": ""})) for output in outputs]
+    assert not re.search(r"/(home|tmp|root|work|Users)/|\[\d\d:\d\d<", str(words))
+    assert (FOLDER / f"{name}.ipynb").stat().st_size < 900_000  # GitHub is slow to show more
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
@@ -64,11 +70,18 @@ def test_no_parameter_is_assigned_again(name):
 
 
 @pytest.mark.parametrize("name", STAGES)
-def test_the_parameters_are_the_stages_settings_and_none_is_set(name):
+def test_the_parameters_cell_shows_each_default(name):
     (cell,) = tagged(name, "parameters")
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(cell.source).body}
     assert values.pop("trust_model", False) is False
-    assert values == dict.fromkeys(("run_dir", "preset", *settings_taken(name)))
+    assert values == dict.fromkeys(("run_dir", "preset", *settings_taken(name))) | defaults_shown(name)
+    paper, quick = preset_settings("paper"), preset_settings("quick")
+    for setting in set(settings_taken(name)) - set(defaults_shown(name)):
+        remark = re.search(rf"(?m)^{setting} = None(.*)", cell.source)[1]
+        said = re.findall(r"[\d.]*\d|\w+", remark)
+        assert {str(each[setting]) for each in (paper, quick) if each[setting] is not None} <= set(said), (
+            setting
+        )
 
 
 def test_every_setting_is_a_parameter_of_some_notebook():

@@ -12,6 +12,10 @@ import numpy as np
 class BadInput(ValueError):
     """The user's files or settings are at fault, not a notebook: a batch run exits with status 2."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows. Our own frames would only bury the message."""
+        return [str(self)]
+
 
 class StageFailed(RuntimeError):
     """A notebook did not reach its end: a batch run exits with status 3."""

@@ -20,6 +20,9 @@ _ZIP_END = 22  # bytes of the record that ends an archive without a comment
 class NotWritten(OSError):
     """Names the file, as the system's own error for a full disk does not."""
 
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
 
 def legible(name: str) -> str:
     """A file's name as text. Bytes that are not UTF-8 are spelt out, as in caf\\xe9.png."""

@@ -63,3 +63,7 @@ def test_it_is_offline_fits_the_screen_and_opens_with_the_verdict(audited, brows
     assert browser_page.evaluate("document.documentElement.scrollWidth") <= width
     assert browser_page.evaluate("[...document.images].every(image => image.naturalWidth)")
     assert len([url for url in requests if not url.startswith("data:")]) == 1
+
+
+def test_it_prints_whole(audited, lost_in_print):
+    assert lost_in_print(audited.folder / "report.html") == []

@@ -157,6 +157,27 @@ def test_neighbours_gap_is_standardised_on_left_out_training_rows():
         np.testing.assert_allclose(fitted(detector).score(QUERIES), expected, atol=1e-3)
 
 
+def test_neighbours_get_the_earlier_layers_too():
+    def layered(trace):
+        layers = {"early": np.exp(-trace.activations[:, :5]), "last": trace.activations}
+        return Trace(trace.activations, trace.logits, layers=layers)
+
+    def far(train, queries):
+        def fifth(rows, classes, place):
+            pairs = zip(cdist(rows, train, "cosine"), classes, strict=True)
+            return np.log([np.sort(row[train_labels == k])[: place + 1][-1] + 1e-6 for row, k in pairs])
+
+        usual = fifth(train, train_labels, 5)
+        return (fifth(queries, query_classes, 4) - usual.mean()) / usual.std()
+
+    train, queries = layered(TRAIN), layered(QUERIES)
+    joining = Joining(log_distance=True, log_gap=False, weight=0, head_start=None)
+    detector = Neighbours(5, "class", joining, layers=0.5).fit(train, train_labels)
+    expected = (far(X, Q) + 0.5 * far(train.layers["early"], queries.layers["early"])) / 1.25**0.5
+    np.testing.assert_allclose(detector.score(queries), expected, atol=1e-2)
+    assert "neighbours_layers" in {variant.name for variant in detector.variants()}
+
+
 def test_a_variant_scores_as_if_fitted_alone_and_the_best_is_kept(tuned):
     best = {}
     for baseline in tuning.rivals(NEURONS):

@@ -6,7 +6,7 @@ import pytest
 from neuroprofile import Monitor, Trace
 from neuroprofile.detectors import UNSEEN
 from neuroprofile.detectors.layer_model import spare_rows
-from neuroprofile.detectors.monitor import MissingLayersWarning
+from neuroprofile.detectors.monitor import MissingLayersWarning, without_layers
 
 WIDTHS = {"early": 12, "wide": 300, "last": 20}
 
@@ -30,6 +30,13 @@ def bare(trace):
 @pytest.fixture(scope="module")
 def monitor():
     return Monitor().fit(*inputs(600, 0)).calibrate(inputs(3000, 1)[0])
+
+
+def test_without_its_layers_it_is_a_monitor_fitted_without_them(monitor):
+    (train, labels), queries = inputs(600, 0), inputs(30, 2, odd=["wide"])[0]
+    alone = Monitor().fit(bare(train), labels).score(bare(queries))
+    np.testing.assert_allclose(without_layers(monitor).score(queries), alone, rtol=1e-6)
+    assert monitor.layers_ == list(WIDTHS) and not np.allclose(monitor.score(queries), alone)
 
 
 def test_the_score_is_what_the_docs_describe(monitor):

@@ -1,8 +1,14 @@
+import re
+import shutil
+
+import nbformat
+import pandas as pd
 import pytest
 
-from neuroprofile.report import reference
-from neuroprofile.report.study import Article
+from neuroprofile import resources
+from neuroprofile.report import reference, study
 from neuroprofile.run.folder import Run
+from neuroprofile.run.stages import code_hash
 
 README = "before\n<!-- findings -->\nold\n<!-- end of findings -->\nafter\n"
 
@@ -13,6 +19,7 @@ def root(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     for name in ("data/reference/old.csv", "data/reference/sweep/cells.csv", "README.md"):
         (tmp_path / name).write_text(README)
+    shutil.copytree(resources.ROOT / "data/reference/real", tmp_path / "data/reference/real")
     return tmp_path
 
 
@@ -25,11 +32,23 @@ def test_only_the_standard_study_is_published(quick_run, root):
 def test_publishing_replaces_the_old_results_and_keeps_the_sweep(quick_run, root, monkeypatch):
     run = Run(quick_run)
     monkeypatch.setattr(reference, "preset_settings", lambda _: run.manifest.settings)
+    monkeypatch.setattr(study, "preset_settings", lambda _: run.manifest.settings)
     reference.publish(run, root)
     published = {path.name for path in (root / "data/reference").rglob("*.csv")}
     assert published >= {"claims.csv", "cells.csv"} and not published & {"old.csv", "distances.csv"}
-    assert (root / "docs/report.html").read_bytes() == (quick_run / "report.html").read_bytes()
     readme = (root / "README.md").read_text(encoding="utf-8")
     assert readme.startswith("before\n") and readme.endswith("after\n") and "\nold\n" not in readme
-    assert f"- **The question.** {Article(run).findings['answer']}\n" in readme
-    assert "pass" in Article(run).findings["answer"]
+    findings = readme.splitlines()[2:-2]
+    assert [len(re.findall(r"\.(\*\*)?( [A-Z]|$)", finding)) for finding in findings] == [2] * 5
+    share = pd.read_csv(quick_run / "tables/passing.csv").set_index("set").share.rotation
+    assert f"{share:.0%}" in findings[0] and "ResNet-20" in findings[-1]
+    assert "Table VIII has it" in (root / "docs/report.html").read_text(encoding="utf-8")
+
+    stored = nbformat.read(root / "notebooks/03_density.ipynb", as_version=4)
+    nbformat.validate(stored)
+    assert any(
+        "image/png" in each.get("data", {}) for cell in stored.cells for each in cell.get("outputs", [])
+    )
+    before = code_hash("03_density", "")
+    monkeypatch.setattr(resources, "ROOT", root)
+    assert code_hash("03_density", "") == before

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import pandas as pd
@@ -56,8 +57,47 @@ def test_the_code_shown_is_the_code_that_ran(run_copy):
 
 def test_the_headline_words_the_saved_shares(report, quick_run):
     shares = pd.read_csv(quick_run / "tables/passing.csv").set_index("set").share
-    for name in ("rotation_bounded", "noise"):
+    for name in ("rotation", "noise"):
         assert f"{shares[name]:.0%}" in report.header.text
+    caught = pd.read_csv(quick_run / "tables/caught.csv").set_index("set").loc["rotation_random"]
+    for words in (f"flags {caught.monitor:.0%}", f"confidence flags {caught.max_softmax:.0%}"):
+        assert words in report.header.text
+
+
+def test_the_open_part_is_short_and_in_a_readers_words(report):
+    parts = report.select("header, main > section:not(#appendix)")
+    assert not any(part.details for part in parts)
+    text = " ".join(part.text for part in parts)
+    assert len(text.split()) < 2600
+    assert re.findall(r"\w+_\w+|logits?|fgsm|pgd|[Cc]laim \d+", re.sub(r"tables/\S+", "", text)) == []
+    assert text.index("AUROC") == text.index("AUROC, the chance")
+
+
+def test_a_figures_numbers_are_in_the_tables_that_it_links(report, quick_run):
+    def linked(figure):
+        links = report.select(f"#figure-{figure} a")
+        return {cell.text for link in links for cell in report.select(f"{link['href']} td")}
+
+    for figure, table, column, spec in (
+        ("headline", "passing", "share", ".1%"),
+        ("distances", "summary", "mean", ".1f"),
+        ("deltas", "tests", "cliffs_delta", ".3f"),
+        ("contest", "detectors", "auroc", ".3f"),
+        ("wrong_or_right", "wrong_or_right", "auroc", ".3f"),
+    ):
+        rows = pd.read_csv(quick_run / f"tables/{table}.csv")
+        drawn = rows[(rows["set"] != "rotation_bounded") | (figure != "distances")][column].dropna()
+        assert {format(value, spec) for value in drawn} <= linked(figure), figure
+
+
+def test_the_worked_example_is_one_of_the_studys_failures(quick_run):
+    turned = pd.read_csv(quick_run / "tables/method.csv").iloc[-1]
+    failures = pd.read_csv(quick_run / "tables/distances.csv").query("set == 'rotation'").distance
+    assert turned.distance == pytest.approx(failures.quantile(0.5, interpolation="higher"), rel=0.02)
+
+
+def test_the_report_prints_whole(quick_run, lost_in_print):
+    assert lost_in_print(quick_run / "report.html") == []
 
 
 @pytest.mark.parametrize("width", [1280, 360], ids=["desktop", "phone"])
@@ -73,8 +113,12 @@ def test_the_report_is_one_offline_file_that_fits_the_screen(quick_run, browser_
     page.goto(address)
     overflow = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
     assert page.evaluate(overflow) == 0
+    assert page.evaluate("document.images[0].width") <= width
     page.evaluate("document.querySelectorAll('details').forEach(part => { part.open = true })")
     assert page.evaluate(overflow) == 0
+    unhinted = """[...document.querySelectorAll('.wide:not(.broad) > .scroll')]
+        .filter(box => box.scrollWidth > box.clientWidth).map(box => box.parentElement.id)"""
+    assert page.evaluate(unhinted) == []
     assert (
         page.evaluate("[...document.images].filter(image => !image.naturalWidth).map(image => image.alt)")
         == []

@@ -41,9 +41,10 @@ def sections(run):
     return {part.get("id", "header"): part for part in page.select("header, main > section")}
 
 
-def exhibits(section):
+def exhibits(sections):
     """The words of each figure and table, but for the figure's number."""
-    return [re.sub(r"Figure \d+", "", part.text).split() for part in section.select("figure, table")]
+    parts = (part for section in sections for part in section.select("figure, table"))
+    return {" ".join(re.sub(r"Figure \d+", "", part.text).split()) for part in parts}
 
 
 def assert_scores_as_then(run, capsys):
@@ -84,8 +85,8 @@ def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, capsys)
     text = " ".join(part.text for part in after.values())
     said = [words for note in notes for kind in ("findings", "warnings") for words in note[kind].values()]
     assert len(said) > 20 and [words for words in said if words not in text] == []
-    for name in before.keys() - {"variability", "provenance"}:
-        assert exhibits(after[name]) == exhibits(before[name]), name
+    kept = exhibits(before[name] for name in before.keys() - {"variability", "provenance"})
+    assert len(kept) > 50 and kept - exhibits(after.values()) == set()
     assert "2 finished runs" in after["variability"].text
     accuracies = pd.read_csv(sweep / "cells.csv").test_accuracy
     assert pd.read_csv(run / "tables/variability_runs.csv").highest.tolist() == [accuracies.max()]

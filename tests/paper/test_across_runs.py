@@ -60,3 +60,33 @@ def test_the_best_baseline_is_each_runs_own_and_never_one_of_ours():
         ["b", "distance", "ahead"],
     ]
     assert margins["monitor_auroc"].tolist() == pytest.approx([0.9] * 4)
+
+
+def test_the_monitor_meets_the_one_layer_baselines_with_and_without_its_layers():
+    def contest(own, **aurocs):
+        rows = pd.DataFrame({"detector": list(aurocs), "auroc": list(aurocs.values())})
+        lead = own - rows.auroc
+        leads = {"difference": lead, "difference_low": lead - 0.005, "difference_high": lead + 0.005}
+        return rows.assign(set="mean", cell="a", group="cnn", seed=1, **leads)
+
+    margins = across_runs.monitor_margins(
+        contest(0.95, monitor=0.95, distance=0.7, neighbours_layers=0.96, neighbours_gap=0.93, energy=0.8),
+        contest(0.93, monitor_no_layers=0.93, neighbours_gap=0.93),
+    )
+    assert margins[["ours", "detector", "outcome"]].to_numpy().tolist() == [
+        ["monitor", "neighbours_layers", "behind"],
+        ["monitor", "neighbours_gap", "ahead"],
+        ["monitor_no_layers", "neighbours_gap", "level"],
+        ["monitor", "distance", "ahead"],
+    ]
+
+
+def test_a_headline_range_is_over_the_runs_of_one_group():
+    passing = pd.DataFrame(
+        {"group": ["a", "a", "a", "b"], "set": "noise", "share": [0.5, 0.2, math.nan, 0.9]}
+    )
+    ranges = across_runs.headline_ranges(passing, pd.DataFrame(), pd.DataFrame())
+    assert ranges[["group", "runs", "lowest", "highest"]].to_numpy().tolist() == [
+        ["a", 2, 0.2, 0.5],
+        ["b", 1, 0.9, 0.9],
+    ]

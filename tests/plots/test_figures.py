@@ -1,4 +1,5 @@
 from itertools import combinations, pairwise
+from types import SimpleNamespace
 
 import matplotlib
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
+from neuroprofile.changes.geometric import Change
 from neuroprofile.plots import charts, neurons, pictures
 from neuroprofile.plots.distances import class_panels, relative_ridges
 from neuroprofile.plots.theme import undrawable
@@ -84,11 +86,11 @@ def test_an_empty_sheet_says_so():
 
 def test_an_empty_set_keeps_its_ridge():
     table = pd.DataFrame({"set": "test", "ratio": [0.5, 0.7, 0.9, 1.5], "passes": [True, True, True, False]})
-    for rows, expected in ((table, "test\n75% pass as ordinary"), (table[:0], "test\nno images")):
+    for rows, expected in ((table, "test: 75% pass as ordinary"), (table[:0], "test: no images")):
         texts = {
             text.get_text() for text in drawn_texts(relative_ridges(rows, {"test": "test", "noise": "noise"}))
         }
-        assert {expected, "noise\nno images"} <= texts
+        assert {expected, "noise: no images"} <= texts
 
 
 def test_a_class_without_distances_keeps_its_panel():
@@ -124,6 +126,20 @@ def test_long_names_do_not_overlap_in_a_gallery(name):
         text.get_window_extent() for text in drawn_texts(sheet([name] * 10)) if name[:3] in text.get_text()
     ]
     assert len(boxes) == 10 and not any(one.overlaps(other) for one, other in pairwise(boxes))
+
+
+def test_a_name_of_several_words_wraps_and_stays_whole():
+    texts = [text.get_text() for text in drawn_texts(sheet(["→ 9 Ankle boot with laces"]))]
+    assert [" ".join(text.split()) for text in texts if "\n" in text] == ["→ 9 Ankle boot with laces"]
+
+
+def test_the_gallery_shows_the_mildest_failure_in_either_direction(toy_dataset):
+    cases = pd.DataFrame({"family": "brightness", "label": 0, "prediction": 1, "strength": [-0.6, 0.1, -0.2]})
+    suite = pd.DataFrame(index=cases.index).assign(**Change()._asdict()).join(cases)
+    figure = pictures.gallery.__wrapped__(
+        SimpleNamespace(cases=suite, images=np.zeros((3, 4, 4, 1))), toy_dataset
+    )
+    assert {text.get_text() for text in drawn_texts(figure)} >= {"0 a\n→ 1 b\n0.1"}
 
 
 def test_letters_that_no_font_has_bring_a_warning():

@@ -1,4 +1,4 @@
-"""Quick runs from a wheel and from a git URL. Made from one source with one seed, they must also agree."""
+"""Quick runs and audits from a wheel and from a git URL. Made from one source with one seed, they must also agree."""
 
 import os
 import shutil
@@ -62,18 +62,32 @@ def quick_run(call, programs, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel_run(call, repository, install, quick_run, tmp_path_factory):
+def audited(call, programs):
+    """Audit a run's network, into the folder beside it."""
+
+    def audit(run):
+        test = run.with_name("test.npz")
+        np.savez(test, x=np.load(run / "data/test_images.npy"), y=np.load(run / "data/test_labels.npy"))
+        flags = ["--input-scale", "1/255", "--test", test, "--size", "20", "--require", "accuracy>0.6"]
+        call(programs / "neuroprofile", "audit", run / "model.keras", *flags, cwd=run.parents[1])
+        return run
+
+    return audit
+
+
+@pytest.fixture(scope="module")
+def wheel_run(call, repository, install, quick_run, audited, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, cwd=repository)
     (wheel,) = folder.glob("*.whl")
     install(wheel)
-    return quick_run()
+    return audited(quick_run())
 
 
 @pytest.fixture(scope="module")
-def git_run(repository, install, quick_run):
+def git_run(repository, install, quick_run, audited):
     install(f"neuroprofile @ git+{repository.as_uri()}")
-    return quick_run()
+    return audited(quick_run())
 
 
 def differing_tables(run, other):
@@ -96,9 +110,6 @@ def test_another_seed_gives_other_tables(wheel_run, quick_run):
     assert differing_tables(other, wheel_run) >= {"history.csv", "distances.csv", "summary.csv", "tests.csv"}
 
 
-def test_an_installed_package_audits(call, programs, git_run, tmp_path):
-    test = tmp_path / "test.npz"
-    np.savez(test, x=np.load(git_run / "data/test_images.npy"), y=np.load(git_run / "data/test_labels.npy"))
-    flags = ["--input-scale", "1/255", "--test", test, "--size", "20", "--require", "accuracy>0.6"]
-    call(programs / "neuroprofile", "audit", git_run / "model.keras", *flags, cwd=tmp_path)
-    assert "The gate passed" in (tmp_path / "runs/audit/report.html").read_text()
+@pytest.mark.parametrize("run", ["wheel_run", "git_run"])
+def test_an_installed_package_audits(request, run):
+    assert "The gate passed" in (request.getfixturevalue(run).with_name("audit") / "report.html").read_text()

@@ -5,12 +5,14 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
 
 from neuroprofile.checks import BadInput
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import Manifest, locked
 from neuroprofile.run.stage import Stage
-from neuroprofile.run.stages import TRUST_VARIABLE
+from neuroprofile.run.stages import TRUST_VARIABLE, code_cells, needs
 
 FIRST_THREE = ["01_train", "02_extract", "03_density"]
 
@@ -111,14 +113,78 @@ def test_the_notebook_to_run_first_is_named(by_hand):
         by_hand(missing)
 
 
+def papermill(**given):
+    """The namespace that papermill leaves, once the cell with the defaults has run."""
+    return {"In": ["# Parameters\n" + "".join(f"{name} = 0\n" for name in ("run_dir", *given))], **given}
+
+
 def test_a_parameter_wins_over_the_preset_and_that_over_the_folder(by_hand):
     def epochs(**parameters):
         return by_hand("01_train", cells=[1], **parameters).settings.epochs
 
-    by_hand("01_train", epochs=99)
+    by_hand("01_train", **papermill(epochs=99))
     assert epochs(epochs=None) == 99
-    assert epochs(preset="paper") != 99
+    assert epochs(preset="paper") == 14
     assert epochs(preset="paper", epochs=5) == 5
+
+
+@pytest.mark.parametrize(
+    ("stage", "edit"),
+    [
+        ("03_density", {"c": 0.25}),
+        ("01_train", {"epochs": 7, "input_scale": 0.5, "seed": 4}),
+        ("01_train", {"preset": "paper"}),
+        ("04_derive_data", {"seed": 4}),
+    ],
+)
+@pytest.mark.parametrize("back_to", ["the cell", None])
+def test_undoing_an_edit_undoes_its_effect(folder, by_hand, stage, edit, back_to):
+    for name in (*needs(stage), stage):
+        by_hand(name)
+    before, cell = Manifest(folder), {}
+    exec(code_cells(stage)[0], {}, cell)
+    del cell["run_dir"]
+    for _ in range(2):
+        by_hand(stage, **cell | edit)
+    edited = Manifest(folder)
+    assert edit.items() <= (edited.settings | {"preset": edited.preset}).items()
+    by_hand(stage, **cell | ({} if back_to else dict.fromkeys(edit)))
+    after = Manifest(folder)
+    assert (after.preset, after.settings) == (before.preset, before.settings)
+    assert after.records[stage]["files"] == before.records[stage]["files"]
+
+
+def test_an_edit_reaches_the_later_notebooks_that_share_the_setting(by_hand):
+    by_hand("01_train", seed=4)
+    for name in ("02_extract", "03_density"):
+        by_hand(name)
+    assert by_hand("04_derive_data", seed=None).settings.seed == 4
+
+
+def test_papermill_changes_only_what_it_names_and_a_cell_by_hand_means_what_it_shows(by_hand, capsys):
+    shown = {"seed": 0, "batch_size": 128}
+    by_hand("01_train", **shown | papermill(seed=3, batch_size=16))
+    again = by_hand("01_train", **shown | papermill(batch_size=128)).settings
+    assert (again.seed, again.batch_size) == (3, 128)
+    assert "The folder had" not in capsys.readouterr().out
+    assert by_hand("01_train", **shown).settings.seed == 0
+    assert "The folder had seed = 3" in capsys.readouterr().out
+
+
+def test_bad_input_shows_its_message_alone_and_is_scrolled_to(folder):
+    shell = InteractiveShell.instance()
+    try:
+        shell.user_ns["run_dir"] = folder
+        with capture_output() as shown:
+            result = shell.run_cell(
+                "from neuroprofile.run.stage import Stage\nStage('03_density', globals())"
+            )
+    finally:
+        InteractiveShell.clear_instance()
+    assert isinstance(result.error_in_exec, BadInput)
+    (line,) = shown.stdout.strip().splitlines()
+    assert line.startswith("Run 01_train.ipynb first, then 02_extract.ipynb:")
+    assert "scrollIntoView" in shown.outputs[-1].data["application/javascript"]
 
 
 @pytest.mark.parametrize("name", ["epoch", "c"], ids=["misspelt", "of another stage"])

@@ -24,3 +24,14 @@ def test_results_keep_labels_as_text_and_leave_out_failed_cells(tmp_path):
     results = SweepResults(tmp_path)
     assert results.runs["group"].tolist() == results.claims["group"].tolist() == ["007 on =x"]
     assert results.detectors.empty
+
+
+@pytest.mark.parametrize(("shared", "standard"), [({"baselines": "fast"}, "wide"), ({"c": "0.5"}, None)])
+def test_the_standard_group_is_the_one_with_the_studys_own_settings(tmp_path, shared, standard):
+    SweepFolder(tmp_path).describe({"shared_settings": shared})
+    names = ["narrow", "mixed", "mixed", "wide"]
+    cells = {"cell": list("abcd"), "data": "fashion-mnist", "network": names, "seed": 1, "status": "done"}
+    cells |= {"architecture": "cnn", "width": [128, 1024, 128, 1024]}
+    for name, table in (("cells", cells), ("claims", {"cell": ["a"]}), ("deltas", {"cell": ["a"]})):
+        write_table(tmp_path / f"{name}.csv", pd.DataFrame(table))
+    assert (SweepResults(tmp_path).overview()["standard"] or {}).get("group") == standard

@@ -47,8 +47,12 @@ def derive_challenges(
     values: ValueRange,
     seed: int,
     fill: Fill,
+    searcher: Traceable | None = None,
 ) -> tuple[pd.DataFrame, Trace]:
-    """A row (set, source) for each derived input, and their trace. Noise has sources of its own, below zero."""
+    """A row (set, source) for each derived input, and their trace. Noise has sources of its own, below zero.
+
+    `searcher` is the same network without its further layers, which a search has no use for.
+    """
     generator = np.random.default_rng(seed)
     images, labels, rows = part.images, part.labels, part.rows
     unchanged = net.trace(images)
@@ -58,7 +62,7 @@ def derive_challenges(
     sets["noise"] = -1 - rows, net.trace(noise)
 
     for name, family in {"rotation_smallest": rotation, **others}.items():
-        found = search(net, part, family, fill=fill, description=name)
+        found = search(searcher or net, part, family, fill=fill, description=name)
         sets[name] = found.table.source.to_numpy(), net.trace(found.images)
 
     origin, grid = part[np.tile(np.flatnonzero(right), _ANGLES_PER_IMAGE)], rotation.grid(images.shape[1:])

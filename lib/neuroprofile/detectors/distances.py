@@ -9,6 +9,7 @@ from neuroprofile.arrays import Rows
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.base import UNSEEN
 from neuroprofile.detectors.histograms import ProfileModel
+from neuroprofile.stats.passing import threshold
 from neuroprofile.trace import Trace
 
 
@@ -63,6 +64,19 @@ def distance_table(
     table["distance"] = pd.Series(profiles.distance(*scored, leave_one_out=leave_one_out), rows)
     table["empty_bins"] = pd.Series(profiles.empty_bins(*scored, leave_one_out=leave_one_out), rows, "Int64")
     return table
+
+
+def worked_examples(profiles: ProfileModel, trace: Trace, test: pd.DataFrame) -> pd.DataFrame:
+    """A row for each of an input's three most active neurons. `test` has the distances of test images."""
+    rows = []
+    for image in _scorable(profiles, trace)[0]:
+        k, activations = trace.predictions[image], trace.activations[image]
+        costs, usual = profiles.contributions([activations], [k])[0], test.distance[test.prediction == k]
+        totals = costs.sum(), threshold(usual) if len(usual) else np.nan
+        busiest = np.argsort(-activations, kind="stable")[:3]
+        rows += [(image, k, neuron, activations[neuron], costs[neuron], *totals) for neuron in busiest]
+    columns = ["image", "prediction", "neuron", "activation", "cost", "distance", "threshold"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def _scorable(density: Density, trace: Trace) -> tuple[np.ndarray, Rows, np.ndarray]:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from neuroprofile.arrays import BATCH_VALUES, batches, for_each_batch, require_finite, usable_cores
 from neuroprofile.detectors.base import UNSEEN
@@ -50,9 +51,11 @@ class LayerModel:
         for part in batches(values.shape):
             require_finite(values[part], "Activations", part.start)
         bins, classes = SharedBins.fit(for_kernels(values[sample_rows(every_row, _EDGE_ROWS, seed)])), {}
-        for k in np.unique(labels).tolist():
-            fitted = sample_rows(np.setdiff1d(every_row[labels == k], spare), _CLASS_ROWS, seed)
-            classes[k] = ClassModel.fit(for_kernels(values[fitted]), bins, components, seed)
+        # BLAS's idle threads would spin against those of k-means.
+        with threadpool_limits(1, "blas"):
+            for k in np.unique(labels).tolist():
+                fitted = sample_rows(np.setdiff1d(every_row[labels == k], spare), _CLASS_ROWS, seed)
+                classes[k] = ClassModel.fit(for_kernels(values[fitted]), bins, components, seed)
         model, usual = cls(bins, classes), ordinary(trace, spare)
         model.scales = Scales.fit(*model._measure(usual)[1:], usual.logits, use_residual=components > 0)
         return model

@@ -70,20 +70,16 @@ class LayerStack:
         seed: int,
     ) -> Self | None:
         """None if the trace has no layer but its profile."""
-        rows = np.array(evenly(range(len(trace)), 100))
-        same = [
-            name for name in trace.layers if np.array_equal(trace.layers[name][rows], trace.activations[rows])
-        ]
-        if not (names := [name for name in trace.layers if name not in same]):
+        if not (names := further_layers(trace)):
             return None
-        models = [LayerModel.fit(_at(trace, name), labels, spare, components, seed) for name in names]
+        models = [LayerModel.fit(at_layer(trace, name), labels, spare, components, seed) for name in names]
         usual = ordinary(trace, spare)
         by_layer = _novelties(usual, names, models, profile)
         known = by_layer[:, -1] < UNSEEN
         by_layer, logits = (
             (by_layer[known], usual.logits[known]) if known.any() else (0 * by_layer, usual.logits)
         )
-        names.append([*same, PROFILE][0])
+        names.append(next((name for name in trace.layers if name not in names), PROFILE))
         order = np.argsort([[*trace.layers, PROFILE].index(name) for name in names])
         return cls(names, models, Blend.fit(by_layer, logits), limits_for(by_layer), order)
 
@@ -114,6 +110,14 @@ class LayerStack:
         return cls(names, models, fields_from(stored, Blend, "blend"), stored["limits"], stored["order"])
 
 
+def further_layers(trace: Trace) -> list[str]:
+    """The names of the layers that are not the profile over again."""
+    rows = np.array(evenly(range(len(trace)), 100))
+    return [
+        name for name in trace.layers if not np.array_equal(trace.layers[name][rows], trace.activations[rows])
+    ]
+
+
 def limits_for(by_layer: np.ndarray) -> np.ndarray:
     """The layers share the false-alarm rate evenly."""
     known = by_layer[by_layer[:, -1] < UNSEEN]
@@ -130,7 +134,7 @@ class _SomeFeatures(Made):
         return self._values[rows][:, self._features]
 
 
-def _at(trace: Trace, name: str) -> Trace:
+def at_layer(trace: Trace, name: str) -> Trace:
     """With that layer as its profile. Of a wide one, an even selection of features bounds time and memory."""
     values = trace.layers[name]
     if values.shape[1] > _MOST_FEATURES:
@@ -139,7 +143,7 @@ def _at(trace: Trace, name: str) -> Trace:
 
 
 def _novelties(trace: Trace, names: list[str], models: list[LayerModel], profile: LayerModel) -> np.ndarray:
-    others = [model.novelty(_at(trace, name)) for name, model in zip(names, models, strict=True)]
+    others = [model.novelty(at_layer(trace, name)) for name, model in zip(names, models, strict=True)]
     return np.column_stack([*others, profile.novelty(trace)])
 
 

@@ -1,5 +1,6 @@
 """A suspicion score for single inputs, with calibrated p-values. docs/monitor.md gives the reasoning."""
 
+import copy
 import json
 import warnings
 from dataclasses import replace
@@ -247,6 +248,13 @@ class Monitor(Summarised):
             "calibration inputs": f"{len(held.scores):,}" if held else "none",
             **({"classes without their own guarantee": f"{len(held.pooled_classes):,}"} if held else {}),
         }
+
+
+def without_layers(monitor: Monitor) -> Monitor:
+    """What a fit on the profile alone would give, uncalibrated."""
+    other = copy.copy(monitor)
+    other._adopt(monitor._profile, None, monitor._signature)
+    return other
 
 
 def _required(stack: LayerStack | None) -> LayerStack:

@@ -1,5 +1,6 @@
 """The paper's claims and table layouts. Nothing else knows of the paper's numbers."""
 
+from neuroprofile.paper.agreement import noise_effect, rotation_agreement
 from neuroprofile.paper.evidence import printed_tables
 from neuroprofile.paper.judging import distances_under, judge_claims, judge_variant
 from neuroprofile.paper.layouts import (
@@ -22,6 +23,8 @@ __all__ = [
     "judge_claims",
     "judge_variant",
     "list_slips",
+    "noise_effect",
     "printed_tables",
+    "rotation_agreement",
     "verdicts_side_by_side",
 ]

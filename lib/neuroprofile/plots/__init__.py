@@ -14,6 +14,7 @@ from neuroprofile.plots.errors import (
     noise_landings,
     turns,
 )
+from neuroprofile.plots.method import method
 from neuroprofile.plots.neurons import against_normal, explained_neurons, neuron_bins, sparsity
 from neuroprofile.plots.pictures import answers, before_after, cases, contact_sheet, examples, gallery
 from neuroprofile.plots.set_map import derived_map
@@ -47,6 +48,7 @@ __all__ = [
     "heat_maps",
     "learning_curves",
     "margin_dots",
+    "method",
     "neuron_bins",
     "noise_landings",
     "novelties",

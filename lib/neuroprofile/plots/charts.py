@@ -140,7 +140,7 @@ def heat_maps(
         )
         ax.set_xticks(
             across,
-            [short(matrix.columns[j], 20) for j in across],
+            [short(matrix.columns[j], 26 if columns == 1 else 20) for j in across],
             rotation=40,
             ha="right",
             rotation_mode="anchor",

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from neuroprofile.glossary import plain
 from neuroprofile.plots.charts import dots
 from neuroprofile.plots.theme import INK, SET_STYLES, legend_above, panels, plain_log_ticks, short
 from neuroprofile.stats.effect_sizes import SIZE_LIMITS
@@ -51,8 +52,8 @@ def _draw_sets(ax: Any, distances: pd.DataFrame, sets: Sequence[str], edges: np.
 
 
 def relative_ridges(relative: pd.DataFrame, titles: Mapping[str, str]) -> Figure:
-    """A ridge for each set in a table from `relative_distances`, with the share that passes written on it."""
-    figure, axes = panels(len(titles), 1, 0.72, sharex=True)
+    """A ridge for each set in a table from `relative_distances`. It is narrow, so that a phone can show it whole."""
+    figure, axes = panels(len(titles), 1, 0.72, width=4.8, sharex=True)
     edges = log_edges(pd.concat([relative.ratio, pd.Series([0.5, 2.0])]), 70)
     for ax, (name, title) in zip(axes, titles.items(), strict=True):
         rows = relative[relative["set"] == name]
@@ -63,9 +64,10 @@ def relative_ridges(relative: pd.DataFrame, titles: Mapping[str, str]) -> Figure
         ax.set(xscale="log", xlim=edges[[0, -1]], ylim=(0, 1.1), yticks=[])
         ax.spines["left"].set_visible(False)
         share = f"{rows.passes.mean():.0%} pass as ordinary" if len(values) else "no images"
-        ax.set_ylabel(f"{title}\n{share}", rotation=0, ha="right", va="center")
-        plain_log_ticks(ax.xaxis, dense=edges[-1] / edges[0] < 300)
-    axes[-1].set_xlabel("distance ÷ the 95th percentile of test images in the predicted class (log scale)")
+        ax.set_title(f"{title}: {share}", loc="left", size=11.5, pad=3)
+        ax.tick_params(labelsize=11)
+        plain_log_ticks(ax.xaxis, dense=edges[-1] / edges[0] < 100)
+    axes[-1].set_xlabel("distance ÷ the threshold (log scale)", size=11)
     return figure
 
 
@@ -74,7 +76,7 @@ def deltas(ours: pd.DataFrame, papers: pd.DataFrame | None) -> Figure:
     table = ours.assign(origin="ours", low=ours.delta_low, high=ours.delta_high)
     table = table if papers is None else pd.concat([table, papers.assign(origin="paper")])
     return dots(
-        table,
+        table.assign(set=table["set"].map(plain)),
         row="class",
         value="cliffs_delta",
         hue="origin",
@@ -90,8 +92,10 @@ def shares_inside(inside: pd.DataFrame) -> Figure:
         "inside_train_range": "inside the training range",
         "under_test_p95": "under the test images' 95th percentile",
     }
-    long = inside.rename(columns=rules).melt(
-        ["set", "class"], list(rules.values()), "rule", "share of failures"
+    long = (
+        inside.assign(set=inside["set"].map(plain))
+        .rename(columns=rules)
+        .melt(["set", "class"], list(rules.values()), "rule", "share of failures")
     )
     return dots(long, row="class", value="share of failures", hue="rule", panel="set", shares=True)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from neuroprofile.glossary import plain
 from neuroprofile.plots.charts import dots, heat_maps, histograms, lines
 from neuroprofile.plots.theme import unless_empty
 
@@ -33,7 +34,7 @@ def turns(counts: pd.DataFrame, titles: list[str]) -> Figure:
     """A matrix for each family, from the columns label, prediction and n, among the classes most involved."""
     involved = counts.melt("n", ["label", "prediction"]).groupby("value").n.sum().nlargest(MOST_INVOLVED)
     by_family = counts.groupby("family", sort=False)
-    matrices = {name: _shares(rows, "n", sorted(involved.index), titles) for name, rows in by_family}
+    matrices = {plain(name): _shares(rows, "n", sorted(involved.index), titles) for name, rows in by_family}
     return heat_maps(
         matrices, spec=".0%", limits=(0, 1), label="share of the class's failures", hide_under=0.3
     )
@@ -41,6 +42,7 @@ def turns(counts: pd.DataFrame, titles: list[str]) -> Figure:
 
 @unless_empty
 def failing_angles(failures: pd.DataFrame) -> Figure:
+    failures = failures.assign(set=failures["set"].map(plain))
     return histograms(failures, value="rotate", panel="set", label="degrees, counter-clockwise")
 
 
@@ -50,6 +52,7 @@ def failure_rates(rates: pd.DataFrame, units: Mapping[str, str]) -> Figure:
         unit=rates["class"],
         line=np.where(rates["class"] < 0, "all classes", "one class"),
         x_label=rates.family.map(units),
+        family=rates.family.map(plain),
     )
     return lines(
         curves,
@@ -65,6 +68,7 @@ def failure_rates(rates: pd.DataFrame, units: Mapping[str, str]) -> Figure:
 
 @unless_empty
 def fine_tuning(rates: pd.DataFrame) -> Figure:
+    rates = rates.assign(family=rates.family.map(plain))
     return dots(rates, row="family", value="failure_rate", hue="model", shares=True, label="images that fail")
 
 
@@ -74,6 +78,7 @@ def aurocs(results: pd.DataFrame) -> Figure:
         index=None, columns=None
     )
     matrix = matrix[list(dict.fromkeys(["mean", *results["set"]]))].sort_values("mean", ascending=False)
+    matrix = matrix.rename(index=plain, columns=plain)
     return heat_maps({"": matrix}, spec=".3f", limits=(0.5, 1), label="AUROC")
 
 
@@ -81,8 +86,14 @@ def estimates(table: pd.DataFrame) -> Figure:
     """A row for each set: its accuracy, our estimate from low to high, and the rivals' guesses."""
     guesses = table.melt("set", ["accuracy", "estimate", "atc", "confidence"], "kind", "share")
     bounds = table[["set", "low", "high"]].assign(kind="estimate")
-    names = {"accuracy": "true", "estimate": "error model", "atc": "ATC", "confidence": "mean confidence"}
+    names = {
+        "accuracy": "true",
+        "estimate": "our risk",
+        "atc": "thresholded confidence",
+        "confidence": "mean confidence",
+    }
     guesses = guesses.merge(bounds, how="left").replace({"kind": names})
+    guesses["set"] = guesses["set"].map(plain)
     return dots(guesses, row="set", value="share", hue="kind", shares=True, label="accuracy")
 
 

@@ -10,7 +10,8 @@ from PIL import Image
 from neuroprofile.changes.families import change_text
 from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.plots.theme import GREY, WIDTH, fitted, unless_empty
+from neuroprofile.glossary import plain
+from neuroprofile.plots.theme import GREY, WIDTH, unless_empty, wrapped
 from neuroprofile.trace import Trace
 
 _THUMBNAIL_SIDE = 192
@@ -60,23 +61,23 @@ def before_after(found: Mapping[str, pd.DataFrame], dataset: Dataset) -> Figure:
     """Two rows for each table from `Failures.examples`."""
     cells = []
     for name, cases in found.items():
-        title = name.replace("_", "\n")
+        title = plain(name)
         for case in dataset.titled(cases, "label", "prediction").itertuples():
             cells.append((f"{title}\nbefore", case.before, case.label))
             cells.append((f"{title}\nafter", case.after, f"{change_text(case)}\n{case.prediction}"))
-    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), dataset.values[:2])
+    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), dataset.values[:2], columns=8)
 
 
 @unless_empty
 def gallery(suite: Suite, dataset: Dataset) -> Figure:
-    """A row for each family, with its mildest failure from each class."""
+    """A row for each family, with its mildest failures, at most one from a class."""
     cells = []
     for name, cases in dataset.titled(suite.cases, "label", "prediction").groupby("family", sort=False):
-        for case in cases.sort_values("strength", kind="stable").groupby("label").head(1).itertuples():
-            cells.append(
-                (name, suite.images[case.Index], f"{case.label}\n→ {case.prediction}\n{change_text(case)}")
-            )
-    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), dataset.values[:2])
+        mildest = cases.sort_values("strength", key=abs, kind="stable").groupby("label").head(1)
+        for case in mildest.itertuples():
+            text = f"{case.label}\n→ {case.prediction}\n{change_text(case)}"
+            cells.append((plain(name), suite.images[case.Index], text))
+    return image_sheet(pd.DataFrame(cells, columns=["row", "image", "text"]), dataset.values[:2], columns=7)
 
 
 def contact_sheet(strips: Mapping[str, pd.DataFrame], dataset: Dataset) -> Figure:
@@ -109,7 +110,11 @@ def image_sheet(cells: pd.DataFrame, value_range: tuple[float, float], *, column
         return figure
     margin = 1.25 if any(str(name).strip() for name, _ in rows) else 0.05
     pitch = (WIDTH - margin) / columns
-    side = pitch * 0.9
+    side = min(pitch * 0.9, 0.9)
+    rows = [
+        (name, group.assign(text=[_wrapped(text, pitch * 0.94, 7.5) for text in group.text]))
+        for name, group in rows
+    ]
     row_heights = [side + 0.12 + 0.135 * (group.text.str.count("\n").max() + 1) for _, group in rows]
     figure = Figure(figsize=(WIDTH, sum(row_heights) + 0.05))
     # One axes measured in inches: an axes for each image would take seconds to lay out.
@@ -117,14 +122,14 @@ def image_sheet(cells: pd.DataFrame, value_range: tuple[float, float], *, column
     ax.set_axis_off()
     for top, (name, group) in zip(np.cumsum([0.05, *row_heights]), rows, strict=False):
         ax.text(
-            margin - 0.08, top + side / 2, _fitted(name, margin - 0.1, 9), ha="right", va="center", size=9
+            margin - 0.08, top + side / 2, _wrapped(name, margin - 0.1, 9), ha="right", va="center", size=9
         )
         for column, (image, text) in enumerate(zip(group.image, group.text, strict=True)):
             half_height, half_width = np.array(image.shape[:2]) / max(image.shape[:2]) * side / 2
             x, y = margin + (column + 0.5) * pitch, top + side / 2
             extent = (x - half_width, x + half_width, y + half_height, y - half_height)
             ax.imshow(for_display(image, value_range), extent=extent, interpolation="none", aspect="auto")
-            ax.text(x, top + side + 0.03, _fitted(text, pitch * 0.96, 7.5), ha="center", va="top", size=7.5)
+            ax.text(x, top + side + 0.03, text, ha="center", va="top", size=7.5)
     return figure
 
 
@@ -132,5 +137,5 @@ def _strip(images: np.ndarray, texts: list[str], dataset: Dataset) -> Figure:
     return image_sheet(pd.DataFrame({"row": "", "image": list(images), "text": texts}), dataset.values[:2])
 
 
-def _fitted(text: object, inches: float, size: float) -> str:
-    return "\n".join(fitted(line, 72 * inches, size) for line in str(text).split("\n"))
+def _wrapped(text: object, inches: float, size: float) -> str:
+    return "\n".join(wrapped(line, 72 * inches, size) for line in str(text).split("\n"))

@@ -25,7 +25,7 @@ def derived_map(sizes: Mapping[str, int], *, correct_only: bool) -> Figure:
         "test": _Box((2, 3), "test", "all test", kept),
         "train": _Box((1, 1.5), "train", "all train", kept),
         "rotation": _Box((2, 2), "rotation", "train", "turn until wrong"),
-        "rotation_bounded": _Box((2, 1), "rotation_bounded", "train", "turn a little, keep the wrong"),
+        "rotation_bounded": _Box((2, 1), "small rotation", "train", "turn a little, keep the wrong"),
         "noise": _Box((2, 0), "noise", "generator", "count every answer as wrong"),
     }
     figure = Figure(figsize=(WIDTH, 3.7))

@@ -101,6 +101,17 @@ def fitted(line: str, points: float, size: float) -> str:
     return line[:1]
 
 
+def wrapped(line: str, points: float, size: float, most: int = 3) -> str:
+    """Broken between words into at most `most` lines of that width. Only what still overflows is cut short."""
+    lines: list[str] = []
+    for word in line.split():
+        if lines and (len(lines) == most or fitted(longer := f"{lines[-1]} {word}", points, size) == longer):
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return "\n".join(fitted(each, points, size) for each in lines)
+
+
 def undrawable(class_names: Sequence[str]) -> str | None:
     """A warning, if no font at hand has the letters of some."""
     fonts = [

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from neuroprofile.arrays import evenly
+from neuroprofile.glossary import plain
 from neuroprofile.plots.charts import MOST_ROWS, dots
 from neuroprofile.plots.distances import DELTA_MARKS
 from neuroprofile.plots.theme import BLUE, INK, RED, SKY, legend_above, panels, short, unless_empty
@@ -24,7 +25,7 @@ _VERDICT_STYLES: dict[str, dict[str, Any]] = {
 @unless_empty
 def verdict_bars(counts: pd.DataFrame) -> Figure:
     """For each claim and group, a bar that divides its `judged` runs into `holds`, `partly` and `fails`."""
-    bounded = np.where(counts["set"] == "rotation_bounded", " (bounded)", "")
+    bounded = np.where(counts["set"] == "rotation_bounded", " (small turns)", "")
     counts = counts.assign(title=counts.claim.astype(str) + ". " + counts.statement + bounded)
     titles, groups = list(counts["title"].unique()), evenly(counts["group"].unique(), MOST_GROUPS)
     figure, axes = panels(len(groups), MOST_GROUPS, 0.6 + 0.33 * len(titles), sharey=True)
@@ -74,10 +75,10 @@ def delta_dots(deltas: pd.DataFrame, ranges: pd.DataFrame) -> Figure:
 
 @unless_empty
 def margin_dots(margins: pd.DataFrame) -> Figure:
-    """A table from `monitor_margins`."""
+    """Rows of a table from `monitor_margins`."""
     points = margins.assign(
         run=margins.group + ", seed " + margins.seed.astype(str),
-        against="against " + margins.against,
+        against=(margins.ours.map(plain) + "\nagainst " + margins.against).str.removeprefix("our "),
         low=margins.difference_low,
         high=margins.difference_high,
     )

@@ -14,34 +14,31 @@ from neuroprofile.run.folder import Run
 from neuroprofile.wording import as_text
 
 Body = Callable[[], str]
+_NARROW_INCHES = 5  # a phone shows so wide a figure whole
 
 
 class Pieces:
-    """One stage's part of a page. `parts` has the macros that set each kind of piece, and `said` gathers findings.
+    """One stage's part of a page. `parts` has the macros that set each kind of piece.
 
     A stage in format version 1 stored its own words, and not every number behind them. It is told in those
     words, and the bodies are never run.
     """
 
-    def __init__(
-        self, run: Run, stage: str, parts: Any, numbers: Iterator[int], said: dict[str, str]
-    ) -> None:
-        self.run, self.parts, self.numbers, self.said = run, parts, numbers, said
+    def __init__(self, run: Run, stage: str, parts: Any, numbers: Iterator[int]) -> None:
+        self.run, self.parts, self.numbers = run, parts, numbers
         self.files = run.manifest.records[stage]["files"]
         self.stored = run.facts(f"notes/{stage}") if run.manifest.is_from_version_1(stage) else None
 
     def words(self, key: str, caller: Body) -> Markup:
         """A finding, to go inside a paragraph. One with an empty body is left out."""
-        text = Markup.escape(self.stored["findings"].get(key, "")) if self.stored else tidy(caller())
-        self.said[key] = text.unescape()
-        return text
+        return Markup.escape(self.stored["findings"].get(key, "")) if self.stored else tidy(caller())
 
     def finding(self, key: str, caller: Body) -> Markup:
         text = self.words(key, caller)
         return Markup("<p>{}</p>").format(text) if text else text
 
-    def figure(self, key: str, alt: str, caller: Body, table: str | None = None) -> str:
-        """Left out if the stage had nothing to draw. `table` is the key of the table with its numbers."""
+    def figure(self, key: str, alt: str, caller: Body, table: str | list[str] | None = None) -> str:
+        """Left out if the stage had nothing to draw. `table` has the keys of the tables with its numbers."""
         if f"figures/{key}.png" not in self.files:
             return ""
         note = (
@@ -53,7 +50,8 @@ class Pieces:
         with Image.open(self.run.file(f"figures/{key}.png")) as image:
             image.convert("RGB").save(buffer := io.BytesIO(), "WEBP", lossless=True, quality=25, method=1)
         source = "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
-        return self.parts.figure(key, next(self.numbers), note, source, *image.size)
+        narrow = image.width / image.info["dpi"][0] <= _NARROW_INCHES
+        return self.parts.figure(key, next(self.numbers), note, source, image.size, narrow)
 
     def table(self, key: str, caller: Body) -> str:
         """The body is `cells(...)`, then the caption. A table without rows is left out."""

@@ -4,27 +4,24 @@ import shutil
 import sys
 from pathlib import Path
 
+import nbformat
+import pandas as pd
+
+from neuroprofile import resources
+from neuroprofile.csv_tables import read_table, write_table
 from neuroprofile.files import write_json, write_text
+from neuroprofile.report.stored_outputs import with_outputs
 from neuroprofile.report.study import Article
-from neuroprofile.resources import ROOT
 from neuroprofile.run.folder import Run
 from neuroprofile.run.settings import PLACES, preset_settings
 from neuroprofile.run.stages import PER_IMAGE_TABLES, STAGES, code_hash, library_hash
 
 _START, _END = "<!-- findings -->\n", "<!-- end of findings -->\n"
-_HEADLINES = {
-    "The question": ("answer",),
-    "The paper's claims, as the report numbers them": ("claims",),
-    "The claims on other networks": ("variability_claims", "variability_scopes"),
-    "The monitor": ("contest",),
-    "The monitor on other networks": ("variability_monitor",),
-    "Evasion": ("evasion",),
-    "Learning from failures": ("fine_tuning",),
-}
+_REAL_NETWORKS = ("resnet-20", "resnet-8", "flowers")
 
 
 def publish(run: Run, root: Path) -> None:
-    """Write data/reference/, figures/, docs/report.html and the README's findings under `root`."""
+    """Write data/reference/, figures/, docs/report.html, the notebooks' outputs and the README's findings."""
     standard, library = preset_settings("paper"), library_hash()
     for name in STAGES:
         if reason := run.manifest.why_run(name, standard, code_hash(name, library)):
@@ -35,22 +32,33 @@ def publish(run: Run, root: Path) -> None:
     before, _, rest = readme.partition(_START)
     if _END not in rest:
         raise ValueError(f"README.md has lost the lines {_START.strip()} and {_END.strip()}.")
+    article, real = Article(run), _real_networks(root)
 
     tables = [path for path in (run.folder / "tables").iterdir() if path.stem not in PER_IMAGE_TABLES]
     _mirror(tables, root / "data" / "reference")
     _mirror(list((run.folder / "figures").glob("*.png")), root / "figures")
-    shutil.copyfile(run.folder / "report.html", root / "docs" / "report.html")
+    write_text(root / "docs" / "report.html", article.html)
     records = {
         name: record | {"settings": {n: value for n, value in record["settings"].items() if n not in PLACES}}
         for name, record in run.manifest.records.items()
     }
     write_json(root / "data" / "reference" / "stages.json", records)
+    for name in STAGES:
+        notebook = with_outputs(resources.notebook_path(name), run.folder / "notebooks" / f"{name}.ipynb")
+        write_text(root / "notebooks" / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
+    bullets = "".join(f"- {finding}\n" for finding in article.findings(real))
+    write_text(root / "README.md", before + _START + bullets + _END + rest.partition(_END)[2])
 
-    findings = Article(run).findings
-    bullets = [
-        f"- **{lead}.** {' '.join(findings[key] for key in keys)}\n" for lead, keys in _HEADLINES.items()
-    ]
-    write_text(root / "README.md", before + _START + "".join(bullets) + _END + rest.partition(_END)[2])
+
+def _real_networks(root: Path) -> pd.DataFrame:
+    """The means of the error model's contest: from `make real-benchmark` if that has run here, else as kept."""
+    kept = root / "data" / "reference" / "real" / "wrong_or_right.csv"
+    paths = {name: root / "runs" / "contest" / f"{name}_aurocs.csv" for name in _REAL_NETWORKS}
+    if all(path.exists() for path in paths.values()):
+        table = pd.concat({name: read_table(path) for name, path in paths.items()}, names=["network"])
+        means = table[(table["set"] == "mean") & (table.reference == "risk, views=1")]
+        write_table(kept, means.drop(columns=["set", "reference"]).reset_index("network"))
+    return read_table(kept)
 
 
 def _mirror(files: list[Path], folder: Path) -> None:
@@ -64,6 +72,6 @@ def _mirror(files: list[Path], folder: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        publish(Run(sys.argv[1]), ROOT)
+        publish(Run(sys.argv[1]), resources.ROOT)
     except ValueError as error:
         sys.exit(str(error))

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pygments
 from latex2mathml.converter import convert
 from markupsafe import Markup
@@ -14,13 +15,17 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from neuroprofile import paper
+from neuroprofile.arrays import evenly
 from neuroprofile.files import write_text
-from neuroprofile.report.pieces import Pieces
+from neuroprofile.glossary import DETECTORS
+from neuroprofile.report.pieces import Pieces, tidy
+from neuroprofile.report.seeds import OtherSeeds
 from neuroprofile.report.templating import new_environment
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import Record
 from neuroprofile.run.settings import PLACES, preset_settings
 from neuroprofile.run.stages import STAGES, concerns, executed_code
+from neuroprofile.stats.passing import relative_distances
 
 _OF_TRAINING = (
     "network",
@@ -47,7 +52,7 @@ def warnings_of(run: Run, stage: str) -> list[str]:
 
 
 class Article:
-    """The page, and its `findings` as plain text. Only stages whose results still stand take part."""
+    """The page. Only stages whose results still stand take part."""
 
     def __init__(self, run: Run) -> None:
         manifest, environment = run.manifest, new_environment()
@@ -55,26 +60,54 @@ class Article:
             "paper": paper,
             "math": lambda source, display="inline": Markup(convert(source, display=display)),
             "hash_of": _results_hash,
+            "moved_verdicts": _moved_verdicts,
+            "detectors": DETECTORS,
+            "evenly": evenly,
+            "relative_distances": relative_distances,
+            "table_of": pd.DataFrame,
         }
         records = {
             n: manifest.records[n] for n in STAGES if manifest.stands(n) and concerns(n, manifest.settings)
         }
         used = [item for record in records.values() for item in record["settings"].items()]
         settings, standard = _shown(dict(used)), preset_settings("paper")
-        self.findings: dict[str, str] = {}
+        departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
+        is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
+        environment.globals |= {
+            "run": run,
+            "dataset": run.dataset,
+            "saved": cache(run.table),
+            "settings": settings,
+            "seeds": OtherSeeds(run, standard=is_standard),
+        }
+        self._environment = environment
         parts, numbers = environment.get_template("parts.html.j2").module, count(1)
         self.html = environment.get_template("report.html.j2").render(
-            run=run,
-            dataset=run.dataset,
-            saved=cache(run.table),
-            of={name: Pieces(run, name, parts, numbers, self.findings) for name in records},
+            of={name: Pieces(run, name, parts, numbers) for name in records},
             records=records,
             code={name: _code_that_ran(run, name) for name in records},
             warnings=dict.fromkeys(text for name in records for text in warnings_of(run, name)),
-            settings=settings,
             mixed=sorted({name for name, value in used if value != dict(used)[name]}),
-            departures={n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES},
+            departures=departures,
         )
+
+    def findings(self, real: pd.DataFrame) -> list[str]:
+        """For the README, in Markdown. `real` has the error model's contest on real networks."""
+        text = self._environment.get_template("findings.md.j2").render(real=real)
+        return [tidy(part).unescape() for part in text.split("\n\n") if part.strip()]
+
+
+def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFrame:
+    """Each claim's verdict in the first row of `variants`, and how many of the others judge it otherwise."""
+    statements, rows = claims.groupby("claim").statement.first(), []
+    for column, (first, *others) in variants.filter(like="claim_").items():
+        if first != "untested":
+            number, judged = (
+                int(column.removeprefix("claim_")),
+                (each for each in others if each != "untested"),
+            )
+            rows.append((number, statements[number], first, sum(each != first for each in judged)))
+    return pd.DataFrame(rows, columns=["claim", "statement", "verdict", "moved"])
 
 
 def _shown(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,14 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from numpy import log
-from pandas import notna
+from pandas import DataFrame, notna
 
 from neuroprofile import wording
+from neuroprofile.glossary import plain
+
+# These hold our own names, and never a user's.
+_NAMED_COLUMNS = ("set", "family", "change", "detector", "score", "rival", "baseline", "best baseline")
+_PROSE_LETTERS = 16  # the least width of a column of sentences
 
 
 def new_environment() -> Environment:
@@ -26,12 +31,29 @@ def new_environment() -> Environment:
         "percent": wording.percent,
         "span": wording.span,
         "rows": lambda table: table.to_dict("records"),
-        "headed": lambda table: table.rename(columns=lambda name: name.replace("_", " ")),
+        "headed": lambda table: table.rename(columns=plain),
+        "plain": plain,
+        "plainly": _plainly,
+        "letters": _letters,
         "log": log,
     }
     environment.tests["known"] = notna
     environment.globals["listing"] = _listing
     return environment
+
+
+def _plainly(table: DataFrame) -> DataFrame:
+    columns = table.columns.intersection(_NAMED_COLUMNS)
+    return table.assign(**{name: table[name].map(plain, na_action="ignore") for name in columns})
+
+
+def _letters(note: dict[str, Any], whole: bool = False) -> int:
+    """The least width of a table, whose cells wrap between words unless they stay `whole`."""
+    total = 0
+    for heading, kind, *cells in zip(note["columns"], note["kinds"], *note["rows"], strict=True):
+        words = ["x" * _PROSE_LETTERS] if kind == "prose" else cells if whole else " ".join(cells).split()
+        total += 1 + max(map(len, ["", *heading.split(), *words]))
+    return total
 
 
 def _listing(items: Iterable[Any], caller: Callable[[Any], str], most: int = 6) -> Markup:

@@ -92,7 +92,7 @@ class Outputs:
     def _write_figure(self, name: str, figure: Figure) -> Image:
         png = self.path(f"figures/{name}.png")
         with writing(png):
-            figure.savefig(png, dpi=130)
+            figure.savefig(png, dpi=max(130, 900 / figure.get_figwidth()))
         figure.set_layout_engine("none")  # laid out once is enough
         with writing(pdf := self.path(f"figures/{name}.pdf")):
             figure.savefig(pdf, metadata={"CreationDate": None})

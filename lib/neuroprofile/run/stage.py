@@ -1,7 +1,6 @@
 """A notebook's handle on its run folder."""
 
 import os
-import re
 import time
 import uuid
 import warnings
@@ -29,9 +28,11 @@ from neuroprofile.run.folder import Run
 from neuroprofile.run.inputs import Inputs, write_model
 from neuroprofile.run.manifest import RUN, Manifest, Record, locked, source_hashes
 from neuroprofile.run.outputs import Outputs, trace_into
+from neuroprofile.run.parameters import injected_names, request_of
 from neuroprofile.run.provenance import software
 from neuroprofile.run.recovery import recover
-from neuroprofile.run.settings import changed, preset_sizes, require_known
+from neuroprofile.run.scrolling import scroll_to_errors
+from neuroprofile.run.settings import require_known
 from neuroprofile.seeds import child_seed, sample_rows
 from neuroprofile.trace import Trace
 from neuroprofile.wording import listed
@@ -50,19 +51,22 @@ class Stage(Run):
         trusted = namespace.get("trust_model") is True or (
             self._batch and os.environ.get(stages.TRUST_VARIABLE)
         )
+        self._edits: dict[str, list[Any]] = {}
+        if not self._batch:
+            scroll_to_errors()
         with blaming_input():
             folder = namespace.get("run_dir") or default_run_folder(self.usual_folder)
             if name == self.kind.first:
                 recover(Path(folder), self.kind, print)
             super().__init__(folder, trust=bool(trusted), kind=self.kind)
-            for injected in _injected_names(namespace):
+            for injected in injected_names(namespace):
                 require_known(injected, ("trust_model", *stages.parameters(name)))
             self._adopt_parameters(namespace)
             self.manifest.require_ours()
-            if missing := self.manifest.first_missing(*stages.needs(name)):
+            if missing := [f"{each}.ipynb" for each in stages.needs(name) if not self.manifest.stands(each)]:
                 raise ValueError(
-                    f"Run {missing}.ipynb first: its results in {self.folder.resolve()} are missing or out of "
-                    "date. Or set run_dir to a finished run."
+                    f"Run {missing[0]} first{f', then {listed(missing[1:])}' if missing[1:] else ''}: the results "
+                    f"in {self.folder.resolve()} are missing or out of date. Or set run_dir to a finished run."
                 )
             self.sources = source_hashes(name, vars(self.settings))
             with self._holding_folder():
@@ -184,11 +188,9 @@ class Stage(Run):
                 self._report(manifest)
 
     def _adopt_parameters(self, namespace: Mapping[str, Any]) -> None:
-        taken, preset = stages.settings_taken(self.name), namespace.get("preset")
-        given = {name: namespace[name] for name in taken if namespace.get(name) is not None}
-        self.preset = preset or self.manifest.preset
-        self.requested = changed(self.manifest.settings | (preset_sizes(preset) if preset else {}), given)
-        self.settings = SimpleNamespace(**{name: self.requested[name] for name in taken})
+        request = request_of(self.name, namespace, self.manifest, batch=bool(self._batch))
+        self.preset, self.requested, self._edits = request
+        self.settings = SimpleNamespace(**{n: self.requested[n] for n in stages.settings_taken(self.name)})
 
     def _cautions(self, name: str, result: Any) -> Iterable[str]:
         return cautions.about(name, result, self)
@@ -202,6 +204,7 @@ class Stage(Run):
         return {
             "preset": self.preset,
             "settings": vars(self.settings),
+            "edits": self._edits,
             "seeds": self._seeds,
             "sources": self.sources,
             "inputs": self.inputs,
@@ -222,9 +225,3 @@ class Stage(Run):
 
     def _holding_folder(self) -> AbstractContextManager[None]:
         return nullcontext() if self._batch else locked(self.folder)
-
-
-def _injected_names(namespace: Mapping[str, Any]) -> list[str]:
-    """The names in the cell that papermill added. It only warns of those that the notebook does not have."""
-    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
-    return re.findall(r"(?m)^(\w+) = ", "".join(cells[-1:]))

@@ -1,4 +1,4 @@
-"""Cosine distance to the k-th nearest training row, alone or joined with the logit gap."""
+"""Cosine distance to the k-th nearest training row, alone or joined with the logit gap and earlier layers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,12 +13,14 @@ from neuroprofile.arrays import batches
 from neuroprofile.checks import require_choice, require_count
 from neuroprofile.detectors.base import UNSEEN
 from neuroprofile.detectors.baselines.common import Baseline, TrainingClasses
+from neuroprofile.detectors.layer_stack import at_layer, further_layers
 from neuroprofile.trace import Trace
 
 SCOPES = {"all": "all training rows", "class": "the predicted class"}
 KS = (10, 1, 5, 50)
 WEIGHTS = (1.0, 0.1, 0.25, 0.5, 2.0, 4.0)
 HEAD_STARTS = (None, 0.0, 1.0)
+LAYER_WEIGHTS = (1.0, 0.5)
 # Enough training rows for a mean and a deviation to about 3%, at a small part of the cost of all.
 STANDARDISING_ROWS = 1000
 # Keeps logarithms finite, at about the rounding error of a float32 cosine.
@@ -46,23 +48,30 @@ class Joining(NamedTuple):
 
 @dataclass
 class Neighbours(Baseline):
-    """`scope` is "all" to search every training row, or "class" for those of the predicted class."""
+    """`scope` is "all" to search every training row, or "class" for those of the predicted class.
+
+    `layers` weighs the mean distance in earlier layers, within the predicted class, against the profile's.
+    """
 
     k: int = KS[0]
     scope: str = "all"
     gap: Joining | None = None
+    layers: float = 0.0
 
     @property
     def name(self) -> str:
-        return "neighbours_gap" if self.gap else "neighbours"
+        return "neighbours_layers" if self.layers else "neighbours_gap" if self.gap else "neighbours"
 
     @property
     def options(self) -> str:
-        return f"k = {self.k} among {SCOPES[self.scope]}" + (f", {self.gap}" if self.gap else "")
+        layers = f", earlier layers with weight {self.layers:g}" if self.layers else ""
+        return f"k = {self.k} among {SCOPES[self.scope]}{layers}" + (f", {self.gap}" if self.gap else "")
 
     @property
     def stored_bytes(self) -> int:
-        return self._directions.nbytes
+        return self._directions.nbytes + sum(
+            each.stored_bytes for each in self._earlier.values() if self.layers
+        )
 
     def fit(self, trace: Trace, labels: Any) -> Self:
         require_count("k", self.k)
@@ -78,6 +87,10 @@ class Neighbours(Baseline):
             scope: np.vstack([self._nearest(self._directions[own[k]], k, scope)[:, 1:] for k in own])
             for scope in SCOPES
         }
+        self._earlier = {
+            name: Neighbours(self.k).fit(at_layer(trace, name), labels) for name in further_layers(trace)
+        }
+        self._remembered_earlier = lru_cache(maxsize=1)(self._search_earlier)
         return self
 
     def score(self, trace: Trace) -> np.ndarray:
@@ -85,6 +98,14 @@ class Neighbours(Baseline):
         if self.gap is None:
             return distances
         far = _standardised(distances, self._usual[self.scope][:, self.k - 1], self.gap.log_distance)
+        if self.layers:
+            earlier = [
+                _standardised(
+                    found[:, self.k - 1], each._usual["class"][:, self.k - 1], self.gap.log_distance
+                )
+                for each, found in zip(self._earlier.values(), self._remembered_earlier(trace), strict=True)
+            ]
+            far = (far + self.layers * np.mean(earlier, axis=0)) / np.hypot(1, self.layers)
         narrow = -self.gap.weight * _standardised(trace.logit_gap, self._usual_gaps, self.gap.log_gap)
         start = self.gap.head_start
         joined = far + narrow if start is None else np.logaddexp(far, narrow + start)
@@ -93,7 +114,13 @@ class Neighbours(Baseline):
     def variants(self) -> Iterator[Self]:
         joinings = [Joining(*each) for each in product((False, True), (False, True), WEIGHTS, HEAD_STARTS)]
         for scope, k, gap in product(SCOPES, KS, [None, *joinings]):
-            yield self.but(k=k, scope=scope, gap=gap)
+            yield self.but(k=k, scope=scope, gap=gap, layers=0.0)
+            # Only logarithms put the distances of different layers on one scale.
+            for weight in LAYER_WEIGHTS if self._earlier and gap and gap.log_distance else ():
+                yield self.but(k=k, scope=scope, gap=gap, layers=weight)
+
+    def _search_earlier(self, trace: Trace) -> list[np.ndarray]:
+        return [each._search(at_layer(trace, name), "class") for name, each in self._earlier.items()]
 
     def _search(self, trace: Trace, scope: str) -> np.ndarray:
         return self._classes.by_class(

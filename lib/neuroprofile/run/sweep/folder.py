@@ -11,10 +11,10 @@ from neuroprofile.files import digest, read_json, write_json
 from neuroprofile.run.manifest import DamagedManifest, Manifest
 from neuroprofile.run.settings import SOURCES
 from neuroprofile.run.sweep.grid import Cell
-from neuroprofile.run.sweep.worker import SUMMARISED, Outcome
+from neuroprofile.run.sweep.worker import JOINED, SUMMARISED, Outcome
 
 FORMAT, FORMAT_VERSION = "neuroprofile sweep", 1
-SUMMARIES = ("cells", "claims", "deltas", "detectors", "false_alarms")
+SUMMARIES = ("cells", "claims", "deltas", *JOINED)
 DONE, FAILED, PENDING = "done", "failed", "pending"
 
 

@@ -9,6 +9,7 @@ from neuroprofile.csv_tables import write_table
 from neuroprofile.run.sweep.folder import DONE, SweepFolder
 from neuroprofile.run.sweep.grid import Cell
 from neuroprofile.run.sweep.labels import describe_cells
+from neuroprofile.run.sweep.worker import JOINED
 
 _CLAIM_COLUMNS = ["claim", "set", "statement", "ours", "verdict"]
 _DELTA_COLUMNS = ["set", "class", "class_name", "n_other", "cliffs_delta", "delta_low", "delta_high"]
@@ -22,7 +23,7 @@ def write_summaries(folder: SweepFolder, cells: list[Cell], status: Mapping[str,
     ):
         table = _joined(folder, done, source).reindex(columns=["cell", *columns])
         write_table(folder.path / f"{summary}.csv", table)
-    for name in ("detectors", "false_alarms"):
+    for name in JOINED:
         if (table := _joined(folder, done, name)).empty:
             (folder.path / f"{name}.csv").unlink(missing_ok=True)
         else:

@@ -22,7 +22,9 @@ THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
-SUMMARISED = ("accuracy", "claims", "tests", "detectors", "false_alarms")
+# These are joined whole, if the sweep has the stage that writes them.
+JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")
+SUMMARISED = ("accuracy", "claims", "tests", *JOINED)
 _SMALL_BYTES = 200_000
 
 
