@@ -11,6 +11,7 @@ from IPython.utils.capture import capture_output
 from neuroprofile.checks import BadInput
 from neuroprofile.run.folder import Run
 from neuroprofile.run.manifest import Manifest, locked
+from neuroprofile.run.settings import PRESETS
 from neuroprofile.run.stage import Stage
 from neuroprofile.run.stages import TRUST_VARIABLE, code_cells, needs
 
@@ -169,6 +170,24 @@ def test_papermill_changes_only_what_it_names_and_a_cell_by_hand_means_what_it_s
     assert "The folder had" not in capsys.readouterr().out
     assert by_hand("01_train", **shown).settings.seed == 0
     assert "The folder had seed = 3" in capsys.readouterr().out
+    assert by_hand("01_train", **shown | papermill(batch_size=16)).settings.seed == 0
+
+
+def test_an_undone_edit_is_named_under_papermill_too(by_hand, capsys):
+    by_hand("01_train", epochs=7)
+    assert by_hand("01_train", **papermill(batch_size=16)).settings.epochs == PRESETS["quick"]["epochs"]
+    assert "The folder had epochs = 7" in capsys.readouterr().out
+
+
+def test_an_undone_size_follows_a_preset_that_was_undone_first(by_hand):
+    def run(preset, noise_size):
+        by_hand("01_train", preset=preset)
+        for name in ("02_extract", "03_density"):
+            by_hand(name)
+        return by_hand("04_derive_data", noise_size=noise_size).settings.noise_size
+
+    assert run("paper", 500) == 500
+    assert run(None, None) == PRESETS["quick"]["noise_size"]
 
 
 def test_bad_input_shows_its_message_alone_and_is_scrolled_to(folder):
