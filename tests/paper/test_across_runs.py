@@ -3,6 +3,7 @@ import math
 import pandas as pd
 import pytest
 
+from neuroprofile import plots
 from neuroprofile.paper import across_runs
 
 
@@ -79,6 +80,8 @@ def test_the_monitor_meets_the_one_layer_baselines_with_and_without_its_layers()
         ["monitor_no_layers", "neighbours_gap", "level"],
         ["monitor", "distance", "ahead"],
     ]
+    as_once_stored = margins[margins.ours == "monitor"].drop(columns="ours")
+    assert "against the best baseline" in plots.margin_dots(as_once_stored).legends[0].texts[0].get_text()
 
 
 def test_a_headline_range_is_over_the_runs_of_one_group():

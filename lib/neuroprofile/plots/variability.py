@@ -76,9 +76,10 @@ def delta_dots(deltas: pd.DataFrame, ranges: pd.DataFrame) -> Figure:
 @unless_empty
 def margin_dots(margins: pd.DataFrame) -> Figure:
     """Rows of a table from `monitor_margins`."""
+    ours = margins.get("ours", pd.Series("monitor", margins.index))
     points = margins.assign(
         run=margins.group + ", seed " + margins.seed.astype(str),
-        against=(margins.ours.map(plain) + "\nagainst " + margins.against).str.removeprefix("our "),
+        against=(ours.map(plain) + "\nagainst " + margins.against).str.removeprefix("our "),
         low=margins.difference_low,
         high=margins.difference_high,
     )

@@ -78,6 +78,7 @@ class Article:
             "dataset": run.dataset,
             "saved": cache(run.table),
             "settings": settings,
+            "is_standard": is_standard,
             "seeds": OtherSeeds(run, standard=is_standard),
         }
         self._environment = environment
