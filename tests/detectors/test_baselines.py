@@ -19,6 +19,7 @@ from neuroprofile.detectors.baselines import (
     neighbours,
     tuning,
 )
+from neuroprofile.detectors.baselines.common import sorted_by_class
 from neuroprofile.detectors.baselines.neighbours import Joining
 from neuroprofile.trace import Trace
 
@@ -176,6 +177,9 @@ def test_neighbours_get_the_earlier_layers_too():
     expected = (far(X, Q) + 0.5 * far(train.layers["early"], queries.layers["early"])) / 1.25**0.5
     np.testing.assert_allclose(detector.score(queries), expected, atol=1e-2)
     assert "neighbours_layers" in {variant.name for variant in detector.variants()}
+    detector.fit_seconds = 100
+    seconds = {variant.name: variant.fit_seconds for variant in detector.variants()}
+    assert seconds["neighbours"] == seconds["neighbours_gap"] < seconds["neighbours_layers"] == 100
 
 
 def test_a_variant_scores_as_if_fitted_alone_and_the_best_is_kept(tuned):
@@ -255,3 +259,23 @@ def test_unusable_activations_are_refused(tuned, name, bad):
     activations[17, 3] = bad
     with pytest.raises(ValueError, match="row 17"):
         tuned[name].score(Trace(activations, QUERIES.logits))
+
+
+@pytest.mark.parametrize("kind", [Neighbours, DistanceSurprise])
+def test_only_rows_that_are_sorted_and_cannot_change_are_shared(kind):
+    expected = fitted(kind()).score(QUERIES)
+    train, labels = sorted_by_class(TRAIN, train_labels)
+    sharing = kind().fit(train, labels)
+    assert np.shares_memory(sharing._rows, train.activations)
+    np.testing.assert_array_equal(sharing.score(QUERIES), expected)
+
+    rows = train.activations.copy()
+    copying = kind().fit(Trace(rows, train.logits), labels)
+    rows[:] = 1
+    np.testing.assert_array_equal(copying.score(QUERIES), expected)
+
+    shuffled = TRAIN.activations.copy()
+    shuffled.flags.writeable = False
+    np.testing.assert_array_equal(
+        kind().fit(Trace(shuffled, TRAIN.logits), train_labels).score(QUERIES), expected
+    )

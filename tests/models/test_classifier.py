@@ -219,3 +219,10 @@ def test_identity_follows_weights_layer_and_scale():
         Classifier(model, input_scale=2),
     ]
     assert len({net.identity() for net in nets}) == 4
+
+
+@pytest.mark.parametrize("n", [9, 37, 65, 121])
+def test_filling_a_batch_up_to_a_round_size_leaves_no_mark(n):
+    model = mlp(layers.Dense(3))
+    images = np.random.default_rng(n).integers(0, 256, (n, 6, 6, 1), np.uint8)
+    assert_traces(Classifier(model, input_scale=1 / 255).trace(images), *by_hand(model, images))

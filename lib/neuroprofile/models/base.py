@@ -25,6 +25,7 @@ class Model(ABC):
     input_shape: Declared | None = None
     channels_first = False  # the framework's habit
     batch_values = 2**23  # in the largest tensor of a batch
+    keeps_buffers = False  # for each size of batch that it meets
     reference: str | None = None  # the name to open it by again, if it cannot be saved
     preprocess: Preprocess | None = None  # if it brings its own
     class_names: list[str] | None = None

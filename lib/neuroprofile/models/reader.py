@@ -51,9 +51,18 @@ class Reader:
         if not self._checked:
             self_check.check_first_batch(self._model, self.plan, self._read, batch)
             self._checked = True
-        readout = self._read(batch)
+        readout = self._read_padded(batch) if self._model.keeps_buffers else self._read(batch)
         self_check.require_own_outputs(self.plan.scores, readout)
         return readout
+
+    def _read_padded(self, batch: np.ndarray) -> Readout:
+        """With images repeated up to a round number, of which there are four for each doubling."""
+        n, step = len(batch), 2 ** max(0, len(batch).bit_length() - 3)
+        if (spare := min(-n % step, self.batch_size - n)) <= 0:
+            return self._read(batch)
+        *arrays, layers = self._read(np.concatenate([batch, batch[:spare]]))
+        profile, logits, output, *layers = (np.asarray(values)[:n] for values in (*arrays, *layers))
+        return Readout(profile, logits, output, layers)
 
 
 def resolved_layer(model: Model, name: str) -> str:

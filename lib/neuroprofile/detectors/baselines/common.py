@@ -11,6 +11,7 @@ from sklearn.decomposition import PCA
 from neuroprofile.arrays import batches
 from neuroprofile.checks import output_indices
 from neuroprofile.detectors.base import UNSEEN
+from neuroprofile.detectors.layer_stack import further_layers
 from neuroprofile.trace import Trace
 
 # Sums of squares of larger values would overflow float32.
@@ -63,6 +64,16 @@ class TrainingClasses:
         self.order = np.concatenate(list(self.members.values()))
         self.blocks = {k: slice(*np.searchsorted(labels[self.order], [k, k + 1])) for k in self.members}
 
+    def shared(self, train: Trace) -> np.ndarray:
+        """As `in_order`, but not to be changed: those of `sorted_by_class` come without a copy."""
+        rows = train.activations
+        fixed = isinstance(rows, np.ndarray) and rows.dtype == np.float32 and not rows.flags.writeable
+        if not fixed or (np.diff(self.order) < 0).any():
+            return self.in_order(train)
+        for part in batches(rows.shape):
+            read_rows(train, self.order[part])  # for its check
+        return rows
+
     def in_order(self, train: Trace, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
         """The training activations in memory, with each class's at its place in `blocks`."""
         rows = np.empty(train.activations.shape, np.float32)
@@ -85,6 +96,15 @@ class TrainingClasses:
             for part in batches((len(rows), max(self.n_neurons, len(members) // 4))):
                 scores[rows[part]] = work(k, read_rows(trace, rows[part])).reshape(-1, columns)
         return scores
+
+
+def sorted_by_class(train: Trace, labels: Any) -> tuple[Trace, np.ndarray]:
+    """A read-only copy, which the baselines that keep every training row can then share."""
+    classes = TrainingClasses(train, labels)
+    rows, order = classes.in_order(train), classes.order
+    rows.flags.writeable = False
+    layers = {name: train.layers[name][order] for name in further_layers(train)}
+    return Trace(rows, train.logits[order], layers=layers, identity=train.identity), np.asarray(labels)[order]
 
 
 def read_rows(trace: Trace, rows: np.ndarray) -> np.ndarray:

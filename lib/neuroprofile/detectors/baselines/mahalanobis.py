@@ -69,9 +69,8 @@ class Mahalanobis(Baseline):
 
     def fit(self, trace: Trace, labels: Any) -> Self:
         self._classes = classes = TrainingClasses(trace, labels)
+        centre, overall = self._of_all(trace)
         rows, means = classes.in_order(trace, self._scaled), {}
-        centre = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
-        overall = Spread(rows - centre, len(rows) - 1)
         for k, block in classes.blocks.items():
             means[k] = rows[block].mean(axis=0, dtype=np.float64).astype(np.float32)
             rows[block] -= means[k]
@@ -98,6 +97,12 @@ class Mahalanobis(Baseline):
         for shrinkage in SHRINKAGES:
             for relative, tied in ((False, False), (True, True), (True, False)):
                 yield self.but(shrinkage=shrinkage, relative=relative, tied=tied)
+
+    def _of_all(self, train: Trace) -> tuple[np.ndarray, Spread]:
+        rows = self._classes.in_order(train, self._scaled)
+        centre = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
+        rows -= centre  # a second copy would set the study's peak memory
+        return centre, Spread(rows, len(rows) - 1)
 
     @property
     def _kinds(self) -> list[str]:

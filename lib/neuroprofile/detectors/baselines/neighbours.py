@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.preprocessing import normalize
 from neuroprofile.arrays import batches
 from neuroprofile.checks import require_choice, require_count
 from neuroprofile.detectors.base import UNSEEN
-from neuroprofile.detectors.baselines.common import Baseline, TrainingClasses
+from neuroprofile.detectors.baselines.common import Baseline, TrainingClasses, squared_lengths
 from neuroprofile.detectors.layer_stack import at_layer, further_layers
 from neuroprofile.trace import Trace
 
@@ -26,7 +27,7 @@ STANDARDISING_ROWS = 1000
 # Keeps logarithms finite, at about the rounding error of a float32 cosine.
 LOG_OFFSET = 1e-6
 # BLAS needs some hundreds of inputs at a time to run at full speed against 60,000 rows.
-PRODUCT_VALUES = 2**25
+PRODUCT_VALUES = 2**24
 
 
 class Joining(NamedTuple):
@@ -50,7 +51,7 @@ class Joining(NamedTuple):
 class Neighbours(Baseline):
     """`scope` is "all" to search every training row, or "class" for those of the predicted class.
 
-    `layers` weighs the mean distance in earlier layers, within the predicted class, against the profile's.
+    With a `gap`, `layers` weighs the mean distance in earlier layers, within the class, against the profile's.
     """
 
     k: int = KS[0]
@@ -60,7 +61,7 @@ class Neighbours(Baseline):
 
     @property
     def name(self) -> str:
-        return "neighbours_layers" if self.layers else "neighbours_gap" if self.gap else "neighbours"
+        return "neighbours" if not self.gap else "neighbours_layers" if self.layers else "neighbours_gap"
 
     @property
     def options(self) -> str:
@@ -69,27 +70,29 @@ class Neighbours(Baseline):
 
     @property
     def stored_bytes(self) -> int:
-        return self._directions.nbytes + sum(
-            each.stored_bytes for each in self._earlier.values() if self.layers
-        )
+        return self._rows.nbytes + sum(each.stored_bytes for each in self._earlier.values() if self.layers)
 
     def fit(self, trace: Trace, labels: Any) -> Self:
         require_count("k", self.k)
         require_choice("scope", self.scope, SCOPES)
         self._classes, self._depth = TrainingClasses(trace, labels), max(*KS, self.k)
-        self._directions = self._classes.in_order(trace, normalize)
+        self._rows = self._classes.shared(trace)
+        lengths = np.sqrt(squared_lengths(self._rows))
+        self._to_unit = 1 / np.where(lengths > 0, lengths, 1)
         self._remembered = lru_cache(maxsize=2)(self._search)  # the variants share this work
         # Even steps through rows in class order sample the classes in proportion. Each passes over itself.
         places = np.linspace(0, len(trace), min(len(trace), STANDARDISING_ROWS), endpoint=False, dtype=int)
         own = {k: places[(places >= b.start) & (places < b.stop)] for k, b in self._classes.blocks.items()}
         self._usual_gaps = trace.logit_gap
         self._usual = {
-            scope: np.vstack([self._nearest(self._directions[own[k]], k, scope)[:, 1:] for k in own])
+            scope: np.vstack([self._nearest(self._rows[own[k]], k, scope)[:, 1:] for k in own])
             for scope in SCOPES
         }
+        began = perf_counter()
         self._earlier = {
             name: Neighbours(self.k).fit(at_layer(trace, name), labels) for name in further_layers(trace)
         }
+        self._seconds_on_earlier = perf_counter() - began
         self._remembered_earlier = lru_cache(maxsize=1)(self._search_earlier)
         return self
 
@@ -113,8 +116,9 @@ class Neighbours(Baseline):
 
     def variants(self) -> Iterator[Self]:
         joinings = [Joining(*each) for each in product((False, True), (False, True), WEIGHTS, HEAD_STARTS)]
+        on_profile = max(0.0, self.fit_seconds - self._seconds_on_earlier)
         for scope, k, gap in product(SCOPES, KS, [None, *joinings]):
-            yield self.but(k=k, scope=scope, gap=gap, layers=0.0)
+            yield self.but(k=k, scope=scope, gap=gap, layers=0.0, fit_seconds=on_profile)
             # Only logarithms put the distances of different layers on one scale.
             for weight in LAYER_WEIGHTS if self._earlier and gap and gap.log_distance else ():
                 yield self.but(k=k, scope=scope, gap=gap, layers=weight)
@@ -124,7 +128,7 @@ class Neighbours(Baseline):
 
     def _search(self, trace: Trace, scope: str) -> np.ndarray:
         return self._classes.by_class(
-            trace, lambda k, values: self._nearest(normalize(values), k, scope), self._depth + 1
+            trace, lambda k, values: self._nearest(values, k, scope), self._depth + 1
         )
 
     def _nearest(self, queries: np.ndarray, k: int, scope: str) -> np.ndarray:
@@ -133,12 +137,15 @@ class Neighbours(Baseline):
         scikit-learn's `NearestNeighbors` takes 1.6 to 4 times as long as this product, which would slow the
         study and overstate this rival's cost.
         """
-        known = self._directions if scope == "all" else self._directions[self._classes.blocks[k]]
+        block = slice(None) if scope == "all" else self._classes.blocks[k]
+        known = self._rows[block]
         count, found = min(self._depth + 1, len(known)), np.empty((len(queries), self._depth + 1))
         for part in batches((len(queries), len(known)), PRODUCT_VALUES):
-            cosines = queries[part] @ known.T
+            cosines = normalize(queries[part]) @ known.T
+            cosines *= self._to_unit[block]
             cosines.partition(-count, axis=1)
             found[part, :count] = np.sort(np.maximum(1 - cosines[:, -count:], 0), axis=1)
+            del cosines  # before the next is made
         found[:, count:] = found[:, count - 1 : count]
         return found
 

@@ -115,7 +115,7 @@ class DistanceSurprise(Baseline):
 
     def fit(self, trace: Trace, labels: Any) -> Self:
         self._classes = TrainingClasses(trace, labels)
-        self._rows = self._classes.in_order(trace)
+        self._rows = self._classes.shared(trace)
         # With a single class there is no margin to measure, and the plain distance remains.
         self.margins = np.full(len(trace), np.nan if len(self._classes.blocks) > 1 else 1.0)
         return self
@@ -141,5 +141,6 @@ def _nearest(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarr
         closeness = values[part] @ rows.T
         closeness -= half_squares
         places[part] = closeness.argmax(axis=1)
+        del closeness  # before the next is made
     # That expansion loses small distances to rounding, so the winner's is taken directly.
     return places, np.linalg.norm(values - rows[places], axis=1)

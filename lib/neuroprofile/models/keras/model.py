@@ -26,6 +26,7 @@ _OUTPUT = Tap("", "output")
 
 class KerasModel(Model):
     suffix = ".keras"
+    keeps_buffers = True  # oneDNN's: hundreds of MB, over the sizes that a search goes through
 
     def __init__(self, source: Any, *, trust: bool) -> None:
         model = load_model(source, trust=trust) if isinstance(source, str | os.PathLike) else source
