@@ -12,7 +12,7 @@ _NOTE = (
     "*The outputs below are those of the reference run, with the `paper` preset. Run All replaces them with a "
     "small run of your own.*"
 )
-_MOST_PIXELS_WIDE, _COLOURS = 900, 128
+_COLOURS = 128
 
 
 def with_outputs(notebook: Path, executed: Path) -> NotebookNode:
@@ -32,7 +32,7 @@ def _small(output: NotebookNode, number: int) -> NotebookNode:
         output.execution_count = number
     if png := output.get("data", {}).get("image/png"):
         picture = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
-        picture.thumbnail((_MOST_PIXELS_WIDE, picture.height), Image.Resampling.LANCZOS)
+        # Not scaled down: blurred edges take more bytes than the pixels saved.
         picture = picture.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
         picture.save(buffer := io.BytesIO(), "PNG", optimize=True)
         output.data["image/png"] = base64.b64encode(buffer.getvalue()).decode()
