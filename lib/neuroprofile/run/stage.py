@@ -78,6 +78,7 @@ class Stage(Run):
         self._saved: set[str] = set()
         self.warnings: list[str] = []
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
+        pd.set_option("display.max_colwidth", None)  # a rule cut short says nothing
         # `cautions` says the same when the detector is saved, and the report then has it too.
         warnings.filterwarnings(
             "ignore", "Classes .* calibrated on all inputs pooled|The error model falls back"
