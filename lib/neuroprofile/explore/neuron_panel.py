@@ -20,9 +20,8 @@ class NeuronPanel:
         self._refitted = lru_cache(maxsize=1)(probe.refitted)
         c, last_neuron = probe.profiles.c if probe.profiles else 1.0, probe.n_neurons - 1
         if probe.profiles and probe.can_refit:
-            probe.refitted(
-                probe.profiles.classes_[0], 0, c
-            )  # compiles now, not at some later move of a slider
+            # Compiles now, not at some later move of a slider.
+            probe.refitted(probe.profiles.classes_[0], 0, c)
 
         self.neuron = widgets.BoundedIntText(max=last_neuron, **labelled("Neuron", "170px"))
         self.follow = widgets.Checkbox(

@@ -103,11 +103,9 @@ def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFram
     statements, rows = claims.groupby("claim").statement.first(), []
     for column, (first, *others) in variants.filter(like="claim_").items():
         if first != "untested":
-            number, judged = (
-                int(column.removeprefix("claim_")),
-                (each for each in others if each != "untested"),
-            )
-            rows.append((number, statements[number], first, sum(each != first for each in judged)))
+            number = int(column.removeprefix("claim_"))
+            moved = sum(each not in (first, "untested") for each in others)
+            rows.append((number, statements[number], first, moved))
     return pd.DataFrame(rows, columns=["claim", "statement", "verdict", "moved"])
 
 

@@ -27,9 +27,7 @@ from neuroprofile.run.stages import BATCH_VARIABLE, TRUST_VARIABLE
 
 _START_SECONDS = 600  # a kernel crawls on a cold network disk
 _FORGET = "get_ipython().reset(new_session=True); __import__('gc').collect()"
-_MOST_KEPT_BYTES = (
-    15 * 10**8
-)  # that an emptied kernel may still hold; past it, a new one is worth its imports
+_MOST_KEPT_BYTES = 1.5e9  # that an emptied kernel may still hold; past it, a new one is worth its imports
 _LOG_EVERY = 10.0  # seconds between progress lines when they go to a file
 
 

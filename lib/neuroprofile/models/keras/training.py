@@ -10,7 +10,7 @@ import pandas as pd
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.models.keras.adam import FusedAdam
-from neuroprofile.models.keras.backend import keras
+from neuroprofile.models.keras.backend import keras, tf
 from neuroprofile.progress import progress
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Pat
     model = build(recipe, dataset.shape, dataset.n_classes)
     generator = np.random.default_rng(recipe.seed)
     orders = [generator.permutation(len(train)) for _ in range(recipe.epochs)]
-    shuffled = _Batches(train, orders, recipe.batch_size, dataset.input_scale)
+    shuffled = _batches(train, orders, recipe.batch_size, dataset.input_scale)
     rate = keras.optimizers.schedules.CosineDecay(recipe.learning_rate, len(shuffled))
     # A wrapper is compiled, so that the saved network carries no optimizer.
     learner = keras.Sequential([model])
@@ -76,7 +76,7 @@ def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Pat
             epochs=recipe.epochs,
             steps_per_epoch=len(shuffled) // recipe.epochs,
             shuffle=False,
-            validation_data=_Batches(test, [np.arange(len(test))], recipe.batch_size, dataset.input_scale),
+            validation_data=_batches(test, [np.arange(len(test))], recipe.batch_size, dataset.input_scale),
             callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=advance)],
             verbose=0,
         )
@@ -85,17 +85,14 @@ def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Pat
     return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="epoch")).reset_index()
 
 
-class _Batches(keras.utils.PyDataset):
+def _batches(split: Split, orders: list[np.ndarray], size: int, scale: float) -> tf.data.Dataset:
     """Passes through a split, end to end and each in its own order, scaled a batch at a time."""
-
-    def __init__(self, split: Split, orders: list[np.ndarray], size: int, scale: float) -> None:
-        super().__init__()
-        self.split, self.scale = split, scale
-        self.rows = [order[part] for order in orders for part in batches(order.shape, size)]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.rows[number]
-        return self.split.images[rows].astype(np.float32) * self.scale, self.split.labels[rows]
+    parts = [order[part] for order in orders for part in batches(order.shape, size)]
+    stream = tf.data.Dataset.from_generator(
+        lambda: ((split.images[rows].astype(np.float32) * scale, split.labels[rows]) for rows in parts),
+        output_signature=(tf.TensorSpec((None, *split.images.shape[1:])), tf.TensorSpec([None], tf.int64)),
+    )
+    # The tuner sleeps for up to a minute, and the end of a pass waits for it to wake.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return stream.apply(tf.data.experimental.assert_cardinality(len(parts))).prefetch(2).with_options(options)
