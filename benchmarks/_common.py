@@ -35,12 +35,18 @@ def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
     return min(times), result
 
 
+def _has_own_program(child: psutil.Process) -> bool:
+    return child.cmdline() != psutil.Process(child.ppid()).cmdline()
+
+
 def memory_of(command: list[Any], environment: dict[str, str] | None = None) -> Iterator[int]:
     """Run it, and give the resident bytes of all its processes together, five times a second."""
     with psutil.Popen(command, env=os.environ | (environment or {})) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                yield sum(each.memory_info().rss for each in (process, *process.children(True)))
+                # Until a new child has loaded its own program, it reports its parent's memory as its own.
+                children = [each for each in process.children(True) if _has_own_program(each)]
+                yield sum(each.memory_info().rss for each in (process, *children))
             time.sleep(0.2)
     if process.returncode:
         raise SystemExit(process.returncode)
