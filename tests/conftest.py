@@ -128,7 +128,7 @@ def guide():
 
 @pytest.fixture
 def lost_in_print(browser_page):
-    """What a page would hide or clip on A4, whose 182 mm between the margins are 688 pixels."""
+    """What a page would hide or clip on A4, whose margins leave 688 by 1,016 pixels."""
 
     def lost(path):
         browser_page.set_viewport_size({"width": 688, "height": 1000})
@@ -137,6 +137,7 @@ def lost_in_print(browser_page):
         return browser_page.evaluate(
             """[...document.querySelectorAll('table, td, img, pre, math')].filter(part =>
                 !part.checkVisibility() || part.getBoundingClientRect().right > 689
+                || (part.tagName == 'IMG' && part.height > 1016)
                 || part.scrollWidth > part.clientWidth + 1 || parseFloat(getComputedStyle(part).fontSize) < 7
             ).map(part => part.closest('[id]').id)"""
         )

@@ -7,6 +7,15 @@ from neuroprofile.run.folder import Run
 from neuroprofile.wording import span
 
 
+def beside(value: float, lowest: float, highest: float, spec: str) -> str:
+    """The other seeds' range, worded for brackets after a value. A bare range that misses it would read as a slip."""
+    others, shown = span([lowest, highest], spec), format(value, spec)
+    if shown == others:
+        return "the same with other seeds"
+    within = lowest <= value <= highest or shown in (format(lowest, spec), format(highest, spec))
+    return others if within else f"but {others} with other seeds"
+
+
 class OtherSeeds:
     """`n` counts those runs. It is 0 unless this run is the `standard` study, and the sweep repeats that."""
 
@@ -21,15 +30,19 @@ class OtherSeeds:
 
             self.n = int(own("runs", "data", "network").runs.sum())
             self._headlines, self._claims = own("headlines", "group"), own("claims", "group")
-            self._deltas = own("deltas", "data", "network")
+            self._deltas, self._margins = own("deltas", "data", "network"), own("monitor", "group")
 
-    def span(self, measure: str, detector: str, name: str, spec: str) -> str:
-        """The range of a headline figure, or nothing if the sweep lacks it."""
+    def span(self, value: float, measure: str, detector: str, name: str, spec: str = ".0%") -> str:
+        """The range of the headline figure that has this value here, or nothing if the sweep lacks it."""
         if not self.n:
             return ""
         rows = self._headlines
         rows = rows[(rows.measure == measure) & (rows.detector == detector) & (rows["set"] == name)]
-        return span([*rows.lowest, *rows.highest], spec) if len(rows) else ""
+        return beside(value, rows.lowest.min(), rows.highest.max(), spec) if rows.lowest.notna().any() else ""
+
+    def margins(self) -> pd.DataFrame:
+        """The monitor against the best baseline, in each of those runs."""
+        return self._margins.query("against == 'the best baseline'") if self.n else pd.DataFrame()
 
     def holding(self, claim: int, name: str) -> str:
         rows = self._claims[(self._claims.claim == claim) & (self._claims["set"] == name)]
