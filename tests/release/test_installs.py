@@ -86,7 +86,7 @@ def wheel_run(call, repository, install, quick_run, audited, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def git_run(repository, install, quick_run, audited):
-    install(f"neuroprofile @ git+{repository.as_uri()}")
+    install(f"git+{repository.as_uri()}")  # older pips refuse "name @ URL" where the URL has no host
     return audited(quick_run())
 
 
