@@ -56,7 +56,7 @@ settings-page: $(INSTALLED)
 	$(BIN)/python -m neuroprofile.report.settings_page
 
 release-check: env $(FRAMEWORKS) $(if $(NEUROPROFILE_REAL),real-check)
-	$(BIN)/pytest -m release --verbose --ignore tests/release/test_real_models.py
+	$(BIN)/pytest -m release --verbose --numprocesses 2 --dist loadfile --ignore tests/release/test_real_models.py
 
 real-check: $(VISION)/installed
 	$(VISION)/bin/pytest -m release --verbose tests/release/test_real_models.py
