@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from neuroprofile.paper.across_runs import BEST_BASELINE
 from neuroprofile.paper.agreement import Agreement, rotation_agreement
 from neuroprofile.run.folder import Run
 from neuroprofile.wording import span
@@ -42,7 +43,7 @@ class OtherSeeds:
 
     def margins(self) -> pd.DataFrame:
         """The monitor against the best baseline, in each of those runs."""
-        return self._margins.query("against == 'the best baseline'") if self.n else pd.DataFrame()
+        return self._margins[self._margins.against == BEST_BASELINE] if self.n else pd.DataFrame()
 
     def holding(self, claim: int, name: str) -> str:
         rows = self._claims[(self._claims.claim == claim) & (self._claims["set"] == name)]
