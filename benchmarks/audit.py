@@ -15,23 +15,28 @@ FLAGS = ["--trust-model", "--input-scale", "1/255"]
 FLAGS += [word for name in ("mean", "std") for word in (f"--{name}", ",".join(map(str, IMAGENET[name])))]
 
 
-def commands() -> dict[str, list[str | Path]]:
-    cifar, flowers = place("CIFAR-10-dataset"), place("flower_photos/dataset")
-    return {
-        "resnet-20": [
-            *(f"{SUBJECTS}:resnet_20", "--test", cifar / "test", "--train", cifar / "train"),
-            *("--unfamiliar", place("CIFAR-100-dataset/test")),
-        ],
-        "flowers": [
-            *(f"{SUBJECTS}:flowers", "--test", flowers / "val", "--train", flowers / "train"),
-            *("--resize", "256", "--crop", "224"),
-        ],
-    }
+def resnet_20() -> list[str | Path]:
+    cifar = place("CIFAR-10-dataset")
+    return [
+        *(f"{SUBJECTS}:resnet_20", "--test", cifar / "test", "--train", cifar / "train"),
+        *("--unfamiliar", place("CIFAR-100-dataset/test")),
+    ]
+
+
+def flowers() -> list[str | Path]:
+    photographs = place("flower_photos/dataset")
+    return [
+        *(f"{SUBJECTS}:flowers", "--test", photographs / "val", "--train", photographs / "train"),
+        *("--resize", "256", "--crop", "224"),
+    ]
+
+
+NETWORKS = {"resnet-20": resnet_20, "flowers": flowers}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=[*commands()], default=[*commands()])
+    parser.add_argument("--networks", nargs="+", choices=[*NETWORKS], default=[*NETWORKS])
     parser.add_argument(
         "--out", type=Path, default=Path("runs/audits"), help="a folder without earlier audits"
     )
@@ -39,6 +44,7 @@ def main() -> None:
     out = options.out.absolute()
     if taken := [name for name in options.networks if (out / name).exists()]:
         parser.error(f"{out / taken[0]} exists, and its traces would be used again. Remove it.")
+    arguments = {name: NETWORKS[name]() for name in options.networks}
     out.mkdir(parents=True, exist_ok=True)
     environment = {"AUDITED_FOLDER": str(out)}
     if "flowers" in options.networks:
@@ -49,7 +55,7 @@ def main() -> None:
             "-m",
             "neuroprofile",
             "audit",
-            *commands()[name],
+            *arguments[name],
             *FLAGS,
             "--out",
             out / name,
