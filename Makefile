@@ -7,11 +7,13 @@ VISION := .venv/vision
 REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% benchmarks/study.py $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
-# pip would fetch one file at a time.
+# pip alone would fetch and unpack one file at a time. It still fetches, since uv ignores pip's settings.
 define install
 	rm -rf .venv/wheels
+	$(BIN)/pip install --quiet uv==0.13.15
 	grep '^[A-Za-z]' $(1) | tr '\n' '\0' | xargs -0 -n 20 -P 4 $(BIN)/pip download --quiet --no-deps --dest .venv/wheels
-	$(BIN)/pip install --quiet --no-compile --no-deps --no-index --find-links .venv/wheels --requirement $(1)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-config --cache-dir .venv/wheels/unpacked \
+		--no-deps --no-index --find-links .venv/wheels --requirement $(1)
 	rm -r .venv/wheels
 endef
 
