@@ -7,6 +7,9 @@ VISION := .venv/vision
 REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% benchmarks/study.py $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
+# Container images often set this, and each of the tests' many processes would then compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # pip alone would fetch and unpack one file at a time. It still fetches, since uv ignores pip's settings.
 define install
 	rm -rf .venv/wheels
@@ -87,7 +90,6 @@ $(INSTALLED): requirements.txt pyproject.toml
 $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
 	$(call install,$<)
 	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement $<
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|transformers/models)/' .venv/lib || true
 	touch $@
 
 $(VISION)/installed: $(INSTALLED)
