@@ -1,0 +1,61 @@
+"""A run folder of version 2, an audit of version 1 and a suite of version 3, with the answers that they gave.
+
+Release 0.1.0 made them. Never write them again. Executed notebooks, PDFs and the audit's steps are left out.
+"""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from neuroprofile import Audit
+from neuroprofile.cli import main
+
+STORED = Path(__file__).parent / "version_2"
+ANSWERS = json.loads((STORED / "answers.json").read_text())
+
+
+@pytest.fixture
+def home(tmp_path):
+    for name in ("run", "audit"):
+        shutil.unpack_archive(STORED / f"{name}.tar.xz", tmp_path, filter="data")
+    return tmp_path
+
+
+def assert_as_then(now, name):
+    then = pd.read_csv(STORED / f"{name}_scores.csv")
+    assert list(now) == list(then) and now.prediction.equals(then.prediction)
+    for column in ("confidence", "risk"):
+        assert now[column].tolist() == pytest.approx(then[column].tolist(), abs=1e-4)
+    # On another processor an activation can cross the edge of a bin.
+    for column in ("distance", "percentile", "p_value", "flagged", "novelty"):
+        assert np.isclose(now[column].astype(float), then[column], atol=0.01).mean() > 0.97, column
+
+
+@pytest.mark.parametrize("name", ["run", "audit"])
+def test_score(home, capsys, name):
+    np.save(home / "first.npy", np.load(home / "run/data/test_images.npy")[:100])
+    assert main(["score", str(home / name), str(home / ("first.npy" if name == "run" else "later.npy"))]) == 0
+    said = capsys.readouterr()
+    assert_as_then(pd.read_csv(io.StringIO(said.out)), name)
+    assert ANSWERS[name] in said.err
+
+
+def test_an_audit_in_python(home):
+    audit = Audit.load(home / "audit")
+    assert audit.figures == json.loads((home / "audit/audit.json").read_text())
+    assert_as_then(audit.score(np.load(home / "later.npy")), "audit")
+    assert {key: audit.threshold(max_error=float(key)) for key in ANSWERS["thresholds"]} == ANSWERS[
+        "thresholds"
+    ]
+
+
+def test_replay(home, capsys):
+    suites = {"run": (home / "run/suite.npz", "model.keras"), "audit": (STORED / "suite.npz", "model.onnx")}
+    for name, (suite, model) in suites.items():
+        assert main(["replay", str(suite), "--model", str(home / name / model)]) == 0
+        assert capsys.readouterr().out == (STORED / f"{name}_replay.txt").read_text()
