@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 
 from neuroprofile import Classifier, Preprocess, load_images
 from neuroprofile.arrays import ValueRange
-from neuroprofile.changes import Noise
 from neuroprofile.data.dataset import Split
+from neuroprofile.study.derived import Noise
 
 # Changed copies for each family. The first is the default; the others are fewer, to bound the time.
 SIZES = {"resnet-20": 2000, "resnet-8": 1000, "flowers": 200}

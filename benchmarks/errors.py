@@ -15,17 +15,23 @@ from _strange_changes import STRANGE
 from _subjects import SIZES, Subject, arguments, keep, subjects
 from scipy.special import entr, softmax
 
-from neuroprofile import ErrorModel, Monitor, stats
+from neuroprofile import ErrorModel, Monitor
 from neuroprofile.arrays import Rows, evenly
-from neuroprofile.changes.sampling import UNCHANGED
-from neuroprofile.changes.table import NATURAL
-from neuroprofile.detectors.errors.examples import Examples
-from neuroprofile.detectors.errors.judge import Judge
-from neuroprofile.detectors.errors.lessons import FROM_LAYERS, FROM_LOGITS, Lessons, evidence, oddness
-from neuroprofile.detectors.errors.opinions import odds_against
-from neuroprofile.detectors.errors.rivals import confidence, doubt, thresholded_accuracy
-from neuroprofile.detectors.errors.views import AS_GIVEN
+from neuroprofile.changes.catalogue import NATURAL
+from neuroprofile.detectors.cross_fitting import (
+    FROM_LAYERS,
+    FROM_LOGITS,
+    Examples,
+    Lessons,
+    evidence,
+    oddness,
+)
+from neuroprofile.detectors.error_model import Judge
+from neuroprofile.detectors.features import AS_GIVEN, doubt, odds_against
 from neuroprofile.models.classifier import with_layers
+from neuroprofile.stats.detection import auroc, wrong_or_right
+from neuroprofile.stats.robustness import UNCHANGED
+from neuroprofile.study.contest import confidence, thresholded_accuracy
 
 VIEWS = (0, 1)
 Scores = dict[str, np.ndarray]
@@ -135,7 +141,7 @@ def _rivals(subject: Subject, held: Examples, judged: Examples) -> Scores:
         subject._replace(blocks=[]),
         train,
         Inputs(sample, net.trace(sample)),
-        lambda s: stats.auroc(s[~wrong], s[wrong]),
+        lambda s: auroc(s[~wrong], s[wrong]),
     )
     inputs = Inputs(judged.images, net.trace(judged.images))
     monitor = Monitor().fit(train, subject.train.labels)
@@ -147,7 +153,7 @@ def _aurocs(scores: pd.DataFrame, judged: Examples) -> pd.DataFrame:
     wrong = judged.reading().logits.argmax(axis=1) != judged.labels
     rows = scores.assign(set=judged.families, source=judged.sources, wrong=wrong)
     tables = [
-        stats.wrong_or_right(
+        wrong_or_right(
             rows[rows["set"].isin(names)], detectors=[*scores], mean_of=names, reference=reference, seed=0
         ).assign(kind=kind, reference=reference)
         for reference in ("risk, views=0", "risk, views=1")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.explore.choice import finished_run
 from neuroprofile.explore.panels import Explorer
+from neuroprofile.runs.exploring import finished_run
 
 MOVES = 40
 

@@ -7,7 +7,7 @@ from _common import run_from_arguments, show_ratio, timed
 from dnn_tip.surprise import MDSA, MultiModalSA
 
 from neuroprofile import Monitor, ProfileModel, Trace
-from neuroprofile.detectors.baselines import Neighbours
+from neuroprofile.study.baselines import Neighbours
 
 
 def main() -> None:

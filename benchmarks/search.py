@@ -4,7 +4,7 @@ import numpy as np
 from _common import run_from_arguments, show_ratio, timed
 
 from neuroprofile import Rotation, find_failures
-from neuroprofile.models.keras.backend import tf
+from neuroprofile.models.keras import tf
 
 IMAGES, FOOLBOX_BATCH = 2000, 500
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from _common import memory_of
 
-from neuroprofile.run.manifest import Manifest
-from neuroprofile.run.stages import LAST_OF_PAPER, STAGES
+from neuroprofile.runs.manifest import Manifest
+from neuroprofile.runs.stages import LAST_OF_PAPER, STAGES
 
 
 def main(folder: Path) -> None:

@@ -8,9 +8,10 @@ import pandas as pd
 from _rivals import Inputs, tuned_rivals
 from _subjects import Subject, arguments, keep, subjects, unfamiliar
 
-from neuroprofile import Monitor, Trace, stats
+from neuroprofile import Monitor, Trace
 from neuroprofile.arrays import end_to_end
 from neuroprofile.data.dataset import Split
+from neuroprofile.stats.detection import auroc, contest
 
 FAMILIAR, _TUNING_IMAGES = "familiar", 500
 
@@ -21,9 +22,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
     tuning, sample = _traced(subject, {name: pair[0][:_TUNING_IMAGES] for name, pair in sets.items()})
 
     def mean_auroc(scores: np.ndarray) -> float:
-        return float(
-            np.mean([stats.auroc(scores[tuning == FAMILIAR], scores[tuning == name]) for name in others])
-        )
+        return float(np.mean([auroc(scores[tuning == FAMILIAR], scores[tuning == name]) for name in others]))
 
     rivals = tuned_rivals(subject, train, sample, mean_auroc)
     names, inputs = _traced(subject, {name: pair[1] for name, pair in sets.items()})
@@ -33,7 +32,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
     ours["monitor, no logits"].use_logits = False
     scores = {name: monitor.score(inputs.trace) for name, monitor in ours.items()}
     scores |= {name: score(inputs) for name, score in rivals.items()}
-    results = stats.contest(
+    results = contest(
         pd.DataFrame(scores).assign(set=names, source=range(len(names))),
         detectors=[*scores],
         negatives=dict.fromkeys(others, FAMILIAR),

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.csv_tables import csv_text, read_table, write_table
+from neuroprofile.files import csv_text, read_table, write_table
 
 
 def test_formulas_become_text_and_negative_numbers_stay_numbers():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from neuroprofile import transform
-from neuroprofile.report.settings_page import current_text
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -8,10 +8,10 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 import neuroprofile
-from neuroprofile.run.audit.settings import AuditSettings
-from neuroprofile.run.parameters import defaults_shown
-from neuroprofile.run.settings import Settings, preset_settings
-from neuroprofile.run.stages import STAGES, settings_taken
+from neuroprofile.audit.inputs import AuditSettings
+from neuroprofile.runs.settings import Settings, preset_settings
+from neuroprofile.runs.stages import STAGES, settings_taken
+from neuroprofile.study.stage import defaults_shown
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))

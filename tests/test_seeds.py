@@ -1,6 +1,6 @@
 import numpy as np
 
-from neuroprofile.seeds import child_seed, sample_rows
+from neuroprofile.arrays import child_seed, sample_rows
 
 
 def test_child_seeds_are_those_of_published_runs():

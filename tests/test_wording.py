@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.wording import as_text, listed, percent, span
+from neuroprofile.display import as_text, listed, percent, span
 
 
 def test_cells_as_text():

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from neuroprofile.changes.failures import find_failures
+    from neuroprofile.audit.audit import Audit
     from neuroprofile.changes.families import Combination, Perturbation, Rotation, Scaling, Translation
     from neuroprofile.changes.geometric import transform
-    from neuroprofile.changes.pixel_families import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
-    from neuroprofile.data import load_images
-    from neuroprofile.detectors.errors.model import ErrorModel
+    from neuroprofile.changes.photometric import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
+    from neuroprofile.changes.search import find_failures
+    from neuroprofile.data.loading import load_images
+    from neuroprofile.detectors.error_model import ErrorModel
     from neuroprofile.detectors.histograms import ProfileModel
     from neuroprofile.detectors.monitor import Monitor
     from neuroprofile.models.classifier import Classifier
     from neuroprofile.models.preprocess import Preprocess
-    from neuroprofile.run.audit.loaded import Audit
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace
@@ -47,17 +47,17 @@ __all__ = [
 
 # Each name is imported on first use, so that a program pays only for what it uses.
 _HOMES = {
-    "Audit": "run.audit.loaded",
-    "Blur": "changes.pixel_families",
-    "Brightness": "changes.pixel_families",
+    "Audit": "audit.audit",
+    "Blur": "changes.photometric",
+    "Brightness": "changes.photometric",
     "Classifier": "models.classifier",
     "Combination": "changes.families",
-    "Contrast": "changes.pixel_families",
-    "ErrorModel": "detectors.errors.model",
-    "GaussianNoise": "changes.pixel_families",
-    "Jpeg": "changes.pixel_families",
+    "Contrast": "changes.photometric",
+    "ErrorModel": "detectors.error_model",
+    "GaussianNoise": "changes.photometric",
+    "Jpeg": "changes.photometric",
     "Monitor": "detectors.monitor",
-    "Occlusion": "changes.pixel_families",
+    "Occlusion": "changes.photometric",
     "Perturbation": "changes.families",
     "Preprocess": "models.preprocess",
     "ProfileModel": "detectors.histograms",
@@ -67,8 +67,8 @@ _HOMES = {
     "Translation": "changes.families",
     "cliffs_delta": "stats.effect_sizes",
     "compare": "stats.two_sample",
-    "find_failures": "changes.failures",
-    "load_images": "data",
+    "find_failures": "changes.search",
+    "load_images": "data.loading",
     "transform": "changes.geometric",
 }
 

@@ -2,11 +2,13 @@
 
 import math
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
 BATCH_VALUES = 2**22
@@ -166,3 +168,36 @@ def for_each_batch(shape: tuple[int, ...], work: Callable[[slice], None], values
         return
     with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(work, parts))
+
+
+def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Without the GIL, and kept on disk where that can be done."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return numba.njit(nogil=True, cache=True, **options)(function)
+        except RuntimeError:  # no folder is writable, as in a read-only container
+            return numba.njit(nogil=True, **options)(function)
+
+    return decorate
+
+
+def child_seed(master: int, use: str) -> int:
+    """Keyed by name, so that adding a use never changes the others."""
+    sequence = np.random.SeedSequence(master, spawn_key=(zlib.crc32(use.encode()),))
+    return int(sequence.generate_state(1)[0] >> 1)
+
+
+def sample_rows(rows: np.ndarray, size: int | None, seed: int) -> np.ndarray:
+    """At most `size` of `rows`, in their order; all of them if `size` is None."""
+    if size is None or size >= len(rows):
+        return rows
+    return rows[np.sort(np.random.default_rng(seed).choice(len(rows), size, replace=False))]
+
+
+def for_kernels(batch: np.ndarray) -> np.ndarray:
+    """The batch in one of the two layouts that are compiled. Both conversions are exact."""
+    small = batch.dtype.kind == "f" and batch.dtype.itemsize <= 4
+    view = np.ascontiguousarray(batch, dtype=np.float32 if small else np.float64).view()
+    view.flags.writeable = False  # or numba would compile again for memory-mapped input
+    return view

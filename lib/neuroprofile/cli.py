@@ -11,8 +11,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from neuroprofile.cli_flags import parser_of_commands
-
 DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
 _PREPROCESS_FLAGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 _SETTING_FLAGS = (
@@ -23,7 +21,7 @@ _SETTING_FLAGS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser_of_commands().parse_args(arguments)
-    from neuroprofile.checks import StageFailed  # only now, since it brings NumPy
+    from neuroprofile.checks import StageFailed
 
     try:
         with warnings.catch_warnings():
@@ -53,14 +51,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _audit(options: argparse.Namespace) -> int:
+    from neuroprofile.audit.audit import input_paths, run_audit
+    from neuroprofile.audit.inputs import AuditSettings
     from neuroprofile.files import write_text
     from neuroprofile.junit import junit_xml
-    from neuroprofile.models.names import model_files
-    from neuroprofile.run.audit.places import input_paths
-    from neuroprofile.run.audit.runner import run_audit
-    from neuroprofile.run.audit.settings import AuditSettings
-    from neuroprofile.run.overwriting import require_spare
-    from neuroprofile.run.settings import changed
+    from neuroprofile.models.opening import model_files
+    from neuroprofile.runs.manifest import require_spare
+    from neuroprofile.runs.settings import changed
 
     settings = changed({}, _settings_given(options), AuditSettings)
     inputs = [*input_paths(settings), *model_files(settings["model"]), _class_file(options)]
@@ -75,9 +72,9 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from neuroprofile.run.runner import run_study
-    from neuroprofile.run.settings import changed, preset_settings
-    from neuroprofile.run.stages import concerns, select_stages
+    from neuroprofile.runs.settings import changed, preset_settings
+    from neuroprofile.runs.stages import concerns, select_stages
+    from neuroprofile.study.runner import run_study
 
     settings = changed(preset_settings(options.preset), _settings_given(options))
     stages = [name for name in select_stages(options.stages) if options.stages or concerns(name, settings)]
@@ -88,12 +85,11 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _score(options: argparse.Namespace) -> int:
-    from neuroprofile.csv_tables import csv_text
-    from neuroprofile.files import writing, written_whole
-    from neuroprofile.models.names import model_files
-    from neuroprofile.run.folder import Run
-    from neuroprofile.run.overwriting import require_spare
-    from neuroprofile.run.scoring import score_images
+    from neuroprofile.files import csv_text, writing, written_whole
+    from neuroprofile.models.opening import model_files
+    from neuroprofile.runs.folder import Run
+    from neuroprofile.runs.manifest import require_spare
+    from neuroprofile.runs.scoring import score_images
 
     run = Run(options.run_dir, trust=options.trust_model)
     models = model_files(options.model, run.manifest.settings["model"])
@@ -114,15 +110,19 @@ def _score(options: argparse.Namespace) -> int:
 
 
 def _replay(options: argparse.Namespace) -> int:
-    from neuroprofile.changes import replay
-    from neuroprofile.changes.suite import Suite
+    from neuroprofile.changes.suite import (
+        Suite,
+        failure_rates,
+        junit_cases,
+        originals_accuracy,
+        originals_caution,
+    )
     from neuroprofile.files import write_text
     from neuroprofile.junit import junit_xml
     from neuroprofile.models.classifier import Classifier
-    from neuroprofile.models.names import model_files
-    from neuroprofile.run.overwriting import require_spare
-    from neuroprofile.run.preprocessing import preprocess_under
-    from neuroprofile.run.settings import changed
+    from neuroprofile.models.opening import model_files
+    from neuroprofile.runs.manifest import require_spare
+    from neuroprofile.runs.settings import changed, preprocess_under
 
     if (limit := options.max_failure_rate) is not None and not 0 <= limit <= 1:
         raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {limit:g}.")
@@ -138,11 +138,11 @@ def _replay(options: argparse.Namespace) -> int:
     net.preprocess = preprocess_under(flags, net.preprocess)
     outcome, originals = suite.replay(net), suite.originals_right(net)
     if options.junit:
-        write_text(options.junit, junit_xml(replay.junit_cases(outcome, suite.class_names)))
-    _say(replay.failure_rates(outcome, suite.class_names), sys.stdout)
+        write_text(options.junit, junit_xml(junit_cases(outcome, suite.class_names)))
+    _say(failure_rates(outcome, suite.class_names), sys.stdout)
     if originals is not None:
-        _say(replay.originals_accuracy(originals), sys.stdout)
-        if caution := replay.originals_caution(originals):
+        _say(originals_accuracy(originals), sys.stdout)
+        if caution := originals_caution(originals):
             _say(f"Warning: {caution}")
     if limit is not None and outcome.failed.mean() > limit:
         _say(f"neuroprofile: that is above the --max-failure-rate of {limit:g}.")
@@ -151,7 +151,7 @@ def _replay(options: argparse.Namespace) -> int:
 
 
 def _sweep(options: argparse.Namespace) -> int:
-    from neuroprofile.run.sweep.runner import run_sweep
+    from neuroprofile.study.sweep import run_sweep
 
     failed = run_sweep(
         options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler
@@ -160,7 +160,7 @@ def _sweep(options: argparse.Namespace) -> int:
 
 
 def _explore(options: argparse.Namespace) -> int:
-    from neuroprofile.explore.launch import open_explorer
+    from neuroprofile.runs.exploring import open_explorer
 
     return open_explorer(options.run_dir, trust=options.trust_model)
 
@@ -176,7 +176,7 @@ _COMMANDS = {
 
 
 def _settings_given(options: argparse.Namespace) -> dict[str, object]:
-    from neuroprofile.data.text_lines import numbered_lines
+    from neuroprofile.data.tables import numbered_lines
 
     given: dict[str, object] = {}
     for item in options.set:
@@ -217,3 +217,110 @@ def _say(text: str, stream: TextIO | None = None) -> None:
 def _discard(stream: TextIO) -> None:
     """Python would try again to write what is left when it exits, and change the status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+_MODELS = "a .keras, .h5, .onnx or .tflite file, file.py:function or hf:OWNER/NAME"
+_IMAGES = "IDX, npy, npz, CSV or a folder per class"
+
+
+def parser_of_commands() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="neuroprofile",
+        description="When a neural network gets an input wrong, did its inner activity give that away?",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    trusting = argparse.ArgumentParser(add_help=False)
+    trusting.add_argument(
+        "--trust-model",
+        action="store_true",
+        help="let the model run code: file.py:function, or a Lambda layer",
+    )
+    preparing = argparse.ArgumentParser(add_help=False, parents=[trusting])
+    group = preparing.add_argument_group("preprocessing", "the model gets (pixels * X - MEAN) / STD")
+    group.add_argument("--input-scale", metavar="X", help="multiply pixels by this, such as 1/255")
+    group.add_argument("--mean", metavar="R,G,B", help="then subtract this: one number, or one per channel")
+    group.add_argument("--std", metavar="R,G,B", help="then divide by this")
+    group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="reverse the channels first")
+    group.add_argument("--resize", metavar="N", help="resize the shorter side to N pixels, or both to H,W")
+    group.add_argument("--crop", metavar="N", help="then keep the centre, N pixels square or H,W")
+    group.add_argument("--interpolation", metavar="NAME", help="bilinear, bicubic, nearest, lanczos or keras")
+    group.add_argument("--bits", metavar="N", help="16-bit pictures use only N bits, such as 10 or 12")
+
+    naming = argparse.ArgumentParser(add_help=False, parents=[preparing])
+    naming.add_argument(
+        "--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="change settings"
+    )
+    naming.add_argument(
+        "--classes",
+        metavar="A,B,...|FILE",
+        help="class names in the order of the model's outputs, or a file with one a line",
+    )
+    naming.add_argument(
+        "--layer", metavar="NAME", help="the layer to profile (default: what feeds the output layer)"
+    )
+
+    audit = commands.add_parser("audit", parents=[naming], help="find where a model breaks, on one page")
+    audit.add_argument("model", metavar="MODEL", help=_MODELS)
+    audit.add_argument("--test", required=True, metavar="PATH", help=f"labelled images: {_IMAGES}")
+    audit.add_argument("--train", metavar="PATH", help="its training images, to sharpen the monitor")
+    audit.add_argument("--unfamiliar", metavar="PATH", help="images of none of its classes")
+    audit.add_argument(
+        "--out", type=Path, default=Path("runs/audit"), metavar="DIR", help="the folder (default: runs/audit)"
+    )
+    audit.add_argument("--changes", metavar="NAME,...", help="the families of changes (default: all nine)")
+    audit.add_argument("--size", dest="search_size", metavar="N", help="search at most N test images")
+    audit.add_argument("--against", metavar="AUDIT_DIR", help="compare with an earlier audit")
+    audit.add_argument(
+        "--require",
+        action="extend",
+        nargs="+",
+        metavar="'KEY>=X'",
+        help="exit 1 unless this holds in audit.json, such as 'against.accuracy>=-0.02'",
+    )
+    audit.add_argument("--junit", type=Path, metavar="FILE", help="also write the gates as JUnit XML")
+
+    run = commands.add_parser("run", parents=[naming], help="run the study's notebooks and write report.html")
+    run.add_argument(
+        "--preset", choices=("paper", "quick"), default="paper", help="full size (default), or a small check"
+    )
+    run.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/PRESET)")
+    run.add_argument("--stages", metavar="01-06,08", help="which notebooks to run (default: all)")
+    run.add_argument("--model", help=f"study this model instead of training one: {_MODELS}")
+    run.add_argument("--train", metavar="PATH", help=f"training images: {_IMAGES}")
+    run.add_argument("--test", metavar="PATH", help="held-out images, in any of those forms")
+
+    score = commands.add_parser(
+        "score", parents=[trusting], help="score new images against a run or an audit"
+    )
+    score.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    score.add_argument("--model", help="where the folder's model is now, if it has moved")
+    score.add_argument("images", type=Path, metavar="IMAGES")
+    score.add_argument("--out", type=Path, metavar="CSV", help="where to write (default: standard output)")
+    score.add_argument(
+        "--false-alarm-rate",
+        type=float,
+        default=0.05,
+        metavar="R",
+        help="flag p-values up to this (default: 0.05)",
+    )
+
+    replay = commands.add_parser("replay", parents=[preparing], help="try a suite of failures on a model")
+    replay.add_argument("suite", type=Path, metavar="SUITE")
+    replay.add_argument(
+        "--model", required=True, help=f"{_MODELS}; by default it is preprocessed as the suite's was"
+    )
+    replay.add_argument("--max-failure-rate", type=float, metavar="R", help="exit 1 if a larger share fails")
+    replay.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+
+    sweep = commands.add_parser(
+        "sweep", help="run a grid of settings, on a local or an existing Dask cluster"
+    )
+    sweep.add_argument("file", type=Path, metavar="FILE.yml")
+    sweep.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/FILE)")
+    sweep.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask scheduler")
+
+    explore = commands.add_parser(
+        "explore", parents=[trusting], help="open a finished run or audit in JupyterLab"
+    )
+    explore.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    return parser

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from neuroprofile.wording import printable
+from neuroprofile.display import printable
 
 
 class Case(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from neuroprofile.arrays import Rows, as_array, batches, require_finite
-from neuroprofile.summary import Summarised
+from neuroprofile.display import Summarised
 
 
 class Signature(NamedTuple):

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 
 from neuroprofile.cli import main
-from neuroprofile.run.stages import code_cells
+from neuroprofile.runs.stages import code_cells
 
 NAMES = ["<b>zero", "=1+1", "cat", "d", "e", "f", "g", "h", "i", "数字九"]
 SMALL = {"input_scale": 1 / 255, "changes": ["rotation", "brightness"], "search_size": 30, "errors_size": 300}

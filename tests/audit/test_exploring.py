@@ -1,8 +1,8 @@
 import numpy as np
 
 from neuroprofile import Audit, transform
-from neuroprofile.changes import Suite
-from neuroprofile.explore.panels import explore
+from neuroprofile.changes.suite import Suite
+from neuroprofile.runs.exploring import explore
 
 
 def test_the_explorer_shows_what_the_audit_scores(audited):

@@ -15,9 +15,9 @@ from scipy import ndimage, stats
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Audit
+from neuroprofile.audit.gates import KEYS, figure_at
 from neuroprofile.cli import main
-from neuroprofile.csv_tables import read_table
-from neuroprofile.run.audit.figures import KEYS, figure_at
+from neuroprofile.files import read_table
 
 
 @pytest.fixture(scope="module")

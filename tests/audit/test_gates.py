@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from neuroprofile.audit.gates import Gate
 from neuroprofile.cli import main
-from neuroprofile.csv_tables import read_table
-from neuroprofile.run.audit.gates import Gate
+from neuroprofile.files import read_table
 
 GATE = "against.accuracy>=-0.02"
 

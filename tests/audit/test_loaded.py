@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from neuroprofile import Audit
 from neuroprofile.cli import main
-from neuroprofile.csv_tables import csv_text
+from neuroprofile.files import csv_text
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import json
 import pytest
 from bs4 import BeautifulSoup
 
-from neuroprofile.csv_tables import read_table
+from neuroprofile.files import read_table
 
 
 @pytest.fixture

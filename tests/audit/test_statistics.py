@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from neuroprofile.changes.surroundings import fill_for
-from neuroprofile.run.audit.sizes import evenly_by_class, from_each_class
+from neuroprofile.audit.inputs import evenly_by_class, from_each_class
+from neuroprofile.changes.geometric import fill_for
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import paired_difference, share
 

@@ -1,6 +1,6 @@
 import pytest
 
-from neuroprofile.run.stages import code_cells
+from neuroprofile.runs.stages import code_cells
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -2,7 +2,7 @@ import numpy as np
 
 from neuroprofile import Rotation, Translation, find_failures
 from neuroprofile.arrays import ValueRange
-from neuroprofile.changes import challenges
+from neuroprofile.study import derived as challenges
 
 BYTES = ValueRange(0, 255, True)
 

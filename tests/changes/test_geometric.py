@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from neuroprofile import Rotation, transform
-from neuroprofile.changes import Changed
+from neuroprofile.changes.copies import Changed
 from neuroprofile.data.dataset import Split
 
 

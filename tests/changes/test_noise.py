@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from neuroprofile.arrays import ValueRange
-from neuroprofile.changes.noise import NOISE_KINDS, Noise
+from neuroprofile.study.derived import NOISE_KINDS, Noise
 
 
 def noise(kind, like, seed=0, n=200):

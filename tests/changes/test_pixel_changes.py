@@ -3,8 +3,7 @@ import pytest
 
 from neuroprofile.arrays import ValueRange
 from neuroprofile.changes.families import Batch
-from neuroprofile.changes.gradient import attack
-from neuroprofile.changes.photometric import pixel_noise, there_and_back
+from neuroprofile.changes.photometric import attack, pixel_noise, there_and_back
 
 BYTES = ValueRange(0, 255, True)
 

@@ -8,9 +8,9 @@ from PIL import Image, ImageEnhance
 from scipy.signal import convolve2d
 
 from neuroprofile import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion, find_failures
-from neuroprofile.changes import Changed, at_random
-from neuroprofile.changes.surroundings import fill_for, pixel_range_of, scale_caution
-from neuroprofile.data.dataset import Split
+from neuroprofile.changes.copies import Changed, at_random
+from neuroprofile.changes.geometric import fill_for
+from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
 
 KINDS = [Blur, GaussianNoise, Brightness, Contrast, Jpeg, Occlusion]
 PICTURES = np.random.default_rng(0).integers(0, 256, (3, 20, 30, 3), np.uint8)

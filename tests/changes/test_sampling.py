@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 
-from neuroprofile import Rotation, changes, transform
+from neuroprofile import Rotation, transform
+from neuroprofile.changes.search import search
+from neuroprofile.study.derived import across_range, drawn_from, randomly_changed, side_by_side, survivors
 
 
 def test_survivors_meet_the_failing_changes_and_stay_right(toy, toy_split):
     net = toy[0]
-    found = changes.search(net, toy_split, Rotation(direction="ccw"), fill=0)
-    origin, angles, trace = changes.survivors(net, found, fill=0, seed=0)
+    found = search(net, toy_split, Rotation(direction="ccw"), fill=0)
+    origin, angles, trace = survivors(net, found, fill=0, seed=0)
     assert len(origin) > 0.9 * len(found.table) > 10
     assert angles.equals(found.table.strength[angles.index]) and angles.index.is_unique
     assert np.array_equal(trace.predictions, toy_split.labels[origin.rows])
@@ -18,7 +20,7 @@ def test_survivors_meet_the_failing_changes_and_stay_right(toy, toy_split):
 
 
 def test_a_strip_runs_from_beyond_one_bound_to_beyond_the_other(toy_split):
-    strip = changes.across_range(Rotation(limit=30), toy_split[[4]], 0)
+    strip = across_range(Rotation(limit=30), toy_split[[4]], 0)
     assert strip.rotate.tolist() == [-45, -30, -20, -10, 0, 10, 20, 30, 45]
     assert strip.beyond.tolist() == [True, *[False] * 7, True]
     assert np.array_equal(strip.image.iloc[-1], transform(toy_split.images[[4]], rotate=45)[0])
@@ -27,8 +29,8 @@ def test_a_strip_runs_from_beyond_one_bound_to_beyond_the_other(toy_split):
 def test_augmented_batches_keep_each_image_with_its_label():
     labels = np.arange(20)
     images = np.broadcast_to(labels[:, None, None, None], (20, 9, 9, 1))
-    changed = changes.randomly_changed(changes.drawn_from(images, labels, 0), [Rotation().grid((9, 9))], 0, 0)
-    batch, truth = next(changes.side_by_side(changes.drawn_from(images, labels, 1), changed))
+    changed = randomly_changed(drawn_from(images, labels, 0), [Rotation().grid((9, 9))], 0, 0)
+    batch, truth = next(side_by_side(drawn_from(images, labels, 1), changed))
     assert batch[:, 4, 4, 0] == pytest.approx(truth)
     assert np.array_equal(batch[:64, 0, 0, 0], truth[:64])
     assert batch[64:, 0, 0, 0].sum() < 0.9 * truth[64:].sum()

@@ -3,7 +3,9 @@ import pandas as pd
 import pytest
 
 from neuroprofile import Combination, Perturbation, Rotation, Scaling, Translation, find_failures, transform
-from neuroprofile.changes import failures, search, search_past, walk
+from neuroprofile.changes import search as failures
+from neuroprofile.changes import search as walk
+from neuroprofile.changes.search import search, search_past
 
 COLUMNS = ["source", "label", "prediction", "rotate", "shift_x", "shift_y", "scale_x", "scale_y"]
 FAMILIES = [

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 from neuroprofile import Classifier, Preprocess, Rotation, Trace
-from neuroprofile.changes import search
+from neuroprofile.changes.search import search
 from neuroprofile.changes.suite import CASE_COLUMNS, Suite
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
-from neuroprofile.models.keras.backend import keras
+from neuroprofile.models.keras import keras
 
 NAMES = ["<b>x", "=1+1", "bell\a"]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")

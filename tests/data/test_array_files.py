@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from neuroprofile.data import ShapeNeeded, limits, load_images
+from neuroprofile.data import arrays as limits
+from neuroprofile.data.arrays import ShapeNeeded
+from neuroprofile.data.loading import load_images
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 5, 5, 1), dtype=np.uint8)
 COLOUR = np.random.default_rng(1).integers(0, 256, (6, 8, 8, 3), dtype=np.uint8)

@@ -12,18 +12,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from neuroprofile.data import (
+from neuroprofile.data.arrays import byte_header
+from neuroprofile.data.loading import load_images
+from neuroprofile.study import datasets as fashion
+from neuroprofile.study import datasets as fashion_download
+from neuroprofile.data.builtin import (
+    CHECKSUMS,
     FASHION_CLASSES,
-    fashion,
-    fashion_download,
     is_fashion_mnist,
     load_digits,
     load_fashion_mnist,
-    load_images,
 )
-from neuroprofile.data.__main__ import main
-from neuroprofile.data.fashion_files import CHECKSUMS
-from neuroprofile.data.idx import byte_header
 
 LAST_FILE = "t10k-labels-idx1-ubyte.gz"
 

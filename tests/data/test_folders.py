@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from neuroprofile.data import ShapeNeeded, limits, load_images
+from neuroprofile.data import arrays as limits
+from neuroprofile.data.arrays import ShapeNeeded
+from neuroprofile.data.loading import load_images
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]

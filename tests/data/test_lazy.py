@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from neuroprofile.data import load_images, on_disk
-from neuroprofile.data.idx import byte_header
+from neuroprofile.data import arrays as on_disk
+from neuroprofile.data.arrays import byte_header
+from neuroprofile.data.loading import load_images
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 5, 5), np.uint8)
 

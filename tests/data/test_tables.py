@@ -8,7 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neuroprofile.data import ShapeNeeded, limits, load_images, table_rows
+from neuroprofile.data import arrays as limits
+from neuroprofile.data import tables as table_rows
+from neuroprofile.data.arrays import ShapeNeeded
+from neuroprofile.data.loading import load_images
 
 IMAGES = np.random.default_rng(0).integers(40, 256, (8, 6, 6, 1), dtype=np.uint8)
 ROWS = IMAGES.reshape(8, -1)

@@ -9,18 +9,18 @@ from scipy.stats import gaussian_kde
 from sklearn.preprocessing import normalize
 
 from neuroprofile.arrays import Rows
-from neuroprofile.detectors.baselines import (
+from neuroprofile.study import baselines as neighbours
+from neuroprofile.study import contest as tuning
+from neuroprofile.study.baselines import (
     Confidence,
     DistanceSurprise,
     Energy,
+    Joining,
     LikelihoodSurprise,
     Mahalanobis,
     Neighbours,
-    neighbours,
-    tuning,
+    sorted_by_class,
 )
-from neuroprofile.detectors.baselines.common import sorted_by_class
-from neuroprofile.detectors.baselines.neighbours import Joining
 from neuroprofile.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("error")

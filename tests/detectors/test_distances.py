@@ -3,8 +3,8 @@ import pytest
 
 from neuroprofile import ProfileModel, Trace
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors import UNSEEN, Distance, distance_table
-from neuroprofile.detectors.calibration import Calibration
+from neuroprofile.detectors.calibration import UNSEEN, Calibration
+from neuroprofile.detectors.histograms import Distance, distance_table
 
 # Predicted as classes 0, 1 and 0.
 TRACE = Trace([[1.0], [1.0], [3.0]], [[1, 0], [0, 1], [1, 0]])

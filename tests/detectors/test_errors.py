@@ -6,11 +6,10 @@ from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 from neuroprofile import Blur, Contrast, ErrorModel, GaussianNoise, Trace, Translation
-from neuroprofile.detectors.errors import rivals
-from neuroprofile.detectors.errors.guarantees import Record
-from neuroprofile.detectors.errors.learner import Learner
-from neuroprofile.detectors.errors.lessons import Lessons
-from neuroprofile.detectors.errors.model import FallbackWarning, Tally
+from neuroprofile.detectors.calibration import Record
+from neuroprofile.detectors.cross_fitting import Learner, Lessons
+from neuroprofile.detectors.error_model import FallbackWarning, Tally
+from neuroprofile.study import contest as rivals
 
 FEW = {"blur": Blur(), "noise": GaussianNoise(), "contrast": Contrast(), "translation": Translation()}
 

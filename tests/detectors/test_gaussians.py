@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from neuroprofile.detectors.gaussians import GaussianProfiles
+from neuroprofile.study.baselines import GaussianProfiles
 
 
 def test_one_component_is_a_normal_curve_for_each_neuron():

@@ -7,11 +7,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import cosine_similarity
 
 from neuroprofile import Monitor, Trace
-from neuroprofile.detectors import UNSEEN
-from neuroprofile.detectors.calibration import Calibration
+from neuroprofile.arrays import sample_rows
+from neuroprofile.detectors.calibration import UNSEEN, Calibration
 from neuroprofile.detectors.monitor import PooledCalibrationWarning
-from neuroprofile.detectors.shared_bins import SharedBins
-from neuroprofile.seeds import sample_rows
+from neuroprofile.detectors.novelty import SharedBins
 
 CENTRES = np.random.default_rng(0).normal(size=(3, 4, 40))
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from neuroprofile import Monitor, Trace
-from neuroprofile.detectors import UNSEEN
-from neuroprofile.detectors.layer_model import spare_rows
+from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.detectors.monitor import MissingLayersWarning, without_layers
+from neuroprofile.detectors.novelty import spare_rows
 
 WIDTHS = {"early": 12, "wide": 300, "last": 20}
 

@@ -14,14 +14,14 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from neuroprofile import Monitor, ProfileModel, resources, transform
+from neuroprofile import Monitor, ProfileModel, transform
 from neuroprofile.changes.geometric import Change
-from neuroprofile.explore.choice import chosen_run, environment_naming
-from neuroprofile.explore.failures import matching, stored_failures
-from neuroprofile.explore.panels import Explorer, explore
-from neuroprofile.explore.probe import Probe
+from neuroprofile.explore.panels import Explorer
+from neuroprofile.explore.probe import Probe, matching, stored_failures
 from neuroprofile.files import digest
-from neuroprofile.run.folder import Run
+from neuroprofile.runs import stages as resources
+from neuroprofile.runs.exploring import chosen_run, environment_naming, explore
+from neuroprofile.runs.folder import Run
 
 PATIENCE = 240  # seconds, for a slow and busy machine
 

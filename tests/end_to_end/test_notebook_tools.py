@@ -8,10 +8,9 @@ import nbformat
 import pytest
 
 from neuroprofile import ProfileModel
-from neuroprofile.progress import PROGRESS_FILE
-from neuroprofile.resources import notebook_path
-from neuroprofile.run.manifest import Manifest
-from neuroprofile.run.stages import STAGES, code_cells
+from neuroprofile.display import PROGRESS_FILE
+from neuroprofile.runs.manifest import Manifest
+from neuroprofile.runs.stages import STAGES, code_cells, notebook_path
 
 
 def run_module(*arguments, cwd):

@@ -5,11 +5,11 @@ import nbformat
 import pandas as pd
 import pytest
 
-from neuroprofile import resources
-from neuroprofile.report import reference, study
-from neuroprofile.report.seeds import beside
-from neuroprofile.run.folder import Run
-from neuroprofile.run.stages import code_hash
+from neuroprofile.runs import stages as resources
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.stages import code_hash
+from neuroprofile.study import article as study
+from neuroprofile.study.variability import beside
 
 README = "before\n<!-- findings -->\nold\n<!-- end of findings -->\nafter\n"
 

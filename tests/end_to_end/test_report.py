@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from neuroprofile.report.study import write_report
-from neuroprofile.run.folder import Run
+from neuroprofile.runs.folder import Run
+from neuroprofile.study.article import write_report
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from neuroprofile.cli import main
-from neuroprofile.run.settings import preset_settings
+from neuroprofile.runs.settings import preset_settings
 
 RELEASED = json.loads((Path(__file__).parent / "version_1/interface.json").read_text())
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"

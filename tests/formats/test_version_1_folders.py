@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 
 from neuroprofile import Classifier
 from neuroprofile.cli import main
-from neuroprofile.explore.panels import explore
+from neuroprofile.runs.exploring import explore
 
 STORED = Path(__file__).parent / "version_1"
 AS_IT_WAS_MADE = "--preset quick --set data=digits width=16 epochs=8 batch_size=32 learning_rate=0.01"

@@ -1,7 +1,6 @@
 import numpy as np
 
-from neuroprofile.models.keras.adam import FusedAdam
-from neuroprofile.models.keras.backend import keras, tf
+from neuroprofile.models.keras import FusedAdam, keras, tf
 
 
 def test_it_takes_the_steps_of_the_adam_in_keras():

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from neuroprofile import Classifier
-from neuroprofile.models.keras.backend import keras, tf
+from neuroprofile.models.keras import keras, tf
 
 layers = keras.layers
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 6, 6, 1), np.uint8)

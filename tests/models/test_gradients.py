@@ -3,9 +3,9 @@ import pytest
 from scipy.special import softmax
 
 from neuroprofile import Classifier
-from neuroprofile.changes.sampling import drawn_from
 from neuroprofile.models.classifier import fine_tuned, loss_gradient
-from neuroprofile.models.keras.backend import keras
+from neuroprofile.models.keras import keras
+from neuroprofile.study.derived import drawn_from
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
 

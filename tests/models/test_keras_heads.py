@@ -8,10 +8,10 @@ import pytest
 from scipy.special import softmax
 
 from neuroprofile import Classifier, Preprocess, Trace
-from neuroprofile.models import Recipe
 from neuroprofile.models.classifier import can_fine_tune, loss_gradient
-from neuroprofile.models.keras.backend import keras, tf
-from neuroprofile.models.keras.training import build
+from neuroprofile.models.keras import keras, tf
+from neuroprofile.study.networks import build
+from neuroprofile.study.training import Recipe
 
 layers = keras.layers
 IMAGES = np.random.default_rng(0).normal(size=(9, 6, 6, 3)).astype(np.float32)

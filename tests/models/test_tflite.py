@@ -3,7 +3,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from neuroprofile import Classifier
-from neuroprofile.models.keras.backend import keras, tf
+from neuroprofile.models.keras import keras, tf
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from neuroprofile import Classifier
-from neuroprofile.models import Recipe, train_network
-from neuroprofile.models.keras import training
+from neuroprofile.study import networks as training
+from neuroprofile.study.training import Recipe, train_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
 RECIPE = Recipe(

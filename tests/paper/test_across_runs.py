@@ -3,8 +3,8 @@ import math
 import pandas as pd
 import pytest
 
-from neuroprofile import plots
-from neuroprofile.paper import across_runs
+from neuroprofile.report.charts import margin_dots
+from neuroprofile.study import variability as across_runs
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_monitor_meets_the_one_layer_baselines_with_and_without_its_layers()
         ["monitor", "distance", "ahead"],
     ]
     as_once_stored = margins[margins.ours == "monitor"].drop(columns="ours")
-    assert "against the best baseline" in plots.margin_dots(as_once_stored).legends[0].texts[0].get_text()
+    assert "against the best baseline" in margin_dots(as_once_stored).legends[0].texts[0].get_text()
 
 
 def test_a_headline_range_is_over_the_runs_of_one_group():

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.paper import judge_claims, list_slips
-from neuroprofile.stats import compare_sets
+from neuroprofile.stats.by_class import compare_sets
+from neuroprofile.study.claims import judge_claims
+from neuroprofile.study.tables import list_slips
 
 pytestmark = pytest.mark.filterwarnings("error")
 PAPER_DATA = SimpleNamespace(n_classes=10, is_paper_data=True)

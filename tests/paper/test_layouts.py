@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from neuroprofile.paper import distance_layouts
-from neuroprofile.paper.layouts import SET_TITLES, Layout, Layouts
+from neuroprofile.study.tables import SET_TITLES, Layout, Layouts, distance_layouts
 
 
 def test_latex_escapes_cells_headings_and_captions():

@@ -9,9 +9,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from neuroprofile.changes.geometric import Change
-from neuroprofile.plots import charts, neurons, pictures
-from neuroprofile.plots.distances import class_panels, relative_ridges
-from neuroprofile.plots.theme import undrawable
+from neuroprofile.report import charts, pictures
+from neuroprofile.report import charts as neurons
+from neuroprofile.report.charts import class_panels, relative_ridges
+from neuroprofile.report.theme import undrawable
 
 AWKWARD = ["<b>x", "=1+1", "$a_$"]
 HUNDRED = [f"{k} a rather long class name" for k in range(100)]

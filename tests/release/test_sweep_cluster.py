@@ -11,8 +11,8 @@ import pytest
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from neuroprofile.csv_tables import read_table
-from neuroprofile.run.sweep.cluster import local_layout
+from neuroprofile.files import read_table
+from neuroprofile.study.cluster import local_layout
 
 pytestmark = pytest.mark.release
 

@@ -2,8 +2,8 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from neuroprofile import resources
-from neuroprofile.run.stages import STAGES, code_cells
+from neuroprofile.runs import stages as resources
+from neuroprofile.runs.stages import STAGES, code_cells
 
 # Each stand-in saves its settings, and those of the stage before it, as a table of its own name.
 OPENING = """import pathlib

@@ -3,10 +3,10 @@ import pytest
 from sklearn.datasets import load_digits
 
 from neuroprofile.checks import BadInput
-from neuroprofile.models.keras.backend import keras
-from neuroprofile.run.folder import Run
-from neuroprofile.run.inputs import load_inputs
-from neuroprofile.run.stage import Stage
+from neuroprofile.models.keras import keras
+from neuroprofile.runs.folder import Run
+from neuroprofile.study.inputs import load_inputs
+from neuroprofile.study.stage import Stage
 
 DIGITS = load_digits()
 IMAGES, LABELS = (DIGITS.images[:600, ..., None] * 255 / 16).round().astype(np.uint8), DIGITS.target[:600]

@@ -1,7 +1,7 @@
 import pytest
 
-from neuroprofile.run.manifest import Manifest, source_hashes
-from neuroprofile.run.settings import preset_settings
+from neuroprofile.runs.manifest import Manifest, source_hashes
+from neuroprofile.runs.settings import preset_settings
 
 
 def test_the_reason_to_run_a_stage(folder, by_hand):

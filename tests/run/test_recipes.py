@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from neuroprofile import Classifier, Preprocess
-from neuroprofile.run.recipes import as_flags, better_fit, fit_of
+from neuroprofile.runs.inputs import as_flags, better_fit, fit_of
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (300, 2, 2, 3), np.uint8)
 RECIPES = {

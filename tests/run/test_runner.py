@@ -17,11 +17,11 @@ import psutil
 import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 
-from neuroprofile import resources
 from neuroprofile.cli import main
-from neuroprofile.run import stages
-from neuroprofile.run.execution import Kernel
-from neuroprofile.run.manifest import FORMAT, FORMAT_VERSION, Manifest, locked
+from neuroprofile.runs import stages
+from neuroprofile.runs import stages as resources
+from neuroprofile.runs.execution import Kernel
+from neuroprofile.runs.manifest import FORMAT, FORMAT_VERSION, Manifest, locked
 
 TRAIN, EXTRACT, DENSITY = FIRST_THREE = ["01_train", "02_extract", "03_density"]
 pytestmark = pytest.mark.usefixtures("stand_in")

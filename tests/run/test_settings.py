@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from neuroprofile.cli import main
-from neuroprofile.run import runner
-from neuroprofile.run.settings import PRESETS, Settings, changed, preset_settings
+from neuroprofile.runs.settings import PRESETS, Settings, changed, preset_settings
+from neuroprofile.study import runner
 
 PAPER = preset_settings("paper")
 

@@ -9,11 +9,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 from neuroprofile.checks import BadInput
-from neuroprofile.run.folder import Run
-from neuroprofile.run.manifest import Manifest, locked
-from neuroprofile.run.settings import PRESETS
-from neuroprofile.run.stage import Stage
-from neuroprofile.run.stages import TRUST_VARIABLE, code_cells, needs
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.manifest import Manifest, locked
+from neuroprofile.runs.settings import PRESETS
+from neuroprofile.runs.stages import TRUST_VARIABLE, code_cells, needs
+from neuroprofile.study.stage import Stage
 
 FIRST_THREE = ["01_train", "02_extract", "03_density"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from neuroprofile.run.stages import STAGES, needs, select_stages
+from neuroprofile.runs.stages import STAGES, needs, select_stages
 
 
 def test_every_stage_runs_by_default():

@@ -1,9 +1,8 @@
 import pytest
 
-from neuroprofile.resources import ROOT
-from neuroprofile.run.settings import preset_settings
-from neuroprofile.run.sweep.grid import read_cells
-from neuroprofile.run.sweep.labels import describe_cells, shared_settings
+from neuroprofile.runs.settings import preset_settings
+from neuroprofile.runs.stages import ROOT
+from neuroprofile.study.sweep import describe_cells, read_cells, shared_settings
 
 
 @pytest.fixture

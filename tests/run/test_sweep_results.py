@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
 
-from neuroprofile.csv_tables import write_table
-from neuroprofile.run.sweep.folder import SweepFolder
-from neuroprofile.run.sweep.results import SweepResults
+from neuroprofile.files import write_table
+from neuroprofile.study.sweep import SweepFolder
+from neuroprofile.study.variability import SweepResults
 
 
 def test_results_keep_labels_as_text_and_leave_out_failed_cells(tmp_path):

@@ -6,13 +6,12 @@ import sys
 
 import pytest
 
-from neuroprofile.csv_tables import read_table
-from neuroprofile.run.manifest import FORMAT, FORMAT_VERSION, locked, source_hashes
-from neuroprofile.run.settings import PRESETS
-from neuroprofile.run.sweep import cluster
-from neuroprofile.run.sweep.results import SweepResults
-from neuroprofile.run.sweep.runner import run_sweep
-from neuroprofile.run.sweep.worker import Outcome
+from neuroprofile.files import read_table
+from neuroprofile.runs.manifest import FORMAT, FORMAT_VERSION, locked, source_hashes
+from neuroprofile.runs.settings import PRESETS
+from neuroprofile.study import cluster
+from neuroprofile.study.sweep import Outcome, run_sweep
+from neuroprofile.study.variability import SweepResults
 
 TABLES = {
     "accuracy": "class,n_train,train_accuracy,n_test,test_accuracy\n0,30,1.0,3,1.0\n1,10,0.6,1,0.0\n2,0,,0,\n",

@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 from distributed import LocalCluster
 
-from neuroprofile.run.settings import changed, preset_settings
-from neuroprofile.run.sweep import cluster
-from neuroprofile.run.sweep.grid import Cell
-from neuroprofile.run.sweep.worker import Outcome, run_cell
+from neuroprofile.runs.settings import changed, preset_settings
+from neuroprofile.study import cluster
+from neuroprofile.study.sweep import Cell, Outcome, run_cell
 
 SETTINGS = changed(preset_settings("quick"), {"seed": 3, "train_size": None, "classes": ["a b", "-c=d"]})
 CELL = Cell("one", None, "quick", ("01_train",), SETTINGS)

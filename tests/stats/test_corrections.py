@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neuroprofile.stats.corrections import benjamini_hochberg, bonferroni
+from neuroprofile.stats.by_class import benjamini_hochberg, bonferroni
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from neuroprofile.stats import false_alarm_table
 from neuroprofile.stats.detection import (
     auroc,
     contest,
+    false_alarm_table,
     paired_share_difference,
     wilson_interval,
 )

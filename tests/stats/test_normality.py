@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 from neuroprofile.arrays import Rows
-from neuroprofile.stats import normality
-from neuroprofile.stats.normality import describe_neurons
+from neuroprofile.stats import by_class as normality
+from neuroprofile.stats.by_class import describe_neurons
 
 pytestmark = pytest.mark.filterwarnings("error")
 LABELS = np.repeat([0, 1, 2], [300, 10, 1])

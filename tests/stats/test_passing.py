@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
-from neuroprofile.stats import relative_distances, share_inside, share_passing
+from neuroprofile.stats.by_class import relative_distances, share_inside, share_passing
 
 
 def table(generator, n_test=200):

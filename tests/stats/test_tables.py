@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.stats.tables import class_deltas, compare_sets, share_inside, summarise
+from neuroprofile.stats.by_class import class_deltas, compare_sets, share_inside, summarise
 
 pytestmark = pytest.mark.filterwarnings("error")
 NAMES = ["cat", "dog", "eel"]

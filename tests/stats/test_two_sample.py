@@ -8,9 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from neuroprofile.stats import small_sample_rejections
-from neuroprofile.stats.permutation import SplitStatistic, permutation_p_value
-from neuroprofile.stats.two_sample import compare
+from neuroprofile.stats.two_sample import (
+    SplitStatistic,
+    compare,
+    permutation_p_value,
+    small_sample_rejections,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 

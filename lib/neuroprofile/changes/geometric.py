@@ -5,8 +5,9 @@ from typing import Any, Final, Literal, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from neuroprofile.arrays import as_images, batches, require_finite
+from neuroprofile.arrays import Array, as_images, batches, require_finite
 from neuroprofile.checks import require_number
+from neuroprofile.data.dataset import pixel_sample
 
 REFLECT: Final = "reflect"
 # What comes in from outside an image: one value, or the image itself, mirrored at its border.
@@ -127,3 +128,20 @@ def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: Fill) -> np.nda
     # In float32 the weights can sum to a hair over 1.
     np.clip(result, planes.min(axis=0), planes.max(axis=0), out=result)
     return result.reshape(pixels, len(batch), -1).transpose(1, 0, 2).reshape(batch.shape)
+
+
+# A background is plain if this share of the outermost pixels lies this near to one value, as a share of the range.
+_PLAIN_SHARE, _NEAR = 0.6, 0.02
+
+
+def fill_for(images: Array) -> Fill:
+    """A plain background goes on beyond the border. Any other is reflected, or the filling would be the test."""
+    sample = pixel_sample(images)
+    sample = sample.reshape(*sample.shape[:3], -1)
+    rim = np.vstack(
+        [edges.reshape(-1, sample.shape[3]) for edges in (sample[:, [0, -1]], sample[:, :, [0, -1]])]
+    )
+    usual = float(np.median(rim))
+    # In every channel: one value cannot continue a coloured background, and a reflection can.
+    plain = (abs(rim - usual) <= _NEAR * np.ptp(sample)).all(axis=1)
+    return usual if plain.mean() >= _PLAIN_SHARE else REFLECT

@@ -3,8 +3,7 @@
 import shutil
 import sys
 
-from neuroprofile.data.fashion import find_or_fetch
-from neuroprofile.data.fashion_download import download_debian_package, download_official
+from neuroprofile.data.builtin import download_debian_package, download_official, find_or_fetch
 
 
 def main() -> int:

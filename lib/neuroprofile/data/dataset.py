@@ -1,15 +1,51 @@
-"""The images under study: what is known of them all, and one labelled part of them."""
+"""Images with what is known about them."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neuroprofile.arrays import Array, Rows, ValueRange, evenly
-from neuroprofile.summary import Summarised
+from neuroprofile.arrays import Array, Rows, ValueRange, as_many_as_fit, evenly, require_finite
+from neuroprofile.display import Summarised
+from neuroprofile.files import legible
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ImageSet(Summarised):
+    """`images` is (n, height, width, channels), and `class_names[label]` names a label.
+
+    `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
+    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong.
+    """
+
+    images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
+    labels: np.ndarray | None = None
+    class_names: list[str] | None = None
+    sources: list[str] | None = None
+    levels: str | None = None
+    caution: str | None = None
+
+    def _summary(self) -> dict[str, str]:
+        size = " x ".join(map(str, self.images.shape[1:]))
+        facts = {"images": f"{len(self.images):,} of {size}, {self.images.dtype}"}
+        if self.levels:
+            facts["16-bit values"] = self.levels
+        if self.labels is None:
+            facts["labels"] = "none"
+        else:
+            facts["labels"] = f"{len(np.unique(self.labels))} distinct"
+        if self.class_names is not None:
+            facts["classes"] = ", ".join(f"{label} = {name}" for label, name in enumerate(self.class_names))
+        return facts
+
+
+def file_names(sources: Sequence[str] | None, rows: Iterable[int]) -> list[str]:
+    """For a table: the name of each of these pictures, or "" in a set that has no files."""
+    return [legible(sources[row]) if sources else "" for row in rows]
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,3 +117,36 @@ class Split:
 def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
     """Only such images are copied into a run folder."""
     return image_shape[0] * image_shape[1] <= 64 * 64
+
+
+_USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+
+
+def pixel_range_of(images: Array) -> tuple[float, float]:
+    """A usual range of which the images fill over half, and otherwise their own."""
+    sample = pixel_sample(images)
+    low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 1.0)
+    for start, end in _USUAL_RANGES:
+        if start <= low and high <= end and high - low > (end - start) / 2:
+            return start, end
+    return (low, high) if high > low else (min(low, 0.0), max(high, 1.0))
+
+
+def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | None:
+    """For images whose pixels span far less, or more, than from `known[0]` to `known[1]`."""
+    sample = pixel_sample(images, 64)
+    if sample.size == 0 or 0.05 * np.ptp(known) < np.ptp(sample) < 2 * np.ptp(known):
+        return None
+    return (
+        f"These pixels run from {sample.min():g} to {sample.max():g}, and not from {known[0]:g} to {known[1]:g}. "
+        f"Give images on the scale of {owner}."
+    )
+
+
+def pixel_sample(images: Array, most: int = 1000) -> np.ndarray:
+    rows = np.array(evenly(range(len(images)), as_many_as_fit(images.shape[1:], most, 2**23)), np.int64)
+    sample = np.asarray(images[rows], np.float32)
+    if not np.isfinite(sample).all():
+        row = rows[np.argmin(np.isfinite(sample).reshape(len(rows), -1).all(axis=1))]
+        require_finite(images[row : row + 1], "Images", row)
+    return sample

@@ -1,26 +1,46 @@
 """One way in for every kind of image file."""
 
 import errno
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image
 
-from neuroprofile.data import limits
-from neuroprofile.data.array_files import is_array_file, load_array_file
-from neuroprofile.data.folders import decoded, load_folder, load_picture
-from neuroprofile.data.framing import Framing, framed
-from neuroprofile.data.image_set import ImageSet
+from neuroprofile.arrays import Array, as_array, end_to_end
+from neuroprofile.data.arrays import (
+    MAX_CHANNELS,
+    Shape,
+    ShapeNeeded,
+    check_image_size,
+    checked_shape,
+    first_bytes,
+    is_array_file,
+    load_array_file,
+)
+from neuroprofile.data.dataset import ImageSet
 from neuroprofile.data.labels import checked_class_names
-from neuroprofile.data.layout import Shape, checked_shape
-from neuroprofile.data.picture_files import is_picture
-from neuroprofile.data.streams import first_bytes
-from neuroprofile.data.text_lines import is_text
+from neuroprofile.data.pictures import (
+    Framing,
+    decoded,
+    framed,
+    is_picture,
+    load_folder,
+    load_picture,
+    pixels_of,
+)
+from neuroprofile.data.tables import is_text
 from neuroprofile.files import PathLike
 
+if TYPE_CHECKING:
+    from neuroprofile.models.preprocess import Preprocess
+if TYPE_CHECKING:
+    from neuroprofile.models.preprocess import Preprocess
 if TYPE_CHECKING:
     from neuroprofile.models.preprocess import Preprocess
 
@@ -57,7 +77,7 @@ def load_with_channels(
     source, names, lengths = Path(path).expanduser(), checked_class_names(class_names), checked_shape(shape)
     framing = preprocess.framing if preprocess else Framing()
     if lengths is not None:
-        limits.check_image_size(source, *lengths[:2])
+        check_image_size(source, *lengths[:2])
     try:
         if not _holds_pictures(source):
             data = _load_file(source, names, lengths, lazy)
@@ -102,3 +122,82 @@ def _load_file(path: Path, class_names: list[str] | None, shape: Shape | None, l
         f"{path} is damaged, or in a format that cannot be read. Use IDX, .npy, .npz, CSV, a picture such as "
         ".png or .jpg, or a folder of pictures."
     )
+
+
+def load_for_shape(
+    path: PathLike,
+    wanted: Sequence[int | None] | None,
+    *,
+    shape: Sequence[int] | None = None,
+    class_names: list[str] | None = None,
+    preprocess: "Preprocess | None" = None,
+) -> ImageSet:
+    """Lazily. Pictures are converted to `wanted`; other files use it only if they cannot be read without it.
+
+    An explicit `shape` wins. Of `wanted`, only a whole (height, width) and a number of channels count.
+    """
+    load = partial(load_images, path, class_names=class_names, preprocess=preprocess, lazy=True)
+    size, channels = _size_and_channels(wanted or ())
+    if shape:
+        return load(shape=shape)
+    if size is None:
+        return load_with_channels(path, class_names, None, channels, preprocess, lazy=True)
+    fallback = (*size, channels or 1)
+    if Path(path).is_dir() or (Path(path).is_file() and is_picture(Path(path))):
+        return load(shape=fallback)
+    try:
+        return load()
+    except ShapeNeeded:
+        return load(shape=fallback)
+
+
+def _size_and_channels(wanted: Sequence[int | None]) -> tuple[list[int] | None, int | None]:
+    sides, channels = list(wanted), None
+    if len(sides) == 3 and (ends := [end for end in (2, 0) if 0 < (sides[end] or 0) <= MAX_CHANNELS]):
+        channels = sides.pop(ends[0])
+    known = [side for side in sides if side]
+    return known if len(known) == len(sides) == 2 else None, channels
+
+
+def images_for(given: Any, shape: tuple[int, ...], preprocess: "Preprocess") -> ImageSet:
+    """Of this shape (height, width, channels). Pictures are converted to it, as files are."""
+    if isinstance(given, str | os.PathLike):
+        data, origin = load_for_shape(given, shape, preprocess=preprocess), f"The images in {given}"
+    elif isinstance(given, Image.Image):
+        framing = preprocess.framing or replace(preprocess.framing, resize=shape[:2])
+        data, origin = ImageSet(pixels_of(given, shape[2], framing)[None]), "The pictures"
+    elif isinstance(given, list | tuple) and all(map(_is_a_whole_image, given)):
+        return _joined([images_for(each, shape, preprocess) for each in given], given, shape)
+    else:
+        data, origin = ImageSet(framed(_as_batch(given, shape), preprocess.framing)), "These images"
+    if data.images.shape[1:] != shape:
+        raise ValueError(f"{origin} have shape {data.images.shape[1:]}, but the model was tested on {shape}.")
+    return data
+
+
+def _is_a_whole_image(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike | Image.Image) or getattr(item, "ndim", 0) > 1
+
+
+def _joined(sets: list[ImageSet], given: Sequence[Any], shape: tuple[int, ...]) -> ImageSet:
+    """If all are picture files, each keeps its path as given."""
+    images = end_to_end([data.images for data in sets] or [np.empty((0, *shape), np.uint8)])
+    named = sets and all(data.sources for data in sets)
+    sources = [
+        os.path.join(path, name) if os.path.isdir(path) else os.fspath(path)  # noqa: PTH112, PTH118
+        for path, data in zip(given, sets, strict=True)
+        for name in data.sources or ()
+    ]
+    return ImageSet(images, sources=sources if named else None)
+
+
+def _as_batch(given: Any, shape: tuple[int, ...]) -> Array:
+    array = as_array(given, "Images")
+    if array.ndim == 2:
+        return array[:][None, :, :, None]
+    if array.ndim == 3:
+        is_one = array.shape[2] == shape[2] and (shape[2] > 1 or array.shape[1:] != shape[:2])
+        return array[:][None] if is_one else array[:][..., None]
+    if array.ndim != 4:
+        raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
+    return array

@@ -1,6 +1,25 @@
-"""A score's rank among those of held-out inputs with the same predicted class."""
+"""The one interface of all detectors."""
+
+import math
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+from scipy import stats
+
+from neuroprofile.stats.acceptance import SURE, safe_threshold
+from neuroprofile.trace import Trace
+
+# The score of an input predicted as a class that training never showed: finite, and above any other.
+UNSEEN = float(np.finfo(np.float32).max)
+
+
+class Detector(Protocol):
+    def fit(self, trace: Trace, labels: Any) -> Self:
+        """Learn from training inputs under their labels, which are output indices."""
+
+    def score(self, trace: Trace) -> np.ndarray:
+        """(inputs,) finite scores, higher for the more suspect."""
+
 
 # The rate at which the study flags, wherever it needs one.
 FALSE_ALARM_RATE = 0.05
@@ -34,3 +53,83 @@ class Calibration:
         """The percentage of held-out scores at or under each; NaN without a score, or any to rank it among."""
         _, at_or_under, n = self.ranks(scores, classes)
         return 100 * at_or_under / np.where((n > 0) & ~np.isnan(scores), n, np.nan)
+
+
+FEWEST_WRONG = 10  # to tell anything from luck
+_SPANS = 3  # into which a family's examples are cut by strength
+
+
+class Accuracy(NamedTuple):
+    """An estimate, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Record(NamedTuple):
+    """How the risk fared on examples that it had not learnt from.
+
+    `risks` and `wrong` belong to the unchanged images, and `usual` is their mean oddness in each layer, with
+    deviation `spread`. `curve` is (2, points): mean risks of batches, and the error rates that went with them.
+    `slip` is how far a batch's error rate lay from that curve, for each unit of `drift`.
+    """
+
+    risks: np.ndarray
+    wrong: np.ndarray
+    usual: np.ndarray
+    spread: np.ndarray
+    curve: np.ndarray
+    slip: np.ndarray
+
+    @classmethod
+    def of(
+        cls, risks: np.ndarray, wrong: np.ndarray, oddness: np.ndarray, families: list[np.ndarray]
+    ) -> "Record":
+        """`families` has the rows of each, from the mildest change on. All other rows are unchanged images."""
+        own = np.setdiff1d(np.arange(len(risks)), np.concatenate([[], *families]))
+        spans = [rows for family in families for rows in np.array_split(family, _SPANS) if len(rows)]
+        batches = np.array([(risks[rows].mean(), wrong[rows].mean()) for rows in (own, *spans)])
+        spread, curve = np.maximum(oddness[own].std(axis=0), 1e-6), _curve(batches[0], batches[1:])
+        record = cls(risks[own], wrong[own], oddness[own].mean(axis=0), spread, curve, np.array(1.0))
+        if not spans:
+            return record
+        misses = batches[1:, 1] - np.interp(batches[1:, 0], *curve)
+        drifts = np.array([record.drift(risks[rows], oddness[rows]) for rows in spans])
+        # Chance is left in the misses. With few examples it widens the interval, as it should.
+        quantile = stats.t.ppf((1 + SURE) / 2, len(families))
+        slip = quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6))
+        # A model that hardly erred has not shown how its risk misses.
+        return record._replace(slip=np.array(max(slip, FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))))
+
+    def drift(self, risks: np.ndarray, oddness: np.ndarray) -> float:
+        """How far a batch is from the unchanged images, in risk and in the layers."""
+        in_layers = np.sqrt((((oddness.mean(axis=0) - self.usual) / self.spread) ** 2).mean())
+        return math.hypot(risks.mean() - self.risks.mean(), 0.1 * in_layers)
+
+    def accuracy(self, risks: np.ndarray, oddness: np.ndarray) -> Accuracy:
+        """The interval allows for chance in this batch, chance in the held-out images, and the drift."""
+        normal, n = stats.norm.ppf((1 + SURE) / 2), len(self.risks)
+        in_batch = (risks * (1 - risks)).sum() / len(risks) ** 2
+        # One more error than was seen, or a model that was never wrong would be known exactly.
+        in_held_out = (((self.wrong - self.risks) ** 2).sum() + 1) / n**2
+        half = math.hypot(normal * math.sqrt(in_batch + in_held_out), self.slip * self.drift(risks, oddness))
+        value, half = 1 - float(np.interp(risks.mean(), *self.curve)), half + 0.5 / len(risks)
+        return Accuracy(value, max(0.0, value - half), min(1.0, value + half))
+
+    def threshold(self, max_error: float) -> float:
+        """The greatest risk under which the errors seen are few enough; else 0."""
+        return safe_threshold(self.risks, self.wrong, max_error) or 0.0
+
+
+def _curve(unchanged: np.ndarray, changed: np.ndarray) -> np.ndarray:
+    """Each batch is a mean risk and an error rate.
+
+    One image seldom shows that it was changed, so risks run high on unchanged images and low on changed ones.
+    A whole batch does show it.
+    """
+    rises = np.maximum(changed[:, 0] - unchanged[0], 0)
+    points = [np.zeros(2), unchanged, np.ones(2)]
+    if rises.any():
+        points.insert(2, np.maximum(np.average(changed, axis=0, weights=rises), unchanged))
+    return np.transpose(points)

@@ -1,1 +1,1 @@
-"""A finished run under the user's hands. `probe` and `failures` compute; the `*_panel` modules are the widgets."""
+"""Widgets over a network, its detectors and its test images."""

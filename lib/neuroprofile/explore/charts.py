@@ -10,7 +10,7 @@ import bqplot as bq
 import numpy as np
 import pandas as pd
 
-from neuroprofile.plots.theme import BLUE, GREEN, INK, RED, SET_STYLES, SKY
+from neuroprofile.display import BLUE, GREEN, INK, RED, SET_STYLES, SKY
 
 
 class Chart(bq.Figure):

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import batches
 from neuroprofile.changes.geometric import Change, apply_change
-from neuroprofile.detectors.base import UNSEEN
-from neuroprofile.detectors.distances import distance_of
-from neuroprofile.detectors.histograms import ProfileModel, options_of
-from neuroprofile.run.folder import Run
-from neuroprofile.run.manifest import AUDIT
+from neuroprofile.changes.suite import CASE_COLUMNS
+from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN
+from neuroprofile.detectors.histograms import ProfileModel, distance_of, options_of
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.manifest import AUDIT
 from neuroprofile.trace import Trace
 
 SETS: tuple[str, ...] = ("train", "test", "noise", "rotation")
@@ -134,3 +135,41 @@ class Probe:
         if self.monitor is None or self.monitor.parts(trace)[0][0] == UNSEEN:
             return None
         return self.monitor.contributions(trace)[0]
+
+
+SUITE_STAGES = {"suite": "07_transformations", "evasion_suite": "08_monitor"}
+
+
+def stored_failures(run: Run, probe: Probe) -> pd.DataFrame:
+    """The suites' cases, each with its "image" and "p_value". Those of the evasion suite are family "evasion"."""
+    tables = []
+    for name in SUITE_STAGES:
+        if run.manifest.has(f"{name}.npz"):
+            suite = run.suite(name)
+            table = suite.cases.assign(image=list(suite.images[:]), p_value=_p_values(probe, suite.images[:]))
+            tables.append(table.assign(family="evasion") if name == "evasion_suite" else table)
+    if not tables:
+        return pd.DataFrame(columns=[*CASE_COLUMNS, "image", "p_value"])
+    return pd.concat(tables, ignore_index=True)
+
+
+def matching(
+    failures: pd.DataFrame, *, label: int | None = None, family: str | None = None, unflagged: bool = False
+) -> pd.DataFrame:
+    """The failures of one true class, of one family, and that the monitor lets pass. None means any."""
+    keep = np.ones(len(failures), bool)
+    if label is not None:
+        keep &= failures.label.to_numpy() == label
+    if family is not None:
+        keep &= failures.family.to_numpy() == family
+    if unflagged:
+        keep &= failures.p_value.to_numpy() > FALSE_ALARM_RATE
+    return failures[keep]
+
+
+def _p_values(probe: Probe, images: np.ndarray) -> np.ndarray:
+    p_values = np.full(len(images), np.nan)
+    if probe.monitor:
+        for part in batches(images.shape):
+            p_values[part] = probe.monitor.p_value(probe.net.trace(images[part]))
+    return p_values

@@ -6,11 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroprofile.models.base import Model
+from neuroprofile.models.base import (
+    HALF_PRECISION,
+    Layout,
+    Model,
+    Plan,
+    Readout,
+    Seen,
+    ShapeMismatch,
+    Spot,
+    Survey,
+    Tap,
+)
 from neuroprofile.models.flow import WEIGHTED, Operation, downstream
-from neuroprofile.models.layouts import Layout, ShapeMismatch
-from neuroprofile.models.plan import Plan, Readout, Spot
-from neuroprofile.models.survey import HALF_PRECISION, Seen, Survey, Tap
 
 Session = Callable[[np.ndarray], list[np.ndarray]]
 _QUANTISED_ROUNDING = 2 / 256
@@ -137,7 +145,7 @@ class GraphModel(Model):
         return _QUANTISED_ROUNDING if name in self.quantised else HALF_PRECISION * (values.itemsize == 2)
 
     def _summary(self, name: str, values: np.ndarray, spot: Spot) -> np.ndarray:
-        from neuroprofile.models.summaries import summarised  # here, since it brings numba
+        from neuroprofile.models.base import summarised
 
         summary = summarised(values, spot)
         if known := self.quantised.get(name):

@@ -9,9 +9,9 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from neuroprofile.data.framing import framed
+from neuroprofile.data.pictures import framed
 from neuroprofile.files import read_json
-from neuroprofile.models.names import HUB_PREFIX, absolute_name
+from neuroprofile.models.opening import HUB_PREFIX, absolute_name
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.torch import TorchModel
 

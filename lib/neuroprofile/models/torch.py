@@ -14,13 +14,24 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from neuroprofile.arrays import evenly
-from neuroprofile.models.base import Gradient, Model
+from neuroprofile.models.base import (
+    HALF_PRECISION,
+    Gradient,
+    Layout,
+    Model,
+    Plan,
+    Readout,
+    Seen,
+    ShapeMismatch,
+    Spot,
+    Survey,
+    Tap,
+    probe_images,
+    spans_two_axes,
+)
+from neuroprofile.models.classifier import numbers_of
 from neuroprofile.models.flow import Operation
-from neuroprofile.models.identity import numbers_of
-from neuroprofile.models.layouts import Layout, ShapeMismatch
 from neuroprofile.models.opening import not_a_model
-from neuroprofile.models.plan import Plan, Readout, Spot
-from neuroprofile.models.survey import HALF_PRECISION, Seen, Survey, Tap, probe_images, spans_two_axes
 
 Note = Callable[[Tap, torch.Tensor], None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
@@ -273,7 +284,7 @@ def _on_host(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _summarised(tensor: torch.Tensor, spot: Spot) -> np.ndarray:
-    from neuroprofile.models.summaries import summarised  # here, since it brings numba
+    from neuroprofile.models.base import summarised
 
     tensor = tensor.reshape(-1, *spot.shape)
     if tensor.is_cpu or not spot.axes:

@@ -1,1 +1,1 @@
-"""Pages made from a run folder: templates, and the little code that fills them."""
+"""The theme, the figures that are drawn more than once, and templating."""

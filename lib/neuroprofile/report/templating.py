@@ -1,15 +1,36 @@
 """What the templates of both pages can use."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from numpy import log
 from pandas import DataFrame, notna
 
-from neuroprofile import wording
-from neuroprofile.glossary import plain
+from neuroprofile.display import as_text, counted, listed, percent, span
+from neuroprofile.report.theme import plain
+
+
+def cells_of(table: pd.DataFrame, formats: dict[str, str] | str, csv: str | None) -> dict[str, Any]:
+    cells = as_text(table, formats)
+    kinds = [_kind(column) if len(column) else "word" for _, column in cells.items()]
+    return {"columns": list(cells), "kinds": kinds, "rows": cells.to_numpy().tolist(), "csv": csv}
+
+
+def tidy(body: str) -> Markup:
+    """On one line, and without the space that a template's line break leaves before punctuation."""
+    return Markup(" ".join(re.sub(r"\n\s*(?=[.,;:)](?!\w))", "", body).split()))
+
+
+def _kind(column: pd.Series) -> str:
+    """How to set a column of text: as a "number", a "word" or wrapping "prose"."""
+    if all(re.fullmatch(r"([-+≤≥\d.,e%° ()]|to)*", cell) for cell in column):
+        return "number"
+    return "prose" if max(map(len, column)) > 26 else "word"
+
 
 # These hold our own names, and never a user's.
 _NAMED_COLUMNS = ("set", "family", "change", "detector", "score", "rival", "baseline", "best baseline")
@@ -26,10 +47,10 @@ def new_environment() -> Environment:
     )
     environment.filters |= {
         "as": format,
-        "counted": wording.counted,
-        "listed": wording.listed,
-        "percent": wording.percent,
-        "span": wording.span,
+        "counted": counted,
+        "listed": listed,
+        "percent": percent,
+        "span": span,
         "rows": lambda table: table.to_dict("records"),
         "headed": lambda table: table.rename(columns=plain),
         "plain": plain,
@@ -58,4 +79,4 @@ def _letters(note: dict[str, Any], whole: bool = False) -> int:
 
 def _listing(items: Iterable[Any], caller: Callable[[Any], str], most: int = 6) -> Markup:
     """The body of a `call` block for each item, as in "a, b and c"."""
-    return Markup(wording.listed((caller(item).strip() for item in items), most))
+    return Markup(listed((caller(item).strip() for item in items), most))

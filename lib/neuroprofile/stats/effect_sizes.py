@@ -1,12 +1,35 @@
-"""How far apart two samples lie. Every measure is positive when the first sample is the larger."""
+"""Checked samples, and the samples by class that a table of distances holds."""
 
 import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.stats import norm
 
-from neuroprofile.stats.samples import as_sample
+from neuroprofile.arrays import as_array, require_finite
+
+
+def as_sample(values: Any, name: str) -> np.ndarray:
+    """`values` as a one-dimensional array of finite floats, which may be empty."""
+    sample = np.asarray(as_array(values, name), dtype=np.float64)
+    if sample.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, not of shape {sample.shape}.")
+    require_finite(sample, name)
+    return sample
+
+
+def require_columns(table: pd.DataFrame, columns: list[str], name: str) -> None:
+    if missing := [column for column in columns if column not in table.columns]:
+        raise ValueError(f"The table of {name} lacks these columns: {', '.join(missing)}.")
+
+
+def as_classes(values: Any, n_classes: int, name: str) -> np.ndarray:
+    classes = as_sample(values, name)
+    if (stray := classes[~np.isin(classes, np.arange(n_classes))]).size:
+        raise ValueError(f"{name} must be class numbers from 0 to {n_classes - 1}, but one is {stray[0]:g}.")
+    return classes.astype(np.intp)
+
 
 SIZE_LIMITS = {"negligible": 0.147, "small": 0.33, "medium": 0.474, "large": math.inf}
 Z_95 = float(norm.ppf(0.975))

@@ -7,8 +7,10 @@ right, was_right (before the change) and strength.
 import numpy as np
 import pandas as pd
 
-from neuroprofile.changes.sampling import UNCHANGED
 from neuroprofile.stats.estimates import paired_difference, share
+
+UNCHANGED = "unchanged"
+
 
 FEWEST_IN_A_CLASS = 5
 _MOST_BINS, _FEWEST_IN_A_BIN = 6, 50

@@ -1,0 +1,218 @@
+"""An audit's report.html: one offline page, worded by the templates from the audit's tables."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from PIL import Image
+
+from neuroprofile.audit.measures import why_no_flags
+from neuroprofile.data.dataset import are_thumbnails
+from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN
+from neuroprofile.display import BLUE, FAINT, GREY, RED, printable, short
+from neuroprofile.files import write_text
+from neuroprofile.report.templating import cells_of, new_environment, tidy
+from neuroprofile.report.theme import panels, unless_empty
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.scoring import monitor_caveats
+from neuroprofile.stats import acceptance, robustness
+
+_MOST_ROWS = 40  # of a table on the page; its file has them all
+_LONGEST_NAME, _MOST_WORDS = 32, 3  # of a class, outside the tables
+
+
+def write_page(audit: Run) -> Path:
+    environment, names = new_environment(), audit.dataset.class_names
+    environment.filters |= {
+        "class_name": lambda k: _brief(names[int(k)]),
+        "file_name": _file_name,
+        "points": _points,
+        "tidy": tidy,
+    }
+
+    @cache
+    def saved(name: str) -> pd.DataFrame | None:
+        return audit.table(name) if audit.manifest.has(f"tables/{name}.csv") else None
+
+    monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
+    page = environment.get_template("audit/page.html.j2").render(
+        dataset=audit.dataset,
+        figures=audit.facts("audit"),
+        design=audit.facts("data/design"),
+        record=audit.manifest.records["audit"],
+        saved=saved,
+        cells=partial(_cells, names=names),
+        panels=_panels,
+        chart=_chart,
+        gallery=partial(_gallery, audit),
+        plots=plots,
+        acceptance=acceptance,
+        fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
+        no_monitor=why_no_flags(monitor),
+        caveats=[*monitor_caveats(monitor, FALSE_ALARM_RATE, names)] if monitor else [],
+    )
+    write_text(path := audit.folder / "report.html", page)
+    return path
+
+
+def _brief(name: str) -> str:
+    """ImageNet's names run to a dozen words."""
+    words = printable(name).split()
+    return short(" ".join(words[:_MOST_WORDS]) + "…" * (len(words) > _MOST_WORDS), _LONGEST_NAME)
+
+
+def _points(share: float, sign: str = "") -> str:
+    return f"{100 * share:{sign}.1f}".replace("-", "\N{MINUS SIGN}")
+
+
+def _file_name(row: Any) -> str:
+    return printable(row["file"]) if isinstance(row["file"], str) else f"row {row['source']}"
+
+
+def _cells(table: pd.DataFrame, headings: dict[str, str], formats: Any, csv: str, *, names: list[str]) -> Any:
+    """The columns in `headings`, with classes by name. The column "image" is the file, or else the row."""
+    shown = table.head(_MOST_ROWS).copy()
+    if "image" in headings:
+        shown["image"] = [_file_name(row) for row in shown.to_dict("records")]
+    for column in shown.columns.intersection(["class", "taken_for", "label", "prediction"]):
+        shown[column] = shown[column].map(dict(enumerate(map(printable, names))))
+    formats = {heading: formats for heading in headings} if isinstance(formats, str) else formats
+    formats = {headings[c]: spec for c, spec in formats.items() if pd.api.types.is_float_dtype(shown[c])}
+    return cells_of(shown[list(headings)].rename(columns=headings), formats, csv) | {
+        "more": len(table) - len(shown)
+    }
+
+
+def _panels(plot: Callable[..., Figure | None], table: pd.DataFrame, by: str, *more: Any) -> dict[Any, str]:
+    """A chart for each value of the column `by`, so that they can wrap on a narrow screen."""
+    charts = {name: _chart(plot(rows, *more)) for name, rows in table.groupby(by, sort=False)}
+    return {name: source for name, source in charts.items() if source}
+
+
+def _chart(figure: Figure | None) -> str:
+    if figure is None:
+        return ""
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return _address("svg+xml", buffer)
+
+
+def _gallery(audit: Run, name: str) -> list[dict[str, Any]]:
+    """The rows of a gallery's table, each with its "pictures"."""
+    if not audit.manifest.has(f"figures/{name}.npy"):
+        return []
+    pictures, exact = audit.array(f"figures/{name}").swapaxes(0, 1), are_thumbnails(audit.dataset.shape)
+
+    def encoded(picture: np.ndarray) -> str:
+        Image.fromarray(picture).save(buffer := io.BytesIO(), "WEBP", lossless=exact, quality=92)
+        return _address("webp", buffer)
+
+    rows = audit.table(name).to_dict("records")
+    return [row | {"pictures": [*map(encoded, own)]} for row, own in zip(rows, pictures, strict=True)]
+
+
+def _address(kind: str, buffer: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+_PANEL_WIDTH, _COLUMNS = 3.0, 3
+_STYLES = {"risk": (BLUE, "-", "o"), "confidence": (RED, "--", "s")}
+_FEWEST_IN_A_BIN = 10
+
+
+def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float | None = None) -> Figure:
+    """From `robustness.by_strength`. `lowest` is the least accuracy to leave room for."""
+    figure, groups = _panels(table, "change", 1.35)
+    bottom = max(0, (table.low.min() if lowest is None else lowest) - 0.02)
+    for ax, name, rows in groups:
+        ax.fill_between(rows.strength, rows.low, rows.high, color=BLUE, alpha=0.18, linewidth=0)
+        ax.axhline(rows.accuracy[rows.strength == 0].iloc[0], color=FAINT, linewidth=0.8, zorder=0)
+        ax.plot(rows.strength, rows.accuracy, "o-", color=BLUE, markersize=3.5)
+        ax.set(title=name, xlabel=units[name], ylabel="accuracy", ylim=(bottom, 1.01))
+    return figure
+
+
+@unless_empty
+def acceptance(table: pd.DataFrame) -> Figure:
+    figure, groups = _panels(table, "images", 1.9)
+    for ax, images, rows in groups:
+        for score, line in rows.groupby("score", sort=False):
+            ax.plot(
+                line.accepted, line.wrong, _STYLES[score][1], color=_STYLES[score][0], label=f"by {score}"
+            )
+        ax.set(title=f"{images} images", xlabel="predictions accepted", ylabel="wrong among those")
+        ax.set(xlim=(0, 1.02), ylim=(0, max(0.01, rows.wrong.max() * 1.1)))
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+        ax.legend(loc="upper left")
+    return figure
+
+
+def calibration(table: pd.DataFrame) -> Figure | None:
+    if (table := table[table.n >= _FEWEST_IN_A_BIN]).empty:
+        return None
+    figure, groups = _panels(table, "images", 1.9)
+    for ax, images, rows in groups:
+        ax.plot([0, 1], [0, 1], color=FAINT, linewidth=0.8)
+        for score in rows.score.sort_values(ascending=False).unique():
+            line, (colour, dashes, marker) = rows[rows.score == score], _STYLES[score]
+            ax.plot(line.stated, line.wrong, dashes + marker, color=colour, markersize=3.5, label=score)
+        ax.set(title=f"{images} images", xlabel="stated chance of an error", ylabel="share that is wrong")
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+        ax.legend(loc="lower right")
+    return figure
+
+
+@unless_empty
+def novelties(scores: pd.DataFrame) -> Figure:
+    """From the columns set and novelty. The last bin holds all beyond it."""
+    figure, (ax,) = panels(1, 1, 1.9, width=1.3 * _PANEL_WIDTH)
+    known = scores.novelty[scores.novelty < UNSEEN]
+    low, high = np.quantile(known if len(known) else [0], [0.002, 0.97])
+    edges = np.linspace(low, max(high, low + 1), 31)
+    for (name, rows), colour in zip(scores.groupby("set"), (GREY, RED), strict=True):
+        shares = np.histogram(rows.novelty.clip(edges[0], edges[-1]), edges)[0] / len(rows)
+        ax.stairs(
+            shares,
+            edges,
+            fill=name == "test",
+            color=colour,
+            alpha=0.4 if name == "test" else 1,
+            label=name,
+            lw=1.6,
+        )
+    ax.set(xlabel="novelty", ylabel="share of the images")
+    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.legend(loc="outside upper center", ncols=2)
+    return figure
+
+
+@unless_empty
+def differences(table: pd.DataFrame) -> Figure:
+    """From the columns change and difference, with its interval."""
+    figure, (ax,) = panels(1, 1, 0.1 + 0.22 * len(table), width=1.3 * _PANEL_WIDTH)
+    ax.axvline(0, color=FAINT, linewidth=0.8)
+    ax.hlines(table.change, 100 * table.difference_low, 100 * table.difference_high, color=BLUE)
+    ax.plot(100 * table.difference, table.change, "o", color=BLUE, markersize=4.5)
+    ax.set(xlabel="points of accuracy gained", ylim=(len(table) - 0.5, -0.5))
+    ax.xaxis.set_major_locator(MaxNLocator(5))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+g}" if abs(value) > 1e-9 else "0"))
+    return figure
+
+
+def _panels(table: pd.DataFrame, column: str, height: float) -> tuple[Figure, Iterator[tuple[Any, Any, Any]]]:
+    groups = list(table.groupby(column, sort=False))
+    extra = 0.4 * (len(groups) > _COLUMNS)  # `panels` leaves room for one row's labels only
+    figure, axes = panels(
+        len(groups), _COLUMNS, height + extra, width=_PANEL_WIDTH * min(len(groups), _COLUMNS)
+    )
+    for ax in axes:
+        ax.xaxis.set_major_locator(MaxNLocator(5))
+        ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.3g}%"))
+    return figure, ((ax, name, rows) for ax, (name, rows) in zip(axes, groups, strict=True))

@@ -1,0 +1,161 @@
+"""Numbers, lists and tables as a reader sees them."""
+
+import os
+import re
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from tqdm import tqdm
+
+# XML cannot hold these, and a terminal would obey some of them.
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+def as_text(table: pd.DataFrame, formats: dict[str, str] | str = ".3g") -> pd.DataFrame:
+    """Every cell as text. `formats` gives a format spec for each column, or one for all that hold floats."""
+
+    def cell(value: Any, column: str) -> str:
+        if isinstance(value, str):
+            return value
+        if pd.isna(value):
+            return "-"
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        if isinstance(formats, dict) and column in formats:
+            return format(value, formats[column])
+        return format(
+            value, "," if isinstance(value, int) else formats if isinstance(formats, str) else ".3g"
+        )
+
+    return pd.DataFrame(
+        {str(name): [cell(v, name) for v in table[name].astype(object)] for name in table.columns}
+    )
+
+
+def listed(items: Any, most: int = 6) -> str:
+    """Items as in a sentence: "a, b and c"."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]])) or "none"
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def percent(share: float, digits: int = 0) -> str:
+    return "an unknown share" if pd.isna(share) else f"{share:.{digits}%}"
+
+
+def span(values: Any, spec: str) -> str:
+    """The range of some numbers, as "low to high"."""
+    known = pd.Series(values, dtype=float).dropna()
+    if known.empty:
+        return "not measurable"
+    low, high = format(known.min(), spec), format(known.max(), spec)
+    return low if low == high else f"{low} to {high}"
+
+
+class Summarised(ABC):
+    @abstractmethod
+    def _summary(self) -> dict[str, str]:
+        """A few facts about this object, by name."""
+
+    def __repr__(self) -> str:
+        facts = ", ".join(f"{name}: {value}" for name, value in self._summary().items())
+        return f"<{type(self).__name__} {facts}>"
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td></tr>'
+            for name, value in self._summary().items()
+        )
+        title = f"<caption><b>{type(self).__name__}</b></caption>"
+        return f'<table class="tex2jax_ignore mathjax_ignore">{title}{rows}</table>'
+
+
+PROGRESS_FILE = "NEUROPROFILE_PROGRESS_FILE"
+_FORMAT = "{desc}: {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}]{postfix}"
+_OPEN_FORMAT = "{desc}: {n_fmt} {unit} [{elapsed}]{postfix}"
+
+
+@contextmanager
+def progress(description: str | None, total: int | None, unit: str = "images") -> Iterator[tqdm]:
+    """A bar, silent without a description. A batch run names a file for it, to keep notebooks clean."""
+    with ExitStack() as stack:
+        relay = os.environ.get(PROGRESS_FILE)
+        stream = stack.enter_context(Path(relay).open("a", encoding="utf-8")) if relay else sys.stderr
+        yield stack.enter_context(
+            tqdm(
+                desc=description,
+                total=total,
+                unit=unit,
+                file=stream,
+                disable=description is None,
+                mininterval=1.0,
+                bar_format=_OPEN_FORMAT if total is None else _FORMAT,
+            )
+        )
+
+
+INK, FAINT = "#222222", "#bbbbbb"
+BLUE, ORANGE, GREEN, RED, PINK, SKY, GREY = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+    "#777777",
+)
+SET_STYLES = {
+    "train": (GREY, "-"),
+    "test": (BLUE, "--"),
+    "noise": (INK, ":"),
+    "rotation": (RED, "-"),
+    "rotation_bounded": (ORANGE, "-."),
+}
+
+
+def short(label: object, most: int = 24) -> str:
+    text = " ".join(str(label).split())
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def log_edges(values: pd.Series, bins: int = 36) -> np.ndarray:
+    positive = values[(values > 0) & np.isfinite(values)]
+    low, high = positive.quantile([0.0005, 0.9995]) if len(positive) else (1, 10)
+    return np.geomspace(low / 1.15, high * 1.15, bins + 1)
+
+
+_THUMBNAIL_SIDE = 192
+
+
+def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
+    """An image (height, width, channels) as RGB in 0..1. Other than three or four channels are averaged."""
+    scaled = np.clip((np.asarray(image, float) - value_range[0]) / (value_range[1] - value_range[0]), 0, 1)
+    return (
+        scaled[..., :3]
+        if scaled.shape[2] in (3, 4)
+        else np.repeat(scaled.mean(axis=2, keepdims=True), 3, axis=2)
+    )
+
+
+def thumbnail(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
+    """RGB bytes, shrunk if the image is large."""
+    picture = Image.fromarray(np.rint(255 * for_display(image, value_range)).astype(np.uint8))
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return np.asarray(picture)

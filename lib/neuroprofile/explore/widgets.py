@@ -1,0 +1,142 @@
+"""Small pieces of HTML. Whatever is given as text is escaped here."""
+
+import traceback
+from base64 import b64encode
+from collections.abc import Callable
+from html import escape
+from io import BytesIO
+
+import ipywidgets as widgets
+import numpy as np
+from PIL import Image
+
+from neuroprofile.display import INK, RED, for_display
+
+
+def heading(text: str) -> str:
+    return (
+        f'<div role="heading" aria-level="3" style="font-weight:bold;margin:6px 0 4px">{escape(text)}</div>'
+    )
+
+
+def lines(*texts: str) -> str:
+    return "".join(f"<div>{escape(text)}</div>" for text in texts)
+
+
+def facts(pairs: dict[str, str]) -> str:
+    rows = "".join(
+        f'<tr><th scope="row" style="text-align:left;vertical-align:top;padding-right:8px;white-space:nowrap">'
+        f"{escape(name)}</th><td>{escape(value)}</td></tr>"
+        for name, value in pairs.items()
+    )
+    return f"<table>{rows}</table>"
+
+
+def picture(image: np.ndarray, value_range: tuple[float, float], side: int, alt: str) -> str:
+    """An image (height, width, channels), fitted into a square of `side` pixels."""
+    shown = Image.fromarray((255 * for_display(image, value_range)).round().astype(np.uint8))
+    shown.thumbnail((2 * side, 2 * side))  # more would slow every update and show nothing
+    shown.save(encoded := BytesIO(), "PNG", compress_level=1)
+    return (
+        f'<img alt="{escape(alt)}" src="data:image/png;base64,{b64encode(encoded.getvalue()).decode()}" '
+        f'style="display:block;width:{side}px;height:{side}px;object-fit:contain;image-rendering:pixelated">'
+    )
+
+
+def side_by_side(parts: list[str], least_width: int) -> str:
+    """As many equal columns as fit."""
+    cells = "".join(f"<div>{part}</div>" for part in parts)
+    columns = f"repeat(auto-fill,minmax({least_width}px,1fr))"
+    return f'<div style="display:grid;grid-template-columns:{columns};gap:10px">{cells}</div>'
+
+
+def card(*parts: str) -> str:
+    """On white in any JupyterLab theme, since the project's colours are chosen for that."""
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="background:white;color:{INK};line-height:1.45;'
+        f'padding:2px 6px;overflow-wrap:anywhere">{"".join(parts)}</div>'
+    )
+
+
+class Updates:
+    """Runs the panels' callbacks. An exception in one appears in `alert`, where Jupyter would only log it."""
+
+    def __init__(self) -> None:
+        self.alert = widgets.HTML()
+        self._running = False
+
+    def on_change(self, callback: Callable[[], None], *controls: widgets.ValueWidget) -> None:
+        for control in controls:
+            control.observe(lambda _: self.run(callback), "value")
+
+    def on_click(self, callback: Callable[[], None], button: widgets.Button) -> None:
+        button.on_click(lambda _: self.run(callback))
+
+    def run(self, callback: Callable[[], None]) -> None:
+        # A callback that sets other controls redraws once itself, not once for each of them.
+        if self._running:
+            return
+        self._running = True
+        try:
+            callback()
+        except Exception as error:
+            self.alert.value = card(
+                f'<div role="alert" style="border:2px solid {RED};padding:6px">',
+                lines("The last update failed, so what is shown may be out of date.", repr(error)),
+                f"<details><summary>Traceback</summary><pre>{escape(traceback.format_exc())}</pre></details></div>",
+            )
+        else:
+            self.alert.value = ""
+        finally:
+            self._running = False
+
+
+class Dial(widgets.HBox):
+    """A slider beside a number box. The box carries the label, since a screen reader finds none on a slider.
+
+    It also holds the value: a slider would round what is typed to its own steps.
+    """
+
+    def __init__(self, label: str, value: float, low: float, high: float, step: float) -> None:
+        limits = {"min": low, "max": high, "step": step}
+        self.slider = widgets.FloatSlider(**limits, readout=False, tooltip=label, layout={"flex": "1 1 0"})
+        self.box = widgets.BoundedFloatText(value, **limits, **labelled(label, "170px"))
+        self._follow_box()
+        self.box.observe(self._follow_box, "value")
+        self.slider.observe(self._follow_slider, "value")
+        super().__init__([self.box, self.slider])
+
+    @property
+    def value(self) -> float:
+        return self.box.value
+
+    def _nearest_step(self) -> float:
+        low, step = self.slider.min, self.slider.step
+        return _rounded(min(low + step * round((self.value - low) / step), self.slider.max))
+
+    def _follow_box(self, _: object = None) -> None:
+        self.slider.value = self._nearest_step()
+
+    def _follow_slider(self, _: object) -> None:
+        if _rounded(self.slider.value) != self._nearest_step():
+            self.box.value = _rounded(self.slider.value)
+
+
+def _rounded(value: float) -> float:
+    """A dragged slider reports values such as 71.00000000000003."""
+    return round(value, 9)
+
+
+def labelled(label: str, width: str = "auto") -> dict[str, object]:
+    """Options that line a control's label up with the others."""
+    return {"description": label, "style": {"description_width": "85px"}, "layout": {"width": width}}
+
+
+def columns(*parts: widgets.Widget) -> widgets.Box:
+    """Side by side where there is room, else one above the other."""
+    cells = [widgets.VBox([part], layout={"flex": "1 1 340px", "min_width": "0"}) for part in parts]
+    return widgets.Box(cells, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
+
+
+def visibility(shown: bool) -> str:
+    return "visible" if shown else "hidden"

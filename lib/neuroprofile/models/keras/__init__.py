@@ -1,1 +1,0 @@
-"""Keras models, and our own networks: the only importer of TensorFlow."""

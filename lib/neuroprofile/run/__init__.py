@@ -1,1 +1,0 @@
-"""Settings, the run folder, papermill and sweeps."""

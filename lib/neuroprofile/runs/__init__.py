@@ -1,0 +1,1 @@
+"""Settings, the folder of a run or an audit, and papermill."""

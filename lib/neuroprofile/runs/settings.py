@@ -1,0 +1,334 @@
+"""The preprocessing that settings and flags ask for."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from neuroprofile.changes.catalogue import combination
+from neuroprofile.changes.families import Rotation
+from neuroprofile.checks import require_choice
+from neuroprofile.models.opening import absolute_name
+from neuroprofile.models.preprocess import Preprocess
+
+# Each setting, with its field of `Preprocess`.
+PREPROCESS_SETTINGS = {"input_scale": "scale"} | {
+    name: name for name in ("mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
+}
+
+
+def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
+    """`usual`, but for what `settings` give."""
+    given = {field: settings.get(name) for name, field in PREPROCESS_SETTINGS.items()}
+    return replace(usual, **{field: value for field, value in given.items() if value is not None})
+
+
+Values = dict[str, Any]
+# Settings that name a user's files. A stage depends on what is in them, not on where they are.
+SOURCES = ("model", "train", "test")
+PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
+LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers")
+
+
+def _numeric(value: Any) -> Any:
+    """Text may be a fraction, such as 1/255. A flag is no number."""
+    if isinstance(value, str):
+        with suppress(ValueError, ZeroDivisionError, OverflowError):
+            top, _, bottom = value.partition("/")
+            if bottom:
+                return float(Fraction(top) / Fraction(bottom))
+            return int(value) if value.isdecimal() else float(value)
+    return str(value) if isinstance(value, bool) else value
+
+
+def _names(value: Any) -> list[str]:
+    names = _separated(value)
+    if len(names) < 2 or "" in names or len(set(names)) < len(names):
+        raise ValueError("should be two or more different names, separated by commas")
+    return names
+
+
+def _separated(value: Any) -> list[str]:
+    return [
+        str(name).strip() for name in (value if isinstance(value, list | tuple) else str(value).split(","))
+    ]
+
+
+def _sizes(value: Any) -> Any:
+    if len(sizes := _items(value)) not in (2, 3):
+        raise ValueError("should be HEIGHT,WIDTH or HEIGHT,WIDTH,CHANNELS")
+    return sizes
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else str(value).replace("x", ",").split(",")
+
+
+Number = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_numeric)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_numeric)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(str)]
+# Absolute, since notebooks run in another directory.
+Place = Annotated[Text, AfterValidator(lambda text: str(Path(text).expanduser().absolute()))]
+ModelName = Annotated[Text, AfterValidator(absolute_name)]
+Numbers = Annotated[list[Annotated[float, BeforeValidator(_numeric)]], BeforeValidator(_items)]
+Sides = Annotated[list[Count], BeforeValidator(_items)]
+Words = Annotated[list[Text], BeforeValidator(_separated)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
+
+
+def setting(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class Settings(BaseModel):
+    seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
+    data: Literal["fashion-mnist", "digits"] = setting(
+        "fashion-mnist", "The built-in data: `fashion-mnist` or `digits`"
+    )
+    data_dir: Place | None = setting(
+        None, "A folder with the four Fashion-MNIST files; also `NEUROPROFILE_DATA`"
+    )
+    train: Place | None = setting(None, "Your training images, in [any supported form](image-files.md)")
+    test: Place | None = setting(None, "Your held-out images")
+    classes: Names | None = setting(
+        None, "Class names in the order of the model's outputs, separated by commas"
+    )
+    image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
+    train_size: Count | None = setting(None, "Use a seeded sample of this many training images")
+    test_size: Count | None = setting(None, "Likewise for test images")
+    model: ModelName | None = setting(
+        None, "[Your model](your-own-model.md), to study instead of training one"
+    )
+    input_scale: Number | None = setting(
+        None, "Multiplies pixels for the model. Without it: 1 for your model, 1 / the largest pixel for ours"
+    )
+    mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
+    std: Numbers | None = setting(None, "Divides after that")
+    bgr: bool | None = setting(None, "Reverse the channels first, for your model")
+    resize: Sides | None = setting(None, "Resize images so that the shorter side is `N` pixels, or to `H,W`")
+    crop: Sides | None = setting(None, "Then keep the centre, `N` pixels square or `H,W`")
+    interpolation: Text | None = setting(
+        None,
+        "For resizing: `bilinear` unless an `hf:` model says otherwise, `bicubic`, `nearest`, `lanczos` or `keras`",
+    )
+    bits: Count | None = setting(
+        None, "How many bits [16-bit pictures](image-files.md#depth) use, such as 10 or 12", le=16
+    )
+    network: Literal["cnn", "mlp"] = setting(
+        "cnn", "`cnn` (two convolutions) or `mlp` (one dense layer of 256) before the profile layer"
+    )
+    width: Count = setting(1024, "Neurons in the profile layer")
+    activation: Literal["relu", "tanh"] = setting("relu", "`relu` or `tanh`, throughout")
+    batch_norm: bool = setting(False, "Batch normalisation before the output layer")
+    epochs: Count = setting(14, "Passes over the training images")
+    batch_size: Count = setting(128, "Images in a step of training")
+    learning_rate: Number = setting(2.5e-3, "Adam's starting rate, which decays along a cosine")
+    network_cache: Place | None = setting(None, "A folder of trained networks to share between runs")
+    layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
+    layers: Words = setting(
+        ["auto"],
+        "More layers for the monitor and the error model: `auto` for the ends of blocks, `none`, or "
+        "names separated by commas",
+    )
+
+    c: Number = setting(1.0, "Bin width, in standard deviations")
+    floor: Number = setting(1e-45, "The probability of an empty bin", le=1)
+    normalization: Literal["class", "printed"] = setting(
+        "class", "Eq. 5: divide by the size of the `class`, or as `printed`"
+    )
+    spread: Literal["std", "printed", "robust"] = setting(
+        "std",
+        "Eq. 2: the ordinary `std`, as `printed`, or `robust` (of values clipped to their 1st and 99th percentiles)",
+    )
+    binning: Literal["floor", "truncate"] = setting("floor", "Eq. 4: `floor` or `truncate`")
+    constant_neurons: Literal["exact", "ignore"] = setting(
+        "exact",
+        "A neuron that is constant in a class pays the floor for any other value (`exact`), or is left out (`ignore`)",
+    )
+    correct_only: bool = setting(
+        True, "Only correctly classified images make the histograms and the train and test sets"
+    )
+
+    border: Literal["fill", "reflect"] = setting(
+        "fill",
+        "What a geometric change brings in from outside: the lowest pixel value (`fill`), or the image (`reflect`)",
+    )
+    noise_size: Count | None = setting(None, "Noise images. Without it, as many as there are training images")
+    noise_kind: Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"] = setting(
+        "uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`"
+    )
+    rotation_size: Count | None = setting(
+        None, "Source images of the `rotation` set. Without it, all that are classified correctly"
+    )
+    rotation_step: Number = setting(10.0, "Degrees at a time", le=360)
+    rotation_limit: Number = setting(350.0, "The largest turn", le=360)
+    rotation_direction: Literal["ccw", "cw", "both"] = setting("ccw", "`ccw`, `cw` or `both`")
+    bounded_size: Count = setting(10_000, "Source images of the `rotation_bounded` set")
+    bounded_step: Number = setting(1.0, "Degrees at a time", le=180)
+    bounded_limit: Number = setting(30.0, "Degrees either way", le=180)
+    alpha: Number = setting(0.05, "The significance level, before correcting for the number of classes", le=1)
+
+    max_rotation: Number = setting(30.0, "Degrees either way", le=180)
+    max_shift: Number | None = setting(
+        None, "Pixels along each axis. Without it, 3 at 28 x 28 and in proportion otherwise"
+    )
+    min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
+    max_scale: Number = setting(1.2, "The largest")
+    max_blur: Number | None = setting(
+        None, "The deviation of Gaussian blur, in pixels. Without it, a fifth of the root of the shorter side"
+    )
+    max_noise: Number = setting(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
+    max_brightness: Number = setting(0.6, "The share by which brightness rises or falls", le=1)
+    max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
+    max_jpeg: Number | None = setting(
+        None,
+        "How far JPEG's quality falls from 100. Without it, 80 up to 64 x 64 pixels and 90 beyond",
+        le=99,
+    )
+    max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
+    max_attack: Number = setting(
+        0.05, "The largest pixel change of FGSM and PGD, as a share of the pixel range", le=1
+    )
+    attack_steps: Count = setting(10, "Steps of PGD")
+    search_size: Count = setting(2000, "Test images to search")
+    search_budget: Count = setting(200, "Candidates of the combination")
+    max_pixel_noise: Number = setting(
+        0.2, "The L2 bound on pixel noise, as its root mean square over the pixel range", le=1
+    )
+    approximate: bool = setting(False, "Use the [coarse-then-fine search](transformations.md#the-search)")
+    fine_tune: bool = setting(True, "Run the fine-tuning experiment")
+    fine_tune_sources: Count = setting(3000, "Training images to find failures of")
+    fine_tune_steps: Count = setting(600, "Batches of 128")
+    fine_tune_checks: Count = setting(1000, "Test images to search afterwards")
+
+    split_seed: Whole = setting(
+        0,
+        "Splits the test images into parts. It is apart from `seed`, so that no run reports on the design images",
+    )
+    min_class_size: Count = setting(
+        100, "A class with fewer calibration images is calibrated on all classes pooled"
+    )
+    contest_size: Count | None = setting(None, "At most this many source images from each part")
+    contest_sets: Literal["all", "five"] = setting(
+        "all", "`five` leaves out translation, scaling, FGSM and PGD"
+    )
+    baselines: Literal["all", "fast"] = setting("all", "`fast` leaves out the two surprise scores")
+    evasion_size: Whole = setting(500, "Images to attack; 0 skips the search")
+    evasion_budget: Count = setting(1000, "Geometric candidates for each")
+    sensitivity_size: Count = setting(
+        5000,
+        "Noise images and rotations for each variant. It uses up to twice as many test images, and twelve times "
+        "as many training images",
+    )
+    views: Whole = setting(
+        1, "Extra forward passes that the [error model](errors.md) may spend on an image", le=4
+    )
+    errors_size: Count = setting(
+        2000, "Changed images of each family that it learns from, and that it is judged on"
+    )
+    sweep: Place | None = setting(
+        None,
+        "The sweep that `variability` reads. Without it, the reference sweep, which a study of your own model or "
+        "images leaves out",
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.train is None) != (self.test is None):
+            raise ValueError("Give both --train and --test, or neither.")
+        preprocess_under(vars(self), Preprocess())
+        for family in (paper_rotation, bounded_rotation, combination):
+            try:
+                family(self)
+            except ValueError as error:
+                raise ValueError(
+                    f"The settings of the {family.__name__.replace('_', ' ')} conflict: {error}"
+                ) from error
+        return self
+
+
+PRESETS: dict[str, Values] = {
+    "paper": {},
+    "quick": {
+        "train_size": 3000,
+        "test_size": 1000,
+        "width": 128,
+        "epochs": 3,
+        "noise_size": 1000,
+        "rotation_size": 1000,
+        "bounded_size": 300,
+        "attack_steps": 3,
+        "search_size": 60,
+        "search_budget": 30,
+        "fine_tune_sources": 60,
+        "fine_tune_steps": 10,
+        "fine_tune_checks": 30,
+        "contest_size": 100,
+        "evasion_size": 20,
+        "evasion_budget": 40,
+        "sensitivity_size": 150,
+        "errors_size": 100,
+    },
+}
+
+
+def preset_settings(preset: str) -> Values:
+    require_choice("preset", preset, PRESETS)
+    return {name: field.default for name, field in Settings.model_fields.items()} | PRESETS[preset]
+
+
+def preset_sizes(preset: str) -> Values:
+    """Only the settings in which presets differ, to lay over a folder's own model and data."""
+    return {name: value for name, value in preset_settings(preset).items() if name in PRESETS["quick"]}
+
+
+def require_known(name: str, known: Collection[str] = Settings.model_fields) -> None:
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."
+        raise ValueError(f"There is no setting named {name!r}. {hint}")
+
+
+def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel] = Settings) -> Values:
+    """`settings` with checked `changes`. None, or the word none, clears a setting that is optional."""
+    given = dict(settings)
+    for name, value in changes.items():
+        require_known(name, model.model_fields)
+        cleared = model.model_fields[name].default is None and value in ("none", "None")
+        given[name] = None if cleared else value
+    try:
+        return model(**given).model_dump()
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+        name = str(error["loc"][0]) if error["loc"] else ""
+        raise ValueError(f"{name} cannot be {given.get(name)!r}: it {cause}." if name else cause) from None
+
+
+def layers_of(settings: Any) -> str | list[str] | None:
+    """The setting `layers`, as `Classifier` takes it."""
+    return {("auto",): "auto", ("none",): None, ("None",): None}.get(tuple(settings.layers), settings.layers)
+
+
+def paper_rotation(settings: Any) -> Rotation:
+    return Rotation(
+        limit=settings.rotation_limit, step=settings.rotation_step, direction=settings.rotation_direction
+    )
+
+
+def bounded_rotation(settings: Any) -> Rotation:
+    return Rotation(limit=settings.bounded_limit, step=settings.bounded_step)

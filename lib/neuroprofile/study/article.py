@@ -1,0 +1,190 @@
+"""report.html: one offline article, worded by the templates from what the finished stages saved."""
+
+import base64
+import hashlib
+import io
+import json
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pygments
+from latex2mathml.converter import convert
+from markupsafe import Markup
+from PIL import Image
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from neuroprofile.arrays import evenly
+from neuroprofile.files import write_text
+from neuroprofile.report.templating import cells_of, new_environment, tidy
+from neuroprofile.report.theme import DETECTORS
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.manifest import Record
+from neuroprofile.runs.settings import PLACES, preset_settings
+from neuroprofile.runs.stages import STAGES, concerns, executed_code
+from neuroprofile.stats.by_class import relative_distances
+from neuroprofile.study.variability import OtherSeeds
+
+_OF_TRAINING = (
+    "network",
+    "width",
+    "activation",
+    "batch_norm",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "network_cache",
+)
+
+
+def write_report(run: Run) -> Path:
+    path = run.folder / "report.html"
+    write_text(path, Article(run).html)
+    return path
+
+
+def warnings_of(run: Run, stage: str) -> list[str]:
+    if run.manifest.is_from_version_1(stage):
+        return list(run.facts(f"notes/{stage}")["warnings"].values())
+    return run.manifest.records[stage]["warnings"]
+
+
+class Article:
+    """The page. Only stages whose results still stand take part."""
+
+    def __init__(self, run: Run) -> None:
+        manifest, environment = run.manifest, new_environment()
+        environment.globals |= {
+            "paper": paper,
+            "math": lambda source, display="inline": Markup(convert(source, display=display)),
+            "hash_of": _results_hash,
+            "moved_verdicts": _moved_verdicts,
+            "detectors": DETECTORS,
+            "evenly": evenly,
+            "relative_distances": relative_distances,
+            "table_of": pd.DataFrame,
+        }
+        records = {
+            n: manifest.records[n] for n in STAGES if manifest.stands(n) and concerns(n, manifest.settings)
+        }
+        used = [item for record in records.values() for item in record["settings"].items()]
+        settings, standard = _shown(dict(used)), preset_settings("paper")
+        departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
+        is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
+        environment.globals |= {
+            "run": run,
+            "dataset": run.dataset,
+            "saved": cache(run.table),
+            "settings": settings,
+            "is_standard": is_standard,
+            "seeds": OtherSeeds(run, standard=is_standard),
+        }
+        self._environment = environment
+        parts, numbers = environment.get_template("parts.html.j2").module, count(1)
+        self.html = environment.get_template("report.html.j2").render(
+            of={name: Pieces(run, name, parts, numbers) for name in records},
+            records=records,
+            code={name: _code_that_ran(run, name) for name in records},
+            warnings=dict.fromkeys(text for name in records for text in warnings_of(run, name)),
+            mixed=sorted({name for name, value in used if value != dict(used)[name]}),
+            departures=departures,
+        )
+
+    def findings(self, real: pd.DataFrame) -> list[str]:
+        """For the README, in Markdown. `real` has the error model's contest on real networks."""
+        text = self._environment.get_template("findings.md.j2").render(real=real)
+        return [tidy(part).unescape() for part in text.split("\n\n") if part.strip()]
+
+
+def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFrame:
+    """Each claim's verdict in the first row of `variants`, and how many of the others judge it otherwise."""
+    statements, rows = claims.groupby("claim").statement.first(), []
+    for column, (first, *others) in variants.filter(like="claim_").items():
+        if first != "untested":
+            number = int(column.removeprefix("claim_"))
+            moved = sum(each not in (first, "untested") for each in others)
+            rows.append((number, statements[number], first, moved))
+    return pd.DataFrame(rows, columns=["claim", "statement", "verdict", "moved"])
+
+
+def _shown(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without what a user's own data or model made irrelevant, or the folders of whoever made the report."""
+    unused = ("data",) * bool(settings["train"]) + _OF_TRAINING * bool(settings["model"])
+    return {n: Path(v).name if n in PLACES and v else v for n, v in settings.items() if n not in unused}
+
+
+def _results_hash(record: Record) -> str:
+    results = sorted(
+        item for item in record["files"].items() if not item[0].startswith(("figures/", "notes/", "model."))
+    )
+    return hashlib.sha256(json.dumps(results).encode()).hexdigest()
+
+
+def _code_that_ran(run: Run, stage: str) -> Markup | None:
+    """None after a run by hand, whose cells may have been edited."""
+    executed = run.folder / "notebooks" / f"{stage}.ipynb"
+    if not (run.manifest.records[stage]["batch"] and executed.exists()):
+        return None
+    source = "\n\n".join(executed_code(executed))
+    return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))
+
+
+Body = Callable[[], str]
+_NARROW_INCHES = 5  # a phone shows so wide a figure whole
+
+
+class Pieces:
+    """One stage's part of a page. `parts` has the macros that set each kind of piece.
+
+    A stage in format version 1 stored its own words, and not every number behind them. It is told in those
+    words, and the bodies are never run.
+    """
+
+    def __init__(self, run: Run, stage: str, parts: Any, numbers: Iterator[int]) -> None:
+        self.run, self.parts, self.numbers = run, parts, numbers
+        self.files = run.manifest.records[stage]["files"]
+        self.stored = run.facts(f"notes/{stage}") if run.manifest.is_from_version_1(stage) else None
+
+    def words(self, key: str, caller: Body) -> Markup:
+        """A finding, to go inside a paragraph. One with an empty body is left out."""
+        return Markup.escape(self.stored["findings"].get(key, "")) if self.stored else tidy(caller())
+
+    def finding(self, key: str, caller: Body) -> Markup:
+        text = self.words(key, caller)
+        return Markup("<p>{}</p>").format(text) if text else text
+
+    def figure(self, key: str, alt: str, caller: Body, table: str | list[str] | None = None) -> str:
+        """Left out if the stage had nothing to draw. `table` has the keys of the tables with its numbers."""
+        if f"figures/{key}.png" not in self.files:
+            return ""
+        note = (
+            self.stored["figures"][key]
+            if self.stored
+            else {"caption": tidy(caller()), "alt": alt, "table": table}
+        )
+        # Lossless WebP takes a third of the size of the PNG.
+        with Image.open(self.run.file(f"figures/{key}.png")) as image:
+            image.convert("RGB").save(buffer := io.BytesIO(), "WEBP", lossless=True, quality=25, method=1)
+        source = "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
+        narrow = image.width / image.info["dpi"][0] <= _NARROW_INCHES
+        return self.parts.figure(key, next(self.numbers), note, source, image.size, narrow)
+
+    def table(self, key: str, caller: Body) -> str:
+        """The body is `cells(...)`, then the caption. A table without rows is left out."""
+        note = self.stored["tables"].get(key) if self.stored else self._worded(caller)
+        return self.parts.table(key, note) if note and note["rows"] else ""
+
+    def cells(
+        self, table: pd.DataFrame, formats: dict[str, str] | str = ".3g", csv: str | None = None
+    ) -> str:
+        """Give the table that is being worded its cells. `csv` names the saved table that they come from."""
+        self._cells = cells_of(table, formats, csv)
+        return ""
+
+    def _worded(self, caller: Body) -> dict[str, Any]:
+        self._cells = {"rows": []}
+        return {"caption": tidy(caller())} | self._cells

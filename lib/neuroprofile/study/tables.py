@@ -1,0 +1,280 @@
+"""Our results laid out as the paper's Tables II to VIII, beside the paper's own where there are any."""
+
+from html import escape
+from typing import NamedTuple
+
+import pandas as pd
+from scipy import stats
+
+from neuroprofile.data.dataset import Dataset
+from neuroprofile.display import as_text
+from neuroprofile.stats.by_class import threshold
+from neuroprofile.stats.two_sample import AD_CAP, AD_FLOOR, WAVES
+from neuroprofile.study.claims import NOT_APPLICABLE, by_class, printed_tables
+
+SET_TITLES = {
+    "train": "training images",
+    "test": "test images",
+    "noise": "noise",
+    "rotation": "rotation failures",
+    "rotation_bounded": "bounded rotation failures",
+}
+_QUESTIONS = {1: "What do the distributions of distances look like?", 2: "How do they differ?"}
+_ANDERSON_BOUNDS = {AD_FLOOR: f"≤{AD_FLOOR}", AD_CAP: f"≥{AD_CAP}"}
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "≤": r"$\le$",
+    "≥": r"$\ge$",
+}
+
+
+class Layout(NamedTuple):
+    cells: pd.DataFrame
+    caption: str
+
+    def latex(self) -> str:
+        """A table environment that needs only the booktabs package."""
+
+        def escaped(text: str) -> str:
+            return "".join(_LATEX.get(character, character) for character in text)
+
+        safe = self.cells.astype(str).map(escaped).rename(columns=escaped)
+        alignment = "l" + "r" * (safe.shape[1] - 1)
+        return safe.to_latex(index=False, caption=escaped(self.caption), column_format=alignment)
+
+
+class Layouts(dict[str, Layout]):
+    """By the name of each one's file."""
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            f"<p>{escape(each.caption)}</p>{each.cells.to_html(index=False)}" for each in self.values()
+        )
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{each.caption}\n{each.cells.to_string(index=False)}" for each in self.values())
+
+
+def distance_layouts(summary: pd.DataFrame, dataset: Dataset) -> Layouts:
+    paper = printed_tables()[0] if dataset.is_paper_data else None
+    return Layouts(
+        {
+            f"distances_{name}": Layout(
+                _distances(summary, name, dataset.titles, paper),
+                f"{_number(paper, name)}Distances of {title}, in nats.",
+            )
+            for name, title in SET_TITLES.items()
+        }
+    )
+
+
+def comparison_layouts(tests: pd.DataFrame, dataset: Dataset) -> Layouts:
+    paper, layouts = printed_tables()[1] if dataset.is_paper_data else None, Layouts()
+    for name in tests["set"].unique():
+        pair = f"Training images against {SET_TITLES[name]}"
+        layouts[f"effects_{name}"] = Layout(
+            _effects(tests, name, dataset.titles, paper),
+            f"{_number(paper, name)}{pair}: Epps-Singleton (ES) and Cliff's delta.",
+        )
+        layouts[f"tests_{name}"] = Layout(
+            _other_tests(tests, name, dataset.titles), f"{pair}: corrections and other tests."
+        )
+    return layouts
+
+
+def claim_layouts(claims: pd.DataFrame) -> Layouts:
+    brief, columns = verdicts_side_by_side(claims), ["claim", "statement", "verdict", "bounded verdict"]
+    return Layouts(
+        {
+            f"claims_{number}": Layout(brief.loc[brief.question == number, columns], question)
+            for number, question in _QUESTIONS.items()
+        }
+    )
+
+
+def verdicts_side_by_side(claims: pd.DataFrame) -> pd.DataFrame:
+    """A row for each claim that applies, with a "bounded verdict" for those about rotation."""
+    claims = claims[claims.verdict != NOT_APPLICABLE]
+    is_bounded = claims["set"] == "rotation_bounded"
+    main, bounded = claims[~is_bounded], claims[is_bounded].set_index("claim").verdict
+    return main.assign(**{"bounded verdict": main.claim.map(bounded).fillna("")})
+
+
+def _distances(
+    summary: pd.DataFrame, name: str, titles: list[str], paper: pd.DataFrame | None
+) -> pd.DataFrame:
+    ours = _rows_of(summary, name)
+    table = as_text(ours[["n", "mean", "std", "min", "max"]].astype({"n": int}), ".1f")
+    table.insert(0, "class", titles)
+    if paper is not None and len(theirs := _rows_of(paper, name)):
+        table = table.join(as_text(theirs[["n", "mean", "std"]], ".1f").add_prefix("paper "))
+    return table
+
+
+def _effects(tests: pd.DataFrame, name: str, titles: list[str], paper: pd.DataFrame | None) -> pd.DataFrame:
+    """Epps-Singleton and Cliff's delta, the columns that the paper prints."""
+    ours = _rows_of(tests, name)
+    table = _printed_columns(ours)
+    bounds = as_text(ours[["delta_low", "delta_high"]], ".3f")
+    table.insert(
+        3, "95% interval", (bounds.delta_low + " to " + bounds.delta_high).where(ours.delta_low.notna(), "-")
+    )
+    table.insert(0, "class", titles)
+    if paper is not None and len(theirs := _rows_of(paper, name)):
+        table = table.join(_printed_columns(theirs).add_prefix("paper "))
+    return table
+
+
+def _other_tests(tests: pd.DataFrame, name: str, titles: list[str]) -> pd.DataFrame:
+    """The tests and corrections that the paper mentions and does not print."""
+    ours = _rows_of(tests, name)
+    columns = {
+        "n": ours.n_other,
+        "valid ES p": ours.es_p_valid,
+        "Bonferroni": ours.es_p_bonferroni,
+        "Benjamini-Hochberg": ours.es_p_bh,
+        "KS p": ours.ks_p,
+        "AD p": ours.ad_p.map(lambda p: _ANDERSON_BOUNDS.get(p, p)),
+        "rank-sum p": ours.ranksum_p,
+        "Cohen's d": ours.cohens_d,
+        "note": ours.note.fillna(""),
+    }
+    table = as_text(pd.DataFrame({"class": titles, **columns}), {"Cohen's d": ".2f"})
+    return table if table.note.any() else table.drop(columns="note")
+
+
+def _number(paper: pd.DataFrame | None, name: str) -> str:
+    """ "Table II. " and so on, for a set that the paper has a table of."""
+    return (
+        ""
+        if paper is None
+        else "".join(f"Table {number}. " for number in _rows_of(paper, name).table.unique())
+    )
+
+
+def _rows_of(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    return table[table["set"] == name].sort_values("class", ignore_index=True)
+
+
+def _printed_columns(rows: pd.DataFrame) -> pd.DataFrame:
+    names = {"es_statistic": "ES statistic", "es_p": "ES p", "cliffs_delta": "delta", "size": "size"}
+    return as_text(
+        rows[list(names)].rename(columns=names), {"ES statistic": ".1f", "ES p": ".2g", "delta": ".3f"}
+    )
+
+
+PAPER_ALPHA = 0.005
+CLASS_CALLED_INDISTINGUISHABLE = 5
+
+
+def list_slips() -> pd.DataFrame:
+    """A short plain-text account of each, in the column "slip"."""
+    paper_distances, paper_tests = printed_tables()
+    tests = paper_tests.dropna(subset="es_p")
+    tests = tests.assign(
+        p=tests["es_p"].where(tests["es_p"] <= 1, stats.chi2.sf(tests["es_statistic"], WAVES))
+    )
+    accounts = [
+        *_impossible_p_values(tests),
+        _small_p_values_called_large(tests[tests["set"] == "test"]),
+        _difference_called_absent(tests[tests["set"] == "rotation"]),
+        *_repeated_deviations(paper_distances.dropna(subset="std")),
+        _effect_sizes_misdescribed(tests),
+    ]
+    return pd.DataFrame({"slip": accounts})
+
+
+def _impossible_p_values(tests: pd.DataFrame) -> list[str]:
+    return [
+        f"No p-value can exceed 1, yet Table {row['table']} has {row['es_p']:g} for class {row['class']}. "
+        f"The statistic beside it, {row['es_statistic']:g} with {WAVES} degrees of freedom, implies "
+        f"{row['p']:.1e}, so an exponent seems to have been lost."
+        for _, row in tests[tests["es_p"] > 1].iterrows()
+    ]
+
+
+def _small_p_values_called_large(tests: pd.DataFrame) -> str:
+    return (
+        f"The p-values of train against test are described as fairly high, although "
+        f"{(tests['p'] < PAPER_ALPHA).sum()} of the {len(tests)} in Table {tests['table'].iloc[0]} are under "
+        f"the paper's threshold of {PAPER_ALPHA}, once any misprint is repaired."
+    )
+
+
+def _difference_called_absent(tests: pd.DataFrame) -> str:
+    row = tests.set_index("class").loc[CLASS_CALLED_INDISTINGUISHABLE]
+    return (
+        f"Rotation failures in class {row.name} are said to be impossible to tell from training images, but "
+        f"Table {row['table']} separates them with p = {row['p']:.1e}. The effect is {row['size']} (delta "
+        f"{row['cliffs_delta']:g}), which is not the same as absent."
+    )
+
+
+def _repeated_deviations(distances: pd.DataFrame) -> list[str]:
+    return [
+        f"In Table {table}, classes {' and '.join(map(str, rows['class']))} share a standard deviation of "
+        f"{std:g} to the last digit, which suggests that one was copied from the other."
+        for (table, std), rows in distances.groupby(["table", "std"])
+        if len(rows) > 1
+    ]
+
+
+def _effect_sizes_misdescribed(tests: pd.DataFrame) -> str:
+    marked = tests.loc[tests["size"] != "negligible", "cliffs_delta"]
+    return (
+        "Cohen's d is presented as non-parametric, though it is built from means and standard deviations. "
+        "The size limits for Cliff's delta are also given without the absolute value: read literally, they "
+        f"would make {(marked < 0).sum()} of the {len(marked)} small, medium or large deltas negligible."
+    )
+
+
+_LIKE = 2  # effects within this factor of each other count as of one size
+
+
+class NoiseEffect(NamedTuple):
+    """In class `k`, which takes the largest `share` of the noise. Without the paper's, `replicates` is None."""
+
+    k: int
+    share: float
+    mean: float
+    train_mean: float
+    threshold: float
+    papers_mean: float
+    replicates: bool | None
+
+
+def noise_effect(distances: pd.DataFrame, *, is_paper_data: bool) -> NoiseEffect | None:
+    """The effect is how far the mean distance of noise lies beyond that of training images."""
+    noise = distances.prediction[distances["set"] == "noise"]
+    k = int(noise.mode()[0])
+    own = dict(list(distances[distances.prediction == k].dropna(subset="distance").groupby("set").distance))
+    if not own.keys() >= {"noise", "train", "test"}:
+        return None
+    printed = printed_tables()[0].set_index(["class", "set"])["mean"]
+    theirs = [printed[k, name] if is_paper_data else float("nan") for name in ("noise", "train")]
+    ours = [own[name].mean() for name in ("noise", "train")]
+    ratio = (ours[0] - ours[1]) / (theirs[0] - theirs[1])
+    replicates = None if pd.isna(ratio) else bool(1 / _LIKE <= ratio <= _LIKE)
+    return NoiseEffect(
+        k, (noise == k).mean(), ours[0], ours[1], threshold(own["test"]), theirs[0], replicates
+    )
+
+
+class Agreement(NamedTuple):
+    within: int
+    classes: int
+    verdict: str
+
+
+def rotation_agreement(ranges: pd.DataFrame) -> Agreement:
+    """In how many classes Table VIII's delta lies within one network's rows of `delta_ranges`."""
+    rows = ranges[(ranges["set"] == "rotation") & (ranges.runs > 1)].dropna(subset="paper")
+    within = rows.paper.between(rows.lowest, rows.highest)
+    return Agreement(int(within.sum()), len(within), by_class(within, "", "").verdict)

@@ -1,0 +1,93 @@
+"""Our own networks: what to train, and the cache that spares training it twice."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import batches
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.files import digest, read_table, write_table, write_text, written_whole
+from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.preprocess import preprocess_of
+
+_TRAINING_CODE = [Path(__file__).with_name("keras") / name for name in ("training.py", "adam.py")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All but `seed` are the settings of the same names."""
+
+    network: str
+    width: int
+    activation: str
+    batch_norm: bool
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Any, *, seed: int) -> Self:
+        return cls(**{f.name: getattr(settings, f.name) for f in fields(cls) if f.name != "seed"}, seed=seed)
+
+    def untrained(self, dataset: Dataset) -> Any:
+        from neuroprofile.study.networks import build
+
+        return build(self, dataset.shape, dataset.n_classes)
+
+    def key(self, dataset: Dataset, train: Split, test: Split) -> str:
+        """A hash of all that a trained network follows from: data, settings and training code."""
+        key = hashlib.sha256(repr((self, dataset.n_classes, dataset.input_scale)).encode())
+        key.update("".join(map(digest, _TRAINING_CODE)).encode())
+        for array in (train.images, train.labels, test.images, test.labels):
+            key.update(repr((array.shape, array.dtype)).encode())
+            for part in batches(array.shape):
+                key.update(np.ascontiguousarray(array[part]).data)
+        return key.hexdigest()
+
+
+def train_network(
+    recipe: Recipe, dataset: Dataset, train: Split, test: Split, *, caches: Sequence[Path]
+) -> tuple[Classifier, pd.DataFrame]:
+    """The trained network, and a row per epoch. `test` is only watched: it selects nothing.
+
+    A network that one of the folders `caches` has is not trained again. Afterwards each of them has it.
+    """
+    key = recipe.key(dataset, train, test)
+    having = [cache for cache in caches if _has_network(cache, key)]
+    source = (having or caches)[0]
+    model, history = source / f"{key}.keras", source / f"{key}.csv"
+    if not having:
+        from neuroprofile.study.networks import fit
+
+        with written_whole(model) as scratch:
+            write_table(history, fit(recipe, dataset, train, test, scratch))
+    for cache in caches:
+        if cache not in having:
+            cache_network(model, history, cache, key)
+    return Classifier(model, preprocess=preprocess_of(dataset)), read_table(history)
+
+
+def cache_network(model: Path, history: Path, cache: Path, key: str) -> None:
+    for path in (model, history):
+        with written_whole(cache / f"{key}{path.suffix}") as scratch:
+            shutil.copyfile(path, scratch)
+    write_text(cache / f"{key}.sha256", _checksums(cache, key))
+
+
+def _has_network(cache: Path, key: str) -> bool:
+    """A damaged or exchanged file counts as a missing one."""
+    try:
+        return (cache / f"{key}.sha256").read_bytes() == _checksums(cache, key).encode()
+    except FileNotFoundError:
+        return False
+
+
+def _checksums(cache: Path, key: str) -> str:
+    return "".join(f"{digest(cache / name)}  {name}\n" for name in (f"{key}.keras", f"{key}.csv"))

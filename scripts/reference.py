@@ -1,0 +1,74 @@
+"""`make reference`: publish a finished full-size run as the project's reference results."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+
+from neuroprofile.files import read_table, write_json, write_table, write_text
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.settings import PLACES, preset_settings
+from neuroprofile.runs.stages import PER_IMAGE_TABLES, ROOT, STAGES, code_hash, library_hash, notebook_path
+from neuroprofile.study.article import Article
+
+_START, _END = "<!-- findings -->\n", "<!-- end of findings -->\n"
+_REAL_NETWORKS = ("resnet-20", "resnet-8", "flowers")
+
+
+def publish(run: Run, root: Path) -> None:
+    """Write data/reference/, figures/, docs/report.html, the notebooks' outputs and the README's findings."""
+    standard, library = preset_settings("paper"), library_hash()
+    for name in STAGES:
+        if reason := run.manifest.why_run(name, standard, code_hash(name, library)):
+            raise ValueError(
+                f"{run.folder} is not the standard study on this code ({name}: {reason}). Run make study."
+            )
+    readme = (root / "README.md").read_text(encoding="utf-8")
+    before, _, rest = readme.partition(_START)
+    if _END not in rest:
+        raise ValueError(f"README.md has lost the lines {_START.strip()} and {_END.strip()}.")
+    article, real = Article(run), _real_networks(root)
+
+    tables = [path for path in (run.folder / "tables").iterdir() if path.stem not in PER_IMAGE_TABLES]
+    _mirror(tables, root / "data" / "reference")
+    _mirror(list((run.folder / "figures").glob("*.png")), root / "figures")
+    write_text(root / "docs" / "report.html", article.html)
+    records = {
+        name: record | {"settings": {n: value for n, value in record["settings"].items() if n not in PLACES}}
+        for name, record in run.manifest.records.items()
+    }
+    write_json(root / "data" / "reference" / "stages.json", records)
+    for name in STAGES:
+        notebook = with_outputs(notebook_path(name), run.folder / "notebooks" / f"{name}.ipynb")
+        write_text(root / "notebooks" / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
+    bullets = "".join(f"- {finding}\n" for finding in article.findings(real))
+    write_text(root / "README.md", before + _START + bullets + _END + rest.partition(_END)[2])
+
+
+def _real_networks(root: Path) -> pd.DataFrame:
+    """The means of the error model's contest: from `make real-benchmark` if that has run here, else as kept."""
+    kept = root / "data" / "reference" / "real" / "wrong_or_right.csv"
+    paths = {name: root / "runs" / "contest" / f"{name}_aurocs.csv" for name in _REAL_NETWORKS}
+    if all(path.exists() for path in paths.values()):
+        table = pd.concat({name: read_table(path) for name, path in paths.items()}, names=["network"])
+        means = table[(table["set"] == "mean") & (table.reference == "risk, views=1")]
+        write_table(kept, means.drop(columns=["set", "reference"]).reset_index("network"))
+    return read_table(kept)
+
+
+def _mirror(files: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.iterdir():
+        if old.is_file():
+            old.unlink()
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+
+
+if __name__ == "__main__":
+    try:
+        publish(Run(sys.argv[1]), ROOT)
+    except ValueError as error:
+        sys.exit(str(error))
