@@ -2,21 +2,21 @@ import numpy as np
 
 from neuroprofile import Rotation, Translation, find_failures
 from neuroprofile.arrays import ValueRange
-from neuroprofile.study import derived as challenges
+from neuroprofile.study.derived import derive_challenges, split_parts
 
 BYTES = ValueRange(0, 255, True)
 
 
 def test_the_parts_split_every_row_once():
-    parts = challenges.split_parts(1000, seed=0)
+    parts = split_parts(1000, seed=0)
     assert [len(rows) for rows in parts.values()] == [200, 400, 400]
     assert sorted(np.concatenate(list(parts.values()))) == list(range(1000))
-    assert not np.array_equal(parts["design"], challenges.split_parts(1000, seed=1)["design"])
+    assert not np.array_equal(parts["design"], split_parts(1000, seed=1)["design"])
 
 
 def test_each_set_holds_what_its_name_says(toy, toy_split):
     net, images, labels = toy
-    rows, trace = challenges.derive_challenges(
+    rows, trace = derive_challenges(
         net, toy_split, Rotation(step=10), {"translation": Translation()}, BYTES, seed=0, fill=0
     )
     wrong = trace.predictions != labels[rows.source]

@@ -3,8 +3,6 @@ import pandas as pd
 import pytest
 
 from neuroprofile import Combination, Perturbation, Rotation, Scaling, Translation, find_failures, transform
-from neuroprofile.changes import search as failures
-from neuroprofile.changes import search as walk
 from neuroprofile.changes.search import search, search_past
 
 COLUMNS = ["source", "label", "prediction", "rotate", "shift_x", "shift_y", "scale_x", "scale_y"]
@@ -36,9 +34,8 @@ def brute_force(net, images, labels, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=repr)
-@pytest.mark.parametrize("chunk", [2**22, 120 * 25])
-def test_the_exact_search_equals_brute_force(toy, family, chunk, monkeypatch):
-    monkeypatch.setattr(failures, "_CHUNK_VALUES", chunk)
+def test_the_exact_search_equals_brute_force(toy, family, monkeypatch):
+    monkeypatch.setattr("neuroprofile.changes.search._CHUNK_VALUES", 120 * 25)
     expected = brute_force(*toy, family)
     assert len(expected) > 10 and 0 not in expected.source.to_numpy()
     pd.testing.assert_frame_equal(find_failures(*toy, family), expected)
@@ -46,7 +43,7 @@ def test_the_exact_search_equals_brute_force(toy, family, chunk, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=repr)
 def test_the_approximate_search_says_so_and_finds_real_failures(toy, toy_split, family, monkeypatch):
-    monkeypatch.setattr(walk, "_CALL_VALUES", 1)
+    monkeypatch.setattr("neuroprofile.changes.search._CALL_VALUES", 1)
     net, images, labels = toy
     start = net.seen
     exact = search(net, toy_split, family, fill=0).table.set_index("source")
@@ -58,6 +55,19 @@ def test_the_approximate_search_says_so_and_finds_real_failures(toy, toy_split, 
     assert (net.trace(found.images).predictions != labels[found.table.source]).all()
     assert (found.table.strength.to_numpy() >= exact.strength[found.table.source].to_numpy()).all()
     assert find_failures(*toy, family, approximate=True).attrs["approximate"]
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_known_logits_spare_the_pass_over_the_unchanged_images(toy, toy_split, approximate, monkeypatch):
+    monkeypatch.setattr("neuroprofile.changes.search._CHUNK_VALUES", 120 * 25)
+    net, images, _ = toy
+    logits, tables, traced = net.trace(images).logits, [], []
+    for known in (None, logits):
+        start = net.seen
+        tables.append(search(net, toy_split, Rotation(), fill=0, approximate=approximate, logits=known).table)
+        traced.append(net.seen - start)
+    pd.testing.assert_frame_equal(*tables)
+    assert traced[0] - traced[1] == len(images)
 
 
 def test_the_search_past_detectors_equals_a_plain_loop(toy, toy_split):
@@ -164,6 +174,7 @@ def test_bad_input_names_its_cause(toy):
         (lambda: Rotation(step=0), "step must be"),
         (lambda: Rotation(direction="left"), "both, ccw, cw"),
         (lambda: Rotation(step=1e-9).grid((28, 28)), "larger step"),
+        (lambda: Perturbation(np.add, []), "at least one number"),
         (lambda: Scaling(low=1.2, high=0.8), "No factor"),
         (lambda: Translation(limit=1, step=2), "step must be"),
     ]:

@@ -42,7 +42,7 @@ def replay(folder, model, *flags):
 def test_a_suite_comes_back_whole(saved, tmp_path):
     loaded = Suite.load(tmp_path / "suite.npz")
     assert len(saved.cases) > 20 and np.array_equal(loaded.images, saved.images)
-    assert (loaded.class_names, loaded.input_scale) == (NAMES, 1 / 255)
+    assert (loaded.class_names, loaded.preprocess.scale) == (NAMES, 1 / 255)
     pd.testing.assert_frame_equal(loaded.cases, saved.cases[CASE_COLUMNS].assign(file=""))
 
 
@@ -87,6 +87,7 @@ def test_a_failure_by_a_hair_is_not_kept():
         logits[:, None, :, None], pd.DataFrame({"source": [7, 8, 9], "label": 0}), ["a", "b"], Preprocess()
     )
     assert suite.confirmed(Given()).cases.source.tolist() == [7]
+    assert suite.confirmed(logits).cases.source.tolist() == [7]
 
 
 def test_bad_input_exits_2_and_names_its_cause(saved, tmp_path, capsys):

@@ -120,10 +120,9 @@ def test_batch_normalisation_before_the_head_keeps_the_resting_bin():
 
 def test_false_alarms_come_at_the_rate_asked_for(monitor):
     fresh = inputs(9000, 3)[0]
+    flagged = monitor.p_value(fresh) <= 0.05
     for k in range(3):
-        assert (monitor.p_value(fresh)[fresh.predictions == k] <= 0.05).mean() == pytest.approx(
-            0.05, abs=0.025
-        )
+        assert flagged[fresh.predictions == k].mean() == pytest.approx(0.05, abs=0.025)
 
 
 def test_p_values_worked_by_hand():

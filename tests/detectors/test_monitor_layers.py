@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -5,8 +6,8 @@ import pytest
 
 from neuroprofile import Monitor, Trace
 from neuroprofile.detectors.calibration import UNSEEN
-from neuroprofile.detectors.monitor import MissingLayersWarning, without_layers
-from neuroprofile.detectors.novelty import spare_rows
+from neuroprofile.detectors.monitor import without_layers
+from neuroprofile.detectors.novelty import LayerModel, spare_rows
 
 WIDTHS = {"early": 12, "wide": 300, "last": 20}
 
@@ -88,22 +89,38 @@ def test_ordinary_inputs_are_flagged_and_named_at_the_stated_rate(monitor):
     assert (monitor.first_odd_layer(fresh) != "").mean() == pytest.approx(0.05, abs=0.015)
 
 
-def test_a_trace_without_layers_gets_the_answers_of_a_monitor_without(monitor):
-    train, labels = inputs(600, 0)
-    plain, fresh = Monitor().fit(bare(train), labels).calibrate(bare(inputs(3000, 1)[0])), inputs(30, 5)[0]
-    with pytest.warns(MissingLayersWarning, match=r"layers=\['early', 'wide'\]"):
-        assert np.array_equal(monitor.p_value(bare(fresh)), plain.p_value(fresh))
+def test_a_monitor_without_layers_names_none(monitor):
     with pytest.raises(ValueError, match="needs traces with layers"):
-        plain.first_odd_layer(fresh)
+        without_layers(monitor).first_odd_layer(inputs(9, 5)[0])
 
 
-def test_scores_with_layers_are_never_ranked_among_scores_without():
-    trace, labels = inputs(90, 0)
-    monitor = Monitor().fit(trace, labels).calibrate(trace, min_class_size=1)
-    with pytest.warns(MissingLayersWarning):
-        monitor.calibrate(bare(trace), min_class_size=1)
-    with pytest.raises(ValueError, match="calibrated on a trace without layers"):
-        monitor.p_value(trace)
+def test_assess_gives_p_values_and_novelty(monitor):
+    fresh, held_out = inputs(30, 5)[0], inputs(3000, 1)[0]
+    p_values, novelty = monitor.assess(fresh)
+    alike = fresh.predictions[:, None] == held_out.predictions
+    higher = monitor.score(held_out) >= monitor.score(fresh)[:, None]
+    assert p_values == pytest.approx((1 + (alike & higher).sum(axis=1)) / (1 + alike.sum(axis=1)))
+    assert np.array_equal(novelty, monitor.parts(fresh)[0])
+
+
+@pytest.mark.parametrize("call", ["calibrate", "assess", "p_value", "explain"])
+def test_a_call_computes_each_layers_novelty_once(monitor, call, monkeypatch):
+    novelty, computed = LayerModel.novelty, []
+    monkeypatch.setattr(LayerModel, "novelty", lambda *arguments: computed.append(1) or novelty(*arguments))
+    getattr(copy.copy(monitor), call)(inputs(600, 5)[0])
+    assert len(computed) == len(WIDTHS)
+
+
+def test_format_2_is_ranked_among_its_scores_with_layers(monitor, tmp_path):
+    monitor.save(path := tmp_path / "monitor.npz")
+    stored, fresh = dict(np.load(path)), inputs(200, 6)[0]
+    with_layers = {f"layers_{name}": stored[name] for name in ("held_scores", "held_classes")}
+    of_the_profile = stored | {"format_version": 2, "n_classes": 3, "held_scores": stored["held_scores"] + 9}
+    np.savez(path, **of_the_profile, **with_layers)
+    assert np.array_equal(Monitor.load(path).p_value(fresh), monitor.p_value(fresh))
+    np.savez(path, **of_the_profile)
+    with pytest.raises(ValueError, match="not calibrated"):
+        Monitor.load(path).p_value(fresh)
 
 
 @pytest.mark.parametrize("with_layers", [True, False])
@@ -112,7 +129,7 @@ def test_a_stored_monitor_answers_the_same_and_refuses_another_model(monitor, wi
     monitor = monitor if with_layers else Monitor().fit(replace(train, layers={}), labels)
     monitor.save(tmp_path / "monitor.npz")
     loaded, fresh = Monitor.load(tmp_path / "monitor.npz"), inputs(200, 6)[0]
-    assert np.load(tmp_path / "monitor.npz")["format_version"] == 1 + with_layers
+    assert np.load(tmp_path / "monitor.npz")["format_version"] == 3
     for answer in ("score", "p_value", "first_odd_layer") if with_layers else ("score",):
         assert np.array_equal(getattr(loaded, answer)(fresh), getattr(monitor, answer)(fresh))
     assert np.array_equal(loaded.score(replace(fresh, identity="")), monitor.score(fresh))
@@ -120,8 +137,10 @@ def test_a_stored_monitor_answers_the_same_and_refuses_another_model(monitor, wi
         loaded.score(replace(fresh, identity="theirs"))
 
 
-def test_other_layers_are_refused(monitor):
+def test_a_trace_with_other_layers_or_none_is_refused(monitor):
     fresh = inputs(9, 7)[0]
+    with pytest.raises(ValueError, match=r"layers=\['early', 'wide'\]"):
+        monitor.p_value(bare(fresh))
     with pytest.raises(ValueError, match="lacks the layer 'wide' with 300 features"):
         monitor.score(replace(fresh, layers={"early": fresh.layers["early"]}))
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neuroprofile.stats.by_class import benjamini_hochberg, bonferroni
+from neuroprofile.stats.by_class import benjamini_hochberg
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -15,18 +15,8 @@ def test_benjamini_hochberg_skips_missing_tests():
     assert np.isnan(benjamini_hochberg([np.nan, np.nan])).all()
 
 
-def test_bonferroni_counts_every_class():
-    np.testing.assert_allclose(bonferroni([0.01, np.nan, 0.4]), [0.03, np.nan, 1])
-
-
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(st.floats(0, 1), max_size=12))
 def test_benjamini_hochberg_matches_its_definition(p):
     expected = [min(q * len(p) / sum(r <= q for r in p) for q in p if q >= own) for own in p]
     np.testing.assert_allclose(benjamini_hochberg(p), expected, atol=1e-300)
-
-
-@pytest.mark.parametrize("correct", [bonferroni, benjamini_hochberg])
-def test_impossible_p_values_are_refused(correct):
-    with pytest.raises(ValueError, match="from 0 to 1"):
-        correct([0.1, 2.8])

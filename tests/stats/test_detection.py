@@ -6,13 +6,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from neuroprofile.stats.detection import (
-    auroc,
-    contest,
-    false_alarm_table,
-    paired_share_difference,
-    wilson_interval,
-)
+from neuroprofile.stats.detection import auroc, contest, false_alarm_table
+from neuroprofile.stats.estimates import paired_difference, share
 
 pytestmark = pytest.mark.filterwarnings("error")
 NEGATIVES = {"far": "clean", "near": "clean", "turned": "near"}
@@ -26,7 +21,8 @@ def test_auroc_is_scikit_learns(negatives, positives):
 
 
 @pytest.fixture
-def scores():
+def scores(monkeypatch):
+    monkeypatch.setattr("neuroprofile.stats.detection.DRAWS", 50)
     generator = np.random.default_rng(0)
     shift = np.repeat([0, 2, 0.5, 1], 30)
     return pd.DataFrame(
@@ -41,7 +37,7 @@ def scores():
 
 def run(scores, **changes):
     options = {"detectors": ["sharp", "tied"], "negatives": NEGATIVES, "mean_of": ["far", "near"]}
-    options |= {"reference": "sharp", "draws": 50, "seed": 3}
+    options |= {"reference": "sharp", "seed": 3}
     return contest(scores, **options | changes).set_index(["detector", "set"])
 
 
@@ -88,33 +84,21 @@ def test_a_set_of_one_survives_draws_that_miss_it(scores):
     assert run(scores[:31]).loc["sharp", "far"].notna().all()
 
 
-def test_bad_contests_are_refused(scores):
-    with pytest.raises(ValueError, match="reference 'other'"):
-        run(scores, reference="other")
-    with pytest.raises(ValueError, match="'clean', which has no entry"):
-        run(scores, mean_of=["clean"])
-    with pytest.raises(ValueError, match="needs a source"):
-        run(scores.assign(source=np.nan))
+def test_a_score_that_is_not_a_number_is_refused(scores):
     with pytest.raises(ValueError, match="'tied' hold NaN"):
         run(scores.assign(tied=np.nan))
 
 
 def test_wilson_interval_by_hand():
-    assert wilson_interval(0, 10) == pytest.approx((0, 1.96**2 / (10 + 1.96**2)), abs=1e-4)
-    assert np.isnan(wilson_interval(0, 0)).all()
-    with pytest.raises(ValueError, match="11 of 10"):
-        wilson_interval(11, 10)
+    assert share([False] * 10)[:3] == pytest.approx((0, 0, 1.96**2 / (10 + 1.96**2)), abs=1e-4)
+    assert np.isnan(share([])[:3]).all() and share([]).left_out
 
 
 def test_paired_difference_matches_the_normal_approximation():
     a, b = np.arange(1000) < 500, (np.arange(1000) >= 100) & (np.arange(1000) < 540)
     reach = 1.96 * stats.sem(a.astype(float) - b)
-    assert paired_share_difference(a, b, seed=0) == pytest.approx(
-        (0.06, 0.06 - reach, 0.06 + reach), abs=2e-3
-    )
-    assert np.isnan(paired_share_difference([], [], seed=0)).all()
-    with pytest.raises(ValueError, match="equal in number"):
-        paired_share_difference(a, b[1:], seed=0)
+    assert paired_difference(a, b)[:3] == pytest.approx((0.06, 0.06 - reach, 0.06 + reach), abs=1e-3)
+    assert np.isnan(paired_difference([], [])[:3]).all() and paired_difference([], []).left_out
 
 
 def simulated_flags(n_calibration, n_checked, rate, seed):
@@ -132,14 +116,15 @@ def simulated_flags(n_calibration, n_checked, rate, seed):
     ],
 )
 def test_bounds_at_the_edges(held_out, n, rate, expected):
-    table = false_alarm_table(np.zeros(n, int), np.ones(n), [held_out], [rate], min_class_size=1)
+    table = false_alarm_table(np.zeros(n, int), np.ones(n), np.array([held_out]), [rate], min_class_size=1)
     assert tuple(table.set_index("class").loc[0, ["low", "high"]]) == expected
 
 
 def test_table_by_class_and_overall():
     classes = np.repeat([0, 1, 2], [80, 60, 20])
     p_values = np.concatenate([np.linspace(0.0125, 1, 80), np.full(60, 0.1), np.ones(20)])
-    table = false_alarm_table(classes, p_values, [49, 39, 11, 0], [0.1], min_class_size=20).set_index("class")
+    counts = np.array([49, 39, 11, 0])
+    table = false_alarm_table(classes, p_values, counts, [0.1], min_class_size=20).set_index("class")
     assert list(table.index) == [-1, 0, 1, 2, 3]
     assert list(table["n"]) == [160, 80, 60, 20, 0] and list(table["flagged"]) == [68, 8, 60, 0, 0]
     assert list(table["within"]) == [False, True, False, True, True]

@@ -70,14 +70,14 @@ def test_cohens_d_is_the_t_statistic_rescaled(scale):
 
 
 def test_undefined_effects_are_nan():
-    assert np.isnan([cliffs_delta([], [1]), cohens_d([], [1, 2]), cohens_d([0.1] * 3, [0.7] * 3)]).all()
+    assert np.isnan([cliffs_delta([], [1]), cohens_d(np.empty(0), np.arange(2))]).all()
+    assert np.isnan(cohens_d(np.full(3, 0.1), np.full(3, 0.7)))
     assert np.isnan(delta_interval([1], [1, 2])).all()
 
 
-@pytest.mark.parametrize("measure", [cliffs_delta, cohens_d, delta_interval])
 @pytest.mark.parametrize(
     ("bad", "cause"), [([1, math.nan], "NaN"), ([[1, 2]], "one-dimensional"), (["a"], "numbers")]
 )
-def test_bad_samples_are_refused(measure, bad, cause):
+def test_bad_samples_are_refused(bad, cause):
     with pytest.raises(ValueError, match=cause):
-        measure([1, 2], bad)
+        cliffs_delta([1, 2], bad)

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from neuroprofile.arrays import Rows
-from neuroprofile.stats import by_class as normality
+from neuroprofile.stats import by_class
 from neuroprofile.stats.by_class import describe_neurons
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -41,8 +41,8 @@ def test_reading_from_disk_in_passes_changes_nothing(activations, tmp_path, monk
     expected = describe_neurons(activations, LABELS, 3)
     np.save(tmp_path / "reversed.npy", activations[::-1])
     on_disk = Rows(np.load(tmp_path / "reversed.npy", mmap_mode="r"), np.arange(311)[::-1])
-    monkeypatch.setattr(normality, "HELD_VALUES", 900)
-    monkeypatch.setattr(normality, "TESTED_VALUES", 600)
+    monkeypatch.setattr(by_class, "HELD_VALUES", 900)
+    monkeypatch.setattr(by_class, "TESTED_VALUES", 600)
     pd.testing.assert_frame_equal(describe_neurons(on_disk, LABELS, 3), expected)
 
 
@@ -51,11 +51,3 @@ def test_shape_ignores_location_and_scale(activations, offset, scale):
     moved = describe_neurons(offset + scale * activations.astype(float), LABELS, 3)
     expected = describe_neurons(activations, LABELS, 3)
     pd.testing.assert_frame_equal(moved.drop(columns="zero_share"), expected.drop(columns="zero_share"))
-
-
-def test_bad_input_is_refused(activations):
-    with pytest.raises(ValueError, match="310 labels"):
-        describe_neurons(activations, LABELS[1:], 3)
-    activations[305, 2] = np.nan
-    with pytest.raises(ValueError, match="row 305"):
-        describe_neurons(activations, LABELS, 3)

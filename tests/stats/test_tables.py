@@ -70,10 +70,3 @@ def test_shares_by_hand(distances):
     shares = share_inside(distances, NAMES, ["rotation"])
     expected = [[5, 2 / 5, 3 / 5, 4 / 5], [1, 1, 1, np.nan], [0, np.nan, np.nan, np.nan]]
     np.testing.assert_allclose(shares.loc[:, "n":], expected)
-
-
-def test_bad_tables_are_refused(distances):
-    with pytest.raises(ValueError, match="from 0 to 0, but one is 1"):
-        summarise(distances, ["cat"], ["train"])
-    with pytest.raises(ValueError, match="columns: prediction"):
-        summarise(distances.drop(columns="prediction"), NAMES, ["train"])

@@ -38,10 +38,10 @@ class Scope:
     def gradient(self) -> Gradient | None:
         return loss_gradient(self.net, self.dataset.shape)
 
-    @property
-    def pixel_range(self) -> tuple[float, float] | None:
-        values = self.dataset.values
-        return (values.low, values.high) if values.span else None
+    def in_range(self, kind: Callable[..., Family], limit: float | None, **options: Any) -> Family:
+        """A family that keeps to the data's range of values."""
+        low, high, _ = self.dataset.values
+        return kind(limit=limit, pixel_range=(low, high) if high > low else None, **options)
 
     def ladder(
         self, change: Callable[..., np.ndarray], most: float, count: int, unit: str, **options: Any
@@ -57,23 +57,13 @@ FAMILIES: dict[str, Callable[[Scope], Family | None]] = {
     "translation": lambda s: combination(s.bounds).translation,
     "scaling": lambda s: combination(s.bounds).scaling,
     "combination": lambda s: combination(s.bounds, budget=s.bounds.search_budget, seed=s.seed("combination")),
-    "blur": lambda s: Blur(limit=s.bounds.max_blur, pixel_range=s.pixel_range),
-    "noise": lambda s: GaussianNoise(
-        limit=s.bounds.max_noise, pixel_range=s.pixel_range, seed=s.seed("noisy")
-    ),
-    "brightness": lambda s: Brightness(limit=s.bounds.max_brightness, pixel_range=s.pixel_range),
-    "contrast": lambda s: Contrast(limit=s.bounds.max_contrast, pixel_range=s.pixel_range),
-    "jpeg": lambda s: Jpeg(limit=s.bounds.max_jpeg, pixel_range=s.pixel_range),
-    "occlusion": lambda s: Occlusion(
-        limit=s.bounds.max_occlusion, pixel_range=s.pixel_range, seed=s.seed("occlusion")
-    ),
-    "pixel_noise": lambda s: s.ladder(
-        pixel_noise,
-        s.bounds.max_pixel_noise * math.sqrt(math.prod(s.dataset.shape)),
-        10,
-        "L2 norm (pixel range = 1)",
-        seed=s.seed("pixel noise"),
-    ),
+    "blur": lambda s: s.in_range(Blur, s.bounds.max_blur),
+    "noise": lambda s: s.in_range(GaussianNoise, s.bounds.max_noise, seed=s.seed("noisy")),
+    "brightness": lambda s: s.in_range(Brightness, s.bounds.max_brightness),
+    "contrast": lambda s: s.in_range(Contrast, s.bounds.max_contrast),
+    "jpeg": lambda s: s.in_range(Jpeg, s.bounds.max_jpeg),
+    "occlusion": lambda s: s.in_range(Occlusion, s.bounds.max_occlusion, seed=s.seed("occlusion")),
+    "pixel_noise": lambda s: _pixel_noise(s),
     "fgsm": lambda s: _attack(s, steps=1),
     "pgd": lambda s: _attack(s, steps=s.bounds.attack_steps),
     "blur_control": lambda s: Ladder(there_and_back, combination(s.bounds).rotation.angles(), Rotation.unit),
@@ -96,12 +86,18 @@ CONTROL = "blur_control"
 
 
 def combination(bounds: Any, **sampling: int) -> Combination:
+    """The three geometric families, within the settings that are the attributes of `bounds`."""
     return Combination(
         rotation=Rotation(limit=bounds.max_rotation, step=min(1, bounds.max_rotation)),
         translation=Translation(limit=bounds.max_shift),
         scaling=Scaling(low=bounds.min_scale, high=bounds.max_scale),
         **sampling,
     )
+
+
+def _pixel_noise(scope: Scope) -> Family:
+    most = scope.bounds.max_pixel_noise * math.sqrt(math.prod(scope.dataset.shape))
+    return scope.ladder(pixel_noise, most, 10, "L2 norm (pixel range = 1)", seed=scope.seed("pixel noise"))
 
 
 def _attack(scope: Scope, steps: int) -> Family | None:

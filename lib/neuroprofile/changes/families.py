@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -97,7 +97,7 @@ class Translation(Family):
         return np.concatenate([-outward[::-1], [0.0], outward])
 
     def grid(self, shape: tuple[int, ...]) -> pd.DataFrame:
-        pairs = _pairs(self.shifts(shape[1]), self.shifts(shape[0]))
+        pairs = itertools.product(self.shifts(shape[1]), self.shifts(shape[0]))
         return _by_displacement((Change(shift_x=x, shift_y=y) for x, y in pairs), shape)
 
 
@@ -125,7 +125,7 @@ class Scaling(Family):
         return factors[(factors >= self.low) & (factors <= self.high)]
 
     def grid(self, shape: tuple[int, ...]) -> pd.DataFrame:
-        pairs = _pairs(self.factors(), self.factors())
+        pairs = itertools.product(self.factors(), self.factors())
         return _by_displacement((Change(scale_x=x, scale_y=y) for x, y in pairs), shape)
 
 
@@ -157,29 +157,27 @@ class Combination(Family):
 
 
 class Ladder(Family):
-    """The changes `change(batch, strength)`, tried in order of the strength's size."""
+    """The changes `change(batch, strength)`, tried from the nearest to zero outward, positive first."""
 
-    unit = "strength"
+    unit, wording = "strength", "strength {strength:.3g}"
     greatest: ClassVar[float] = np.inf  # beyond this, a strength has no meaning
 
-    def __init__(
-        self, change: Callable[[Batch, float], np.ndarray], strengths: Sequence[float] | np.ndarray, unit: str
-    ) -> None:
-        self._change, self.unit = change, unit
-        self.strengths = list(strengths) if np.iterable(strengths) else []
-        if not self.strengths:
-            raise ValueError(f"strengths must be a list of at least one number, not {strengths!r}.")
-        for strength in self.strengths:
-            require_number("Each strength", strength)
+    def __init__(self, change: Callable[[Batch, float], Any], strengths: Iterable[float], unit: str) -> None:
+        self._change, self.strengths, self.unit = change, list(strengths), unit
+
+    def levels(self, shape: tuple[int, ...]) -> Iterable[float]:
+        """The strengths for images of this shape, in any order."""
+        return self.strengths
 
     def grid(self, shape: tuple[int, ...]) -> pd.DataFrame:
-        return ladder_grid(self.strengths)
+        ordered = sorted(set(map(float, self.levels(shape))), key=lambda value: (abs(value), -value))
+        return pd.DataFrame([Change()] * len(ordered)).assign(strength=ordered)
 
     def apply(self, batch: Batch, change: Any) -> np.ndarray:
         return self._change(batch, change.strength)
 
     def worded(self, strength: float) -> str:
-        return f"strength {strength:.3g}"
+        return self.wording.format(strength=strength, percent=100 * strength)
 
 
 class Perturbation(Ladder):
@@ -188,12 +186,15 @@ class Perturbation(Ladder):
     Strengths are tried from the nearest to zero outward, positive first.
     """
 
-    def __init__(
-        self, function: Callable[[np.ndarray, float], np.ndarray], strengths: Sequence[float] | np.ndarray
-    ) -> None:
+    def __init__(self, function: Callable[[np.ndarray, float], Any], strengths: Iterable[float]) -> None:
         if not callable(function):
             raise ValueError(f"function must be callable as function(images, strength), not {function!r}.")
-        super().__init__(self._checked, strengths, Ladder.unit)
+        values = list(strengths) if np.iterable(strengths) else []
+        if not values:
+            raise ValueError(f"strengths must be a list of at least one number, not {strengths!r}.")
+        for strength in values:
+            require_number("Each strength", strength)
+        super().__init__(self._checked, values, Ladder.unit)
         self.function = function
 
     def _checked(self, batch: Batch, strength: float) -> np.ndarray:
@@ -206,11 +207,6 @@ class Perturbation(Ladder):
             )
         require_finite(changed, f"At strength {strength:g} the function's images")
         return changed
-
-
-def ladder_grid(strengths: Iterable[float]) -> pd.DataFrame:
-    ordered = sorted(set(map(float, strengths)), key=lambda value: (abs(value), -value))
-    return pd.DataFrame([Change()] * len(ordered)).assign(strength=ordered)
 
 
 def change_text(row: Any) -> str:
@@ -226,19 +222,14 @@ def _multiples(step: float, limit: float) -> np.ndarray:
     return (np.arange(1, count + 1) * float(step)).round(10)
 
 
-def _pairs(xs: np.ndarray, ys: np.ndarray) -> Iterable[tuple[float, float]]:
-    _require_small(len(xs) * len(ys))
-    return itertools.product(xs, ys)
-
-
 def _require_small(count: int) -> None:
     if count > MAX_GRID:
-        raise ValueError(
-            f"This grid has {count:,} changes, and the limit is {MAX_GRID:,}. Use a larger step."
-        )
+        raise ValueError(f"This grid has over {MAX_GRID:,} changes. Use a larger step or a smaller budget.")
 
 
 def _by_displacement(changes: Iterable[Change], shape: tuple[int, ...]) -> pd.DataFrame:
+    changes = list(itertools.islice(changes, MAX_GRID + 1))
+    _require_small(len(changes))
     rows = [(*change, round(change.displacement(shape), 9)) for change in changes if change != Change()]
     table = pd.DataFrame(rows, columns=[*PARAMETERS, "strength"])
     # On a tie, the change with fewer negative parts goes first.

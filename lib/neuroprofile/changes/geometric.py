@@ -12,9 +12,13 @@ from neuroprofile.data.dataset import pixel_sample
 REFLECT: Final = "reflect"
 # What comes in from outside an image: one value, or the image itself, mirrored at its border.
 Fill = float | Literal["reflect"]
+# A background is plain if this share of the outermost pixels lies this near to one value, as a share of the range.
+_PLAIN_SHARE, _NEAR = 0.6, 0.02
 
 
 class Change(NamedTuple):
+    """An affine change: scaling, then a turn in degrees counter-clockwise, then a shift in pixels."""
+
     rotate: float = 0.0
     shift_x: float = 0.0
     shift_y: float = 0.0
@@ -77,6 +81,18 @@ def transform(
     return result
 
 
+def fill_for(images: Array) -> Fill:
+    """A plain background goes on beyond the border. Any other is reflected, or the filling would be the test."""
+    sample = pixel_sample(images)
+    sample = sample.reshape(*sample.shape[:3], -1)
+    edges = sample[:, [0, -1]], sample[:, :, [0, -1]]
+    rim = np.vstack([pair.reshape(-1, sample.shape[3]) for pair in edges])
+    usual = float(np.median(rim))
+    # In every channel: one value cannot continue a coloured background, and a reflection can.
+    plain = (abs(rim - usual) <= _NEAR * np.ptp(sample)).all(axis=1)
+    return usual if plain.mean() >= _PLAIN_SHARE else REFLECT
+
+
 def require_fill(fill: Any) -> None:
     if not isinstance(fill, str):
         require_number("fill", fill)
@@ -108,9 +124,7 @@ def _sampling_matrix(change: Change, height: int, width: int, *, reflect: bool) 
     inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
     index = np.where(inside, row * width + column, pixels).astype(np.int32)
     starts = np.arange(0, 4 * pixels + 1, 4, dtype=np.int32)
-    return sparse.csr_array(
-        (weights.astype(np.float32).ravel(), index.ravel(), starts), shape=(pixels, pixels + 1)
-    )
+    return sparse.csr_array((weights.astype(np.float32).ravel(), index.ravel(), starts), (pixels, pixels + 1))
 
 
 def _mirrored(places: np.ndarray, length: int) -> np.ndarray:
@@ -128,20 +142,3 @@ def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: Fill) -> np.nda
     # In float32 the weights can sum to a hair over 1.
     np.clip(result, planes.min(axis=0), planes.max(axis=0), out=result)
     return result.reshape(pixels, len(batch), -1).transpose(1, 0, 2).reshape(batch.shape)
-
-
-# A background is plain if this share of the outermost pixels lies this near to one value, as a share of the range.
-_PLAIN_SHARE, _NEAR = 0.6, 0.02
-
-
-def fill_for(images: Array) -> Fill:
-    """A plain background goes on beyond the border. Any other is reflected, or the filling would be the test."""
-    sample = pixel_sample(images)
-    sample = sample.reshape(*sample.shape[:3], -1)
-    rim = np.vstack(
-        [edges.reshape(-1, sample.shape[3]) for edges in (sample[:, [0, -1]], sample[:, :, [0, -1]])]
-    )
-    usual = float(np.median(rim))
-    # In every channel: one value cannot continue a coloured background, and a reflection can.
-    plain = (abs(rim - usual) <= _NEAR * np.ptp(sample)).all(axis=1)
-    return usual if plain.mean() >= _PLAIN_SHARE else REFLECT

@@ -1,4 +1,4 @@
-"""Changes of pixel values in place. Strengths are in units of the data's value range."""
+"""Changes that move no pixel: blur, noise, exposure, compression, occlusion and gradient attacks."""
 
 import io
 import math
@@ -7,46 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from neuroprofile.arrays import Array, ValueRange
-from neuroprofile.changes.families import Batch, Ladder, ladder_grid
+from neuroprofile.changes.families import Batch, Ladder
 from neuroprofile.changes.geometric import REFLECT, transform
 from neuroprofile.checks import require_count, require_number
 from neuroprofile.data.dataset import are_thumbnails, pixel_range_of
 from neuroprofile.models.base import Gradient
-
-
-def pixel_noise(batch: Batch, strength: float, *, values: ValueRange, seed: int) -> np.ndarray:
-    """A random change whose L2 norm is at most the strength. Each image keeps one seeded direction."""
-    size = batch.images[0].size
-    draws = np.array([np.random.default_rng([seed, row]).standard_normal(size) for row in batch.rows])
-    draws *= strength * values.span / np.linalg.norm(draws, axis=1, keepdims=True)
-    return in_range(batch.images + draws.reshape(batch.images.shape), batch.images, values)
-
-
-def there_and_back(batch: Batch, angle: float) -> np.ndarray:
-    """A turn followed by its opposite: the blur of two rotations, with no rotation left and no corner lost."""
-    height, width = batch.images.shape[1:3]
-    room = math.ceil((math.hypot(height, width) - min(height, width)) / 2) + 1
-    margins = [(0, 0), (room, room), (room, room), (0, 0)]
-    images = batch.images.astype(np.float32)
-    if batch.fill == REFLECT:
-        turned = np.pad(images, margins, "symmetric")
-    else:
-        turned = np.pad(images, margins, constant_values=batch.fill)
-    for turn in (angle, -angle):
-        turned = transform(turned, rotate=turn, fill=batch.fill)
-    return turned[:, room:-room, room:-room]
-
-
-def in_range(changed: np.ndarray, original: np.ndarray, values: ValueRange) -> np.ndarray:
-    """A test pixel may lie outside the training range already; clipping must not move it past the bound."""
-    original = original.astype(np.float32, copy=False)
-    low, high = np.minimum(original, values.low), np.maximum(original, values.high)
-    return changed.clip(low, high).astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +27,7 @@ class PixelFamily(Ladder):
     pixel_range: tuple[float, float] | None = None
     signs: ClassVar[tuple[int, ...]] = (1,)
     greatest: ClassVar[float] = 1
+    usual: ClassVar[float]  # the limit, if none is given
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps)
@@ -69,9 +39,9 @@ class PixelFamily(Ladder):
             require_number("The start of pixel_range", self.pixel_range[0])
             require_number("The end of pixel_range", self.pixel_range[1], above=self.pixel_range[0])
 
-    def grid(self, shape: tuple[int, ...]) -> pd.DataFrame:
+    def levels(self, shape: tuple[int, ...]) -> np.ndarray:
         outward = (self.limit or self.usual_limit(shape)) * np.arange(1, self.steps + 1) / self.steps
-        return ladder_grid(np.outer(outward, self.signs).ravel().round(10))
+        return np.outer(outward, self.signs).ravel().round(10)
 
     def suited(self, images: Array) -> Self:
         return self if self.pixel_range else replace(self, pixel_range=pixel_range_of(images))
@@ -85,8 +55,8 @@ class PixelFamily(Ladder):
             images = in_range(self._changed(images, change.strength, values, batch.rows), images, values)
         return images.reshape(batch.images.shape)
 
-    @abstractmethod
-    def usual_limit(self, shape: tuple[int, ...]) -> float: ...
+    def usual_limit(self, shape: tuple[int, ...]) -> float:
+        return self.usual
 
     @abstractmethod
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any: ...
@@ -110,13 +80,11 @@ class Blur(PixelFamily):
     """Gaussian blur. The usual limit is a fifth of the root of the shorter side: 1.1 pixels at 32, and 3 at 224."""
 
     unit = "deviation (pixels)"
+    wording = "{strength:.2g} pixels"
     greatest = math.inf
 
     def usual_limit(self, shape: tuple[int, ...]) -> float:
         return round(math.sqrt(min(shape[:2])) / 5, 1)
-
-    def worded(self, strength: float) -> str:
-        return f"{strength:.2g} pixels"
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         return gaussian_filter(images, strength, mode="reflect", axes=(1, 2))
@@ -126,12 +94,8 @@ class GaussianNoise(SeededFamily):
     """Noise on every value, with a deviation of up to a tenth of the pixel range."""
 
     unit = "deviation (pixel range = 1)"
-
-    def usual_limit(self, shape: tuple[int, ...]) -> float:
-        return 0.1
-
-    def worded(self, strength: float) -> str:
-        return f"{100 * strength:.3g}% of the range"
+    wording = "{percent:.3g}% of the range"
+    usual = 0.1
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         draws = [each.standard_normal(images.shape[1:], np.float32) for each in self._generators(rows)]
@@ -142,10 +106,8 @@ class Brightness(PixelFamily):
     """Multiplies each value's distance from black by 1 + strength, up to 0.6 either way."""
 
     unit = "change of brightness (share)"
+    usual = 0.6
     signs = (1, -1)
-
-    def usual_limit(self, shape: tuple[int, ...]) -> float:
-        return 0.6
 
     def worded(self, strength: float) -> str:
         return f"{100 * abs(strength):.3g}% {'brighter' if strength > 0 else 'darker'}"
@@ -158,10 +120,8 @@ class Contrast(PixelFamily):
     """Multiplies each value's distance from the image's mean by 1 + strength, up to 0.7 either way."""
 
     unit = "change of contrast (share)"
+    usual = 0.7
     signs = (1, -1)
-
-    def usual_limit(self, shape: tuple[int, ...]) -> float:
-        return 0.7
 
     def worded(self, strength: float) -> str:
         return f"{100 * abs(strength):.3g}% {'more' if strength > 0 else 'less'}"
@@ -198,12 +158,8 @@ class Occlusion(SeededFamily):
     """A grey square somewhere inside the image, whose side is up to 0.4 of the shorter side."""
 
     unit = "side of the square (share)"
-
-    def usual_limit(self, shape: tuple[int, ...]) -> float:
-        return 0.4
-
-    def worded(self, strength: float) -> str:
-        return f"{100 * strength:.3g}% of the side"
+    wording = "{percent:.3g}% of the side"
+    usual = 0.4
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
         size, covered = np.array(images.shape[1:3]), images.copy()
@@ -212,6 +168,14 @@ class Occlusion(SeededFamily):
             top, left = (generator.random(2) * (size - side + 1)).astype(int)
             image[top : top + side, left : left + side] = values.low + values.span / 2
         return covered
+
+
+def pixel_noise(batch: Batch, strength: float, *, values: ValueRange, seed: int) -> np.ndarray:
+    """A random change whose L2 norm is at most the strength. Each image keeps one seeded direction."""
+    size = batch.images[0].size
+    draws = np.array([np.random.default_rng([seed, row]).standard_normal(size) for row in batch.rows])
+    draws *= strength * values.span / np.linalg.norm(draws, axis=1, keepdims=True)
+    return in_range(batch.images + draws.reshape(batch.images.shape), batch.images, values)
 
 
 def attack(
@@ -227,3 +191,25 @@ def attack(
         moved = attacked + bound * min(1, 2.5 / steps) * np.sign(gradient(attacked, batch.labels))
         attacked = in_range(moved.clip(start - bound, start + bound), start, values)
     return attacked
+
+
+def there_and_back(batch: Batch, angle: float) -> np.ndarray:
+    """A turn followed by its opposite: the blur of two rotations, with no rotation left and no corner lost."""
+    height, width = batch.images.shape[1:3]
+    room = math.ceil((math.hypot(height, width) - min(height, width)) / 2) + 1
+    margins = [(0, 0), (room, room), (room, room), (0, 0)]
+    images = batch.images.astype(np.float32)
+    if batch.fill == REFLECT:
+        turned = np.pad(images, margins, "symmetric")
+    else:
+        turned = np.pad(images, margins, constant_values=batch.fill)
+    for turn in (angle, -angle):
+        turned = transform(turned, rotate=turn, fill=batch.fill)
+    return turned[:, room:-room, room:-room]
+
+
+def in_range(changed: np.ndarray, original: np.ndarray, values: ValueRange) -> np.ndarray:
+    """`changed`, clipped to the range. A pixel that lay outside it before the change may stay where it was."""
+    original = original.astype(np.float32, copy=False)
+    low, high = np.minimum(original, values.low), np.maximum(original, values.high)
+    return changed.clip(low, high).astype(np.float32)

@@ -1,7 +1,7 @@
-"""The one walk through a family's grid, from the mildest change outward."""
+"""The search for each image's mildest failure: a walk through a family's grid, from the mildest change outward."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from scipy.interpolate import RBFInterpolator
 from neuroprofile.arrays import MOST_VALUES_HELD, Array, as_images, batches
 from neuroprofile.changes.copies import Changed
 from neuroprofile.changes.families import PARAMETERS, Batch, Combination, Family, Ladder
-from neuroprofile.changes.geometric import Fill, require_fill
+from neuroprofile.changes.geometric import Change, Fill, require_fill
 from neuroprofile.checks import output_indices
 from neuroprofile.data.dataset import Split
 from neuroprofile.data.pictures import framed
@@ -29,119 +29,6 @@ _CALL_VALUES, _FLAGGED_CALL_VALUES = 2**17, 2**21
 # interpolated margin is under this share of the median margin of the unchanged images. Both were chosen on
 # other images and another network than the benchmark's.
 _COARSE_EVERY, _SLACK = 7, 0.1
-
-
-def traced(net: Traceable, images: np.ndarray) -> Trace:
-    trace = net.trace(images)
-    if not isinstance(trace, Trace) or len(trace) != len(images):
-        raise ValueError(f"net.trace must return a neuroprofile.Trace with a row per image, not {trace!r}.")
-    return trace
-
-
-class Walk:
-    """One chunk of images on its way through a grid.
-
-    `chosen` (goals, images) is the grid's row of each mildest failure so far, or its length if there is none.
-    """
-
-    def __init__(
-        self,
-        net: Traceable,
-        batch: Batch,
-        family: Family,
-        grid: pd.DataFrame,
-        flaggers: Sequence[Flagger | None],
-        keep_images: bool,
-    ) -> None:
-        self.net, self.batch, self.family, self.grid, self.flaggers = net, batch, family, grid, flaggers
-        self.changes = list(grid.itertuples(index=False))
-        unchanged = traced(net, batch.images)
-        self.correct = unchanged.predictions == batch.labels
-        self.start_margins = label_margin(unchanged.logits, batch.labels)
-        self.chosen = np.full((len(flaggers), len(batch.images)), len(grid))
-        self.predictions = np.zeros_like(self.chosen)
-        self.changed = np.empty((len(flaggers), *batch.images.shape) if keep_images else 0, np.float32)
-
-    def exact(self) -> None:
-        self._run(np.arange(len(self.grid)), lambda step: self.chosen.max(axis=0) > step)
-
-    def coarse_then_fine(self) -> None:
-        points, origin = self._coordinates()
-        coarse = _spread_out(points, origin, max(2, len(points) // _COARSE_EVERY))
-        size = self.grid["strength"].abs().to_numpy()
-        reached = np.append(size, np.inf)
-        # An image that failed one way is still tried the other way, where a milder failure may lie.
-        margins = self._run(coarse, lambda step: reached[self.chosen.max(axis=0)] >= size[step])
-        known = np.column_stack([self.start_margins, np.nan_to_num(margins, nan=0.0)])
-        nodes = np.vstack([origin, points[coarse]])
-        weights = RBFInterpolator(nodes, np.eye(len(nodes)), kernel="linear")(points)
-        slack = _SLACK * np.median(self.start_margins[self.correct]) if self.correct.any() else 0.0
-        fine = np.setdiff1d(np.arange(len(points)), coarse)
-        self._run(fine, lambda step: (self.chosen.max(axis=0) > step) & (known @ weights[step] < slack))
-
-    def _coordinates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The grid as points, with each axis scaled to 1, and where no change would lie."""
-        if isinstance(self.family, Ladder):
-            offsets = self.grid[["strength"]].to_numpy()
-        else:
-            offsets = self.grid[PARAMETERS].to_numpy() - (0, 0, 0, 1, 1)
-        return offsets / np.maximum(abs(offsets).max(axis=0), 1e-12), np.zeros(offsets.shape[1])
-
-    def _run(self, steps: np.ndarray, wanted: Callable[[int], np.ndarray]) -> np.ndarray:
-        """Try `steps` in order on the images that `wanted` picks. Return margins (images, steps), or NaN."""
-        margins = np.full((len(self.correct), len(steps)), np.nan, np.float32)
-        for pending in self._calls(steps, wanted):
-            rows = np.concatenate([rows for _, rows in pending])
-            columns = np.concatenate([np.full(len(rows), column) for column, rows in pending])
-            changed = np.concatenate([self._apply(steps[column], rows) for column, rows in pending])
-            trace = traced(self.net, changed)
-            margins[rows, columns] = label_margin(trace.logits, self.batch.labels[rows])
-            self._note_failures(trace, changed, rows, steps[columns])
-        return margins
-
-    def _note_failures(self, trace: Trace, changed: np.ndarray, rows: np.ndarray, steps: np.ndarray) -> None:
-        predictions = trace.predictions
-        for goal, flagged in enumerate(self.flaggers):
-            wrong = np.flatnonzero(
-                (predictions != self.batch.labels[rows]) & (steps < self.chosen[goal, rows])
-            )
-            if flagged and len(wrong):
-                wrong = wrong[~flagged(trace[wrong])]
-            mildest = wrong[np.unique(rows[wrong], return_index=True)[1]]
-            self.chosen[goal, rows[mildest]] = steps[mildest]
-            self.predictions[goal, rows[mildest]] = predictions[mildest]
-            if self.changed.size:
-                self.changed[goal, rows[mildest]] = changed[mildest]
-
-    def _calls(
-        self, steps: np.ndarray, wanted: Callable[[int], np.ndarray]
-    ) -> Iterator[list[tuple[int, np.ndarray]]]:
-        """Group steps, since a call to the network for a handful of images is mostly overhead."""
-        pending: list[tuple[int, np.ndarray]] = []
-        enough = _FLAGGED_CALL_VALUES if any(self.flaggers) else _CALL_VALUES
-        for column, step in enumerate(steps):
-            if len(rows := np.flatnonzero(self.correct & wanted(step))):
-                pending.append((column, rows))
-            if sum(len(rows) for _, rows in pending) * self.batch.images[0].size >= enough:
-                yield pending
-                pending = []
-        if pending:
-            yield pending
-
-    def _apply(self, step: int, rows: np.ndarray) -> np.ndarray:
-        return self.family.apply(self.batch.some(rows), self.changes[step])
-
-
-def _spread_out(points: np.ndarray, origin: np.ndarray, count: int) -> np.ndarray:
-    """The indices, ascending, of up to `count` points, each the farthest from the origin and those before."""
-    gap = np.linalg.norm(points - origin, axis=1)
-    picked: list[int] = []
-    while len(picked) < count and gap.max() > 0:
-        picked.append(int(gap.argmax()))
-        gap = np.minimum(gap, np.linalg.norm(points - points[picked[-1]], axis=1))
-    return np.sort(np.array(picked, dtype=np.int64))
-
-
 _CHUNK_VALUES = 2**22  # pixel values in the images that are searched together
 
 
@@ -166,11 +53,9 @@ class Failures:
         predictions: np.ndarray,
         fill: Fill,
     ) -> "Failures":
-        """With images that are made when they are read."""
-        origin, changes = (
-            tried[failed],
-            family.grid(tried.images.shape[1:]).iloc[steps].reset_index(drop=True),
-        )
+        """From the `steps` and `predictions` of the images that `failed`. Their changed pixels are made when read."""
+        origin, grid = tried[failed], family.grid(tried.images.shape[1:])
+        changes = grid.iloc[steps].reset_index(drop=True)
         table = pd.DataFrame({"source": origin.rows, "label": origin.labels, "prediction": predictions})
         images = Changed(origin, family, changes, fill, places=np.flatnonzero(failed))
         return cls(family, tried, failed, table.join(changes), images, steps)
@@ -217,7 +102,11 @@ def find_failures(
         raise ValueError(f"family must be a family of changes, such as Rotation(), not {family!r}.")
     if isinstance(net, Classifier):
         images = framed(images, net.preprocess.framing)
-    n_classes = traced(net, images[:1]).logits.shape[1] if len(images) else 0
+    n_classes = 0
+    if len(first := images[:2]):
+        if not isinstance(trace := net.trace(first), Trace) or len(trace) != len(first):
+            raise ValueError(f"net.trace must return a Trace with a row per image, not {trace!r}.")
+        n_classes = trace.logits.shape[1]
     tried = Split(images, output_indices(labels, len(images), n_classes), np.arange(len(images)))
     table = search(net, tried, family, approximate=approximate, fill=fill, keep_images=False).table
     table = table if isinstance(family, Ladder) else table.drop(columns="strength")
@@ -239,12 +128,13 @@ def search_past(
     fill: Fill,
     approximate: bool = False,
     keep_images: bool = True,
+    logits: np.ndarray | None = None,
     description: str | None = None,
 ) -> dict[str, Failures]:
     """For each flagger, each image's mildest failure that it misses. Images that are wrong already have none.
 
     Without `keep_images`, or if they are too many to hold, the changed images are made again whenever they
-    are read.
+    are read. `logits` are those of `tried`, if known: they spare a pass over the unchanged images.
     """
     keep_images = keep_images and math.prod(tried.images.shape) <= MOST_VALUES_HELD
     family = family.suited(tried.images)
@@ -256,7 +146,8 @@ def search_past(
     with progress(description, len(tried)) as bar:
         for part in batches(tried.images.shape, _CHUNK_VALUES):
             batch = Batch(np.asarray(tried.images[part]), np.r_[part], tried.labels[part], fill)
-            walk = Walk(net, batch, family, grid, list(flaggers.values()), keep_images)
+            before = net.trace(batch.images).logits if logits is None else logits[part]
+            walk = _Walk(net, batch, before, family, grid, list(flaggers.values()), keep_images)
             walk.coarse_then_fine() if approximate else walk.exact()
             chosen[:, part], predictions[:, part] = walk.chosen, walk.predictions
             for goal, changed in enumerate(walk.changed):
@@ -269,3 +160,89 @@ def search_past(
         return replace(found, images=np.concatenate(kept[goal])) if keep_images else found
 
     return {name: failures(goal) for goal, name in enumerate(flaggers)}
+
+
+@dataclass
+class _Walk:
+    """One chunk of images on its way through a grid, with a goal for each flagger. `logits` are from before any change.
+
+    `chosen` (goals, images) is the grid's row of each mildest failure so far, or its length if there is none.
+    """
+
+    net: Traceable
+    batch: Batch
+    logits: np.ndarray
+    family: Family
+    grid: pd.DataFrame
+    flaggers: Sequence[Flagger | None]
+    keep_images: bool
+
+    def __post_init__(self) -> None:
+        goals, images = len(self.flaggers), self.batch.images
+        self.changes = list(self.grid.itertuples(index=False))
+        self.correct = self.logits.argmax(axis=1) == self.batch.labels
+        self.chosen = np.full((goals, len(images)), len(self.grid))
+        self.predictions = np.zeros_like(self.chosen)
+        self.changed = np.empty((goals, *images.shape) if self.keep_images else 0, np.float32)
+
+    def exact(self) -> None:
+        self._run(np.arange(len(self.grid)), lambda step: self.chosen.max(axis=0) > step)
+
+    def coarse_then_fine(self) -> None:
+        # The grid as points around no change, with each axis scaled to 1.
+        moves = self.grid[PARAMETERS].to_numpy() - Change()
+        offsets = self.grid[["strength"]].to_numpy() if isinstance(self.family, Ladder) else moves
+        points = offsets / np.maximum(abs(offsets).max(axis=0), 1e-12)
+        coarse = _spread_out(points, max(2, len(points) // _COARSE_EVERY))
+        size = self.grid["strength"].abs().to_numpy()
+        reached = np.append(size, np.inf)
+        # An image that failed one way is still tried the other way, where a milder failure may lie.
+        margins = self._run(coarse, lambda step: reached[self.chosen.max(axis=0)] >= size[step])
+        start = label_margin(self.logits, self.batch.labels)
+        known = np.column_stack([start, np.nan_to_num(margins, nan=0.0)])
+        nodes = np.vstack([np.zeros(points.shape[1]), points[coarse]])
+        weights = RBFInterpolator(nodes, np.eye(len(nodes)), kernel="linear")(points)
+        slack = _SLACK * np.median(start[self.correct]) if self.correct.any() else 0.0
+        fine = np.setdiff1d(np.arange(len(points)), coarse)
+        self._run(fine, lambda step: (self.chosen.max(axis=0) > step) & (known @ weights[step] < slack))
+
+    def _run(self, steps: np.ndarray, wanted: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Try `steps` in order on the images that `wanted` picks. Return margins (images, steps), or NaN."""
+        margins = np.full((len(self.correct), len(steps)), np.nan, np.float32)
+        enough = _FLAGGED_CALL_VALUES if any(self.flaggers) else _CALL_VALUES
+        pending: list[tuple[np.ndarray, ...]] = []
+        for column, step in enumerate(steps):
+            if len(rows := np.flatnonzero(self.correct & wanted(step))):
+                changed = self.family.apply(self.batch.some(rows), self.changes[step])
+                pending.append((rows, np.full(len(rows), column), changed))
+            # Steps are grouped, since a call to the network for a handful of images is mostly overhead.
+            if pending and (column == len(steps) - 1 or sum(images.size for *_, images in pending) >= enough):
+                rows, columns, changed = map(np.concatenate, zip(*pending, strict=True))
+                pending.clear()
+                trace = self.net.trace(changed)
+                margins[rows, columns] = label_margin(trace.logits, self.batch.labels[rows])
+                self._note_failures(trace, changed, rows, steps[columns])
+        return margins
+
+    def _note_failures(self, trace: Trace, changed: np.ndarray, rows: np.ndarray, steps: np.ndarray) -> None:
+        predictions = trace.predictions
+        failed = predictions != self.batch.labels[rows]
+        for goal, flagged in enumerate(self.flaggers):
+            wrong = np.flatnonzero(failed & (steps < self.chosen[goal, rows]))
+            if flagged and len(wrong):
+                wrong = wrong[~flagged(trace[wrong])]
+            mildest = wrong[np.unique(rows[wrong], return_index=True)[1]]
+            self.chosen[goal, rows[mildest]] = steps[mildest]
+            self.predictions[goal, rows[mildest]] = predictions[mildest]
+            if self.keep_images:
+                self.changed[goal, rows[mildest]] = changed[mildest]
+
+
+def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
+    """The indices, ascending, of up to `count` points, each the farthest from the origin and those before."""
+    gap = np.linalg.norm(points, axis=1)
+    picked: list[int] = []
+    while len(picked) < count and gap.max() > 0:
+        picked.append(int(gap.argmax()))
+        gap = np.minimum(gap, np.linalg.norm(points - points[picked[-1]], axis=1))
+    return np.sort(np.array(picked, dtype=np.int64))

@@ -23,6 +23,7 @@ FORMAT, FORMAT_VERSION = "neuroprofile suite", 3
 CASE_COLUMNS = ["source", "family", "label", "prediction", *PARAMETERS, "strength", "distance"]
 # The last digits of logits vary with the batch, so a failure by less than this might not fail again.
 _CLEAR_MARGIN = 1e-4
+_TOLERATED_LOSS = 0.05  # a model that is as good but not the same gets a few of the originals wrong
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,10 +40,6 @@ class Suite(Summarised):
     identity: str = ""  # of the model that failed, where known
     originals: Split | None = None
 
-    @property
-    def input_scale(self) -> float:
-        return self.preprocess.scale
-
     @classmethod
     def collect(
         cls,
@@ -57,21 +54,16 @@ class Suite(Summarised):
         cases["file"] = file_names(files, cases.source)
         rows, firsts = np.unique(cases.source, return_index=True)
         before = Rows(end_to_end([each.origin.images for each in found.values()]), firsts)
-        return cls(
-            end_to_end([each.images for each in found.values()]),
-            cases,
-            dataset.class_names,
-            preprocess_of(dataset),
-            dataset.weights,
-            Split(before, cases.label.to_numpy(np.int64)[firsts], rows),
-        )
+        originals = Split(before, cases.label.to_numpy(np.int64)[firsts], rows)
+        images = end_to_end([each.images for each in found.values()])
+        return cls(images, cases, dataset.class_names, preprocess_of(dataset), dataset.weights, originals)
 
-    def confirmed(self, net: Traceable) -> "Suite":
-        """The cases that `net` gets clearly wrong."""
-        keep = (
-            label_margin(self._logits(net, self.images), self.cases.label.to_numpy(np.int64)) < -_CLEAR_MARGIN
-        )
-        return self._only(np.flatnonzero(keep))
+    def confirmed(self, net_or_logits: Traceable | np.ndarray) -> "Suite":
+        """The cases that a network gets clearly wrong. Its logits (cases, classes), if known, spare a pass."""
+        if not isinstance(net_or_logits, np.ndarray):
+            net_or_logits = self._logits(net_or_logits, self.images)
+        margins = label_margin(net_or_logits, self.cases.label.to_numpy(np.int64))
+        return self._only(np.flatnonzero(margins < -_CLEAR_MARGIN))
 
     def held(self) -> "Suite":
         """With its images in memory. Of a family with too many for that, evenly spaced cases remain."""
@@ -102,25 +94,24 @@ class Suite(Summarised):
         arrays["files"] = np.array(list(self.cases.get("file", [""] * len(self))), str)
         if self.originals:
             arrays["originals"] = in_memory(self.originals.images)
-        save_archive(path, FORMAT, FORMAT_VERSION, {**arrays, "input_scale": self.input_scale})
+        save_archive(path, FORMAT, FORMAT_VERSION, {**arrays, "input_scale": self.preprocess.scale})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
             images, names = stored["images"], stored["class_names"].tolist()
-            if any(stored[name].shape != images.shape[:1] for name in CASE_COLUMNS):
-                raise ValueError(f"{path} is damaged: it does not have one case for each image.")
-            if not np.isin(stored["label"], range(len(names))).all():
-                raise ValueError(f"{path} is damaged: some of its labels have no class name.")
+            rows, firsts = np.unique(stored["source"], return_index=True)
+            before = stored.get("originals")
+            if (
+                any(stored[name].shape != images.shape[:1] for name in CASE_COLUMNS)
+                or not np.isin(stored["label"], range(len(names))).all()
+                or (before is not None and before.shape != (len(rows), *images.shape[1:]))
+            ):
+                raise ValueError(f"{path} is damaged: its images, cases and class names do not match.")
             cases = pd.DataFrame({name: stored[name] for name in CASE_COLUMNS})
             if "files" in stored:
                 cases["file"] = stored["files"]
-            originals = None
-            if "originals" in stored:
-                rows, firsts = np.unique(stored["source"], return_index=True)
-                originals = Split(stored["originals"], stored["label"][firsts], rows)
-                if originals.images.shape != (len(rows), *images.shape[1:]):
-                    raise ValueError(f"{path} is damaged: it does not have one original for each source.")
+            originals = None if before is None else Split(before, stored["label"][firsts], rows)
             further = json.loads(str(stored["preprocess"])) if stored["format_version"] > 1 else {}
             preprocess = replace(Preprocess(**further), scale=float(stored["input_scale"]))
             return cls(images, cases, names, preprocess, str(stored.get("identity", "")), originals)
@@ -145,15 +136,8 @@ class Suite(Summarised):
         return np.concatenate(parts)
 
     def _summary(self) -> dict[str, str]:
-        counts = self.cases.family.value_counts(sort=False)
-        return {
-            "cases": f"{len(self.cases):,}",
-            **{str(name): f"{count:,}" for name, count in counts.items()},
-        }
-
-
-# A model that is as good but not the same gets a few of the originals wrong.
-_TOLERATED_LOSS = 0.05
+        counts = {"cases": len(self), **self.cases.family.value_counts(sort=False)}
+        return {str(name): f"{count:,}" for name, count in counts.items()}
 
 
 def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
@@ -168,19 +152,17 @@ def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
     }
     blocks = []
     for title, groups in groupings.items():
-        rates = groups.failed.agg(cases="size", failed="sum", rate="mean").rename_axis(
-            index=None, columns=title
-        )
+        rates = groups.failed.agg(cases="size", failed="sum", rate="mean")
+        rates = rates.rename_axis(index=None, columns=title)
         blocks.append(rates.to_string(formatters={"rate": "{:.1%}".format}))
     total = f"{outcome.failed.sum():,} of {len(outcome):,} cases fail ({outcome.failed.mean():.1%})."
     return "\n\n".join([*blocks, total])
 
 
 def originals_accuracy(right: np.ndarray) -> str:
-    return (
-        f"Accuracy on the {len(right):,} unchanged source images: {right.mean():.1%}, where the suite's model "
-        "had 100%."
-    )
+    """A sentence on the flags of `Suite.originals_right`."""
+    images = f"{len(right):,} unchanged source images"
+    return f"Accuracy on the {images}: {right.mean():.1%}, where the suite's model had 100%."
 
 
 def originals_caution(right: np.ndarray) -> str | None:

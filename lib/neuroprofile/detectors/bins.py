@@ -76,23 +76,11 @@ def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: B
     return totals
 
 
-class Moments(NamedTuple):
-    """Arrays of shape (classes, neurons)."""
-
-    low: np.ndarray
-    high: np.ndarray
-    mean: np.ndarray
-    std: np.ndarray
-
-
-def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> Moments:
+def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tuple[np.ndarray, ...]:
+    """The minimum, maximum and standard deviation of each neuron within each class, all (classes, neurons)."""
     shape = (n_classes, activations.shape[1])
-    low, high, total, squares = (
-        np.full(shape, np.inf),
-        np.full(shape, -np.inf),
-        np.zeros(shape),
-        np.zeros(shape),
-    )
+    low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
+    total, squares = np.zeros(shape), np.zeros(shape)
     for part in batches(activations.shape):
         batch = for_kernels(activations[part])
         require_finite(batch, "Activations", part.start)
@@ -103,7 +91,7 @@ def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> Mo
     unit = np.ldexp(1.0, np.frexp(high - low)[1])
     for part in batches(activations.shape):
         _add_squares(for_kernels(activations[part]), classes[part], mean, unit, squares)
-    return Moments(low, high, mean, np.where(low == high, 0.0, np.sqrt(squares / sizes) * unit))
+    return low, high, np.where(low == high, 0.0, np.sqrt(squares / sizes) * unit)
 
 
 @compiled()

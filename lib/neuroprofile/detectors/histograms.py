@@ -1,7 +1,6 @@
 """The paper's model: a histogram for each class and neuron, and the distance that they give an input."""
 
 import json
-from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ import pandas as pd
 from neuroprofile.arrays import Array, Rows, as_array, batches, for_each_batch, for_kernels, require_finite
 from neuroprofile.checks import BadInput, one_label_per_row, require_choice, require_number
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors.bins import Bins, Moments, class_moments, count_into, locate, sum_slots
+from neuroprofile.detectors.bins import Bins, class_moments, count_into, locate, sum_slots
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, opened_archive, save_archive
@@ -63,12 +62,10 @@ class ProfileModel(Summarised):
         labels = one_label_per_row(labels, len(activations))
         if (missing := pd.isna(labels)).any():
             raise ValueError(f"Row {missing.argmax()} has no label. Leave unlabelled rows out.")
-        names, classes = np.unique(
-            np.array(labels.tolist()) if labels.dtype == object else labels, return_inverse=True
-        )
-        sizes = np.bincount(classes)
-        moments = class_moments(activations, classes, len(names))
-        bins = self._lay_out(self.c * self._spreads(activations, classes, sizes, moments), moments)
+        labels = np.array(labels.tolist()) if labels.dtype == object else labels
+        names, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        low, high, std = class_moments(activations, classes, len(names))
+        bins = self._lay_out(self.c * self._spreads(activations, classes, std), low, high)
         counts = np.zeros(int((bins.size + 1).sum()), np.int64)
         for part in batches(activations.shape):
             count_into(counts, for_kernels(activations[part]), classes[part], bins)
@@ -81,9 +78,8 @@ class ProfileModel(Summarised):
         the bin edges.
         """
         self._require_fitted()
-        return self._sum(
-            self._costs(left_out=1) if leave_one_out else self._in_sample_costs, activations, classes
-        )
+        costs = self._costs(left_out=1) if leave_one_out else self._in_sample_costs
+        return self._sum(costs, activations, classes)
 
     def contributions(self, activations: Any, classes: Any) -> np.ndarray:
         """Each neuron's share of the distance, (inputs, neurons)."""
@@ -98,7 +94,7 @@ class ProfileModel(Summarised):
     def empty_bins(self, activations: Any, classes: Any, *, leave_one_out: bool = False) -> np.ndarray:
         """How many of each row's neurons pay the floor, (inputs,)."""
         self._require_fitted()
-        empty = (self.counts_ <= int(leave_one_out)) & self._counted()
+        empty = (self.counts_ <= int(leave_one_out)) & self._counted
         return self._sum(empty.astype(np.float64), activations, classes).astype(np.int64)
 
     def histogram(self, label: Any, neuron: int) -> pd.DataFrame:
@@ -111,27 +107,15 @@ class ProfileModel(Summarised):
         if self.bins_.truncate and width:
             left, right = left - width * (numbers <= 0), right - width * (numbers < 0)
         slots = slice(offset, offset + size)
+        table = pd.DataFrame({"left": left, "right": right, "count": self.counts_[slots]})
         cost = self._in_sample_costs[slots]
-        return pd.DataFrame(
-            {
-                "left": left,
-                "right": right,
-                "count": self.counts_[slots],
-                "probability": np.exp(-cost),
-                "cost": cost,
-            }
-        )
+        return table.assign(probability=np.exp(-cost), cost=cost)
 
     def save(self, path: PathLike) -> None:
         self._require_fitted()
-        arrays = {
-            "options": json.dumps(options_of(self)),
-            "classes": self.classes_,
-            "class_sizes": self.class_sizes_,
-            "counts": self.counts_,
-            **{name: getattr(self.bins_, name) for name in ("width", "first", "size")},
-        }
-        save_archive(path, FORMAT, FORMAT_VERSION, arrays)
+        arrays = {"classes": self.classes_, "class_sizes": self.class_sizes_, "counts": self.counts_}
+        arrays |= {"width": self.bins_.width, "first": self.bins_.first, "size": self.bins_.size}
+        save_archive(path, FORMAT, FORMAT_VERSION, {"options": json.dumps(options_of(self)), **arrays})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -142,30 +126,27 @@ class ProfileModel(Summarised):
             fits = width.shape == first.shape == size.shape and len(size) == len(stored["classes"])
             if not fits or size.min() < 1 or (size + 1).sum() != len(counts):
                 raise ValueError(f"{path} is damaged: its bins and its counts do not match.")
-            return model._adopt(
-                stored["classes"], stored["class_sizes"], model._bins(width, first, size), counts
-            )
+            bins = model._bins(width, first, size)
+            return model._adopt(stored["classes"], stored["class_sizes"], bins, counts)
 
-    def _spreads(
-        self, activations: Array, classes: np.ndarray, sizes: np.ndarray, moments: Moments
-    ) -> np.ndarray:
+    def _spreads(self, activations: Array, classes: np.ndarray, std: np.ndarray) -> np.ndarray:
         if self.spread == "std":
-            return moments.std
+            return std
         if self.spread == "printed":
-            return moments.std / np.sqrt(sizes)[:, None]
-        robust = np.empty_like(moments.std)
-        for k in range(len(sizes)):
+            return std / np.sqrt(np.bincount(classes))[:, None]
+        robust = np.empty_like(std)
+        for k in range(len(std)):
             members = np.asarray(activations[np.flatnonzero(classes == k)], dtype=np.float64)
             robust[k] = members.clip(*np.percentile(members, (1, 99), axis=0)).std(axis=0)
         # A neuron that fires for under 1% of its class has nothing left after clipping.
-        return np.where(robust > moments.std / 100, robust, moments.std) * (moments.std > 0)
+        return np.where(robust > std / 100, robust, std) * (std > 0)
 
-    def _lay_out(self, width: np.ndarray, moments: Moments) -> Bins:
+    def _lay_out(self, width: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bins:
         rounded = np.trunc if self.binning == "truncate" else np.floor
-        varies = moments.low < moments.high
+        varies = low < high
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            first = np.where(varies, rounded(moments.low / width), moments.low)
-            size = np.where(varies, rounded(moments.high / width) - first + 1, 1)
+            first = np.where(varies, rounded(low / width), low)
+            size = np.where(varies, rounded(high / width) - first + 1, 1)
         if not size.sum() <= MAX_BINS:
             raise BadInput(f"With c = {self.c:g} the histograms need over {MAX_BINS:,} bins. Raise c.")
         return self._bins(width, first, size)
@@ -178,12 +159,10 @@ class ProfileModel(Summarised):
     def _adopt(self, classes: np.ndarray, sizes: np.ndarray, bins: Bins, counts: np.ndarray) -> Self:
         self.classes_, self.class_sizes_, self.bins_, self.counts_ = classes, sizes, bins, counts
         self.widths_ = bins.width
-        self.__dict__.pop("_in_sample_costs", None)
+        # Which slots belong to neurons that take part.
+        self._counted = np.repeat(bins.width > 0, bins.size.ravel() + 1) | (self.constant_neurons == "exact")
+        self._in_sample_costs = self._costs(left_out=0)
         return self
-
-    @cached_property
-    def _in_sample_costs(self) -> np.ndarray:
-        return self._costs(left_out=0)
 
     def _costs(self, left_out: int) -> np.ndarray:
         """-ln(probability) of every slot."""
@@ -193,13 +172,7 @@ class ProfileModel(Summarised):
             totals = np.repeat(self.class_sizes_ - left_out, (self.bins_.size + 1).sum(axis=1))
         counts = self.counts_ - left_out
         probability = np.divide(counts, totals, out=np.full(len(counts), self.floor), where=counts > 0)
-        return np.where(self._counted(), 0.0 - np.log(probability), 0.0)
-
-    def _counted(self) -> np.ndarray | bool:
-        """Which slots belong to neurons that take part."""
-        if self.constant_neurons == "exact":
-            return True
-        return np.repeat(self.widths_.ravel() > 0, self.bins_.size.ravel() + 1)
+        return np.where(self._counted, 0.0 - np.log(probability), 0.0)
 
     def _sum(self, table: np.ndarray, activations: Any, classes: Any) -> np.ndarray:
         activations, index = self._checked(activations, classes)
@@ -263,6 +236,8 @@ def options_of(holder: Any) -> dict[str, Any]:
 
 
 class Density(Protocol):
+    """A model of each class's activations: the histograms, or one to put in their place."""
+
     classes_: np.ndarray
 
     def fit(self, activations: Any, labels: Any) -> Self: ...
@@ -301,14 +276,9 @@ def distance_table(
     leave_one_out: bool = False,
 ) -> pd.DataFrame:
     """A row for each input of the set `name`. `origin` has the images that the inputs are, or were made from."""
-    table = pd.DataFrame(
-        {
-            "set": name,
-            "source": np.arange(len(trace)) if origin is None else np.asarray(origin.rows),
-            "label": pd.array([None] * len(trace) if origin is None else np.asarray(origin.labels), "Int64"),
-            "prediction": trace.predictions,
-        }
-    )
+    sources = np.arange(len(trace)) if origin is None else np.asarray(origin.rows)
+    labels = pd.array([None] * len(trace) if origin is None else np.asarray(origin.labels), "Int64")
+    table = pd.DataFrame({"set": name, "source": sources, "label": labels, "prediction": trace.predictions})
     rows, *scored = _scorable(profiles, trace)
     table["distance"] = pd.Series(profiles.distance(*scored, leave_one_out=leave_one_out), rows)
     table["empty_bins"] = pd.Series(profiles.empty_bins(*scored, leave_one_out=leave_one_out), rows, "Int64")

@@ -1,10 +1,8 @@
-"""The monitor's further layers, and how their novelties join that of the profile."""
+"""The monitor: how unfamiliar an input is, from the novelty of each layer and the doubt in the logits."""
 
 import copy
 import json
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,163 +16,14 @@ from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
 from neuroprofile.trace import Signature, Trace
 
-PROFILE = "(profile)"
+FORMAT, FORMAT_VERSION = "neuroprofile monitor", 3
+PROFILE = "(profile)"  # its name, where it is none of the trace's layers
 # Stored monitors are scored with these: a change needs a new format version.
-_MOST_FEATURES, _NOVELTY_HANDICAP = 256, 0.5
-
-
-class Blend(NamedTuple):
-    """Novelty is linear in each layer's own, and strangeness in novelty and faintness. Constants come last.
-
-    Both have mean 0 and deviation 1 on ordinary inputs.
-    """
-
-    novelty_weights: np.ndarray
-    strangeness_weights: np.ndarray
-
-    @classmethod
-    def fit(cls, by_layer: np.ndarray, logits: np.ndarray) -> "Blend":
-        """The profile, which is the last column, weighs as much as all other layers together."""
-        others = by_layer[:, :-1]
-        weight = per_deviation(others.mean(axis=1)) / others.shape[1]
-        novelty = _standardising(by_layer, np.append(np.full(others.shape[1], weight), 1))
-        terms = np.column_stack([_linear(by_layer, novelty), _faintness(logits)])
-        return cls(novelty, _standardising(terms, np.array([1, per_deviation(terms[:, 1])])))
-
-    def novelty(self, by_layer: np.ndarray) -> np.ndarray:
-        return np.where(by_layer[:, -1] < UNSEEN, _linear(by_layer, self.novelty_weights), UNSEEN)
-
-    def score(self, novelty: np.ndarray, doubt: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        strangeness = _linear(np.column_stack([novelty, _faintness(logits)]), self.strangeness_weights)
-        return np.logaddexp.reduce([novelty - _NOVELTY_HANDICAP, doubt, strangeness]).clip(max=UNSEEN)
-
-
-@dataclass(frozen=True)
-class LayerStack:
-    """`names` are those of `models`, and then the profile's. `order` sorts them from input to output.
-
-    A layer looks odd where its novelty passes its limit.
-    """
-
-    names: list[str]
-    models: list[LayerModel]
-    blend: Blend
-    limits: np.ndarray
-    order: np.ndarray
-
-    @classmethod
-    def fit(
-        cls,
-        trace: Trace,
-        labels: np.ndarray,
-        spare: np.ndarray,
-        profile: LayerModel,
-        components: int,
-        seed: int,
-    ) -> Self | None:
-        """None if the trace has no layer but its profile."""
-        if not (names := further_layers(trace)):
-            return None
-        models = [LayerModel.fit(at_layer(trace, name), labels, spare, components, seed) for name in names]
-        usual = ordinary(trace, spare)
-        by_layer = _novelties(usual, names, models, profile)
-        known = by_layer[:, -1] < UNSEEN
-        by_layer, logits = (
-            (by_layer[known], usual.logits[known]) if known.any() else (0 * by_layer, usual.logits)
-        )
-        names.append(next((name for name in trace.layers if name not in names), PROFILE))
-        order = np.argsort([[*trace.layers, PROFILE].index(name) for name in names])
-        return cls(names, models, Blend.fit(by_layer, logits), limits_for(by_layer), order)
-
-    def first_odd(self, by_layer: np.ndarray) -> np.ndarray:
-        """A class without training rows is odd in no particular layer, so it is put down to the profile."""
-        odd = (by_layer > self.limits)[:, self.order]
-        first = np.where(by_layer[:, -1] < UNSEEN, self.order[odd.argmax(axis=1)], -1)
-        return np.where(odd.any(axis=1), np.array(self.names)[first], "")
-
-    def novelties(self, trace: Trace, profile: LayerModel) -> np.ndarray:
-        """(inputs, names)."""
-        return _novelties(trace, self.names[:-1], self.models, profile)
-
-    def arrays(self) -> dict[str, Any]:
-        arrays = {
-            "layer_names": json.dumps(self.names),
-            "limits": self.limits,
-            "order": self.order,
-        } | fields_of(self.blend, "blend")
-        for k, model in enumerate(self.models):
-            arrays |= model.arrays(f"layer_{k}_")
-        return arrays
-
-    @classmethod
-    def from_arrays(cls, stored: Mapping[str, np.ndarray]) -> Self:
-        names = json.loads(str(stored["layer_names"]))
-        models = [LayerModel.from_arrays(stored, f"layer_{k}_") for k in range(len(names) - 1)]
-        return cls(names, models, fields_from(stored, Blend, "blend"), stored["limits"], stored["order"])
-
-
-def further_layers(trace: Trace) -> list[str]:
-    """The names of the layers that are not the profile over again."""
-    rows = np.array(evenly(range(len(trace)), 100))
-    return [
-        name for name in trace.layers if not np.array_equal(trace.layers[name][rows], trace.activations[rows])
-    ]
-
-
-def limits_for(by_layer: np.ndarray) -> np.ndarray:
-    """The layers share the false-alarm rate evenly."""
-    known = by_layer[by_layer[:, -1] < UNSEEN]
-    share = 1 - FALSE_ALARM_RATE / by_layer.shape[1]
-    return np.quantile(known if len(known) else 0 * by_layer, share, axis=0, method="higher")
-
-
-class _SomeFeatures(Made):
-    def __init__(self, values: Any, features: list[int]) -> None:
-        super().__init__((len(values), len(features)), values.dtype)
-        self._values, self._features = values, features
-
-    def _make(self, rows: np.ndarray) -> np.ndarray:
-        return self._values[rows][:, self._features]
-
-
-def at_layer(trace: Trace, name: str) -> Trace:
-    """With that layer as its profile. Of a wide one, an even selection of features bounds time and memory."""
-    values = trace.layers[name]
-    if values.shape[1] > _MOST_FEATURES:
-        values = _SomeFeatures(values, evenly(range(values.shape[1]), _MOST_FEATURES))
-    return Trace(values, trace.logits)
-
-
-def _novelties(trace: Trace, names: list[str], models: list[LayerModel], profile: LayerModel) -> np.ndarray:
-    others = [model.novelty(at_layer(trace, name)) for name, model in zip(names, models, strict=True)]
-    return np.column_stack([*others, profile.novelty(trace)])
-
-
-def _faintness(logits: np.ndarray) -> np.ndarray:
-    """How little the top logit stands out from their mean, on a log scale."""
-    return -np.log1p(logits.max(axis=1) - logits.mean(axis=1, dtype=np.float64))
-
-
-def _linear(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return columns @ weights[:-1] + weights[-1]
-
-
-def _standardising(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    total = columns @ weights
-    return np.append(weights, -total.mean()) * per_deviation(total)
-
-
-# Version 2 adds the layers. A monitor without them is still written as version 1.
-FORMAT, FORMAT_VERSION = "neuroprofile monitor", 2
-_SHARPNESS = 2.0  # stored monitors are scored with it: a change needs a new format version
+_SHARPNESS, _NOVELTY_HANDICAP, _MOST_FEATURES = 2.0, 0.5, 256
 
 
 class PooledCalibrationWarning(UserWarning):
     """Some classes had too few held-out inputs for a false-alarm guarantee of their own."""
-
-
-class MissingLayersWarning(UserWarning):
-    """A monitor that knows more layers was given the profile alone, and answers from that."""
 
 
 class Monitor(Summarised):
@@ -190,9 +39,7 @@ class Monitor(Summarised):
         components: how many main directions a class has. With 0, novelty comes from the histograms alone.
     """
 
-    calibration_: Calibration | None  # of the score from the profile alone
-    _layer_calibration: Calibration | None
-    _stack: LayerStack | None
+    calibration_: Calibration | None
 
     def __init__(self, *, use_logits: bool = True, components: int = 64, seed: int = 0) -> None:
         require_count("components", components, at_least=0)
@@ -202,15 +49,24 @@ class Monitor(Summarised):
     def fit(self, trace: Trace, labels: Any) -> Self:
         """Learn from training inputs under their labels, which are output indices. Drops any calibration."""
         _require_trace(trace)
-        if 0 in trace.activations.shape:
-            raise ValueError(
-                f"There is nothing to fit: the activations have shape {trace.activations.shape}."
-            )
+        if 0 in (shape := trace.activations.shape):
+            raise ValueError(f"There is nothing to fit: the activations have shape {shape}.")
         labels = output_indices(labels, len(trace), trace.logits.shape[1])
         spare = spare_rows(labels, self.seed)
-        profile = LayerModel.fit(trace, labels, spare, self.components, self.seed)
-        stack = LayerStack.fit(trace, labels, spare, profile, self.components, self.seed)
-        self._adopt(profile, stack, trace.signature)
+
+        def fitted(layer: Trace) -> LayerModel:
+            return LayerModel.fit(layer, labels, spare, self.components, self.seed)
+
+        profile = fitted(trace)
+        further = {name: fitted(at_layer(trace, name)) for name in further_layers(trace)}
+        self._adopt(trace.signature, profile, further)
+        if further:
+            usual = ordinary(trace, spare)
+            by_layer = self._by_layer(usual)
+            self._blend, self._limits = Blend.fit(by_layer, usual.logits), _odd_limits(by_layer)
+            # The names of the columns of `_by_layer`, and their order from input to output.
+            self._names = [*further, next((name for name in trace.layers if name not in further), PROFILE)]
+            self._order = np.argsort([[*trace.layers, PROFILE].index(name) for name in self._names])
         return self
 
     def calibrate(self, trace: Trace, *, min_class_size: int = 100) -> Self:
@@ -219,16 +75,11 @@ class Monitor(Summarised):
         A class with under `min_class_size` of them is listed in `pooled_classes_`, with a warning.
         """
         require_count("min_class_size", min_class_size)
-        stack = self._stack_for(trace)
-        if len(trace) == 0:
+        if len(by_layer := self._by_layer(trace)) == 0:
             raise ValueError("There are no held-out inputs to calibrate on.")
-
-        def calibration(stack: LayerStack | None) -> Calibration:
-            return Calibration(self._score(trace, stack), trace.predictions, self.n_classes_, min_class_size)
-
-        self.calibration_, self._layer_calibration = calibration(None), calibration(stack) if stack else None
-        if stack:
-            self._stack = replace(stack, limits=limits_for(stack.novelties(trace, self._profile)))
+        scores = self._score(self._novelty(by_layer), trace.logits)
+        self.calibration_ = Calibration(scores, trace.predictions, self._signature.classes, min_class_size)
+        self._limits = _odd_limits(by_layer)
         if len(pooled := self.pooled_classes_):
             warnings.warn(
                 f"Classes {', '.join(map(str, pooled))} have under {min_class_size} held-out inputs, so they are "
@@ -246,43 +97,38 @@ class Monitor(Summarised):
     def layers_(self) -> list[str]:
         """The names of the layers that it reads, from input to output. Empty if it reads the profile alone."""
         self._require_fitted()
-        return [self._stack.names[k] for k in self._stack.order] if self._stack else []
+        return [self._names[k] for k in self._order] if self._further else []
 
     def score(self, trace: Trace) -> np.ndarray:
         """(inputs,); higher is more suspect. It needs no calibration."""
-        return self._score(trace, self._stack_for(trace))
+        return self._score(self._novelty(self._by_layer(trace)), trace.logits)
 
     def p_value(self, trace: Trace) -> np.ndarray:
         """(inputs,). Flagging those at or under r gives a share r of false alarms, on inputs like the held-out."""
-        plain, stack = self._calibrated(), self._stack_for(trace)
-        if (held := self._layer_calibration if stack else plain) is None:
-            raise ValueError(
-                "This Monitor was calibrated on a trace without layers. Calibrate it on one with them."
-            )
-        return held.p_value(self._score(trace, stack), trace.predictions)
+        return self.assess(trace)[0]
+
+    def assess(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+        """The p-values and the novelty, each (inputs,), for the price of one."""
+        held_out, novelty = self._calibrated(), self._novelty(self._by_layer(trace))
+        return held_out.p_value(self._score(novelty, trace.logits), trace.predictions), novelty
 
     def parts(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
         """Novelty and doubt, each (inputs,), in standard deviations of training inputs."""
-        return self._novelty(trace, self._stack_for(trace)), self._profile.scales.doubt(trace.logits)
+        return self._novelty(self._by_layer(trace)), self._profile.scales.doubt(trace.logits)
 
     def layer_novelty(self, trace: Trace) -> pd.DataFrame:
         """Each layer's own novelty: a row for each input, and a column for each of `layers_`."""
-        stack = _required(self._stack_for(trace))
-        return pd.DataFrame(stack.novelties(trace, self._profile), columns=stack.names)[self.layers_]
+        if not (names := self.layers_):
+            raise ValueError('This needs traces with layers: fit with Classifier(model, layers="auto").')
+        return pd.DataFrame(self._by_layer(trace), columns=self._names)[names]
 
     def first_odd_layer(self, trace: Trace) -> np.ndarray:
         """(inputs,): the name of the earliest layer that looks odd, or "". Up to 5% of ordinary inputs get a name."""
-        stack = _required(self._stack_for(trace))
-        return stack.first_odd(stack.novelties(trace, self._profile))
+        return self._first_odd(self.layer_novelty(trace)[self._names].to_numpy())
 
     def contributions(self, trace: Trace) -> np.ndarray:
         """Each neuron's share of the novelty, (inputs, neurons). Rows sum to it: all share what other layers add."""
-        stack = self._stack_for(trace)
-        shares = self._profile.contributions(trace)
-        if stack:
-            shares *= stack.blend.novelty_weights[-2]
-            shares += (self._novelty(trace, stack) - shares.sum(axis=1))[:, None] / shares.shape[1]
-        return shares
+        return self._contributions(trace, self._by_layer(trace))
 
     def explain(self, trace: Trace, *, row: int = 0, top: int = 4) -> pd.DataFrame:
         """The `top` neurons behind one input's novelty, with a row for each bin of their histograms.
@@ -295,82 +141,82 @@ class Monitor(Summarised):
         if not -len(trace) <= row < len(trace):
             raise ValueError(f"There is no row {row} in a trace of {len(trace)} inputs.")
         one = trace[row]
-        shares = self.contributions(one)[0]
-        table = self._profile.histograms(one, shares, top)
-        return (
-            table.assign(first_odd_layer=self.first_odd_layer(one)[0])
-            if self._stack and one.layers
-            else table
-        )
+        by_layer = self._by_layer(one)
+        table = self._profile.histograms(one, self._contributions(one, by_layer)[0], top)
+        return table.assign(first_odd_layer=self._first_odd(by_layer)[0]) if self._further else table
 
     def save(self, path: PathLike) -> None:
         self._require_fitted()
         options = {"use_logits": self.use_logits, "components": self.components, "seed": self.seed}
-        arrays = {"options": json.dumps(options), "n_classes": self.n_classes_, **self._profile.arrays()}
-        arrays["signature"] = json.dumps(self._signature)
-        if self._stack:
-            arrays |= self._stack.arrays()
-        for name, held in (("held", self.calibration_), ("layers_held", self._layer_calibration)):
-            if held:
-                arrays |= {f"{name}_scores": held.scores, f"{name}_classes": held.classes}
-                arrays["min_class_size"] = held.min_class_size
-        save_archive(path, FORMAT, FORMAT_VERSION if self._stack else 1, arrays)
+        arrays: dict[str, Any] = {"options": json.dumps(options), "signature": json.dumps(self._signature)}
+        arrays |= self._profile.arrays()
+        if self._further:
+            arrays |= {"layer_names": json.dumps(self._names), "limits": self._limits, "order": self._order}
+            arrays |= fields_of(self._blend, "blend")
+        for k, model in enumerate(self._further.values()):
+            arrays |= model.arrays(f"layer_{k}_")
+        if held := self.calibration_:
+            arrays |= {"held_scores": held.scores, "held_classes": held.classes}
+            arrays["min_class_size"] = held.min_class_size
+        save_archive(path, FORMAT, FORMAT_VERSION, arrays)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
-            monitor, n_classes = cls(**json.loads(str(stored["options"]))), int(stored["n_classes"])
-            signature = Signature("", len(stored["rest"]), n_classes, {})
+            monitor = cls(**json.loads(str(stored["options"])))
             if "signature" in stored:
                 signature = Signature(*json.loads(str(stored["signature"])))
-            stack = LayerStack.from_arrays(stored) if stored["format_version"] > 1 else None
-            monitor._adopt(LayerModel.from_arrays(stored), stack, signature)
-
-            def calibration(name: str) -> Calibration | None:
-                if f"{name}_scores" not in stored:
-                    return None
-                scores, classes = stored[f"{name}_scores"], stored[f"{name}_classes"]
-                return Calibration(scores, classes, n_classes, int(stored["min_class_size"]))
-
-            monitor.calibration_, monitor._layer_calibration = calibration("held"), calibration("layers_held")
+            else:  # early files of format 1
+                signature = Signature("", len(stored["rest"]), int(stored["n_classes"]), {})
+            names = json.loads(str(stored.get("layer_names", "[]")))
+            models = [LayerModel.from_arrays(stored, f"layer_{k}_") for k in range(len(names) - 1)]
+            further = dict(zip(names[:-1], models, strict=True))
+            monitor._adopt(signature, LayerModel.from_arrays(stored), further)
+            if further:
+                monitor._blend, monitor._limits = fields_from(stored, Blend, "blend"), stored["limits"]
+                monitor._names, monitor._order = names, stored["order"]
+            # Format 2 always has layers, and its "held" arrays are of the profile alone.
+            held = "layers_held" if stored["format_version"] == 2 else "held"
+            if f"{held}_scores" in stored:
+                ranked = stored[f"{held}_scores"], stored[f"{held}_classes"]
+                monitor.calibration_ = Calibration(*ranked, signature.classes, int(stored["min_class_size"]))
         return monitor
 
-    def _adopt(self, profile: LayerModel, stack: LayerStack | None, signature: Signature) -> None:
-        names = stack.names[:-1] if stack else []
-        self._signature = signature._replace(layers={name: signature.layers[name] for name in names})
-        self.n_classes_, self._profile, self._stack = signature.classes, profile, stack
-        self.calibration_ = self._layer_calibration = None
+    def _adopt(self, signature: Signature, profile: LayerModel, further: dict[str, LayerModel]) -> None:
+        self._signature = signature._replace(layers={name: signature.layers[name] for name in further})
+        self._profile, self._further, self.calibration_ = profile, further, None
 
-    def _stack_for(self, trace: Trace) -> LayerStack | None:
-        """The layers to score this trace with, once it is known to be of the right model."""
+    def _by_layer(self, trace: Trace) -> np.ndarray:
+        """(inputs, layers): the novelty of each further layer, and last that of the profile."""
         self._require_fitted()
         _require_trace(trace)
-        expected = self._signature if trace.layers else self._signature._replace(layers={})
-        expected.require(trace.signature, "the monitor")
-        if self._stack and not trace.layers:
-            warnings.warn(
-                "This trace has no layers, so the monitor reads the profile alone. For its full score, trace with "
-                f"layers={list(self._signature.layers)}.",
-                MissingLayersWarning,
-                stacklevel=3,
-            )
-        return self._stack if trace.layers else None
+        self._signature.require(trace.signature, "the monitor")
+        further = [model.novelty(at_layer(trace, name)) for name, model in self._further.items()]
+        return np.column_stack([*further, self._profile.novelty(trace)])
 
-    def _novelty(self, trace: Trace, stack: LayerStack | None) -> np.ndarray:
-        return (
-            stack.blend.novelty(stack.novelties(trace, self._profile))
-            if stack
-            else self._profile.novelty(trace)
-        )
+    def _novelty(self, by_layer: np.ndarray) -> np.ndarray:
+        return self._blend.novelty(by_layer) if self._further else by_layer[:, -1]
 
-    def _score(self, trace: Trace, stack: LayerStack | None) -> np.ndarray:
-        novelty = self._novelty(trace, stack)
+    def _score(self, novelty: np.ndarray, logits: np.ndarray) -> np.ndarray:
         if not self.use_logits:
             return novelty
-        doubt = self._profile.scales.doubt(trace.logits)
-        if stack:
-            return stack.blend.score(novelty, doubt, trace.logits)
+        doubt = self._profile.scales.doubt(logits)
+        if self._further:
+            return self._blend.score(novelty, doubt, logits)
         return np.logaddexp(_SHARPNESS * novelty, _SHARPNESS * doubt) / _SHARPNESS
+
+    def _first_odd(self, by_layer: np.ndarray) -> np.ndarray:
+        odd = (by_layer > self._limits)[:, self._order]
+        # A class without training rows is odd in no particular layer, so it is put down to the profile.
+        first = np.where(by_layer[:, -1] < UNSEEN, self._order[odd.argmax(axis=1)], -1)
+        return np.where(odd.any(axis=1), np.array(self._names)[first], "")
+
+    def _contributions(self, trace: Trace, by_layer: np.ndarray) -> np.ndarray:
+        shares = self._profile.contributions(trace)
+        if self._further:
+            shares *= self._blend.novelty_weights[-2]
+            shares += (self._novelty(by_layer) - shares.sum(axis=1))[:, None] / shares.shape[1]
+        return shares
 
     def _calibrated(self) -> Calibration:
         self._require_fitted()
@@ -390,26 +236,92 @@ class Monitor(Summarised):
         return facts | {
             "classes": f"{len(models):,}",
             "neurons": f"{self._signature.neurons:,}",
-            **({"further layers": ", ".join(self._signature.layers)} if self._stack else {}),
+            **({"further layers": ", ".join(self._signature.layers)} if self._further else {}),
             "groups": f"{sum(len(model.counts) for model in models.values()):,}",
             "calibration inputs": f"{len(held.scores):,}" if held else "none",
             **({"classes without their own guarantee": f"{len(held.pooled_classes):,}"} if held else {}),
         }
 
 
+class Blend(NamedTuple):
+    """Joins the layers: novelty is linear in each layer's own, and strangeness in novelty and faintness.
+
+    Both have mean 0 and deviation 1 on ordinary inputs. The last of each array of weights is a constant.
+    """
+
+    novelty_weights: np.ndarray
+    strangeness_weights: np.ndarray
+
+    @classmethod
+    def fit(cls, by_layer: np.ndarray, logits: np.ndarray) -> "Blend":
+        """The profile, which is the last column, weighs as much as all other layers together."""
+        known = by_layer[:, -1] < UNSEEN
+        by_layer, logits = (by_layer[known], logits[known]) if known.any() else (0 * by_layer, logits)
+        others = by_layer[:, :-1]
+        weight = per_deviation(others.mean(axis=1)) / others.shape[1]
+        novelty = _standardising(by_layer, np.append(np.full(others.shape[1], weight), 1))
+        terms = np.column_stack([_linear(by_layer, novelty), _faintness(logits)])
+        return cls(novelty, _standardising(terms, np.array([1, per_deviation(terms[:, 1])])))
+
+    def novelty(self, by_layer: np.ndarray) -> np.ndarray:
+        return np.where(by_layer[:, -1] < UNSEEN, _linear(by_layer, self.novelty_weights), UNSEEN)
+
+    def score(self, novelty: np.ndarray, doubt: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        strangeness = _linear(np.column_stack([novelty, _faintness(logits)]), self.strangeness_weights)
+        return np.logaddexp.reduce([novelty - _NOVELTY_HANDICAP, doubt, strangeness]).clip(max=UNSEEN)
+
+
 def without_layers(monitor: Monitor) -> Monitor:
     """What a fit on the profile alone would give, uncalibrated."""
     other = copy.copy(monitor)
-    other._adopt(monitor._profile, None, monitor._signature)
+    other._adopt(monitor._signature, monitor._profile, {})
     return other
 
 
-def _required(stack: LayerStack | None) -> LayerStack:
-    if stack is None:
-        raise ValueError(
-            'This needs traces with layers, to fit and to score: Classifier(model, layers="auto").'
-        )
-    return stack
+def further_layers(trace: Trace) -> list[str]:
+    """The names of the layers that are not the profile over again."""
+    rows = np.array(evenly(range(len(trace)), 100))
+    return [
+        name for name in trace.layers if not np.array_equal(trace.layers[name][rows], trace.activations[rows])
+    ]
+
+
+def at_layer(trace: Trace, name: str) -> Trace:
+    """The trace with that layer as its profile. Of a wide one, evenly chosen features bound time and memory."""
+    values = trace.layers[name]
+    if values.shape[1] > _MOST_FEATURES:
+        values = _SomeFeatures(values, evenly(range(values.shape[1]), _MOST_FEATURES))
+    return Trace(values, trace.logits)
+
+
+class _SomeFeatures(Made):
+    def __init__(self, values: Any, features: list[int]) -> None:
+        super().__init__((len(values), len(features)), values.dtype)
+        self._values, self._features = values, features
+
+    def _make(self, rows: np.ndarray) -> np.ndarray:
+        return self._values[rows][:, self._features]
+
+
+def _odd_limits(by_layer: np.ndarray) -> np.ndarray:
+    """The novelty above which each layer looks odd. The layers share the false-alarm rate evenly."""
+    known = by_layer[by_layer[:, -1] < UNSEEN]
+    share = 1 - FALSE_ALARM_RATE / by_layer.shape[1]
+    return np.quantile(known if len(known) else 0 * by_layer, share, axis=0, method="higher")
+
+
+def _faintness(logits: np.ndarray) -> np.ndarray:
+    """How little the top logit stands out from their mean, on a log scale."""
+    return -np.log1p(logits.max(axis=1) - logits.mean(axis=1, dtype=np.float64))
+
+
+def _linear(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return columns @ weights[:-1] + weights[-1]
+
+
+def _standardising(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    total = columns @ weights
+    return np.append(weights, -total.mean()) * per_deviation(total)
 
 
 def _require_trace(trace: Any) -> None:

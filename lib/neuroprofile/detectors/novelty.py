@@ -1,4 +1,4 @@
-"""The monitor's view of a profile: measured from rest, scaled to unit length, and binned alike for all classes."""
+"""The novelty of one layer's activations: measured from rest, scaled to unit length, and compared with their class."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
-from sklearn.cluster import KMeans
-from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
 from neuroprofile.arrays import (
@@ -25,9 +23,17 @@ from neuroprofile.arrays import (
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.trace import Trace
 
-# Bin 0 is for a neuron at rest; the others hold equal shares of its other values.
-ACTIVE_BINS = 7
+# Stored monitors are scored with these: a change needs a new format version.
+ACTIVE_BINS = 7  # bin 0 is for a neuron at rest; these hold equal shares of its other values
+# Imaginary counts: spread over a group's bins as its class is, and added to each bin of a class and of the pool.
+_GROUP_PRIOR, _CLASS_PRIOR, _POOLED_PRIOR = 0.2, 0.1, 0.5
+
 _RESTING_SHARE = 0.01
+GROUP_SIZE, MOST_GROUPS, _GROUPING_DIRECTIONS = 45, 128, 64
+_TEMPERATURE = 0.2  # of the soft maximum over the losing logits, as a share of the usual spread of the logits
+# Caps on the rows used for bin edges, for a class, and for the spread of each term: they bound memory.
+_EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
+_FEWEST_VALUES = 2**18  # worth a thread of their own
 
 
 class SharedBins(NamedTuple):
@@ -50,89 +56,6 @@ class SharedBins(NamedTuple):
         return cls(rest, edges)
 
 
-@compiled()
-def _direction(row: np.ndarray, rest: np.ndarray, out: np.ndarray) -> None:
-    squares = 0.0
-    for j in range(len(row)):
-        squares += (np.float64(row[j]) - rest[j]) ** 2
-    scale = 1 / np.sqrt(squares) if squares > 0 else 0.0
-    for j in range(len(row)):
-        out[j] = (np.float64(row[j]) - rest[j]) * scale
-
-
-@compiled(inline="always")
-def _active_bin(value: np.float32, edges: np.ndarray, neuron: int) -> int:
-    number = 0
-    for edge in range(1, ACTIVE_BINS):
-        number += value > edges[neuron, edge]
-    return number
-
-
-@compiled()
-def directions(batch: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    result = np.empty(batch.shape, np.float32)
-    for i in range(len(batch)):
-        _direction(batch[i], rest, result[i])
-    return result
-
-
-@compiled()
-def bin_numbers(unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    numbers = np.zeros(unit.shape, np.uint8)
-    for i in range(len(unit)):
-        for j in range(unit.shape[1]):
-            if unit[i, j] != 0:
-                numbers[i, j] = 1 + _active_bin(unit[i, j], edges, j)
-    return numbers
-
-
-@compiled()
-def count_by_group(numbers: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    """(groups, neurons, bins)."""
-    counts = np.zeros((n_groups, numbers.shape[1], ACTIVE_BINS + 1), np.uint16)
-    for i, group in enumerate(groups):
-        for j in range(numbers.shape[1]):
-            counts[group, j, numbers[i, j]] += 1
-    return counts
-
-
-@compiled()
-def sum_active(
-    batch: np.ndarray, rows: np.ndarray, bins: SharedBins, by_bin: np.ndarray, by_value: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For some rows, two sums over the neurons not at rest, which after a ReLU are few.
-
-    The first adds rows of `by_bin` (neurons, ACTIVE_BINS, any), and the second rows of `by_value` (neurons, any)
-    times the neuron's value.
-    """
-    binned = np.zeros((len(rows), by_bin.shape[2]), np.float32)
-    weighted = np.zeros((len(rows), by_value.shape[1]), np.float32)
-    unit = np.empty(batch.shape[1], np.float32)
-    active, numbers = np.empty(batch.shape[1] + 1, np.uint32), np.empty(batch.shape[1], np.uint32)
-    for i, row in enumerate(rows):
-        _direction(batch[row], bins.rest, unit)
-        n = 0
-        for j in range(len(unit)):  # without a branch, which would be mispredicted a fifth of the time
-            active[n] = j
-            n += unit[j] != 0
-        for a in range(n):
-            numbers[a] = _active_bin(unit[active[a]], bins.edges, active[a])
-        for a in range(n):
-            neuron, number = active[a], numbers[a]
-            for column in range(binned.shape[1]):
-                binned[i, column] += by_bin[neuron, number, column]
-            value = unit[neuron]
-            for column in range(weighted.shape[1]):
-                weighted[i, column] += value * by_value[neuron, column]
-    return binned, weighted
-
-
-GROUP_SIZE, MOST_GROUPS = 45, 128
-_GROUPING_DIRECTIONS = 64
-# Imaginary counts: spread over a group's bins as its class is, and added to each of the class's bins.
-_GROUP_PRIOR, _CLASS_PRIOR = 0.2, 0.1
-
-
 @dataclass(frozen=True)
 class ClassModel:
     """`counts` is (groups, neurons, bins), `mean` (neurons,) and `basis` (neurons, directions), orthonormal."""
@@ -143,6 +66,10 @@ class ClassModel:
 
     @classmethod
     def fit(cls, profiles: np.ndarray, bins: SharedBins, components: int, seed: int) -> "ClassModel":
+        # scikit-learn takes seconds to import, and scoring does without it.
+        from sklearn.cluster import KMeans
+        from sklearn.utils.extmath import randomized_svd
+
         unit = directions(profiles, bins.rest)
         mean = unit.mean(axis=0)
         centred = unit - mean
@@ -153,9 +80,8 @@ class ClassModel:
         groups = KMeans(n_groups, init="random", n_init=1, max_iter=12, random_state=seed).fit_predict(places)
         # With as many directions as neurons or rows, nothing would be left over to measure.
         kept = min(components, min(unit.shape) // 4)
-        return cls(
-            count_by_group(bin_numbers(unit, bins.edges), groups, n_groups), mean, axes[:, :kept].copy()
-        )
+        counts = count_by_group(bin_numbers(unit, bins.edges), groups, n_groups)
+        return cls(counts, mean, axes[:, :kept].copy())
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -173,9 +99,8 @@ class ClassScorer:
 
     def __init__(self, model: ClassModel, bins: SharedBins, pooled_costs: np.ndarray) -> None:
         self.bins = bins
-        costs = np.concatenate(
-            [pooled_costs[None], -np.log(model.group_probabilities(slice(None)))], dtype=np.float32
-        )
+        group_costs = -np.log(model.group_probabilities(slice(None)))
+        costs = np.concatenate([pooled_costs[None], group_costs], dtype=np.float32)
         self.at_rest = costs[:, :, 0].sum(axis=1, dtype=np.float64)
         self.by_bin = np.ascontiguousarray((costs[:, :, 1:] - costs[:, :, :1]).transpose(1, 2, 0))
         self.by_value = np.ascontiguousarray(np.column_stack([model.mean, model.basis]), np.float32)
@@ -186,16 +111,12 @@ class ClassScorer:
         binned, weighted = sum_active(batch, rows, self.bins, self.by_bin, self.by_value)
         costs = binned + self.at_rest
         # A profile has length 1, unless every neuron is at rest.
-        from_mean = weighted.any(axis=1) | binned.any(axis=1)
-        from_mean = from_mean - 2.0 * weighted[:, 0] + self.of_mean[0]
+        length = weighted.any(axis=1) | binned.any(axis=1)
+        from_mean = length - 2.0 * weighted[:, 0] + self.of_mean[0]
         explained = ((weighted[:, 1:] - self.of_mean[1:]) ** 2).sum(axis=1)
         best = costs[:, 1:].argmin(axis=1)
         ratio = costs[np.arange(len(rows)), best + 1] / costs[:, 0]
         return best, ratio, np.sqrt(np.maximum(from_mean - explained, 0))
-
-
-# Of the soft maximum over the losing logits, as a share of the usual spread of the logits.
-_TEMPERATURE = 0.2
 
 
 class Scales(NamedTuple):
@@ -212,9 +133,7 @@ class Scales(NamedTuple):
     doubt_offset: float
 
     @classmethod
-    def fit(
-        cls, ratio: np.ndarray, residual: np.ndarray, logits: np.ndarray, *, use_residual: bool
-    ) -> "Scales":
+    def fit(cls, ratio: np.ndarray, residual: np.ndarray, logits: np.ndarray, *, use_residual: bool) -> Self:
         known = ~np.isnan(ratio)
         ratio, residual = (term[known] if known.any() else np.zeros(1) for term in (ratio, residual))
         weights = np.array([per_deviation(ratio), per_deviation(residual) if use_residual else 0])
@@ -232,38 +151,8 @@ class Scales(NamedTuple):
         return self.doubt_weight * _narrowness(logits, self.temperature) + self.doubt_offset
 
 
-def _narrowness(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """How narrowly the top logit beats a soft maximum of the others, on a log scale."""
-    behind = np.sort(logits.astype(np.float64), axis=1)
-    behind = (behind[:, :-1] - behind[:, -1:]) / temperature
-    lead = temperature * (np.log(behind.shape[1]) - logsumexp(behind, axis=1))
-    return -np.log1p(np.maximum(lead, 0))
-
-
-def per_deviation(values: np.ndarray) -> float:
-    return float(1 / values.std()) if values.std() > 1e-6 else 1.0
-
-
-# Caps on the rows used for bin edges, for a class, and for the spread of each term: they bound memory.
-_EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
-# Stored monitors are scored with this and with the priors of class_model: a change needs a new format version.
-_POOLED_PRIOR = 0.5
-_FEWEST_VALUES = 2**18  # worth a thread of their own
-
-
-def spare_rows(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Training rows to keep out of the groups, whose own rows fit too well to show what is ordinary."""
-    share = min(0.1, _SPARE_ROWS / len(labels))
-    classes = (np.flatnonzero(labels == k) for k in np.unique(labels))
-    return np.concatenate([sample_rows(members, int(len(members) * share), seed) for members in classes])
-
-
-def ordinary(trace: Trace, spare: np.ndarray) -> Trace:
-    return trace[spare] if len(spare) > 1 else trace
-
-
 class LayerModel:
-    """It reads the `activations` of a trace, under each input's predicted class."""
+    """The models of all classes for one layer. It reads a trace's `activations`, under each input's predicted class."""
 
     scales: Scales
 
@@ -370,7 +259,106 @@ class LayerModel:
 
     def _model_of(self, k: int) -> ClassModel:
         if k not in self.classes:
-            raise ValueError(
-                f"Class {k} had no training rows. That alone makes its inputs suspect: no neuron does."
-            )
+            raise ValueError(f"Class {k} had no training rows. That makes its inputs suspect, not a neuron.")
         return self.classes[k]
+
+
+def spare_rows(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Training rows to keep out of the groups, whose own rows fit too well to show what is ordinary."""
+    share = min(0.1, _SPARE_ROWS / len(labels))
+    classes = (np.flatnonzero(labels == k) for k in np.unique(labels))
+    return np.concatenate([sample_rows(members, int(len(members) * share), seed) for members in classes])
+
+
+def ordinary(trace: Trace, spare: np.ndarray) -> Trace:
+    """The `spare` rows of a training trace, or all of one too small to spare any."""
+    return trace[spare] if len(spare) > 1 else trace
+
+
+def per_deviation(values: np.ndarray) -> float:
+    return float(1 / values.std()) if values.std() > 1e-6 else 1.0
+
+
+def _narrowness(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """How narrowly the top logit beats a soft maximum of the others, on a log scale."""
+    behind = np.sort(logits.astype(np.float64), axis=1)
+    behind = (behind[:, :-1] - behind[:, -1:]) / temperature
+    lead = temperature * (np.log(behind.shape[1]) - logsumexp(behind, axis=1))
+    return -np.log1p(np.maximum(lead, 0))
+
+
+@compiled()
+def _direction(row: np.ndarray, rest: np.ndarray, out: np.ndarray) -> None:
+    squares = 0.0
+    for j in range(len(row)):
+        squares += (np.float64(row[j]) - rest[j]) ** 2
+    scale = 1 / np.sqrt(squares) if squares > 0 else 0.0
+    for j in range(len(row)):
+        out[j] = (np.float64(row[j]) - rest[j]) * scale
+
+
+@compiled(inline="always")
+def _active_bin(value: np.float32, edges: np.ndarray, neuron: int) -> int:
+    number = 0
+    for edge in range(1, ACTIVE_BINS):
+        number += value > edges[neuron, edge]
+    return number
+
+
+@compiled()
+def directions(batch: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    result = np.empty(batch.shape, np.float32)
+    for i in range(len(batch)):
+        _direction(batch[i], rest, result[i])
+    return result
+
+
+@compiled()
+def bin_numbers(unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    numbers = np.zeros(unit.shape, np.uint8)
+    for i in range(len(unit)):
+        for j in range(unit.shape[1]):
+            if unit[i, j] != 0:
+                numbers[i, j] = 1 + _active_bin(unit[i, j], edges, j)
+    return numbers
+
+
+@compiled()
+def count_by_group(numbers: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
+    """(groups, neurons, bins)."""
+    counts = np.zeros((n_groups, numbers.shape[1], ACTIVE_BINS + 1), np.uint16)
+    for i, group in enumerate(groups):
+        for j in range(numbers.shape[1]):
+            counts[group, j, numbers[i, j]] += 1
+    return counts
+
+
+@compiled()
+def sum_active(
+    batch: np.ndarray, rows: np.ndarray, bins: SharedBins, by_bin: np.ndarray, by_value: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For some rows, two sums over the neurons not at rest, which after a ReLU are few.
+
+    The first adds rows of `by_bin` (neurons, ACTIVE_BINS, any), and the second rows of `by_value` (neurons, any)
+    times the neuron's value.
+    """
+    binned = np.zeros((len(rows), by_bin.shape[2]), np.float32)
+    weighted = np.zeros((len(rows), by_value.shape[1]), np.float32)
+    unit = np.empty(batch.shape[1], np.float32)
+    active, numbers = np.empty(batch.shape[1] + 1, np.uint32), np.empty(batch.shape[1], np.uint32)
+    for i, row in enumerate(rows):
+        _direction(batch[row], bins.rest, unit)
+        n = 0
+        for j in range(len(unit)):  # without a branch, which would be mispredicted a fifth of the time
+            active[n] = j
+            n += unit[j] != 0
+        for a in range(n):
+            numbers[a] = _active_bin(unit[active[a]], bins.edges, active[a])
+        for a in range(n):
+            neuron, number = active[a], numbers[a]
+            for column in range(binned.shape[1]):
+                binned[i, column] += by_bin[neuron, number, column]
+            value = unit[neuron]
+            for column in range(weighted.shape[1]):
+                weighted[i, column] += value * by_value[neuron, column]
+    return binned, weighted

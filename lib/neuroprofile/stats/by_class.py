@@ -1,4 +1,4 @@
-"""P-values adjusted for testing every class. NaN marks a test that could not be made, and stays NaN."""
+"""Tables by class from `distances`: a row for each image, with its set, prediction and distance."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,51 +8,66 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import stats
-from scipy.stats import false_discovery_control
 
-from neuroprofile.arrays import Array, as_array, batches, child_seed, require_finite
-from neuroprofile.stats.effect_sizes import (
-    as_classes,
-    as_sample,
-    cliffs_delta,
-    cohens_d,
-    delta_size,
-    require_columns,
-)
+from neuroprofile.arrays import Array, batches, child_seed
+from neuroprofile.stats.effect_sizes import cliffs_delta, cohens_d, delta_size
 from neuroprofile.stats.two_sample import DRAWS, Comparison, compare
 
+QUANTILE, _BOOTSTRAP_DRAWS = 0.95, 1000
+DRAWS_PER_CLASS = 40  # enough for the smallest permutation p to be 0.025 after Bonferroni's correction
+# The fewest images for a class to count, and for a 1st percentile of noise that is more than their minimum.
+MIN_IMAGES, MIN_NOISE_IMAGES = 5, 100
+# The kurtosis half of D'Agostino and Pearson's test is unreliable on fewer images.
+MIN_IMAGES_FOR_NORMALITY, NORMALITY_LEVEL = 20, 0.005
+HELD_VALUES, TESTED_VALUES = 2**24, 2**17
+_NEURON_COLUMNS = ["class", "n", "neurons", "constant", "zero_share", "median_skew", "non_normal_share"]
 
-def samples_by_class(distances: pd.DataFrame, set_name: str, n_classes: int) -> list[np.ndarray]:
-    """One set's distances for each predicted class, without the images that were not scored."""
-    require_columns(distances, ["set", "prediction", "distance"], "distances")
-    rows = distances.loc[distances["set"] == set_name, ["prediction", "distance"]].dropna(subset="distance")
-    classes = as_classes(rows["prediction"].to_numpy(dtype=float), n_classes, f"Predictions of {set_name!r}")
-    values = as_sample(rows["distance"].to_numpy(dtype=float), f"Distances of {set_name!r}")
-    return [values[classes == k] for k in range(n_classes)]
+
+def summarise(distances: pd.DataFrame, class_names: list[str], sets: Sequence[str]) -> pd.DataFrame:
+    """Count, mean, sample standard deviation and range. A class without images keeps its row."""
+    rows = []
+    for name, k, values in _cells(distances, len(class_names), sets):
+        mean, low, high = (values.mean(), values.min(), values.max()) if len(values) else (math.nan,) * 3
+        std = values.std(ddof=1) if len(values) > 1 else math.nan
+        rows.append((name, k, class_names[k], len(values), mean, std, low, high))
+    return pd.DataFrame(rows, columns=["set", "class", "class_name", "n", "mean", "std", "min", "max"])
 
 
-def bonferroni(p: Any) -> np.ndarray:
-    """Each p times the number of planned tests, made or not, and at most 1."""
-    values = _as_p_values(p)
-    return np.minimum(values * len(values), 1.0)
+def compare_sets(
+    distances: pd.DataFrame, class_names: list[str], sets: Sequence[str], *, seed: int
+) -> pd.DataFrame:
+    """Each set against "train", class by class, with `es_p_valid` corrected within each set."""
+    train = _samples(distances, "train", len(class_names))
+    draws = max(DRAWS, DRAWS_PER_CLASS * len(class_names) - 1)
+    rows = [
+        {"set": name, "class": k, "class_name": class_names[k]}
+        | asdict(compare(train[k], values, seed=child_seed(seed, f"{name} {k}"), draws=draws))
+        for name, k, values in _cells(distances, len(class_names), sets)
+    ]
+    table = pd.DataFrame(rows, columns=["set", "class", "class_name", *(f.name for f in fields(Comparison))])
+    place = list(table.columns).index("es_p_valid")
+    # Bonferroni counts every planned test, made or not.
+    table.insert(place + 1, "es_p_bonferroni", np.minimum(table.es_p_valid * len(class_names), 1.0))
+    table.insert(place + 2, "es_p_bh", table.groupby("set").es_p_valid.transform(benjamini_hochberg))
+    return table
 
 
 def benjamini_hochberg(p: Any) -> np.ndarray:
-    """Adjusted for the false discovery rate among the tests that were made."""
-    adjusted = _as_p_values(p)
+    """P-values adjusted for the false discovery rate. NaN marks a test that could not be made, and stays NaN."""
+    adjusted = np.array(p, dtype=np.float64)
     if (made := ~np.isnan(adjusted)).any():
-        adjusted[made] = false_discovery_control(adjusted[made])
+        adjusted[made] = stats.false_discovery_control(adjusted[made])
     return adjusted
 
 
-def _as_p_values(p: Any) -> np.ndarray:
-    values = np.array(p, dtype=np.float64)
-    if values.ndim != 1 or ((values < 0) | (values > 1)).any():
-        raise ValueError("P-values must be a flat list of numbers from 0 to 1, with NaN for a missing test.")
-    return values
-
-
-QUANTILE, _BOOTSTRAP_DRAWS = 0.95, 1000
+def class_deltas(distances: pd.DataFrame, n_classes: int, sets: Sequence[str]) -> pd.DataFrame:
+    """The effect sizes of `compare_sets`, without the cost of its tests."""
+    train = _samples(distances, "train", n_classes)
+    rows = []
+    for name, k, values in _cells(distances, n_classes, sets):
+        delta = cliffs_delta(train[k], values)
+        rows.append((name, k, len(values), delta, delta_size(delta), cohens_d(train[k], values)))
+    return pd.DataFrame(rows, columns=["set", "class", "n_other", "cliffs_delta", "size", "cohens_d"])
 
 
 def threshold(test_distances: Any) -> Any:
@@ -81,10 +96,8 @@ def share_passing(distances: pd.DataFrame, name: str, *, seed: int) -> tuple[flo
     passed, n = np.zeros(1 + _BOOTSTRAP_DRAWS), 0
     for k in sorted(test.keys() & other.keys()):
         values = test[k].to_numpy()
-        draws = (
-            generator.choice(values, (part.stop - part.start, len(values)))
-            for part in batches((_BOOTSTRAP_DRAWS, len(values)))
-        )
+        parts = batches((_BOOTSTRAP_DRAWS, len(values)))
+        draws = (generator.choice(values, (part.stop - part.start, len(values))) for part in parts)
         redrawn = np.concatenate([threshold(draw) for draw in draws])
         passed += np.searchsorted(np.sort(other[k]), [threshold(values), *redrawn])
         n += len(other[k])
@@ -94,56 +107,6 @@ def share_passing(distances: pd.DataFrame, name: str, *, seed: int) -> tuple[flo
     return passed[0] / n, low, high
 
 
-# Tables with a row for each set and predicted class, from a table of distances.
-#
-# `distances` needs the columns set, prediction and distance. Images without a distance are left out.
-
-
-# Enough for the smallest permutation p to be 0.025 after Bonferroni's correction.
-DRAWS_PER_CLASS = 40
-# The fewest images for a class to count, and for a 1st percentile of noise that is more than their minimum.
-MIN_IMAGES, MIN_NOISE_IMAGES = 5, 100
-
-
-def summarise(distances: pd.DataFrame, class_names: list[str], sets: Sequence[str]) -> pd.DataFrame:
-    """Count, mean, sample standard deviation and range. A class without images keeps its row."""
-    rows = []
-    for name, k, values in _cells(distances, len(class_names), sets):
-        mean, low, high = (values.mean(), values.min(), values.max()) if len(values) else (math.nan,) * 3
-        std = values.std(ddof=1) if len(values) > 1 else math.nan
-        rows.append((name, k, class_names[k], len(values), mean, std, low, high))
-    return pd.DataFrame(rows, columns=["set", "class", "class_name", "n", "mean", "std", "min", "max"])
-
-
-def compare_sets(
-    distances: pd.DataFrame, class_names: list[str], sets: Sequence[str], *, seed: int
-) -> pd.DataFrame:
-    """Each set against "train", class by class, with `es_p_valid` corrected within each set."""
-    train = samples_by_class(distances, "train", len(class_names))
-    draws = max(DRAWS, DRAWS_PER_CLASS * len(class_names) - 1)
-    rows = [
-        {"set": name, "class": k, "class_name": class_names[k]}
-        | asdict(compare(train[k], values, seed=child_seed(seed, f"{name} {k}"), draws=draws))
-        for name, k, values in _cells(distances, len(class_names), sets)
-    ]
-    table = pd.DataFrame(rows, columns=["set", "class", "class_name", *(f.name for f in fields(Comparison))])
-    by_set = table.groupby("set")["es_p_valid"]
-    place = list(table.columns).index("es_p_valid")
-    table.insert(place + 1, "es_p_bonferroni", by_set.transform(bonferroni))
-    table.insert(place + 2, "es_p_bh", by_set.transform(benjamini_hochberg))
-    return table
-
-
-def class_deltas(distances: pd.DataFrame, n_classes: int, sets: Sequence[str]) -> pd.DataFrame:
-    """The effect sizes of `compare_sets`, without the cost of its tests."""
-    train = samples_by_class(distances, "train", n_classes)
-    rows = []
-    for name, k, values in _cells(distances, n_classes, sets):
-        delta = cliffs_delta(train[k], values)
-        rows.append((name, k, len(values), delta, delta_size(delta), cohens_d(train[k], values)))
-    return pd.DataFrame(rows, columns=["set", "class", "n_other", "cliffs_delta", "size", "cohens_d"])
-
-
 def share_inside(distances: pd.DataFrame, class_names: list[str], sets: Sequence[str]) -> pd.DataFrame:
     """Shares of images that lie within their class's training range, under the 95th percentile of its
     test images, and under the 1st percentile of its noise.
@@ -151,7 +114,7 @@ def share_inside(distances: pd.DataFrame, class_names: list[str], sets: Sequence
     A share is NaN where either side has no images, or where the class has under 100 noise images.
     """
     n_classes = len(class_names)
-    train, test, noise = (samples_by_class(distances, name, n_classes) for name in ("train", "test", "noise"))
+    train, test, noise = (_samples(distances, name, n_classes) for name in ("train", "test", "noise"))
     rows = []
     for name, k, values in _cells(distances, n_classes, sets):
         inside = under_test = under_noise = math.nan
@@ -166,42 +129,30 @@ def share_inside(distances: pd.DataFrame, class_names: list[str], sets: Sequence
     return pd.DataFrame(rows, columns=["set", "class", "class_name", "n", *shares])
 
 
-def _cells(
-    distances: pd.DataFrame, n_classes: int, sets: Sequence[str]
-) -> Iterator[tuple[str, int, np.ndarray]]:
+def _samples(distances: pd.DataFrame, set_name: str, n_classes: int) -> list[np.ndarray]:
+    """One set's distances for each predicted class."""
+    rows = distances[distances["set"] == set_name].dropna(subset="distance")
+    classes, values = rows.prediction.to_numpy(), rows.distance.to_numpy(dtype=float)
+    return [values[classes == k] for k in range(n_classes)]
+
+
+def _cells(distances: pd.DataFrame, n_classes: int, sets: Sequence[str]) -> Iterator[tuple[str, int, Any]]:
     for name in dict.fromkeys(sets):
-        for k, values in enumerate(samples_by_class(distances, name, n_classes)):
+        for k, values in enumerate(_samples(distances, name, n_classes)):
             yield name, k, values
 
 
-# The kurtosis half of D'Agostino and Pearson's test is unreliable on fewer.
-MIN_IMAGES_FOR_NORMALITY = 20
-HELD_VALUES = 2**24
-TESTED_VALUES = 2**17
-_NEURON_COLUMNS = ["class", "n", "neurons", "constant", "zero_share", "median_skew", "non_normal_share"]
-
-
-def describe_neurons(activations: Any, labels: Any, n_classes: int, *, alpha: float = 0.005) -> pd.DataFrame:
+def describe_neurons(activations: Array, labels: np.ndarray, n_classes: int) -> pd.DataFrame:
     """A row per class, from all of `activations` (images, neurons) and `labels` (images,).
 
     `constant` counts the neurons with one value. Of the others, `median_skew` is the median skewness and
-    `non_normal_share` the share that D'Agostino and Pearson's test rejects at `alpha` (NaN under 20 images).
+    `non_normal_share` the share that D'Agostino and Pearson's test rejects at 0.005 (NaN under 20 images).
     """
-    activations, labels = as_array(activations, "Activations"), as_classes(labels, n_classes, "Labels")
-    if activations.ndim != 2 or len(activations) != len(labels):
-        raise ValueError(
-            f"Activations must have the shape (images, neurons) with a row for each of the {len(labels)} "
-            f"labels, not {activations.shape}."
-        )
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
-    for part in batches(activations.shape):
-        require_finite(activations[part], "Activations", part.start)
-    rows = [(k, *_describe(activations, np.flatnonzero(labels == k), alpha)) for k in range(n_classes)]
+    rows = [(k, *_describe(activations, np.flatnonzero(labels == k))) for k in range(n_classes)]
     return pd.DataFrame(rows, columns=_NEURON_COLUMNS)
 
 
-def _describe(activations: Array, rows: np.ndarray, alpha: float) -> tuple[float, ...]:
+def _describe(activations: Array, rows: np.ndarray) -> tuple[float, ...]:
     n, neurons = len(rows), activations.shape[1]
     if n == 0:
         return 0, neurons, 0, math.nan, math.nan, math.nan
@@ -216,7 +167,7 @@ def _describe(activations: Array, rows: np.ndarray, alpha: float) -> tuple[float
             scaled = (values[varying] - low[varying]) / span[varying]
             skews.extend(stats.skew(scaled, axis=1))
             if n >= MIN_IMAGES_FOR_NORMALITY:
-                rejected.extend(stats.normaltest(scaled, axis=1).pvalue < alpha)
+                rejected.extend(stats.normaltest(scaled, axis=1).pvalue < NORMALITY_LEVEL)
     median_skew = float(np.median(skews)) if skews else math.nan
     non_normal = float(np.mean(rejected)) if rejected else math.nan
     return n, neurons, neurons - len(skews), zeros / (n * neurons), median_skew, non_normal

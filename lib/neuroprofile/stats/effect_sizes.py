@@ -1,35 +1,12 @@
-"""Checked samples, and the samples by class that a table of distances holds."""
+"""How far apart two samples lie: Cliff's delta, with its interval, and Cohen's d."""
 
 import math
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.stats import norm
 
 from neuroprofile.arrays import as_array, require_finite
-
-
-def as_sample(values: Any, name: str) -> np.ndarray:
-    """`values` as a one-dimensional array of finite floats, which may be empty."""
-    sample = np.asarray(as_array(values, name), dtype=np.float64)
-    if sample.ndim != 1:
-        raise ValueError(f"{name} must be one-dimensional, not of shape {sample.shape}.")
-    require_finite(sample, name)
-    return sample
-
-
-def require_columns(table: pd.DataFrame, columns: list[str], name: str) -> None:
-    if missing := [column for column in columns if column not in table.columns]:
-        raise ValueError(f"The table of {name} lacks these columns: {', '.join(missing)}.")
-
-
-def as_classes(values: Any, n_classes: int, name: str) -> np.ndarray:
-    classes = as_sample(values, name)
-    if (stray := classes[~np.isin(classes, np.arange(n_classes))]).size:
-        raise ValueError(f"{name} must be class numbers from 0 to {n_classes - 1}, but one is {stray[0]:g}.")
-    return classes.astype(np.intp)
-
 
 SIZE_LIMITS = {"negligible": 0.147, "small": 0.33, "medium": 0.474, "large": math.inf}
 Z_95 = float(norm.ppf(0.975))
@@ -37,16 +14,16 @@ Z_95 = float(norm.ppf(0.975))
 
 def cliffs_delta(a: Any, b: Any) -> float:
     """P(a > b) - P(a < b) over all pairs, in O(n log n). NaN if a sample is empty."""
-    a, b = _sorted_samples(a, b)
+    a, b = as_sample(a, "The first sample's values"), as_sample(b, "The second sample's values")
     if not (len(a) and len(b)):
         return math.nan
-    wins, losses = _wins_and_losses(a, b)
+    wins, losses = _wins_and_losses(np.sort(a), np.sort(b))
     return float((wins - losses).sum() / (len(a) * len(b)))
 
 
-def delta_interval(a: Any, b: Any) -> tuple[float, float]:
+def delta_interval(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
     """Cliff's asymmetric 95% interval, from his consistent variance. NaN with under two values a side."""
-    a, b = _sorted_samples(a, b)
+    a, b = np.sort(a), np.sort(b)
     m, n = len(a), len(b)
     if min(m, n) < 2:
         return math.nan, math.nan
@@ -73,9 +50,8 @@ def delta_size(delta: float) -> str:
     return next((word for word, limit in SIZE_LIMITS.items() if abs(delta) < limit), "")
 
 
-def cohens_d(a: Any, b: Any) -> float:
+def cohens_d(a: np.ndarray, b: np.ndarray) -> float:
     """The difference of means in pooled standard deviations. NaN if a sample is empty or neither varies."""
-    a, b = _samples(a, b)
     if not (len(a) and len(b)) or np.ptp(a) == np.ptp(b) == 0:
         return math.nan
     # Working in units of the wider range keeps the squares from overflowing or vanishing.
@@ -84,13 +60,13 @@ def cohens_d(a: Any, b: Any) -> float:
     return float(a.mean() - b.mean()) / float(unit) / math.sqrt(squares / (len(a) + len(b) - 2))
 
 
-def _samples(a: Any, b: Any) -> tuple[np.ndarray, np.ndarray]:
-    return as_sample(a, "The first sample's values"), as_sample(b, "The second sample's values")
-
-
-def _sorted_samples(a: Any, b: Any) -> tuple[np.ndarray, np.ndarray]:
-    a, b = _samples(a, b)
-    return np.sort(a), np.sort(b)
+def as_sample(values: Any, name: str) -> np.ndarray:
+    """`values` as a one-dimensional array of finite floats, which may be empty."""
+    sample = np.asarray(as_array(values, name), dtype=np.float64)
+    if sample.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, not of shape {sample.shape}.")
+    require_finite(sample, name)
+    return sample
 
 
 def _wins_and_losses(values: np.ndarray, sorted_rivals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,17 +1,17 @@
-"""A figure with its 95% interval, from rows of which several may come from one source image."""
+"""A share, or a difference of two, with its 95% interval. Several rows may come from one source image."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
+from scipy.stats import binomtest, norm
 
-from neuroprofile.stats.detection import wilson_interval
+_NO_ROWS = "There are no such images."
 
 
 class Estimate(NamedTuple):
-    """One that could not be computed is NaN, and says why in `left_out`."""
+    """A figure and its 95% interval. One that could not be computed is NaN, and says why in `left_out`."""
 
     value: float = math.nan
     low: float = math.nan
@@ -22,28 +22,26 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def share(flags: Any, sources: Any = None, *, otherwise: str = "There are no such images.") -> Estimate:
-    """Wilson's interval. Copies of one source count as one image, which errs on the wide side."""
+def share(flags: Any, sources: Any = None, *, otherwise: str = _NO_ROWS) -> Estimate:
+    """The share of true flags, with Wilson's interval. Copies of one source count once, which errs on the wide side."""
     if len(flags) == 0:
         return Estimate(left_out=otherwise)
     value, n = float(np.mean(flags)), len(flags if sources is None else np.unique(sources))
-    low, high = (
-        wilson_interval(math.floor(value * n + 1e-9), n),
-        wilson_interval(math.ceil(value * n - 1e-9), n),
-    )
-    return Estimate(value, min(value, low[0]), max(value, high[1]))
+    low = binomtest(math.floor(value * n + 1e-9), n).proportion_ci(method="wilson").low
+    high = binomtest(math.ceil(value * n - 1e-9), n).proportion_ci(method="wilson").high
+    return Estimate(value, min(value, float(low)), max(value, float(high)))
 
 
-def paired_difference(first: Any, second: Any, sources: Any) -> Estimate:
+def paired_difference(first: Any, second: Any, sources: Any = None) -> Estimate:
     """The share of `first` minus that of `second`, two flags for each row, with the variance between sources.
 
     As in Bonett and Price's interval, one imaginary source goes each way. Otherwise a few images on which the
-    two agree would show that they always do.
+    two agree would show that they always do. Without `sources`, each row is one.
     """
-    numbers, differences = (
-        pd.factorize(np.asarray(sources))[0],
-        np.asarray(first, float) - np.asarray(second, float),
-    )
+    if len(first) == 0:
+        return Estimate(left_out=_NO_ROWS)
+    numbers = np.arange(len(first)) if sources is None else pd.factorize(np.asarray(sources))[0]
+    differences = np.asarray(first, float) - np.asarray(second, float)
     counts = np.bincount(numbers)
     sums = np.append(np.bincount(numbers, differences), [counts.mean(), -counts.mean()])
     counts = np.append(counts, [counts.mean()] * 2)

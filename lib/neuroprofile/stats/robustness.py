@@ -10,8 +10,6 @@ import pandas as pd
 from neuroprofile.stats.estimates import paired_difference, share
 
 UNCHANGED = "unchanged"
-
-
 FEWEST_IN_A_CLASS = 5
 _MOST_BINS, _FEWEST_IN_A_BIN = 6, 50
 
@@ -19,7 +17,7 @@ _MOST_BINS, _FEWEST_IN_A_BIN = 6, 50
 def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
     """The worst first. `drop` is the accuracy that the same images had before the change, less that after it."""
     table = []
-    for name, rows in _changed(outcomes).groupby("change", sort=False):
+    for name, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
         drop = paired_difference(rows.was_right, rows.right, rows.source)
         accuracy = share(rows.right, rows.source)
         table.append({"change": name, "n": len(rows), **accuracy.columns("accuracy"), **drop.columns("drop")})
@@ -28,9 +26,9 @@ def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
 
 def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
     """A few bins of strength for each family, and strength 0 for the unchanged images."""
-    unchanged, table = _unchanged(outcomes), list[tuple]()
+    unchanged, table = outcomes[outcomes.change == UNCHANGED], list[tuple]()
     before = share(unchanged.right)
-    for name, rows in _changed(outcomes).groupby("change", sort=False):
+    for name, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
         table.append((name, 0.0, len(unchanged), *before[:3]))
         sides = [side for _, side in rows.groupby(rows.strength > 0)]
         for side in sides:
@@ -47,9 +45,9 @@ def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
 
 def by_class(outcomes: pd.DataFrame) -> pd.DataFrame:
     """The classes that have enough images, the weakest first, with their accuracy under each family and under all."""
-    changed, table = _changed(outcomes), []
+    changed, table = outcomes[outcomes.change != UNCHANGED], []
     families, copies = list(changed.change.unique()), changed.groupby("label").indices
-    for k, rows in _unchanged(outcomes).groupby("label"):
+    for k, rows in outcomes[outcomes.change == UNCHANGED].groupby("label"):
         if len(rows) < FEWEST_IN_A_CLASS:
             continue
         before, mistakes = share(rows.right), rows.prediction[~rows.right].mode()
@@ -61,9 +59,8 @@ def by_class(outcomes: pd.DataFrame) -> pd.DataFrame:
             if len(some) >= FEWEST_IN_A_CLASS
         }
         taken_for = mistakes.iloc[0] if len(mistakes) else None
-        table.append(
-            {"class": k, "n": len(rows), "taken_for": taken_for, **before.columns("accuracy"), **under}
-        )
+        figures = before.columns("accuracy") | under
+        table.append({"class": k, "n": len(rows), "taken_for": taken_for, **figures})
     columns = ["class", "n", "accuracy", "accuracy_low", "accuracy_high", "taken_for", "changed", *families]
     classes = pd.DataFrame(table, columns=columns).astype({"taken_for": "Int64"})
     return classes.sort_values("accuracy", kind="stable", ignore_index=True)
@@ -86,14 +83,5 @@ def _scaled(rows: pd.DataFrame, accuracy_before: float) -> float:
     A sample that happens to hold easy images would otherwise seem to gain from the change.
     """
     after = rows.groupby("was_right").right.mean()
-    return accuracy_before * after.get(True, rows.right.mean()) + (1 - accuracy_before) * after.get(
-        False, 0.0
-    )
-
-
-def _unchanged(outcomes: pd.DataFrame) -> pd.DataFrame:
-    return outcomes[outcomes.change == UNCHANGED]
-
-
-def _changed(outcomes: pd.DataFrame) -> pd.DataFrame:
-    return outcomes[outcomes.change != UNCHANGED]
+    kept, gained = after.get(True, rows.right.mean()), after.get(False, 0.0)
+    return accuracy_before * kept + (1 - accuracy_before) * gained

@@ -1,14 +1,11 @@
-"""A permutation p-value for the Epps-Singleton statistic, whose chi-square law fails on a small sample.
+"""The tests of whether two samples share a distribution.
 
-The statistic compares the means of four waves of the values, scaled by the pooled interquartile range.
-Relabelling changes neither, so a draw costs one sum over the smaller group.
+Epps-Singleton's chi-square law fails on a small sample, so there its p-value comes from permutations.
 """
 
-import inspect
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,75 +13,26 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 from scipy.sparse import csr_array
-from scipy.stats import iqr
 
 from neuroprofile.arrays import batches, child_seed
 from neuroprofile.display import Summarised
 from neuroprofile.stats.effect_sizes import as_sample, cliffs_delta, cohens_d, delta_interval, delta_size
 
+DRAWS, PERMUTE_UNDER = 1999, 2000
+AD_FLOOR, AD_CAP = 0.001, 0.25
+EXACT_RANKSUM_UP_TO = 200  # beyond this size the exact law is slow to build
 FREQUENCIES = np.array([0.4, 0.8])
 WAVES = 2 * len(FREQUENCIES)
 PAIRS = np.triu_indices(WAVES)
-# Just above the rounding error of a wave's variance, so that tied data still give a solvable system.
-RIDGE = 1e-13
-# Equal splits of tied data differ by rounding, and must count as equally extreme.
-TIE_TOLERANCE = 1e-7
-
-
-class SplitStatistic:
-    """The Epps-Singleton statistic for any split of pooled values whose interquartile range is not zero."""
-
-    def __init__(self, pooled: np.ndarray) -> None:
-        angles = np.outer((pooled - np.median(pooled)) / (iqr(pooled) / 2), FREQUENCIES)
-        waves = np.hstack([np.cos(angles), np.sin(angles)])
-        waves -= waves.mean(axis=0)
-        self.terms = np.hstack([waves, waves[:, PAIRS[0]] * waves[:, PAIRS[1]]])
-        self.totals = self.terms.sum(axis=0)
-
-    def __call__(self, members: np.ndarray) -> np.ndarray:
-        """(splits,) statistics, for `members` (splits, size): the positions of one group's values."""
-        splits, size = members.shape
-        n = len(self.terms)
-        rest = n - size
-        starts = np.arange(splits + 1) * size
-        sums = csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n)) @ self.terms
-        mean, error = _mean_and_its_covariance(sums, size)
-        rest_mean, rest_error = _mean_and_its_covariance(self.totals - sums, rest)
-        gap = mean - rest_mean
-        statistic = (gap * np.linalg.solve(error + rest_error, gap[..., None])[..., 0]).sum(axis=1)
-        if max(size, rest) < 25:  # Epps and Singleton's small-sample factor, where SciPy applies it
-            statistic /= 1 + n**-0.45 + 10.1 * (size**-1.7 + rest**-1.7)
-        return statistic
-
-
-def permutation_p_value(a: np.ndarray, b: np.ndarray, *, draws: int, seed: int) -> float:
-    """The share of splits, among the observed one and `draws` random ones, that are at least as extreme."""
-    smaller, larger = sorted((a, b), key=len)
-    size, n = len(smaller), len(a) + len(b)
-    statistic = SplitStatistic(np.concatenate([np.sort(smaller), np.sort(larger)]))
-    observed = statistic(np.arange(size)[None])[0]
-    threshold = observed - TIE_TOLERANCE * max(observed, 1)
-    generator = np.random.default_rng(seed)
-    as_extreme = 0
-    for part in batches((draws, size), 2**19):
-        members = [generator.choice(n, size, replace=False, shuffle=False) for _ in range(draws)[part]]
-        as_extreme += int((statistic(np.array(members)) >= threshold).sum())
-    return (1 + as_extreme) / (1 + draws)
-
-
-def _mean_and_its_covariance(sums: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """(splits, waves) and (splits, waves, waves), from a group's sums of waves and of their products."""
-    mean = sums[:, :WAVES] / size
-    products = np.empty((len(sums), WAVES, WAVES))
-    products[:, PAIRS[0], PAIRS[1]] = products[:, PAIRS[1], PAIRS[0]] = sums[:, WAVES:] / size
-    return mean, (products - mean[:, :, None] * mean[:, None, :] + RIDGE * np.eye(WAVES)) / size
-
-
-DRAWS = 1999
-PERMUTE_UNDER = 2000
-AD_FLOOR, AD_CAP = 0.001, 0.25
-# Beyond this size the rank-sum test's exact law is slow to build.
-EXACT_RANKSUM_UP_TO = 200
+RIDGE = 1e-13  # just above the rounding error of a wave's variance, so that tied data give a solvable system
+TIE_TOLERANCE = 1e-7  # equal splits of tied data differ by rounding, and must count as equally extreme
+# The start of each warning of SciPy's that bears on a result, and the note that replaces it.
+_NOTES = {
+    "Estimated covariance": "Epps-Singleton's covariance is singular, so its chi-square p is unreliable.",
+    "p-value floored": f"Anderson-Darling's p is at most {AD_FLOOR}.",
+    "p-value capped": f"Anderson-Darling's p is at least {AD_CAP}.",
+    "ks_2samp: Exact calculation": "Kolmogorov-Smirnov's p is asymptotic.",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,22 +90,99 @@ def compare(train: Any, other: Any, *, seed: int = 0, draws: int = DRAWS) -> Com
         return Comparison(len(a), len(b), note="A sample is empty, so nothing can be compared.")
 
     notes: list[str] = []
-    if min(a.min(), b.min()) == max(a.max(), b.max()):
-        notes.append("All values are equal, which rules out Cohen's d and all tests but Kolmogorov-Smirnov.")
-        figures = {}
-    else:
-        figures = _epps_singleton(a, b, notes, draws=draws, seed=seed)
-        figures |= {"ad_p": _anderson_darling(a, b, notes), "ranksum_p": _rank_sum(a, b)}
-        figures["cohens_d"] = cohens_d(a, b)
-        if math.isnan(figures["cohens_d"]):
-            notes.append("Cohen's d needs a sample that varies.")
-    with _noting("ks_2samp: Exact calculation", "Kolmogorov-Smirnov's p is asymptotic.", notes):
+    varies = min(a.min(), b.min()) < max(a.max(), b.max())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        figures = _tests(a, b, notes, draws=draws, seed=seed) if varies else {}
         figures["ks_p"] = float(stats.ks_2samp(a, b).pvalue)
+    for warning in caught:
+        notes += [note for start, note in _NOTES.items() if str(warning.message).startswith(start)]
+    figures["cohens_d"] = cohens_d(a, b)
+    if not varies:
+        notes.append("All values are equal, which rules out Cohen's d and all tests but Kolmogorov-Smirnov.")
+    elif math.isnan(figures["cohens_d"]):
+        notes.append("Cohen's d needs a sample that varies.")
     delta = figures["cliffs_delta"] = cliffs_delta(a, b)
     figures["delta_low"], figures["delta_high"] = delta_interval(a, b)
     if math.isnan(figures["delta_low"]):
         notes.append("Delta's interval needs 2 values in each sample.")
     return Comparison(len(a), len(b), size=delta_size(delta), note=" ".join(notes), **figures)
+
+
+def _tests(a: np.ndarray, b: np.ndarray, notes: list[str], *, draws: int, seed: int) -> dict[str, float]:
+    """All but Kolmogorov-Smirnov, by the fields of `Comparison`. One that cannot be made adds to `notes`."""
+    # Mann-Whitney's form of the rank-sum test, because `scipy.stats.ranksums` does not correct for ties.
+    method = "auto" if max(len(a), len(b)) <= EXACT_RANKSUM_UP_TO else "asymptotic"
+    figures = {"ranksum_p": float(stats.mannwhitneyu(a, b, method=method).pvalue)}
+    smaller = min(len(a), len(b))
+    needs = {
+        "5 values in each sample": smaller >= 5,
+        "an interquartile range above zero": stats.iqr(np.concatenate([a, b])) > 0,
+        "a sample that varies": np.ptp(a) > 0 or np.ptp(b) > 0,
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        notes.append(f"Epps-Singleton needs {unmet[0]}.")
+    else:
+        statistic, p = map(float, stats.epps_singleton_2samp(a, b))
+        valid = permutation_p_value(a, b, draws=draws, seed=seed) if smaller < PERMUTE_UNDER else p
+        figures |= {"es_statistic": statistic, "es_p": p, "es_p_valid": valid}
+    if len(a) + len(b) < 4:
+        notes.append("Anderson-Darling needs 4 values in all.")
+    else:
+        figures["ad_p"] = float(np.clip(stats.anderson_ksamp([a, b]).pvalue, AD_FLOOR, AD_CAP))
+    return figures
+
+
+def permutation_p_value(a: np.ndarray, b: np.ndarray, *, draws: int, seed: int) -> float:
+    """The share of splits, among the observed one and `draws` random ones, that are at least as extreme."""
+    smaller, larger = sorted((a, b), key=len)
+    size, n = len(smaller), len(a) + len(b)
+    statistic = SplitStatistic(np.concatenate([np.sort(smaller), np.sort(larger)]))
+    observed = statistic(np.arange(size)[None])[0]
+    threshold = observed - TIE_TOLERANCE * max(observed, 1)
+    generator = np.random.default_rng(seed)
+    as_extreme = 0
+    for part in batches((draws, size), 2**19):
+        members = [generator.choice(n, size, replace=False, shuffle=False) for _ in range(draws)[part]]
+        as_extreme += int((statistic(np.array(members)) >= threshold).sum())
+    return (1 + as_extreme) / (1 + draws)
+
+
+class SplitStatistic:
+    """The Epps-Singleton statistic for any split of pooled values whose interquartile range is not zero.
+
+    It compares the means of four waves of the values, scaled by that range. Relabelling changes neither,
+    so a split costs one sum over the smaller group.
+    """
+
+    def __init__(self, pooled: np.ndarray) -> None:
+        angles = np.outer((pooled - np.median(pooled)) / (stats.iqr(pooled) / 2), FREQUENCIES)
+        waves = np.hstack([np.cos(angles), np.sin(angles)])
+        waves -= waves.mean(axis=0)
+        self.terms = np.hstack([waves, waves[:, PAIRS[0]] * waves[:, PAIRS[1]]])
+        self.totals = self.terms.sum(axis=0)
+
+    def __call__(self, members: np.ndarray) -> np.ndarray:
+        """(splits,) statistics, for `members` (splits, size): the positions of one group's values."""
+        splits, size = members.shape
+        n = len(self.terms)
+        rest = n - size
+        starts = np.arange(splits + 1) * size
+        sums = csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n)) @ self.terms
+        mean, error = _mean_and_its_covariance(sums, size)
+        rest_mean, rest_error = _mean_and_its_covariance(self.totals - sums, rest)
+        gap = mean - rest_mean
+        statistic = (gap * np.linalg.solve(error + rest_error, gap[..., None])[..., 0]).sum(axis=1)
+        if max(size, rest) < 25:  # Epps and Singleton's small-sample factor, where SciPy applies it
+            statistic /= 1 + n**-0.45 + 10.1 * (size**-1.7 + rest**-1.7)
+        return statistic
+
+
+def _mean_and_its_covariance(sums: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """(splits, waves) and (splits, waves, waves), from a group's sums of waves and of their products."""
+    mean = sums[:, :WAVES] / size
+    products = np.empty((len(sums), WAVES, WAVES))
+    products[:, PAIRS[0], PAIRS[1]] = products[:, PAIRS[1], PAIRS[0]] = sums[:, WAVES:] / size
+    return mean, (products - mean[:, :, None] * mean[:, None, :] + RIDGE * np.eye(WAVES)) / size
 
 
 def small_sample_rejections(
@@ -167,8 +192,6 @@ def small_sample_rejections(
 
     One sample has `n_large` values and the other each of `sizes` in turn. A sound test would give `alpha`.
     """
-    if min([n_large, *sizes]) < 5 or draws < 1:
-        raise ValueError("Epps-Singleton needs samples of at least 5 values, and at least one draw.")
     shares = []
     for size in sizes:
         generator = np.random.default_rng(child_seed(seed, f"size {size}"))
@@ -179,55 +202,3 @@ def small_sample_rejections(
             rejected += int((result.pvalue < alpha).sum())
         shares.append(rejected / draws)
     return pd.DataFrame({"size": list(sizes), "rejected_share": shares})
-
-
-def _epps_singleton(
-    a: np.ndarray, b: np.ndarray, notes: list[str], *, draws: int, seed: int
-) -> dict[str, float]:
-    smaller = min(len(a), len(b))
-    needs = {
-        "5 values in each sample": smaller >= 5,
-        "an interquartile range above zero": stats.iqr(np.concatenate([a, b])) > 0,
-        "a sample that varies": np.ptp(a) > 0 or np.ptp(b) > 0,
-    }
-    if unmet := [need for need, met in needs.items() if not met]:
-        notes.append(f"Epps-Singleton needs {unmet[0]}.")
-        return {}
-    singular = "Epps-Singleton's covariance is singular, so its chi-square p is unreliable."
-    with _noting("Estimated covariance matrix does not have full rank", singular, notes):
-        statistic, p = map(float, stats.epps_singleton_2samp(a, b))
-    valid = permutation_p_value(a, b, draws=draws, seed=seed) if smaller < PERMUTE_UNDER else p
-    return {"es_statistic": statistic, "es_p": p, "es_p_valid": valid}
-
-
-def _anderson_darling(a: np.ndarray, b: np.ndarray, notes: list[str]) -> float:
-    if len(a) + len(b) < 4:
-        notes.append("Anderson-Darling needs 4 values in all.")
-        return math.nan
-    # SciPy 1.17 wants the variant named; earlier versions lack the argument and use this one.
-    has_variant = "variant" in inspect.signature(stats.anderson_ksamp).parameters
-    with (
-        _noting("p-value floored", f"Anderson-Darling's p is at most {AD_FLOOR}.", notes),
-        _noting("p-value capped", f"Anderson-Darling's p is at least {AD_CAP}.", notes),
-    ):
-        result = stats.anderson_ksamp([a, b], **({"variant": "midrank"} if has_variant else {}))
-    return float(np.clip(result.pvalue, AD_FLOOR, AD_CAP))
-
-
-def _rank_sum(a: np.ndarray, b: np.ndarray) -> float:
-    """Mann-Whitney's form of the test, because `scipy.stats.ranksums` does not correct for ties."""
-    method = "auto" if max(len(a), len(b)) <= EXACT_RANKSUM_UP_TO else "asymptotic"
-    return float(stats.mannwhitneyu(a, b, method=method).pvalue)
-
-
-@contextmanager
-def _noting(warning_start: str, note: str, notes: list[str]) -> Iterator[None]:
-    """Turn one expected warning into a note, and let any other through."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", message=warning_start)
-        yield
-    for warning in caught:
-        if str(warning.message).startswith(warning_start):
-            notes.append(note)
-        else:
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -1,7 +1,7 @@
-"""The kinds of rule that claims share, each beside its words."""
+"""The paper's ten claims, each with the rule that judges it beside the words of that rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,55 +26,19 @@ from neuroprofile.stats.two_sample import AD_FLOOR
 from neuroprofile.trace import Trace
 
 HOLDS, PARTLY, FAILS, UNTESTED, NOT_APPLICABLE = "holds", "partly", "fails", "untested", "not applicable"
+NEGLIGIBLE, LARGE, MANY = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"], 0.25
+COLUMNS = ["claim", "set", "rule", "paper", "ours", "verdict", "statement", "question"]
 TOO_FEW = "no class has enough images"
+BY_CLASS = (
+    f"Judged by class: it holds if all classes with {MIN_IMAGES} images or more pass, partly if half do."
+)
+TWO_PARTS = "One of the two is enough for partly."
+_PERCENTILE = f"{100 * QUANTILE:.0f}th percentile"
 
 
 class Finding(NamedTuple):
     seen: str
     verdict: str
-
-
-def graded(wholly: bool, partly: bool) -> str:
-    return HOLDS if wholly else PARTLY if partly else FAILS
-
-
-BY_CLASS = (
-    f"Judged by class: it holds if all classes with {MIN_IMAGES} images or more pass, partly if half do."
-)
-
-
-def by_class(met: pd.Series, outcome: str, detail: str) -> Finding:
-    if met.empty:
-        return Finding(TOO_FEW, UNTESTED)
-    verdict = graded(met.all(), 2 * met.sum() >= len(met))
-    return Finding(f"{outcome} in {tally(met, 'classes')}; {detail}", verdict)
-
-
-TWO_PARTS = "One of the two is enough for partly."
-
-
-def two_parts(first: bool, second: bool) -> str:
-    return graded(first and second, first or second)
-
-
-MANY = 0.25
-
-
-def many_failures(rows: pd.DataFrame, share_column: str, where: str) -> Finding:
-    """Whether, over all these classes together, `MANY` of the failures lie under their class's limit."""
-    if (total := rows["n"].sum()) < MIN_IMAGES:
-        return Finding("too few failures in classes that have such a percentile", UNTESTED)
-    share = round((rows["n"] * rows[share_column]).sum()) / total
-    return Finding(f"{share:.1%} of {total:,} failures lie under {where}", HOLDS if share >= MANY else FAILS)
-
-
-def tally(met: pd.Series, things: str) -> str:
-    return f"{int(met.sum())} of {len(met)} {things}"
-
-
-def printed_tables() -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Tables II to V (distances) and VI to VIII (tests), as the paper prints them."""
-    return pd.read_csv(PAPER_TABLES / "distances.csv"), pd.read_csv(PAPER_TABLES / "tests.csv")
 
 
 @dataclass(frozen=True)
@@ -104,31 +68,6 @@ class Evidence:
         return self.paired(set_name, "train")[0]["cliffs_delta"]
 
 
-def run_figures(distances: pd.DataFrame, n_classes: int, rotation_sets: Sequence[str]) -> pd.DataFrame:
-    names, others = [""] * n_classes, ["test", "noise", *rotation_sets]
-    return _joined(
-        summarise(distances, names, ["train", *others]),
-        class_deltas(distances, n_classes, others),
-        share_inside(distances, names, rotation_sets).drop(columns=["class_name", "n"]),
-    )
-
-
-def paper_figures() -> pd.DataFrame:
-    distances, tests = printed_tables()
-    return _joined(distances[["set", "class", "n", "mean", "std"]], tests[["set", "class", "cliffs_delta"]])
-
-
-def _joined(table: pd.DataFrame, *others: pd.DataFrame) -> pd.DataFrame:
-    for other in others:
-        table = table.merge(other, on=["set", "class"], how="left")
-    return table.set_index(["set", "class"])
-
-
-NEGLIGIBLE, LARGE = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"]
-_PERCENTILE = f"{100 * QUANTILE:.0f}th percentile"
-_ASSERTED = "asserted, without figures"
-
-
 class Claim(ABC):
     """`question` is 1 for what the distributions are, and 2 for how they differ."""
 
@@ -144,7 +83,7 @@ class Claim(ABC):
     def in_paper(self, paper: Evidence) -> str:
         """What the paper reports. Our own rule reads its tables wherever those suffice."""
         finding = self.judge(paper, self.about)
-        return finding.seen if finding else _ASSERTED
+        return finding.seen if finding else "asserted, without figures"
 
 
 class AboutNamedClasses(Claim):
@@ -348,9 +287,6 @@ CLAIMS: dict[int, Claim] = {
 }
 
 
-COLUMNS = ["claim", "set", "rule", "paper", "ours", "verdict", "statement", "question"]
-
-
 def judge_claims(
     distances: pd.DataFrame,
     dataset: Dataset,
@@ -364,12 +300,16 @@ def judge_claims(
     `tests` comes from `compare_sets` and `neurons` from `describe_neurons`; without them claims 8 and 1 are
     left out. On other data than the paper's, its column is empty, and claims 4 and 6 are not applicable.
     """
-    bounded = any(
-        table is not None and (table["set"] == "rotation_bounded").any() for table in (distances, tests)
+    seen = {name for table in (distances, tests) if table is not None for name in table["set"].unique()}
+    rotations = ["rotation", "rotation_bounded"] if "rotation_bounded" in seen else ["rotation"]
+    names, others = [""] * dataset.n_classes, ["test", "noise", *rotations]
+    figures = _joined(
+        summarise(distances, names, ["train", *others]),
+        class_deltas(distances, dataset.n_classes, others),
+        share_inside(distances, names, rotations),
     )
-    rotations = ["rotation"] + ["rotation_bounded"] * bounded
-    figures = run_figures(distances, dataset.n_classes, rotations)
-    evidence, paper = Evidence(figures, tests, neurons, alpha / dataset.n_classes), Evidence(paper_figures())
+    evidence = Evidence(figures, tests, neurons, alpha / dataset.n_classes)
+    paper = Evidence(_joined(*printed_tables()))
     rows = []
     for number, claim in CLAIMS.items():
         judge, rule = claim.judge, claim.rule
@@ -383,11 +323,10 @@ def judge_claims(
 
 
 def distances_under(density: Density, traces: Mapping[str, Trace]) -> dict[str, pd.DataFrame]:
+    """For each named set, the table of distances that `judge_variant` takes."""
     return {
-        name: pd.DataFrame(
-            {"set": name, "prediction": trace.predictions, "distance": distance_of(density, trace)}
-        )
-        for name, trace in traces.items()
+        name: pd.DataFrame({"set": name, "prediction": t.predictions, "distance": distance_of(density, t)})
+        for name, t in traces.items()
     }
 
 
@@ -403,3 +342,42 @@ def judge_variant(sets: Mapping[str, pd.DataFrame], dataset: Dataset) -> dict[st
         "median_rotation_delta": deltas.median(),
         **{f"claim_{row.claim}": row.verdict for row in claims.itertuples() if row.verdict != NOT_APPLICABLE},
     }
+
+
+def printed_tables() -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Tables II to V (distances) and VI to VIII (tests), as the paper prints them."""
+    return pd.read_csv(PAPER_TABLES / "distances.csv"), pd.read_csv(PAPER_TABLES / "tests.csv")
+
+
+def graded(wholly: bool, partly: bool) -> str:
+    return HOLDS if wholly else PARTLY if partly else FAILS
+
+
+def by_class(met: pd.Series, outcome: str, detail: str) -> Finding:
+    if met.empty:
+        return Finding(TOO_FEW, UNTESTED)
+    verdict = graded(met.all(), 2 * met.sum() >= len(met))
+    return Finding(f"{outcome} in {tally(met, 'classes')}; {detail}", verdict)
+
+
+def two_parts(first: bool, second: bool) -> str:
+    return graded(first and second, first or second)
+
+
+def many_failures(rows: pd.DataFrame, share_column: str, where: str) -> Finding:
+    """Whether, over all these classes together, `MANY` of the failures lie under their class's limit."""
+    if (total := rows["n"].sum()) < MIN_IMAGES:
+        return Finding("too few failures in classes that have such a percentile", UNTESTED)
+    share = round((rows["n"] * rows[share_column]).sum()) / total
+    return Finding(f"{share:.1%} of {total:,} failures lie under {where}", HOLDS if share >= MANY else FAILS)
+
+
+def tally(met: pd.Series, things: str) -> str:
+    return f"{int(met.sum())} of {len(met)} {things}"
+
+
+def _joined(table: pd.DataFrame, *others: pd.DataFrame) -> pd.DataFrame:
+    """Indexed by set and class, with the further columns of the `others`."""
+    for other in others:
+        table = table.merge(other, on=["set", "class"], how="left", suffixes=("", " again"))
+    return table.set_index(["set", "class"])

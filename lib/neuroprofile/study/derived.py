@@ -1,4 +1,4 @@
-"""Images of pure noise: the paper's control set, and the variants that it leaves open."""
+"""The inputs that the study derives from real images: noise, survivors, augmented batches and the contest's sets."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +17,13 @@ from neuroprofile.stats.detection import auroc
 from neuroprofile.trace import Trace, Traceable, joined
 
 NOISE_KINDS = ("uniform", "by_column", "reseeded", "gaussian", "shuffled")
+Batches = Iterator[tuple[np.ndarray, np.ndarray]]
+_HALF_BATCH, _IMAGES_PER_CHANGE, _DEALS = 64, 4, 5
+_BOTH_WAYS = np.array([-1.5, -1, -2 / 3, -1 / 3, 0, 1 / 3, 2 / 3, 1, 1.5])
+_ONE_WAY = np.array([0, 1, 2, 3, 4, 5, 6, 7.5, 9]) / 6
+FIVE_SETS = ["noise", "rotation_smallest", "rotation_random", "rotation_confident", "errors"]
+ORDINARY, MATCHED, SURVIVORS = "ordinary", "rotation_matched", "rotation_survivors"
+CONFIDENT, _ANGLES_PER_IMAGE = 0.9, 3
 
 
 class Noise(Made):
@@ -65,21 +72,14 @@ class Noise(Made):
             drawn = generator.normal(real.mean(), real.std(), real.shape).clip(values.low, values.high)
             return drawn.round() if values.whole else drawn
         order = generator.permuted(np.tile(np.arange(height * width), (n, 1)), axis=1)
-        return np.take_along_axis(real.reshape(n, -1, channels), order[:, :, None], axis=1).reshape(
-            real.shape
-        )
+        shuffled = np.take_along_axis(real.reshape(n, -1, channels), order[:, :, None], axis=1)
+        return shuffled.reshape(real.shape)
 
     def _uniform(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         low, high, whole = self._values
         if whole:
             return generator.integers(int(low), int(high), shape, endpoint=True)
         return generator.uniform(low, high, shape)
-
-
-Batches = Iterator[tuple[np.ndarray, np.ndarray]]
-_HALF_BATCH, _IMAGES_PER_CHANGE, _DEALS = 64, 4, 5
-_BOTH_WAYS = np.array([-1.5, -1, -2 / 3, -1 / 3, 0, 1 / 3, 2 / 3, 1, 1.5])
-_ONE_WAY = np.array([0, 1, 2, 3, 4, 5, 6, 7.5, 9]) / 6
 
 
 class Survivors(NamedTuple):
@@ -148,11 +148,6 @@ def side_by_side(first: Batches, second: Batches) -> Batches:
         yield np.concatenate([images, more_images]), np.concatenate([labels, more_labels])
 
 
-FIVE_SETS = ["noise", "rotation_smallest", "rotation_random", "rotation_confident", "errors"]
-ORDINARY, MATCHED, SURVIVORS = "ordinary", "rotation_matched", "rotation_survivors"
-CONFIDENT, _ANGLES_PER_IMAGE = 0.9, 3
-
-
 def split_parts(n: int, seed: int) -> dict[str, np.ndarray]:
     """Row numbers: 20% to design on, 40% to calibrate on and 40% to report on."""
     if n < 10:
@@ -160,13 +155,12 @@ def split_parts(n: int, seed: int) -> dict[str, np.ndarray]:
             "The monitor needs at least 10 test images. Give more, or leave it out with --stages 01-07."
         )
     order = np.random.default_rng(child_seed(seed, "parts")).permutation(n)
-    parts = np.split(order, [n // 5, 3 * n // 5])
-    return {
-        name: np.sort(rows) for name, rows in zip(("design", "calibration", "report"), parts, strict=True)
-    }
+    design, calibration, report = map(np.sort, np.split(order, [n // 5, 3 * n // 5]))
+    return {"design": design, "calibration": calibration, "report": report}
 
 
 def negatives_for(names: list[str]) -> dict[str, str]:
+    """The set that each of these sets is told from in the contest."""
     return {name: SURVIVORS if name == MATCHED else ORDINARY for name in names}
 
 
@@ -214,10 +208,8 @@ def derive_challenges(
     }
     sets |= {name: (origin.rows[mask], turned[mask]) for name, mask in chosen.items()}
 
-    table = pd.concat(
-        [pd.DataFrame({"set": name, "source": s}) for name, (s, _) in sets.items()], ignore_index=True
-    )
-    return table, joined([trace for _, trace in sets.values()])
+    tables = [pd.DataFrame({"set": name, "source": sources}) for name, (sources, _) in sets.items()]
+    return pd.concat(tables, ignore_index=True), joined([trace for _, trace in sets.values()])
 
 
 def mean_auroc(sets: pd.Series) -> Callable[[np.ndarray], float]:

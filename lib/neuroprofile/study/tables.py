@@ -1,4 +1,4 @@
-"""Our results laid out as the paper's Tables II to VIII, beside the paper's own where there are any."""
+"""The paper's Tables II to VIII: our results laid out beside them, their slips, and how far the numbers agree."""
 
 from html import escape
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from neuroprofile.stats.by_class import threshold
 from neuroprofile.stats.two_sample import AD_CAP, AD_FLOOR, WAVES
 from neuroprofile.study.claims import NOT_APPLICABLE, by_class, printed_tables
 
+PAPER_ALPHA, CLASS_CALLED_INDISTINGUISHABLE = 0.005, 5
+_LIKE = 2  # effects within this factor of each other count as of one size
 SET_TITLES = {
     "train": "training images",
     "test": "test images",
@@ -63,29 +65,37 @@ class Layouts(dict[str, Layout]):
 
 
 def distance_layouts(summary: pd.DataFrame, dataset: Dataset) -> Layouts:
-    paper = printed_tables()[0] if dataset.is_paper_data else None
-    return Layouts(
-        {
-            f"distances_{name}": Layout(
-                _distances(summary, name, dataset.titles, paper),
-                f"{_number(paper, name)}Distances of {title}, in nats.",
-            )
-            for name, title in SET_TITLES.items()
-        }
-    )
+    """Tables II to V, from `summarise`."""
+    paper, layouts = printed_tables()[0], Layouts()
+    for name, title in SET_TITLES.items():
+        ours = _rows_of(summary, name)[["n", "mean", "std", "min", "max"]]
+        table, theirs = as_text(ours.astype({"n": int}), ".1f"), _rows_of(paper, name)
+        table.insert(0, "class", dataset.titles)
+        caption = f"Distances of {title}, in nats."
+        if dataset.is_paper_data and len(theirs):
+            table = table.join(as_text(theirs[["n", "mean", "std"]], ".1f").add_prefix("paper "))
+            caption = f"Table {theirs.table[0]}. {caption}"
+        layouts[f"distances_{name}"] = Layout(table, caption)
+    return layouts
 
 
 def comparison_layouts(tests: pd.DataFrame, dataset: Dataset) -> Layouts:
-    paper, layouts = printed_tables()[1] if dataset.is_paper_data else None, Layouts()
+    """Tables VI to VIII from `compare_sets`, each followed by the tests that the paper mentions and does not print."""
+    paper, layouts = printed_tables()[1], Layouts()
     for name in tests["set"].unique():
+        ours, theirs = _rows_of(tests, name), _rows_of(paper, name)
+        table, ends = _printed_columns(ours), as_text(ours[["delta_low", "delta_high"]], ".3f")
+        interval = (ends.delta_low + " to " + ends.delta_high).where(ours.delta_low.notna(), "-")
+        table.insert(3, "95% interval", interval)
+        table.insert(0, "class", dataset.titles)
         pair = f"Training images against {SET_TITLES[name]}"
-        layouts[f"effects_{name}"] = Layout(
-            _effects(tests, name, dataset.titles, paper),
-            f"{_number(paper, name)}{pair}: Epps-Singleton (ES) and Cliff's delta.",
-        )
-        layouts[f"tests_{name}"] = Layout(
-            _other_tests(tests, name, dataset.titles), f"{pair}: corrections and other tests."
-        )
+        caption = f"{pair}: Epps-Singleton (ES) and Cliff's delta."
+        if dataset.is_paper_data and len(theirs):
+            table = table.join(_printed_columns(theirs).add_prefix("paper "))
+            caption = f"Table {theirs.table[0]}. {caption}"
+        layouts[f"effects_{name}"] = Layout(table, caption)
+        others = _other_tests(ours, dataset.titles)
+        layouts[f"tests_{name}"] = Layout(others, f"{pair}: corrections and other tests.")
     return layouts
 
 
@@ -107,34 +117,7 @@ def verdicts_side_by_side(claims: pd.DataFrame) -> pd.DataFrame:
     return main.assign(**{"bounded verdict": main.claim.map(bounded).fillna("")})
 
 
-def _distances(
-    summary: pd.DataFrame, name: str, titles: list[str], paper: pd.DataFrame | None
-) -> pd.DataFrame:
-    ours = _rows_of(summary, name)
-    table = as_text(ours[["n", "mean", "std", "min", "max"]].astype({"n": int}), ".1f")
-    table.insert(0, "class", titles)
-    if paper is not None and len(theirs := _rows_of(paper, name)):
-        table = table.join(as_text(theirs[["n", "mean", "std"]], ".1f").add_prefix("paper "))
-    return table
-
-
-def _effects(tests: pd.DataFrame, name: str, titles: list[str], paper: pd.DataFrame | None) -> pd.DataFrame:
-    """Epps-Singleton and Cliff's delta, the columns that the paper prints."""
-    ours = _rows_of(tests, name)
-    table = _printed_columns(ours)
-    bounds = as_text(ours[["delta_low", "delta_high"]], ".3f")
-    table.insert(
-        3, "95% interval", (bounds.delta_low + " to " + bounds.delta_high).where(ours.delta_low.notna(), "-")
-    )
-    table.insert(0, "class", titles)
-    if paper is not None and len(theirs := _rows_of(paper, name)):
-        table = table.join(_printed_columns(theirs).add_prefix("paper "))
-    return table
-
-
-def _other_tests(tests: pd.DataFrame, name: str, titles: list[str]) -> pd.DataFrame:
-    """The tests and corrections that the paper mentions and does not print."""
-    ours = _rows_of(tests, name)
+def _other_tests(ours: pd.DataFrame, titles: list[str]) -> pd.DataFrame:
     columns = {
         "n": ours.n_other,
         "valid ES p": ours.es_p_valid,
@@ -150,92 +133,51 @@ def _other_tests(tests: pd.DataFrame, name: str, titles: list[str]) -> pd.DataFr
     return table if table.note.any() else table.drop(columns="note")
 
 
-def _number(paper: pd.DataFrame | None, name: str) -> str:
-    """ "Table II. " and so on, for a set that the paper has a table of."""
-    return (
-        ""
-        if paper is None
-        else "".join(f"Table {number}. " for number in _rows_of(paper, name).table.unique())
-    )
-
-
 def _rows_of(table: pd.DataFrame, name: str) -> pd.DataFrame:
     return table[table["set"] == name].sort_values("class", ignore_index=True)
 
 
 def _printed_columns(rows: pd.DataFrame) -> pd.DataFrame:
     names = {"es_statistic": "ES statistic", "es_p": "ES p", "cliffs_delta": "delta", "size": "size"}
-    return as_text(
-        rows[list(names)].rename(columns=names), {"ES statistic": ".1f", "ES p": ".2g", "delta": ".3f"}
-    )
-
-
-PAPER_ALPHA = 0.005
-CLASS_CALLED_INDISTINGUISHABLE = 5
+    formats = {"ES statistic": ".1f", "ES p": ".2g", "delta": ".3f"}
+    return as_text(rows[list(names)].rename(columns=names), formats)
 
 
 def list_slips() -> pd.DataFrame:
-    """A short plain-text account of each, in the column "slip"."""
-    paper_distances, paper_tests = printed_tables()
-    tests = paper_tests.dropna(subset="es_p")
-    tests = tests.assign(
-        p=tests["es_p"].where(tests["es_p"] <= 1, stats.chi2.sf(tests["es_statistic"], WAVES))
-    )
-    accounts = [
-        *_impossible_p_values(tests),
-        _small_p_values_called_large(tests[tests["set"] == "test"]),
-        _difference_called_absent(tests[tests["set"] == "rotation"]),
-        *_repeated_deviations(paper_distances.dropna(subset="std")),
-        _effect_sizes_misdescribed(tests),
-    ]
-    return pd.DataFrame({"slip": accounts})
-
-
-def _impossible_p_values(tests: pd.DataFrame) -> list[str]:
-    return [
+    """A short plain-text account of each mistake in the paper's tables and their reading, in the column "slip"."""
+    distances, tests = printed_tables()
+    tests = tests.dropna(subset="es_p")
+    tests = tests.assign(p=tests.es_p.where(tests.es_p <= 1, stats.chi2.sf(tests.es_statistic, WAVES)))
+    held_out, marked = tests[tests["set"] == "test"], tests.cliffs_delta[tests["size"] != "negligible"]
+    turned = tests[tests["set"] == "rotation"].set_index("class").loc[CLASS_CALLED_INDISTINGUISHABLE]
+    impossible = [
         f"No p-value can exceed 1, yet Table {row['table']} has {row['es_p']:g} for class {row['class']}. "
         f"The statistic beside it, {row['es_statistic']:g} with {WAVES} degrees of freedom, implies "
         f"{row['p']:.1e}, so an exponent seems to have been lost."
-        for _, row in tests[tests["es_p"] > 1].iterrows()
+        for _, row in tests[tests.es_p > 1].iterrows()
     ]
-
-
-def _small_p_values_called_large(tests: pd.DataFrame) -> str:
-    return (
+    called_high = (
         f"The p-values of train against test are described as fairly high, although "
-        f"{(tests['p'] < PAPER_ALPHA).sum()} of the {len(tests)} in Table {tests['table'].iloc[0]} are under "
+        f"{(held_out.p < PAPER_ALPHA).sum()} of the {len(held_out)} in Table {held_out.table.iloc[0]} are under "
         f"the paper's threshold of {PAPER_ALPHA}, once any misprint is repaired."
     )
-
-
-def _difference_called_absent(tests: pd.DataFrame) -> str:
-    row = tests.set_index("class").loc[CLASS_CALLED_INDISTINGUISHABLE]
-    return (
-        f"Rotation failures in class {row.name} are said to be impossible to tell from training images, but "
-        f"Table {row['table']} separates them with p = {row['p']:.1e}. The effect is {row['size']} (delta "
-        f"{row['cliffs_delta']:g}), which is not the same as absent."
+    called_absent = (
+        f"Rotation failures in class {turned.name} are said to be impossible to tell from training images, but "
+        f"Table {turned['table']} separates them with p = {turned['p']:.1e}. The effect is {turned['size']} (delta "
+        f"{turned['cliffs_delta']:g}), which is not the same as absent."
     )
-
-
-def _repeated_deviations(distances: pd.DataFrame) -> list[str]:
-    return [
+    repeated = [
         f"In Table {table}, classes {' and '.join(map(str, rows['class']))} share a standard deviation of "
         f"{std:g} to the last digit, which suggests that one was copied from the other."
         for (table, std), rows in distances.groupby(["table", "std"])
         if len(rows) > 1
     ]
-
-
-def _effect_sizes_misdescribed(tests: pd.DataFrame) -> str:
-    marked = tests.loc[tests["size"] != "negligible", "cliffs_delta"]
-    return (
+    misdescribed = (
         "Cohen's d is presented as non-parametric, though it is built from means and standard deviations. "
         "The size limits for Cliff's delta are also given without the absolute value: read literally, they "
         f"would make {(marked < 0).sum()} of the {len(marked)} small, medium or large deltas negligible."
     )
-
-
-_LIKE = 2  # effects within this factor of each other count as of one size
+    return pd.DataFrame({"slip": [*impossible, called_high, called_absent, *repeated, misdescribed]})
 
 
 class NoiseEffect(NamedTuple):
@@ -262,9 +204,8 @@ def noise_effect(distances: pd.DataFrame, *, is_paper_data: bool) -> NoiseEffect
     ours = [own[name].mean() for name in ("noise", "train")]
     ratio = (ours[0] - ours[1]) / (theirs[0] - theirs[1])
     replicates = None if pd.isna(ratio) else bool(1 / _LIKE <= ratio <= _LIKE)
-    return NoiseEffect(
-        k, (noise == k).mean(), ours[0], ours[1], threshold(own["test"]), theirs[0], replicates
-    )
+    share, limit = (noise == k).mean(), threshold(own["test"])
+    return NoiseEffect(k, share, ours[0], ours[1], limit, theirs[0], replicates)
 
 
 class Agreement(NamedTuple):
