@@ -1,7 +1,9 @@
+import ast
 from itertools import combinations, pairwise
 from types import SimpleNamespace
 
 import matplotlib
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,13 +11,24 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from neuroprofile.changes.geometric import Change
+from neuroprofile.display import for_display
 from neuroprofile.report import charts, pictures
-from neuroprofile.report import charts as neurons
-from neuroprofile.report.charts import class_panels, relative_ridges
 from neuroprofile.report.theme import undrawable
+from neuroprofile.runs.stages import notebook_path
 
 AWKWARD = ["<b>x", "=1+1", "$a_$"]
 HUNDRED = [f"{k} a rather long class name" for k in range(100)]
+
+
+def defined_in(stage):
+    """A notebook's imports and functions, without running its other statements."""
+    cells = nbformat.read(notebook_path(stage), 4).cells
+    tree = ast.parse("\n".join(cell.source for cell in cells if cell.cell_type == "code"))
+    tree.body = [
+        node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)
+    ]
+    exec(compile(tree, stage, "exec"), names := {})
+    return SimpleNamespace(**names)
 
 
 def dots(names):
@@ -33,19 +46,11 @@ def distance_panels(names):
     table = pd.DataFrame(
         {"set": "train", "prediction": predictions, "distance": 10.0 + np.arange(len(predictions))}
     )
-    return class_panels(table, dict(enumerate(names)), ["train", "test"])
+    return defined_in("06_figures").class_panels(table, dict(enumerate(names)), ["train", "test"])
 
 
 def sheet(names):
-    return pictures.image_sheet(
-        pd.DataFrame([{"row": "", "image": np.zeros((4, 6, 3)), "text": n} for n in names]), (0, 1)
-    )
-
-
-def neuron_panels(names):
-    return neurons.neuron_bins(
-        dict.fromkeys(names, pd.DataFrame({"left": [0.0], "right": 1.0, "probability": 1.0}))
-    )
+    return pictures.image_sheet([("", np.zeros((4, 6, 3)), name) for name in names], (0, 1))
 
 
 def drawn_texts(figure):
@@ -53,7 +58,7 @@ def drawn_texts(figure):
     return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
 
 
-@pytest.mark.parametrize("plot", [dots, heat_map, distance_panels, sheet, neuron_panels])
+@pytest.mark.parametrize("plot", [dots, heat_map, distance_panels, sheet])
 def test_class_names_stay_plain_text(plot):
     plain = {text.get_text() for text in drawn_texts(plot(AWKWARD)) if not text.get_parse_math()}
     assert set(AWKWARD) <= plain
@@ -88,15 +93,15 @@ def test_an_empty_sheet_says_so():
 def test_an_empty_set_keeps_its_ridge():
     table = pd.DataFrame({"set": "test", "ratio": [0.5, 0.7, 0.9, 1.5], "passes": [True, True, True, False]})
     for rows, expected in ((table, "test: 75% pass as ordinary"), (table[:0], "test: no images")):
-        texts = {
-            text.get_text() for text in drawn_texts(relative_ridges(rows, {"test": "test", "noise": "noise"}))
-        }
+        figure = defined_in("06_figures").ridges(rows, {"test": "test", "noise": "noise"})
+        texts = {text.get_text() for text in drawn_texts(figure)}
         assert {expected, "noise: no images"} <= texts
 
 
 def test_a_class_without_distances_keeps_its_panel():
     table = pd.DataFrame({"set": "train", "prediction": [0], "distance": [np.nan]})
-    texts = {text.get_text() for text in drawn_texts(class_panels(table, {0: "cat", 1: "dog"}, ["train"]))}
+    figure = defined_in("06_figures").class_panels(table, {0: "cat", 1: "dog"}, ["train"])
+    texts = {text.get_text() for text in drawn_texts(figure)}
     assert {"cat", "dog"} <= texts
 
 
@@ -105,18 +110,32 @@ def test_a_class_without_distances_keeps_its_panel():
     [
         lambda table: charts.dots(table, row="class", value="share", hue="set"),
         lambda table: charts.dots(table, row="class", value="share", hue="set", panel="set"),
-        lambda table: charts.histograms(table, value="share", panel="set", label="share"),
         lambda table: charts.lines(table, x="class", y="share", panel="set", hue="set", shares=True),
     ],
-    ids=["dots", "dots in panels", "histograms", "lines"],
+    ids=["dots", "dots in panels", "lines"],
 )
 def test_a_chart_of_an_empty_table_still_names_what_it_measures(plot):
     figure = plot(pd.DataFrame(columns=["class", "share", "set"]))
     assert "share" in {text.get_text() for text in drawn_texts(figure)}
 
 
+@pytest.mark.parametrize(
+    ("stage", "plot"),
+    [
+        ("01_train", "learning_curves"),
+        ("04_derive_data", "failing_angles"),
+        ("04_derive_data", "draw_method"),
+        ("07_transformations", "draw_turns"),
+        ("variability", "verdict_bars"),
+        ("variability", "margin_dots"),
+    ],
+)
+def test_a_notebook_draws_nothing_of_an_empty_table(stage, plot):
+    assert getattr(defined_in(stage), plot)(pd.DataFrame()) is None
+
+
 def test_images_are_shown_on_the_datas_own_range():
-    grey = pictures.for_display(np.array([[[-1.0], [0.0], [3.0]]]), (-1, 1))
+    grey = for_display(np.array([[[-1.0], [0.0], [3.0]]]), (-1, 1))
     assert grey.tolist() == [[[0] * 3, [0.5] * 3, [1] * 3]]
 
 

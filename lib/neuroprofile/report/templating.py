@@ -1,36 +1,16 @@
-"""What the templates of both pages can use."""
+"""What the templates of the study's report and of the audit's page share."""
 
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from numpy import log
-from pandas import DataFrame, notna
 
 from neuroprofile.display import as_text, counted, listed, percent, span
 from neuroprofile.report.theme import plain
-
-
-def cells_of(table: pd.DataFrame, formats: dict[str, str] | str, csv: str | None) -> dict[str, Any]:
-    cells = as_text(table, formats)
-    kinds = [_kind(column) if len(column) else "word" for _, column in cells.items()]
-    return {"columns": list(cells), "kinds": kinds, "rows": cells.to_numpy().tolist(), "csv": csv}
-
-
-def tidy(body: str) -> Markup:
-    """On one line, and without the space that a template's line break leaves before punctuation."""
-    return Markup(" ".join(re.sub(r"\n\s*(?=[.,;:)](?!\w))", "", body).split()))
-
-
-def _kind(column: pd.Series) -> str:
-    """How to set a column of text: as a "number", a "word" or wrapping "prose"."""
-    if all(re.fullmatch(r"([-+≤≥\d.,e%° ()]|to)*", cell) for cell in column):
-        return "number"
-    return "prose" if max(map(len, column)) > 26 else "word"
-
 
 # These hold our own names, and never a user's.
 _NAMED_COLUMNS = ("set", "family", "change", "detector", "score", "rival", "baseline", "best baseline")
@@ -38,6 +18,7 @@ _PROSE_LETTERS = 16  # the least width of a column of sentences
 
 
 def new_environment() -> Environment:
+    """Jinja over the package's templates, with our filters. Text is escaped, and an unknown name is an error."""
     environment = Environment(
         loader=PackageLoader("neuroprofile.report"),
         autoescape=True,
@@ -56,14 +37,33 @@ def new_environment() -> Environment:
         "plain": plain,
         "plainly": _plainly,
         "letters": _letters,
-        "log": log,
+        "log": np.log,
     }
-    environment.tests["known"] = notna
+    environment.tests["known"] = pd.notna
     environment.globals["listing"] = _listing
     return environment
 
 
-def _plainly(table: DataFrame) -> DataFrame:
+def cells_of(table: pd.DataFrame, formats: dict[str, str] | str, csv: str | None) -> dict[str, Any]:
+    """A table as text, for the templates' `table` macro. `csv` names the saved table that it comes from."""
+    cells = as_text(table, formats)
+    kinds = [_kind(column) if len(column) else "word" for _, column in cells.items()]
+    return {"columns": list(cells), "kinds": kinds, "rows": cells.to_numpy().tolist(), "csv": csv}
+
+
+def tidy(body: str) -> Markup:
+    """On one line, and without the space that a template's line break leaves before punctuation."""
+    return Markup(" ".join(re.sub(r"\n\s*(?=[.,;:)](?!\w))", "", body).split()))
+
+
+def _kind(column: pd.Series) -> str:
+    """How to set a column of text: as a "number", a "word" or wrapping "prose"."""
+    if all(re.fullmatch(r"([-+≤≥\d.,e%° ()]|to)*", cell) for cell in column):
+        return "number"
+    return "prose" if max(map(len, column)) > 26 else "word"
+
+
+def _plainly(table: pd.DataFrame) -> pd.DataFrame:
     columns = table.columns.intersection(_NAMED_COLUMNS)
     return table.assign(**{name: table[name].map(plain, na_action="ignore") for name in columns})
 

@@ -27,23 +27,18 @@ from neuroprofile.runs.manifest import Record
 from neuroprofile.runs.settings import PLACES, preset_settings
 from neuroprofile.runs.stages import STAGES, concerns, executed_code
 from neuroprofile.stats.by_class import relative_distances
+from neuroprofile.study import tables
+from neuroprofile.study.claims import MANY
 from neuroprofile.study.variability import OtherSeeds
 
-_OF_TRAINING = (
-    "network",
-    "width",
-    "activation",
-    "batch_norm",
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "network_cache",
-)
+_OF_NETWORK = ("network", "width", "activation", "batch_norm")
+_OF_TRAINING = (*_OF_NETWORK, "epochs", "batch_size", "learning_rate", "network_cache")
+_NARROW_INCHES = 5  # a phone shows so wide a figure whole
+Body = Callable[[], str]
 
 
 def write_report(run: Run) -> Path:
-    path = run.folder / "report.html"
-    write_text(path, Article(run).html)
+    write_text(path := run.folder / "report.html", Article(run).html)
     return path
 
 
@@ -57,9 +52,17 @@ class Article:
     """The page. Only stages whose results still stand take part."""
 
     def __init__(self, run: Run) -> None:
-        manifest, environment = run.manifest, new_environment()
+        manifest = run.manifest
+        standing = [name for name in STAGES if manifest.stands(name) and concerns(name, manifest.settings)]
+        records = {name: manifest.records[name] for name in standing}
+        used = [item for record in records.values() for item in record["settings"].items()]
+        settings, standard = _shown(dict(used)), preset_settings("paper")
+        departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
+        is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
+        self._environment = environment = new_environment()
         environment.globals |= {
-            "paper": paper,
+            "MANY": MANY,
+            "paper_tables": tables,
             "math": lambda source, display="inline": Markup(convert(source, display=display)),
             "hash_of": _results_hash,
             "moved_verdicts": _moved_verdicts,
@@ -67,15 +70,6 @@ class Article:
             "evenly": evenly,
             "relative_distances": relative_distances,
             "table_of": pd.DataFrame,
-        }
-        records = {
-            n: manifest.records[n] for n in STAGES if manifest.stands(n) and concerns(n, manifest.settings)
-        }
-        used = [item for record in records.values() for item in record["settings"].items()]
-        settings, standard = _shown(dict(used)), preset_settings("paper")
-        departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
-        is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
-        environment.globals |= {
             "run": run,
             "dataset": run.dataset,
             "saved": cache(run.table),
@@ -83,7 +77,6 @@ class Article:
             "is_standard": is_standard,
             "seeds": OtherSeeds(run, standard=is_standard),
         }
-        self._environment = environment
         parts, numbers = environment.get_template("parts.html.j2").module, count(1)
         self.html = environment.get_template("report.html.j2").render(
             of={name: Pieces(run, name, parts, numbers) for name in records},
@@ -118,9 +111,8 @@ def _shown(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _results_hash(record: Record) -> str:
-    results = sorted(
-        item for item in record["files"].items() if not item[0].startswith(("figures/", "notes/", "model."))
-    )
+    others = ("figures/", "notes/", "model.")
+    results = sorted(item for item in record["files"].items() if not item[0].startswith(others))
     return hashlib.sha256(json.dumps(results).encode()).hexdigest()
 
 
@@ -131,10 +123,6 @@ def _code_that_ran(run: Run, stage: str) -> Markup | None:
         return None
     source = "\n\n".join(executed_code(executed))
     return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))
-
-
-Body = Callable[[], str]
-_NARROW_INCHES = 5  # a phone shows so wide a figure whole
 
 
 class Pieces:
@@ -161,11 +149,8 @@ class Pieces:
         """Left out if the stage had nothing to draw. `table` has the keys of the tables with its numbers."""
         if f"figures/{key}.png" not in self.files:
             return ""
-        note = (
-            self.stored["figures"][key]
-            if self.stored
-            else {"caption": tidy(caller()), "alt": alt, "table": table}
-        )
+        stored = self.stored["figures"][key] if self.stored else None
+        note = stored or {"caption": tidy(caller()), "alt": alt, "table": table}
         # Lossless WebP takes a third of the size of the PNG.
         with Image.open(self.run.file(f"figures/{key}.png")) as image:
             image.convert("RGB").save(buffer := io.BytesIO(), "WEBP", lossless=True, quality=25, method=1)
@@ -175,7 +160,8 @@ class Pieces:
 
     def table(self, key: str, caller: Body) -> str:
         """The body is `cells(...)`, then the caption. A table without rows is left out."""
-        note = self.stored["tables"].get(key) if self.stored else self._worded(caller)
+        self._cells: dict[str, Any] = {"rows": []}
+        note = self.stored["tables"].get(key) if self.stored else {"caption": tidy(caller())} | self._cells
         return self.parts.table(key, note) if note and note["rows"] else ""
 
     def cells(
@@ -184,7 +170,3 @@ class Pieces:
         """Give the table that is being worded its cells. `csv` names the saved table that they come from."""
         self._cells = cells_of(table, formats, csv)
         return ""
-
-    def _worded(self, caller: Body) -> dict[str, Any]:
-        self._cells = {"rows": []}
-        return {"caption": tidy(caller())} | self._cells
