@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from neuroprofile.explore.panels import Explorer
-from neuroprofile.runs.exploring import finished_run
+from neuroprofile.runs.exploring import explorer_of, finished_run
 
 MOVES = 40
 
@@ -59,7 +59,7 @@ def main() -> None:
     options = parser.parse_args()
     start = time.perf_counter()
     try:
-        explorer = Explorer(finished_run(options.run_dir, trust=options.trust_model))
+        explorer = explorer_of(finished_run(options.run_dir, trust=options.trust_model))
     except ValueError as error:
         parser.error(str(error))
     opening, step = time.perf_counter() - start, explorer.images.rotation_step

@@ -1,6 +1,6 @@
 import numpy as np
 
-from neuroprofile import Audit, transform
+from neuroprofile import Audit, Preprocess, transform
 from neuroprofile.changes.suite import Suite
 from neuroprofile.runs.exploring import explore
 
@@ -24,8 +24,7 @@ def test_the_explorer_shows_what_the_audit_scores(audited):
 
 def test_an_audit_of_too_few_images_for_a_monitor_still_opens(audited, tmp_path):
     np.savez(tmp_path / "test.npz", x=audited.images[900:930], y=audited.labels[900:930])
-    audited.by_hand(
-        tmp_path / "audit", model=audited.model.path, test=tmp_path / "test.npz", changes="rotation"
-    )
+    options = {"preprocess": Preprocess(scale=1 / 255), "changes": ["rotation"]}
+    Audit.run(audited.model.path, tmp_path / "test.npz", out=tmp_path / "audit", **options)
     explorer = explore(tmp_path / "audit")
     assert "too few images" in explorer.images.verdict.value and explorer.alert.value == ""

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,11 +17,14 @@ from playwright.sync_api import expect
 
 from neuroprofile import Monitor, ProfileModel, transform
 from neuroprofile.changes.geometric import Change
-from neuroprofile.explore.panels import Explorer
-from neuroprofile.explore.probe import Probe, matching, stored_failures
+from neuroprofile.data.dataset import Split
+from neuroprofile.explore import ui
+from neuroprofile.explore.charts import DistanceAmong
+from neuroprofile.explore.panels import Explorer, FailurePanel
+from neuroprofile.explore.probe import Probe
 from neuroprofile.files import digest
-from neuroprofile.runs import stages as resources
-from neuroprofile.runs.exploring import chosen_run, environment_naming, explore
+from neuroprofile.runs import stages
+from neuroprofile.runs.exploring import chosen_run, explore, explorer_of, probe_of
 from neuroprofile.runs.folder import Run
 
 PATIENCE = 240  # seconds, for a slow and busy machine
@@ -33,7 +37,7 @@ def run(quick_run):
 
 @pytest.fixture(scope="module")
 def probe(run):
-    return Probe(run)
+    return probe_of(run)
 
 
 @pytest.fixture(scope="module")
@@ -54,21 +58,12 @@ def shown(widget):
     return own + "".join(map(shown, getattr(widget, "children", ())))
 
 
-def without_stages(folder, *stages):
+def without_stages(folder, *names):
     run = Run(folder)
-    for stage in stages:
+    for stage in names:
         for name in run.manifest.records.pop(stage)["files"]:
             (folder / name).unlink()
     run.manifest.save()
-    return run
-
-
-def as_edited(folder, stage, relative):
-    """The run, as if that stage had written the file as it is now, and the later ones had read it."""
-    run = Run(folder)
-    run.manifest.records[stage]["files"][relative] = digest(folder / relative)
-    for record in run.manifest.records.values():
-        record["inputs"].pop(relative, None)
     return run
 
 
@@ -110,21 +105,27 @@ def test_a_refitted_neuron_is_the_runs_own_until_c_changes(run, probe):
 
 def test_failures_are_filtered_by_class_family_and_flag(run, probe):
     suite, evading = run.suite(), run.suite("evasion_suite")
-    failures = stored_failures(run, probe)
-    assert len(matching(failures)) == len(suite.cases) + len(evading.cases)
-    assert len(matching(failures, family="evasion", unflagged=True)) == len(evading.cases) > 0
+    panel = FailurePanel(probe, {"suite": suite, "evasion_suite": evading}, [], ui.Updates())
+    assert len(panel.matches) == len(suite.cases) + len(evading.cases)
 
     passes = run.monitor().p_value(probe.net.trace(suite.images)) > 0.05
     assert 0 < passes.sum() < len(passes)
-    assert len(matching(failures, unflagged=True)) == passes.sum() + len(evading.cases)
-    for label, family in suite.cases[["label", "family"]].drop_duplicates().itertuples(index=False):
-        wanted = ((suite.cases.label == label) & (suite.cases.family == family)).to_numpy() & passes
-        found = matching(failures, label=label, family=family, unflagged=True)
-        assert np.array_equal(np.reshape(found.image.tolist(), (-1, 28, 28, 1)), suite.images[wanted])
+    panel.unflagged.value = True
+    assert len(panel.matches) == passes.sum() + len(evading.cases)
+    panel.family.value = "evasion"
+    assert len(panel.matches) == len(evading.cases) > 0
+    for case in suite.cases[passes].groupby("family").head(1).itertuples():
+        panel.label.value, panel.family.value = case.label, case.family
+        wanted = ((suite.cases.label == case.label) & (suite.cases.family == case.family)).to_numpy() & passes
+        assert np.array_equal(np.stack(panel.matches.image.tolist()), suite.images[wanted])
+
+
+def test_the_distances_chart_has_text_before_its_first_reading():
+    assert list(DistanceAmong(["train", "test"], np.geomspace(1, 100, 5)).marks[-1].text) == ["train", "test"]
 
 
 def test_the_controls_drive_the_panels(run, library):
-    explorer = Explorer(run)
+    explorer = explorer_of(run)
     images, neurons, failures = explorer.images, explorer.neurons, explorer.failures
     images.label.value = 4
     images.image.index = 2
@@ -134,7 +135,7 @@ def test_the_controls_drive_the_panels(run, library):
     images.reset.click()
     images.dials["rotate"].box.value, neurons.c.box.value = 12.5, 0.33
     neurons.c.slider.value = 0.35000000000000003  # the browser's echo of the nearest step
-    assert (images.dials["rotate"].value, neurons.c.value) == (12.5, 0.33)
+    assert (images.dials["rotate"].box.value, neurons.c.box.value) == (12.5, 0.33)
     assert f"{library(row, rotate=12.5)[1]:,.1f} nats" in images.verdict.value
     assert "% that it is wrong" in images.verdict.value
     neurons.c.slider.value = 1
@@ -155,8 +156,8 @@ def test_the_controls_drive_the_panels(run, library):
     assert explorer.alert.value == ""
 
 
-def test_an_error_in_an_update_is_shown_until_one_succeeds(run, monkeypatch):
-    explorer = Explorer(run)
+def test_an_error_in_an_update_is_shown_until_one_succeeds(probe, monkeypatch):
+    explorer = Explorer("", probe, {}, [])
     rotation = explorer.images.dials["rotate"].slider
     with monkeypatch.context() as patch:
         patch.setattr(Probe, "read", lambda *_: 1 / 0)
@@ -167,32 +168,30 @@ def test_an_error_in_an_update_is_shown_until_one_succeeds(run, monkeypatch):
 
 
 def test_a_run_of_the_papers_stages_names_the_stages_that_it_lacks(run_copy):
-    explorer = Explorer(without_stages(run_copy, "07_transformations", "08_monitor"))
+    explorer = explorer_of(without_stages(run_copy, "07_transformations", "08_monitor"))
     assert "08_monitor adds it" in explorer.images.verdict.value
     assert " nats" in explorer.images.verdict.value
     assert "07_transformations and 08_monitor" in shown(explorer.failures.widget)
 
 
-def test_a_suite_is_browsed_without_a_monitor(run_copy):
-    failures = Explorer(without_stages(run_copy, "08_monitor")).failures
+def test_a_suite_is_browsed_without_a_monitor(run, probe):
+    failures = FailurePanel(
+        replace(probe, monitor=None), {"suite": run.suite()}, ["08_monitor"], ui.Updates()
+    )
     assert failures.unflagged.disabled
     assert "<img" in shown(failures.widget)
     assert "p = " not in shown(failures.widget)
 
 
-def test_classes_without_a_profile_or_test_images(run_copy, monkeypatch):
-    run = Run(run_copy)
+def test_classes_without_a_profile_or_test_images(run, probe):
     trace, labels = run.trace("train"), run.split("train").labels
     known = np.flatnonzero(labels != 1)
     profiles = ProfileModel().fit(trace.activations[known], labels[known])
     monitor = Monitor().fit(trace[known], labels[known]).calibrate(run.trace("test"), min_class_size=1)
     test_labels = np.maximum(run.split("test").labels, 1)
-    np.save(run_copy / "data/test_labels.npy", test_labels)
-    run = as_edited(run_copy, "01_train", "data/test_labels.npy")
-    monkeypatch.setattr(run, "profiles", lambda: profiles)
-    monkeypatch.setattr(run, "monitor", lambda: monitor)
+    testing = Split(probe.testing.images, test_labels, probe.testing.rows)
 
-    explorer = Explorer(run)
+    explorer = Explorer("", replace(probe, testing=testing, profiles=profiles, monitor=monitor), {}, [])
     assert [k for _, k in explorer.images.label.options] == list(range(1, 10))
     explorer.images.image.value = int(np.argmax((test_labels == 1) & (run.trace("test").predictions == 1)))
     explorer.neurons.c.slider.value = 0.5
@@ -202,11 +201,9 @@ def test_classes_without_a_profile_or_test_images(run_copy, monkeypatch):
     assert not re.search(r"\bnan\b", re.sub('src="[^"]*"', "", shown(explorer)))
 
 
-def test_class_names_stay_text(run_copy):
-    path = run_copy / "data/dataset.json"
-    names = [f'<i>"{k}' for k in range(10)]
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"class_names": names, "name": "<i>"}))
-    page = shown(Explorer(as_edited(run_copy, "01_train", "data/dataset.json")))
+def test_class_names_stay_text(run, probe):
+    dataset = replace(probe.dataset, class_names=[f'<i>"{k}' for k in range(10)])
+    page = shown(Explorer("<i>", replace(probe, dataset=dataset), {"suite": run.suite()}, []))
     assert "&lt;i&gt;&quot;0" in page
     assert "<i>" not in page
 
@@ -214,7 +211,7 @@ def test_class_names_stay_text(run_copy):
 @pytest.fixture
 def usual_runs(tmp_path, monkeypatch):
     """An empty runs/ folder, as an installed package would look for it."""
-    monkeypatch.setattr(resources, "IN_CHECKOUT", False)
+    monkeypatch.setattr(stages, "IN_CHECKOUT", False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     return tmp_path / "runs"
@@ -235,15 +232,15 @@ def test_which_run_is_chosen_and_trusted(usual_runs, quick_run, run_copy, monkey
     assert chosen_run(None, trust=False).folder.name == "quick"
 
     for trusted in (True, False):
-        for variable, value in environment_naming(Run(usual_runs / "lab", trust=trusted)).items():
-            monkeypatch.setenv(variable, value)
+        monkeypatch.setenv("NEUROPROFILE_EXPLORE_RUN", str(usual_runs / "lab"))
+        monkeypatch.setenv("NEUROPROFILE_EXPLORE_TRUST", "1" if trusted else "")
         named, other = chosen_run(None, trust=False), chosen_run(usual_runs / "quick", trust=False)
         assert (named.folder.name, named.trust) == ("lab", trusted)
         assert (other.folder.name, other.trust) == ("quick", False)
 
 
 def test_the_launcher_loads_no_tensorflow():
-    script = "import sys, neuroprofile.explore.launch; print('tensorflow' in sys.modules)"
+    script = "import sys, neuroprofile.runs.exploring; print('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 
@@ -320,7 +317,7 @@ def test_sigterm_stops_jupyterlab(lab):
 @pytest.mark.release
 def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page, lab, run, library):
     page, slowly = browser_page, {"timeout": PATIENCE * 1000}
-    before = digest(run.folder), digest(resources.notebook_path("explore"))
+    before = digest(run.folder), digest(stages.notebook_path("explore"))
     page.set_default_timeout(slowly["timeout"])
     page.set_viewport_size({"width": 1280, "height": 2000})
     assert page.request.get(f"{lab.address}/api/contents").status == 403
@@ -355,13 +352,13 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
     expect(output.locator(".bqplot svg").get_by_text("rotation (degrees)")).to_be_visible(**slowly)
     assert output.evaluate("box => box.scrollWidth <= box.clientWidth")
     assert_stops_cleanly(lab, signal.SIGINT)
-    assert (digest(run.folder), digest(resources.notebook_path("explore"))) == before
+    assert (digest(run.folder), digest(stages.notebook_path("explore"))) == before
 
 
 @pytest.mark.release
 def test_run_all_leaves_the_message_of_a_missing_stage_in_view(browser_page, lab, tmp_path):
     (served,) = lab.scratch.glob("neuroprofile-*/notebook")
-    source = resources.notebook_path("08_monitor").read_text(encoding="utf-8")
+    source = stages.notebook_path("08_monitor").read_text(encoding="utf-8")
     (served / "08.ipynb").write_text(
         source.replace("run_dir = None", f"run_dir = '{tmp_path}'"), encoding="utf-8"
     )

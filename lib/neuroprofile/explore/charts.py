@@ -29,22 +29,18 @@ class Chart(bq.Figure):
     def add_axis(self, scale: bq.Scale, label: str, side: str, **options: Any) -> None:
         orientation = "horizontal" if side == "bottom" else "vertical"
         style = {"grid_lines": "none", "label_offset": "34px" if side == "bottom" else "38px", "num_ticks": 5}
-        self.axes = [
-            *self.axes,
-            bq.Axis(scale=scale, label=label, side=side, orientation=orientation, **style | options),
-        ]
+        axis = bq.Axis(scale=scale, label=label, side=side, orientation=orientation, **style | options)
+        self.axes = [*self.axes, axis]
 
     def add_line(self, colour: str, scale: bq.Scale | None = None, **options: Any) -> bq.Lines:
-        line = bq.Lines(
-            scales={"x": self.x, "y": scale or self.unit}, colors=[colour], **{"stroke_width": 1.6} | options
-        )
+        scales = {"x": self.x, "y": scale or self.unit}
+        line = bq.Lines(scales=scales, colors=[colour], **{"stroke_width": 1.6} | options)
         self.marks = [line, *self.marks]
         return line
 
     def add_bars(self, colour: str, scale: bq.Scale | None = None, opacity: float = 0.8) -> bq.Lines:
-        return self.add_line(
-            colour, scale, fill="inside", fill_opacities=[opacity], opacities=[opacity], stroke_width=1
-        )
+        style = {"fill": "inside", "fill_opacities": [opacity], "opacities": [opacity], "stroke_width": 1}
+        return self.add_line(colour, scale, **style)
 
     def mark(self, value: float) -> None:
         self._in_hand.x = [value, value]
@@ -54,19 +50,14 @@ class DistanceAmong(Chart):
     """A histogram on the logarithmic `edges` for each set of distances, the first on top."""
 
     def __init__(self, names: Sequence[str], edges: np.ndarray) -> None:
-        super().__init__(
-            bq.LogScale(min=edges[0], max=edges[-1]), "distance (nats, log scale)", tick_format=",.0f"
-        )
+        nats = bq.LogScale(min=edges[0], max=edges[-1])
+        super().__init__(nats, "distance (nats, log scale)", tick_format=",.0f")
         self._edges, self._ridges = edges, {name: self.add_bars(SET_STYLES[name][0]) for name in names}
         self._bases = dict(zip(names, np.linspace(1, 0, len(names) + 1)[1:], strict=True))
         places = {"x": np.zeros(len(names)), "y": np.array(list(self._bases.values())) + 0.7 / len(names)}
-        self._texts = bq.Label(
-            scales={"x": self.unit, "y": self.unit},
-            colors=[INK],
-            default_size=11,
-            font_weight="normal",
-            **places,
-        )
+        style = {"colors": [INK], "default_size": 11, "font_weight": "normal"}
+        # The browser draws the label before the first `show`, and throws if it has no text.
+        self._texts = bq.Label(text=list(names), scales={"x": self.unit, "y": self.unit}, **places, **style)
         self.marks = [*self.marks, self._texts]
 
     def show(self, sets: Mapping[str, np.ndarray], distance: float) -> None:
@@ -88,29 +79,20 @@ class AlongRotation(Chart):
     """Distance and confidence, for the table of `Probe.whole_rotation`. Failing angles are shaded."""
 
     def __init__(self) -> None:
-        super().__init__(
-            bq.LinearScale(min=-180, max=180), "rotation (degrees)", tick_values=[-180, -90, 0, 90, 180]
-        )
-        self.add_axis(
-            nats := bq.LinearScale(min=0), "distance (nats)", "left", label_color=BLUE, tick_format="~s"
-        )
+        degrees, nats = bq.LinearScale(min=-180, max=180), bq.LinearScale(min=0)
+        super().__init__(degrees, "rotation (degrees)", tick_values=[-180, -90, 0, 90, 180])
+        self.add_axis(nats, "distance (nats)", "left", label_color=BLUE, tick_format="~s")
         self.add_axis(self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%")
-        self._distance, self._confidence = (
-            self.add_line(BLUE, nats),
-            self.add_line(GREEN, line_style="dotted"),
-        )
+        self._distance = self.add_line(BLUE, nats)
+        self._confidence = self.add_line(GREEN, line_style="dotted")
         self._failing = self.add_bars(RED, opacity=0.13)
 
     def show(self, curve: pd.DataFrame, angle: float) -> None:
         angles, reach = curve.angle.to_numpy(float), (curve.angle[1] - curve.angle[0]) / 2
         _set_line(self._distance, angles, curve.distance.to_numpy())
         _set_line(self._confidence, angles, curve.confidence.to_numpy())
-        _set_bars(
-            self._failing,
-            (angles - reach).clip(-180),
-            (angles + reach).clip(None, 180),
-            curve.fails.to_numpy(float),
-        )
+        left, right = np.clip([angles - reach, angles + reach], -180, 180)
+        _set_bars(self._failing, left, right, curve.fails.to_numpy(float))
         self.mark(angle)
 
 
@@ -139,8 +121,5 @@ def _set_bars(
     line: bq.Lines, left: np.ndarray, right: np.ndarray, heights: np.ndarray, base: float = 0.0
 ) -> None:
     """Bars as one outline, since bqplot's own cannot differ in width."""
-    _set_line(
-        line,
-        np.column_stack([left, left, right, right]).ravel(),
-        base + np.outer(heights, [0, 1, 1, 0]).ravel(),
-    )
+    x = np.column_stack([left, left, right, right]).ravel()
+    _set_line(line, x, base + np.outer(heights, [0, 1, 1, 0]).ravel())

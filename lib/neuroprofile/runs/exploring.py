@@ -1,4 +1,4 @@
-"""Which run to explore, and how `neuroprofile explore` tells that to the notebook."""
+"""The explorer over a run or an audit: choosing the folder, reading it, and opening JupyterLab on it."""
 
 import os
 import shutil
@@ -8,30 +8,37 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ipykernel.kernelspec import write_kernel_spec
-from IPython.display import HTML
+import numpy as np
+import pandas as pd
 
-from neuroprofile.explore.panels import Explorer
-from neuroprofile.explore.widgets import card, heading, lines
+from neuroprofile.checks import needing
 from neuroprofile.files import PathLike
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.manifest import AUDIT
 from neuroprofile.runs.stages import default_run_folder, notebook_path
 
-NEEDED_STAGE = "04_derive_data"
-_RUN_VARIABLE, _TRUST_VARIABLE = "NEUROPROFILE_EXPLORE_RUN", "NEUROPROFILE_EXPLORE_TRUST"
+with needing("study"):
+    import jupyterlab
+    from ipykernel.kernelspec import write_kernel_spec
+    from IPython.display import HTML
+
+    from neuroprofile.explore import ui
+    from neuroprofile.explore.panels import Explorer
+    from neuroprofile.explore.probe import Probe
+
+_NEEDED_STAGE = "04_derive_data"
+_SUITE_STAGES = {"suite": "07_transformations", "evasion_suite": "08_monitor"}
 _USUAL_RUNS = ("paper", "quick", "lab", "audit")
+_RUN_VARIABLE, _TRUST_VARIABLE = "NEUROPROFILE_EXPLORE_RUN", "NEUROPROFILE_EXPLORE_TRUST"
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-def finished_run(folder: PathLike, *, trust: bool) -> Run:
-    run = Run(folder, trust=trust)
-    run.require(NEEDED_STAGE)
-    return run
-
-
-def environment_naming(run: Run) -> dict[str, str]:
-    """Variables under which `chosen_run` finds this run. Trust is always set, so that none is inherited."""
-    return {_RUN_VARIABLE: str(run.folder), _TRUST_VARIABLE: "1" if run.trust else ""}
+def explore(run_dir: PathLike | None = None, *, trust: bool = False) -> Explorer | HTML:
+    """The explorer for the run that `chosen_run` finds, or else what to do about there being none."""
+    try:
+        return explorer_of(chosen_run(run_dir, trust=trust))
+    except ValueError as error:
+        return HTML(ui.card(ui.heading("The explorer cannot open."), ui.lines(str(error))))
 
 
 def chosen_run(run_dir: PathLike | None, *, trust: bool) -> Run:
@@ -43,7 +50,7 @@ def chosen_run(run_dir: PathLike | None, *, trust: bool) -> Run:
         return finished_run(named, trust=trust or os.environ.get(_TRUST_VARIABLE) == "1")
     for name in _USUAL_RUNS:
         run = Run(default_run_folder(name), trust=trust)
-        if run.manifest.stands(NEEDED_STAGE) or run.manifest.stands(AUDIT.first):
+        if run.manifest.stands(_NEEDED_STAGE) or run.manifest.stands(AUDIT.first):
             return run
     quick = default_run_folder("quick")
     raise ValueError(
@@ -51,7 +58,47 @@ def chosen_run(run_dir: PathLike | None, *, trust: bool) -> Run:
     )
 
 
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+def finished_run(folder: PathLike, *, trust: bool) -> Run:
+    run = Run(folder, trust=trust)
+    run.require(_NEEDED_STAGE)
+    return run
+
+
+def explorer_of(run: Run) -> Explorer:
+    suites = {name: run.suite(name) for name in _SUITE_STAGES if run.manifest.has(f"{name}.npz")}
+    stages = () if run.manifest.kind == AUDIT else _SUITE_STAGES.values()
+    lacking = [stage for stage in stages if not run.manifest.stands(stage)]
+    return Explorer(f"{run.dataset.name}, in {run.folder}", probe_of(run), suites, lacking)
+
+
+def probe_of(run: Run) -> Probe:
+    """An audit has the distances of its test images alone, and no training activations to fit on again."""
+    has, net = run.manifest.has, run.classifier(layers=True)
+    profiles = run.profiles() if has("profiles.npz") else None
+    if is_audit := run.manifest.kind == AUDIT:
+        sets, fill = ["test"], run.facts("data/design")["draws"]["border"]
+        no_monitor = "None: the audit had too few images."
+        none = pd.DataFrame(columns=["set", "prediction", "distance"], dtype=float)
+        table = run.table("real_distances") if profiles else none
+    else:
+        sets, table = ["train", "test", "noise", "rotation"], run.table("distances")
+        no_monitor = "None in this run: stage 08_monitor adds it."
+        fill = run.fill(run.settings_of("04_derive_data").border)
+        fitted = run.counted("train", run.settings_of("03_density").correct_only)[0]
+        rows, train = np.searchsorted(run.split("train").rows, fitted.rows), run.trace("train")
+    return Probe(
+        dataset=run.dataset,
+        testing=run.split("test"),
+        net=net,
+        fill=fill,
+        sets=sets,
+        distances=table[table["set"].isin(sets)].dropna(subset="distance"),
+        profiles=profiles,
+        monitor=run.monitor() if has("monitor.npz") else None,
+        errors=run.errors(net) if has("errors.npz") else None,
+        no_monitor=no_monitor,
+        fitted_on=None if is_audit else lambda k, neuron: train.activations[rows[fitted.labels == k], neuron],
+    )
 
 
 def open_explorer(run_dir: PathLike, *, trust: bool = False) -> int:
@@ -62,7 +109,7 @@ def open_explorer(run_dir: PathLike, *, trust: bool = False) -> int:
         served.mkdir()
         notebook = shutil.copyfile(notebook_path("explore"), served / "explore.ipynb")
         command = [
-            *(sys.executable, "-P", "-m", "jupyterlab"),
+            *(sys.executable, "-P", "-m", jupyterlab.__name__),
             f"--ServerApp.root_dir={served}",
             f"--LabApp.default_url=/lab/tree/{notebook.name}",
             *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
@@ -72,18 +119,17 @@ def open_explorer(run_dir: PathLike, *, trust: bool = False) -> int:
             "The notebook is a scratch copy: download it to keep your changes.",
             file=sys.stderr,
         )
-        _serve(command, os.environ | environment_naming(run) | _own_kernel_and_tabs(private))
+        # Put this interpreter ahead of any "python3" kernel of the user's, and leave their saved tabs alone.
+        (private / "kernels").mkdir(parents=True)
+        write_kernel_spec(private / "kernels" / "python3")
+        variables = {
+            "JUPYTER_PATH": os.pathsep.join(filter(None, [str(private), os.environ.get("JUPYTER_PATH")])),
+            "JUPYTERLAB_WORKSPACES_DIR": str(private / "workspaces"),
+            _RUN_VARIABLE: str(run.folder),
+            _TRUST_VARIABLE: "1" if trust else "",  # always set, so that none is inherited
+        }
+        _serve(command, os.environ | variables)
     return 0
-
-
-def _own_kernel_and_tabs(folder: Path) -> dict[str, str]:
-    """Put this interpreter ahead of any "python3" kernel of the user's, and leave their saved tabs alone."""
-    (folder / "kernels").mkdir(parents=True)
-    write_kernel_spec(folder / "kernels" / "python3")
-    return {
-        "JUPYTER_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("JUPYTER_PATH")])),
-        "JUPYTERLAB_WORKSPACES_DIR": str(folder / "workspaces"),
-    }
 
 
 def _serve(command: list[str], environment: dict[str, str]) -> None:
@@ -97,11 +143,3 @@ def _serve(command: list[str], environment: dict[str, str]) -> None:
             signal.signal(number, handler)
     if status not in (0, -signal.SIGTERM):  # the latter if it was stopped while still starting
         raise OSError(f"JupyterLab ended with status {status}. Its messages above say why.")
-
-
-def explore(run_dir: PathLike | None = None, *, trust: bool = False) -> Explorer | HTML:
-    """The explorer for the run that `chosen_run` finds, or else what to do about there being none."""
-    try:
-        return Explorer(chosen_run(run_dir, trust=trust))
-    except ValueError as error:
-        return HTML(card(heading("The explorer cannot open."), lines(str(error))))

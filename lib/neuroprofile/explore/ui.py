@@ -1,4 +1,4 @@
-"""Small pieces of HTML. Whatever is given as text is escaped here."""
+"""The explorer's controls and small pieces of HTML. Whatever is given as text is escaped here."""
 
 import traceback
 from base64 import b64encode
@@ -14,9 +14,8 @@ from neuroprofile.display import INK, RED, for_display
 
 
 def heading(text: str) -> str:
-    return (
-        f'<div role="heading" aria-level="3" style="font-weight:bold;margin:6px 0 4px">{escape(text)}</div>'
-    )
+    style = "font-weight:bold;margin:6px 0 4px"
+    return f'<div role="heading" aria-level="3" style="{style}">{escape(text)}</div>'
 
 
 def lines(*texts: str) -> str:
@@ -69,9 +68,6 @@ class Updates:
         for control in controls:
             control.observe(lambda _: self.run(callback), "value")
 
-    def on_click(self, callback: Callable[[], None], button: widgets.Button) -> None:
-        button.on_click(lambda _: self.run(callback))
-
     def run(self, callback: Callable[[], None]) -> None:
         # A callback that sets other controls redraws once itself, not once for each of them.
         if self._running:
@@ -79,14 +75,13 @@ class Updates:
         self._running = True
         try:
             callback()
+            self.alert.value = ""
         except Exception as error:
             self.alert.value = card(
                 f'<div role="alert" style="border:2px solid {RED};padding:6px">',
                 lines("The last update failed, so what is shown may be out of date.", repr(error)),
                 f"<details><summary>Traceback</summary><pre>{escape(traceback.format_exc())}</pre></details></div>",
             )
-        else:
-            self.alert.value = ""
         finally:
             self._running = False
 
@@ -106,25 +101,17 @@ class Dial(widgets.HBox):
         self.slider.observe(self._follow_slider, "value")
         super().__init__([self.box, self.slider])
 
-    @property
-    def value(self) -> float:
-        return self.box.value
-
     def _nearest_step(self) -> float:
         low, step = self.slider.min, self.slider.step
-        return _rounded(min(low + step * round((self.value - low) / step), self.slider.max))
+        return round(min(low + step * round((self.box.value - low) / step), self.slider.max), 9)
 
     def _follow_box(self, _: object = None) -> None:
         self.slider.value = self._nearest_step()
 
     def _follow_slider(self, _: object) -> None:
-        if _rounded(self.slider.value) != self._nearest_step():
-            self.box.value = _rounded(self.slider.value)
-
-
-def _rounded(value: float) -> float:
-    """A dragged slider reports values such as 71.00000000000003."""
-    return round(value, 9)
+        value = round(self.slider.value, 9)  # a dragged slider reports values such as 71.00000000000003
+        if value != self._nearest_step():
+            self.box.value = value
 
 
 def labelled(label: str, width: str = "auto") -> dict[str, object]:
@@ -136,7 +123,3 @@ def columns(*parts: widgets.Widget) -> widgets.Box:
     """Side by side where there is room, else one above the other."""
     cells = [widgets.VBox([part], layout={"flex": "1 1 340px", "min_width": "0"}) for part in parts]
     return widgets.Box(cells, layout={"flex_flow": "row wrap", "grid_gap": "0 12px"})
-
-
-def visibility(shown: bool) -> str:
-    return "visible" if shown else "hidden"
