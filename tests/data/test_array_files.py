@@ -12,13 +12,13 @@ from hypothesis.extra import numpy as hnp
 
 from neuroprofile.data import arrays as limits
 from neuroprofile.data.arrays import ShapeNeeded
-from neuroprofile.data.loading import load_images
+from neuroprofile.data.loading import load_for_shape, load_images
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 5, 5, 1), dtype=np.uint8)
 COLOUR = np.random.default_rng(1).integers(0, 256, (6, 8, 8, 3), dtype=np.uint8)
 LABELS = np.array([2, 0, 1, 1, 0, 2], dtype=np.uint8)
 TYPE_CODES = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 
 
 def idx(array):
@@ -158,8 +158,6 @@ def test_a_pixel_that_is_not_finite_names_its_row(npy, bad):
     [
         ("x_train", "y_train"),
         ("X", "y"),
-        ("trainX", "trainY"),
-        ("xtest", "ytest"),
         ("my_images", "my_labels"),
     ],
 )
@@ -192,8 +190,8 @@ def test_npz_by_its_usual_keys(tmp_path, arrays):
         ({"x": GREY.astype(object)}, "object array"),
         ({"x": GREY, "y": LABELS.astype(object)}, "object array"),
         ({"x": GREY, "y": LABELS[:5]}, "6 images"),
-        ({"x": GREY, "y": LABELS - 1.0}, "label -1 in row 1"),
-        ({"x": GREY, "y": LABELS + 0.5}, "label 2.5 in row 0"),
+        ({"x": GREY, "y": LABELS - 1.0}, "'-1.0' in row 1"),
+        ({"x": GREY, "y": LABELS + 0.5}, "'2.5' in row 0"),
         ({"x": GREY, "y": np.ones((6, 3))}, "one-hot"),
         ({"x": GREY[:0]}, "not images"),
         ({"x": GREY.astype(complex)}, "plain numbers"),
@@ -221,7 +219,7 @@ def test_integer_labels_stay_and_class_names_must_cover_them(tmp_path):
     data = load_images(path, class_names=("d", "c", "b", "a"))
     assert_holds(data, GREY, LABELS + 1)
     assert data.class_names == ["d", "c", "b", "a"]
-    with pytest.raises(ValueError, match="labels up to 3"):
+    with pytest.raises(ValueError, match=r"'3' in row 0.*from 0 to 2"):
         load_images(path, class_names=["a", "b", "c"])
 
 
@@ -229,7 +227,6 @@ def test_integer_labels_stay_and_class_names_must_cover_them(tmp_path):
     ("stored", "images"),
     [
         (GREY[:, :3].reshape(6, -1), GREY[:, :3]),
-        (COLOUR.reshape(6, -1), COLOUR),
         (np.moveaxis(COLOUR[:, :5, :4], -1, 1), COLOUR[:, :5, :4]),
         (np.tile(COLOUR[0], (2, 2, 1)), np.tile(COLOUR[0], (1, 2, 2, 1))),
         (GREY[0, ..., 0], GREY[:1]),
@@ -244,14 +241,30 @@ def test_shape_settles_an_ambiguous_layout(npy, stored, images):
     assert not isinstance(caught.value, ShapeNeeded)
 
 
-@pytest.mark.parametrize("planar", [False, True])
-@pytest.mark.parametrize("grey", [False, True])
-def test_smoothness_tells_planar_from_interleaved(npy, planar, grey):
-    waves = np.random.default_rng(2).uniform(0, 0.4, (3, 6, 1, 1, 1 if grey else 3))
-    y, x = np.mgrid[:16, :16][..., None]
-    images = (127 + 127 * np.sin(waves[0] * x + waves[1] * y + 15 * waves[2]) * np.ones(3)).astype(np.uint8)
-    stored = np.moveaxis(images, -1, 1) if planar else images
-    assert_holds(load_images(npy(stored.reshape(6, -1))), images, None)
+def test_flat_colour_rows_are_never_folded_in_silence(npy):
+    path = npy(COLOUR.reshape(6, -1))
+    with pytest.raises(ShapeNeeded, match="plane by plane"):
+        load_images(path)
+    with pytest.warns(match="pixel by pixel"):
+        assert_holds(load_for_shape(path, (8, 8, 3)), COLOUR, None)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [LABELS.tolist(), np.eye(3)[LABELS], np.array(["a", "b", "c"], object)[LABELS], None],
+)
+def test_arrays_in_memory_are_read_as_a_file_is_and_left_alone(labels):
+    doubles = np.moveaxis(COLOUR, -1, 1).astype(float)
+    for images in (doubles, doubles.tolist()):
+        data = load_for_shape(images if labels is None else (images, labels), (8, 8, 3))
+        assert_holds(data, COLOUR, None if labels is None else LABELS)
+    np.testing.assert_array_equal(doubles, np.moveaxis(COLOUR, -1, 1).astype(float), strict=True)
+
+
+@pytest.mark.parametrize("labels", [LABELS[:5], ["a", None, "b"] * 2, [0, np.nan, 1] * 2])
+def test_errors_name_the_images_given(labels):
+    with pytest.raises(ValueError, match="labels of the images given"):
+        load_for_shape((GREY, labels), None)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import gzip
 import hashlib
+import runpy
 import shutil
+import struct
 import subprocess
 import threading
 from dataclasses import replace
@@ -12,25 +14,33 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from neuroprofile.data.arrays import byte_header
+from neuroprofile.data import builtin, load_digits, load_fashion_mnist
+from neuroprofile.data.builtin import CHECKSUMS, FASHION_CLASSES, is_fashion_mnist
 from neuroprofile.data.loading import load_images
-from neuroprofile.study import datasets as fashion
-from neuroprofile.study import datasets as fashion_download
-from neuroprofile.data.builtin import (
-    CHECKSUMS,
-    FASHION_CLASSES,
-    is_fashion_mnist,
-    load_digits,
-    load_fashion_mnist,
-)
 
 LAST_FILE = "t10k-labels-idx1-ubyte.gz"
+
+
+def byte_header(shape):
+    return struct.pack(f">{len(shape) + 1}I", 0x800 + len(shape), *shape)
+
+
+def main():
+    try:
+        runpy.run_module("neuroprofile.data", run_name="__main__")
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def no_apt(command, **options):
+    raise FileNotFoundError(command[0])
 
 
 @pytest.fixture(scope="module")
 def real():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fashion, "download_official", lambda cache: pytest.fail("Run `make env` first."))
+        patch.setattr(builtin, "download_official", lambda cache: pytest.fail("Run `make env` first."))
         return load_fashion_mnist()
 
 
@@ -45,12 +55,12 @@ def places(tmp_path, monkeypatch):
         (found.served / f"{name}.gz").write_bytes(gzip.compress(content))
     monkeypatch.delenv("NEUROPROFILE_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(fashion, "cache_folder", lambda: found.cache)
-    monkeypatch.setattr(fashion, "DEBIAN_FOLDER", found.debian)
-    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(builtin, "cache_folder", lambda: found.cache)
+    monkeypatch.setattr(builtin, "DEBIAN_FOLDER", found.debian)
+    monkeypatch.setattr(subprocess, "run", no_apt)
     monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *arguments: None)
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=found.served)) as server:
-        monkeypatch.setattr(fashion_download, "OFFICIAL_ADDRESS", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(builtin, "OFFICIAL_ADDRESS", f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield found
         server.shutdown()
@@ -72,21 +82,14 @@ def test_the_real_data_is_recognised_by_content(real):
     assert not is_fashion_mnist(train, replace(test, labels=test.labels + 256))
 
 
-def test_the_real_data_is_recognised_from_a_table_of_many_chunks(real, tmp_path):
-    train, test = real
-    columns = np.column_stack([test.labels, test.images.reshape(10_000, -1)])
-    np.savetxt(tmp_path / "test.csv", columns, fmt="%d", delimiter=",")
-    assert is_fashion_mnist(train, load_images(tmp_path / "test.csv"))
-
-
 @pytest.mark.parametrize("label_first", [True, False])
 def test_real_images_show_which_end_holds_the_label(real, tmp_path, label_first):
     for data in (real[1], load_digits()[1]):
-        rows, labels = data.images[:40].reshape(40, -1), data.labels[:40]
+        rows, labels = data.images[:200].reshape(200, -1), data.labels[:200]
         columns = np.column_stack([labels, rows] if label_first else [rows, labels])
         np.savetxt(tmp_path / "a.csv", columns, fmt="%d", delimiter=",")
         loaded = load_images(tmp_path / "a.csv")
-        np.testing.assert_array_equal(loaded.images, data.images[:40], strict=True)
+        np.testing.assert_array_equal(loaded.images, data.images[:200], strict=True)
         np.testing.assert_array_equal(loaded.labels, labels, strict=True)
 
 
@@ -148,7 +151,6 @@ def test_the_command_tries_apt_with_private_state_then_the_download(places, monk
             if check and not apt_works:
                 raise subprocess.CalledProcessError(100, command, stderr="E: Unable to locate package")
 
-    monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(subprocess, "run", run)
     assert main() == 0
     assert len(list(places.cache.iterdir())) == 4

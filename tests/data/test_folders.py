@@ -45,7 +45,7 @@ def test_a_set_that_lacks_a_class_keeps_the_given_mapping(tmp_path, save):
     save("cafe\u0301/a.png")
     save("dog/a.png")
     assert load_images(tmp_path, class_names=["ant", "dog", "café"]).labels.tolist() == [2, 1]
-    with pytest.raises(ValueError, match=r"'dog'.*'ant', 'café'"):
+    with pytest.raises(ValueError, match=r"'dog'.*'ant' and 'café'"):
         load_images(tmp_path, class_names=["ant", "café"])
 
 
@@ -91,7 +91,7 @@ def test_picture_modes(save, name, picture, expected):
 def test_mixed_sizes_need_a_shape_and_are_converted_to_it(tmp_path, save):
     save("a/1.png", np.full((4, 6), 90, np.uint8))
     save("b/1.png", np.full((9, 9, 3), 200, np.uint8))
-    with pytest.raises(ShapeNeeded, match=r"4 x 6.*9 x 9"):
+    with pytest.raises(ShapeNeeded, match=r"\(4, 6\).*\(9, 9\)"):
         load_images(tmp_path)
     for shape, channels in [((3, 5), 3), ((3, 5, 1), 1), ((3, 5, 3), 3)]:
         images = load_images(tmp_path, shape=shape).images
@@ -134,6 +134,6 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
 def test_pictures_over_the_limit_fit_at_a_smaller_shape(tmp_path, save, monkeypatch):
     save("a.png")
     monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 20)
-    with pytest.raises(ShapeNeeded, match="limit"):
+    with pytest.raises(ValueError, match="limit"):
         load_images(tmp_path)
     assert load_images(tmp_path, shape=(2, 2)).images.shape == (1, 2, 2, 3)

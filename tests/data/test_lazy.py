@@ -1,12 +1,13 @@
 import gzip
+import struct
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from neuroprofile import Preprocess
 from neuroprofile.data import arrays as on_disk
-from neuroprofile.data.arrays import byte_header
-from neuroprofile.data.loading import load_images
+from neuroprofile.data.loading import images_for, load_images
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 5, 5), np.uint8)
 
@@ -17,7 +18,7 @@ def test_a_large_array_stays_on_disk_and_has_the_same_values(tmp_path, monkeypat
     np.save(tmp_path / "doubles.npy", IMAGES.astype(float))
     np.save(tmp_path / "fractions.npy", IMAGES / 7)
     np.savez_compressed(tmp_path / "packed.npz", x=IMAGES, y=range(6))
-    (tmp_path / "images.gz").write_bytes(gzip.compress(byte_header(IMAGES.shape) + IMAGES.tobytes()))
+    (tmp_path / "images.gz").write_bytes(gzip.compress(struct.pack(">4I", 0x803, 6, 5, 5) + IMAGES.tobytes()))
     monkeypatch.setattr(on_disk, "LARGE_BYTES", 10)
     lazy, whole = load_images(tmp_path / name, lazy=True).images, load_images(tmp_path / name).images
     assert not isinstance(lazy, np.ndarray)
@@ -33,3 +34,23 @@ def test_a_picture_is_decoded_only_when_its_row_is_read(tmp_path):
     assert np.array_equal(images[[5, 0]][..., 0], IMAGES[[5, 0]])
     with pytest.raises(ValueError, match=r"3\.png cannot be read"):
         images[2:4]
+
+
+@pytest.mark.parametrize("image", [IMAGES[0], IMAGES[0] * np.uint16(257)])
+def test_a_picture_to_score_is_opened_once(tmp_path, monkeypatch, image):
+    Image.fromarray(image).save(path := tmp_path / "a.png")
+    opened, real = [], type(path).open
+    monkeypatch.setattr(type(path), "open", lambda *arguments: opened.append(arguments) or real(*arguments))
+    images = images_for(path, (5, 5, 1), Preprocess()).images
+    assert images[:].tolist() == images[[0]].tolist() == IMAGES[:1, ..., None].tolist()
+    assert len(opened) == 1
+
+
+def test_the_callers_picture_is_left_as_it_was(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(IMAGES[0]).save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as picture:
+        images = images_for(picture, (5, 5, 1), Preprocess()).images
+        assert np.array_equal(images[0, ..., 0], np.rot90(IMAGES[0], -1))
+        assert np.array_equal(picture, IMAGES[0]) and picture.getexif()[0x0112] == 6

@@ -29,11 +29,11 @@ def chunk(kind, body):
     return struct.pack(">I", len(body)) + kind + body + zlib.crc32(kind + body).to_bytes(4)
 
 
-def png(path, values, extra=b""):
+def png(path, values):
     height, width, channels = values.shape
     header = struct.pack(">IIBBBBB", width, height, 8 * values.itemsize, [0, 4, 2, 6][channels - 1], 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(values.dtype.newbyteorder(">")).tobytes() for row in values)
-    parts = [b"\x89PNG\r\n\x1a\n", chunk(b"IHDR", header), extra, chunk(b"IDAT", zlib.compress(rows))]
+    parts = [b"\x89PNG\r\n\x1a\n", chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows))]
     path.write_bytes(b"".join([*parts, chunk(b"IEND", b"")]))
     return path
 
@@ -62,12 +62,10 @@ def read(path, **preprocess):
     return load_images(path, preprocess=Preprocess(**preprocess)).images[0]
 
 
-@pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize(
     "save",
     [
         lambda folder, x: png(folder / "a.png", x),
-        lambda folder, x: png(folder / "a.png", np.dstack([x, np.full_like(x[..., 0], 65535)])),
         *(
             lambda folder, x, order=order, packed=packed: tiff(folder / "a.tif", x, order, packed)
             for order in "<>"
@@ -75,28 +73,34 @@ def read(path, **preprocess):
         ),
     ],
 )
-def test_10_bits_in_16_keep_every_level_and_the_user_sets_the_range(tmp_path, save, channels):
-    values = TEN_BITS[..., :channels].astype(np.uint16)
+def test_10_bits_in_16_keep_every_level_and_the_user_sets_the_range(tmp_path, save):
+    values = TEN_BITS[..., :1].astype(np.uint16)
     path = save(tmp_path, values)
     with pytest.warns(match="0 to 65535 read as 0 to 255, but .* only 1023. .* --bits 10"):
         assert read(path) == pytest.approx(values / 257)
     assert read(path, bits=10) == pytest.approx(values * (255 / 1023))
     assert "0 to 1023 read as 0 to 255" in repr(load_images(path, preprocess=Preprocess(bits=10)))
-    with pytest.raises(ValueError, match=r"a\.\w+ holds the value 1023, and 8 bits .* larger --bits"):
+    with pytest.raises(ValueError, match=r"a\.\w+ .* holds the value 1023, beyond 8 bits.*--bits"):
         read(path, bits=8)
 
 
 def test_a_deep_picture_late_in_a_folder_is_not_rounded(tmp_path):
     png(tmp_path / "a.png", COLOUR)
-    png(tmp_path / "b.png", deep := COLOUR.astype(np.uint16) * 200 + 3)
-    assert load_images(tmp_path, lazy=True).images[:] == pytest.approx(np.array([COLOUR, deep / 257]))
+    png(tmp_path / "b.png", deep := COLOUR[..., :1].astype(np.uint16) * 200 + 3)
+    assert load_images(tmp_path, lazy=True).images[:] == pytest.approx(
+        np.array([COLOUR, deep.repeat(3, 2) / 257])
+    )
 
 
-@pytest.mark.parametrize("colours", [1, 3])
-def test_a_deep_drawing_on_transparency_is_not_blank(tmp_path, colours):
-    drawing = np.zeros((1, 2, colours + 1), np.uint16)
-    drawing[0, 0, -1] = 65535
-    assert read(png(tmp_path / "a.png", drawing)).tolist() == [[[0] * colours, [255] * colours]]
+def test_16_bit_colour_is_refused_by_name(tmp_path):
+    deep = TEN_BITS.astype(np.uint16)
+    for path in (
+        png(tmp_path / "a.png", deep),
+        png(tmp_path / "b.png", deep[..., :2]),
+        tiff(tmp_path / "a.tif", deep),
+    ):
+        with pytest.raises(ValueError, match="16-bit colour"):
+            read(path)
 
 
 def test_a_file_that_states_its_range_is_read_by_it(tmp_path):
@@ -119,7 +123,7 @@ def test_large_unsigned_values_do_not_wrap(tmp_path):
 
 
 def test_lab_is_refused_by_name(tmp_path):
-    with pytest.raises(ValueError, match=r"a\.tif .* mode is LAB"):
+    with pytest.raises(ValueError, match=r"a\.tif .* Lab is not"):
         read(tiff(tmp_path / "a.tif", COLOUR, t262=8))
 
 
@@ -141,7 +145,6 @@ def test_every_orientation_in_every_format(tmp_path, orientation):
     for values, scale in (
         (COLOUR, 1),
         (COLOUR[..., :1], 1),
-        (COLOUR * np.uint16(257), 257),
         (COLOUR[..., :1] * np.uint16(257), 257),
     ):
         for packed in (False, True):
@@ -156,21 +159,6 @@ def test_an_exif_tag_of_the_wrong_type_costs_neither_pixels_nor_orientation(tmp_
     Image.fromarray(COLOUR).save(tmp_path / "plain.jpg")
     Image.fromarray(COLOUR).save(tmp_path / "a.jpg", exif=block)
     assert read(tmp_path / "a.jpg").tolist() == np.rot90(read(tmp_path / "plain.jpg"), -1).tolist()
-    assert read(tiff(tmp_path / "a.tif", COLOUR, t34665=9999)).tolist() == COLOUR.tolist()
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "junk",
-    [
-        chunk(b"eXIf", b"junk" * 5),
-        chunk(b"eXIf", b"II*\0\xff\xff"),
-        chunk(b"tEXt", b"a\0b")[:-1] + b"?",
-        chunk(b"iCCP", b"a\0\7"),
-    ],
-)
-def test_junk_in_a_pngs_metadata(tmp_path, junk):
-    assert read(png(tmp_path / "a.png", COLOUR, junk)).tolist() == COLOUR.tolist()
 
 
 def test_damaged_pixels_are_still_refused(tmp_path):

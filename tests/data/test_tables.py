@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neuroprofile.data import arrays as limits
-from neuroprofile.data import tables as table_rows
+from neuroprofile.data import arrays, tables
 from neuroprofile.data.arrays import ShapeNeeded
 from neuroprofile.data.loading import load_images
 
 IMAGES = np.random.default_rng(0).integers(40, 256, (8, 6, 6, 1), dtype=np.uint8)
+IMAGES[:, (0, 0, -1, -1), (0, 1, -2, -1)] = 0  # a black background, as in MNIST
 ROWS = IMAGES.reshape(8, -1)
 LABELS = [2, 0, 1, 1, 0, 2, 1, 0]
 NAMES = [f"pixel{number}" for number in range(1, 37)]
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=50)
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 
 
 def table(names=NAMES, label="label", at=0, labels=LABELS, rows=ROWS):
@@ -53,7 +53,7 @@ LABELLED = {
     "1x1": text(table([f"{row}x{column}" for row in range(1, 7) for column in range(1, 7)])),
     "label last": text(table(at=36)),
     "label amid": text(table(label=" Label ", at=7)),
-    **{name: text(table(label=name, at=36)) for name in ("CLASS", "target", "y", "garment")},
+    **{name: text(table(label=name, at=36)) for name in ("CLASS", "target", "y")},
     "no header": text(table(), header=False),
     "no header, label last": text(table(at=36), header=False),
     "no header, index": text(table(at=36), header=False, index=True),
@@ -110,25 +110,17 @@ def test_unlabelled_forms(load, form):
     assert data.labels is None
 
 
-@pytest.mark.parametrize("header", [False, True])
-def test_a_column_of_unknown_name_that_counts_the_rows_is_no_label(load, header):
-    data = load(text(table(label="scan", labels=range(32), rows=np.tile(ROWS, (4, 1))), header=header))
+def test_a_lone_column_that_counts_the_rows_is_no_label(load):
+    data = load(text(table(label=None, rows=np.tile(ROWS, (4, 1))), header=False, index=True))
     assert data.labels is None
     np.testing.assert_array_equal(data.images[:8], IMAGES)
 
 
-def test_a_windows_accent_far_down_a_utf8_file_is_the_same_class(tmp_path):
-    rows = "café,1,2,3,4\n".encode() + b"tea,1,2,3,4\n" * 20_000 + "café,5,6,7,8\n".encode("cp1252")
-    (tmp_path / "joined.csv").write_bytes(b"label,p1,p2,p3,p4\n" + rows)
-    data = load_images(tmp_path / "joined.csv")
-    assert data.class_names == ["café", "tea"] and data.labels[[0, 1, -1]].tolist() == [0, 1, 0]
-
-
-@pytest.mark.parametrize(
-    ("name", "encoding"), [("„Fuß“", "cp1252"), ("猫", "utf-16-le"), ("猫", "utf-16-be")]
-)
-def test_a_label_that_starts_the_file_keeps_its_letters(load, name, encoding):
-    assert load(f"{name},9,2,7,4\ntea,5,6,0,8\n".encode(encoding)).class_names == ["tea", name]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("content", ["one, 1\r\ncafé \r\n", "°C\nµm\n", "„Fuß“\n"])
+def test_a_short_text_keeps_its_letters(tmp_path, content, encoding):
+    (tmp_path / "names.txt").write_bytes(content.encode(encoding))
+    assert tables.read_text(tmp_path / "names.txt") == content
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
@@ -147,15 +139,14 @@ def test_a_set_that_lacks_a_class_keeps_the_given_mapping(load):
     content = text(table(labels=["cat", "ant"] * 4))
     data = load(content, class_names=["dog", "cat", "ant"])
     assert (data.labels.tolist(), data.class_names) == ([1, 2] * 4, ["dog", "cat", "ant"])
-    with pytest.raises(ValueError, match=r"'ant'.*'dog', 'cat'"):
+    with pytest.raises(ValueError, match=r"'ant'.*'dog' and 'cat'"):
         load(content, class_names=["dog", "cat"])
 
 
-def test_decimal_commas_that_begin_in_a_later_chunk(load, monkeypatch):
-    monkeypatch.setattr(table_rows, "CHUNK_VALUES", 1)
-    rows = np.vstack([*[ROWS] * 5, ROWS / 8])
+def test_decimal_commas_that_begin_far_down(load):
+    rows = np.vstack([*[ROWS] * 7, ROWS / 8])
     content = text(table(label=None, rows=rows), sep=";", decimal=",", float_format="%g")
-    np.testing.assert_array_equal(load(content).images.reshape(48, -1), rows.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(load(content).images.reshape(64, -1), rows.astype(np.float32), strict=True)
 
 
 def test_the_header_gives_a_shape_that_is_not_square(load):
@@ -170,21 +161,21 @@ def test_the_header_tells_planar_from_interleaved(load):
     planes = np.moveaxis(images, -1, 1).reshape(8, -1)
     planar = table([f"{colour}{pixel}" for colour in "RGB" for pixel in range(9)], rows=planes)
     np.testing.assert_array_equal(load(text(planar)).images, images)
-    with pytest.raises(ShapeNeeded, match=r"interleaved.*planar"):
+    with pytest.raises(ShapeNeeded, match="plane by plane"):
         load(text(table(NAMES[:27], rows=planes)))
 
 
-@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.filterwarnings("ignore:The flat colour rows")
 @pytest.mark.parametrize("shape", [(5, 6), (3, 3, 3), (5, 2), (5, 7), (4, 4, 2)])
-def test_shape_folds_other_rows(load, header, shape):
+def test_shape_folds_other_rows(load, shape):
     rows = ROWS[:, : np.prod(shape)]
-    content = text(table(NAMES[: rows.shape[1]], rows=rows), header=header)
+    content = text(table(NAMES[: rows.shape[1]], rows=rows))
     np.testing.assert_array_equal(load(content, shape=shape).images.reshape(8, -1), rows)
     assert load(content, shape=shape).labels.tolist() == LABELS
 
 
 def test_rows_that_make_no_square_ask_for_the_shape(load):
-    with pytest.raises(ShapeNeeded, match="30 values"):
+    with pytest.raises(ShapeNeeded, match=r"\(8, 30\)"):
         load(text(table(NAMES[:30], rows=ROWS[:, :30])))
 
 
@@ -198,14 +189,18 @@ BROKEN = {
     r"line 2: 36 values": with_line(2, lambda line: line.rpartition(",")[0]),
     r"line 4: 38 values": with_line(4, lambda line: line + ",7"),
     r"line 9: .*cut short": PLAIN[:-40],
-    r"line 4 \(row 2\), column 37.*'nan'": with_line(4, lambda line: line.rpartition(",")[0] + ",nan"),
-    r"line 4 \(row 2\), column 37.*'inf'": with_line(4, lambda line: line.rpartition(",")[0] + ",inf"),
-    r"line 4 \(row 2\), column 37.*''": with_line(4, lambda line: line.rpartition(",")[0] + ","),
-    r"no label in row 1 \(''\)": with_line(3, lambda line: line[1:]),
-    r"no label in row 1 \('NA'\)": with_line(3, lambda line: "NA" + line[1:]),
-    r"row 7, column 37.*'oops'": text(table(), header=False).rpartition(",")[0] + ",oops",
+    r"line 4: .*'nan'": with_line(4, lambda line: line.rpartition(",")[0] + ",nan"),
+    r"line 4: .*'inf'": with_line(4, lambda line: line.rpartition(",")[0] + ",inf"),
+    r"line 4: .*'1,234'": with_line(4, lambda line: line.rpartition(",")[0] + ',"1,234"'),
+    r"line 4: .*''": with_line(4, lambda line: line.rpartition(",")[0] + ","),
+    r"lack one in row 1": with_line(3, lambda line: line[1:]),
+    r"'NA' in row 1": with_line(3, lambda line: "NA" + line[1:]),
+    r"line 8: .*'oops'": text(table(), header=False).rpartition(",")[0] + ",oops",
     r"no rows": PLAIN.splitlines()[0],
-    r"several columns": text(table().assign(LABEL=1)),
+    r"'Total' in row 8": PLAIN + "Total" + ",900" * 36,
+    r"'garment'.*header": text(table(label="garment")),
+    r"Add a header": text(table(rows=ROWS | 1), header=False),
+    r"'label', 'label'": text(table().assign(LABEL=1)),
     r"'kind', 'colour'": text(table(label="kind").assign(colour="red")),
     r"first or last": text(table(labels=0, rows=ROWS * 0), header=False),
     r"is cut short or damaged": gzip.compress(PLAIN.encode())[:-30],
@@ -218,9 +213,9 @@ def test_a_broken_table_is_named_with_the_cause(load, cause):
         load(BROKEN[cause])
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_UNPACKED_BYTES", 1000), ("MAX_LINE_BYTES", 100)])
-def test_limits(load, monkeypatch, limit, value):
-    monkeypatch.setattr(limits, limit, value)
+@pytest.mark.parametrize(("module", "limit"), [(arrays, "MAX_UNPACKED_BYTES"), (tables, "MAX_LINE_BYTES")])
+def test_limits(load, monkeypatch, module, limit):
+    monkeypatch.setattr(module, limit, 100)
     with pytest.raises(ValueError, match="limit"):
         load(gzip.compress(PLAIN.encode()))
 

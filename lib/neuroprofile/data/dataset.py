@@ -1,17 +1,17 @@
-"""Images with what is known about them."""
+"""Sets of images with what is known about them, and the range of their pixels."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from neuroprofile.arrays import Array, Rows, ValueRange, as_many_as_fit, evenly, require_finite
 from neuroprofile.display import Summarised
 from neuroprofile.files import legible
 
-if TYPE_CHECKING:
-    import pandas as pd
+_USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -19,7 +19,7 @@ class ImageSet(Summarised):
     """`images` is (n, height, width, channels), and `class_names[label]` names a label.
 
     `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
-    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong.
+    `levels` says how 16-bit pictures were read, and `caution` why the images may have been misread.
     """
 
     images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
@@ -34,10 +34,7 @@ class ImageSet(Summarised):
         facts = {"images": f"{len(self.images):,} of {size}, {self.images.dtype}"}
         if self.levels:
             facts["16-bit values"] = self.levels
-        if self.labels is None:
-            facts["labels"] = "none"
-        else:
-            facts["labels"] = f"{len(np.unique(self.labels))} distinct"
+        facts["labels"] = "none" if self.labels is None else f"{len(np.unique(self.labels))} distinct"
         if self.class_names is not None:
             facts["classes"] = ", ".join(f"{label} = {name}" for label, name in enumerate(self.class_names))
         return facts
@@ -50,7 +47,7 @@ def file_names(sources: Sequence[str] | None, rows: Iterable[int]) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Dataset(Summarised):
-    """A run stores these fields as data/dataset.json."""
+    """What a run knows of its images and its model, stored as data/dataset.json."""
 
     name: str
     is_paper_data: bool
@@ -79,7 +76,7 @@ class Dataset(Summarised):
         """Each class by number and name, for axes and tables."""
         return [name if name == str(k) else f"{k} {name}" for k, name in enumerate(self.class_names)]
 
-    def titled(self, table: "pd.DataFrame", *columns: str) -> "pd.DataFrame":
+    def titled(self, table: pd.DataFrame, *columns: str) -> pd.DataFrame:
         """With titles for the numbers in these columns, by default "class". Class -1 stands for all."""
         titles = dict(enumerate(self.titles)) | {-1: "all"}
         return table.assign(**{name: table[name].map(titles) for name in columns or ["class"]})
@@ -119,9 +116,6 @@ def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
     return image_shape[0] * image_shape[1] <= 64 * 64
 
 
-_USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
-
-
 def pixel_range_of(images: Array) -> tuple[float, float]:
     """A usual range of which the images fill over half, and otherwise their own."""
     sample = pixel_sample(images)
@@ -133,7 +127,7 @@ def pixel_range_of(images: Array) -> tuple[float, float]:
 
 
 def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | None:
-    """For images whose pixels span far less, or more, than from `known[0]` to `known[1]`."""
+    """A warning for images whose pixels span far less, or more, than from `known[0]` to `known[1]`."""
     sample = pixel_sample(images, 64)
     if sample.size == 0 or 0.05 * np.ptp(known) < np.ptp(sample) < 2 * np.ptp(known):
         return None
@@ -144,6 +138,7 @@ def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | No
 
 
 def pixel_sample(images: Array, most: int = 1000) -> np.ndarray:
+    """At most `most` evenly spaced images, as float32. NaN and infinity are refused."""
     rows = np.array(evenly(range(len(images)), as_many_as_fit(images.shape[1:], most, 2**23)), np.int64)
     sample = np.asarray(images[rows], np.float32)
     if not np.isfinite(sample).all():

@@ -1,153 +1,88 @@
-"""Numbers as text files spell them."""
+"""Labels as people store them (numbers, names or one-hot rows), and the file that holds an image file's labels."""
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from neuroprofile.data.arrays import MAX_CLASSES
-from neuroprofile.files import legible
+from neuroprofile.display import listed
+from neuroprofile.files import PathLike, legible
 
-# Stricter than float(), which also takes "1_0" and the digits of other scripts.
-_NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-
-
-def parse_number(text: str, *, decimal_comma: bool = False) -> float | None:
-    text = text.strip()
-    if decimal_comma and not text.endswith(","):
-        text = text.replace(",", ".")
-    return float(text) if _NUMBER.fullmatch(text) else None
+MAX_CLASSES = 1_000_000
+IMAGES_WORD = re.compile(r"images|data|(?<![a-z0-9])x(?![a-z])")
 
 
-Labelling = tuple[np.ndarray | None, list[str] | None]
-
-_MISSING_MARKS = {"?", "-", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"}
-
-
-def checked_class_names(class_names: Iterable[str] | None) -> list[str] | None:
-    if class_names is None:
-        return None
-    names = [str(name) for name in class_names]
-    if isinstance(class_names, str) or not names:
-        raise ValueError(f"class_names must be a list with a name for each class, not {class_names!r}.")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"class_names repeats {quoted(repeated)}. Give each class its own name.")
-    return names
-
-
-def encode_labels(values: np.ndarray, class_names: list[str] | None, path: Path) -> Labelling:
-    """Labels as found in a file (numbers, one-hot rows or text) to indices and class names."""
-    if values.ndim == 2:
-        values = values[:, 0] if values.shape[1] == 1 else _from_one_hot(values, path)
-    if values.ndim != 1 or values.dtype.kind not in "biufSU":
+def encode_labels(
+    values: np.ndarray, class_names: list[str] | None, origin: PathLike
+) -> tuple[np.ndarray | None, list[str] | None]:
+    """The index of each label, and the class names. Numbers are indices already; names sort unless given."""
+    if values.ndim == 2 and values.shape[1] > 1:
+        if not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
+            raise ValueError(f"The labels of {origin} are rows, but not one-hot. Give each image one class.")
+        values = values.argmax(axis=1)
+    values = values.astype(np.uint8) if values.dtype == bool else values
+    values = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
+    texts = np.array([_composed(str(value)).strip() for value in values.flat])
+    if (blank := (texts == "") | pd.isna(values).ravel()).all():
+        return None, class_names
+    if blank.any():
+        raise ValueError(f"The labels of {origin} lack one in row {blank.argmax()}. Label or remove it.")
+    numbers = as_numbers(texts)
+    is_name = np.isnan(numbers)
+    # A few words among numbers are more likely "NA" or "Total" than classes.
+    if is_name.any() and (class_names or len(set(texts[is_name])) > len(set(texts[~is_name]))):
+        class_names = class_names or sorted(set(texts.tolist()))
+        return index_by_name(texts.tolist(), class_names, origin), class_names
+    count = len(class_names) if class_names else MAX_CLASSES
+    if (wrong := ~((numbers >= 0) & (numbers < count) & (numbers == np.rint(numbers)))).any():
         raise ValueError(
-            f"{path} has labels of shape {values.shape} and type {values.dtype}. Save one whole number, "
-            "name or one-hot row for each image."
+            f"The labels of {origin} include '{texts[wrong][0]}' in row {wrong.argmax()}. Label with whole "
+            f"numbers from 0 to {count - 1:,}, or give class names that cover every label."
         )
-    if values.dtype.kind == "S":
-        values = np.char.decode(values, "utf-8", "replace")
-    if values.dtype.kind == "U":
-        return _from_text([_composed(text.strip()) for text in values.tolist()], class_names, path)
-    return _as_indices(values, class_names, path), class_names
+    return numbers.astype(np.int64), class_names
 
 
-def index_by_name(texts: Sequence[str], class_names: list[str], path: Path) -> np.ndarray:
+def as_numbers(texts: Iterable[str]) -> np.ndarray:
+    """Each text as a number, with a decimal point or comma, or as NaN if it is none."""
+    return np.asarray(pd.to_numeric([text.replace(",", ".") for text in texts], errors="coerce"), float)
+
+
+def index_by_name(labels: Sequence[str], class_names: list[str], origin: PathLike) -> np.ndarray:
+    """The position of each label among the class names."""
     positions = {_composed(name): position for position, name in enumerate(class_names)}
-    indices = {text: positions.get(_composed(text)) for text in set(texts)}
-    if unknown := sorted(text for text, index in indices.items() if index is None):
+    if unknown := sorted(label for label in set(labels) if _composed(label) not in positions):
         raise ValueError(
-            f"{path} has the labels {quoted(unknown)}, which are not among the class names "
-            f"{quoted(class_names)}. Correct the labels or the class names."
+            f"The labels of {origin} include {listed(map(repr, unknown))}, which are not among the class names "
+            f"{listed(map(repr, class_names), 20)}. Correct the labels or the class names."
         )
-    return np.array([indices[text] for text in texts], dtype=np.int64)
-
-
-def quoted(names: Sequence[str], most: int = 20) -> str:
-    shown = ", ".join(repr(name[:60]) for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    return np.array([positions[_composed(label)] for label in labels], np.int64)
 
 
 def _composed(name: str) -> str:
-    """macOS stores an accent in a folder's name apart from its letter; a keyboard types them as one."""
+    # macOS stores an accent apart from its letter; a keyboard types them as one.
     return unicodedata.normalize("NFC", legible(name))
 
 
-def _from_text(texts: list[str], class_names: list[str] | None, path: Path) -> Labelling:
-    numbers = {text: parse_number(text, decimal_comma=True) for text in set(texts)}
-    if set(numbers) == {""}:
-        return None, class_names
-    marks = {text for text in numbers if text.lower() in _MISSING_MARKS}
-    words = {text for text, number in numbers.items() if number is None} - marks - {""}
-    # Among names, "NA" or "None" is a class like any other. Among numbers, it marks a missing label.
-    among_numbers = not words and len(marks) < len(numbers)
-    missing = {""} | (marks - set(class_names or ()) if among_numbers else set())
-    if (row := next((row for row, text in enumerate(texts) if text in missing), None)) is not None:
-        raise ValueError(f"{path} has no label in row {row} ({texts[row]!r}). Label or remove such rows.")
-    if not words and not marks:
-        return _as_indices(np.array([numbers[text] for text in texts]), class_names, path), class_names
-    names = class_names or sorted(numbers)
-    return index_by_name(texts, names, path), names
-
-
-def _from_one_hot(values: np.ndarray, path: Path) -> np.ndarray:
-    hot = values == 1
-    valid = (hot.sum(axis=1) == 1) & (hot | (values == 0)).all(axis=1)
-    if not valid.all():
-        raise ValueError(
-            f"{path} has labels of shape {values.shape}, and row {np.argmin(valid)} is not one-hot. "
-            "Save one class for each image."
-        )
-    return hot.argmax(axis=1)
-
-
-def _as_indices(values: np.ndarray, class_names: list[str] | None, path: Path) -> np.ndarray:
-    numbers = values.astype(np.float64)
-    valid = (numbers >= 0) & (numbers < MAX_CLASSES) & (numbers == np.rint(numbers))
-    if not valid.all():
-        row = int(np.argmin(valid))
-        raise ValueError(
-            f"{path} has the label {numbers[row]:g} in row {row}. Label with names, or with the network's "
-            f"output indices: whole numbers from 0, below {MAX_CLASSES:,}."
-        )
-    labels = np.array(numbers, dtype=np.int64)
-    if class_names is not None and labels.max() >= len(class_names):
-        raise ValueError(
-            f"{path} has labels up to {labels.max()}, but the class names {quoted(class_names)} cover only "
-            f"0 to {len(class_names) - 1}. Give a name for every label, counting from 0."
-        )
-    return labels
-
-
-LABEL_WORDS = ("labels", "label", "y", "targets", "target", "classes")
-
-_SPLIT = "train|test|valid|val"
-_IMAGE_WORD = re.compile(
-    rf"images?|imgs?|pixels|features|inputs|data|(?<![a-z])x(?![a-z])|^x(?={_SPLIT})|(?<=train)x|(?<=test)x"
-)
-
-
-def names_images(name: str) -> bool:
-    return _IMAGE_WORD.search(name.lower()) is not None
+def labels_beside(path: Path) -> Path | None:
+    """The file with the labels of this file's images, if its folder has one."""
+    name = labels_among(path.name, (other.name for other in path.parent.iterdir() if other.is_file()))
+    return path.with_name(name) if name else None
 
 
 def labels_among(images_name: str, names: Iterable[str]) -> str | None:
+    """The name that has `labels` or `y` where `images_name` has `images`, `data` or `x`."""
     name, by_key = images_name.lower(), {_key(other): other for other in sorted(names)}
-    partners = (
+    partners = [
         _key(name[: found.start()] + word + name[found.end() :])
-        for found in _IMAGE_WORD.finditer(name)
-        for word in LABEL_WORDS
-    )
+        for found in IMAGES_WORD.finditer(name)
+        for word in ("labels", "y")
+    ]
     return next((by_key[partner] for partner in partners if partner in by_key), None)
 
 
-def labels_beside(path: Path) -> Path | None:
-    name = labels_among(path.name, (other.name for other in path.parent.iterdir() if other.is_file()))
-    return None if name is None else path.with_name(name)
-
-
 def _key(name: str) -> str:
-    """Mirrors spell one file in several ways, and an IDX file's name counts its axes."""
+    # Mirrors punctuate one name in several ways, and an IDX file's name counts its axes.
     return re.sub(r"\.gz$|(?<=idx)\d|[-_. ]", "", name.lower())

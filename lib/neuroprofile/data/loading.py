@@ -1,48 +1,33 @@
-"""One way in for every kind of image file."""
+"""One way in for every kind of images: files, folders, and arrays or pictures in memory."""
 
 import errno
+import math
 import os
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
-from neuroprofile.arrays import Array, as_array, end_to_end
-from neuroprofile.data.arrays import (
-    MAX_CHANNELS,
-    Shape,
-    ShapeNeeded,
-    check_image_size,
-    checked_shape,
-    first_bytes,
-    is_array_file,
-    load_array_file,
-)
+from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
+from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.labels import checked_class_names
-from neuroprofile.data.pictures import (
-    Framing,
-    decoded,
-    framed,
-    is_picture,
-    load_folder,
-    load_picture,
-    pixels_of,
-)
-from neuroprofile.data.tables import is_text
+from neuroprofile.data.pictures import Framing, framed, is_picture, load_pictures, pixels_of
+from neuroprofile.data.tables import load_table
 from neuroprofile.files import PathLike
 
-if TYPE_CHECKING:
-    from neuroprofile.models.preprocess import Preprocess
-if TYPE_CHECKING:
-    from neuroprofile.models.preprocess import Preprocess
-if TYPE_CHECKING:
-    from neuroprofile.models.preprocess import Preprocess
+
+class Preprocessing(Protocol):
+    """What loading needs of a `Preprocess`."""
+
+    @property
+    def framing(self) -> Framing: ...
+
+    @property
+    def channels(self) -> int | None: ...
 
 
 def load_images(
@@ -50,7 +35,7 @@ def load_images(
     *,
     class_names: Iterable[str] | None = None,
     shape: Sequence[int] | None = None,
-    preprocess: "Preprocess | None" = None,
+    preprocess: Preprocessing | None = None,
     lazy: bool = False,
 ) -> ImageSet:
     """Read an IDX, .npy, .npz, CSV or picture file, or a folder of pictures. Values are not rescaled.
@@ -61,112 +46,51 @@ def load_images(
     A `preprocess` resizes and crops the images instead, if it says how. With `lazy`, pictures and large
     arrays are read only when `images` is sliced.
     """
-    return load_with_channels(path, class_names, shape, None, preprocess, lazy=lazy)
-
-
-def load_with_channels(
-    path: PathLike,
-    class_names: Iterable[str] | None,
-    shape: Sequence[int] | None,
-    channels: int | None,
-    preprocess: "Preprocess | None",
-    *,
-    lazy: bool,
-) -> ImageSet:
-    """Pictures are converted to `channels`, unless `shape` has another number."""
-    source, names, lengths = Path(path).expanduser(), checked_class_names(class_names), checked_shape(shape)
-    framing = preprocess.framing if preprocess else Framing()
-    if lengths is not None:
-        check_image_size(source, *lengths[:2])
-    try:
-        if not _holds_pictures(source):
-            data = _load_file(source, names, lengths, lazy)
-            images = framed(data.images, framing)
-            return replace(data, images=images if lazy or images is data.images else np.asarray(images))
-        channels = (*lengths[2:], channels)[0] if lengths else channels
-        channels = channels or (preprocess.channels if preprocess else None)
-        framing = framing or replace(framing, resize=lengths and lengths[:2])
-        data = (load_folder if source.is_dir() else load_picture)(source, names, channels, framing)
-        data = replace(data, levels=data.images.levels, caution=data.images.caution)
-        if data.caution:
-            warnings.warn(data.caution, stacklevel=3)
-        return data if lazy else replace(data, images=decoded(data.images, source, bool(framing)))
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise MemoryError(f"{source} does not fit") from error
-        remedy = " Check the path and its permissions." * isinstance(
-            error, PermissionError | FileNotFoundError
-        )
-        raise ValueError(
-            f"{error.filename or source} cannot be read ({error.strerror or error}).{remedy}"
-        ) from error
-
-
-def _holds_pictures(path: Path) -> bool:
-    if not path.is_dir() and not path.is_file():
-        cause = "is not a regular file" if path.exists() else "does not exist"
-        raise ValueError(f"{path} {cause}. Name a file of images, or a folder of pictures.")
-    return path.is_dir() or (not is_array_file(first_bytes(path)) and is_picture(path))
-
-
-def _load_file(path: Path, class_names: list[str] | None, shape: Shape | None, lazy: bool) -> ImageSet:
-    start = first_bytes(path)
-    if is_array_file(start):
-        return load_array_file(path, class_names, shape, lazy)
-    if is_text(start):
-        # Imported here because pandas takes longer to load than the rest of this package.
-        from neuroprofile.data.tables import load_table
-
-        return load_table(path, class_names, shape)
-    raise ValueError(
-        f"{path} is damaged, or in a format that cannot be read. Use IDX, .npy, .npz, CSV, a picture such as "
-        ".png or .jpg, or a folder of pictures."
-    )
+    data = _load(path, class_names, shape, preprocess, lazy)
+    if lazy or isinstance(data.images, np.ndarray):
+        return data
+    arrays.check_unpacked_size(path, math.prod(data.images.shape) * data.images.dtype.itemsize)
+    images = in_memory(data.images)
+    return replace(data, images=arrays.as_pixels(images, path) if data.sources else images)
 
 
 def load_for_shape(
-    path: PathLike,
+    path: Any,
     wanted: Sequence[int | None] | None,
     *,
     shape: Sequence[int] | None = None,
     class_names: list[str] | None = None,
-    preprocess: "Preprocess | None" = None,
+    preprocess: Preprocessing | None = None,
 ) -> ImageSet:
-    """Lazily. Pictures are converted to `wanted`; other files use it only if they cannot be read without it.
+    """Lazily load a path, an array of images or a tuple (images, labels), for a model whose input is `wanted`.
 
+    Pictures are converted to `wanted`; arrays and tables use it only if they cannot be read without it.
     An explicit `shape` wins. Of `wanted`, only a whole (height, width) and a number of channels count.
     """
-    load = partial(load_images, path, class_names=class_names, preprocess=preprocess, lazy=True)
-    size, channels = _size_and_channels(wanted or ())
-    if shape:
-        return load(shape=shape)
-    if size is None:
-        return load_with_channels(path, class_names, None, channels, preprocess, lazy=True)
-    fallback = (*size, channels or 1)
-    if Path(path).is_dir() or (Path(path).is_file() and is_picture(Path(path))):
-        return load(shape=fallback)
-    try:
-        return load()
-    except ShapeNeeded:
-        return load(shape=fallback)
-
-
-def _size_and_channels(wanted: Sequence[int | None]) -> tuple[list[int] | None, int | None]:
-    sides, channels = list(wanted), None
-    if len(sides) == 3 and (ends := [end for end in (2, 0) if 0 < (sides[end] or 0) <= MAX_CHANNELS]):
+    sides, channels = list(() if shape else wanted or ()), None
+    if len(sides) == 3 and (ends := [end for end in (2, 0) if 0 < (sides[end] or 0) <= arrays.MAX_CHANNELS]):
         channels = sides.pop(ends[0])
-    known = [side for side in sides if side]
-    return known if len(known) == len(sides) == 2 else None, channels
+    fallback: Any = (*sides, channels or 1) if len(sides) == 2 and all(sides) else None
+    if _holds_pictures(path):
+        return _load(path, class_names, shape or fallback, preprocess, True, channels)
+    try:
+        return _load(path, class_names, shape or None, preprocess, True)
+    except arrays.ShapeNeeded:
+        if fallback is None:
+            raise
+        return _load(path, class_names, fallback, preprocess, True)
 
 
-def images_for(given: Any, shape: tuple[int, ...], preprocess: "Preprocess") -> ImageSet:
-    """Of this shape (height, width, channels). Pictures are converted to it, as files are."""
+def images_for(given: Any, shape: tuple[int, ...], preprocess: Preprocessing) -> ImageSet:
+    """A path, Pillow picture or array, or a list of them, as images of `shape` (height, width, channels)."""
     if isinstance(given, str | os.PathLike):
         data, origin = load_for_shape(given, shape, preprocess=preprocess), f"The images in {given}"
     elif isinstance(given, Image.Image):
         framing = preprocess.framing or replace(preprocess.framing, resize=shape[:2])
-        data, origin = ImageSet(pixels_of(given, shape[2], framing)[None]), "The pictures"
-    elif isinstance(given, list | tuple) and all(map(_is_a_whole_image, given)):
+        data, origin = ImageSet(pixels_of(given, shape[2], framing)[0][None]), "The pictures"
+    elif isinstance(given, list | tuple) and all(
+        isinstance(each, str | os.PathLike | Image.Image) or getattr(each, "ndim", 0) > 1 for each in given
+    ):
         return _joined([images_for(each, shape, preprocess) for each in given], given, shape)
     else:
         data, origin = ImageSet(framed(_as_batch(given, shape), preprocess.framing)), "These images"
@@ -175,23 +99,86 @@ def images_for(given: Any, shape: tuple[int, ...], preprocess: "Preprocess") -> 
     return data
 
 
-def _is_a_whole_image(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike | Image.Image) or getattr(item, "ndim", 0) > 1
+def _load(
+    source: Any,
+    class_names: Iterable[str] | None,
+    shape: Sequence[int] | None,
+    preprocess: Preprocessing | None,
+    lazy: bool,
+    channels: int | None = None,
+) -> ImageSet:
+    """Pictures are always read lazily, and get `channels` unless `shape` has another number."""
+    names, lengths = _checked_names(class_names), _checked_shape(shape)
+    framing = preprocess.framing if preprocess else Framing()
+    try:
+        if _holds_pictures(source):
+            channels = lengths[2] if lengths and lengths[2:] else channels
+            channels = channels or (preprocess.channels if preprocess else None)
+            framing = framing or replace(framing, resize=lengths and lengths[:2])
+            data = load_pictures(Path(source).expanduser(), names, channels, framing)
+        else:
+            data = _load_arrays(source, names, lengths, lazy)
+            data = replace(data, images=framed(data.images, framing))
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError(f"{source} does not fit") from error
+        raise ValueError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from error
+    if data.caution:
+        warnings.warn(data.caution, stacklevel=3)
+    return data
+
+
+def _holds_pictures(source: Any) -> bool:
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    return path is not None and (path.is_dir() or (is_picture(path) and path.is_file()))
+
+
+def _load_arrays(source: Any, names: list[str] | None, shape: arrays.Shape | None, lazy: bool) -> ImageSet:
+    if not isinstance(source, str | os.PathLike):
+        images, labels = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+        if labels is not None:
+            labels = np.asarray(as_array(labels, "Labels") if hasattr(labels, "detach") else labels)
+        images = np.asarray(as_array(images, "The images given"))
+        return arrays.image_set(images, labels, "the images given", names, shape)
+    if not (path := Path(source).expanduser()).is_file():
+        cause = "is not a regular file" if path.exists() else "does not exist"
+        raise ValueError(f"{path} {cause}. Name a file of images, or a folder of pictures.")
+    if arrays.first_bytes(path).startswith(arrays.ARRAY_SIGNATURES):
+        return arrays.image_set(*arrays.read_arrays(path, lazy), path, names, shape, lazy)
+    return load_table(path, names, shape)
+
+
+def _checked_names(class_names: Iterable[str] | None) -> list[str] | None:
+    names = [] if class_names is None else [str(name) for name in class_names]
+    if class_names is not None and (isinstance(class_names, str) or not 0 < len(names) == len(set(names))):
+        raise ValueError(f"class_names must be a list of distinct names, not {class_names!r}.")
+    return names or None
+
+
+def _checked_shape(shape: Sequence[int] | None) -> arrays.Shape | None:
+    if shape is None:
+        return None
+    lengths = np.asarray(shape)
+    if lengths.shape not in ((2,), (3,)) or lengths.dtype.kind not in "iu" or lengths.min() < 1:
+        raise ValueError(f"shape must be (height, width) or (height, width, channels), not {shape!r}.")
+    if math.prod(lengths[:2].tolist()) > arrays.MAX_IMAGE_PIXELS:
+        raise ValueError(f"shape {shape!r} is over the limit of {arrays.MAX_IMAGE_PIXELS:,} pixels.")
+    return tuple(lengths.tolist())
 
 
 def _joined(sets: list[ImageSet], given: Sequence[Any], shape: tuple[int, ...]) -> ImageSet:
-    """If all are picture files, each keeps its path as given."""
+    """Several sets as one. If all are picture files, each keeps its path as given."""
     images = end_to_end([data.images for data in sets] or [np.empty((0, *shape), np.uint8)])
-    named = sets and all(data.sources for data in sets)
     sources = [
         os.path.join(path, name) if os.path.isdir(path) else os.fspath(path)  # noqa: PTH112, PTH118
         for path, data in zip(given, sets, strict=True)
         for name in data.sources or ()
     ]
-    return ImageSet(images, sources=sources if named else None)
+    return ImageSet(images, sources=sources if 0 < len(sources) == len(images) else None)
 
 
 def _as_batch(given: Any, shape: tuple[int, ...]) -> Array:
+    """One image or several, with or without an axis of channels, as (n, height, width, channels)."""
     array = as_array(given, "Images")
     if array.ndim == 2:
         return array[:][None, :, :, None]
