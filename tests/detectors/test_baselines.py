@@ -1,26 +1,14 @@
 import numpy as np
 import pytest
 from dnn_tip.surprise import DSA, LSA, MDSA
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 from scipy.stats import gaussian_kde
 from sklearn.preprocessing import normalize
 
 from neuroprofile.arrays import Rows
-from neuroprofile.study import baselines as neighbours
-from neuroprofile.study import contest as tuning
-from neuroprofile.study.baselines import (
-    Confidence,
-    DistanceSurprise,
-    Energy,
-    Joining,
-    LikelihoodSurprise,
-    Mahalanobis,
-    Neighbours,
-    sorted_by_class,
-)
+from neuroprofile.study import baselines, contest
+from neuroprofile.study.baselines import sorted_by_class
 from neuroprofile.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -45,12 +33,18 @@ QUERIES, query_classes = traced([10, 10, 10], seed=1)
 X, Q = TRAIN.activations.astype(float), QUERIES.activations.astype(float)
 
 
-def fitted(detector):
-    return detector.fit(TRAIN, train_labels)
+def variant(rival, name, train=TRAIN, **options):
+    """The first of a rival's variants with this name and these options."""
+    fitting = {key: options.pop(key) for key in ("unit_length", "features") if key in options}
+    wanted = {f"{key.replace('_', ' ')}: {value}".lower() for key, value in options.items()}
+    variants = rival(*sorted_by_class(train, train_labels), **fitting)
+    return next(each for each in variants if each.name == name and wanted <= set(each.options.split(", ")))
 
 
 def tune(train, labels, design, objective, fast=False):
-    return tuning.tune(tuning.rivals(NEURONS, fast=fast), train, labels, design, objective)
+    return contest.tune(
+        contest.rivals(NEURONS, fast=fast), *sorted_by_class(train, labels), design, objective
+    )
 
 
 def scores_of(detectors, trace):
@@ -62,19 +56,21 @@ def tuned():
     return tune(TRAIN, train_labels, QUERIES, np.std)
 
 
-def test_confidence_scores_are_their_textbook_forms():
-    p, ranked = QUERIES.probabilities, np.sort(QUERIES.logits)
-    np.testing.assert_allclose(np.exp(Confidence("max_softmax").score(QUERIES)), 1 - p.max(axis=1))
-    np.testing.assert_allclose(np.exp(Confidence("deep_gini").score(QUERIES)), 1 - (p**2).sum(axis=1))
-    np.testing.assert_allclose(Confidence("logit_gap").score(QUERIES), ranked[:, -2] - ranked[:, -1])
-    np.testing.assert_allclose(Energy(3).score(QUERIES), -3 * logsumexp(ranked / 3, axis=1))
+def test_confidence_scores_are_their_textbook_forms(tuned):
+    p, ranked, scores = QUERIES.probabilities, np.sort(QUERIES.logits), scores_of(tuned, QUERIES)
+    np.testing.assert_allclose(np.exp(scores["max_softmax"]), 1 - p.max(axis=1))
+    np.testing.assert_allclose(np.exp(scores["deep_gini"]), 1 - (p**2).sum(axis=1))
+    np.testing.assert_allclose(scores["logit_gap"], ranked[:, -2] - ranked[:, -1])
+    energy = variant(baselines.from_logits, "energy", temperature=3)
+    np.testing.assert_allclose(energy.score(QUERIES), -3 * logsumexp(ranked / 3, axis=1))
 
 
-def test_confident_inputs_do_not_tie():
+@pytest.mark.parametrize("name", FROM_LOGITS)
+def test_confident_inputs_do_not_tie(name):
     trace = Trace(np.zeros((5, 1)), np.array([0, -50, 51, -2000, 2001], np.float32))
-    for detector in [*map(Confidence, FROM_LOGITS[:3]), Energy(centred=True)]:
-        scores = detector.score(trace)
-        assert np.isfinite(scores).all() and (np.diff(scores) < 0).all()
+    options = {"centred": True} if name == "energy" else {}
+    scores = variant(baselines.from_logits, name, **options).score(trace)
+    assert np.isfinite(scores).all() and (np.diff(scores) < 0).all()
 
 
 @pytest.mark.parametrize("unit_length", [False, True])
@@ -96,12 +92,15 @@ def test_mahalanobis_against_a_plain_loop(unit_length, relative, tied):
         - relative * distance(query, x, np.cov(x.T, bias=True))
         for query, k in zip(queries, query_classes, strict=True)
     ]
-    detector = fitted(Mahalanobis(unit_length, 0.1, relative, tied))
+    name = "relative_mahalanobis" if relative else "mahalanobis"
+    options = {"covariance": "tied" if tied else "per-class"} if relative else {}
+    detector = variant(baselines.mahalanobis, name, unit_length=unit_length, shrinkage=0.1, **options)
     np.testing.assert_allclose(detector.score(Trace(Q + 0.2, QUERIES.logits)), expected, rtol=1e-4, atol=1e-3)
 
 
-def test_mahalanobis_agrees_with_dnn_tip():
-    scores = fitted(Mahalanobis(shrinkage=1e-9)).score(QUERIES)
+def test_mahalanobis_agrees_with_dnn_tip(monkeypatch):
+    monkeypatch.setattr(baselines, "SHRINKAGES", (1e-9,))
+    scores = variant(baselines.mahalanobis, "mahalanobis", unit_length=False).score(QUERIES)
     for k in (0, 1):
         np.testing.assert_allclose(
             scores[query_classes == k], MDSA(X[train_labels == k])(Q[query_classes == k]), rtol=1e-4
@@ -110,7 +109,8 @@ def test_mahalanobis_agrees_with_dnn_tip():
 
 @pytest.mark.parametrize("options", [{"var_threshold": 1e-5, "max_features": None}, {"max_features": 4}])
 def test_likelihood_surprise_agrees_with_dnn_tip(options):
-    scores = fitted(LikelihoodSurprise(options["max_features"])).score(QUERIES)
+    detector = variant(baselines.likelihood_surprise, "likelihood_surprise", features=options["max_features"])
+    scores = detector.score(QUERIES)
     for k in (0, 1):
         with pytest.warns(UserWarning, match="version of scipy"):
             expected = LSA(X[train_labels == k], **options)(Q[query_classes == k])
@@ -121,28 +121,26 @@ def test_likelihood_surprise_agrees_with_dnn_tip(options):
 def test_likelihood_surprise_is_scipys_log_density_even_far_away(scale):
     live = X[train_labels == 0].any(axis=0)
     density = gaussian_kde(X[train_labels == 0][:, live].T, bw_method=lambda kde: 2 * kde.scotts_factor())
-    detector = fitted(LikelihoodSurprise(features=None, bandwidth=2))
+    detector = variant(baselines.likelihood_surprise, "likelihood_surprise", features=None, bandwidth=2)
     scores = detector.score(Trace(scale * Q, QUERIES.logits))[query_classes == 0]
     np.testing.assert_allclose(scores, -density.logpdf(scale * Q[query_classes == 0][:, live].T), rtol=1e-4)
 
 
 def test_distance_surprise_agrees_with_dnn_tip_before_and_after_caching():
     expected = DSA(X, train_labels)(Q, query_classes)
-    detector = fitted(DistanceSurprise())
+    detector = variant(baselines.distance_surprise, "distance_surprise")
     np.testing.assert_allclose(detector.score(QUERIES[:9]), expected[:9], rtol=1e-5)
-    assert 0 < np.isfinite(detector.margins).sum() <= 9
     np.testing.assert_allclose(detector.score(QUERIES), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("scope", ["all", "class"])
-@pytest.mark.parametrize("k", [1, 10, 500])
-def test_neighbours_against_sorting_every_distance(k, scope, monkeypatch):
-    monkeypatch.setattr(neighbours, "PRODUCT_VALUES", 7 * len(TRAIN))
+@pytest.mark.parametrize("k", [1, 10, 50])
+def test_neighbours_against_sorting_every_distance(k, scope):
     expected = [
         np.sort(row if scope == "all" else row[train_labels == predicted])[:k][-1]
         for row, predicted in zip(cdist(Q, X, "cosine"), query_classes, strict=True)
     ]
-    scores = fitted(Neighbours(k, scope)).score(QUERIES)
+    scores = variant(baselines.neighbours, "neighbours", k=k, among=scope).score(QUERIES)
     np.testing.assert_allclose(scores, expected, atol=1e-6)
 
 
@@ -151,11 +149,10 @@ def test_neighbours_gap_is_standardised_on_left_out_training_rows():
     distance = (np.log(np.sort(cdist(Q, X, "cosine"))[:, 4]) - usual.mean()) / usual.std()
     gap = (QUERIES.logit_gap - TRAIN.logit_gap.mean()) / TRAIN.logit_gap.std()
     softest = np.log(np.exp(distance) + np.exp(1 - 0.5 * gap))
-    for head_start, expected in ((None, distance - 0.5 * gap), (1.0, softest)):
-        detector = Neighbours(
-            5, gap=Joining(log_distance=True, log_gap=False, weight=0.5, head_start=head_start)
-        )
-        np.testing.assert_allclose(fitted(detector).score(QUERIES), expected, atol=1e-3)
+    options = {"k": 5, "among": "all", "log_distance": True, "log_gap": False, "gap_weight": 0.5}
+    for head_start, expected in ((None, distance - 0.5 * gap), (1, softest)):
+        detector = variant(baselines.neighbours, "neighbours_gap", head_start=head_start, **options)
+        np.testing.assert_allclose(detector.score(QUERIES), expected, atol=1e-3)
 
 
 def test_neighbours_get_the_earlier_layers_too():
@@ -172,30 +169,24 @@ def test_neighbours_get_the_earlier_layers_too():
         return (fifth(queries, query_classes, 4) - usual.mean()) / usual.std()
 
     train, queries = layered(TRAIN), layered(QUERIES)
-    joining = Joining(log_distance=True, log_gap=False, weight=0, head_start=None)
-    detector = Neighbours(5, "class", joining, layers=0.5).fit(train, train_labels)
-    expected = (far(X, Q) + 0.5 * far(train.layers["early"], queries.layers["early"])) / 1.25**0.5
-    np.testing.assert_allclose(detector.score(queries), expected, atol=1e-2)
-    assert "neighbours_layers" in {variant.name for variant in detector.variants()}
-    detector.fit_seconds = 100
-    seconds = {variant.name: variant.fit_seconds for variant in detector.variants()}
-    assert seconds["neighbours"] == seconds["neighbours_gap"] < seconds["neighbours_layers"] == 100
+    options = {"k": 5, "among": "class", "log_gap": False, "gap_weight": 1, "head_start": None}
+    detector = variant(baselines.neighbours, "neighbours_layers", train, layer_weight=0.5, **options)
+    distance = (far(X, Q) + 0.5 * far(train.layers["early"], queries.layers["early"])) / 1.25**0.5
+    gap = (QUERIES.logit_gap - TRAIN.logit_gap.mean()) / TRAIN.logit_gap.std()
+    np.testing.assert_allclose(detector.score(queries), distance - gap, atol=1e-2)
 
 
-def test_a_variant_scores_as_if_fitted_alone_and_the_best_is_kept(tuned):
+def test_tuning_keeps_the_best_variant_of_each_name(tuned):
     best = {}
-    for baseline in tuning.rivals(NEURONS):
-        for number, variant in enumerate(fitted(baseline).variants()):
-            scores = variant.score(QUERIES)
-            best[variant.name] = max(best.get(variant.name, 0), np.std(scores))
-            if number < 21 or number % 23 == 0:  # neighbours have hundreds
-                np.testing.assert_allclose(fitted(variant.but()).score(QUERIES), scores, rtol=1e-4, atol=1e-4)
-    assert {name: np.std(tuned[name].score(QUERIES)) for name in tuned} == pytest.approx(best, rel=1e-4)
+    for rival in contest.rivals(NEURONS):
+        for each in rival(*sorted_by_class(TRAIN, train_labels)):
+            best[each.name] = max(best.get(each.name, 0), np.std(each.score(QUERIES)))
+    assert {name: np.std(tuned[name].score(QUERIES)) for name in tuned} == pytest.approx(best)
 
 
 def test_names_and_costs(tuned):
     assert list(tuned) == FROM_LOGITS + FROM_ACTIVATIONS
-    stored = tuning.costs(tuned).stored_mb
+    stored = contest.costs(tuned).stored_mb
     assert stored[stored > 0].index.tolist() == FROM_ACTIVATIONS
     assert stored["neighbours"] == TRAIN.activations.nbytes / 1e6
     assert all(scores.shape == (0,) for scores in scores_of(tuned, QUERIES[:0]).values())
@@ -204,7 +195,7 @@ def test_names_and_costs(tuned):
 def test_fast_tuning_without_design_rows_keeps_the_customary_options():
     fast = tune(TRAIN, train_labels, QUERIES[:0], lambda scores: np.nan, fast=True)
     assert set(fast) == set(FROM_LOGITS + FROM_ACTIVATIONS) - set(SURPRISES)
-    assert fast["neighbours"].options == "k = 10 among all training rows"
+    assert fast["neighbours"].options == "among: all, k: 10"
 
 
 def test_activations_on_disk_give_the_same_scores_and_are_left_unchanged(tuned, tmp_path):
@@ -218,7 +209,11 @@ def test_activations_on_disk_give_the_same_scores_and_are_left_unchanged(tuned, 
     np.testing.assert_array_equal(TRAIN.activations, X)
 
 
-def check_small_classes(counts, scale):
+@pytest.mark.parametrize(
+    ("counts", "scale"),
+    [([0, 1, 2, 30], 1), ([0, 1, 2, 30], 0), ([1, 0], 1), ([1, 1], 1), ([0, 1, 2, 5] * 5, 1)],
+)
+def test_tiny_classes_score_finitely_and_unseen_ones_highest(counts, scale):
     (train, labels), (queries, predicted) = traced(counts, seed=2), traced([2] * len(counts), seed=3)
     train = Trace(scale * train.activations, train.logits)
     queries.activations[0] = 0
@@ -229,53 +224,16 @@ def check_small_classes(counts, scale):
             assert scores[unseen].min() > scores[~unseen].max(), name
 
 
-@settings(derandomize=True, deadline=None, max_examples=15)
-@given(st.lists(st.sampled_from([0, 1, 2, 30]), min_size=2, max_size=4).filter(any), st.sampled_from([1, 0]))
-def test_tiny_classes_score_finitely_and_unseen_ones_highest(counts, scale):
-    check_small_classes(counts, scale)
-
-
-def test_a_hundred_classes():
-    check_small_classes([0, 1, 2, 5] * 25, 1)
-
-
-def test_bad_input_is_refused(tuned):
-    with pytest.raises(ValueError, match="5 neurons and 3 classes, but the training trace had 12"):
-        tuned["neighbours"].score(Trace(Q[:, :5], QUERIES.logits))
+def test_bad_training_labels_are_refused():
     with pytest.raises(ValueError, match="0 to 2"):
-        Neighbours().fit(TRAIN, train_labels + 1)
-    with pytest.raises(ValueError, match="one label for each"):
-        Mahalanobis().fit(TRAIN, train_labels[1:])
-    with pytest.raises(ValueError, match="Shrinkage"):
-        fitted(Mahalanobis(shrinkage=0)).score(QUERIES)
-    with pytest.raises(ValueError, match="scope"):
-        fitted(Neighbours(scope="some"))
+        sorted_by_class(TRAIN, train_labels + 1)
+    with pytest.raises(ValueError, match="in order of class"):
+        next(baselines.neighbours(TRAIN, train_labels))
 
 
 @pytest.mark.parametrize("name", FROM_ACTIVATIONS)
-@pytest.mark.parametrize("bad", [np.nan, 1e30])
-def test_unusable_activations_are_refused(tuned, name, bad):
+def test_nan_activations_are_refused(tuned, name):
     activations = Q.copy()
-    activations[17, 3] = bad
-    with pytest.raises(ValueError, match="row 17"):
+    activations[17] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
         tuned[name].score(Trace(activations, QUERIES.logits))
-
-
-@pytest.mark.parametrize("kind", [Neighbours, DistanceSurprise])
-def test_only_rows_that_are_sorted_and_cannot_change_are_shared(kind):
-    expected = fitted(kind()).score(QUERIES)
-    train, labels = sorted_by_class(TRAIN, train_labels)
-    sharing = kind().fit(train, labels)
-    assert np.shares_memory(sharing._rows, train.activations)
-    np.testing.assert_array_equal(sharing.score(QUERIES), expected)
-
-    rows = train.activations.copy()
-    copying = kind().fit(Trace(rows, train.logits), labels)
-    rows[:] = 1
-    np.testing.assert_array_equal(copying.score(QUERIES), expected)
-
-    shuffled = TRAIN.activations.copy()
-    shuffled.flags.writeable = False
-    np.testing.assert_array_equal(
-        kind().fit(Trace(shuffled, TRAIN.logits), train_labels).score(QUERIES), expected
-    )

@@ -3,8 +3,7 @@ import math
 import pandas as pd
 import pytest
 
-from neuroprofile.report.charts import margin_dots
-from neuroprofile.study import variability as across_runs
+from neuroprofile.study import variability
 
 
 @pytest.mark.parametrize(
@@ -20,8 +19,8 @@ from neuroprofile.study import variability as across_runs
 )
 def test_a_scope_counts_only_runs_that_can_judge(wide, narrow, tally, scope, always_in):
     claims = pd.DataFrame({"group": ["wide"] * 2 + ["narrow"] * 2, "verdict": wide + narrow})
-    counts = across_runs.claim_counts(claims.assign(claim=1, set="test", statement="Alike"))
-    [row] = across_runs.claim_scopes(counts).itertuples()
+    counts = variability.claim_counts(claims.assign(claim=1, set="test", statement="Alike"))
+    [row] = variability.claim_scopes(counts).itertuples()
     assert ((row.holds, row.judged), row.scope, row.always_in) == (tally, scope, "; ".join(always_in))
 
 
@@ -36,7 +35,7 @@ def test_delta_ranges_skip_thin_classes_and_give_the_paper_only_on_its_data():
         ],
         columns=["data", "set", "n_other", "cliffs_delta"],
     ).assign(network="cnn", class_name="a", **{"class": 0})
-    ranges = across_runs.delta_ranges(across_runs.measured_deltas(deltas))
+    ranges = variability.delta_ranges(variability.measured_deltas(deltas))
     fashion, digits = ranges[["runs", "lowest", "highest", "paper"]].to_numpy().tolist()
     assert fashion == [2, -0.6, -0.2, -0.875]  # the last is from Table VIII
     assert digits[:3] == [1, -0.9, -0.9] and math.isnan(digits[3])
@@ -53,7 +52,7 @@ def test_the_best_baseline_is_each_runs_own_and_never_one_of_ours():
     ).assign(set="mean", group="cnn", seed=1)
     means = means.assign(difference_low=means.difference - 0.02, difference_high=means.difference + 0.02)
     detectors = pd.concat([means, means.assign(set="noise", auroc=1.0)], ignore_index=True)
-    margins = across_runs.monitor_margins(detectors)
+    margins = variability.monitor_margins(detectors)
     assert margins[["cell", "detector", "outcome"]].to_numpy().tolist() == [
         ["a", "energy", "ahead"],
         ["b", "neighbours", "level"],
@@ -70,7 +69,7 @@ def test_the_monitor_meets_the_one_layer_baselines_with_and_without_its_layers()
         leads = {"difference": lead, "difference_low": lead - 0.005, "difference_high": lead + 0.005}
         return rows.assign(set="mean", cell="a", group="cnn", seed=1, **leads)
 
-    margins = across_runs.monitor_margins(
+    margins = variability.monitor_margins(
         contest(0.95, monitor=0.95, distance=0.7, neighbours_layers=0.96, neighbours_gap=0.93, energy=0.8),
         contest(0.93, monitor_no_layers=0.93, neighbours_gap=0.93),
     )
@@ -80,15 +79,13 @@ def test_the_monitor_meets_the_one_layer_baselines_with_and_without_its_layers()
         ["monitor_no_layers", "neighbours_gap", "level"],
         ["monitor", "distance", "ahead"],
     ]
-    as_once_stored = margins[margins.ours == "monitor"].drop(columns="ours")
-    assert "against the best baseline" in margin_dots(as_once_stored).legends[0].texts[0].get_text()
 
 
 def test_a_headline_range_is_over_the_runs_of_one_group():
     passing = pd.DataFrame(
         {"group": ["a", "a", "a", "b"], "set": "noise", "share": [0.5, 0.2, math.nan, 0.9]}
     )
-    ranges = across_runs.headline_ranges(passing, pd.DataFrame(), pd.DataFrame())
+    ranges = variability.headline_ranges(passing, pd.DataFrame(), pd.DataFrame())
     assert ranges[["group", "runs", "lowest", "highest"]].to_numpy().tolist() == [
         ["a", 2, 0.2, 0.5],
         ["b", 1, 0.9, 0.9],

@@ -24,7 +24,7 @@ def test_each_entry_is_the_product_of_its_lists_over_the_shared_settings(cells_o
           - {c: [0.5, 2], seed: [1, 2]}
           - {name: wide, width: 64, train_size: null}
     """)
-    seen = [(c.variant, *(c.settings[n] for n in ("c", "seed", "width", "train_size"))) for c in cells]
+    seen = [(c.label, *(c.settings[n] for n in ("c", "seed", "width", "train_size"))) for c in cells]
     assert seen == [
         (None, 0.5, 1, 16, 3000),
         (None, 0.5, 2, 16, 3000),
@@ -44,7 +44,7 @@ def test_values_mean_what_they_say(cells_of):
     expected = {"floor": 1e-30, "seed": 10, "input_scale": 1 / 255, "classes": ["no", "007"]}
     expected |= {"image_shape": [8, 8], "batch_norm": True, "test_size": None}
     assert cell.settings == preset_settings("quick") | expected
-    assert cell.stages == ("01_train", "02_extract", "03_density")
+    assert cell.stages == ["01_train", "02_extract", "03_density"]
 
 
 def test_a_list_of_lists_varies_a_setting_that_is_itself_a_list(cells_of):
@@ -75,8 +75,12 @@ def test_a_name_depends_on_settings_and_stages_only(cells_of):
 
 
 def test_unnamed_networks_are_told_apart_by_what_varies(cells_of):
-    table = describe_cells(cells_of("grid: [{network: mlp, c: [1, 2]}, {activation: tanh, batch_norm: on}]"))
-    assert table["network"].tolist() == ["mlp-1024 c=1.0", "mlp-1024 c=2.0", "cnn-1024-tanh-bn c=1.0"]
+    table = describe_cells(cells_of("grid: [{network: mlp, c: [1, 2]}, {activation: tanh}]"))
+    assert table["network"].tolist() == [
+        "mlp-1024 activation=relu c=1.0",
+        "mlp-1024 activation=relu c=2.0",
+        "cnn-1024 activation=tanh c=1.0",
+    ]
     assert table["architecture"].tolist() == ["mlp", "mlp", "cnn"]
 
 
@@ -84,20 +88,19 @@ def test_unnamed_networks_are_told_apart_by_what_varies(cells_of):
     ("text", "message"),
     [
         ("", "Expected a mapping"),
-        ("grid: {seed: [1, 2}", "not valid YAML"),
-        ("grid: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("grid: {seed: [1, 2}", "cannot be read as"),
+        ("grid: !!python/object/apply:os.getcwd []", "must be a mapping"),
         ("preset: quick", "grid must be"),
         ("grid: []", "grid must be"),
         ("grids: {seed: 1}", "top-level key .* 'grids'"),
         ("preset: slow\ngrid: {}", "preset must be"),
-        ("grid:\n  seed: 1\n  seed: 2", "seed is given twice, again on line 3"),
+        ("grid:\n  seed: 1\n  seed: 2", "given twice in the mapping on line 2"),
         ("grid: {widht: 1}", "Did you mean width"),
         ("grid: {trust_model: true}", "no setting named 'trust_model'"),
-        ("grid: {seed: []}", "empty list"),
+        ("grid: {seed: []}", "seed cannot be"),
         ("grid: {seed: [1, -1]}", "seed cannot be"),
         ("grid: {layer: {a: b}}", "layer cannot be"),
-        ("grid: {name: [a, b]}", "one piece of text"),
-        ("grid: {classes: ['a,b', c]}", "holds a comma"),
+        ("grid: {name: {a: b}}", "name cannot be"),
         ("settings: {seed: [1, 2]}\ngrid: {}", "Move it to the grid"),
         ("grid: [{name: a, c: 1}, {name: b, c: 1.0}]", "repeats an earlier one"),
         ("stages: 01-02\ngrid: {c: [1, 2]}", "repeats an earlier one"),

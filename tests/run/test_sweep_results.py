@@ -1,15 +1,19 @@
 import pandas as pd
 import pytest
 
-from neuroprofile.files import write_table
-from neuroprofile.study.sweep import SweepFolder
+from neuroprofile.files import write_json, write_table
 from neuroprofile.study.variability import SweepResults
+
+
+def describe(folder, shared):
+    content = {"format": "neuroprofile sweep", "format_version": 1, "shared_settings": shared}
+    write_json(folder / "sweep.json", content)
 
 
 def test_results_keep_labels_as_text_and_leave_out_failed_cells(tmp_path):
     with pytest.raises(ValueError, match="There is no sweep"):
         SweepResults(tmp_path)
-    SweepFolder(tmp_path).describe({"shared_settings": {}})
+    describe(tmp_path, {})
     with pytest.raises(ValueError, match=r"cells\.csv is missing"):
         SweepResults(tmp_path)
     cells = {
@@ -28,7 +32,7 @@ def test_results_keep_labels_as_text_and_leave_out_failed_cells(tmp_path):
 
 @pytest.mark.parametrize(("shared", "standard"), [({"baselines": "fast"}, "wide"), ({"c": "0.5"}, None)])
 def test_the_standard_group_is_the_one_with_the_studys_own_settings(tmp_path, shared, standard):
-    SweepFolder(tmp_path).describe({"shared_settings": shared})
+    describe(tmp_path, shared)
     names = ["narrow", "mixed", "mixed", "wide"]
     cells = {"cell": list("abcd"), "data": "fashion-mnist", "network": names, "seed": 1, "status": "done"}
     cells |= {"architecture": "cnn", "width": [128, 1024, 128, 1024]}

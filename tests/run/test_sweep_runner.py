@@ -7,11 +7,10 @@ import sys
 import pytest
 
 from neuroprofile.files import read_table
-from neuroprofile.runs.manifest import FORMAT, FORMAT_VERSION, locked, source_hashes
+from neuroprofile.runs.manifest import RUN, locked, source_hashes
 from neuroprofile.runs.settings import PRESETS
-from neuroprofile.study import cluster
-from neuroprofile.study.sweep import Outcome, run_sweep
-from neuroprofile.study.variability import SweepResults
+from neuroprofile.study import cluster, sweep
+from neuroprofile.study.sweep import run_sweep
 
 TABLES = {
     "accuracy": "class,n_train,train_accuracy,n_test,test_accuracy\n0,30,1.0,3,1.0\n1,10,0.6,1,0.0\n2,0,,0,\n",
@@ -29,7 +28,7 @@ class StandIn:
         self.file, self.out = folder / "grid.yml", folder / "out"
         self.tables, self.failing, self.interrupting = dict(TABLES), None, None
 
-    def __call__(self, cells, scheduler):
+    def __call__(self, work, cells, scheduler):
         for cell in reversed(cells):
             seed = cell.settings["seed"]
             if seed == self.interrupting:
@@ -39,17 +38,17 @@ class StandIn:
                 f"tables/{name}.csv": text.format(seed=seed).encode() for name, text in self.tables.items()
             }
             hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-            record = {"settings": cell.settings, "inputs": {}, "files": hashes}
-            stages = {name: record | {"sources": source_hashes(name, cell.settings)} for name in cell.stages}
+            sources = source_hashes({"model": cell.settings["model"]})
+            record = {"settings": cell.settings, "sources": sources, "files": hashes}
             manifest = {
-                "format": FORMAT,
-                "format_version": FORMAT_VERSION,
+                "format": RUN.format,
+                "format_version": RUN.version,
                 "preset": "quick",
                 "settings": {},
-                "stages": stages,
+                "stages": dict.fromkeys(cell.stages, record),
             }
             files["manifest.json"] = json.dumps(manifest).encode()
-            yield cell, Outcome(error="out of luck") if seed == self.failing else Outcome(files)
+            yield cell, OSError("out of luck") if seed == self.failing else files
 
     def sweep(self, grid):
         self.ran = []
@@ -62,7 +61,7 @@ class StandIn:
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "outcomes", answers := StandIn(tmp_path))
+    monkeypatch.setattr(sweep, "spread", answers := StandIn(tmp_path))
     return answers
 
 
@@ -96,9 +95,9 @@ def test_a_rerun_runs_only_new_cells_and_summarises_only_listed_ones(stand_in):
 def test_a_failed_cell_is_reported_and_tried_again(stand_in, capsys):
     stand_in.failing = 2
     [name] = stand_in.sweep("{seed: [1, 2]}")
-    assert f"[1/2] {name}: failed: out of luck" in capsys.readouterr().err
+    assert f"[1/2] {name}: failed: OSError: out of luck" in capsys.readouterr().err
     assert stand_in.table("cells")["status"].tolist() == ["done", "failed"]
-    assert (stand_in.out / "failed" / name / "error.txt").read_text() == "out of luck\n"
+    assert (stand_in.out / "failed" / name / "error.txt").read_text() == "OSError: out of luck\n"
     stand_in.failing = None
     assert stand_in.sweep("{seed: [1, 2]}") == []
     assert stand_in.ran == [2]
@@ -155,15 +154,15 @@ def test_one_sweep_per_folder(stand_in):
         stand_in.sweep("{seed: 1}")
 
 
-def test_without_dask_the_import_works_and_a_sweep_names_the_extra(tmp_path):
-    (tmp_path / "grid.yml").write_text("grid: {seed: 1}")
+def test_without_the_extra_results_can_be_read_and_a_sweep_names_it():
     script = (
-        "import sys, pathlib; sys.modules.update(dask=None, distributed=None)\n"
-        "from neuroprofile.run.sweep.runner import run_sweep\n"
-        "run_sweep(pathlib.Path('grid.yml'), pathlib.Path('out'), scheduler=None)"
+        "import sys; sys.modules.update(dask=None, distributed=None, yaml=None)\n"
+        "import neuroprofile.study.variability; print('readable')\n"
+        "import neuroprofile.study.sweep"
     )
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "ValueError: A sweep needs Dask. Install the sweep extra" in result.stderr
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    last = result.stderr.splitlines()[-1]
+    assert result.stdout == "readable\n" and "pip install" in last and "sweep" in last
 
 
 def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):
@@ -176,13 +175,11 @@ def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):
             run_sweep(tmp_path / "grid.yml", tmp_path / "out", scheduler=address)
 
 
-def test_an_altered_table_is_refused_or_made_again(stand_in):
+def test_an_altered_table_is_made_again(stand_in):
     stand_in.sweep("{seed: [1, 2]}")
     joined, cell = stand_in.out / "claims.csv", stand_in.table("cells")["cell"][0]
     before = joined.read_text()
     for path in (joined, stand_in.out / "cells" / cell / "tables/claims.csv"):
         path.write_text(path.read_text().replace("holds", "fails"))
-    with pytest.raises(ValueError, match="not the file that the sweep wrote"):
-        SweepResults(stand_in.out)
     stand_in.sweep("{seed: [1, 2]}")
     assert stand_in.ran == [1] and joined.read_text() == before

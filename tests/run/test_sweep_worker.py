@@ -1,15 +1,14 @@
 import json
-from dataclasses import replace
 
 import pytest
 from distributed import LocalCluster
 
 from neuroprofile.runs.settings import changed, preset_settings
 from neuroprofile.study import cluster
-from neuroprofile.study.sweep import Cell, Outcome, run_cell
+from neuroprofile.study.sweep import Cell, run_cell
 
 SETTINGS = changed(preset_settings("quick"), {"seed": 3, "train_size": None, "classes": ["a b", "-c=d"]})
-CELL = Cell("one", None, "quick", ("01_train",), SETTINGS)
+CELL = Cell("one", None, "quick", ["01_train"], SETTINGS)
 
 
 @pytest.fixture
@@ -36,15 +35,14 @@ def test_a_cell_gets_the_workers_cache_and_threads_but_no_trust_and_small_files_
         "for name, size in dict(tests=10**6, distances=9, scores=10**6).items():\n"
         "    run.save(name, pd.DataFrame({'text': ['x' * size]}))"
     )
-    assert outcome.error is None
-    assert set(outcome.files) == {"manifest.json", "tables/tests.csv", "tables/01_train.csv", "log.txt"}
-    assert json.loads(outcome.files["manifest.json"])["settings"] == SETTINGS | {"network_cache": "/nets"}
+    assert set(outcome) == {"manifest.json", "tables/tests.csv", "tables/01_train.csv", "log.txt"}
+    assert json.loads(outcome["manifest.json"])["settings"] == SETTINGS | {"network_cache": "/nets"}
 
 
 def test_a_failure_comes_back_with_its_message_and_notebook(outcome_of):
     outcome = outcome_of("1 / 0")
-    assert outcome.error.endswith("ZeroDivisionError: division by zero")
-    assert set(outcome.files) == {"notebooks/01_train.failed.ipynb", "log.txt"}
+    assert outcome["error.txt"].endswith(b"ZeroDivisionError: division by zero\n")
+    assert set(outcome) == {"notebooks/01_train.failed.ipynb", "error.txt", "log.txt"}
 
 
 @pytest.mark.parametrize(
@@ -54,19 +52,12 @@ def test_local_workers_fit_the_cores_and_the_memory(cores, gigabytes, layout):
     assert cluster.local_layout(cores, gigabytes * 10**9) == layout
 
 
-def test_cores_are_shared_among_all_dask_threads_of_a_host():
-    dask_threads = {"tcp://a:1": 1, "tcp://a:2": 3, "tcp://b:1": 32}
-    assert cluster.share_of_cores(16, "tcp://a:1", dask_threads) == 4
-    assert cluster.share_of_cores(16, "tcp://b:1", dask_threads) == 1
-
-
-def test_on_a_cluster_an_error_in_one_cell_spares_the_others(monkeypatch):
-    def answer(cell, threads, scratch):
-        if cell.name == "full":
+def test_on_a_cluster_tasks_share_the_cores_and_an_error_in_one_spares_the_others(monkeypatch):
+    def work(task, threads, scratch):
+        if task == "full":
             raise OSError("No space left")
-        return Outcome({"threads": bytes([threads])})
+        return threads
 
-    monkeypatch.setattr(cluster, "run_cell", answer)
     monkeypatch.setattr(cluster, "CPU_COUNT", 12)
     monkeypatch.setenv("OMP_NUM_THREADS", "12")
     with LocalCluster(
@@ -78,8 +69,5 @@ def test_on_a_cluster_an_error_in_one_cell_spares_the_others(monkeypatch):
         dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
     ) as threaded:
-        ended = cluster.outcomes([replace(CELL, name="full"), CELL], threaded.scheduler_address)
-        assert {cell.name: outcome for cell, outcome in ended} == {
-            "full": Outcome(error="OSError: No space left"),
-            "one": Outcome({"threads": bytes([3])}),
-        }
+        ended = dict(cluster.spread(work, ["full", "one"], threaded.scheduler_address))
+    assert ended["one"] == 3 and repr(ended["full"]) == "OSError('No space left')"

@@ -1,593 +1,267 @@
-"""What the baselines share: options to tune, and reading activations class by class."""
+"""The published detectors that the monitor is compared with. A higher score is more suspect.
 
-import copy
+Each rival is a function that fits once, on what `sorted_by_class` returns, and yields a `Baseline` for every
+choice of options, the customary one first. Those share the fit, and their work on the latest trace.
+"""
+
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import product
-from time import perf_counter
-from typing import Any, NamedTuple, Self
+from functools import lru_cache, partial
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import pairwise_distances_argmin_min, pairwise_distances_chunked
 from sklearn.mixture import GaussianMixture
+from sklearn.model_selection import ParameterGrid
+from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from neuroprofile.arrays import Array, batches
-from neuroprofile.checks import output_indices, require_choice, require_count, require_number
+from neuroprofile.arrays import Array, batches, require_finite
+from neuroprofile.checks import output_indices
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.detectors.monitor import at_layer, further_layers
 from neuroprofile.trace import Trace
 
-# Sums of squares of larger values would overflow float32.
-LARGEST_ACTIVATION = 1e15
+SHRINKAGES = (0.01, 0.0001, 0.001, 0.1, 0.3, 0.6, 0.9)
+KS = (10, 1, 5, 50)
+STANDARDISING_ROWS = 1000  # enough for a mean and a deviation to about 3%
+NEGLIGIBLE_VARIANCE = 1e-7  # as a share of the largest: float32's rounding
+VARIANCE_FLOOR = 0.01  # the share of the mean variance that a mixture adds to each neuron's, for dead ones
+ROWS_PER_COMPONENT = 20
 
 
-class Baseline(ABC):
-    """A `Detector` with a name in the contest, and options that `tune` may choose."""
+@dataclass
+class Baseline:
+    """A fitted rival under one choice of `options`, which are in words."""
 
-    fit_seconds = 0.0
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
-
-    @property
-    def options(self) -> str:
-        return "none"
-
-    @property
-    def stored_bytes(self) -> int:
-        return 0
-
-    def fit(self, trace: Trace, labels: Any) -> Self:
-        return self
-
-    @abstractmethod
-    def score(self, trace: Trace) -> np.ndarray: ...
-
-    def variants(self) -> Iterator[Self]:
-        """This detector under each choice of the options that need no new fit, the customary ones first."""
-        yield self
-
-    def but(self, **options: Any) -> Self:
-        """The same fit under other options."""
-        other = copy.copy(self)
-        vars(other).update(options)
-        return other
-
-
-class TrainingClasses:
-    """Which training rows each class has, and the shape that later traces must match."""
-
-    def __init__(self, train: Trace, labels: Any) -> None:
-        self.n_neurons, self.n_classes = train.activations.shape[1], train.logits.shape[1]
-        labels = output_indices(labels, len(train), self.n_classes)
-        if not len(train):
-            raise ValueError("The baselines need at least one training row.")
-        self.members = {int(k): np.flatnonzero(labels == k) for k in np.unique(labels)}
-        self.order = np.concatenate(list(self.members.values()))
-        self.blocks = {k: slice(*np.searchsorted(labels[self.order], [k, k + 1])) for k in self.members}
-
-    def shared(self, train: Trace) -> np.ndarray:
-        """As `in_order`, but not to be changed: those of `sorted_by_class` come without a copy."""
-        rows = train.activations
-        fixed = isinstance(rows, np.ndarray) and rows.dtype == np.float32 and not rows.flags.writeable
-        if not fixed or (np.diff(self.order) < 0).any():
-            return self.in_order(train)
-        for part in batches(rows.shape):
-            read_rows(train, self.order[part])  # for its check
-        return rows
-
-    def in_order(self, train: Trace, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
-        """The training activations in memory, with each class's at its place in `blocks`."""
-        rows = np.empty(train.activations.shape, np.float32)
-        for part in batches(rows.shape):
-            rows[part] = change(read_rows(train, self.order[part]))
-        return rows
-
-    def by_class(self, trace: Trace, work: Callable[[int, np.ndarray], Any], columns: int = 1) -> np.ndarray:
-        """(inputs, columns), from `work(class, activations)` on batches of inputs predicted as that class."""
-        neurons, classes = trace.activations.shape[1], trace.logits.shape[1]
-        if (neurons, classes) != (self.n_neurons, self.n_classes):
-            raise ValueError(
-                f"This trace has {neurons} neurons and {classes} classes, but the training trace had "
-                f"{self.n_neurons} and {self.n_classes}. Use the same network and layer."
-            )
-        scores, predictions = np.full((len(trace), columns), UNSEEN), trace.predictions
-        for k, members in self.members.items():
-            rows = np.flatnonzero(predictions == k)
-            # `work` may hold a value for each input and training row of the class.
-            for part in batches((len(rows), max(self.n_neurons, len(members) // 4))):
-                scores[rows[part]] = work(k, read_rows(trace, rows[part])).reshape(-1, columns)
-        return scores
+    name: str
+    options: str
+    score: Callable[[Trace], np.ndarray]
+    stored_bytes: int = 0
+    fit_seconds: float = 0.0
 
 
 def sorted_by_class(train: Trace, labels: Any) -> tuple[Trace, np.ndarray]:
-    """A read-only copy, which the baselines that keep every training row can then share."""
-    classes = TrainingClasses(train, labels)
-    rows, order = classes.in_order(train), classes.order
-    rows.flags.writeable = False
+    """A copy in memory with each class's rows together, which the rivals can share."""
+    labels = output_indices(labels, len(train), train.logits.shape[1])
+    order = np.argsort(labels, kind="stable")
     layers = {name: train.layers[name][order] for name in further_layers(train)}
-    return Trace(rows, train.logits[order], layers=layers, identity=train.identity), np.asarray(labels)[order]
+    return Trace(train.activations[order], train.logits[order], layers=layers), labels[order]
 
 
-def read_rows(trace: Trace, rows: np.ndarray) -> np.ndarray:
-    """A checked float32 copy of some activations, (rows, neurons)."""
-    values = trace.activations[rows]
-    usable = np.abs(values).max(axis=1, initial=0).astype(np.float64) <= LARGEST_ACTIVATION
-    if not usable.all():
-        raise ValueError(
-            f"Activations hold NaN or values beyond {LARGEST_ACTIVATION:g} in row {rows[np.argmin(usable)]}. "
-            "Remove or rescale such rows."
-        )
-    return np.asarray(values, dtype=np.float32)
+def from_logits(train: Trace, labels: np.ndarray) -> Iterator[Baseline]:
+    """Scores that need no fit. Those of probabilities are logarithms, so that confident inputs do not tie."""
+
+    def log_p_and_rest(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+        log_p = log_softmax(np.sort(trace.logits.astype(float)), axis=1)
+        others = log_p[:, :-1]
+        return log_p, np.column_stack([np.log1p(-np.exp(others)), np.logaddexp.reduce(others, axis=1)])
+
+    def energy(trace: Trace, temperature: float, centred: bool) -> np.ndarray:
+        logits = trace.logits.astype(float)
+        logits -= centred * logits.mean(axis=1, keepdims=True)  # treats a sigmoid's two classes alike
+        return -temperature * np.logaddexp.reduce(logits / temperature, axis=1)
+
+    yield Baseline("max_softmax", "none", lambda trace: log_p_and_rest(trace)[1][:, -1])
+    yield Baseline("deep_gini", "none", lambda trace: np.logaddexp.reduce(np.add(*log_p_and_rest(trace)), 1))
+    yield Baseline("logit_gap", "none", lambda trace: -trace.logit_gap.astype(float))
+    yield from _variants("energy", energy, 0, {"temperature": (1, 0.1, 0.3, 3, 10), "centred": (False, True)})
 
 
-def principal_axes(centred: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` largest sample variances, and their axes (neurons, count)."""
-    if count == 0:
-        return np.empty(0), np.empty((centred.shape[1], 0), np.float32)
-    fitted = PCA(count, svd_solver="covariance_eigh").fit(centred)
-    return fitted.explained_variance_.astype(np.float64), fitted.components_.T
+def mahalanobis(train: Trace, labels: np.ndarray, unit_length: bool) -> Iterator[Baseline]:
+    """The squared distance under the predicted class, alone or less that under all classes together.
 
-
-def squared_lengths(values: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", values, values)
-
-
-TEMPERATURES = (1.0, 0.1, 0.3, 3.0, 10.0)
-
-
-def _ranked_log_probabilities(trace: Trace) -> np.ndarray:
-    """(inputs, classes), with the predicted class last."""
-    return log_softmax(np.sort(trace.logits.astype(np.float64), axis=1), axis=1)
-
-
-def _log_doubt(trace: Trace) -> np.ndarray:
-    """ln(1 - the largest probability)."""
-    return logsumexp(_ranked_log_probabilities(trace)[:, :-1], axis=1)
-
-
-def _log_gini(trace: Trace) -> np.ndarray:
-    """ln(1 - sum of p squared), as the sum of p(1 - p), in which nothing cancels."""
-    log_p = _ranked_log_probabilities(trace)
-    others = log_p[:, :-1]
-    log_rest = np.column_stack([np.log1p(-np.exp(others)), logsumexp(others, axis=1)])
-    return logsumexp(log_p + log_rest, axis=1)
-
-
-def _negative_gap(trace: Trace) -> np.ndarray:
-    return -trace.logit_gap.astype(np.float64)
-
-
-FORMULAS: dict[str, Callable[[Trace], np.ndarray]] = {
-    "max_softmax": _log_doubt,
-    "deep_gini": _log_gini,
-    "logit_gap": _negative_gap,
-}
-
-
-@dataclass
-class Confidence(Baseline):
-    formula: str
-
-    @property
-    def name(self) -> str:
-        return self.formula
-
-    def score(self, trace: Trace) -> np.ndarray:
-        return FORMULAS[self.formula](trace) if len(trace) else np.empty(0)
-
-
-@dataclass
-class Energy(Baseline):
-    """Minus the soft maximum of the logits. Centring them treats both classes of a sigmoid output alike."""
-
-    temperature: float = 1.0
-    centred: bool = False
-    name = "energy"
-
-    @property
-    def options(self) -> str:
-        return f"temperature {self.temperature:g}" + (", centred logits" if self.centred else "")
-
-    def score(self, trace: Trace) -> np.ndarray:
-        logits = trace.logits.astype(np.float64)
-        if self.centred:
-            logits -= logits.mean(axis=1, keepdims=True)
-        return -self.temperature * np.logaddexp.reduce(logits / self.temperature, axis=1)
-
-    def variants(self) -> Iterator[Self]:
-        for centred, temperature in product((False, True), TEMPERATURES):
-            yield self.but(temperature=temperature, centred=centred)
-
-
-# Squared Mahalanobis distance under the predicted class, alone or less that under all classes together.
-#
-# Dead neurons make every covariance singular, so each is shrunk toward a multiple of the identity. That leaves
-# its principal axes alone, so one PCA serves every shrinkage, where `ShrunkCovariance` would invert for each.
-
-
-SHRINKAGES = (0.01, 0.0001, 0.001, 0.1, 0.3, 0.6, 0.9)
-
-
-class Spread:
-    """The covariance of `centred` rows, of at most this rank, as axes over the neurons that vary."""
-
-    def __init__(self, centred: np.ndarray, rank: int) -> None:
-        varies = centred.any(axis=0)
-        self.live, self.dead = np.flatnonzero(varies), np.flatnonzero(~varies)
-        live = centred.take(self.live, axis=1) if len(self.dead) else centred
-        variances, self.axes = principal_axes(live, min(rank, len(self.live)))
-        self.variances = variances * (len(centred) - 1) / len(centred)
-
-    def distances(self, offsets: np.ndarray, shrinkages: np.ndarray, target: float) -> np.ndarray:
-        """(inputs, shrinkages), for `offsets` (inputs, neurons), shrinking toward the variance `target`."""
-        live = offsets.take(self.live, axis=1)
-        along = np.square(live @ self.axes, dtype=np.float64)
-        elsewhere = squared_lengths(offsets.take(self.dead, axis=1)).astype(np.float64)
-        if len(self.variances) < len(self.live):
-            elsewhere += np.maximum(squared_lengths(live) - along.sum(axis=1), 0)
-        floors = shrinkages * target
-        return along @ (1 / (np.outer(self.variances, 1 - shrinkages) + floors)) + elsewhere[:, None] / floors
-
-
-@dataclass
-class Mahalanobis(Baseline):
-    """With `tied`, all classes share one covariance."""
-
-    unit_length: bool = False
-    shrinkage: float = SHRINKAGES[0]
-    relative: bool = False
-    tied: bool = False
-
-    @property
-    def name(self) -> str:
-        return "relative_mahalanobis" if self.relative else "mahalanobis"
-
-    @property
-    def options(self) -> str:
-        text = f"{'tied' if self.tied else 'per-class'} covariance, shrinkage {self.shrinkage:g}"
-        return text + (", unit-length profiles" if self.unit_length else "")
-
-    @property
-    def stored_bytes(self) -> int:
-        used = self._kinds
-        arrays = {
-            id(a): a for kind in used for mean, s in self._gaussians[kind].values() for a in (mean, s.axes)
-        }
-        return sum(array.nbytes for array in arrays.values())
-
-    def fit(self, trace: Trace, labels: Any) -> Self:
-        self._classes = classes = TrainingClasses(trace, labels)
-        centre, overall = self._of_all(trace)
-        rows, means = classes.in_order(trace, self._scaled), {}
-        for k, block in classes.blocks.items():
-            means[k] = rows[block].mean(axis=0, dtype=np.float64).astype(np.float32)
-            rows[block] -= means[k]
-        tied = Spread(rows, len(rows) - len(means))
-        self._gaussians = {
-            "own": {k: (means[k], Spread(rows[b], len(rows[b]) - 1)) for k, b in classes.blocks.items()},
-            "tied": {k: (mean, tied) for k, mean in means.items()},
-            "overall": dict.fromkeys(means, (centre, overall)),
-        }
-        # One target for all classes, since a class of one row has no variance of its own to offer.
-        self._target = (tied.variances.sum() or overall.variances.sum()) / classes.n_neurons or 1.0
-        self._remembered = lru_cache(maxsize=3)(self._distances)  # the variants share this work
-        return self
-
-    def score(self, trace: Trace) -> np.ndarray:
-        require_number("Shrinkage", self.shrinkage, above=0, at_most=1)
-        amounts = SHRINKAGES if self.shrinkage in SHRINKAGES else (self.shrinkage,)
-        own, *overall = (
-            self._remembered(trace, kind, amounts)[:, amounts.index(self.shrinkage)] for kind in self._kinds
-        )
-        return np.where(own == UNSEEN, UNSEEN, own - sum(overall))
-
-    def variants(self) -> Iterator[Self]:
-        for shrinkage in SHRINKAGES:
-            for relative, tied in ((False, False), (True, True), (True, False)):
-                yield self.but(shrinkage=shrinkage, relative=relative, tied=tied)
-
-    def _of_all(self, train: Trace) -> tuple[np.ndarray, Spread]:
-        rows = self._classes.in_order(train, self._scaled)
-        centre = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
-        rows -= centre  # a second copy would set the study's peak memory
-        return centre, Spread(rows, len(rows) - 1)
-
-    @property
-    def _kinds(self) -> list[str]:
-        return ["tied" if self.tied else "own"] + ["overall"] * self.relative
-
-    def _distances(self, trace: Trace, kind: str, shrinkages: tuple[float, ...]) -> np.ndarray:
-        def from_mean(k: int, values: np.ndarray) -> np.ndarray:
-            mean, spread = self._gaussians[kind][k]
-            return spread.distances(self._scaled(values) - mean, np.array(shrinkages), self._target)
-
-        return self._classes.by_class(trace, from_mean, len(shrinkages))
-
-    def _scaled(self, values: np.ndarray) -> np.ndarray:
-        return normalize(values) if self.unit_length else values
-
-
-SCOPES = {"all": "all training rows", "class": "the predicted class"}
-KS = (10, 1, 5, 50)
-WEIGHTS = (1.0, 0.1, 0.25, 0.5, 2.0, 4.0)
-HEAD_STARTS = (None, 0.0, 1.0)
-LAYER_WEIGHTS = (1.0, 0.5)
-# Enough training rows for a mean and a deviation to about 3%, at a small part of the cost of all.
-STANDARDISING_ROWS = 1000
-# Keeps logarithms finite, at about the rounding error of a float32 cosine.
-LOG_OFFSET = 1e-6
-# BLAS needs some hundreds of inputs at a time to run at full speed against 60,000 rows.
-PRODUCT_VALUES = 2**24
-
-
-class Joining(NamedTuple):
-    """The standardised distance, less `weight` times the standardised logit gap.
-
-    With a `head_start` for the gap, their soft maximum replaces their sum, as it does in the monitor.
+    Dead neurons make a covariance singular, so each is shrunk toward a multiple of the identity. That keeps
+    its axes, so one PCA serves every shrinkage.
     """
+    scaled: Callable[[np.ndarray], np.ndarray] = normalize if unit_length else np.copy
+    rows, blocks = scaled(train.activations), _blocks(labels)
+    centre = rows.mean(axis=0, dtype=float)
+    rows -= centre  # in place: a further copy would set the study's peak memory
+    overall, means = _principal_axes(rows), {k: rows[b].mean(axis=0, dtype=float) for k, b in blocks.items()}
+    for k, block in blocks.items():
+        rows[block] -= means[k]
+    tied, own = _principal_axes(rows), {k: _principal_axes(rows[block]) for k, block in blocks.items()}
+    # One target for all classes, since a class of one row has no variance of its own.
+    floors = np.array(SHRINKAGES) * ((tied[0].sum() or overall[0].sum()) / len(centre) or 1.0)
 
-    log_distance: bool
-    log_gap: bool
-    weight: float
-    head_start: float | None
+    def under_class(covariance: str, k: int, values: np.ndarray) -> np.ndarray:
+        variances, axes = {"per-class": own[k], "tied": tied, "overall": overall}[covariance]
+        offsets = scaled(values) - centre - (0 if covariance == "overall" else means[k])
+        along = (offsets @ axes) ** 2
+        elsewhere = ((offsets**2).sum(axis=1) - along.sum(axis=1)).clip(0) * (len(variances) < len(centre))
+        shrunk = np.outer(variances, 1 - np.array(SHRINKAGES)) + floors
+        return along @ (1 / shrunk) + elsewhere[:, None] / floors
 
-    def __str__(self) -> str:
-        distance, gap = ("log" if log else "raw" for log in self[:2])
-        joined = "summed" if self.head_start is None else f"soft maximum with head start {self.head_start:g}"
-        return f"{distance} distance, {gap} gap with weight {self.weight:g}, {joined}"
+    @lru_cache(3)
+    def distances(trace: Trace, covariance: str) -> np.ndarray:
+        return _by_class(trace, blocks, partial(under_class, covariance), len(SHRINKAGES))
+
+    def plain(trace: Trace, shrinkage: float, covariance: str = "per-class") -> np.ndarray:
+        return distances(trace, covariance)[:, SHRINKAGES.index(shrinkage)]
+
+    def relative(trace: Trace, shrinkage: float, covariance: str) -> np.ndarray:
+        found = plain(trace, shrinkage, covariance)
+        return np.where(found == UNSEEN, UNSEEN, found - plain(trace, shrinkage, "overall"))
+
+    sizes = {"tied": tied[1].nbytes, "per-class": sum(axes.nbytes for _, axes in own.values())}
+    grid: dict[str, Any] = {"shrinkage": SHRINKAGES}
+    yield from _variants("mahalanobis", plain, sizes["per-class"], grid, unit_length=unit_length)
+    for covariance, size in sizes.items():
+        grid["covariance"], stored = [covariance], size + overall[1].nbytes
+        yield from _variants("relative_mahalanobis", relative, stored, grid, unit_length=unit_length)
 
 
-@dataclass
-class Neighbours(Baseline):
-    """`scope` is "all" to search every training row, or "class" for those of the predicted class.
+def likelihood_surprise(train: Trace, labels: np.ndarray, features: int | None) -> Iterator[Baseline]:
+    """Minus the log of the predicted class's kernel density, on its most varying `features`, or all that vary.
 
-    With a `gap`, `layers` weighs the mean distance in earlier layers, within the class, against the profile's.
+    The bandwidth is a multiple of Scott's. `KernelDensity` walks a tree, too slow in hundreds of dimensions.
     """
+    kernels = {k: _Kernels(train.activations[block], features) for k, block in _blocks(labels).items()}
 
-    k: int = KS[0]
-    scope: str = "all"
-    gap: Joining | None = None
-    layers: float = 0.0
+    def score(trace: Trace, bandwidth: float) -> np.ndarray:
+        return _by_class(trace, kernels, lambda k, values: kernels[k].surprise(values, bandwidth))[:, 0]
 
-    @property
-    def name(self) -> str:
-        return "neighbours" if not self.gap else "neighbours_layers" if self.layers else "neighbours_gap"
-
-    @property
-    def options(self) -> str:
-        layers = f", earlier layers with weight {self.layers:g}" if self.layers else ""
-        return f"k = {self.k} among {SCOPES[self.scope]}{layers}" + (f", {self.gap}" if self.gap else "")
-
-    @property
-    def stored_bytes(self) -> int:
-        return self._rows.nbytes + sum(each.stored_bytes for each in self._earlier.values() if self.layers)
-
-    def fit(self, trace: Trace, labels: Any) -> Self:
-        require_count("k", self.k)
-        require_choice("scope", self.scope, SCOPES)
-        self._classes, self._depth = TrainingClasses(trace, labels), max(*KS, self.k)
-        self._rows = self._classes.shared(trace)
-        lengths = np.sqrt(squared_lengths(self._rows))
-        self._to_unit = 1 / np.where(lengths > 0, lengths, 1)
-        self._remembered = lru_cache(maxsize=2)(self._search)  # the variants share this work
-        # Even steps through rows in class order sample the classes in proportion. Each passes over itself.
-        places = np.linspace(0, len(trace), min(len(trace), STANDARDISING_ROWS), endpoint=False, dtype=int)
-        own = {k: places[(places >= b.start) & (places < b.stop)] for k, b in self._classes.blocks.items()}
-        self._usual_gaps = trace.logit_gap
-        self._usual = {
-            scope: np.vstack([self._nearest(self._rows[own[k]], k, scope)[:, 1:] for k in own])
-            for scope in SCOPES
-        }
-        began = perf_counter()
-        self._earlier = {
-            name: Neighbours(self.k).fit(at_layer(trace, name), labels) for name in further_layers(trace)
-        }
-        self._seconds_on_earlier = perf_counter() - began
-        self._remembered_earlier = lru_cache(maxsize=1)(self._search_earlier)
-        return self
-
-    def score(self, trace: Trace) -> np.ndarray:
-        distances = self._remembered(trace, self.scope)[:, self.k - 1]
-        if self.gap is None:
-            return distances
-        far = _standardised(distances, self._usual[self.scope][:, self.k - 1], self.gap.log_distance)
-        if self.layers:
-            earlier = [
-                _standardised(
-                    found[:, self.k - 1], each._usual["class"][:, self.k - 1], self.gap.log_distance
-                )
-                for each, found in zip(self._earlier.values(), self._remembered_earlier(trace), strict=True)
-            ]
-            far = (far + self.layers * np.mean(earlier, axis=0)) / np.hypot(1, self.layers)
-        narrow = -self.gap.weight * _standardised(trace.logit_gap, self._usual_gaps, self.gap.log_gap)
-        start = self.gap.head_start
-        joined = far + narrow if start is None else np.logaddexp(far, narrow + start)
-        return np.where(distances == UNSEEN, UNSEEN, joined)
-
-    def variants(self) -> Iterator[Self]:
-        joinings = [Joining(*each) for each in product((False, True), (False, True), WEIGHTS, HEAD_STARTS)]
-        on_profile = max(0.0, self.fit_seconds - self._seconds_on_earlier)
-        for scope, k, gap in product(SCOPES, KS, [None, *joinings]):
-            yield self.but(k=k, scope=scope, gap=gap, layers=0.0, fit_seconds=on_profile)
-            # Only logarithms put the distances of different layers on one scale.
-            for weight in LAYER_WEIGHTS if self._earlier and gap and gap.log_distance else ():
-                yield self.but(k=k, scope=scope, gap=gap, layers=weight)
-
-    def _search_earlier(self, trace: Trace) -> list[np.ndarray]:
-        return [each._search(at_layer(trace, name), "class") for name, each in self._earlier.items()]
-
-    def _search(self, trace: Trace, scope: str) -> np.ndarray:
-        return self._classes.by_class(
-            trace, lambda k, values: self._nearest(values, k, scope), self._depth + 1
-        )
-
-    def _nearest(self, queries: np.ndarray, k: int, scope: str) -> np.ndarray:
-        """(queries, depth + 1) distances, the nearest first. Where rows run out, the farthest repeats.
-
-        scikit-learn's `NearestNeighbors` takes 1.6 to 4 times as long as this product, which would slow the
-        study and overstate this rival's cost.
-        """
-        block = slice(None) if scope == "all" else self._classes.blocks[k]
-        known = self._rows[block]
-        count, found = min(self._depth + 1, len(known)), np.empty((len(queries), self._depth + 1))
-        for part in batches((len(queries), len(known)), PRODUCT_VALUES):
-            cosines = normalize(queries[part]) @ known.T
-            cosines *= self._to_unit[block]
-            cosines.partition(-count, axis=1)
-            found[part, :count] = np.sort(np.maximum(1 - cosines[:, -count:], 0), axis=1)
-            del cosines  # before the next is made
-        found[:, count:] = found[:, count - 1 : count]
-        return found
-
-
-def _standardised(values: np.ndarray, usual: np.ndarray, log: bool) -> np.ndarray:
-    """A quantity, or its logarithm, in standard deviations from its mean on training data."""
-    values, usual = values.astype(np.float64), usual.astype(np.float64)
-    if log:
-        values, usual = np.log(values + LOG_OFFSET), np.log(usual + LOG_OFFSET)
-    return (values - usual.mean()) / (usual.std() if np.ptp(usual) > 0 else 1.0)
-
-
-FEATURE_COUNTS = (300, 10, 50, None)
-BANDWIDTHS = (1.0, 0.5, 2.0, 4.0)
-# Variances under this share of the largest are within float32's rounding of zero.
-NEGLIGIBLE_VARIANCE = 1e-7
-# Smaller terms add nothing to a sum that holds a 1, and subnormal results are slow.
-LOWEST_EXPONENT = -60
-# Keeps the ratio finite where two classes share a row.
-SMALLEST_MARGIN = 1e-12
+    stored = sum(each.points.nbytes + each.whitener.nbytes for each in kernels.values())
+    grid = {"bandwidth": (1, 0.5, 2, 4)}
+    yield from _variants("likelihood_surprise", score, stored, grid, features=features or "all")
 
 
 class _Kernels:
-    """One class's rows on its most varying neurons, whitened, so that the kernel has their covariance.
+    """One class's rows, whitened so that the kernel has their covariance."""
 
-    scikit-learn's `KernelDensity` walks a tree, which in hundreds of dimensions is far slower than one product.
-    """
-
-    def __init__(self, values: np.ndarray, features: int | None) -> None:
-        n = len(values)
-        mean = values.mean(axis=0, dtype=np.float64).astype(np.float32)
-        centred = values - mean
-        variances = squared_lengths(centred.T)
-        varying = int((variances > NEGLIGIBLE_VARIANCE * variances.max()).sum())
-        if varying:
-            # A covariance estimated from under two rows per neuron is mostly noise.
-            self.neurons = np.argsort(-variances, kind="stable")[: min(features or varying, varying, n // 2)]
-            centred = centred.take(self.neurons, axis=1)
-            spreads, axes = principal_axes(centred, len(self.neurons))
-            spreads = np.maximum(spreads, NEGLIGIBLE_VARIANCE * spreads[0])
-        else:
-            # Equal rows have no covariance, so a unit kernel on every neuron stands in.
-            self.neurons, spreads, axes = np.arange(len(mean)), np.ones(len(mean)), np.eye(len(mean))
-        self.mean, self.whitener = mean[self.neurons], (axes / np.sqrt(spreads)).astype(np.float32)
-        self.points = centred @ self.whitener
-        self.half_squares = squared_lengths(self.points) / 2
-        self.scotts_factor = n ** (-1 / (len(self.neurons) + 4))
+    def __init__(self, rows: np.ndarray, features: int | None) -> None:
+        n, variances = len(rows), rows.var(axis=0, dtype=float)
+        varying = (variances > NEGLIGIBLE_VARIANCE * variances.max()).sum()
+        # A covariance from under two rows per neuron is mostly noise. Equal rows get a unit kernel on them all.
+        self.neurons = np.argsort(-variances, kind="stable")[: min(features or n, varying, n // 2) or None]
+        self.mean = rows.mean(axis=0, dtype=float).astype(np.float32)[self.neurons]
+        centred, d = rows[:, self.neurons] - self.mean, len(self.neurons)
+        spreads, axes = _principal_axes(centred, ddof=1) if varying else (np.ones(d), np.eye(d))
+        spreads = spreads.clip(NEGLIGIBLE_VARIANCE * spreads[0])
+        self.whitener = (axes / np.sqrt(spreads)).astype(np.float32)
+        self.points, self.scotts_factor = centred @ self.whitener, n ** (-1 / (d + 4))
         self.log_volume = np.log(n) + np.log(2 * np.pi * spreads).sum() / 2
 
     def surprise(self, values: np.ndarray, bandwidth: float) -> np.ndarray:
-        queries = (values.take(self.neurons, axis=1) - self.mean) @ self.whitener
-        width = bandwidth * self.scotts_factor
-        # Measured from each input's nearest point, so that the sum of kernels never underflows.
-        kernels = queries @ self.points.T
-        kernels -= self.half_squares
-        best = kernels.max(axis=1)
-        kernels -= best[:, None]
-        np.maximum(np.divide(kernels, width**2, out=kernels), LOWEST_EXPONENT, out=kernels)
-        log_sum = np.log(np.exp(kernels, out=kernels).sum(axis=1), dtype=np.float64)
-        nearest = squared_lengths(queries.astype(np.float64)) / 2 - best
-        return nearest / width**2 - log_sum + self.log_volume + len(self.neurons) * np.log(width)
+        queries, width = (values[:, self.neurons] - self.mean) @ self.whitener, bandwidth * self.scotts_factor
+        chunks = pairwise_distances_chunked(queries, self.points, working_memory=16, squared=True)
+        log_sums = np.concatenate([logsumexp(squares / (-2 * width**2), axis=1) for squares in chunks])
+        return self.log_volume + len(self.neurons) * np.log(width) - log_sums
 
 
-@dataclass
-class LikelihoodSurprise(Baseline):
-    """Minus the log of the predicted class's kernel density, on at most `features` neurons, or all that vary.
+def distance_surprise(train: Trace, labels: np.ndarray) -> Iterator[Baseline]:
+    """The distance to the nearest training row of the predicted class, over that row's to another class."""
+    rows, blocks = train.activations, _blocks(labels)
+    margins = np.full(len(rows), np.nan if len(blocks) > 1 else 1.0)  # each is found when first needed
 
-    `bandwidth` is a multiple of Scott's.
+    def surprise(k: int, values: np.ndarray) -> np.ndarray:
+        places, distances = pairwise_distances_argmin_min(values, rows[blocks[k]])
+        places = places + blocks[k].start
+        if len(new := np.unique(places[np.isnan(margins[places])])):
+            others = filter(len, (rows[: blocks[k].start], rows[blocks[k].stop :]))
+            margins[new] = np.min([pairwise_distances_argmin_min(rows[new], each)[1] for each in others], 0)
+        return distances / margins[places].clip(1e-12)  # two classes may share a row
+
+    yield Baseline("distance_surprise", "none", lambda t: _by_class(t, blocks, surprise)[:, 0], rows.nbytes)
+
+
+def neighbours(train: Trace, labels: np.ndarray) -> Iterator[Baseline]:
+    """The cosine distance to the k-th nearest training row: alone, with the logit gap, and with more layers.
+
+    Distance and gap are standardised and summed. With a head start for the gap, their soft maximum replaces
+    the sum, as in the monitor.
     """
+    search, gaps = _Search(train, labels, ("all", "class")), train.logit_gap
 
-    features: int | None = FEATURE_COUNTS[0]
-    bandwidth: float = BANDWIDTHS[0]
-    name = "likelihood_surprise"
+    def plain(trace: Trace, k: int, among: str) -> np.ndarray:
+        return search.distances(trace, among)[:, k - 1]
 
-    @property
-    def options(self) -> str:
-        neurons = f"up to {self.features}" if self.features else "all varying"
-        return f"{neurons} neurons, {self.bandwidth:g} x Scott's bandwidth"
+    def joined(trace: Trace, k: int, among: str, head_start: float | None, **how: Any) -> np.ndarray:
+        far = search.standardised(trace, k, among, how["log_distance"])
+        if weight := how.get("layer_weight"):
+            in_layers = np.mean([each.standardised(trace, k, "class", log=True) for each in earlier], axis=0)
+            far = (far + weight * in_layers) / np.hypot(1, weight)
+        narrow = -how["gap_weight"] * _standardised(trace.logit_gap, gaps, how["log_gap"])
+        both = far + narrow if head_start is None else np.logaddexp(far, narrow + head_start)
+        return np.where(plain(trace, k, among) == UNSEEN, UNSEEN, both)
 
-    @property
-    def stored_bytes(self) -> int:
-        return sum(each.points.nbytes + each.whitener.nbytes for each in self._kernels.values())
-
-    def fit(self, trace: Trace, labels: Any) -> Self:
-        self._classes = TrainingClasses(trace, labels)
-        members = self._classes.members
-        self._kernels = {k: _Kernels(read_rows(trace, members[k]), self.features) for k in members}
-        return self
-
-    def score(self, trace: Trace) -> np.ndarray:
-        return self._classes.by_class(trace, lambda k, x: self._kernels[k].surprise(x, self.bandwidth))[:, 0]
-
-    def variants(self) -> Iterator[Self]:
-        return (self.but(bandwidth=bandwidth) for bandwidth in BANDWIDTHS)
+    grid: dict[str, Any] = {"k": KS, "among": ("all", "class")}
+    yield from _variants("neighbours", plain, search.nbytes, grid)
+    grid |= {"log_distance": (False, True), "log_gap": (False, True), "head_start": (None, 0, 1)}
+    grid |= {"gap_weight": (1, 0.1, 0.25, 0.5, 2, 4)}
+    yield from _variants("neighbours_gap", joined, search.nbytes, grid)
+    if earlier := [_Search(train, labels, ("class",), name) for name in further_layers(train)]:
+        grid |= {"layer_weight": (1, 0.5), "log_distance": [True]}  # only logarithms put layers on one scale
+        yield from _variants("neighbours_layers", joined, sum(s.nbytes for s in [search, *earlier]), grid)
 
 
-class DistanceSurprise(Baseline):
-    """The way to the nearest training row of the predicted class, over that row's way to another class.
+class _Search:
+    """Nearest neighbours in the profile or in a `layer`, among "all" training rows or those of a "class"."""
 
-    That second way, the row's margin, is found when first needed and then remembered.
-    """
+    def __init__(self, train: Trace, labels: np.ndarray, scopes: Collection[str], layer: str = "") -> None:
+        self._read = lambda trace: at_layer(trace, layer) if layer else trace
+        rows = normalize(np.asarray(self._read(train).activations))
+        self._all, self.nbytes = NearestNeighbors(algorithm="brute").fit(rows), rows.nbytes
+        self._own = {k: NearestNeighbors(algorithm="brute").fit(rows[b]) for k, b in _blocks(labels).items()}
+        self.distances = lru_cache(2)(self._distances)
+        # Even steps sample the classes in proportion. A row's nearest is itself, so its k-th is in column k.
+        some = np.linspace(0, len(rows), min(len(rows), STANDARDISING_ROWS), endpoint=False, dtype=int)
+        samples = {k: rows[some[labels[some] == k]] for k in np.unique(labels[some])}
+        self._usual = {s: np.vstack([self._nearest(s, k, samples[k]) for k in samples]) for s in scopes}
 
-    name = "distance_surprise"
+    def standardised(self, trace: Trace, k: int, among: str, log: bool) -> np.ndarray:
+        return _standardised(self.distances(trace, among)[:, k - 1], self._usual[among][:, k], log)
 
-    @property
-    def stored_bytes(self) -> int:
-        return self._rows.nbytes + self.margins.nbytes
+    def _distances(self, trace: Trace, among: str) -> np.ndarray:
+        return _by_class(self._read(trace), self._own, partial(self._nearest, among), max(KS) + 1)
 
-    def fit(self, trace: Trace, labels: Any) -> Self:
-        self._classes = TrainingClasses(trace, labels)
-        self._rows = self._classes.shared(trace)
-        # With a single class there is no margin to measure, and the plain distance remains.
-        self.margins = np.full(len(trace), np.nan if len(self._classes.blocks) > 1 else 1.0)
-        return self
-
-    def score(self, trace: Trace) -> np.ndarray:
-        return self._classes.by_class(trace, self._surprise)[:, 0]
-
-    def _surprise(self, k: int, values: np.ndarray) -> np.ndarray:
-        block = self._classes.blocks[k]
-        places, distances = _nearest_row(values, self._rows[block])
-        places += block.start
-        if len(unknown := np.unique(places[np.isnan(self.margins[places])])):
-            others = filter(len, (self._rows[: block.start], self._rows[block.stop :]))
-            margins = np.min([_nearest_row(self._rows[unknown], rows)[1] for rows in others], axis=0)
-            self.margins[unknown] = np.maximum(margins, SMALLEST_MARGIN)
-        return distances / self.margins[places]
+    def _nearest(self, among: str, k: int, values: np.ndarray) -> np.ndarray:
+        index = self._all if among == "all" else self._own[k]
+        chords, _ = index.kneighbors(normalize(values), min(max(KS) + 1, index.n_samples_fit_))
+        # On unit rows this is the cosine distance, found in less memory. If rows run out, the farthest repeats.
+        return np.pad(chords**2 / 2, [(0, 0), (0, max(KS) + 1 - chords.shape[1])], "edge")
 
 
-def _nearest_row(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """scikit-learn's `pairwise_distances_argmin` works in float64, and takes twice as long as this product."""
-    places, half_squares = np.empty(len(values), np.intp), squared_lengths(rows) / 2
-    for part in batches((len(values), len(rows)), PRODUCT_VALUES):
-        closeness = values[part] @ rows.T
-        closeness -= half_squares
-        places[part] = closeness.argmax(axis=1)
-        del closeness  # before the next is made
-    # That expansion loses small distances to rounding, so the winner's is taken directly.
-    return places, np.linalg.norm(values - rows[places], axis=1)
+def _variants(name: str, score: Callable, stored: int, grid: Mapping, **fitted: Any) -> Iterator[Baseline]:
+    for options in ParameterGrid(grid):
+        words = ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in (fitted | options).items())
+        yield Baseline(name, words.lower(), partial(score, **options), stored)
 
 
-# A dead neuron has no variance; it gets this share of the mean variance, as every other does on top.
-_VARIANCE_FLOOR = 0.01
-_ROWS_PER_COMPONENT = 20
+def _blocks(labels: np.ndarray) -> dict[int, slice]:
+    if not len(labels) or (np.diff(labels) < 0).any():
+        raise ValueError("The baselines need training rows in order of class. Use sorted_by_class.")
+    return {k: slice(*np.searchsorted(labels, [k, k + 1])) for k in np.unique(labels)}
+
+
+def _by_class(trace: Trace, classes: Collection[int], work: Callable, columns: int = 1) -> np.ndarray:
+    """(inputs, columns), from `work(class, profiles)` on batches of the inputs predicted as each class."""
+    scores, predictions = np.full((len(trace), columns), UNSEEN), trace.predictions
+    for k in classes:
+        rows = np.flatnonzero(predictions == k)
+        for part in batches((len(rows), trace.activations.shape[1])):
+            scores[rows[part]] = work(k, trace.activations[rows[part]]).reshape(-1, columns)
+    require_finite(scores, "A baseline's scores")
+    return scores
+
+
+def _principal_axes(centred: np.ndarray, ddof: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Variances, largest first, and their axes (neurons, variances). Equal rows have none."""
+    if not centred.any():
+        return np.empty(0), np.empty((centred.shape[1], 0))
+    pca, n = PCA(svd_solver="covariance_eigh").fit(centred), len(centred)
+    return pca.explained_variance_.astype(float) * (n - 1) / (n - ddof), pca.components_.T
+
+
+def _standardised(values: np.ndarray, usual: np.ndarray, log: bool) -> np.ndarray:
+    """A quantity, or its logarithm, in standard deviations from the mean of its `usual` values."""
+    values, usual = (np.log(each + 1e-6, dtype=float) if log else each for each in (values, usual))
+    return (values - usual.mean(dtype=float)) / (usual.std(dtype=float) if np.ptp(usual) else 1.0)
 
 
 class GaussianProfiles:
@@ -597,14 +271,13 @@ class GaussianProfiles:
         self.components, self.seed = components, seed
 
     def fit(self, activations: Array, labels: np.ndarray) -> Self:
-        self.classes_ = np.unique(labels)
-        self._mixtures = {}
+        self.classes_, self._mixtures = np.unique(labels), {}
         for k in self.classes_:
             members = np.asarray(activations[np.flatnonzero(labels == k)], dtype=np.float64)
             mixture = GaussianMixture(
-                max(1, min(self.components, len(members) // _ROWS_PER_COMPONENT)),
+                max(1, min(self.components, len(members) // ROWS_PER_COMPONENT)),
                 covariance_type="diag",
-                reg_covar=_VARIANCE_FLOOR * members.var(axis=0).mean() or 1e-6,
+                reg_covar=VARIANCE_FLOOR * members.var(axis=0).mean() or 1e-6,
                 init_params="random_from_data",
                 max_iter=20,
                 random_state=self.seed,

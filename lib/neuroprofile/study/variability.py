@@ -1,4 +1,4 @@
-"""What the runs of a sweep agree on. Tables come as `SweepResults` has them, with a `group` for each row."""
+"""Reading a finished sweep, and what its runs agree on. The functions take the tables of `SweepResults`."""
 
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,18 @@ import pandas as pd
 
 from neuroprofile.checks import blaming_input
 from neuroprofile.display import span
-from neuroprofile.files import PathLike, read_table
+from neuroprofile.files import PathLike, read_json, read_table
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import preset_settings
 from neuroprofile.runs.stages import REFERENCE_SWEEP
 from neuroprofile.stats.by_class import MIN_IMAGES
 from neuroprofile.study.claims import FAILS, HOLDS, PARTLY, printed_tables
-from neuroprofile.study.sweep import DONE, SweepFolder, setting_text
 from neuroprofile.study.tables import Agreement, rotation_agreement
 
-GENERAL, SOME_NETWORKS, SOME_SEEDS = "general", "some networks", "some seeds"
-NO_RUN, NOT_JUDGED = "no run", "not judged"
+FORMAT, FORMAT_VERSION = "neuroprofile sweep", 1
+DONE = "done"  # the status of a finished cell
 BEST_BASELINE, PAPERS_DISTANCE = "the best baseline", "the paper's distance"
 BEST_OF_ONE_LAYER = "the best one-layer baseline"
-AHEAD, LEVEL, BEHIND = "ahead", "level", "behind"
 _CLAIM = ["claim", "set", "statement"]
 _VERDICTS = [HOLDS, PARTLY, FAILS]
 _MARGINS = [
@@ -29,6 +27,66 @@ _MARGINS = [
     *("difference", "difference_low", "difference_high", "outcome", "ours"),
 ]
 _HEADLINE_DETECTORS = ("monitor", "monitor_no_layers", "max_softmax", "distance", "risk", "confidence")
+_ECONOMIES = {"rotation_size", "baselines", "contest_sets", "evasion_size"}  # settings that only spare time
+
+
+class SweepResults:
+    """The sweep in `folder`, or the reference sweep, whose `name` is None. `runs` are the finished `cells`.
+
+    In each table, `group` names the runs that share data and network. Those of a stage not run are empty.
+    """
+
+    @blaming_input()
+    def __init__(self, folder: PathLike | None) -> None:
+        path = REFERENCE_SWEEP if folder is None else Path(folder)
+        self.name = None if folder is None else path.resolve().name
+        self.shared_settings = read_shared_settings(path)
+        if missing := [name for name in ("cells", "claims", "deltas") if not (path / f"{name}.csv").exists()]:
+            raise ValueError(f"{path / missing[0]}.csv is missing. Let the sweep end, or repeat its command.")
+        cells = read_table(path / "cells.csv")
+        as_written = pd.read_csv(path / "cells.csv", dtype=str, keep_default_na=False)
+        for name in cells.select_dtypes(["number", "bool"]).columns.intersection(["data", "network"]):
+            cells[name] = as_written[name]  # a network may be called 007
+        self._varied = as_written.loc[:, "status":].iloc[:, 1:].rename(columns={"architecture": "network"})
+        cells["group"] = cells["network"] + (" on " + cells["data"] if cells["data"].nunique() > 1 else "")
+        self.cells, self.runs = cells, cells[cells["status"] == DONE]
+
+        def joined(name: str) -> pd.DataFrame:
+            labels, file = self.runs[["cell", "data", "network", "group", "seed"]], path / f"{name}.csv"
+            return labels.merge(read_table(file), on="cell") if file.exists() else pd.DataFrame()
+
+        self.claims, self.deltas, self.passing = joined("claims"), joined("deltas"), joined("passing")
+        self.detectors, self.detectors_no_layers = joined("detectors"), joined("detectors_no_layers")
+        self.wrong_or_right = joined("wrong_or_right")
+
+    def overview(self) -> dict[str, Any]:
+        """Facts for the report. `standard` is the group, if any, that is the standard study under other seeds."""
+        paper = {name: setting_text(value) for name, value in preset_settings("paper").items()}
+        alike = (self._varied == pd.Series(paper).reindex(self._varied.columns)).all(axis=1)
+        alike &= (self.cells["data"] == paper["data"]) & (self.shared_settings.keys() <= _ECONOMIES)
+        whole = self.runs[alike.groupby(self.cells["group"]).transform("all")[self.runs.index]]
+        standard = next(iter(whole[["group", "data", "network"]].to_dict("records")), None)
+        facts = {"cells": len(self.cells), "runs": len(self.runs), "shared_settings": self.shared_settings}
+        return {"name": self.name, **facts, "standard": standard}
+
+
+def read_shared_settings(folder: Path) -> dict[str, str]:
+    """The settings that a sweep's cells share and the paper preset does not. Any other folder is refused."""
+    if not (path := folder / "sweep.json").is_file():
+        raise ValueError(f"There is no sweep in {folder}. Make one with: neuroprofile sweep FILE.yml")
+    match read_json(path):
+        case {"format": kind, "format_version": int(version), **rest} if kind == FORMAT:
+            if version > FORMAT_VERSION:
+                raise ValueError(f"{folder} has the later format version {version}. Upgrade neuroprofile.")
+            return rest.get("shared_settings", {})
+    raise ValueError(f"{path} was not written by a neuroprofile sweep. Choose another folder.")
+
+
+def setting_text(value: Any) -> str:
+    """A setting's value as `--set` takes it."""
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def claim_counts(claims: pd.DataFrame) -> pd.DataFrame:
@@ -46,9 +104,9 @@ def claim_scopes(counts: pd.DataFrame) -> pd.DataFrame:
         holds, partly, fails, judged = groups[[*_VERDICTS, "judged"]].sum()
         always_in = groups["group"][(groups["judged"] > 0) & (groups[HOLDS] == groups["judged"])].tolist()
         if holds == judged:
-            scope = GENERAL if judged else NOT_JUDGED
+            scope = "general" if judged else "not judged"
         else:
-            scope = SOME_NETWORKS if always_in else SOME_SEEDS if holds else NO_RUN
+            scope = "some networks" if always_in else "some seeds" if holds else "no run"
         rows.append((*claim, holds, partly, fails, judged, scope, "; ".join(always_in)))
     return pd.DataFrame(rows, columns=[*_CLAIM, *_VERDICTS, "judged", "scope", "always_in"])
 
@@ -71,112 +129,41 @@ def delta_ranges(deltas: pd.DataFrame) -> pd.DataFrame:
 def monitor_margins(detectors: pd.DataFrame, no_layers: pd.DataFrame | None = None) -> pd.DataFrame:
     """Each run's monitor against its best baseline and against the paper's distance, in mean AUROC.
 
-    Where a baseline reads earlier layers too, the best of the others is a further rival, and meets the monitor
-    without its layers as well. `outcome` is ahead or behind when the paired interval of the difference excludes
-    zero, and else level.
+    If a baseline reads earlier layers, the best of the others also meets the monitor, with and without its
+    layers. `outcome` is level unless the paired interval of the difference excludes zero.
     """
     if detectors.empty:
         return pd.DataFrame(columns=_MARGINS)
-    means = _means(detectors)
-    one_layer = means[means["detector"] != "neighbours_layers"]
-    duels = [_best(means).assign(against=BEST_BASELINE, ours="monitor")]
-    if len(one_layer) < len(means):
-        duels.append(_best(one_layer).assign(against=BEST_OF_ONE_LAYER, ours="monitor"))
+    duels = [_duel(detectors, BEST_BASELINE)]
+    if (layered := detectors["detector"] == "neighbours_layers").any():
+        duels.append(_duel(detectors[~layered], BEST_OF_ONE_LAYER))
         if no_layers is not None and not no_layers.empty:
-            duels.append(_best(_means(no_layers)).assign(against=BEST_OF_ONE_LAYER, ours="monitor_no_layers"))
-    duels.append(means[means["detector"] == "distance"].assign(against=PAPERS_DISTANCE, ours="monitor"))
-    rivals = pd.concat(duels, ignore_index=True)
-    rivals["monitor_auroc"] = rivals["auroc"] + rivals["difference"]
-    clear = [rivals["difference_low"] > 0, rivals["difference_high"] < 0]
-    rivals["outcome"] = np.select(clear, [AHEAD, BEHIND], LEVEL)
-    return rivals[_MARGINS]
+            duels.append(_duel(no_layers, BEST_OF_ONE_LAYER, "monitor_no_layers"))
+    rivals = pd.concat([*duels, _duel(detectors, PAPERS_DISTANCE)], ignore_index=True)
+    outcome = np.select([rivals.difference_low > 0, rivals.difference_high < 0], ["ahead", "behind"], "level")
+    return rivals.assign(monitor_auroc=rivals.auroc + rivals.difference, outcome=outcome)[_MARGINS]
 
 
-def headline_ranges(
-    passing: pd.DataFrame, detectors: pd.DataFrame, wrong_or_right: pd.DataFrame
-) -> pd.DataFrame:
+def _duel(contest: pd.DataFrame, against: str, ours: str = "monitor") -> pd.DataFrame:
+    means = contest[contest["set"] == "mean"].dropna(subset=["auroc", "difference"])
+    others = means[~means["detector"].str.startswith("monitor")]
+    rivals = others[(others["detector"] == "distance") == (against == PAPERS_DISTANCE)]
+    return rivals.loc[rivals.groupby("cell", sort=False)["auroc"].idxmax()].assign(against=against, ours=ours)
+
+
+def headline_ranges(passing: pd.DataFrame, detectors: pd.DataFrame, errors: pd.DataFrame) -> pd.DataFrame:
     """The lowest and the highest value of each headline figure among the runs of each group."""
     keys = ["group", "measure", "detector", "set"]
     sources = {
         "passing": (passing.assign(detector="distance"), "share"),
         "caught": (detectors, "caught_at_5"),
         "auroc": (detectors, "auroc"),
-        "wrong_or_right": (wrong_or_right, "auroc"),
+        "wrong_or_right": (errors, "auroc"),
     }
-    parts = [
-        table.assign(measure=measure, value=table[column])[[*keys, "value"]]
-        for measure, (table, column) in sources.items()
-        if not table.empty
-    ]
-    values = pd.concat(parts) if parts else pd.DataFrame(columns=[*keys, "value"])
-    values = values[values["detector"].isin(_HEADLINE_DETECTORS)].dropna(subset="value")
-    return (
-        values.groupby(keys, sort=False)["value"].agg(runs="size", lowest="min", highest="max").reset_index()
-    )
-
-
-def _means(contest: pd.DataFrame) -> pd.DataFrame:
-    return contest[contest["set"] == "mean"].dropna(subset=["auroc", "difference"])
-
-
-def _best(means: pd.DataFrame) -> pd.DataFrame:
-    baselines = means[~means["detector"].str.startswith("monitor") & (means["detector"] != "distance")]
-    return means.loc[baselines.groupby("cell", sort=False)["auroc"].idxmax()]
-
-
-# These only spare time: they shrink a sample, or leave out further rivals and sets.
-_ECONOMIES = {"rotation_size", "baselines", "contest_sets", "evasion_size"}
-
-
-class SweepResults:
-    """The sweep in `folder`, or the reference sweep. `name` is None for the latter.
-
-    `runs` are the finished `cells`. They and the other tables have a column `group`, which names the runs
-    that share their data and network. Those of a stage that the sweep lacks are empty.
-    """
-
-    @blaming_input()
-    def __init__(self, folder: PathLike | None) -> None:
-        self._folder = REFERENCE_SWEEP if folder is None else Path(folder)
-        self.name = None if folder is None else self._folder.resolve().name
-        self.shared_settings: dict[str, str] = SweepFolder(self._folder).description()["shared_settings"]
-        cells = self._read("cells")
-        as_written = pd.read_csv(self._folder / "cells.csv", dtype=str, keep_default_na=False)
-        for name in cells.select_dtypes(["number", "bool"]).columns.intersection(["data", "network"]):
-            cells[name] = as_written[name]  # a network may be called 007
-        self._varied = as_written.loc[:, "status":].iloc[:, 1:].rename(columns={"architecture": "network"})
-        one_data_set = cells["data"].nunique() == 1
-        self.cells = cells.assign(
-            group=cells["network"] if one_data_set else cells["network"] + " on " + cells["data"]
-        )
-        self.runs = self.cells[self.cells["status"] == DONE]
-        self.claims, self.deltas = self._labelled("claims"), self._labelled("deltas")
-        self.detectors, self.detectors_no_layers, self.passing, self.wrong_or_right = (
-            self._labelled(name) if SweepFolder(self._folder).summary(name) else pd.DataFrame()
-            for name in ("detectors", "detectors_no_layers", "passing", "wrong_or_right")
-        )
-
-    def overview(self) -> dict[str, Any]:
-        facts = {"cells": len(self.cells), "runs": len(self.runs), "shared_settings": self.shared_settings}
-        return {"name": self.name, **facts, "standard": self._standard_group()}
-
-    def _standard_group(self) -> dict[str, str] | None:
-        """The group whose runs are the standard study under other seeds."""
-        standard = {name: setting_text(value) for name, value in preset_settings("paper").items()}
-        alike = (self._varied == pd.Series(standard).reindex(self._varied.columns)).all(axis=1)
-        alike &= (self.cells["data"] == standard["data"]) & (self.shared_settings.keys() <= _ECONOMIES)
-        whole = self.runs[alike.groupby(self.cells["group"]).transform("all")[self.runs.index]]
-        return next(iter(whole[["group", "data", "network"]].to_dict("records")), None)
-
-    def _labelled(self, name: str) -> pd.DataFrame:
-        return self.runs[["cell", "data", "network", "group", "seed"]].merge(self._read(name), on="cell")
-
-    def _read(self, name: str) -> pd.DataFrame:
-        if not (path := SweepFolder(self._folder).summary(name)):
-            raise ValueError(
-                f"{self._folder / name}.csv is missing. Wait for the sweep to end, or repeat its command."
-            )
-        return read_table(path)
+    parts = [rows.assign(measure=m, value=rows[column]) for m, (rows, column) in sources.items() if len(rows)]
+    values = pd.concat(parts or [pd.DataFrame()]).reindex(columns=[*keys, "value"])
+    kept = values[values["detector"].isin(_HEADLINE_DETECTORS)].dropna(subset="value")
+    return kept.groupby(keys, sort=False)["value"].agg(runs="size", lowest="min", highest="max").reset_index()
 
 
 def beside(value: float, lowest: float, highest: float, spec: str) -> str:
@@ -189,11 +176,10 @@ def beside(value: float, lowest: float, highest: float, spec: str) -> str:
 
 
 class OtherSeeds:
-    """`n` counts those runs. It is 0 unless this run is the `standard` study, and the sweep repeats that."""
+    """A sweep's `n` repeats of this run under other seeds. There are none unless it is the `standard` study."""
 
     def __init__(self, run: Run, *, standard: bool) -> None:
-        swept = standard and run.manifest.has("tables/variability_headlines.csv")
-        self.n = 0
+        self.n, swept = 0, standard and run.manifest.has("tables/variability_headlines.csv")
         if swept and (group := run.facts("notes/sweep")["standard"]):
 
             def own(name: str, *columns: str) -> pd.DataFrame:
@@ -208,8 +194,7 @@ class OtherSeeds:
         """The range of the headline figure that has this value here, or nothing if the sweep lacks it."""
         if not self.n:
             return ""
-        rows = self._headlines
-        rows = rows[(rows.measure == measure) & (rows.detector == detector) & (rows["set"] == name)]
+        rows = self._headlines.query("measure == @measure and detector == @detector and set == @name")
         return beside(value, rows.lowest.min(), rows.highest.max(), spec) if rows.lowest.notna().any() else ""
 
     def margins(self) -> pd.DataFrame:
