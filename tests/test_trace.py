@@ -5,6 +5,7 @@ import pytest
 
 from neuroprofile import Trace
 from neuroprofile.arrays import Rows
+from neuroprofile.trace import Signature, same_model
 
 ACTIVATIONS = np.arange(6.0).reshape(3, 2)
 LOGITS = np.array([[0, math.log(3), -1000], [5, 1, 4], [0, 0, 1000]])
@@ -67,3 +68,30 @@ def test_the_summary_describes_even_an_empty_trace():
     trace = Trace(ACTIVATIONS, [[0, 1], [0, 1], [1, 0]])
     assert "class 1 (67%)" in repr(trace)
     assert "neurons" in repr(trace[:0])
+
+
+@pytest.mark.parametrize(
+    ("other", "same"),
+    [
+        ("abc-8x8x1;0.01,5,-1.009;0.1,50,2.05", True),
+        ("abc-8x8x1;0.01,5,-1.011;0.1,50,2", False),
+        ("abc-8x8x1;0.02,5,-1.011;0.1,50,2", True),
+        ("abd-8x8x1;0.01,5,-1;0.1,50,2", False),
+        ("abc-9x9x1;0.01,7,3;0.1,70,4", True),
+        ("abc", True),
+        ("abc-0123456789abcdef", True),
+        ("abd-0123456789abcdef", False),
+        ("", False),
+    ],
+)
+def test_identities_are_compared_by_hash_and_within_each_probes_tolerance(other, same):
+    ours = "abc-8x8x1;0.01,5,-1;0.1,50,2"
+    assert same_model(ours, other) == same_model(other, ours) == same
+
+
+def test_an_unknown_identity_passes_and_a_users_own_is_compared_whole():
+    fitted = Signature("resnet-v1", 2, 3, {})
+    for identity in ("", "resnet-v1"):
+        fitted.require_identity(identity, "the monitor")
+    with pytest.raises(ValueError, match="not the model that the monitor was fitted on"):
+        fitted.require_identity("resnet-v2", "the monitor")

@@ -1,6 +1,7 @@
 """What a network did with a set of inputs, whatever framework it is written in."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +11,19 @@ from scipy.special import softmax
 
 from neuroprofile.arrays import Rows, as_array, batches, require_finite
 from neuroprofile.display import Summarised
+
+# A hash; then nothing, a second hash that is not compared, or the probes' shape and the outputs on them.
+_IDENTITY = re.compile(r"(.*?)(?:-[0-9a-f]{16}|-([0-9x]+);(.*))?$", re.DOTALL)
+
+
+def same_model(a: str, b: str) -> bool:
+    """Whether two identities have one hash, and fingerprints that agree if they are of one shape of probe."""
+    (hash_a, shape_a, probes_a), (hash_b, shape_b, probes_b) = (_IDENTITY.findall(each)[0] for each in (a, b))
+    if a == b or hash_a != hash_b or not shape_a or shape_a != shape_b:
+        return hash_a == hash_b
+    one, other = (np.loadtxt(probes.split(";"), delimiter=",") for probes in (probes_a, probes_b))
+    tolerance = np.maximum(one, other)[:, :1]
+    return bool((abs(one - other)[:, 1:] <= tolerance).all())
 
 
 class Signature(NamedTuple):
@@ -41,12 +55,10 @@ class Signature(NamedTuple):
                 )
 
     def require_identity(self, identity: str, owner: str) -> None:
-        """An unknown one passes. A stored one may lack the part after the hyphen."""
-        if any(
-            a and b and a != b for a, b in zip(identity.split("-"), self.identity.split("-"), strict=False)
-        ):
+        """An empty identity is an unknown one, and passes."""
+        if identity and self.identity and not same_model(identity, self.identity):
             raise ValueError(
-                f"This is not the model that {owner} was fitted on: its weights, structure, layer or "
+                f"This is not the model that {owner} was fitted on: its weights, outputs, layer or "
                 "preprocessing differ. Use the original, or fit again."
             )
 
@@ -67,8 +79,7 @@ class Trace(Summarised):
     def __post_init__(self) -> None:
         activations = as_array(self.activations, "Activations")
         logits = np.asarray(as_array(self.logits, "Logits"))
-        if logits.ndim == 1:
-            logits = logits[:, None]
+        logits = logits[:, None] if logits.ndim == 1 else logits
         if activations.ndim != 2 or logits.ndim != 2 or len(activations) != len(logits):
             raise ValueError(
                 "A trace needs activations of shape (inputs, neurons) and logits of shape (inputs, classes), "
@@ -79,9 +90,8 @@ class Trace(Summarised):
         require_finite(logits, "Logits")
         if logits.shape[1] == 1:
             logits = np.hstack([np.zeros_like(logits), logits])
-        object.__setattr__(self, "activations", activations)
-        object.__setattr__(self, "logits", logits)
-        object.__setattr__(self, "layers", _checked_layers(self.layers, len(logits)))
+        layers = _checked_layers(self.layers, len(logits))
+        vars(self).update(activations=activations, logits=logits, layers=layers)
 
     @classmethod
     def from_probabilities(
@@ -92,9 +102,7 @@ class Trace(Summarised):
         if values.ndim == 1 or values.shape[1:] == (1,):
             values = np.column_stack([1 - values, values])
         if values.ndim != 2 or (values < 0).any() or not np.allclose(values.sum(axis=1), 1, atol=1e-2):
-            raise ValueError(
-                "Each row of probabilities must be non-negative and sum to 1. For logits, call Trace itself."
-            )
+            raise ValueError("Probabilities are at least 0 and sum to 1. For logits, call Trace itself.")
         return cls(activations, np.log(np.maximum(values, np.finfo(np.float32).tiny)), layers=layers or {})
 
     @property
@@ -123,16 +131,12 @@ class Trace(Summarised):
         """The trace of some inputs, chosen by a row number, slice, index array or mask."""
         index = np.atleast_1d(np.arange(len(self))[rows])
         layers = {name: _chosen(values, index) for name, values in self.layers.items()}
-        return Trace(
-            _chosen(self.activations, index), self.logits[index], layers=layers, identity=self.identity
-        )
+        activations = _chosen(self.activations, index)
+        return Trace(activations, self.logits[index], layers=layers, identity=self.identity)
 
     def _summary(self) -> dict[str, str]:
-        facts = {
-            "inputs": f"{len(self):,}",
-            "neurons": f"{self.activations.shape[1]:,}",
-            "classes": f"{self.logits.shape[1]:,}",
-        }
+        sizes = {"inputs": len(self), "neurons": self.activations.shape[1], "classes": self.logits.shape[1]}
+        facts = {name: f"{size:,}" for name, size in sizes.items()}
         if self.layers:
             facts["layers"] = ", ".join(self.layers)
         if len(self):
@@ -148,9 +152,7 @@ def _checked_layers(layers: Any, n: int) -> dict[str, Any]:
     arrays = {str(name): as_array(values, f"The layer {name!r}") for name, values in layers.items()}
     for name, array in arrays.items():
         if array.ndim != 2 or len(array) != n:
-            raise ValueError(
-                f"The layer {name!r} needs the shape ({n}, features), not {array.shape}. Average it over positions."
-            )
+            raise ValueError(f"The layer {name!r} needs the shape ({n}, features), not {array.shape}.")
     return arrays
 
 
@@ -165,12 +167,10 @@ def require_traceable(net: Any) -> None:
 
 
 def joined(traces: Sequence[Trace]) -> Trace:
-    return Trace(
-        np.concatenate([t.activations for t in traces]),
-        np.concatenate([t.logits for t in traces]),
-        layers={name: np.concatenate([t.layers[name] for t in traces]) for name in traces[0].layers},
-        identity=traces[0].identity,
-    )
+    """One trace of all their inputs, in order."""
+    layers = {name: np.concatenate([t.layers[name] for t in traces]) for name in traces[0].layers}
+    activations, logits = map(np.concatenate, ([t.activations for t in traces], [t.logits for t in traces]))
+    return Trace(activations, logits, layers=layers, identity=traces[0].identity)
 
 
 def label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

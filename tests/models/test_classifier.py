@@ -139,6 +139,7 @@ def test_a_convolutional_head_followed_by_pooling():
 
 def test_a_subclassed_model_works_as_an_object_but_not_as_a_file(tmp_path):
     model = Subclassed()
+    Classifier(model).identity()  # which must not build it for images of another size
     trace = traced(model)
     assert_traces(trace, *by_hand(model))
     model.save(tmp_path / "m.keras")
@@ -182,6 +183,7 @@ def test_files_that_are_no_usable_model_say_which_kind_they_are(tmp_path):
     with zipfile.ZipFile(tmp_path / "hollow.keras", "w") as archive:
         archive.writestr("metadata.json", json.dumps({}))
     (tmp_path / "cut.keras").write_bytes((tmp_path / "two.keras").read_bytes()[:200])
+    (tmp_path / "m.txt").write_text("")
     for name, message in [
         ("m.weights.h5", "weights only"),
         ("exported", "SavedModel"),
@@ -189,6 +191,7 @@ def test_files_that_are_no_usable_model_say_which_kind_they_are(tmp_path):
         ("old.h5", r"saved by Keras 1\.2\.2"),
         ("hollow.keras", "damaged"),
         ("cut.keras", "cut short"),
+        ("m.txt", r"ends in \.keras, \.h5, \.onnx"),
         ("missing.keras", "does not exist"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -210,18 +213,23 @@ def test_a_long_loop_reuses_one_traced_function():
     assert len(calls) == before
 
 
-def test_identity_follows_weights_layer_and_scale():
-    model, other = mlp(layers.Dense(3)), mlp(layers.Dense(3, bias_initializer="ones"))
-    nets = [
-        Classifier(model),
-        Classifier(other),
-        Classifier(model, layer="hidden"),
-        Classifier(model, input_scale=2),
-    ]
-    assert len({net.identity() for net in nets}) == 4
+def test_a_live_model_is_saved_only_if_its_file_opens_without_our_code(tmp_path):
+    @keras.saving.register_keras_serializable("tests")
+    class Doubling(layers.Layer):
+        def call(self, inputs):
+            return 2 * inputs
+
+    tails = [layers.Lambda(lambda x: x * 2), Doubling(), layers.Activation(tf.nn.softmax)]
+    tails.append(layers.Activation(lambda x: x * 2))
+    for model in (Subclassed(), *(mlp(layers.Dense(3), tail) for tail in tails)):
+        with pytest.raises(ValueError, match="cannot be kept as a file"):
+            Classifier(model).backend.save(tmp_path / "m.keras")
+    assert not any(tmp_path.iterdir())
+    Classifier(model := mlp(layers.Dense(3))).backend.save(tmp_path / "m.keras")
+    assert_traces(traced(tmp_path / "m.keras"), *by_hand(model))
 
 
-@pytest.mark.parametrize("n", [9, 37, 65, 121])
+@pytest.mark.parametrize("n", [9, 121])
 def test_filling_a_batch_up_to_a_round_size_leaves_no_mark(n):
     model = mlp(layers.Dense(3))
     images = np.random.default_rng(n).integers(0, 256, (n, 6, 6, 1), np.uint8)

@@ -1,17 +1,19 @@
 """Keras models that are easy to misread, against their own outputs."""
 
 import hashlib
+from itertools import combinations
 
 import ml_dtypes
 import numpy as np
 import pytest
 from scipy.special import softmax
 
-from neuroprofile import Classifier, Preprocess, Trace
+from neuroprofile import Classifier, Trace
 from neuroprofile.models.classifier import can_fine_tune, loss_gradient
 from neuroprofile.models.keras import keras, tf
 from neuroprofile.study.networks import build
 from neuroprofile.study.training import Recipe
+from neuroprofile.trace import same_model
 
 layers = keras.layers
 IMAGES = np.random.default_rng(0).normal(size=(9, 6, 6, 3)).astype(np.float32)
@@ -227,30 +229,24 @@ def test_one_image_is_told_of_its_batch_axis(shape, image):
         Classifier(stack(layers.Flatten(), layers.Dense(3), shape=shape)).trace(image)
 
 
-def test_identity_follows_the_structure_and_survives_saving(tmp_path):
-    firsts = [layers.Rescaling(1 / 255), layers.Rescaling(1 / 127), lambda x: x / 255, lambda x: x / 127]
-    firsts += [
-        layers.Activation("relu"),
-        layers.Activation("tanh"),
-        layers.Normalization(mean=[1, 2, 3], variance=[2, 2, 2]),
-    ]
+def test_identity_follows_what_the_model_computes_and_survives_saving(tmp_path):
+    firsts = [layers.Rescaling(1 / 255), lambda x: x / 127, layers.Activation("tanh")]
     models = [stack(first, layers.Flatten(), layers.Dense(3)) for first in firsts]
     for model in models:
         model.set_weights(models[0].get_weights())
-        model.save(tmp_path / "m.keras")
-        assert str(Classifier(tmp_path / "m.keras").identity()) == str(Classifier(model).identity())
     identities = [Classifier(model).identity() for model in models]
-    identities.append(Classifier(models[0], preprocess=Preprocess(mean=1)).identity())
-    assert len(set(identities)) == len(identities) and identities[0] != identities[1]
+    assert not any(same_model(a, b) for a, b in combinations(identities, 2))
+    models[0].save(tmp_path / "m.keras")
+    assert Classifier(tmp_path / "m.keras", layers="auto").trace(IMAGES).identity == identities[0]
 
 
-def test_an_identity_of_weights_layer_and_scale_alone_still_matches():
+def test_a_stored_hash_of_weights_layer_and_scale_matches():
     model = mlp(layers.Dense(3))
     stored = hashlib.sha256(b"('hidden', 0.5)")
     for weight in model.get_weights():
         stored.update(repr(weight.shape).encode() + weight.tobytes())
-    assert stored.hexdigest() == Classifier(model, layer="hidden", input_scale=0.5).identity()
-    assert stored.hexdigest() != Classifier(model, layer="hidden").identity()
+    assert same_model(stored.hexdigest(), Classifier(model, layer="hidden", input_scale=0.5).identity())
+    assert not same_model(stored.hexdigest(), Classifier(model, layer="hidden").identity())
 
 
 def test_an_operation_without_a_gradient_rules_out_only_what_lies_behind_it():

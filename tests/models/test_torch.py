@@ -133,7 +133,7 @@ def test_a_head_that_is_no_layer_is_fed_by_the_last_one_or_refused(images):
     hidden = body(channels_first(images)).detach().numpy()
     assert Classifier(module).trace(images).activations == pytest.approx(hidden, abs=1e-5)
     module.between = torch.relu
-    with pytest.raises(ValueError, match=r"relu follows the last one, '0'.*--layer"):
+    with pytest.raises(ValueError, match=r"relu follows the last, '0'.*--layer"):
         Classifier(module).trace(images)
     assert Classifier(module, layer="0").trace(images).activations == pytest.approx(hidden, abs=1e-5)
 
@@ -141,22 +141,6 @@ def test_a_head_that_is_no_layer_is_fed_by_the_last_one_or_refused(images):
 def test_a_batch_that_has_its_channels_first_already_is_not_turned_again(images):
     module, batch = nn.Sequential(nn.Flatten(), nn.Linear(108, 3)), channels_first(images)
     assert Classifier(module).trace(batch).logits == pytest.approx(module(batch).detach().numpy(), abs=1e-5)
-
-
-def test_identity_follows_the_numbers_in_ones_own_layers():
-    def with_mean(mean):
-        module = Calling(abs)
-        module.mean = mean
-        return module
-
-    head = nn.Linear(3, 2)
-    firsts = [
-        Calling(lambda x: x / 255),
-        Calling(lambda x: x / 128),
-        Calling(lambda x: x - torch.tensor([0.4, 0.5, 0.6])),
-    ]
-    firsts += [with_mean(mean) for mean in (torch.tensor([0.5]), torch.tensor([0.6]), [0.1, 0.2, 0.3], None)]
-    assert len({Classifier(nn.Sequential(first, head)).identity() for first in firsts}) == len(firsts)
 
 
 def test_the_gradient_passes_through_the_preprocessing(residual, images):
@@ -179,15 +163,9 @@ def test_a_search_changes_images_after_the_crop(images):
     assert len(found) > 3 and net.predict(np.concatenate(turned)).tolist() == found.prediction.tolist()
 
 
-def test_identity_follows_weights_and_structure():
-    head = nn.Linear(3, 2)
-    modules = [
-        nn.Sequential(first, head) for first in (nn.ReLU(), nn.Tanh(), nn.LeakyReLU(0.1), nn.LeakyReLU(0.2))
-    ]
-    identities = {
-        Classifier(module).identity() for module in (*modules, nn.Sequential(nn.ReLU(), nn.Linear(3, 2)))
-    }
-    assert len(identities) == 5 and Classifier(nn.DataParallel(modules[0])).identity() in identities
+def test_a_module_is_not_saved(residual, tmp_path):
+    with pytest.raises(ValueError, match="cannot be kept as a file"):
+        Classifier(residual()).backend.save(tmp_path / "m")
 
 
 def test_a_function_in_a_file_needs_trust_and_runs_beside_its_files(tmp_path, capsys):

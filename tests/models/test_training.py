@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from neuroprofile import Classifier
-from neuroprofile.study import networks as training
+from neuroprofile.study import networks
 from neuroprofile.study.training import Recipe, train_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
@@ -34,7 +34,7 @@ def test_a_network_is_trained_once_and_its_history_is_its_own(toy_dataset, toy_s
     assert history.epoch.tolist() == [1, 2, 3]
     accuracy = (net.predict(toy_split.images[60:]) == toy_split.labels[60:]).mean()
     assert history.test_accuracy.iloc[-1] == pytest.approx(accuracy)
-    monkeypatch.delattr(training, "fit")
+    monkeypatch.delattr(networks, "fit")
     for cache in ("shared", "other"):
         again, same_history = train_network(*given, caches=[tmp_path / "other", tmp_path / cache])
         assert again.identity() == net.identity() and same_history.equals(history)
@@ -60,3 +60,9 @@ def test_other_settings_images_or_labels_make_another_network(toy_dataset, toy_s
         RECIPE.key(dataset, replace(train, labels=train.labels[::-1]), test),
     }
     assert len(keys) == 5 and RECIPE.key(dataset, toy_split[:60], test) in keys
+
+
+def test_another_optimizer_makes_another_network(toy_dataset, toy_split, monkeypatch):
+    before = RECIPE.key(toy_dataset, toy_split, toy_split)
+    monkeypatch.setattr(networks, "FusedAdam", networks.keras.optimizers.Adam)
+    assert RECIPE.key(toy_dataset, toy_split, toy_split) != before

@@ -1,30 +1,29 @@
 """A classifier whose inner activity can be read."""
 
 import copy
-import dis
 import hashlib
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
-from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from neuroprofile.arrays import BATCH_VALUES, Array, as_array, require_finite
 from neuroprofile.checks import blaming_input, require_number
-from neuroprofile.data.arrays import MAX_CHANNELS
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.pictures import framed
 from neuroprofile.display import Summarised, progress
-from neuroprofile.models.base import Gradient, Model, Shape, ShapeMismatch, TrainingBatches, layouts_for
+from neuroprofile.models.base import Gradient, Model, TrainingBatches
+from neuroprofile.models.inspection import classifying_output
 from neuroprofile.models.opening import open_model
 from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.models.reader import Layers, Reader, resolved_layer
+from neuroprofile.models.reader import Layers, Reader, layouts_for, resolved_layer, surveyed
+from neuroprofile.models.survey import Shape, ShapeMismatch
 from neuroprofile.trace import Trace
+
+_PROBE_SIDES = (32, 28, 8, 64, 224)  # tried in turn on a model that declares no size
 
 
 class Classifier(Summarised):
@@ -57,54 +56,47 @@ class Classifier(Summarised):
         if preprocess and input_scale != 1:
             raise ValueError("Give input_scale or preprocess, not both. Preprocess has a scale of its own.")
         self.backend = open_model(model, trust=trust)
+        self.model = self.backend.native
         own = self.backend.preprocess if input_scale == 1 else None
         self.preprocess = preprocess or own or Preprocess(scale=input_scale)
         self.input_shape, self.class_names = self.backend.input_shape, self.backend.class_names
         self.layer = None if layer is None else resolved_layer(self.backend, layer)
         self._layers = _resolved_layers(self.backend, layers)
         self._readers: dict[Shape, Reader] = {}
-        self._identified: tuple[Any, str] = None, ""
+        # Copies share these two. An identity is kept by layer and preprocessing, with a sample of the weights.
+        self._identities: dict[tuple[str | None, Preprocess], tuple[Any, str]] = {}
+        self._first_traced: list[Shape] = []
         self._on_batch: Callable[[int], None] | None = None
-
-    @property
-    def model(self) -> Any:
-        return self.backend.native
 
     @property
     def input_scale(self) -> float:
         return self.preprocess.scale
-
-    @input_scale.setter
-    def input_scale(self, scale: float) -> None:
-        self.preprocess = replace(self.preprocess, scale=scale)
 
     def trace(self, images: Any) -> Trace:
         """Run images (n, height, width, channels), as loaded, through the model in inference mode.
 
         `images` may also be the path of anything that `load_images` reads.
         """
-        images = self._as_inputs(images)
+        images = as_inputs(self, images)
         reader = self._reader(images.shape[1:])
         plan = reader.plan
-        widths = [spot.width * (2 if spot.axes else 1) for spot in plan.layers.values()]
-        results = [
-            np.empty((len(images), width), np.float32)
-            for width in (plan.profile.width, max(2, plan.scores.count), *widths)
-        ]
+        widths = [plan.profile.width, max(2, plan.scores.count)]
+        widths += [spot.width * (2 if spot.axes else 1) for spot in plan.layers.values()]
+        results = [np.empty((len(images), width), np.float32) for width in widths]
         for part, batch in _float_batches(images, reader.batch_size):
-            readout = reader.read(self.preprocess.normalised(batch))
-            for result, values in zip(
-                results, (readout.profile, readout.logits, *readout.layers), strict=True
-            ):
+            profile, logits, _, summaries = reader.read(self.preprocess.normalised(batch))
+            for result, values in zip(results, (profile, logits, *summaries), strict=True):
                 result[part] = values
             if self._on_batch:
                 self._on_batch(len(batch))
+        if not self._first_traced:
+            self._first_traced.append(plan.image_shape)
         layers = dict(zip(plan.layers, results[2:], strict=True))
-        return Trace(*results[:2], layers=layers, identity=self._recent_identity())
+        return Trace(*results[:2], layers=layers, identity=known_identity(self))
 
     def predict(self, images: Any, *, description: str | None = None) -> np.ndarray:
         """The predicted classes, without keeping the activations. A `description` shows progress."""
-        images = self._as_inputs(images)
+        images = as_inputs(self, images)
         predictions = np.empty(len(images), np.int64)
         with progress(description, len(images)) as bar:
             for part in self.trace(images[:0]).signature.batches(images.shape):
@@ -112,14 +104,19 @@ class Classifier(Summarised):
                 bar.update(part.stop - part.start)
         return predictions
 
-    def logits_function(self, image_shape: Shape) -> Callable[..., Any]:
-        """For Keras, a differentiable map from a float32 batch, as loaded, to logits. It takes `training` too."""
-        logits_of = self.backend.logits_function(self._reader(image_shape).plan)
-        return lambda batch, training=False: logits_of(self.preprocess.normalised(batch), training)
-
     def identity(self) -> str:
-        """A hash of the weights, the structure, the profile's layer and the preprocessing."""
-        return identity_of(self.backend, self.layer, self.preprocess)
+        """A hash of weights, layer and preprocessing, then a fingerprint of the outputs on fixed probes.
+
+        The fingerprint's last digits vary with the processor, so compare with `trace.same_model`.
+        """
+        further = sorted(item for item in self.preprocess.departures().items() if item[0] != "scale")
+        total = hashlib.sha256(repr((self.layer, self.preprocess.scale, *further)).encode())
+        for _, weight in self.backend.weights():
+            values = np.ascontiguousarray(weight)
+            total.update(repr(values.shape).encode() + values.tobytes())
+        identity = total.hexdigest() + _fingerprint(self.backend, self._probe_shapes())
+        self._identities[self.layer, self.preprocess] = self.backend.sample_weights(), identity
+        return identity
 
     def profile_source(self, image_shape: Shape) -> str:
         """In words, which tensor is the profile."""
@@ -130,12 +127,12 @@ class Classifier(Summarised):
         """The dense and convolutional layers before the output layer, in the order in which they run."""
         return self._reader(image_shape).hidden_layers
 
-    def _recent_identity(self) -> str:
-        """Hashing all weights costs many forward passes, so it is done again only if something is seen to change."""
-        state = self.backend, self.layer, self.preprocess, self.backend.glance()
-        if self._identified[0] != state:
-            self._identified = state, self.identity()
-        return self._identified[1]
+    def _probe_shapes(self) -> list[Any]:
+        declared = [self.input_shape] if self.input_shape and None not in self.input_shape else []
+        sizes = filter(None, (self.preprocess.crop or self.preprocess.resize, *_PROBE_SIDES))
+        usual = [(*np.broadcast_to(size, 2).tolist(), channels) for size in sizes for channels in (3, 1)]
+        # A call would fix the shapes of the weights of a Keras model that is not built yet.
+        return [*declared, *usual, *self._first_traced] if getattr(self.model, "built", True) else []
 
     def _reader(self, image_shape: Shape) -> Reader:
         shape = tuple(image_shape)
@@ -143,95 +140,64 @@ class Classifier(Summarised):
             self._readers[shape] = Reader(self.backend, shape, self.layer, self._layers)
         return self._readers[shape]
 
-    def _as_inputs(self, images: Any) -> Array:
-        if isinstance(images, str | os.PathLike):
-            return load_for_shape(images, self.input_shape, preprocess=self.preprocess).images
-        array = as_array(images, "Images")
-        if array.ndim < 2:
-            raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
-        if array.ndim < 4 and self._is_one_image(array.shape):
-            raise ValueError(
-                f"An array of shape {array.shape} is one image: the batch axis is missing. Pass image[None]."
-            )
-        return framed(array, self.preprocess.framing)
-
-    def _is_one_image(self, shape: Shape) -> bool:
-        """Whether it would do as an image, and will not do as a batch."""
-        in_colour = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4
-        if in_colour and (self.preprocess.channels or self.preprocess.framing):
-            return True
-        try:
-            layouts_for(shape, self.input_shape, self.backend.channels_first)
-        except ShapeMismatch:
-            if not in_colour:
-                return False
-        if self.preprocess.framing:
-            return len(shape) == 2
-        try:
-            self._reader(shape[1:])
-        except ShapeMismatch:
-            return in_colour or self.input_shape is not None
-        return False
-
     def _summary(self) -> dict[str, str]:
-        further = {
-            name: str(value) for name, value in self.preprocess.departures().items() if name != "scale"
-        }
-        return self.backend.facts() | {
+        return {
+            "model": self.backend.name,
+            "weights": f"{sum(values.size for _, values in self.backend.weights()):,}",
             "input": str(self.input_shape or "any"),
             "input scale": f"{self.input_scale:g}",
-            **further,
+            **{name: str(given) for name, given in self.preprocess.departures().items() if name != "scale"},
             "profile": f"the output of {self.layer}" if self.layer else "what feeds the output layer",
         }
 
 
+def known_identity(net: Classifier) -> str:
+    """`net.identity()`, which is slow, made again only if it had no fingerprint or the weights are seen to change."""
+    sample, identity = net._identities.get((net.layer, net.preprocess), (None, ""))
+    return identity if "-" in identity and sample == net.backend.sample_weights() else net.identity()
+
+
 def with_preprocess(net: Classifier, preprocess: Preprocess) -> Classifier:
-    other = copy.copy(net)
-    other.preprocess = preprocess
-    return other
+    return _changed(net, preprocess=preprocess)
 
 
 def watched(net: Classifier, on_batch: Callable[[int], None]) -> Classifier:
     """`net`, and any copy of it, telling how many images each batch had."""
-    other = copy.copy(net)
-    other._on_batch = on_batch
-    return other
+    return _changed(net, _on_batch=on_batch)
 
 
 def with_layer(net: Classifier, layer: str | None) -> Classifier:
-    other = copy.copy(net)
     with blaming_input():
-        other.layer, other._readers = layer and resolved_layer(net.backend, layer), {}
-    return other
+        return _changed(net, layer=layer and resolved_layer(net.backend, layer), _readers={})
 
 
 def with_layers(net: Classifier, layers: str | Sequence[str] | None) -> Classifier:
     """`net`, tracing these further layers."""
-    other = copy.copy(net)
-    other._layers = _resolved_layers(net.backend, layers)
-    if (other._layers or None) != (net._layers or None):
-        other._readers = {}
-    return other
-
-
-def as_inputs(net: Classifier, images: Any) -> Array:
-    """Read, if a path, and framed."""
-    return net._as_inputs(images)
+    names = _resolved_layers(net.backend, layers)
+    unchanged = (names or None) == (net._layers or None)
+    return _changed(net, _layers=names, _readers=net._readers if unchanged else {})
 
 
 def with_some_layers(net: Classifier) -> Classifier:
-    """An empty list of layers is a choice, and stays."""
+    """`net`, with layers="auto" unless it was given a list of layers, even an empty one."""
     return with_layers(net, "auto") if net._layers is None else net
 
 
-def _resolved_layers(model: Model, layers: str | Sequence[str] | None) -> Layers:
-    if isinstance(layers, str) and layers != "auto":
-        raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
-    return layers if isinstance(layers, str | None) else [resolved_layer(model, name) for name in layers]
+def as_inputs(net: Classifier, images: Any) -> Array:
+    """The images as `net` traces them: read, if a path, then resized and cropped."""
+    if isinstance(images, str | os.PathLike):
+        return load_for_shape(images, net.input_shape, preprocess=net.preprocess).images
+    array = as_array(images, "Images")
+    if array.ndim < 2:
+        raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
+    if array.ndim < 4 and _is_one_image(net, array.shape):
+        raise ValueError(f"{array.shape} is one image: the batch axis is missing. Pass image[None].")
+    return framed(array, net.preprocess.framing)
 
 
 def output_caveat(net: Classifier, image_shape: Shape) -> str | None:
-    return net._reader(image_shape).plan.scores.caveat()
+    """A warning, where a trace's probabilities are not the model's own."""
+    return net._reader(image_shape).caveat
 
 
 def loss_gradient(net: Classifier, image_shape: Shape) -> Gradient | None:
@@ -270,10 +236,36 @@ def fine_tuned(
                 yield net.preprocess.normalised(images), labels
                 bar.update()
 
-    tuned = copy.copy(net)
-    tuned.backend = net.backend.fine_tuned(net._reader(image_shape).plan, prepared(), steps=steps, seed=seed)
-    tuned._readers = {}
-    return tuned
+    tuned = net.backend.fine_tuned(net._reader(image_shape).plan, prepared(), steps=steps, seed=seed)
+    return _changed(net, backend=tuned, model=tuned.native, _readers={}, _identities={})
+
+
+def _is_one_image(net: Classifier, shape: Shape) -> bool:
+    """Whether it would do as an image, and will not do as a batch."""
+    in_colour = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4
+    if in_colour and (net.preprocess.channels or net.preprocess.framing):
+        return True
+    if not (in_colour or layouts_for(net.backend, shape)):
+        return False
+    if net.preprocess.framing:
+        return len(shape) == 2
+    try:
+        net._reader(shape[1:])
+    except ShapeMismatch:
+        return in_colour or net.input_shape is not None
+    return False
+
+
+def _changed(net: Classifier, **attributes: Any) -> Classifier:
+    other = copy.copy(net)
+    vars(other).update(attributes)
+    return other
+
+
+def _resolved_layers(model: Model, layers: str | Sequence[str] | None) -> Layers:
+    if isinstance(layers, str) and layers != "auto":
+        raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
+    return layers if isinstance(layers, str | None) else [resolved_layer(model, name) for name in layers]
 
 
 def _float_batches(images: Array, size: int) -> Iterator[tuple[slice, np.ndarray]]:
@@ -288,64 +280,18 @@ def _float_batches(images: Array, size: int) -> Iterator[tuple[slice, np.ndarray
             yield slice(first + start, first + start + len(batch)), batch
 
 
-class Identity(str):
-    """A hash of weights, layer and preprocessing, a hyphen, and a hash of the structure.
-
-    Programs and run folders have stored the first hash alone, so an identity also equals that. It hashes
-    as the whole string, so that a key stored from now on is found again.
-    """
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in (str(self), self.partition("-")[0])
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-
-def identity_of(model: Model, layer: str | None, preprocess: Preprocess) -> Identity:
-    further = {name: value for name, value in preprocess.departures().items() if name != "scale"}
-    total = hashlib.sha256(repr((layer, preprocess.scale, *sorted(further.items()))).encode())
-    for _, weight in model.weights():
-        values = np.ascontiguousarray(weight)
-        total.update(repr(values.shape).encode() + values.tobytes())
-    structure = hashlib.sha256(json.dumps(model.structure(), sort_keys=True).encode())
-    return Identity(f"{total.hexdigest()}-{structure.hexdigest()[:16]}")
-
-
-def numbers_of(owner: Any, method: Any) -> list[Any]:
-    """For a layer of the user's own: its short lists of numbers, and those written in its code."""
-    found = {}
-    for name, value in vars(owner).items():
-        if isinstance(value, FunctionType):
-            found[name] = constants_in(value)
-        elif not name.startswith("_") and (numbers := _few_floats(value)):
-            found[name] = numbers
-    return [found, constants_in(method)]
-
-
-def constants_in(function: Any) -> list[float]:
-    """The numbers written in a function. Its bytecode would change with Python's version."""
-    return sorted(set(_numbers(getattr(function, "__code__", None))))
-
-
-def _numbers(constant: Any) -> Iterator[float]:
-    if isinstance(constant, CodeType):
-        loads = (
-            each for each in dis.get_instructions(constant) if each.opname.endswith(("_CONST", "_SMALL_INT"))
-        )
-        yield from _numbers(tuple(each.argval for each in loads))
-    elif isinstance(constant, tuple):
-        for part in constant:
-            yield from _numbers(part)
-    elif isinstance(constant, float) or (isinstance(constant, int) and abs(constant) > MAX_CHANNELS):
-        yield float(constant)  # smaller whole numbers are axes and flags, some of them the compiler's
-
-
-def _few_floats(value: Any) -> list[float]:
-    """Such as a mean for each channel. Whole numbers may be counters, and larger arrays may be caches."""
-    if hasattr(value, "tolist") and math.prod(value.shape) <= MAX_CHANNELS:
-        value = value.reshape(-1).tolist()
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    return values if len(values) <= MAX_CHANNELS and all(isinstance(each, float) for each in values) else []
+def _fingerprint(model: Model, shapes: list[Shape]) -> str:
+    """The first shape that the model takes, then for each probe a tolerance, a norm and projections of its outputs."""
+    for shape in shapes:
+        try:  # on a copy, since a failed call changes how the model is called from then on
+            _, survey = surveyed(copy.copy(model), shape)
+            output = survey.outputs[classifying_output(survey)]
+        except ValueError:
+            continue
+        values = np.nan_to_num(output.values.astype(np.float64), posinf=0, neginf=0)
+        norms = np.linalg.norm(values, axis=1)
+        projections = values @ np.random.default_rng(0).uniform(-1, 1, (values.shape[1], 4))
+        rounding = max(seen.rounding for seen in (output, *survey.taps.values()))
+        rows = np.column_stack([1e-6 + (2e-3 + 10 * rounding) * norms, norms, projections])
+        return f"-{'x'.join(map(str, shape))};" + ";".join(",".join(f"{x:.5g}" for x in row) for row in rows)
+    return ""

@@ -2,31 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from neuroprofile.models.base import (
-    HALF_PRECISION,
-    Layout,
-    Model,
-    Plan,
-    Readout,
-    Seen,
-    ShapeMismatch,
-    Spot,
-    Survey,
-    Tap,
-)
-from neuroprofile.models.flow import WEIGHTED, Operation, downstream
+from neuroprofile.models.base import Layout, Model, Plan, Readout, Spot, summarised
+from neuroprofile.models.survey import HALF_PRECISION, WEIGHTED, Operation, Seen, ShapeMismatch, Survey, Tap
 
 Session = Callable[[np.ndarray], list[np.ndarray]]
 _QUANTISED_ROUNDING = 2 / 256
-
-
-class Quantisation(NamedTuple):
-    scale: float
-    zero: int
 
 
 class GraphModel(Model):
@@ -35,8 +18,8 @@ class GraphModel(Model):
     image: str
     image_type: np.dtype
     outputs: list[str]
-    operations: list[Operation]
-    quantised: dict[str, Quantisation]
+    operations: list[Operation]  # those downstream of the image
+    quantised: dict[str, tuple[float, int]]  # scale and zero point
     fixed_batch: int | None
     convolves_channels_first: bool
 
@@ -59,48 +42,41 @@ class GraphModel(Model):
                 raise ShapeMismatch(str(error)) from error
             self.fixed_batch = 1  # exports often claim any batch size, and reshape to one
             return self.survey(images, layout)
-        seen = {
-            name: Seen.of(name, self._real(name, values), self._rounding(name, values))
-            for name, values in found.items()
-            if values.dtype.kind == "f" or name in self.quantised
-        }
+        scaled = {name for name in found if found[name].dtype.kind == "f" or name in self.quantised}
+
+        def seen(name: str, channels_first: bool | None = None) -> Seen:
+            half = HALF_PRECISION * (found[name].itemsize == 2)
+            rounding = _QUANTISED_ROUNDING if name in self.quantised else half
+            return Seen(name, self._real(name, found[name]), rounding, channels_first)
+
         weighted = {name for name, op in writers.items() if op.is_a(WEIGHTED) and len(op.inputs) == 1}
         taps = {}
-        for name in filter(seen.__contains__, writers):
+        for name in filter(scaled.__contains__, writers):
             first = self.convolves_channels_first if writers[name].is_a("conv|pool") else None
-            if name in weighted and (feeding := writers[name].inputs[0]) in seen:
-                taps[Tap(name, "input")] = seen[str(feeding)]._replace(channels_first=first)
-            taps[Tap(name, "output")] = seen[name]._replace(channels_first=first)
-        outputs = {name: seen[name] for name in self.outputs if name in seen}
+            if name in weighted and (feeding := writers[name].inputs[0]) in scaled:
+                taps[Tap(name, "input")] = seen(str(feeding), first)
+            taps[Tap(name, "output")] = seen(name, first)
+        outputs = {name: seen(name) for name in self.outputs if name in scaled}
         return Survey(self.image, self.operations, taps, outputs, weighted)
 
     def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
         writers, scores = self._writers(), plan.scores
-        names = {
-            tap: str(writers[tap.layer].inputs[0]) if tap.side == "input" else tap.layer for tap in plan.taps
-        }
+        names = {t: str(writers[t.layer].inputs[0]) if t.side == "input" else t.layer for t in plan.taps}
+        profiled, before = names[plan.profile.tap], names[scores.before] if scores.before else scores.name
         run = self._runner(sorted({*names.values(), scores.name} - {self.image}), plan.layout)
 
         def read(batch: np.ndarray) -> Readout:
             found = run(batch)
-
-            def real(name: str) -> np.ndarray:
-                return self._real(name, found[name])
-
-            profile = real(names[plan.profile.tap]).mean(plan.profile.axes).reshape(len(batch), -1)
-            logits = scores.logits(real(names[scores.before] if scores.before else scores.name), np)
+            real = {name: self._real(name, found[name]) for name in {profiled, before, scores.name}}
+            profile = real[profiled].mean(plan.profile.axes).reshape(len(batch), -1)
+            logits = scores.logits(real[before], np)
             layers = [self._summary(names[s.tap], found[names[s.tap]], s) for s in plan.layers.values()]
-            return Readout(profile, logits, real(scores.name), layers)
+            return Readout(profile, logits, real[scores.name], layers)
 
         return read
 
     def _writers(self) -> dict[str, Operation]:
-        return {
-            str(name): each
-            for each in downstream(self.operations, self.image)
-            for name in each.outputs
-            if name
-        }
+        return {str(name): each for each in self.operations for name in each.outputs if name}
 
     def _runner(self, names: list[str], layout: Layout) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
         """From any number of images, to the input and those of the tensors that have a row for each."""
@@ -109,16 +85,12 @@ class GraphModel(Model):
         def run(images: np.ndarray) -> dict[str, np.ndarray]:
             batch = self._as_input(layout.arranged(images, np))
             size = self.fixed_batch or len(batch)
-            padded = (
-                batch
-                if len(batch) % size == 0
-                else batch[np.arange(-(-len(batch) // size) * size) % len(batch)]
-            )
+            padded = batch
+            if spare := -len(batch) % size:
+                padded = np.resize(batch, (len(batch) + spare, *batch.shape[1:]))
             results = [session(padded[start : start + size]) for start in range(0, len(padded), size)]
             if size == 1:  # a squeeze may have taken the batch axis too
-                results = [
-                    [np.atleast_2d(x) if isinstance(x, np.ndarray) else x for x in each] for each in results
-                ]
+                results = [[np.atleast_2d(x) if isinstance(x, np.ndarray) else x for x in r] for r in results]
             return {self.image: batch} | {
                 name: (np.concatenate(parts) if len(parts) > 1 else parts[0])[: len(batch)]
                 for name, parts in zip(names, zip(*results, strict=True), strict=True)
@@ -131,30 +103,18 @@ class GraphModel(Model):
         if self.image_type.kind != "f":
             scale, zero = self.quantised.get(self.image, (1.0, 0))
             limits = np.iinfo(self.image_type)
-            batch = batch / scale
-            np.rint(batch, out=batch)
-            batch += zero
+            batch = np.rint(batch / scale) + zero
             batch.clip(limits.min, limits.max, out=batch)
         return np.ascontiguousarray(batch, self.image_type)
 
     def _real(self, name: str, values: np.ndarray) -> np.ndarray:
-        real = values.astype(np.float32, copy=False)
-        return (real - known.zero) * known.scale if (known := self.quantised.get(name)) else real
-
-    def _rounding(self, name: str, values: np.ndarray) -> float:
-        return _QUANTISED_ROUNDING if name in self.quantised else HALF_PRECISION * (values.itemsize == 2)
+        real, (scale, zero) = values.astype(np.float32, copy=False), self.quantised.get(name, (1.0, 0))
+        return (real - zero) * scale if name in self.quantised else real
 
     def _summary(self, name: str, values: np.ndarray, spot: Spot) -> np.ndarray:
-        from neuroprofile.models.base import summarised
-
         summary = summarised(values, spot)
-        if known := self.quantised.get(name):
-            summary[:, : spot.width] -= known.zero
-            summary *= known.scale
+        if name in self.quantised:
+            scale, zero = self.quantised[name]
+            summary[:, : spot.width] -= zero
+            summary *= scale
         return summary
-
-
-def only_input(names: list[str]) -> str:
-    if len(names) != 1:
-        raise ValueError(f"The model has {len(names)} inputs. It must take images and nothing else.")
-    return names[0]

@@ -11,7 +11,6 @@ from PIL import Image
 
 from neuroprofile.data.pictures import framed
 from neuroprofile.files import read_json
-from neuroprofile.models.opening import HUB_PREFIX, absolute_name
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.torch import TorchModel
 
@@ -20,9 +19,9 @@ _CONVNEXT_STOPS_CROPPING = 384  # pixels
 
 
 class HubModel(TorchModel):
-    def __init__(self, source: Any, *, trust: bool) -> None:
-        reference = absolute_name(source)
-        place = reference.removeprefix(HUB_PREFIX)
+    """`place` is OWNER/NAME or a folder."""
+
+    def __init__(self, place: str, *, trust: bool) -> None:
         try:
             config = read_json(_file(place, "config.json"))
             load = _from_timm if "architecture" in config else _from_transformers
@@ -30,18 +29,14 @@ class HubModel(TorchModel):
         except ModuleNotFoundError:
             raise
         except Exception as error:  # three libraries and an HTTP client
-            raise ValueError(f"{source} cannot be loaded: {' '.join(str(error).split())[:400]}") from error
+            raise ValueError(f"hf:{place} cannot be loaded: {' '.join(str(error).split())[:400]}") from error
         super().__init__(module, trust=trust)
-        self.reference, counts = reference, Counter(names)
-        # ImageNet has two cranes.
+        counts = Counter(names)  # ImageNet has two cranes
         self.class_names = names and [f"{n} ({k})" if counts[n] > 1 else n for k, n in enumerate(names)]
-        self.use_gpu()
 
 
 def _file(place: str, name: str) -> Path:
-    return (
-        Path(place, name).resolve(strict=True) if Path(place).is_dir() else Path(hf_hub_download(place, name))
-    )
+    return Path(Path(place, name) if Path(place).is_dir() else hf_hub_download(place, name)).resolve(True)
 
 
 def _from_timm(place: str, trust: bool) -> Loaded:
@@ -59,11 +54,7 @@ def _from_timm(place: str, trust: bool) -> Loaded:
     if config["crop_mode"] == "border":
         raise ValueError("it pads its pictures, which Preprocess cannot do. Pad them, and pass the module.")
     if config["crop_mode"] != "squash" and size[0] != size[1]:
-        warnings.warn(
-            f"timm keeps a picture's proportions for this model, but we resize it to {larger}. Frame the pictures "
-            f"to {size} yourself if that matters.",
-            stacklevel=2,
-        )
+        warnings.warn(f"timm would keep a picture's proportions, but we resize it to {larger}.", stacklevel=2)
     preprocess = Preprocess(
         scale=1 / 255,
         mean=config["mean"],
@@ -85,9 +76,7 @@ def _from_transformers(place: str, trust: bool) -> Loaded:
         place, trust_remote_code=trust, use_safetensors=None if trust else True, output_loading_info=True
     )
     if missing := sorted(loading["missing_keys"]):
-        raise ValueError(
-            f"it has no weights for {missing[0]}, which would be random. Name a trained classifier."
-        )
+        raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
     processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=trust)
     preprocess = _as_preprocess(processor.to_dict())
     _compare(preprocess, processor)
@@ -104,9 +93,8 @@ def _as_preprocess(config: dict[str, Any]) -> Preprocess:
         sides = [int(side / share) for side in np.ravel(resize)]
         resize = sides[0] if len(set(sides)) == 1 else sides
     elif share and resize:
-        resize, crop = (
-            (int(resize / share), resize) if resize < _CONVNEXT_STOPS_CROPPING else ((resize,) * 2, None)
-        )
+        crops = resize < _CONVNEXT_STOPS_CROPPING
+        resize, crop = (int(resize / share), resize) if crops else ((resize, resize), None)
     return Preprocess(
         scale=config["rescale_factor"] if config.get("do_rescale") else 1.0,
         mean=config["image_mean"] if config.get("do_normalize") else None,
@@ -125,7 +113,4 @@ def _compare(preprocess: Preprocess, processor: Any) -> None:
     own = np.moveaxis(np.asarray(processor(Image.fromarray(picture))["pixel_values"][0]), 0, -1)
     ours = preprocess.normalised(np.asarray(framed(picture[None], preprocess.framing), np.float32))[0]
     if ours.shape != own.shape or abs(ours - own).mean() > 0.02 * np.ptp(own):
-        warnings.warn(
-            f"{type(processor).__name__} prepares pictures otherwise than {preprocess}. Pass a Preprocess of your own.",
-            stacklevel=2,
-        )
+        warnings.warn(f"The model's processor differs from {preprocess}. Pass your own.", stacklevel=2)

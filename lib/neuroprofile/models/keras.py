@@ -1,18 +1,19 @@
-"""TensorFlow and Keras, imported with the settings that they only read at import."""
+"""The `Model` interface for Keras, and the only importer of TensorFlow.
+
+Tensors are read during a real call. That serves Sequential, functional, nested and subclassed models alike,
+where `model.input` and `layer.output` each fail for some of them.
+"""
 
 import copy
-import functools
 import json
-import logging
 import math
 import os
 import sys
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from numbers import Real
+from functools import wraps
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Self
@@ -21,60 +22,188 @@ import h5py
 import numpy as np
 
 from neuroprofile.arrays import evenly
-from neuroprofile.files import PathLike
-from neuroprofile.models.base import (
-    HALF_PRECISION,
-    Gradient,
-    Layout,
-    Model,
-    Plan,
-    Readout,
-    Seen,
-    Shape,
-    ShapeMismatch,
-    Spot,
-    Survey,
-    Tap,
-    TrainingBatches,
-    spans_two_axes,
-)
-from neuroprofile.models.classifier import constants_in, numbers_of
-from neuroprofile.models.flow import Operation
-from neuroprofile.models.opening import not_a_model
+from neuroprofile.files import written_whole
+from neuroprofile.models.base import Gradient, Layout, Model, Plan, Readout, Spot, TrainingBatches
+from neuroprofile.models.survey import HALF_PRECISION, Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix
 
+# These are read only at import.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-
-
-@contextmanager
-def _without_start_up_notices() -> Iterator[None]:
-    """TensorFlow writes these from C++ before it reads its log level. Exceptions still get through."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
-
-
-with _without_start_up_notices():
+# TensorFlow writes notices from C++ before it reads its log level. Exceptions still get through.
+sys.stderr.flush()
+with os.fdopen(os.dup(2), "wb") as _stderr, Path(os.devnull).open("wb") as _nowhere, ExitStack() as _stack:
+    _stack.callback(os.dup2, _stderr.fileno(), 2)
+    os.dup2(_nowhere.fileno(), 2)
     import keras
     import tensorflow as tf
 
 if keras.backend.backend() != "tensorflow":
-    raise ValueError(
-        f"Keras is set to its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow, or give your "
-        "model a trace method that returns a neuroprofile.Trace."
-    )
+    raise ValueError(f"Keras is set to its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow.")
 
-__all__ = ["keras", "tf"]
+FINE_TUNING_RATE = 3e-4
+_OUTPUT = Tap("", "output")
+_HOLD_CODE = ("activation", "initializer", "regularizer", "constraint")  # how such attributes' names end
+_LIBRARIES = ("keras.", "tensorflow.")
+_RESAVE = "save it with model.save('model.keras')"
+_AS_OBJECT = "In Python, pass the object itself. Or name a function that returns it, as file.py:function."
+
+
+class KerasModel(Model):
+    suffix = ".keras"
+    keeps_buffers = True  # oneDNN's: hundreds of MB, over the sizes that a search goes through
+
+    def __init__(self, source: Path | keras.Model, *, trust: bool) -> None:
+        self._is_from_file = isinstance(source, Path)
+        self.native = model = _loaded(source, trust=trust) if self._is_from_file else source
+        self.name = model.name
+        if inputs := getattr(model, "inputs", None):  # a subclassed model does not state them
+            self.input_shape = tuple(self._only_one(inputs, "inputs").shape[1:])
+            self._only_one(getattr(model, "outputs", inputs), "outputs")
+        self.batch_values = 2**26 if tf.config.list_physical_devices("GPU") else 2**23
+
+    def layer_names(self) -> list[str]:
+        return list(_named_layers(self.native))
+
+    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
+        """Through a traced function, whose graph also shows the operations that are no layers."""
+        watched: dict[Tap, Any] = {}
+
+        def call(batch: tf.Tensor) -> list[tf.Tensor]:
+            with _recording(layers, layers) as tensors:
+                output = self._call(batch, layout)
+            # Those inside a loop or a branch belong to another graph.
+            watched.update({t: x for t, x in tensors.items() if getattr(x, "graph", None) is batch.graph})
+            watched[_OUTPUT] = tf.identity(output)
+            return list(watched.values())
+
+        try:
+            if not self.native.built:  # building makes calls of its own, and may add layers
+                self._call(tf.constant(images), layout)
+            layers = _named_layers(self.native)
+            traced = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec(images.shape))
+            results = traced(images)
+        except Exception as error:  # a call method may raise anything
+            raise ShapeMismatch(str(error)) from error
+        seen = {}
+        for (tap, tensor), result in zip(watched.items(), results, strict=True):
+            if result.shape[:1] == (len(images),) and result.dtype.is_floating:
+                flattens = isinstance(layers.get(tap.layer), keras.layers.Flatten)  # in either data format
+                said = None if flattens else getattr(layers.get(tap.layer), "data_format", None)
+                rounding = HALF_PRECISION * (result.dtype.size == 2)
+                seen[tap] = Seen(tensor.name, result.numpy(), rounding, said and said == "channels_first")
+        ops = traced.graph.get_operations()
+        operations = [Operation(o.type, [x.name for x in o.inputs], [x.name for x in o.outputs]) for o in ops]
+        outputs = {"output": seen.pop(_OUTPUT)} if _OUTPUT in seen else {}
+        own = {p: (*each._trainable_variables, *each._non_trainable_variables) for p, each in layers.items()}
+        weighted = {p for p in own if hasattr(layers[p], "kernel") or any(is_matrix(w.shape) for w in own[p])}
+        return Survey(traced.inputs[0].name, operations, seen, outputs, weighted)
+
+    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
+        def read(batch: tf.Tensor) -> Readout:
+            logits, output, tensors = self._forward(plan, batch)
+            profile = tf.reduce_mean(tf.cast(tensors[plan.profile.tap], tf.float32), plan.profile.axes)
+            layers = [_summarised(tensors[spot.tap], spot) for spot in plan.layers.values()]
+            return Readout(tf.reshape(profile, (-1, plan.profile.width)), logits, output, layers)
+
+        return tf.function(read, input_signature=[tf.TensorSpec((None, *plan.image_shape))], autograph=False)
+
+    def weights(self) -> Iterable[tuple[str, np.ndarray]]:
+        return ((weight.path, weight.numpy()) for weight in self.native.weights)
+
+    def sample_weights(self) -> Any:
+        small = [weight for weight in self.native.weights if math.prod(weight.shape) <= 2**14]
+        return [weight.numpy().tobytes() for weight in evenly(small or self.native.weights[-1:], 6)]
+
+    def save(self, path: Path) -> None:
+        if self._is_from_file:
+            return self.native.save(path)
+        # A class or function of the user's, if registered, would load again here but in no other process.
+        layers = [self.native, *_named_layers(self.native).values()]
+        held = [part for layer in layers for name, part in vars(layer).items() if name.endswith(_HOLD_CODE)]
+        try:
+            for part in filter(callable, layers + held):
+                if isinstance(part, keras.layers.Lambda) or not str(part.__module__).startswith(_LIBRARIES):
+                    raise ValueError(f"It needs the code of {part}.")
+            with written_whole(path) as scratch:
+                self.native.save(scratch)
+                _loaded(scratch, trust=False)
+        except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
+            raise ValueError(f"The model cannot be kept as a file. {error}") from error
+
+    def gradient(self, plan: Plan) -> Gradient | None:
+        def gradient(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+            with tf.GradientTape() as tape:
+                tape.watch(images)
+                logits = self._forward(plan, images)[0]
+                others = tf.where(tf.one_hot(labels, logits.shape[1], True, False), -np.inf, logits)
+                # Cross-entropy is the softplus of this. Its gradient points the same way, but underflows.
+                odds = tf.reduce_logsumexp(others, axis=1) - tf.gather(logits, labels, batch_dims=1)
+            return tape.gradient(odds, images)
+
+        return _on_labelled_batches(gradient, plan) if self._gradient_reaches(plan) else None
+
+    def can_fine_tune(self, plan: Plan) -> bool:
+        try:
+            other = self._copy()
+        except (ValueError, TypeError, NotImplementedError):  # Keras copies a model by saving and loading it
+            return False
+        weights = other.native.trainable_variables
+        return other.layer_names() == self.layer_names() and other._gradient_reaches(plan, weights)
+
+    def fine_tuned(self, plan: Plan, batches: TrainingBatches, *, steps: int, seed: int) -> Self:
+        """Adam with cosine decay. Not `Model.fit`, since a model need not give its logits as its output."""
+        keras.utils.set_random_seed(seed)  # before copying, since dropout layers draw their seeds then
+        tuned = self._copy()
+        weights = tuned.native.trainable_variables
+        optimizer = FusedAdam(keras.optimizers.schedules.CosineDecay(FINE_TUNING_RATE, steps))
+        optimizer.build(weights)
+
+        def learn(images: tf.Tensor, labels: tf.Tensor) -> None:
+            with tf.GradientTape() as tape:
+                logits = tuned._forward(plan, images, training=True)[0]
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+            optimizer.apply(tape.gradient(loss, weights, unconnected_gradients="zero"), weights)
+
+        step = _on_labelled_batches(learn, plan)
+        for images, labels in batches:
+            step(images, labels)
+        return tuned
+
+    def _gradient_reaches(self, plan: Plan, weights: list[keras.Variable] | None = None) -> bool:
+        """Whether it reaches some of these weights, or else the images, which a model may round to integers."""
+        with tf.GradientTape() as tape:
+            tape.watch(probe := tf.ones((1, *plan.image_shape)))
+            logits = self._forward(plan, probe)[0]
+        try:
+            return any(g is not None for g in tape.gradient(logits, [probe] if weights is None else weights))
+        except LookupError:  # an operation on the way has no gradient
+            return False
+
+    def _copy(self) -> Self:
+        kinds = map(type, (self.native, *_named_layers(self.native).values()))
+        own = {kind.__name__: kind for kind in kinds if not kind.__module__.startswith("keras.")}
+        with keras.saving.custom_object_scope(own):
+            return type(self)(copy.deepcopy(self.native), trust=False)
+
+    def _forward(self, plan: Plan, batch: tf.Tensor, training: bool = False) -> tuple[Any, Any, Any]:
+        """The logits, the model's own output, and the tensors at the plan's taps."""
+        with _recording(_named_layers(self.native), {tap.layer for tap in plan.taps}) as tensors:
+            output = tf.cast(self._call(batch, plan.layout, training), tf.float32)
+        scores = tf.cast(tensors[plan.scores.before], tf.float32) if plan.scores.before else output
+        return plan.scores.logits(scores, keras.ops), output, tensors
+
+    def _call(self, batch: tf.Tensor, layout: Layout, training: bool = False) -> tf.Tensor:
+        batch = layout.arranged(batch, keras.ops)
+        # A model built on [input] or {"name": input} wants its one input wrapped the same way.
+        wrapping = getattr(self.native, "_inputs_struct", None)
+        inputs = batch if wrapping is None else keras.tree.pack_sequence_as(wrapping, [batch])
+        return self._only_one(keras.tree.flatten(self.native(inputs, training=training)), "outputs")
 
 
 class FusedAdam(keras.optimizers.Adam):
+    """Keras's Adam, in one kernel for each weight. Any edit of it trains the study's networks anew."""
+
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         index = self._get_variable_index(variable)
         step = tf.cast(self.iterations + 1, variable.dtype)
@@ -92,36 +221,31 @@ class FusedAdam(keras.optimizers.Adam):
         )
 
 
-# Reading tensors from inside a Keras model during a real call.
-#
-# A real call serves Sequential, functional, nested and subclassed models alike, where `model.input` and
-# `layer.output` each fail for some of them.
+def _on_labelled_batches(function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+    signature = [tf.TensorSpec((None, *plan.image_shape)), tf.TensorSpec((None,), tf.int64)]
+    return tf.function(function, input_signature=signature, autograph=False)
 
 
-def named_layers(model: keras.Layer, prefix: str = "") -> dict[str, keras.Layer]:
+def _summarised(tensor: tf.Tensor, spot: Spot) -> tf.Tensor:
+    tensor = tf.cast(tensor, tf.float32)
+    if not spot.axes:
+        return tf.reshape(tensor, (-1, spot.width))
+    mean, variance = tf.nn.moments(tensor, spot.axes)
+    return tf.concat([mean, tf.sqrt(variance)], axis=1)
+
+
+def _named_layers(model: keras.Layer, prefix: str = "") -> dict[str, keras.Layer]:
     """Every layer by its path, such as "backbone/conv1"."""
     layers = {}
     for layer in model._flatten_layers(include_self=False, recursive=False):
         if not isinstance(layer, keras.layers.InputLayer):
             layers[prefix + layer.name] = layer
-            layers |= named_layers(layer, f"{prefix}{layer.name}/")
+            layers |= _named_layers(layer, f"{prefix}{layer.name}/")
     return layers
 
 
-def is_weighted(layer: keras.Layer) -> bool:
-    own = (*layer._trainable_variables, *layer._non_trainable_variables)
-    return hasattr(layer, "kernel") or any(spans_two_axes(weight.shape) for weight in own)
-
-
-def says_channels_first(layer: keras.Layer | None) -> bool | None:
-    """None for a layer that does not say. Flatten has the setting, but works on either."""
-    if isinstance(layer, keras.layers.Flatten) or not hasattr(layer, "data_format"):
-        return None
-    return getattr(layer, "data_format", None) == "channels_first"
-
-
 @contextmanager
-def recording(layers: dict[str, keras.Layer], paths: Iterable[str]) -> Iterator[dict[Tap, Any]]:
+def _recording(layers: dict[str, keras.Layer], paths: Iterable[str]) -> Iterator[dict[Tap, Any]]:
     """Yield a dict that fills, in order, with the tensors passing these layers. They are restored after."""
     tensors: dict[Tap, Any] = {}
     calls: Counter[tuple[str, str]] = Counter()
@@ -131,184 +255,62 @@ def recording(layers: dict[str, keras.Layer], paths: Iterable[str]) -> Iterator[
             tensors[Tap(path, side, calls[path, side])] = value
             calls[path, side] += 1
 
-    def watched(
-        function: Callable[..., Any], path: str, before: str, after: str | None
-    ) -> Callable[..., Any]:
-        @functools.wraps(function)
+    def watch(path: str, name: str, side: str) -> None:
+        @wraps(function := getattr(layers[path], name))
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            note(path, before, args[0] if args else kwargs.get("inputs"))
+            note(path, side, args[0] if args else kwargs.get("inputs"))
             result = function(*args, **kwargs)
-            if after:
-                note(path, after, result)
+            if side == "input":
+                note(path, "output", result)
             return result
 
-        return wrapper
+        own = vars(layers[path])  # directly, since Keras tracks ordinary assignment
+        stack.callback(*((own.update, {name: function}) if name in own else (own.pop, name)))
+        own[name] = wrapper
 
     with ExitStack() as stack:
         for path in paths:
-            layer = layers[path]
-            call = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
-            stack.enter_context(
-                _replaced(layer, call, watched(getattr(layer, call), path, "input", "output"))
-            )
-            activation = vars(layer).get("activation")
+            quantised = getattr(layers[path], "quantization_mode", None)
+            watch(path, "quantized_call" if quantised else "call", "input")
+            activation = vars(layers[path]).get("activation")
             if isinstance(activation, FunctionType) and activation is not keras.activations.linear:
-                stack.enter_context(
-                    _replaced(layer, "activation", watched(activation, path, "activation", None))
-                )
+                watch(path, "activation", "activation")
         yield tensors
 
 
-@contextmanager
-def _replaced(layer: keras.Layer, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(layer)  # directly, since Keras tracks ordinary assignment
-    original = attributes.get(name)
-    attributes[name] = value
+def _loaded(path: Path, *, trust: bool) -> keras.Model:
     try:
-        yield
-    finally:
-        if original is None:
-            del attributes[name]
-        else:
-            attributes[name] = original
-
-
-FINE_TUNING_RATE = 3e-4
-
-
-def reach(
-    logits_of: Callable[..., tf.Tensor], image_shape: Shape, weights: list[keras.Variable] | None = None
-) -> bool:
-    """Whether a gradient reaches some of these weights, or else the images."""
-    with tf.GradientTape() as tape:
-        tape.watch(probe := tf.ones((1, *image_shape)))
-        logits = logits_of(probe)
-    try:
-        return any(
-            each is not None for each in tape.gradient(logits, [probe] if weights is None else weights)
-        )
-    except LookupError:  # an operation on the way has no gradient
-        return False
-
-
-def loss_gradient(logits_of: Callable[..., tf.Tensor], image_shape: Shape) -> Gradient | None:
-    """None if no gradient reaches the images, as when the model rounds them to integers."""
-    if not reach(logits_of, image_shape):
-        return None
-
-    @tf.function(input_signature=_signature(image_shape), autograph=False)
-    def gradient(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            tape.watch(images)
-            logits = logits_of(images)
-            own = tf.one_hot(labels, logits.shape[1], True, False)
-            # Cross-entropy is the softplus of this. Its gradient points the same way, but underflows when confident.
-            odds = tf.reduce_logsumexp(tf.where(own, -np.inf, logits), axis=1) - tf.gather(
-                logits, labels, batch_dims=1
-            )
-        return tape.gradient(odds, images)
-
-    return gradient
-
-
-def fine_tune(
-    logits_of: Callable[..., tf.Tensor],
-    weights: list[keras.Variable],
-    image_shape: Shape,
-    batches: TrainingBatches,
-    steps: int,
-) -> None:
-    """Adam with cosine decay. Not `Model.fit`, since a user's model need not give its logits as its output."""
-    optimizer = FusedAdam(keras.optimizers.schedules.CosineDecay(FINE_TUNING_RATE, steps))
-    optimizer.build(weights)
-
-    @tf.function(input_signature=_signature(image_shape), autograph=False)
-    def learn(images: tf.Tensor, labels: tf.Tensor) -> None:
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(
-                tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits_of(images, True))
-            )
-        optimizer.apply(tape.gradient(loss, weights, unconnected_gradients="zero"), weights)
-
-    for images, labels in batches:
-        learn(images, labels)
-
-
-def _signature(image_shape: Shape) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec((None, *image_shape)), tf.TensorSpec((None,), tf.int64)]
-
-
-_RESAVE = "save it with model.save('model.keras')"
-
-
-def load_model(path: PathLike, *, trust: bool) -> keras.Model:
-    path = Path(path)
-    config, saved_by = _read_config(path)
-    # The loss and the metrics are never loaded.
-    parts = list(_objects(config | {"compile_config": None}))
+        config, saved_by = _stored_config(path)
+    except Exception as error:  # zip, zlib, JSON and HDF5 each have their own
+        raise ValueError(f"{path} is damaged, cut short, or is not a Keras model: {error}") from error
+    if config is None:
+        raise ValueError(f"{path} holds weights only. Build the model, load the weights and {_RESAVE}.")
+    parts = list(_objects(config | {"compile_config": None}))  # the loss and the metrics are never loaded
     if not trust and any(part["class_name"] in ("Lambda", "__lambda__") for part in parts):
         raise ValueError(
             f"{path} holds a Lambda layer, and loading it runs code from the file. If you trust its source, "
             "pass --trust-model (in Python, trust=True)."
         )
-    # Keras warns that a model saved for inference has no metrics, which does not concern us.
-    absl = logging.getLogger("absl")
-    level = absl.level
-    absl.setLevel(logging.ERROR)
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=not trust)
     except Exception as error:  # Keras raises many kinds for a file that it cannot rebuild
-        raise ValueError(_why_unreadable(path, config, parts, saved_by, error)) from error
-    finally:
-        absl.setLevel(level)
+        raise ValueError(f"{path} {_why_unreadable(parts, saved_by, error)}") from error
 
 
-def _read_config(path: Path) -> tuple[dict[str, Any], str]:
-    """The architecture stored in the file, and the version of Keras that saved it."""
-    if path.name == "saved_model.pb" or (path / "saved_model.pb").exists():
-        raise ValueError(
-            f"{path} is a TensorFlow SavedModel, which has no layers to read. Rebuild the Keras model and {_RESAVE}."
-        )
-    try:
-        if path.is_dir():
-            return json.loads((path / "config.json").read_bytes()), "unknown"
-        if path.suffix == ".keras" and zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if damaged := archive.testzip():  # Keras would load some such weights as they are
-                    raise ValueError(f"its part {damaged} fails its checksum")
-                saved_by = json.loads(archive.read("metadata.json")).get("keras_version", "unknown")
-                return json.loads(archive.read("config.json")), saved_by
-        if h5py.is_hdf5(path):
-            with h5py.File(path, "r") as stored:
-                if "model_config" not in stored.attrs:
-                    raise _WeightsOnly
-                if path.suffix not in (".h5", ".hdf5"):
-                    raise _Misnamed
-                return json.loads(stored.attrs["model_config"]), str(
-                    stored.attrs.get("keras_version", "unknown")
-                )
-    except _WeightsOnly:
-        raise ValueError(
-            f"{path} holds weights only, without the architecture. Build the model, load the weights and {_RESAVE}."
-        ) from None
-    except _Misnamed:
-        raise ValueError(
-            f"{path} is an HDF5 model, which Keras opens only under a name ending in .h5."
-        ) from None
-    except (OSError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} is damaged, or is not a saved Keras model: {error}") from error
-    raise ValueError(
-        f"{path} is not a Keras model in a .keras or .h5 file, or is cut short. The other models that can be "
-        "named are an .onnx or .tflite file, file.py:function and hf:OWNER/NAME."
-    )
-
-
-class _WeightsOnly(Exception):
-    pass
-
-
-class _Misnamed(Exception):
-    pass
+def _stored_config(path: Path) -> tuple[dict[str, Any] | None, str]:
+    """The architecture, if the file has one, and the version of Keras that saved it."""
+    if path.is_dir():
+        return dict(json.loads((path / "config.json").read_bytes())), "unknown"
+    if path.suffix != ".keras":
+        with h5py.File(path, "r") as stored:
+            return json.loads(stored.attrs.get("model_config", "null")), stored.attrs.get("keras_version")
+    if h5py.is_hdf5(path) and not zipfile.is_zipfile(path):
+        raise ValueError("Keras opens an HDF5 model only under a name ending in .h5.")
+    with zipfile.ZipFile(path) as archive:
+        if damaged := archive.testzip():  # Keras would load some such weights as they are
+            raise ValueError(f"its part {damaged} fails its checksum")
+        saved_by = json.loads(archive.read("metadata.json")).get("keras_version", "unknown")
+        return dict(json.loads(archive.read("config.json"))), saved_by
 
 
 def _objects(config: Any) -> Iterator[dict[str, Any]]:
@@ -319,248 +321,21 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
         yield from _objects(child)
 
 
-def _why_unreadable(
-    path: Path, config: dict[str, Any], parts: list[dict[str, Any]], saved_by: str, error: Exception
-) -> str:
-    as_object = (
-        "Create the model in Python and pass the object to neuroprofile.Classifier, or name a function that "
-        "returns it, as file.py:function"
-    )
-    if config.get("class_name") not in ("Sequential", "Functional", "Model"):
-        return (
-            f"{path} is a subclassed model ({config.get('class_name')}): the file holds its weights but not its "
-            f"code. {as_object}."
-        )
-    activations = (part["config"].get("activation") for part in parts if isinstance(part.get("config"), dict))
-    names = {each["config"] if isinstance(each, dict) else each for each in activations if _is_function(each)}
-    if unknown := sorted(name for name in names if not hasattr(keras.activations, name)):
-        return (
-            f"{path} has {', '.join(unknown)} as an activation: a function from outside Keras, such as those of "
-            "tf.nn, which Keras saves but cannot load. Give the activation by its Keras name, as in "
-            'activation="softmax", and save the model again.'
-        )
-    own = sorted(
-        {
-            p["class_name"]
-            for p in parts
-            if not str(p.get("module") or "keras").startswith(("keras", "builtins"))
-        }
-    )
-    if own:
-        return f"{path} uses classes whose code is not in the file: {', '.join(own)}. {as_object}."
-    cause = " ".join(str(error).split())
-    if saved_by == keras.__version__ or isinstance(error, OSError):
-        return f"{path} is damaged or incomplete. Copy or save it again. Keras said: {cause[-300:]}"
-    return (
-        f"Keras {keras.__version__} cannot read {path}, which was saved by Keras {saved_by}. Save the weights where "
-        f"it loads, rebuild the model here and {_RESAVE}. Keras said: {cause[-300:]}"
-    )
-
-
-def _is_function(stored: Any) -> bool:
-    return isinstance(stored, str) or (isinstance(stored, dict) and stored.get("class_name") == "function")
-
-
-# Named one by one, since a layer's whole config has its name, and gains entries with each version of Keras.
-_SETTINGS = (
-    *("activation", "negative_slope", "max_value", "threshold", "alpha", "epsilon", "axis", "data_format"),
-    *("scale", "offset", "input_mean", "input_variance", "invert", "height", "width", "interpolation"),
-    *(
-        "strides",
-        "padding",
-        "dilation_rate",
-        "groups",
-        "pool_size",
-        "size",
-        "cropping",
-        "dims",
-        "target_shape",
-    ),
-)
-
-
-def structure(layer: Any) -> list[Any]:
-    """Of a model, a layer or a bare operation."""
-    parts = getattr(layer, "operations", None) if not isinstance(layer, keras.Sequential) else None
-    if parts is None:
-        parts = (
-            layer._flatten_layers(include_self=False, recursive=False)
-            if isinstance(layer, keras.Layer)
-            else []
-        )
-    inner = [structure(part) for part in parts if not isinstance(part, keras.layers.InputLayer)]
-    own, kind = vars(layer), type(layer)
-    if not kind.__module__.startswith("keras."):
-        return [numbers_of(layer, kind.call), inner]
-    if isinstance(layer, keras.Model):
-        return [inner, _constant_arguments(layer)]
-    settings = {name: _plain(own[name]) for name in _SETTINGS if own.get(name) is not None}
-    return [kind.__name__, settings, constants_in(own.get("function")), inner]
-
-
-def _constant_arguments(model: keras.Model) -> list[Any]:
-    """As the 255 in `x / 255`."""
-    nodes = [node for _, level in sorted(getattr(model, "_nodes_by_depth", {}).items()) for node in level]
-    arguments = keras.tree.flatten([[node.arguments.args, node.arguments.kwargs] for node in nodes])
-    constants = (each for each in arguments if isinstance(each, Real | np.ndarray | tf.Tensor))
-    return [_plain(each) for each in constants if not isinstance(each, bool)]
-
-
-def _plain(value: Any) -> Any:
-    """Alike before and after saving: a tuple comes back as a list, and 2 perhaps as 2.0."""
-    if isinstance(value, str):
-        return value
-    if callable(value):
-        return getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if value is None else np.asarray(value, np.float32).tolist()
-
-
-_OUTPUT = Tap("", "output")
-
-
-class KerasModel(Model):
-    suffix = ".keras"
-    keeps_buffers = True  # oneDNN's: hundreds of MB, over the sizes that a search goes through
-
-    def __init__(self, source: Any, *, trust: bool) -> None:
-        model = load_model(source, trust=trust) if isinstance(source, str | os.PathLike) else source
-        if not isinstance(model, keras.Model):
-            raise not_a_model(model)
-        self.native = model
-        if inputs := getattr(model, "inputs", None):  # a subclassed model does not state them
-            if len(inputs) > 1:
-                raise ValueError(f"The model has {len(inputs)} inputs. It must take images and nothing else.")
-            self.input_shape = tuple(inputs[0].shape[1:])
-        _require_one_output(getattr(model, "outputs", None) or [None])
-        if tf.config.list_physical_devices("GPU"):
-            self.batch_values = 2**26
-
-    def layer_names(self) -> list[str]:
-        return list(named_layers(self.native))
-
-    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
-        """Through a traced function, whose graph also shows the operations that are no layers."""
-        watched: dict[Tap, Any] = {}
-
-        def call(batch: tf.Tensor) -> list[tf.Tensor]:
-            with recording(layers, layers) as tensors:
-                output = self._call(layout.arranged(batch, keras.ops), False)
-            # Those inside a loop or a branch belong to another graph.
-            watched.update({t: x for t, x in tensors.items() if getattr(x, "graph", None) is batch.graph})
-            watched[_OUTPUT] = tf.identity(output)
-            return list(watched.values())
-
-        try:
-            if not self.native.built:  # building makes calls of its own, and may add layers
-                self._call(layout.arranged(tf.constant(images), keras.ops), False)
-            layers = named_layers(self.native)
-            traced = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec(images.shape))
-            results = traced(images)
-        except (ValueError, TypeError, NotImplementedError, NameError, tf.errors.OpError) as error:
-            raise ShapeMismatch(str(error)) from error
-        seen = {
-            tap: Seen.of(
-                tensor.name,
-                result.numpy(),
-                HALF_PRECISION * (result.dtype.size == 2),
-                says_channels_first(layers.get(tap.layer)),
+def _why_unreadable(parts: list[dict[str, Any]], saved_by: str, error: Exception) -> str:
+    """`parts` are the objects in a file's config, the model first."""
+    if parts and (kind := parts[0]["class_name"]) not in ("Sequential", "Functional", "Model"):
+        return f"is a subclassed model ({kind}): the file holds its weights but not its code. {_AS_OBJECT}"
+    for config in (part["config"] for part in parts if isinstance(part.get("config"), dict)):
+        name = stored.get("config") if isinstance(stored := config.get("activation"), dict) else stored
+        if isinstance(name, str) and not hasattr(keras.activations, name):
+            return (
+                f"has {name} as an activation. Keras cannot load a function from outside, such as those of tf.nn. "
+                'Give the activation by its Keras name, as in activation="softmax", and save the model again.'
             )
-            for (tap, tensor), result in zip(watched.items(), results, strict=True)
-            if result.shape[:1] == (len(images),) and result.dtype.is_floating
-        }
-        operations = [
-            Operation(op.type, [x.name for x in op.inputs], [x.name for x in op.outputs])
-            for op in traced.graph.get_operations()
-        ]
-        outputs = {"output": seen.pop(_OUTPUT)} if _OUTPUT in seen else {}
-        weighted = {path for path, layer in layers.items() if is_weighted(layer)}
-        return Survey(traced.inputs[0].name, operations, seen, outputs, weighted)
-
-    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
-        def read(batch: tf.Tensor) -> Readout:
-            logits, output, tensors = self._forward(plan, batch, False)
-            profile = tf.reduce_mean(tf.cast(tensors[plan.profile.tap], tf.float32), plan.profile.axes)
-            layers = [_summarised(tensors[spot.tap], spot) for spot in plan.layers.values()]
-            return Readout(tf.reshape(profile, (-1, plan.profile.width)), logits, output, layers)
-
-        return tf.function(read, input_signature=[tf.TensorSpec((None, *plan.image_shape))], autograph=False)
-
-    def weights(self) -> Iterable[tuple[str, np.ndarray]]:
-        return ((weight.path, weight.numpy()) for weight in self.native.weights)
-
-    def glance(self) -> Any:
-        weights = self.native.weights
-        small = [weight for weight in weights if math.prod(weight.shape) <= 2**14]
-        return [weight.numpy().tobytes() for weight in evenly(small or weights[-1:], 6)]
-
-    def structure(self) -> Any:
-        return structure(self.native)
-
-    def save(self, path: Path) -> None:
-        self.native.save(path)
-
-    def facts(self) -> dict[str, str]:
-        model = self.native
-        return {"model": model.name, "weights": f"{model.count_params():,}" if model.built else "not built"}
-
-    def logits_function(self, plan: Plan) -> Callable[..., tf.Tensor]:
-        return lambda batch, training=False: self._forward(plan, batch, training)[0]
-
-    def gradient(self, plan: Plan) -> Gradient | None:
-        return loss_gradient(self.logits_function(plan), plan.image_shape)
-
-    def can_fine_tune(self, plan: Plan) -> bool:
-        try:
-            other = self._copy()
-        except (ValueError, TypeError, NotImplementedError):  # Keras copies a model by saving and loading it
-            return False
-        weights = other.native.trainable_variables
-        return other.layer_names() == self.layer_names() and reach(
-            other.logits_function(plan), plan.image_shape, weights
-        )
-
-    def fine_tuned(self, plan: Plan, batches: TrainingBatches, *, steps: int, seed: int) -> Self:
-        keras.utils.set_random_seed(seed)  # before copying, since dropout layers draw their seeds then
-        tuned = self._copy()
-        weights = tuned.native.trainable_variables
-        fine_tune(tuned.logits_function(plan), weights, plan.image_shape, batches, steps)
-        return tuned
-
-    def _copy(self) -> Self:
-        kinds = map(type, (self.native, *named_layers(self.native).values()))
-        with keras.saving.custom_object_scope(
-            {k.__name__: k for k in kinds if not k.__module__.startswith("keras.")}
-        ):
-            return type(self)(copy.deepcopy(self.native), trust=False)
-
-    def _forward(self, plan: Plan, batch: tf.Tensor, training: bool) -> tuple[Any, Any, dict[Tap, Any]]:
-        """The logits, the model's own output, and the tensors at the plan's taps."""
-        with recording(named_layers(self.native), {tap.layer for tap in plan.taps}) as tensors:
-            output = tf.cast(self._call(plan.layout.arranged(batch, keras.ops), training), tf.float32)
-        scores = tf.cast(tensors[plan.scores.before], tf.float32) if plan.scores.before else output
-        return plan.scores.logits(scores, keras.ops), output, tensors
-
-    def _call(self, batch: tf.Tensor, training: bool) -> tf.Tensor:
-        # A model built on [input] or {"name": input} wants its one input wrapped the same way.
-        wrapping = getattr(self.native, "_inputs_struct", None)
-        inputs = batch if wrapping is None else keras.tree.pack_sequence_as(wrapping, [batch])
-        return _require_one_output(keras.tree.flatten(self.native(inputs, training=training)))
-
-
-def _require_one_output(outputs: list[Any]) -> Any:
-    if len(outputs) != 1:
-        raise ValueError(
-            f"The model has {len(outputs)} outputs. Keep the one that classifies, as in "
-            "keras.Model(model.inputs, model.outputs[0])."
-        )
-    return outputs[0]
-
-
-def _summarised(tensor: tf.Tensor, spot: Spot) -> tf.Tensor:
-    tensor = tf.cast(tensor, tf.float32)
-    if not spot.axes:
-        return tf.reshape(tensor, (-1, spot.width))
-    mean, variance = tf.nn.moments(tensor, spot.axes)
-    return tf.concat([mean, tf.sqrt(variance)], axis=1)
+    foreign = (p for p in parts if not str(p.get("module") or "keras").startswith(("keras", "builtins")))
+    if own := {part["class_name"] for part in foreign}:
+        return f"uses classes whose code is not in the file: {', '.join(sorted(own))}. {_AS_OBJECT}"
+    said = f"Keras {keras.__version__} said: {' '.join(str(error).split())[-300:]}"
+    if saved_by == keras.__version__ or isinstance(error, OSError):
+        return f"is damaged or incomplete. Copy or save it again. {said}"
+    return f"was saved by Keras {saved_by}. Save its weights there, rebuild it here and {_RESAVE}. {said}"

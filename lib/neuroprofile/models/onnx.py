@@ -10,17 +10,16 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from neuroprofile.arrays import usable_cores
-from neuroprofile.models.flow import Operation
-from neuroprofile.models.graphs import GraphModel, Quantisation, Session, only_input
+from neuroprofile.models.graphs import GraphModel, Session
+from neuroprofile.models.survey import Operation, downstream
 
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 _KEEP_SCALE = ("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool")
 
 
 class OnnxModel(GraphModel):
-    suffix = ".onnx"
+    name, suffix = "ONNX graph", ".onnx"
     convolves_channels_first = True
-    batch_values = 2**20
 
     def __init__(self, source: Any, *, trust: bool) -> None:
         self._providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
@@ -32,28 +31,24 @@ class OnnxModel(GraphModel):
                 f"{source} cannot be run as an ONNX model. It may be damaged, over 2 GB, or without the file that "
                 f"holds its weights: {' '.join(str(error).split())[:300]}"
             ) from error
-        if len(self._providers) > 1:
-            self.batch_values = 2**26
+        self.batch_values = 2**26 if len(self._providers) > 1 else 2**20  # more on a GPU
         graph, stored = self.native.graph, dict(self.weights())
         inputs = {each.name: each.type.tensor_type for each in graph.input if each.name not in stored}
-        self.image, self.outputs = only_input(list(inputs)), [each.name for each in graph.output]
+        self.image, self.outputs = self._only_one([*inputs], "inputs"), [each.name for each in graph.output]
         self.image_type = helper.tensor_dtype_to_np_dtype(inputs[self.image].elem_type)
         sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in inputs[self.image].shape.dim]
         self.fixed_batch, self.input_shape = (sizes[0], tuple(sizes[1:])) if sizes else (None, None)
         if any(node.op_type.startswith("DynamicQuantize") for node in graph.node):
             self.fixed_batch = self.fixed_batch or 1  # or its scales would follow the other images
         self.channels_first = not self.native.producer_name.startswith(("tf", "keras"))
-        self.operations = [
-            Operation(node.op_type, list(_reads(node)), list(node.output)) for node in graph.node
-        ]
+        operations = (Operation(node.op_type, list(_reads(node)), list(node.output)) for node in graph.node)
+        self.operations = downstream(operations, self.image)
         self.quantised = _quantised(graph.node, stored)
 
     def session(self, tensors: Sequence[str]) -> Session:
         model = onnx.ModelProto()
         model.CopyFrom(self.native)
-        model.graph.output.extend(
-            onnx.ValueInfoProto(name=name) for name in tensors if name not in self.outputs
-        )
+        model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in tensors if n not in self.outputs)
         session = self._started(model)
         return lambda batch: session.run(list(tensors), {self.image: batch})
 
@@ -65,28 +60,13 @@ class OnnxModel(GraphModel):
             if node.op_type == "Constant" and node.attribute[0].name == "value":
                 yield node.output[0], numpy_helper.to_array(node.attribute[0].t)
 
-    def structure(self) -> Any:
-        return [
-            [
-                node.op_type,
-                *node.input,
-                *([a.name, a.f, a.i, a.s.hex(), *a.floats, *a.ints] for a in node.attribute),
-            ]
-            for node in self.native.graph.node
-        ]
-
     def save(self, path: Path) -> None:
         onnx.save(self.native, path)
-
-    def facts(self) -> dict[str, str]:
-        return {"model": "ONNX graph", "weights": f"{sum(values.size for _, values in self.weights()):,}"}
 
     def _started(self, model: Any) -> Any:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
-        options.add_session_config_entry(
-            "session.force_spinning_stop", "1"
-        )  # frees the cores between batches
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # frees cores between batches
         return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=self._providers)
 
 
@@ -98,13 +78,13 @@ def _reads(node: Any) -> Iterator[str]:
             yield from _reads(inner)
 
 
-def _quantised(nodes: Sequence[Any], stored: dict[str, np.ndarray]) -> dict[str, Quantisation]:
+def _quantised(nodes: Sequence[Any], stored: dict[str, np.ndarray]) -> dict[str, tuple[float, int]]:
     """ONNX keeps the scale of an integer tensor among the inputs of the nodes that write and read it."""
     found = {}
 
     def note(name: str, scale: str, zero: str = "") -> None:
         if name not in stored and scale in stored and stored[scale].size == 1:
-            found[name] = Quantisation(stored[scale].item(), stored[zero].item() if zero in stored else 0)
+            found[name] = stored[scale].item(), stored[zero].item() if zero in stored else 0
 
     for node in nodes:
         kind, inputs = node.op_type, list(node.input)

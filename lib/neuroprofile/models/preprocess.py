@@ -1,6 +1,6 @@
 """From pictures to what a model takes."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -36,21 +36,13 @@ class Preprocess:
             raise ValueError(f"bgr must be True or False, not {self.bgr!r}.")
         if self.bits is not None and self.bits not in range(1, 17):
             raise ValueError(f"bits must be a whole number from 1 to 16, not {self.bits!r}.")
-        plain = {
-            "bits": self.bits and int(self.bits),
-            "scale": float(self.scale),
-            "mean": _numbers("mean", self.mean, above=-np.inf),
-            "std": _numbers("std", self.std, above=0),
-            "bgr": bool(self.bgr),
-            "resize": _size("resize", self.resize),
-            "crop": _size("crop", self.crop),
-        }
-        for name, value in plain.items():
-            object.__setattr__(self, name, value)
+        # Stored as plain values, since an identity hashes their repr.
+        vars(self).update(scale=float(self.scale), bgr=bool(self.bgr), bits=self.bits and int(self.bits))
+        for name, checked in {"mean": _numbers, "std": _numbers, "resize": _size, "crop": _size}.items():
+            if (given := getattr(self, name)) is not None:
+                vars(self)[name] = checked(name, given)
         if self.mean and self.std and len({len(self.mean), len(self.std)} - {1}) > 1:
-            raise ValueError(
-                f"mean has {len(self.mean)} values but std {len(self.std)}. Give one per channel."
-            )
+            raise ValueError(f"mean has {len(self.mean)} values but std {len(self.std)}. Give one a channel.")
 
     @property
     def framing(self) -> Framing:
@@ -64,14 +56,14 @@ class Preprocess:
 
     def departures(self) -> dict[str, Any]:
         """The fields that differ from their defaults. A field added later thus changes no stored identity."""
-        return {f.name: value for f in fields(self) if (value := asdict(self)[f.name]) != f.default}
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
 
-    def normalised(self, batch: Any) -> Any:
-        """The arithmetic, on a float32 batch of NumPy's or TensorFlow's."""
-        if self.channels and (len(batch.shape) != 4 or batch.shape[3] != self.channels):
+    def normalised(self, batch: np.ndarray) -> np.ndarray:
+        """The arithmetic, on a float32 batch."""
+        if self.channels and (batch.ndim != 4 or batch.shape[3] != self.channels):
             raise ValueError(
                 f"This preprocessing is for images of {self.channels} channels, last, but these have the shape "
-                f"{tuple(batch.shape[1:])}. Convert them, or give one mean and one std."
+                f"{batch.shape[1:]}. Convert them, or give one mean and one std."
             )
         batch = (batch[..., ::-1] if self.bgr else batch) * self.scale
         if self.mean:
@@ -93,18 +85,14 @@ def _along_a_row(values: tuple[float, ...], batch: Any) -> Any:
     return values[0] if len(values) == 1 else np.tile(np.array(values, np.float32), (batch.shape[2], 1))
 
 
-def _numbers(name: str, given: Any, *, above: float) -> tuple[float, ...] | None:
-    if given is None:
-        return None
+def _numbers(name: str, given: Any) -> Any:
     values = np.ravel(given).tolist()
     for value in values or [given]:
-        require_number(f"Each value of {name}", value, above=above)
+        require_number(f"Each value of {name}", value, above=0 if name == "std" else -np.inf)
     return tuple(map(float, values))
 
 
-def _size(name: str, given: Any) -> int | tuple[int, ...] | None:
-    if given is None:
-        return None
+def _size(name: str, given: Any) -> Any:
     lengths = np.ravel(given).tolist()
     if len(lengths) not in (1, 2):
         raise ValueError(f"{name} must be one length, or (height, width), not {given!r}.")

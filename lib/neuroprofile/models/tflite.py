@@ -1,7 +1,6 @@
 """The `Model` interface for TFLite, on LiteRT."""
 
 import copy
-import hashlib
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,16 +12,15 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from neuroprofile.arrays import usable_cores
-from neuroprofile.models.flow import Operation
-from neuroprofile.models.graphs import GraphModel, Quantisation, Session, only_input
+from neuroprofile.models.graphs import GraphModel, Session
+from neuroprofile.models.survey import Operation, downstream
 
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _FLOATS = {schema.TensorType.FLOAT32: np.float32, schema.TensorType.FLOAT16: np.float16}
-_IDENTIFIER = b"TFL3"
 
 
 class TfliteModel(GraphModel):
-    suffix = ".tflite"
+    name, suffix = "TFLite graph", ".tflite"
     convolves_channels_first = False
 
     def __init__(self, source: Any, *, trust: bool) -> None:
@@ -30,9 +28,7 @@ class TfliteModel(GraphModel):
         try:
             self.native = Interpreter(model_content=self._content)  # which verifies the file
         except (ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"{source} is damaged, or is not a TFLite model that LiteRT runs: {error}"
-            ) from error
+            raise ValueError(f"{source} is damaged, or is no model that LiteRT runs: {error}") from error
         self._model = schema.ModelT.InitFromPackedBuf(self._content)
         for buffer in self._model.buffers:
             if buffer.offset > 1:  # kept after the flatbuffer, where repacking would lose it
@@ -48,26 +44,19 @@ class TfliteModel(GraphModel):
         def named(places: Any) -> list[str]:
             return [names[place] for place in (() if places is None else places) if place >= 0]
 
-        self.image, self.outputs = only_input(named(graph.inputs)), named(graph.outputs)
+        self.image, self.outputs = self._only_one(named(graph.inputs), "inputs"), named(graph.outputs)
         (image,) = self.native.get_input_details()
         self.image_type, first = np.dtype(image["dtype"]), int(image["shape_signature"][0])
         self.batch_values = 2**19 // self.image_type.itemsize  # which stays in a core's cache
         self.fixed_batch = first if first > 0 else None
         self.input_shape = tuple(int(size) if size > 0 else None for size in image["shape_signature"][1:])
-        kinds = [
-            _KINDS[max(code.builtinCode, code.deprecatedBuiltinCode)] for code in self._model.operatorCodes
-        ]
-        self.operations = [
-            Operation(kinds[op.opcodeIndex], named(op.inputs), named(op.outputs)) for op in graph.operators
-        ]
-        self.quantised = {
-            name: Quantisation(float(known.scale[0]), int(known.zeroPoint[0]))
-            for name, tensor in zip(names, graph.tensors, strict=True)
-            if tensor.type not in _FLOATS
-            and (known := tensor.quantization)
-            and np.size(known.scale) == 1
-            and known.scale
-        }
+        kinds = [_KINDS[max(c.builtinCode, c.deprecatedBuiltinCode)] for c in self._model.operatorCodes]
+        steps = (Operation(kinds[o.opcodeIndex], named(o.inputs), named(o.outputs)) for o in graph.operators)
+        self.operations, self.quantised = downstream(steps, self.image), {}
+        for name, tensor in zip(names, graph.tensors, strict=True):
+            known = tensor.quantization
+            if tensor.type not in _FLOATS and known and np.size(known.scale) == 1 and known.scale:
+                self.quantised[name] = float(known.scale[0]), int(known.zeroPoint[0])
 
     def session(self, tensors: Sequence[str]) -> Session:
         """On a copy with these tensors as outputs. Preserving all tensors would switch off the fast kernels."""
@@ -75,7 +64,7 @@ class TfliteModel(GraphModel):
         model.subgraphs = [copy.copy(model.subgraphs[0]), *model.subgraphs[1:]]
         model.subgraphs[0].outputs, model.signatureDefs = places, None
         builder = flatbuffers.Builder(len(self._content))
-        builder.Finish(model.Pack(builder), _IDENTIFIER)
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         interpreter = Interpreter(model_content=bytes(builder.Output()), num_threads=usable_cores())
         image, one_call_at_a_time = self._places[self.image], threading.Lock()
         allocated = None
@@ -99,11 +88,5 @@ class TfliteModel(GraphModel):
             if (stored := self._model.buffers[tensor.buffer].data) is not None:
                 yield name, np.frombuffer(stored, _FLOATS.get(tensor.type, np.uint8))
 
-    def structure(self) -> Any:
-        return hashlib.sha256(self._content).hexdigest()  # a TFLite file is copied, never saved again
-
     def save(self, path: Path) -> None:
         path.write_bytes(self._content)
-
-    def facts(self) -> dict[str, str]:
-        return {"model": "TFLite graph", "file": f"{len(self._content):,} bytes"}

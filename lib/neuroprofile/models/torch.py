@@ -14,33 +14,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from neuroprofile.arrays import evenly
-from neuroprofile.models.base import (
-    HALF_PRECISION,
-    Gradient,
-    Layout,
-    Model,
-    Plan,
-    Readout,
-    Seen,
-    ShapeMismatch,
-    Spot,
-    Survey,
-    Tap,
-    probe_images,
-    spans_two_axes,
-)
-from neuroprofile.models.classifier import numbers_of
-from neuroprofile.models.flow import Operation
-from neuroprofile.models.opening import not_a_model
+from neuroprofile.models.base import Gradient, Layout, Model, Plan, Readout, Spot, summarised
+from neuroprofile.models.survey import HALF_PRECISION, Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix
 
 Note = Callable[[Tap, torch.Tensor], None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 _CHANNELS_FIRST = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.GroupNorm, nn.MaxPool2d, nn.AvgPool2d)
-_SETTINGS = (
-    *("stride", "padding", "dilation", "kernel_size", "eps", "negative_slope", "dim", "output_size"),
-    *("mean", "std", "size"),
-)
-_LIBRARIES = ("torch", "torchvision", "timm", "transformers")
 # Hooks and modes belong to the module, which several classifiers may share.
 _ONE_CALL_AT_A_TIME = threading.RLock()
 
@@ -49,28 +28,21 @@ class TorchModel(Model):
     channels_first = True
     batch_values = 2**19
 
-    def __init__(self, source: Any, *, trust: bool) -> None:
-        if not isinstance(source, nn.Module):
-            raise not_a_model(source)
+    def __init__(self, source: nn.Module, *, trust: bool) -> None:
         self.native = self._module = source
         while isinstance(self._module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             self._module = self._module.module
         self._module = getattr(self._module, "_orig_mod", self._module)  # from under torch.compile
         if any(isinstance(module, torch.jit.ScriptModule) for module in self._module.modules()):
-            raise ValueError(
-                "The layers of a TorchScript module cannot be watched. Pass the module that it was made from."
-            )
+            raise ValueError("TorchScript's layers cannot be watched. Pass the module that it was made from.")
         self._layers = {name: module for name, module in self._module.named_modules() if name}
-        # Now, since a call may leave its results in attributes.
-        self._structure = list(filter(None, map(_described, self._module.modules())))
-        self._needs_contiguous = False
-        if self._first_weight().is_cuda:
-            self.batch_values = _gpu_batch_values(self._first_weight().device)
+        self.name, self._needs_contiguous = type(self._module).__name__, False
+        self._fit_batch_to_gpu()
 
     def use_gpu(self) -> None:
         if torch.cuda.is_available():
             self._module.cuda()
-            self.batch_values = _gpu_batch_values(torch.device("cuda", torch.cuda.current_device()))
+            self._fit_batch_to_gpu()
 
     def layer_names(self) -> list[str]:
         return list(self._layers)
@@ -102,9 +74,7 @@ class TorchModel(Model):
 
             with torch.no_grad():
                 logits, output = self._logits(torch.from_numpy(batch), plan, note)
-            return Readout(
-                profile[0], logits.cpu().numpy(), output.cpu().numpy(), [summaries[t] for t in layers]
-            )
+            return Readout(profile[0], _on_host(logits), _on_host(output), [summaries[tap] for tap in layers])
 
         return read
 
@@ -119,7 +89,7 @@ class TorchModel(Model):
                 return torch.autograd.grad(odds.sum(), batch)[0].numpy()
 
         try:
-            gradient(probe_images(plan.image_shape)[:1], np.zeros(1, np.int64))
+            gradient(np.ones((1, *plan.image_shape), np.float32), np.zeros(1, np.int64))
         except RuntimeError:
             return None
         return gradient
@@ -129,23 +99,21 @@ class TorchModel(Model):
             for tensor in _tensors_in(entry).values():
                 yield name, _on_host(tensor)
 
-    def glance(self) -> Any:
+    def sample_weights(self) -> Any:
         weights = evenly([*self._module.parameters()], 8) + evenly([*self._module.buffers()], 2)
         return repr([weight.detach().flatten()[:8].tolist() for weight in weights])
 
-    def structure(self) -> Any:
-        return self._structure
-
-    def facts(self) -> dict[str, str]:
-        count = sum(weight.numel() for weight in self._module.parameters())
-        return {"model": type(self._module).__name__, "weights": f"{count:,}"}
+    def _fit_batch_to_gpu(self) -> None:
+        """A pass holds several tensors at once, and a backward pass all of them."""
+        if (weight := self._first_weight()).is_cuda:
+            self.batch_values = min(2**27, torch.cuda.mem_get_info(weight.device)[0] // 256)
 
     def _survey(self, images: np.ndarray, layout: Layout) -> Survey:
         recorder, taps = _Recorder(), {}
 
         def seen(tensor: torch.Tensor, channels_first: bool | None = None) -> Seen:
             rounding = HALF_PRECISION * (tensor.element_size() == 2)
-            return Seen.of(recorder.name(tensor), _on_host(tensor), rounding, channels_first)
+            return Seen(recorder.name(tensor), _on_host(tensor), rounding, channels_first)
 
         def has_rows(tensor: torch.Tensor) -> bool:
             return tensor.shape[:1] == (len(images),) and tensor.is_floating_point()
@@ -193,8 +161,7 @@ class TorchModel(Model):
         calls: Counter[tuple[str, str]] = Counter()
 
         def passing(name: str, side: str, *hooked: Any) -> None:
-            value = hooked[1:] if side == "input" else hooked[-1]
-            if tensors := _tensors_in(value):
+            if tensors := _tensors_in(hooked[1:] if side == "input" else hooked[-1]):
                 note(Tap(name, side, calls[name, side]), next(iter(tensors.values())))
                 calls[name, side] += 1
 
@@ -204,11 +171,9 @@ class TorchModel(Model):
                     stack.callback(setattr, module, "training", True)
                 self._module.eval()
             for name in names:
-                layer = self._layers[name]
-                stack.enter_context(
-                    layer.register_forward_pre_hook(partial(passing, name, "input"), with_kwargs=True)
-                )
-                stack.enter_context(layer.register_forward_hook(partial(passing, name, "output")))
+                before, after = (partial(passing, name, side) for side in ("input", "output"))
+                stack.enter_context(self._layers[name].register_forward_pre_hook(before, with_kwargs=True))
+                stack.enter_context(self._layers[name].register_forward_hook(after))
             yield
 
 
@@ -247,34 +212,17 @@ def _tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
         return {name or "output": value}
     if hasattr(value, "logits"):
         value = {"logits": value.logits}
-    parts = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list | tuple)
-        else ()
-    )
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
     found: dict[str, torch.Tensor] = {}
-    for key, part in parts:
+    for key, part in value.items() if isinstance(value, dict) else ():
         found |= _tensors_in(part, f"{name}.{key}" if name else str(key))
     return found
 
 
-def _described(module: nn.Module) -> Any:
-    """None for the blocks of libraries, which are rearranged between versions."""
-    kind, own = type(module), vars(module)
-    if kind.__module__.partition(".")[0] not in _LIBRARIES:
-        return numbers_of(module, kind.forward)
-    if kind.__module__.startswith(("torch.", "torchvision.transforms.")) and not any(module.children()):
-        return [kind.__name__, {name: str(own[name]) for name in _SETTINGS if name in own}]
-    return None
-
-
 def _is_weighted(module: nn.Module) -> bool:
     own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-    return isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or any(
-        spans_two_axes(weight.shape) for weight in own
-    )
+    return isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or any(is_matrix(each.shape) for each in own)
 
 
 def _on_host(tensor: torch.Tensor) -> np.ndarray:
@@ -284,14 +232,7 @@ def _on_host(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _summarised(tensor: torch.Tensor, spot: Spot) -> np.ndarray:
-    from neuroprofile.models.base import summarised
-
     tensor = tensor.reshape(-1, *spot.shape)
     if tensor.is_cpu or not spot.axes:
         return summarised(_on_host(tensor), spot)
     return torch.cat(torch.std_mean(tensor.float(), spot.axes, correction=0)[::-1], 1).cpu().numpy()
-
-
-def _gpu_batch_values(device: torch.device) -> int:
-    """A pass holds several tensors at once, and a backward pass all of them."""
-    return min(2**27, torch.cuda.mem_get_info(device)[0] // 256)

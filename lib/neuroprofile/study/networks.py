@@ -1,8 +1,8 @@
-"""Building and fitting our own networks. Any edit of this file trains them anew."""
+"""Building and fitting our own networks, by a `training.Recipe`. Any edit of this file trains them anew."""
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,21 +12,11 @@ from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.display import progress
 from neuroprofile.models.keras import FusedAdam, keras, tf
 
-if TYPE_CHECKING:
-    from neuroprofile.study.training import Recipe
-
-
 # Larger images are averaged down first, or the dense layer would hold hundreds of millions of weights.
 LONGEST_SIDE = 48
-_MEASURES = {
-    "loss": "train_loss",
-    "accuracy": "train_accuracy",
-    "val_loss": "test_loss",
-    "val_accuracy": "test_accuracy",
-}
 
 
-def build(recipe: "Recipe", image_shape: tuple[int, ...], n_classes: int) -> keras.Model:
+def build(recipe: Any, image_shape: tuple[int, ...], n_classes: int) -> keras.Model:
     layers, activation = keras.layers, recipe.activation
     last = {"data_format": "channels_last"}  # whatever the user's keras.json says
     stack = [keras.Input(image_shape, name="image")]
@@ -34,27 +24,20 @@ def build(recipe: "Recipe", image_shape: tuple[int, ...], n_classes: int) -> ker
         stack.append(layers.AveragePooling2D(shrink, padding="same", name="shrink", **last))
     if recipe.network == "cnn":
         for depth, filters in enumerate((16, 32), start=1):
-            stack += [
-                layers.Conv2D(filters, 3, padding="same", activation=activation, name=f"conv{depth}", **last),
-                layers.MaxPooling2D(padding="same", name=f"pool{depth}", **last),
-            ]
+            named = {"name": f"conv{depth}", **last}
+            stack.append(layers.Conv2D(filters, 3, padding="same", activation=activation, **named))
+            stack.append(layers.MaxPooling2D(padding="same", name=f"pool{depth}", **last))
     stack.append(layers.Flatten(name="flatten", **last))
     if recipe.network == "mlp":
         stack.append(layers.Dense(256, activation=activation, name="hidden"))
-    stack += [
-        layers.Dropout(0.1, name="dropout1"),
-        layers.Dense(recipe.width, activation=activation, name="profile"),
-    ]
+    stack += [layers.Dropout(0.1, name="dropout1"), layers.Dense(recipe.width, activation, name="profile")]
     if recipe.batch_norm:
         stack.append(layers.BatchNormalization(momentum=0.9, name="batch_norm"))
-    stack += [
-        layers.Dropout(0.3, name="dropout2"),
-        layers.Dense(n_classes, activation="softmax", name="head"),
-    ]
+    stack += [layers.Dropout(0.3, name="dropout2"), layers.Dense(n_classes, "softmax", name="head")]
     return keras.Sequential(stack, name=recipe.network)
 
 
-def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Path) -> pd.DataFrame:
+def fit(recipe: Any, dataset: Dataset, train: Split, test: Split, path: Path) -> pd.DataFrame:
     """Train with Adam and cosine decay, save the network at `path`, and return a row per epoch."""
     keras.utils.set_random_seed(recipe.seed)
     model = build(recipe, dataset.shape, dataset.n_classes)
@@ -81,8 +64,9 @@ def fit(recipe: "Recipe", dataset: Dataset, train: Split, test: Split, path: Pat
             verbose=0,
         )
     model.save(path)
-    table = pd.DataFrame(history.history)[list(_MEASURES)].rename(columns=_MEASURES)
-    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="epoch")).reset_index()
+    table = {f"train_{name}": history.history[name] for name in ("loss", "accuracy")}
+    table |= {f"test_{name}": history.history[f"val_{name}"] for name in ("loss", "accuracy")}
+    return pd.DataFrame({"epoch": range(1, recipe.epochs + 1), **table})
 
 
 def _batches(split: Split, orders: list[np.ndarray], size: int, scale: float) -> tf.data.Dataset:

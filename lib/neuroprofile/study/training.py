@@ -1,6 +1,7 @@
 """Our own networks: what to train, and the cache that spares training it twice."""
 
 import hashlib
+import inspect
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -11,12 +12,11 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import batches
+from neuroprofile.checks import needing
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.files import digest, read_table, write_table, write_text, written_whole
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
-
-_TRAINING_CODE = [Path(__file__).with_name("keras") / name for name in ("training.py", "adam.py")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +37,12 @@ class Recipe:
         return cls(**{f.name: getattr(settings, f.name) for f in fields(cls) if f.name != "seed"}, seed=seed)
 
     def untrained(self, dataset: Dataset) -> Any:
-        from neuroprofile.study.networks import build
-
-        return build(self, dataset.shape, dataset.n_classes)
+        return _networks().build(self, dataset.shape, dataset.n_classes)
 
     def key(self, dataset: Dataset, train: Split, test: Split) -> str:
         """A hash of all that a trained network follows from: data, settings and training code."""
-        key = hashlib.sha256(repr((self, dataset.n_classes, dataset.input_scale)).encode())
-        key.update("".join(map(digest, _TRAINING_CODE)).encode())
+        code = inspect.getsource(_networks()), inspect.getsource(_networks().FusedAdam)
+        key = hashlib.sha256(repr((self, dataset.n_classes, dataset.input_scale, code)).encode())
         for array in (train.images, train.labels, test.images, test.labels):
             key.update(repr((array.shape, array.dtype)).encode())
             for part in batches(array.shape):
@@ -64,10 +62,8 @@ def train_network(
     source = (having or caches)[0]
     model, history = source / f"{key}.keras", source / f"{key}.csv"
     if not having:
-        from neuroprofile.study.networks import fit
-
         with written_whole(model) as scratch:
-            write_table(history, fit(recipe, dataset, train, test, scratch))
+            write_table(history, _networks().fit(recipe, dataset, train, test, scratch))
     for cache in caches:
         if cache not in having:
             cache_network(model, history, cache, key)
@@ -81,12 +77,16 @@ def cache_network(model: Path, history: Path, cache: Path, key: str) -> None:
     write_text(cache / f"{key}.sha256", _checksums(cache, key))
 
 
+def _networks() -> Any:
+    with needing("keras"):
+        from neuroprofile.study import networks
+    return networks
+
+
 def _has_network(cache: Path, key: str) -> bool:
     """A damaged or exchanged file counts as a missing one."""
-    try:
-        return (cache / f"{key}.sha256").read_bytes() == _checksums(cache, key).encode()
-    except FileNotFoundError:
-        return False
+    files = [cache / f"{key}{suffix}" for suffix in (".sha256", ".keras", ".csv")]
+    return all(map(Path.is_file, files)) and files[0].read_bytes() == _checksums(cache, key).encode()
 
 
 def _checksums(cache: Path, key: str) -> str:
