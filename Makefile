@@ -55,10 +55,10 @@ env: $(INSTALLED)
 	$(BIN)/python -m neuroprofile.data
 
 reference: $(INSTALLED)
-	$(BIN)/python -m neuroprofile.report.reference runs/paper
+	$(BIN)/python scripts/reference.py runs/paper
 
 settings-page: $(INSTALLED)
-	$(BIN)/python -m neuroprofile.report.settings_page
+	$(BIN)/python scripts/settings_page.py
 
 release-check: env $(FRAMEWORKS) $(if $(NEUROPROFILE_REAL),real-check)
 	$(BIN)/pytest -m release --verbose --numprocesses 2 --dist loadfile --ignore tests/release/test_real_models.py
@@ -94,6 +94,6 @@ $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
 
 $(VISION)/installed: $(INSTALLED)
 	$(PYTHON) -m venv $(VISION)
-	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[hf,onnx,tflite]' \
-		onnxscript pytest pytorch-ood==0.4.0
+	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[study,hf,onnx,tflite]' \
+		onnxscript psutil pytest pytorch-ood==0.4.0
 	touch $@

@@ -1,4 +1,4 @@
-# The same product from conda-forge. In a checkout:
+# The library, the study and sweeps from conda-forge. In a checkout:
 #
 #   conda env create --file environment.yml
 #   conda activate neuroprofile
@@ -14,6 +14,7 @@ dependencies:
   - python>=3.11
   - pip
   - bqplot>=0.13
+  - charset-normalizer>=3.4
   - distributed>=2024.8
   - filelock>=3.13
   - h5py>=3.11
@@ -32,13 +33,11 @@ dependencies:
   - pillow>=11
   - platformdirs>=4
   - pooch>=1.8
-  - psutil>=5.9
   - pydantic>=2.8
   - pygments>=2.18
   - pyyaml>=6
   - scikit-learn>=1.6
   - scipy>=1.15
-  - seaborn>=0.13
   - tensorflow-cpu>=2.19
   - threadpoolctl>=3.1
   - tqdm>=4.66

@@ -16,18 +16,21 @@ from _subjects import SIZES, Subject, arguments, keep, subjects
 from scipy.special import entr, softmax
 
 from neuroprofile import ErrorModel, Monitor
-from neuroprofile.arrays import Rows, evenly
+from neuroprofile.arrays import Rows, child_seed, evenly
 from neuroprofile.changes.catalogue import NATURAL
-from neuroprofile.detectors.cross_fitting import (
+from neuroprofile.changes.copies import Copies
+from neuroprofile.detectors.cross_fitting import CrossFit, Examples, Fitted, fit_and_validate
+from neuroprofile.detectors.features import (
+    AS_GIVEN,
     FROM_LAYERS,
     FROM_LOGITS,
-    Examples,
-    Lessons,
-    evidence,
-    oddness,
+    Features,
+    doubt,
+    layer_distances,
+    logistic_risk,
+    odds_against,
+    predictors,
 )
-from neuroprofile.detectors.error_model import Judge
-from neuroprofile.detectors.features import AS_GIVEN, doubt, odds_against
 from neuroprofile.models.classifier import with_layers
 from neuroprofile.stats.detection import auroc, wrong_or_right
 from neuroprofile.stats.robustness import UNCHANGED
@@ -37,27 +40,48 @@ VIEWS = (0, 1)
 Scores = dict[str, np.ndarray]
 
 
+class Without(Examples):
+    """All of some examples but one family's. It shares their features."""
+
+    def __init__(self, whole: Examples, family: str) -> None:
+        self._whole, self._kept = whole, whole.families != family
+        self.extractor, self.n_sources = whole.extractor, whole.n_sources
+        for name in ("sources", "labels", "families", "strengths", "trial"):
+            setattr(self, name, getattr(whole, name)[self._kept])
+
+    def features(self, view: str = AS_GIVEN) -> Features:
+        return self._whole.features(view).some(self._kept)
+
+    def on_trial(self, view: str) -> Features:
+        return self._whole.on_trial(view).some(self._kept[self._whole.trial])
+
+
 def main(subject: Subject, options: argparse.Namespace) -> None:
     net, train, size = subject.net, subject.train, SIZES[subject.name]
     began = time.perf_counter()
     held, training = ErrorModel(net, size=size).examples(*_pair(subject.held_out), train=_pair(train))
-    print(Judge.fit(held, training, 1, seed=0).validation.round(4))
+    print(fit_and_validate(held, training, 1, seed=0).validation.round(4))
     print(f"Fitting with one view took {time.perf_counter() - began:.0f} s.")
     families = {name: family.suited(held.images) for name, family in (NATURAL | STRANGE).items()}
-    judged = Examples(held.viewer, subject.judged, families, size, seed=1)
+    sets, count = [(UNCHANGED, Copies.unchanged(subject.judged))], min(size, 4 * len(subject.judged))
+    for name, family in families.items():
+        sets.append(
+            (name, Copies.drawn(subject.judged, family, count, held.extractor.fill, child_seed(1, name)))
+        )
+    judged = Examples(held.extractor, subject.judged.labels, sets, size)
     assert training is not None
     scores: list[pd.DataFrame] = []
     batches: list[dict[str, Any]] = []
     # The unchanged images and the strange changes are judged by a fit on all nine families.
     for name in (UNCHANGED, *NATURAL):
         rows = judged.families == name if name in NATURAL else ~np.isin(judged.families, [*NATURAL])
-        fit_on = (held.without(name), training.without(name)) if name in NATURAL else (held, training)
-        judges = {views: Judge.fit(*fit_on, views, seed=0) for views in VIEWS}
-        print(name, {views: judge.fallback or judge.views for views, judge in judges.items()}, flush=True)
-        scores.append(pd.DataFrame(_ours(judges, fit_on, judged, rows), np.flatnonzero(rows)))
-        batches += _estimates(judges, held, judged, rows)
+        fit_on = (Without(held, name), Without(training, name)) if name in NATURAL else (held, training)
+        fits = {views: fit_and_validate(*fit_on, views, seed=0) for views in VIEWS}
+        print(name, {views: fit.fallback or fit.views for views, fit in fits.items()}, flush=True)
+        scores.append(pd.DataFrame(_ours(fits, fit_on, judged, rows), np.flatnonzero(rows)))
+        batches += _estimates(fits, held, judged, rows)
         if name == UNCHANGED:
-            thresholds, cost = pd.DataFrame(_thresholds(judges[1], judged)), _cost(subject, judges)
+            thresholds, cost = pd.DataFrame(_thresholds(fits[1], judged)), _cost(subject, fits)
     table = pd.concat(scores).sort_index().join(pd.DataFrame(_rivals(subject, held, judged)))
     aurocs, accuracy = _aurocs(table, judged), pd.DataFrame(batches)
     for name, result in {
@@ -72,43 +96,43 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
 
 
 def _ours(
-    judges: dict[int, Judge], fit_on: tuple[Examples, Examples], judged: Examples, rows: np.ndarray
+    fits: dict[int, Fitted], fit_on: tuple[Examples, Examples], judged: Examples, rows: np.ndarray
 ) -> Scores:
     """The risk, the same learner on a part of the evidence, and plain averaging over the same views."""
-    logits, scores = judged.reading().logits[rows], {}
+    logits, scores = judged.features().logits[rows], {}
     predictions = logits.argmax(axis=1)
-    for views, judge in judges.items():
-        columns = _evidence(judge, judged, rows)
-        scores[f"risk, views={views}"] = judge.learner.risk(columns)
-        seen = np.array([judged.reading(view).logits[rows] for view in (AS_GIVEN, *judge.views)], float)
+    for views, fit in fits.items():
+        columns = _predictors(fit, judged, rows)
+        scores[f"risk, views={views}"] = logistic_risk(fit.weights, columns)
+        seen = np.array([judged.features(view).logits[rows] for view in (AS_GIVEN, *fit.views)], float)
         if views:
             scores[f"mean confidence, views={views}"] = doubt(*seen)
             scores[f"mean logits, views={views}"] = odds_against(seen.mean(axis=0), predictions)
-        lessons = Lessons(*fit_on, judge.views, seed=0)
-        known, every = lessons.evidence(), np.ones(len(lessons.wrong), bool)
+        folds = CrossFit(*fit_on, fit.views, seed=0)
+        known, every = folds.predictors(), np.ones(len(folds.wrong), bool)
         for name, part in {
             "logits only": np.s_[:, :FROM_LOGITS],
             "layers only": np.s_[:, FROM_LAYERS:],
         }.items():
-            scores[f"{name}, views={views}"] = lessons.learner(known[part], every).risk(columns[part])
+            scores[f"{name}, views={views}"] = logistic_risk(folds.weights(known[part], every), columns[part])
     return scores | {"confidence": doubt(logits)}
 
 
-def _evidence(judge: Judge, judged: Examples, rows: np.ndarray) -> np.ndarray:
-    own, *views = (judged.reading(view).some(rows) for view in (AS_GIVEN, *judge.views))
-    return evidence(own, views, judge.opinions)
+def _predictors(fit: Fitted, judged: Examples, rows: np.ndarray) -> np.ndarray:
+    own, *views = (judged.features(view).some(rows) for view in (AS_GIVEN, *fit.views))
+    return predictors(own, views, fit.probes)
 
 
 def _estimates(
-    judges: dict[int, Judge], held: Examples, judged: Examples, rows: np.ndarray
+    fits: dict[int, Fitted], held: Examples, judged: Examples, rows: np.ndarray
 ) -> Iterator[dict[str, Any]]:
     """For each family among `rows`: its whole batch, and its mildest, middle and strongest third."""
-    known, logits = held.reading().logits[: held.n_sources], judged.reading().logits[rows]
+    known, logits = held.features().logits[: held.n_sources], judged.features().logits[rows]
     right, known_wrong = (
         logits.argmax(axis=1) == judged.labels[rows],
         known.argmax(axis=1) != held.labels[: len(known)],
     )
-    columns = {views: _evidence(judges[views], judged, rows) for views in VIEWS}
+    columns = {views: _predictors(fits[views], judged, rows) for views in VIEWS}
     for family in dict.fromkeys(judged.families[rows].tolist()):
         whole = np.flatnonzero(judged.families[rows] == family)
         kind = "left out" if family in NATURAL else "strange" if family in STRANGE else UNCHANGED
@@ -121,8 +145,8 @@ def _estimates(
                 value = thresholded_accuracy(sureness(logits[batch]), sureness(known), 1 - known_wrong.mean())
                 yield facts | {"method": name, "value": value}
             for views, own in columns.items():
-                estimate = judges[views].record.accuracy(
-                    judges[views].learner.risk(own[batch]), oddness(own[batch])
+                estimate = fits[views].calibration.accuracy(
+                    logistic_risk(fits[views].weights, own[batch]), layer_distances(own[batch])
                 )
                 yield facts | {"method": f"risk, views={views}"} | estimate._asdict()
 
@@ -135,7 +159,7 @@ def _rivals(subject: Subject, held: Examples, judged: Examples) -> Scores:
     """Each is tuned on a sample of all held-out examples, so it has seen the family that it is judged on."""
     net, rows = subject.net, np.array(evenly(range(len(held.labels)), 4000))
     train, sample = net.trace(subject.train.images), Rows(held.images, rows)
-    wrong = held.reading().logits[rows].argmax(axis=1) != held.labels[rows]
+    wrong = held.features().logits[rows].argmax(axis=1) != held.labels[rows]
     # Those with gradients would take longer than all else together.
     rivals = tuned_rivals(
         subject._replace(blocks=[]),
@@ -150,7 +174,7 @@ def _rivals(subject: Subject, held: Examples, judged: Examples) -> Scores:
 
 def _aurocs(scores: pd.DataFrame, judged: Examples) -> pd.DataFrame:
     """With paired differences from the risk with no view and with one."""
-    wrong = judged.reading().logits.argmax(axis=1) != judged.labels
+    wrong = judged.features().logits.argmax(axis=1) != judged.labels
     rows = scores.assign(set=judged.families, source=judged.sources, wrong=wrong)
     tables = [
         wrong_or_right(
@@ -162,13 +186,13 @@ def _aurocs(scores: pd.DataFrame, judged: Examples) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def _thresholds(judge: Judge, judged: Examples) -> Iterator[dict[str, Any]]:
+def _thresholds(fit: Fitted, judged: Examples) -> Iterator[dict[str, Any]]:
     every, unchanged = np.ones(len(judged.labels), bool), judged.families == UNCHANGED
-    risks = judge.learner.risk(_evidence(judge, judged, every))
-    wrong = judged.reading().logits.argmax(axis=1) != judged.labels
+    risks = logistic_risk(fit.weights, _predictors(fit, judged, every))
+    wrong = judged.features().logits.argmax(axis=1) != judged.labels
     for max_error in (0.01, 0.02, 0.05):
         for images, rows in {UNCHANGED: unchanged, "changed": ~unchanged}.items():
-            accepted = risks[rows] <= judge.record.threshold(max_error)
+            accepted = risks[rows] <= fit.calibration.threshold(max_error)
             facts = {
                 "accepted": accepted.mean(),
                 "wrong": wrong[rows][accepted].sum() / max(1, accepted.sum()),
@@ -176,12 +200,14 @@ def _thresholds(judge: Judge, judged: Examples) -> Iterator[dict[str, Any]]:
             yield {"max_error": max_error, "images": images} | facts
 
 
-def _cost(subject: Subject, judges: dict[int, Judge]) -> pd.DataFrame:
+def _cost(subject: Subject, fits: dict[int, Fitted]) -> pd.DataFrame:
     """Scoring is timed in turn with a forward pass that reads no further layer."""
     images = subject.judged.images[: 500 if subject.judged.images.shape[1] < 64 else 32]
     forward, rows = partial(with_layers(subject.net, None).trace, images), []
-    for views, judge in judges.items():
-        scoring = partial(judge.risk_and_oddness, images)
+    for views, fit in fits.items():
+        errors = ErrorModel(subject.net)
+        errors._fit, errors._shape, errors._pixels = fit, images.shape[1:], (0, 255)
+        scoring = partial(errors.risk, images)
         rows.append((views, statistics.median(timed(scoring, 1)[0] / timed(forward, 1)[0] for _ in range(5))))
     return pd.DataFrame(rows, columns=["views", "forward_passes"])
 

@@ -1,17 +1,27 @@
 """`make reference`: publish a finished full-size run as the project's reference results."""
 
+import base64
+import io
 import shutil
 import sys
 from pathlib import Path
 
 import nbformat
 import pandas as pd
+from nbformat import NotebookNode
+from PIL import Image
 
 from neuroprofile.files import read_table, write_json, write_table, write_text
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import PLACES, preset_settings
-from neuroprofile.runs.stages import PER_IMAGE_TABLES, ROOT, STAGES, code_hash, library_hash, notebook_path
+from neuroprofile.runs.stages import PER_IMAGE_TABLES, ROOT, STAGES, notebook_path
 from neuroprofile.study.article import Article
+
+_NOTE = (
+    "*The outputs below are those of the reference run, with the `paper` preset. Run All replaces them with a "
+    "small run of your own.*"
+)
+_COLOURS = 128
 
 _START, _END = "<!-- findings -->\n", "<!-- end of findings -->\n"
 _REAL_NETWORKS = ("resnet-20", "resnet-8", "flowers")
@@ -19,9 +29,9 @@ _REAL_NETWORKS = ("resnet-20", "resnet-8", "flowers")
 
 def publish(run: Run, root: Path) -> None:
     """Write data/reference/, figures/, docs/report.html, the notebooks' outputs and the README's findings."""
-    standard, library = preset_settings("paper"), library_hash()
+    standard = preset_settings("paper")
     for name in STAGES:
-        if reason := run.manifest.why_run(name, standard, code_hash(name, library)):
+        if reason := run.manifest.why_run(name, standard):
             raise ValueError(
                 f"{run.folder} is not the standard study on this code ({name}: {reason}). Run make study."
             )
@@ -65,6 +75,30 @@ def _mirror(files: list[Path], folder: Path) -> None:
             old.unlink()
     for file in files:
         shutil.copyfile(file, folder / file.name)
+
+
+def with_outputs(notebook: Path, executed: Path) -> NotebookNode:
+    """Progress and warnings are left out: they tell of the machine, and not of the results."""
+    merged, ran = (nbformat.read(path, as_version=4) for path in (notebook, executed))
+    done = [c for c in ran.cells if c.cell_type == "code" and "injected-parameters" not in c.metadata.tags]
+    cells = [cell for cell in merged.cells if cell.cell_type == "code"]
+    for number, (cell, source) in enumerate(zip(cells, done, strict=True), start=1):
+        cell.execution_count = number
+        cell.outputs = [_small(each, number) for each in source.outputs if each.get("name") != "stderr"]
+    cells[0].outputs = [nbformat.v4.new_output("display_data", {"text/markdown": _NOTE})]
+    return merged
+
+
+def _small(output: NotebookNode, number: int) -> NotebookNode:
+    if "execution_count" in output:
+        output.execution_count = number
+    if png := output.get("data", {}).get("image/png"):
+        picture = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
+        # Not scaled down: blurred edges take more bytes than the pixels saved.
+        picture = picture.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+        picture.save(buffer := io.BytesIO(), "PNG", optimize=True)
+        output.data["image/png"] = base64.b64encode(buffer.getvalue()).decode()
+    return output
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""`python -m neuroprofile.report.settings_page`: write the tables of docs/settings.md from the settings model."""
+"""`make settings-page`: write the tables of docs/settings.md from the settings model."""
 
 from pydantic.fields import FieldInfo
 
-from neuroprofile.audit.inputs import SHARED, AuditSettings
 from neuroprofile.files import write_text
-from neuroprofile.runs.settings import Settings
+from neuroprofile.runs.settings import AuditSettings, Settings, SharedSettings
 from neuroprofile.runs.stages import ROOT, STAGES, settings_taken
 
 PAGE = ROOT / "docs" / "settings.md"
+SHARED = SharedSettings.model_fields
 _START = "<!-- The rest is written by `make settings-page`. -->\n"
 _HEADINGS = "| Setting | Default | Meaning |\n|---|---|---|\n"
 

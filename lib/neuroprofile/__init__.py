@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# ruff: noqa: F401
 if TYPE_CHECKING:
     from neuroprofile.audit.audit import Audit
     from neuroprofile.changes.families import Combination, Perturbation, Rotation, Scaling, Translation
@@ -19,58 +20,25 @@ if TYPE_CHECKING:
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace
 
-__all__ = [
-    "Audit",
-    "Blur",
-    "Brightness",
-    "Classifier",
-    "Combination",
-    "Contrast",
-    "ErrorModel",
-    "GaussianNoise",
-    "Jpeg",
-    "Monitor",
-    "Occlusion",
-    "Perturbation",
-    "Preprocess",
-    "ProfileModel",
-    "Rotation",
-    "Scaling",
-    "Trace",
-    "Translation",
-    "cliffs_delta",
-    "compare",
-    "find_failures",
-    "load_images",
-    "transform",
-]
-
 # Each name is imported on first use, so that a program pays only for what it uses.
-_HOMES = {
-    "Audit": "audit.audit",
-    "Blur": "changes.photometric",
-    "Brightness": "changes.photometric",
-    "Classifier": "models.classifier",
-    "Combination": "changes.families",
-    "Contrast": "changes.photometric",
-    "ErrorModel": "detectors.error_model",
-    "GaussianNoise": "changes.photometric",
-    "Jpeg": "changes.photometric",
-    "Monitor": "detectors.monitor",
-    "Occlusion": "changes.photometric",
-    "Perturbation": "changes.families",
-    "Preprocess": "models.preprocess",
-    "ProfileModel": "detectors.histograms",
-    "Rotation": "changes.families",
-    "Scaling": "changes.families",
-    "Trace": "trace",
-    "Translation": "changes.families",
-    "cliffs_delta": "stats.effect_sizes",
-    "compare": "stats.two_sample",
-    "find_failures": "changes.search",
-    "load_images": "data.loading",
-    "transform": "changes.geometric",
+_NAMES = {
+    "audit.audit": ["Audit"],
+    "changes.families": ["Combination", "Perturbation", "Rotation", "Scaling", "Translation"],
+    "changes.geometric": ["transform"],
+    "changes.photometric": ["Blur", "Brightness", "Contrast", "GaussianNoise", "Jpeg", "Occlusion"],
+    "changes.search": ["find_failures"],
+    "data.loading": ["load_images"],
+    "detectors.error_model": ["ErrorModel"],
+    "detectors.histograms": ["ProfileModel"],
+    "detectors.monitor": ["Monitor"],
+    "models.classifier": ["Classifier"],
+    "models.preprocess": ["Preprocess"],
+    "stats.effect_sizes": ["cliffs_delta"],
+    "stats.two_sample": ["compare"],
+    "trace": ["Trace"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -80,4 +48,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return __all__

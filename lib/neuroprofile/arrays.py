@@ -1,4 +1,4 @@
-"""Working through large, perhaps memory-mapped, arrays a batch at a time."""
+"""Working through large, perhaps memory-mapped, arrays: a batch at a time, by seeded samples, and compiled."""
 
 import math
 import os
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 BATCH_VALUES = 2**22
@@ -68,17 +67,17 @@ class _EndToEnd(Made):
 
 
 def end_to_end(parts: Sequence[Array]) -> Array:
-    """`np.concatenate`, but what is read only when sliced stays so."""
+    """Arrays joined along their first axis. Those that are read only when sliced are not read now."""
     return _EndToEnd(parts) if any(isinstance(part, Rows) for part in parts) else np.concatenate(parts)
 
 
 def rows_of(array: Array, rows: np.ndarray) -> Array:
-    """`array[rows]`, likewise."""
+    """Some rows of an array. One that is read only when sliced is not read now."""
     return Rows(array, rows) if isinstance(array, Rows) else array[rows]
 
 
 def in_memory(array: Array) -> np.ndarray:
-    """`np.asarray`, a batch at a time."""
+    """The whole array, read a batch at a time."""
     if isinstance(array, np.ndarray):
         return array
     result = np.empty(array.shape, array.dtype)
@@ -171,7 +170,8 @@ def for_each_batch(shape: tuple[int, ...], work: Callable[[slice], None], values
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Without the GIL, and kept on disk where that can be done."""
+    """A decorator for inner loops: numba's, without the GIL, and kept on disk where that can be done."""
+    import numba
 
     def decorate(function: Callable[..., Any]) -> Any:
         try:
@@ -183,7 +183,7 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def child_seed(master: int, use: str) -> int:
-    """Keyed by name, so that adding a use never changes the others."""
+    """An independent seed for each use. It is keyed by name, so that adding a use never changes the others."""
     sequence = np.random.SeedSequence(master, spawn_key=(zlib.crc32(use.encode()),))
     return int(sequence.generate_state(1)[0] >> 1)
 

@@ -1,4 +1,4 @@
-"""Checks on arguments that several parts of the library share."""
+"""Checks on arguments that several parts of the library share, and the errors behind our exit statuses."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -66,3 +66,14 @@ def blaming_input() -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         raise BadInput(str(error)) from error
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the import of a package that only this extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f'This needs {error.name}, which is not installed. Run: pip install "neuroprofile[{extra}]"'
+        ) from error

@@ -1,46 +1,60 @@
-"""The `neuroprofile` command. Each subcommand imports what it needs, so that --help answers at once."""
+"""The `neuroprofile` command. Each subcommand imports what it needs, since some need an extra."""
 
 import argparse
 import os
+import re
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+from neuroprofile.checks import StageFailed, needing
+from neuroprofile.data.tables import read_text
+from neuroprofile.display import printable
+from neuroprofile.files import csv_text, write_text, writing, written_whole
+from neuroprofile.junit import junit_xml
+from neuroprofile.models.opening import model_files
+from neuroprofile.runs.manifest import require_spare
+from neuroprofile.runs.settings import (
+    PREPROCESS_SETTINGS,
+    AuditSettings,
+    changed,
+    preprocess_under,
+    preset_settings,
+)
+from neuroprofile.runs.stages import concerns, select_stages
 
 DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
-_PREPROCESS_FLAGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
-_SETTING_FLAGS = (
-    *("model", "train", "test", "classes", "layer", *_PREPROCESS_FLAGS),
-    *("unfamiliar", "changes", "search_size", "against", "require"),
-)
+# Where a setting's flag departs from `--its-name VALUE`.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "bgr": {"action": argparse.BooleanOptionalAction},
+    "require": {"action": "extend", "nargs": "+", "metavar": "'KEY>=X'"},
+    "classes": {"metavar": "A,B,...|FILE"},
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser_of_commands().parse_args(arguments)
-    from neuroprofile.checks import StageFailed
-
+    options = _parser().parse_args(arguments)
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that kernels are stopped too
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
-            return _COMMANDS[options.command](options)
+            say_once = cache(_say)
+            warnings.showwarning = lambda message, *_, **__: say_once(f"Warning: {printable(str(message))}")
+            return options.command(options)
     except BrokenPipeError:  # the reader, such as head, left before the work was done
         _discard(sys.stdout)
         _say("")
         return PIPE_CLOSED
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, StageFailed) as error:
         _say(f"neuroprofile: {error}")
-        return BAD_INPUT
+        return STAGE_FAILED if isinstance(error, StageFailed) else BAD_INPUT
     except MemoryError as error:
-        _say(
-            f"neuroprofile: out of memory ({str(error) or 'no detail'}). Use fewer or smaller images, or free some."
-        )
-        return STAGE_FAILED
-    except StageFailed as error:
-        _say(f"neuroprofile: {error}")
+        _say(f"neuroprofile: out of memory ({str(error) or 'no detail'}). Use fewer or smaller images.")
         return STAGE_FAILED
     except KeyboardInterrupt:
         _say("neuroprofile: interrupted")
@@ -48,55 +62,120 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own status for these is that of a failed gate
         _say(traceback.format_exc())
         return STAGE_FAILED
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def _parser() -> argparse.ArgumentParser:
+    question = "When a neural network gets an input wrong, did its inner activity give that away?"
+    parser = argparse.ArgumentParser(prog="neuroprofile", description=question)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, settings: Iterable[str] = (), required: str = "") -> Any:
+        """With a flag for each of these settings, whose help is the setting's own."""
+        own = commands.add_parser(function.__name__[1:], help=function.__doc__, description=function.__doc__)
+        own.set_defaults(command=function)
+        for name in settings:
+            meaning = re.sub(r"\[|\]\(.*?\)|`", "", str(AuditSettings.model_fields[name].description))
+            flag = "--size" if name == "search_size" else f"--{name.replace('_', '-')}"
+            own.add_argument(flag, dest=name, required=name == required, help=meaning, **_FLAGS.get(name, {}))
+        if function is not _sweep:
+            own.add_argument(
+                "--trust-model", action="store_true", help="Let the model run code from its file"
+            )
+        if function in (_audit, _run):
+            own.add_argument(
+                "--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting"
+            )
+        return own.add_argument
+
+    shared = "test", "train", "classes", "layer", *PREPROCESS_SETTINGS
+    add = command(_audit, (*shared, "unfamiliar", "changes", "search_size", "against", "require"), "test")
+    add("model", metavar="MODEL", help="A .keras, .h5, .onnx or .tflite file, file.py:function or hf:NAME")
+    add("--out", type=Path, default="runs/audit", metavar="DIR", help="The folder (default: runs/audit)")
+    add("--junit", type=Path, metavar="FILE", help="Also write the gates as JUnit XML")
+
+    add = command(_run, ("model", *shared))
+    add("--preset", choices=("paper", "quick"), default="paper", help="Full size (default), or a small check")
+    add("--out", type=Path, metavar="DIR", help="The run folder (default: runs/PRESET)")
+    add("--stages", metavar="01-06,08", help="Which notebooks to run (default: all)")
+
+    add = command(_score)
+    add("run_dir", type=Path, metavar="RUN_DIR")
+    add("images", type=Path, metavar="IMAGES")
+    add("--model", help="Where the folder's model is now, if it has moved")
+    add("--out", type=Path, metavar="CSV", help="Where to write (default: standard output)")
+    add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
+
+    add = command(_replay, ("model", *PREPROCESS_SETTINGS), "model")
+    add("suite", type=Path, metavar="SUITE")
+    add("--max-failure-rate", type=float, metavar="R", help="Exit 1 if a larger share fails")
+    add("--junit", type=Path, metavar="FILE", help="Also write JUnit XML")
+
+    add = command(_sweep)
+    add("file", type=Path, metavar="FILE.yml")
+    add("--out", type=Path, metavar="DIR", help="The sweep's folder (default: runs/FILE)")
+    add("--scheduler", metavar="ADDRESS", help="An existing Dask scheduler")
+
+    command(_explore)("run_dir", type=Path, metavar="RUN_DIR")
+    return parser
 
 
 def _audit(options: argparse.Namespace) -> int:
-    from neuroprofile.audit.audit import input_paths, run_audit
-    from neuroprofile.audit.inputs import AuditSettings
-    from neuroprofile.files import write_text
-    from neuroprofile.junit import junit_xml
-    from neuroprofile.models.opening import model_files
-    from neuroprofile.runs.manifest import require_spare
-    from neuroprofile.runs.settings import changed
+    """Find where a model breaks, on one page."""
+    from neuroprofile.audit.audit import Audit, gate_cases
 
     settings = changed({}, _settings_given(options), AuditSettings)
-    inputs = [*input_paths(settings), *model_files(settings["model"]), _class_file(options)]
+    places = [
+        settings["test"],
+        settings["train"],
+        settings["unfamiliar"],
+        settings["against"],
+        options.classes,
+    ]
+    inputs = [*map(Path, filter(None, places)), *model_files(settings["model"])]
     require_spare("--junit", options.junit, inputs, options.out)
     if options.junit and not settings["require"]:
         _say("Warning: --junit will hold no test, since there is no --require.")
-    with _terminated_as_interrupted():
-        gates = run_audit(options.out, settings, trust=options.trust_model, say=_say)
+    audit = Audit.run(out=options.out, trust=options.trust_model, **settings)
+    worst = audit.table("changes").iloc[0]
+    _say(
+        f"Accuracy: {audit.figures['accuracy']:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}."
+    )
+    for gate in audit.figures["gates"]:
+        _say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
+    _say(f"Report: {audit.folder / 'report.html'}")
     if options.junit:
-        write_text(options.junit, junit_xml(gates))
-    return GATE_FAILED if any(gate.failure for gate in gates) else DONE
+        write_text(options.junit, junit_xml(gate_cases(audit)))
+    return DONE if audit.passed else GATE_FAILED
 
 
 def _run(options: argparse.Namespace) -> int:
-    from neuroprofile.runs.settings import changed, preset_settings
-    from neuroprofile.runs.stages import concerns, select_stages
-    from neuroprofile.study.runner import run_study
+    """Run the study's notebooks and write report.html."""
+    with needing("study"):
+        from neuroprofile.study.runner import run_study
 
     settings = changed(preset_settings(options.preset), _settings_given(options))
     stages = [name for name in select_stages(options.stages) if options.stages or concerns(name, settings)]
-    folder = options.out or Path("runs", options.preset)
-    with _terminated_as_interrupted():
-        run_study(folder, options.preset, settings, stages, trust=options.trust_model)
+    run_study(
+        options.out or Path("runs", options.preset),
+        options.preset,
+        settings,
+        stages,
+        trust=options.trust_model,
+    )
     return DONE
 
 
 def _score(options: argparse.Namespace) -> int:
-    from neuroprofile.files import csv_text, writing, written_whole
-    from neuroprofile.models.opening import model_files
+    """Score new images against a run or an audit."""
     from neuroprofile.runs.folder import Run
-    from neuroprofile.runs.manifest import require_spare
-    from neuroprofile.runs.scoring import score_images
+    from neuroprofile.runs.scoring import Scorer, score_images
 
     run = Run(options.run_dir, trust=options.trust_model)
-    models = model_files(options.model, run.manifest.settings["model"])
-    require_spare("--out", options.out, [options.images, *models])
-    tables = score_images(
-        run, options.images, false_alarm_rate=options.false_alarm_rate, say=_say, model=options.model
-    )
+    named = run.manifest.records.get(run.manifest.kind.first, {}).get("settings", {}).get("model")
+    require_spare("--out", options.out, [options.images, *model_files(options.model, named)])
+    tables = score_images(Scorer(run, options.model), options.images, options.false_alarm_rate, _say)
     with ExitStack() as stack:
         stream = sys.stdout
         if options.out:
@@ -104,12 +183,12 @@ def _score(options: argparse.Namespace) -> int:
             stream = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
         for number, table in enumerate(tables):
             with writing(options.out or "The standard output"):
-                stream.write(csv_text(table, header=number == 0))
-                stream.flush()
+                print(csv_text(table, header=number == 0), end="", file=stream, flush=True)
     return DONE
 
 
 def _replay(options: argparse.Namespace) -> int:
+    """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
     from neuroprofile.changes.suite import (
         Suite,
         failure_rates,
@@ -117,22 +196,21 @@ def _replay(options: argparse.Namespace) -> int:
         originals_accuracy,
         originals_caution,
     )
-    from neuroprofile.files import write_text
-    from neuroprofile.junit import junit_xml
     from neuroprofile.models.classifier import Classifier
-    from neuroprofile.models.opening import model_files
-    from neuroprofile.runs.manifest import require_spare
-    from neuroprofile.runs.settings import changed, preprocess_under
+    from neuroprofile.trace import same_model
 
     if (limit := options.max_failure_rate) is not None and not 0 <= limit <= 1:
         raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {limit:g}.")
     require_spare("--junit", options.junit, [options.suite, *model_files(options.model)])
     if not (suite := Suite.load(options.suite)) and limit is not None:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
-    flags = changed({}, {name: getattr(options, name) for name in _PREPROCESS_FLAGS})
-    net = Classifier(options.model, trust=options.trust_model)
-    net.preprocess = suite.preprocess
-    if (own := net.backend.preprocess) and own != suite.preprocess and net.identity() != suite.identity:
+    flags = changed({}, {name: getattr(options, name) for name in PREPROCESS_SETTINGS})
+    net = Classifier(options.model, trust=options.trust_model, preprocess=suite.preprocess)
+    if (
+        (own := net.backend.preprocess)
+        and own != suite.preprocess
+        and not same_model(net.identity(), suite.identity)
+    ):
         _say("This is not the suite's model, so it is preprocessed as its own configuration says.")
         net.preprocess = own
     net.preprocess = preprocess_under(flags, net.preprocess)
@@ -151,7 +229,9 @@ def _replay(options: argparse.Namespace) -> int:
 
 
 def _sweep(options: argparse.Namespace) -> int:
-    from neuroprofile.study.sweep import run_sweep
+    """Run a grid of settings, on a local or an existing Dask cluster."""
+    with needing("sweep"):
+        from neuroprofile.study.sweep import run_sweep
 
     failed = run_sweep(
         options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler
@@ -160,49 +240,25 @@ def _sweep(options: argparse.Namespace) -> int:
 
 
 def _explore(options: argparse.Namespace) -> int:
-    from neuroprofile.runs.exploring import open_explorer
+    """Open a finished run or audit in JupyterLab."""
+    with needing("study"):
+        from neuroprofile.runs.exploring import open_explorer
 
     return open_explorer(options.run_dir, trust=options.trust_model)
 
 
-_COMMANDS = {
-    "audit": _audit,
-    "run": _run,
-    "score": _score,
-    "replay": _replay,
-    "sweep": _sweep,
-    "explore": _explore,
-}
-
-
 def _settings_given(options: argparse.Namespace) -> dict[str, object]:
-    from neuroprofile.data.tables import numbered_lines
-
-    given: dict[str, object] = {}
-    for item in options.set:
-        name, equals, value = item.partition("=")
-        if not equals:
-            raise ValueError(f"--set takes NAME=VALUE, not {item!r}.")
-        given[name] = value
-    given |= {name: value for name in _SETTING_FLAGS if (value := getattr(options, name, None)) is not None}
-    if file := _class_file(options):
-        given["classes"] = [line.strip() for _, line in numbered_lines(file) if line.strip()]
+    """Flags win over --set."""
+    if bad := [item for item in options.set if "=" not in item]:
+        raise ValueError(f"--set takes NAME=VALUE, not {bad[0]!r}.")
+    given: dict[str, object] = dict(item.split("=", 1) for item in options.set)
+    flags = {name: getattr(options, name, None) for name in AuditSettings.model_fields}
+    given |= {name: value for name, value in flags.items() if value is not None}
+    if options.classes and "," not in options.classes and Path(options.classes).is_file():
+        given["classes"] = [
+            line.strip() for line in read_text(Path(options.classes)).splitlines() if line.strip()
+        ]
     return given
-
-
-def _class_file(options: argparse.Namespace) -> Path | None:
-    named = options.classes and "," not in options.classes and Path(options.classes).is_file()
-    return Path(options.classes) if named else None
-
-
-@contextmanager
-def _terminated_as_interrupted() -> Iterator[None]:
-    """So that the kernels are stopped too."""
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)
 
 
 def _say(text: str, stream: TextIO | None = None) -> None:
@@ -217,110 +273,3 @@ def _say(text: str, stream: TextIO | None = None) -> None:
 def _discard(stream: TextIO) -> None:
     """Python would try again to write what is left when it exits, and change the status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-_MODELS = "a .keras, .h5, .onnx or .tflite file, file.py:function or hf:OWNER/NAME"
-_IMAGES = "IDX, npy, npz, CSV or a folder per class"
-
-
-def parser_of_commands() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="neuroprofile",
-        description="When a neural network gets an input wrong, did its inner activity give that away?",
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    trusting = argparse.ArgumentParser(add_help=False)
-    trusting.add_argument(
-        "--trust-model",
-        action="store_true",
-        help="let the model run code: file.py:function, or a Lambda layer",
-    )
-    preparing = argparse.ArgumentParser(add_help=False, parents=[trusting])
-    group = preparing.add_argument_group("preprocessing", "the model gets (pixels * X - MEAN) / STD")
-    group.add_argument("--input-scale", metavar="X", help="multiply pixels by this, such as 1/255")
-    group.add_argument("--mean", metavar="R,G,B", help="then subtract this: one number, or one per channel")
-    group.add_argument("--std", metavar="R,G,B", help="then divide by this")
-    group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="reverse the channels first")
-    group.add_argument("--resize", metavar="N", help="resize the shorter side to N pixels, or both to H,W")
-    group.add_argument("--crop", metavar="N", help="then keep the centre, N pixels square or H,W")
-    group.add_argument("--interpolation", metavar="NAME", help="bilinear, bicubic, nearest, lanczos or keras")
-    group.add_argument("--bits", metavar="N", help="16-bit pictures use only N bits, such as 10 or 12")
-
-    naming = argparse.ArgumentParser(add_help=False, parents=[preparing])
-    naming.add_argument(
-        "--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="change settings"
-    )
-    naming.add_argument(
-        "--classes",
-        metavar="A,B,...|FILE",
-        help="class names in the order of the model's outputs, or a file with one a line",
-    )
-    naming.add_argument(
-        "--layer", metavar="NAME", help="the layer to profile (default: what feeds the output layer)"
-    )
-
-    audit = commands.add_parser("audit", parents=[naming], help="find where a model breaks, on one page")
-    audit.add_argument("model", metavar="MODEL", help=_MODELS)
-    audit.add_argument("--test", required=True, metavar="PATH", help=f"labelled images: {_IMAGES}")
-    audit.add_argument("--train", metavar="PATH", help="its training images, to sharpen the monitor")
-    audit.add_argument("--unfamiliar", metavar="PATH", help="images of none of its classes")
-    audit.add_argument(
-        "--out", type=Path, default=Path("runs/audit"), metavar="DIR", help="the folder (default: runs/audit)"
-    )
-    audit.add_argument("--changes", metavar="NAME,...", help="the families of changes (default: all nine)")
-    audit.add_argument("--size", dest="search_size", metavar="N", help="search at most N test images")
-    audit.add_argument("--against", metavar="AUDIT_DIR", help="compare with an earlier audit")
-    audit.add_argument(
-        "--require",
-        action="extend",
-        nargs="+",
-        metavar="'KEY>=X'",
-        help="exit 1 unless this holds in audit.json, such as 'against.accuracy>=-0.02'",
-    )
-    audit.add_argument("--junit", type=Path, metavar="FILE", help="also write the gates as JUnit XML")
-
-    run = commands.add_parser("run", parents=[naming], help="run the study's notebooks and write report.html")
-    run.add_argument(
-        "--preset", choices=("paper", "quick"), default="paper", help="full size (default), or a small check"
-    )
-    run.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/PRESET)")
-    run.add_argument("--stages", metavar="01-06,08", help="which notebooks to run (default: all)")
-    run.add_argument("--model", help=f"study this model instead of training one: {_MODELS}")
-    run.add_argument("--train", metavar="PATH", help=f"training images: {_IMAGES}")
-    run.add_argument("--test", metavar="PATH", help="held-out images, in any of those forms")
-
-    score = commands.add_parser(
-        "score", parents=[trusting], help="score new images against a run or an audit"
-    )
-    score.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    score.add_argument("--model", help="where the folder's model is now, if it has moved")
-    score.add_argument("images", type=Path, metavar="IMAGES")
-    score.add_argument("--out", type=Path, metavar="CSV", help="where to write (default: standard output)")
-    score.add_argument(
-        "--false-alarm-rate",
-        type=float,
-        default=0.05,
-        metavar="R",
-        help="flag p-values up to this (default: 0.05)",
-    )
-
-    replay = commands.add_parser("replay", parents=[preparing], help="try a suite of failures on a model")
-    replay.add_argument("suite", type=Path, metavar="SUITE")
-    replay.add_argument(
-        "--model", required=True, help=f"{_MODELS}; by default it is preprocessed as the suite's was"
-    )
-    replay.add_argument("--max-failure-rate", type=float, metavar="R", help="exit 1 if a larger share fails")
-    replay.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
-
-    sweep = commands.add_parser(
-        "sweep", help="run a grid of settings, on a local or an existing Dask cluster"
-    )
-    sweep.add_argument("file", type=Path, metavar="FILE.yml")
-    sweep.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder (default: runs/FILE)")
-    sweep.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask scheduler")
-
-    explore = commands.add_parser(
-        "explore", parents=[trusting], help="open a finished run or audit in JupyterLab"
-    )
-    explore.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    return parser

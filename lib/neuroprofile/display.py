@@ -1,19 +1,26 @@
-"""Numbers, lists and tables as a reader sees them."""
+"""How things are shown to people: numbers in words, colours, pictures, summaries and progress bars."""
 
-import os
 import re
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 from tqdm import tqdm
+
+# Okabe and Ito's palette, for colour-blind readers.
+BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+INK, GREY, FAINT = "#222222", "#777777", "#bbbbbb"
+SET_STYLES = {
+    "train": (GREY, "-"),
+    "test": (BLUE, "--"),
+    "noise": (INK, ":"),
+    "rotation": (RED, "-"),
+    "rotation_bounded": (ORANGE, "-."),
+}
+_THUMBNAIL_SIDE = 192
 
 # XML cannot hold these, and a terminal would obey some of them.
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -35,9 +42,8 @@ def as_text(table: pd.DataFrame, formats: dict[str, str] | str = ".3g") -> pd.Da
             return "yes" if value else "no"
         if isinstance(formats, dict) and column in formats:
             return format(value, formats[column])
-        return format(
-            value, "," if isinstance(value, int) else formats if isinstance(formats, str) else ".3g"
-        )
+        usual = formats if isinstance(formats, str) else ".3g"
+        return format(value, "," if isinstance(value, int) else usual)
 
     return pd.DataFrame(
         {str(name): [cell(v, name) for v in table[name].astype(object)] for name in table.columns}
@@ -70,6 +76,8 @@ def span(values: Any, spec: str) -> str:
 
 
 class Summarised(ABC):
+    """Shows a few facts about itself, in a terminal and in a notebook."""
+
     @abstractmethod
     def _summary(self) -> dict[str, str]:
         """A few facts about this object, by name."""
@@ -87,47 +95,10 @@ class Summarised(ABC):
         return f'<table class="tex2jax_ignore mathjax_ignore">{title}{rows}</table>'
 
 
-PROGRESS_FILE = "NEUROPROFILE_PROGRESS_FILE"
-_FORMAT = "{desc}: {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}]{postfix}"
-_OPEN_FORMAT = "{desc}: {n_fmt} {unit} [{elapsed}]{postfix}"
-
-
-@contextmanager
-def progress(description: str | None, total: int | None, unit: str = "images") -> Iterator[tqdm]:
-    """A bar, silent without a description. A batch run names a file for it, to keep notebooks clean."""
-    with ExitStack() as stack:
-        relay = os.environ.get(PROGRESS_FILE)
-        stream = stack.enter_context(Path(relay).open("a", encoding="utf-8")) if relay else sys.stderr
-        yield stack.enter_context(
-            tqdm(
-                desc=description,
-                total=total,
-                unit=unit,
-                file=stream,
-                disable=description is None,
-                mininterval=1.0,
-                bar_format=_OPEN_FORMAT if total is None else _FORMAT,
-            )
-        )
-
-
-INK, FAINT = "#222222", "#bbbbbb"
-BLUE, ORANGE, GREEN, RED, PINK, SKY, GREY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-    "#777777",
-)
-SET_STYLES = {
-    "train": (GREY, "-"),
-    "test": (BLUE, "--"),
-    "noise": (INK, ":"),
-    "rotation": (RED, "-"),
-    "rotation_bounded": (ORANGE, "-."),
-}
+def progress(description: str | None, total: int, unit: str = "images") -> tqdm:
+    """A bar on standard error. It is silent without a description, or where TQDM_DISABLE is set."""
+    silent = {} if description else {"disable": True}
+    return tqdm(desc=description, total=total, unit=f" {unit}", mininterval=1, **silent)
 
 
 def short(label: object, most: int = 24) -> str:
@@ -136,12 +107,10 @@ def short(label: object, most: int = 24) -> str:
 
 
 def log_edges(values: pd.Series, bins: int = 36) -> np.ndarray:
+    """The edges of a histogram on a logarithmic axis, which leave out the most extreme values."""
     positive = values[(values > 0) & np.isfinite(values)]
     low, high = positive.quantile([0.0005, 0.9995]) if len(positive) else (1, 10)
     return np.geomspace(low / 1.15, high * 1.15, bins + 1)
-
-
-_THUMBNAIL_SIDE = 192
 
 
 def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and versioned array archives."""
+"""Files that appear whole or not at all: JSON, CSV tables that are safe in a spreadsheet, and array archives."""
 
 import csv
 import hashlib
@@ -15,8 +15,13 @@ import numpy as np
 import pandas as pd
 from numpy.lib import NumpyVersion
 
-PathLike = str | os.PathLike[str]
+# Text that already starts with apostrophes gets one more, so that reading can always take one off.
+_FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
+# Later versions read floats exactly unasked, and warn of the option.
+_EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
+_NAMES = ("class_name", "label_name", "prediction_name", "taken_for_name", "file")
 
+PathLike = str | os.PathLike[str]
 MAX_ARCHIVE_BYTES = 32 * 2**30
 _ZIP_END = 22  # bytes of the record that ends an archive without a comment
 
@@ -100,6 +105,11 @@ def deeper(folder: Path, above: tuple[Path, ...]) -> tuple[Path, ...]:
     return (*above, real)
 
 
+def hash_of(*parts: Any) -> str:
+    """SHA-256 of plain values: anything that JSON holds, and other objects by their repr."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
 def digest(path: Path, above: tuple[Path, ...] = ()) -> str:
     """SHA-256 of a file, or of the names and contents of a folder's visible files."""
     if not path.is_dir():
@@ -119,6 +129,13 @@ def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, A
         np.savez_compressed(stream, allow_pickle=False, **content)
 
 
+def require_readable(path: PathLike, stated: int, newest: int) -> None:
+    if stated > newest:
+        raise ValueError(
+            f"{path} has format version {stated}, and this neuroprofile reads up to {newest}. Upgrade neuroprofile."
+        )
+
+
 @contextmanager
 def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[str, np.ndarray]]:
     """Yield the arrays of a `save_archive` file. One that the block finds missing is reported as damage."""
@@ -129,17 +146,11 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
     except MemoryError:
         raise
     except Exception as error:  # one flipped bit can make zipfile or NumPy raise almost any kind
-        raise ValueError(
-            f"{path} cannot be read as a {kind} file: {str(error) or type(error).__name__}."
-        ) from error
+        raise ValueError(f"{path} cannot be read as a {kind} file: {str(error) or repr(error)}.") from error
     if str(arrays.get("format")) != kind:
         raise ValueError(f"{path} is not a {kind} file (its format is {arrays.get('format', 'not stated')}).")
     try:
-        if int(arrays["format_version"]) > version:
-            raise ValueError(
-                f"{path} has format version {arrays['format_version']}, and this neuroprofile reads up to "
-                f"{version}. Upgrade neuroprofile."
-            )
+        require_readable(path, int(arrays["format_version"]), version)
         yield arrays
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks the array {error}.") from error
@@ -153,15 +164,13 @@ def _arrays_in(path: Path) -> dict[str, np.ndarray]:
             raise ValueError(f"it unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB")
         # Damage to the directory can hide members, and zipfile does not count them.
         file.seek(-_ZIP_END, os.SEEK_END)
-        if (end := file.read()).startswith(b"PK\5\6") and int.from_bytes(end[10:12], "little") != min(
-            len(members), 0xFFFF
-        ):
+        end = file.read()
+        if end.startswith(b"PK\5\6") and int.from_bytes(end[10:12], "little") != min(len(members), 0xFFFF):
             raise ValueError("its list of arrays is damaged")
         for member in members:
             with archive.open(member) as stream:
-                arrays[member.filename.removesuffix(".npy")] = np.lib.format.read_array(
-                    stream, allow_pickle=False
-                )
+                name = member.filename.removesuffix(".npy")
+                arrays[name] = np.lib.format.read_array(stream, allow_pickle=False)
                 stream.read()  # only its end brings the checksum
     return arrays
 
@@ -175,14 +184,8 @@ def fields_from(stored: Mapping[str, np.ndarray], kind: Any, prefix: str) -> Any
     return kind(*(stored[f"{prefix}_{name}"] for name in kind._fields))
 
 
-# Text that already starts with apostrophes gets one more, so that reading can always take one off.
-_FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
-# Later versions read floats exactly unasked, and warn of the option.
-_EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
-_NAMES = ("class_name", "label_name", "prediction_name", "taken_for_name", "file")
-
-
 def csv_text(table: pd.DataFrame, *, header: bool = True) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe, which `read_table` takes off."""
     guarded = _on_text(table, lambda text: legible(f"'{text}" if _FORMULA.match(text) else text))
     # The shortest digits of a float32 would be read back as another float64.
     guarded = guarded.astype(dict.fromkeys(guarded.select_dtypes("float32").columns, float))

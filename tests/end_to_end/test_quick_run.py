@@ -6,8 +6,8 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from neuroprofile.runs.stages import STAGES
 from neuroprofile.data.builtin import load_fashion_mnist
+from neuroprofile.runs.stages import STAGES
 
 SETS = ["train", "test", "noise", "rotation"]
 

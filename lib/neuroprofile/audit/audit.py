@@ -1,62 +1,163 @@
-"""A finished audit, at work on new images."""
+"""`Audit`: making one, opening one, and putting it to work on new images."""
 
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from html import escape
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
+from threadpoolctl import ThreadpoolController
 
-from neuroprofile.arrays import Array
-from neuroprofile.audit.comparison import design_of
-from neuroprofile.audit.gates import Figures, Gate, why_not_asked_for
-from neuroprofile.audit.inputs import AuditSettings, Subject
-from neuroprofile.checks import require_number
+from neuroprofile.audit.comparison import Earlier
+from neuroprofile.audit.gates import Gate, why_not_asked_for
+from neuroprofile.audit.inputs import Subject, open_subject
+from neuroprofile.audit.measures import Measures, count_steps, preprocessing_warnings
+from neuroprofile.audit.steps import Steps
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
-from neuroprofile.display import Summarised, printable, thumbnail
+from neuroprofile.display import Summarised, progress
 from neuroprofile.files import PathLike
 from neuroprofile.junit import Case
-from neuroprofile.runs.execution import Kernel
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.inputs import write_model
-from neuroprofile.runs.manifest import AUDIT, Manifest, locked, recover, source_file
-from neuroprofile.runs.scoring import Scorer, deafness
-from neuroprofile.runs.settings import Values, changed
-from neuroprofile.study.stage import Stage
+from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.runs.folder import Outputs, Run
+from neuroprofile.runs.manifest import AUDIT, Manifest, locked, source_files, source_hashes
+from neuroprofile.runs.scoring import Scorer
+from neuroprofile.runs.settings import AuditSettings, changed
+from neuroprofile.runs.stages import default_run_folder, require_parameters
+
+_MOST_NAMED = 200  # newly broken images in a JUnit failure
 
 
 class Audit(Summarised):
-    """Made by `Audit.load`. `figures` is the content of audit.json."""
+    """Where a model breaks, and which of its answers to accept. Made by `Audit.run` or `Audit.load`.
 
-    def __init__(self, scorer: Scorer, figures: dict[str, Any]) -> None:
-        self._scorer, self.figures, self._one_call_at_a_time = scorer, figures, threading.Lock()
+    `figures` is the content of audit.json, and `folder` has that and the page, which a notebook shows.
+    """
+
+    def __init__(self, run: Run, model: Any) -> None:
+        self._run, self._scorer, self._one_call_at_a_time = run, Scorer(run, model), threading.Lock()
+        self.folder, self.figures = run.folder, run.facts("audit")
+
+    @classmethod
+    def run(
+        cls,
+        model: Any,
+        test: Any,
+        *,
+        train: Any = None,
+        unfamiliar: Any = None,
+        out: PathLike | None = None,
+        preprocess: Preprocess | None = None,
+        classes: Iterable[str] | None = None,
+        changes: Iterable[str] | None = None,
+        against: "PathLike | Audit | None" = None,
+        require: Iterable[str] = (),
+        trust: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Audit a model in this process. It is never trained.
+
+        Args:
+            model: a `Classifier`, or anything that one takes, a live object included.
+            test: labelled images that it was not trained on: a path, or `(images, labels)`.
+            train: its training images, likewise. They sharpen the monitor and the risk.
+            unfamiliar: images of none of its classes: a path or an array.
+            out: the folder, in which a killed audit goes on. By default one that lasts as long as the result.
+            preprocess: how images become the model's input.
+            classes: the names of the model's outputs, in order.
+            changes: the names of the families of changes; by default all nine.
+            against: an earlier audit of the same images, or its folder.
+            require: gates, such as "accuracy>=0.9". `passed` says whether all hold.
+            trust: let the model run code from its file.
+            settings: any others of docs/settings.md, such as `search_size=20`.
+        """
+        if model is None or test is None:
+            raise ValueError("An audit needs a model and labelled test images: set model and test.")
+        if not isinstance(preprocess, Preprocess | None):
+            raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
+        given = {"model": model, "test": test, "train": train, "unfamiliar": unfamiliar}
+        given["against"] = against.folder if isinstance(against, Audit) else against
+        named = {name: each for name, each in given.items() if isinstance(each, str | os.PathLike)}
+        named |= {"classes": classes, "require": require} | ({} if changes is None else {"changes": changes})
+        values = changed({}, named | settings, AuditSettings)
+        gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
+        earlier = _finished(values["against"]) if values["against"] else None
+        asked = [*values["changes"], *(name for name in given if given[name] is not None)]
+        for gate in gates:
+            if reason := why_not_asked_for(gate.key, asked):
+                warnings.warn(f"The gate {gate} will fail. {reason}", stacklevel=2)
+
+        with ExitStack() as temporary, ExitStack() as working:
+            if out is None:
+                temporary.callback(shutil.rmtree, out := tempfile.mkdtemp(prefix="neuroprofile-audit-"), True)
+            manifest = Manifest.to_write(Path(out).expanduser().absolute(), AUDIT, inputs)
+            working.enter_context(locked(folder := manifest.folder))
+            # Our matrices are small, and OpenBLAS's idle threads would spin against the framework's.
+            working.enter_context(ThreadpoolController().select(internal_api="openblas").limit(limits=1))
+            if not manifest.path.exists():
+                manifest.save()  # which claims the folder before any step writes to it
+            working.callback((outputs := Outputs(folder, AUDIT, AUDIT.first)).discard)
+            subject = open_subject(given, SimpleNamespace(**values), preprocess, trust, outputs)
+            # The training images are known by the pixels of those that are used.
+            sources = source_hashes({name: values[name] for name in ("model", "test")})
+            design = outputs.write("data/design", subject.design(sources.get("test")))
+            document = _measured(subject, folder, outputs, earlier and Earlier(earlier, subject, design))
+            outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
+            outputs.commit({"settings": values, "sources": sources, "after": manifest.before(AUDIT.first)})
+            from neuroprofile.audit.page import write_page  # here, since scoring needs no plotting library
+
+            write_page(Run(folder))
+            audit = cls(Run(folder), subject.net)
+            weakref.finalize(audit, temporary.pop_all().close)
+        return audit
 
     @classmethod
     def load(cls, folder: PathLike, *, trust: bool = False, model: Any = None) -> Self:
-        """Read all that `score` needs. `model` is the audited model, or its name, if it is no longer where it was."""
-        run = finished_audit(folder, trust=trust)
-        return cls(Scorer(run, model), run.facts("audit"))
+        """Read all that `score` needs. `model` is the audited model, or its name, if the folder cannot find it."""
+        return cls(_finished(folder, trust), model)
+
+    @staticmethod
+    def arguments_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of `run` that the audit's notebook has in its parameters cell."""
+        require_parameters("audit", namespace)
+        own = {
+            "out": namespace["run_dir"] or default_run_folder("audit"),
+            "trust": namespace["trust_model"] is True,
+        }
+        return own | {name: namespace[name] for name in AuditSettings.model_fields}
+
+    @property
+    def passed(self) -> bool:
+        """Whether every gate held."""
+        return all(gate["passed"] for gate in self.figures["gates"])
+
+    def table(self, name: str) -> pd.DataFrame:
+        """One of the folder's tables, such as "outcomes" or "changes"."""
+        files = self._run.manifest.records[AUDIT.first]["files"]
+        if name not in (names := [Path(each).stem for each in files if each.startswith("tables/")]):
+            raise ValueError(f"This audit has no table {name!r}. It has: {', '.join(names)}.")
+        return self._run.table(name)
 
     def score(self, images: Any, *, false_alarm_rate: float = FALSE_ALARM_RATE) -> pd.DataFrame:
         """The table of `neuroprofile score`, with a row for each image. Any thread may call it.
 
         `images` is an array of one image or of many, a Pillow picture, a path, or a list of those.
         """
-        require_number("false_alarm_rate", false_alarm_rate, above=0, at_most=1)
         # A framework spreads one call over the cores, so taking turns costs little.
         with self._one_call_at_a_time:
-            data = self._scorer.inputs(images)
-            monitor, titles = self._scorer.monitor, self._scorer.dataset.titles
-            deaf = deafness(monitor, false_alarm_rate, titles) if monitor else ()
-            for caution in filter(None, [self._scorer.scale_caution(data), *deaf]):
-                warnings.warn(caution, stacklevel=2)
-            tables = self._scorer.tables(data, false_alarm_rate, self._scorer.tally())
-            return pd.concat(tables, ignore_index=True)
+            data = self._scorer.read(images, false_alarm_rate, partial(warnings.warn, stacklevel=3))
+            return pd.concat(
+                [table for table, _ in self._scorer.batches(data, false_alarm_rate)], ignore_index=True
+            )
 
     def threshold(self, *, max_error: float = 0.02) -> float:
         """Accept predictions whose risk is at most this. See `ErrorModel.threshold`."""
@@ -67,144 +168,55 @@ class Audit(Summarised):
         figures = self.figures
         return {"model": figures["model"], "test": figures["test"], "accuracy": f"{figures['accuracy']:.1%}"}
 
-
-_MOST_NAMED = 200  # newly broken images in a JUnit failure
-# The audit's matrices are small, and OpenBLAS's idle threads spin against the framework's and scikit-learn's.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1")}
-
-
-def run_audit(folder: Path, settings: Values, *, trust: bool, say: Callable[[str], None]) -> list[Case]:
-    """Returns a case for each gate."""
-    folder = folder.absolute()
-    recover(folder, AUDIT, say)
-    Manifest(folder, AUDIT).require_ours()
-    require_apart(folder, settings)
-    if settings["against"]:
-        finished_audit(settings["against"])
-    for gate in map(Gate.parse, settings["require"]):
-        if reason := why_not_asked_for(gate.key, settings):
-            say(f"Warning: the gate {gate} will fail. {reason}")
-    with locked(folder):
-        Manifest(folder, AUDIT).save()
-        kernel = Kernel(folder, sys.stderr, trust=trust, environment=_ENVIRONMENT)
-        try:
-            kernel.finish(AUDIT.first, settings)
-        finally:
-            kernel.stop()
-        return _summed_up(Run(folder), say)
+    def _repr_html_(self) -> str:
+        """In a frame, which keeps the page's styles and links apart from the notebook's."""
+        page = (self.folder / "report.html").read_text(encoding="utf-8")
+        page = escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
+        return f'<iframe title="The audit" srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
 
-def _summed_up(audit: Run, say: Callable[[str], None]) -> list[Case]:
-    document, worst = audit.facts("audit"), audit.table("changes").iloc[0]
-    for warning in document["warnings"]:
-        say(f"Warning: {printable(warning)}")
-    say(
-        f"Accuracy: {document['accuracy']:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}."
-    )
+def gate_cases(audit: Audit) -> list[Case]:
+    """For JUnit. A gate on the earlier audit names the images behind it."""
     cases = []
-    for gate in document["gates"]:
-        say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
-        failure = None if gate["passed"] else gate["message"]
-        cases.append(Case("audit", "gates", gate["require"], failure, _newly_broken(audit, gate["require"])))
-    say(f"Report: {audit.folder / 'report.html'}")
+    for gate in audit.figures["gates"]:
+        key, broken = gate["require"], []
+        if key.startswith("against.") and "against" in audit.figures:
+            change = key.split(".")[2] if key.startswith("against.changes.") else "unchanged"
+            rows = audit.table("newly_wrong").fillna({"file": "", "how": ""})
+            broken = [
+                f"{row.file or f'image {row.source}'}{f' ({row.how})' * bool(row.how)}: expected {row.label_name}, "
+                f"got {row.prediction_name}"
+                for row in rows[rows.change == change].head(_MOST_NAMED).itertuples()
+            ]
+        cases.append(Case("audit", "gates", key, None if gate["passed"] else gate["message"], broken))
     return cases
 
 
-def _newly_broken(audit: Run, gate: str) -> list[str]:
-    """The images behind a gate on the earlier audit."""
-    if not (gate.startswith("against.") and audit.manifest.has("tables/newly_wrong.csv")):
-        return []
-    change = gate.split(".")[2] if gate.startswith("against.changes.") else "unchanged"
-    rows, names = audit.table("newly_wrong").fillna({"file": "", "how": ""}), audit.dataset.class_names
-    return [
-        f"{row.file or f'image {row.source}'}{f' ({row.how})' * bool(row.how)}: expected {names[row.label]}, "
-        f"got {names[row.prediction]}"
-        for row in rows[rows.change == change].head(_MOST_NAMED).itertuples()
-    ]
-
-
-INPUTS = ("model", "test", "train", "unfamiliar", "against")
-
-
-def input_paths(settings: Values) -> list[Path]:
-    return [path for name in INPUTS if settings[name] and (path := source_file(name, settings[name]))]
-
-
-def require_apart(folder: Path, settings: Values) -> None:
-    Manifest(folder, AUDIT).require_apart(input_paths(settings))
-
-
-def finished_audit(folder: PathLike, *, trust: bool = False) -> Run:
+def _finished(folder: PathLike, trust: bool = False) -> Run:
     audit = Run(folder, trust=trust, kind=AUDIT)
     audit.require()
     return audit
 
 
-class AuditStage(Stage):
-    """Its settings are those of the parameters cell alone: the folder remembers none for it."""
-
-    kind, usual_folder = AUDIT, "audit"
-
-    def __init__(self, namespace: Mapping[str, Any]) -> None:
-        super().__init__(AUDIT.first, namespace)
-        if not self.manifest.path.exists():
-            self.manifest.save()  # which claims the folder before any step writes to it
-
-    def save_subject(self, name: str, subject: Subject) -> None:
-        """Keep the model, or what finds it again, and what a later audit must match to be compared with this."""
-        net = subject.net
-        write_model(self, name, net, subject.dataset)
-        layers = list(net.trace(subject.test.images[:0]).layers)
-        self.outputs.write(
-            "traces/network", {"layer": net.layer, "layers": layers, "identity": net.identity()}
-        )
-        self.outputs.write("data/design", design_of(self, subject))
-        self._saved.add(name)
-
-    def save_rows(self, name: str, rows: pd.DataFrame | None) -> pd.DataFrame | None:
-        """Keep a table with the name of each class beside its number."""
-        if rows is not None:
-            names = dict(enumerate(self.dataset.class_names))
-            rows = rows.copy()
-            for column in rows.columns.intersection(["class", "taken_for", "label", "prediction"]):
-                rows.insert(rows.columns.get_loc(column) + 1, f"{column}_name", rows[column].map(names))
-        return self.save(name, rows)
-
-    def save_gallery(self, name: str, cases: pd.DataFrame | None, *images: Array) -> Any:
-        """Keep a few rows, and for each its picture from every one of `images`."""
-        if cases is None or cases.empty:
-            return self.save(name, None)
-        small = np.array(
-            [[thumbnail(image, self.dataset.values[:2]) for image in each[:]] for each in images]
-        )
-        self.outputs.write_array(f"figures/{name}", small)
-        return self.save(name, cases(self.save_rows(name, cases), small))
-
-    def save_figures(self, name: str, figures: Figures, *, fallback: str | None) -> pd.DataFrame:
-        """Write audit.json, with the verdict of each gate, and return those."""
-        document = figures.document()
-        gates = [Gate.parse(text).judged(document, vars(self.settings)) for text in self.settings.require]
-        facts: dict[str, Any] = {
-            "model": self.dataset.model_name,
-            "test": self.dataset.name,
-            "warnings": self.warnings,
-        }
-        if self.settings.against:
-            facts["compared_with"] = Run(self.settings.against).dataset.model_name
-        self.save(name, document | facts | {"fallback": fallback, "gates": gates})
-        self.outputs.write("figures", figures.table())
-        return pd.DataFrame(gates, columns=["require", "passed", "message"])
-
-    def _adopt_parameters(self, namespace: Mapping[str, Any]) -> None:
-        given = {name: namespace[name] for name in AuditSettings.model_fields if name in namespace}
-        self.preset, self.requested = self.manifest.preset, changed({}, given, AuditSettings)
-        self.settings = SimpleNamespace(**self.requested)
-        require_apart(self.folder, self.requested)
-
-    def _cautions(self, name: str, result: Any) -> list[str]:
-        return []  # the page gives each in its own section
-
-    def _report(self, manifest: Manifest) -> None:
-        from neuroprofile.audit.page import write_page
-
-        print(f"The page is {write_page(Run(self.folder))}.")
+def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier | None) -> dict[str, Any]:
+    """Take every step, in order. Returns the content of audit.json, but for its gates."""
+    with progress("Auditing", count_steps(subject), "steps") as bar:
+        steps = Steps(folder, subject, bar)
+        for text in (said := subject.warnings + preprocessing_warnings(subject, steps)):
+            warnings.warn(text, stacklevel=3)
+        measures = Measures(subject, steps, outputs)
+        measures.accuracy()
+        failures, errors = measures.mildest_failures(), measures.risk()
+        monitor, profiles = measures.detectors()
+        measures.slips(monitor)
+        if subject.unfamiliar:
+            measures.strangers(monitor, subject.unfamiliar)
+        if earlier:
+            measures.against(earlier)
+        said += measures.suite(failures, profiles)
+    if steps.kept:
+        print(f"Kept from an earlier audit: {', '.join(steps.kept)}.", file=sys.stderr)
+    outputs.write("figures", measures.figures.table())
+    facts = {"model": subject.dataset.model_name, "test": subject.dataset.name, "warnings": said}
+    facts |= {"compared_with": earlier.dataset.model_name} if earlier else {}
+    return measures.figures.document() | facts | {"fallback": errors.fallback_}

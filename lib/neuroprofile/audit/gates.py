@@ -1,11 +1,12 @@
-"""An audit's figures, by their keys, and audit.json, which holds them."""
+"""An audit's figures by their keys, as audit.json holds them, and the gates: conditions on those figures."""
 
 import difflib
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -28,9 +29,13 @@ _FIGURES = (
     *("against.accuracy", "against.newly_wrong"),
 )
 KEYS = ("format_version", *(f"{key}{end}" for key in _FIGURES for end in ("", "_low", "_high")))
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_DIGITS = 12  # so that 88 of 100 less 90 of 100 is -0.02, and not a hair under
 
 
 class Figures(dict[str, Estimate]):
+    """Each figure with its interval, by its key in audit.json."""
+
     def add(self, table: pd.DataFrame, key: str, column: str) -> None:
         """A figure for each row, from `column` and its interval. Braces in `key` name other columns."""
         for row in table.to_dict("records"):
@@ -60,25 +65,14 @@ class Figures(dict[str, Estimate]):
         return document | {"left_out": {key: each.left_out for key, each in self.items() if each.left_out}}
 
 
-def figure_at(document: Mapping[str, Any], key: str) -> float | None:
-    node: Any = document
-    for part in key.split("."):
-        node = (node or {}).get(part)
-    return node
-
-
-def why_not_asked_for(key: str, settings: Mapping[str, Any]) -> str | None:
-    """If these settings rule the figure out from the start."""
+def why_not_asked_for(key: str, given: Collection[str]) -> str | None:
+    """If a figure is ruled out from the start. `given` names the audit's inputs and families."""
     parts = key.split(".")
-    if (needed := {"novelty": "unfamiliar", "against": "against"}.get(parts[0])) and not settings[needed]:
+    if (needed := {"novelty": "unfamiliar", "against": "against"}.get(parts[0])) and needed not in given:
         return f"It needs --{needed}."
-    if "changes" in parts and parts[-2] not in settings["changes"]:
+    if "changes" in parts and parts[-2] not in given:
         return f"It needs {parts[-2]} among --changes."
     return None
-
-
-_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_DIGITS = 12  # so that 88 of 100 less 90 of 100 is -0.02, and not a hair under
 
 
 class Gate(NamedTuple):
@@ -106,11 +100,12 @@ class Gate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.key}{self.sign}{self.bound:.{_DIGITS}g}"
 
-    def judged(self, document: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    def judged(self, document: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
         """As audit.json lists it. A figure that could not be computed fails."""
-        if (value := figure_at(document, self.key)) is None:
+        value: Any = reduce(lambda node, part: (node or {}).get(part), self.key.split("."), document)
+        if value is None:
             figure = re.sub("_(low|high)$", "", self.key)
-            reason = why_not_asked_for(figure, settings) or document["left_out"].get(figure, "")
+            reason = why_not_asked_for(figure, given) or document["left_out"].get(figure, "")
             passed, said = False, f"{self.key} could not be computed. {reason}".strip()
         else:
             passed = _COMPARISONS[self.sign](round(value, _DIGITS), self.bound)

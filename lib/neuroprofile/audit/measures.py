@@ -1,80 +1,326 @@
-"""The monitor of an audit and the paper's profiles, which both learn what is usual for each class."""
+"""What an audit measures. Nearly all follows from one table of outcomes, with a row for each image, changed or not."""
 
-from typing import NamedTuple
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.audit.inputs import from_each_class
+from neuroprofile.arrays import Array, Rows, end_to_end, sample_rows
+from neuroprofile.audit.comparison import Earlier, differences
+from neuroprofile.audit.gates import Figures
+from neuroprofile.audit.inputs import Subject, from_each_class
+from neuroprofile.audit.steps import Arrays, Steps
+from neuroprofile.changes.copies import Copies, in_words
+from neuroprofile.changes.search import Failures, search
+from neuroprofile.changes.suite import Suite
+from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
+from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.features import doubt
-from neuroprofile.detectors.histograms import ProfileModel
+from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.display import thumbnail
+from neuroprofile.runs.folder import Outputs
+from neuroprofile.runs.inputs import model_warnings
+from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.acceptance import FEWEST_OF_A_KIND
 from neuroprofile.stats.detection import contest
 from neuroprofile.stats.estimates import Estimate, share
-from neuroprofile.trace import Trace
+from neuroprofile.stats.robustness import UNCHANGED
 
-FEWEST_PER_CLASS = 4
-TOO_FEW = f"The monitor needs {FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
-CANNOT_FLAG = "There are too few held-out images for the monitor to flag anything at 5% false alarms."
-_TO_LEARN_FROM = 0.7  # of the held-out images, where there are no training images
-
-
-class Known(NamedTuple):
-    """Labelled inputs to learn from, and others to calibrate on."""
-
-    trace: Trace
-    labels: np.ndarray
-    calibration: Trace
-
-    @classmethod
-    def among(cls, held_out: Trace, labels: np.ndarray, seed: int) -> "Known":
-        learning = from_each_class(labels, _TO_LEARN_FROM, seed)
-        return cls(held_out[learning], labels[learning], held_out[~learning])
-
-    def monitor(self, n_classes: int, seed: int) -> Monitor | None:
-        """None if there are too few inputs for this many classes."""
-        if not are_enough(self.labels, n_classes):
-            return None
-        return Monitor(seed=seed).fit(self.trace, self.labels).calibrate(self.calibration)
-
-    def profiles(self) -> ProfileModel | None:
-        right = self.trace.predictions == self.labels
-        return ProfileModel().fit(self.trace[right].activations, self.labels[right]) if right.any() else None
+_MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
+_TO_LEARN_FROM = 0.7  # the monitor's share of the images fitted on, where there are no training images
+_TOO_FEW = f"The monitor needs {_FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
 
 
-def are_enough(labels: np.ndarray, n_classes: int) -> bool:
-    return len(labels) >= FEWEST_PER_CLASS * n_classes
+def count_steps(subject: Subject) -> int:
+    return 5 + 2 * len(subject.families) + bool(subject.train) + bool(subject.unfamiliar)
+
+
+def preprocessing_warnings(subject: Subject, steps: Steps) -> list[str]:
+    rows = sample_rows(np.arange(len(subject.test)), subject.sizes.check_size, subject.seed("input check"))
+    found = model_warnings(subject.net, subject.test[rows], "test", subject.dataset)
+    return steps.arrays("preprocessing", (), lambda: {"texts": np.array([*found], str)})["texts"].tolist()
+
+
+class Measures:
+    """Traces the test images and their copies once. Each method then adds to `figures`, and keeps its tables.
+
+    The copies depend on the seed and not on the model, so that another model can meet exactly the same ones.
+    """
+
+    def __init__(self, subject: Subject, steps: Steps, outputs: Outputs) -> None:
+        self.subject, self._steps, self._outputs, self.figures = subject, steps, outputs, Figures()
+        test, self._sets = subject.test, {UNCHANGED: Copies.unchanged(subject.test)}
+        for name, family in subject.families.items():
+            seed = subject.seed(f"copies {name}")
+            self._sets[name] = Copies.drawn(test, family, subject.sizes.copies, subject.fill, seed)
+        self._traces = {
+            name: steps.trace(name, subject.families.get(name), copies.images)
+            for name, copies in self._sets.items()
+        }
+        self._training = subject.train and steps.trace(
+            "training", subject.hashes["train"], subject.train.images
+        )
+        self._images = end_to_end([copies.images for copies in self._sets.values()])
+        self._fitting = from_each_class(
+            test.labels, min(0.5, _MOST_FITTED_ON / len(test)), subject.seed("parts")
+        )
+        self._right = self._traces[UNCHANGED].predictions == test.labels
+        self.outcomes = pd.concat(map(self._outcomes_of, self._sets), ignore_index=True)
+        self._unchanged = self.outcomes.head(len(test))
+
+    def accuracy(self) -> None:
+        """Unchanged and under change: by family, by strength and by class."""
+        self.figures["accuracy"] = share(self._right)
+        self._by_family = self._outputs.write("changes", robustness.by_family(self.outcomes))
+        for name in ("accuracy", "drop"):
+            self.figures.add(self._by_family, f"changes.{{change}}.{name}", name)
+        self._outputs.write("strengths", robustness.by_strength(self.outcomes))
+        self._keep_rows("classes", robustness.by_class(self.outcomes))
+        wrong = self._unchanged[~self._right].sort_values("doubt", kind="stable")
+        sure = wrong[wrong.confidence >= acceptance.CONFIDENT]
+        self._keep_rows("confident_errors", sure[["source", "file", "label", "prediction", "confidence"]])
+        self._keep_gallery("surest_errors", sure.head(_IN_A_GALLERY).assign(change=""), self._images)
+
+    def mildest_failures(self) -> dict[str, Failures]:
+        """The worst case, for some of the images that the model gets right."""
+        subject = self.subject
+        shuffled = np.random.default_rng(subject.seed("searched")).permutation(len(subject.test))
+        places = np.sort(shuffled[self._right[shuffled]][: subject.sizes.search_size])
+        found = {name: self._search(name, places) for name in self._by_family.change}
+        for name in subject.families:
+            rate = share(found[name].failed, otherwise="The model gets no test image right.")
+            self.figures[f"changes.{name}.failure_rate"] = rate
+        tables = [
+            each.table.assign(change=name, how=in_words(each.table, each.family))
+            for name, each in found.items()
+        ]
+        failures = pd.concat(tables, ignore_index=True)
+        failures.insert(1, "file", subject.names("test", failures.source.to_numpy())["file"])
+        self._keep_rows("failures", failures)
+        mildest = robustness.mildest(failures, self._unchanged.set_index("source").confidence)
+        before = end_to_end([each.origin.images for each in found.values()])
+        after = end_to_end([each.images for each in found.values()])
+        self._keep_gallery("mildest", failures.loc[mildest], before, after)
+        return found
+
+    def risk(self) -> ErrorModel:
+        """An error model learns from part of the images and their copies, and is judged on the rest."""
+        errors = self._outputs.write("errors", self._error_model())
+        given = [self._steps.keys[name] for name in ("error model", *self._sets)]
+        self.outcomes["risk"] = self._steps.arrays("risks", given, lambda: self._risks(errors))["risks"]
+        judged = self.outcomes[~self.outcomes.fitted_on]
+        aurocs = self._outputs.write("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
+        self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
+        with warnings.catch_warnings(action="ignore"):  # a threshold that cannot be shown gets no row
+            self._limits = {each: errors.threshold(max_error=each) for each in acceptance.MAX_ERRORS}
+        self._outputs.write(
+            "thresholds", acceptance.thresholds(judged, self._unchanged[self._fitting], self._limits)
+        )
+        self._outputs.write("acceptance", acceptance.curves(judged))
+        self._outputs.write("calibration", acceptance.calibration(judged))
+        return errors
+
+    def detectors(self) -> tuple[Monitor | None, ProfileModel | None]:
+        """They learn from the training images, or else from most of those fitted on. None where these are too few."""
+        test, own, train = self.subject.test, self._traces[UNCHANGED], self.subject.train
+        fewest, held_out = _FEWEST_PER_CLASS * len(set(test.labels)), own[self._fitting]
+        if train and self._training and len(train) >= fewest:
+            trace, labels = self._training, train.labels
+        else:
+            learning = from_each_class(
+                test.labels[self._fitting], _TO_LEARN_FROM, self.subject.seed("calibration")
+            )
+            trace, labels, held_out = (
+                held_out[learning],
+                test.labels[self._fitting][learning],
+                held_out[~learning],
+            )
+        if len(labels) < fewest:
+            return None, None
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # the page names the classes that are calibrated together
+            monitor = Monitor(seed=self.subject.seed("monitor")).fit(trace, labels).calibrate(held_out)
+        profiles, ordinary = None, ~self._fitting & self._right
+        if (right := trace.predictions == labels).any():
+            profiles = ProfileModel().fit(trace[right].activations, labels[right])
+            self._outputs.write(
+                "real_distances", distance_table(profiles, own[ordinary], "test", test[ordinary])
+            )
+        return self._outputs.write("monitor", monitor), self._outputs.write("profiles", profiles)
+
+    def slips(self, monitor: Monitor | None) -> None:
+        """The failures that are confident, have a low risk, and look ordinary inside."""
+        judged, scores = ~self.outcomes.fitted_on, np.full((2, len(self.outcomes)), np.nan)
+        if monitor:
+            traces = (self._traces[name][~self._fitting[each.places]] for name, each in self._sets.items())
+            scores[:, judged] = np.hstack([monitor.assess(trace) for trace in traces if len(trace)])
+        self.outcomes["p_value"], self._novelty = scores
+        risk_limit = self._limits[0.02] or self._limits[0.05] or 0.5
+        slips, checks = (
+            acceptance.slipping(self.outcomes[judged], risk_limit, FALSE_ALARM_RATE),
+            ["confident", "low_risk", "unflagged"],
+        )
+        passing = slips.assign(failures=True).groupby("images", sort=False)[["failures", *checks]].sum()
+        self._outputs.write("slipping", passing.assign(risk_limit=risk_limit).reset_index())
+        slipped = slips[slips.unflagged].sort_values("doubt", kind="stable").drop(columns=checks)
+        self._keep_rows("slipped", slipped)
+        shown = slipped[slipped.was_right].drop_duplicates("source").head(_IN_A_GALLERY)
+        self._keep_gallery("slipped_most", shown, self._images)
+        self._keep_rows("outcomes", self.outcomes)
+
+    def strangers(self, monitor: Monitor | None, unfamiliar: Split) -> None:
+        """How well novelty, and low confidence, tell images of no class from test images."""
+        trace = self._steps.trace("unfamiliar", self.subject.hashes["unfamiliar"], unfamiliar.images)
+        if len(trace) < FEWEST_OF_A_KIND or not monitor:
+            reason = (
+                _TOO_FEW
+                if len(trace) >= FEWEST_OF_A_KIND
+                else f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
+            )
+            for name in ("auroc", "confidence_auroc", "flagged"):
+                self.figures[f"novelty.{name}"] = Estimate(left_out=reason)
+            return
+        p_values, novelty = monitor.assess(trace)
+        others = pd.DataFrame(self.subject.names("unfamiliar", unfamiliar.rows))
+        others = others.assign(set="unfamiliar", novelty=novelty, doubt=doubt(trace.logits), p_value=p_values)
+        own = self.outcomes.assign(set="test", novelty=self._novelty).iloc[np.flatnonzero(~self._fitting)]
+        scores = self._outputs.write("novelties", pd.concat([own[others.columns], others]))
+        table = contest(
+            scores.assign(source=np.arange(len(scores)), confidence=scores.doubt),
+            detectors=["novelty", "confidence"],
+            negatives={"unfamiliar": "test"},
+            mean_of=[],
+            reference="novelty",
+            seed=self.subject.seed("bootstrap"),
+        ).assign(key=["novelty.auroc", "novelty.confidence_auroc"])
+        self.figures.add(self._outputs.write("strangers", table), "{key}", "auroc")
+        reason, flagged = why_no_flags(monitor), share(p_values <= FALSE_ALARM_RATE)
+        self.figures["novelty.flagged"] = Estimate(left_out=reason) if reason else flagged
+
+    def against(self, earlier: Earlier) -> None:
+        """Answer by answer, so that only the images on which the two models disagree widen the intervals."""
+        paired = earlier.paired(self.outcomes)
+        self.figures.add(self._outputs.write("against", differences(paired)), "{key}", "difference")
+        newly_wrong = paired.earlier_right & ~paired.right
+        self.figures["against.newly_wrong"] = share(newly_wrong[paired.change == UNCHANGED])
+        broken = paired[newly_wrong].sort_values(["images", "doubt"], ascending=[False, True])
+        broken = broken[["change", "how", "source", "file", "label", "prediction", "confidence"]]
+        self._keep_rows("newly_wrong", broken)
+        self._keep_gallery(
+            "newly_wrong_most", broken.drop_duplicates("source").head(_IN_A_GALLERY), self._images
+        )
+
+    def suite(self, found: dict[str, Failures], profiles: ProfileModel | None) -> list[str]:
+        """The searched failures, for `neuroprofile replay`. Returns a warning if they are too many to keep."""
+        images = end_to_end([each.images for each in found.values()])
+        trace = self._steps.trace("failures", [self._steps.keys[f"{name} search"] for name in found], images)
+        distances = distance_of(profiles, trace) if profiles else np.full(len(trace), np.nan)
+        by_family = np.split(distances, np.cumsum([len(each.table) for each in found.values()]))
+        files = self.subject.files["test"]
+        suite = Suite.collect(found, dict(zip(found, by_family, strict=False)), self.subject.dataset, files)
+        kept = len(self._outputs.write("suite", (suite := suite.confirmed(trace.logits)).held()))
+        return [f"These images are large, so suite.npz keeps {kept:,} of {len(suite):,} failures."] * (
+            kept < len(suite)
+        )
+
+    def _outcomes_of(self, name: str) -> pd.DataFrame:
+        (places, _, changes, _), trace, test = self._sets[name], self._traces[name], self.subject.test
+        return pd.DataFrame({"change": name, **self.subject.names("test", test.rows[places])}).assign(
+            label=test.labels[places],
+            prediction=trace.predictions,
+            right=trace.predictions == test.labels[places],
+            confidence=trace.probabilities.max(axis=1),
+            strength=changes.strength,
+            how="" if name == UNCHANGED else in_words(changes, self.subject.families[name]),
+            was_right=self._right[places],
+            images=UNCHANGED if name == UNCHANGED else "changed",
+            fitted_on=self._fitting[places],
+            doubt=doubt(trace.logits),
+        )
+
+    def _search(self, name: str, places: np.ndarray) -> Failures:
+        subject, family, tried = self.subject, self.subject.families[name], self.subject.test[places]
+
+        def walk() -> Arrays:
+            options = {"fill": subject.fill, "approximate": subject.sizes.approximate, "keep_images": False}
+            found = search(
+                subject.net, tried, family, logits=self._traces[UNCHANGED].logits[places], **options
+            )
+            return {"failed": found.failed, "steps": found.steps, "predictions": found.table.prediction}
+
+        arrays = self._steps.arrays(
+            f"{name} search", (family, subject.sizes.approximate, places.tolist()), walk
+        )
+        return Failures.of(
+            family, tried, arrays["failed"], arrays["steps"], arrays["predictions"], subject.fill
+        )
+
+    def _error_model(self) -> ErrorModel:
+        subject, held_out, train = self.subject, self.subject.test[self._fitting], self.subject.train
+        options = {
+            "views": subject.settings.views,
+            "seed": subject.seed("errors"),
+            "size": subject.sizes.errors_size,
+        }
+
+        def write(folder: Path) -> None:
+            traced, renumbered = {}, np.cumsum(self._fitting) - 1
+            for name, copies in self._sets.items():
+                own = copies._replace(places=renumbered[copies.places], trace=self._traces[name])
+                traced[name] = own.some(np.flatnonzero(self._fitting[copies.places]))
+            model = ErrorModel(subject.net, changes=subject.families, fill=subject.fill, **options)
+            known = {
+                "train": train and (train.images, train.labels),
+                "train_trace": self._training,
+                "traced": traced,
+            }
+            model.learn(*model.examples(held_out.images, held_out.labels, **known)).save(
+                folder / "errors.npz"
+            )
+
+        given = (
+            options,
+            [self._steps.keys.get(name) for name in (*self._sets, "training")],
+            train and train.labels.tolist(),
+        )
+        return ErrorModel.load(self._steps.folder("error model", given, write) / "errors.npz", subject.net)
+
+    def _risks(self, errors: ErrorModel) -> Arrays:
+        """NaN for the images that it was fitted on."""
+        risks = []
+        for name, copies in self._sets.items():
+            rows, trace = np.flatnonzero(~self._fitting[copies.places]), self._traces[name]
+            risks.append(np.full(len(trace), np.nan))
+            for part in trace.signature.batches((len(rows), *self.subject.dataset.shape)):
+                risks[-1][rows[part]] = errors.weigh(copies.images[rows[part]], trace[rows[part]])[0]
+        return {"risks": np.concatenate(risks)}
+
+    def _keep_rows(self, name: str, rows: pd.DataFrame) -> None:
+        """With the name of each class beside its number."""
+        rows, names = rows.copy(), dict(enumerate(self.subject.dataset.class_names))
+        for column in rows.columns.intersection(["class", "taken_for", "label", "prediction"]):
+            rows.insert(rows.columns.get_loc(column) + 1, f"{column}_name", rows[column].map(names))
+        self._outputs.write(name, rows)
+
+    def _keep_gallery(self, name: str, cases: pd.DataFrame, *images: Array) -> None:
+        """A few rows, and from each of `images` the pictures that their index names."""
+        if len(cases):
+            shown, values = (
+                (Rows(each, cases.index.to_numpy())[:] for each in images),
+                self.subject.dataset.values,
+            )
+            pictures = [[thumbnail(image, values[:2]) for image in each] for each in shown]
+            self._outputs.write_array(f"figures/{name}", np.array(pictures))
+            self._keep_rows(name, cases)
 
 
 def why_no_flags(monitor: Monitor | None) -> str | None:
     if monitor is None or monitor.calibration_ is None:
-        return TOO_FEW
-    return CANNOT_FLAG if 1 / (1 + len(monitor.calibration_.scores)) > FALSE_ALARM_RATE else None
-
-
-def why_no_contest(monitor: Monitor | None, n_unfamiliar: int) -> str | None:
-    if n_unfamiliar < FEWEST_OF_A_KIND:
-        return f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
-    return None if monitor else TOO_FEW
-
-
-def strangeness(monitor: Monitor, name: str, trace: Trace, sources: pd.DataFrame) -> pd.DataFrame:
-    """`sources`, which has a row for each input of the set `name`, with its scores."""
-    novelty, p_values = monitor.parts(trace)[0], monitor.p_value(trace)
-    return sources.assign(set=name, novelty=novelty, doubt=doubt(trace.logits), p_value=p_values)
-
-
-def strangers(scores: pd.DataFrame, *, seed: int) -> pd.DataFrame:
-    """How well novelty, and low confidence, tell the two sets apart, with novelty's lead."""
-    scores = scores.assign(source=np.arange(len(scores)), confidence=scores.doubt)
-    entrants, against = ["novelty", "confidence"], {"unfamiliar": "test"}
-    table = contest(scores, detectors=entrants, negatives=against, mean_of=[], reference="novelty", seed=seed)
-    return table.assign(key=["novelty.auroc", "novelty.confidence_auroc"])
-
-
-def flagged(scores: pd.DataFrame, monitor: Monitor) -> Estimate:
-    if reason := why_no_flags(monitor):
-        return Estimate(left_out=reason)
-    return share(scores.p_value[scores["set"] == "unfamiliar"] <= FALSE_ALARM_RATE)
+        return _TOO_FEW
+    if 1 / (1 + len(monitor.calibration_.scores)) > FALSE_ALARM_RATE:
+        return "There are too few held-out images for the monitor to flag anything at 5% false alarms."
+    return None

@@ -1,4 +1,4 @@
-"""An audit's report.html: one offline page, worded by the templates from the audit's tables."""
+"""An audit's report.html: one offline page, worded by the templates from the audit's tables, and its charts."""
 
 import base64
 import io
@@ -21,11 +21,14 @@ from neuroprofile.files import write_text
 from neuroprofile.report.templating import cells_of, new_environment, tidy
 from neuroprofile.report.theme import panels, unless_empty
 from neuroprofile.runs.folder import Run
-from neuroprofile.runs.scoring import monitor_caveats
+from neuroprofile.runs.scoring import cannot_flag, pooled_classes
 from neuroprofile.stats import acceptance, robustness
 
 _MOST_ROWS = 40  # of a table on the page; its file has them all
 _LONGEST_NAME, _MOST_WORDS = 32, 3  # of a class, outside the tables
+_PANEL_WIDTH, _COLUMNS = 3.0, 3
+_STYLES = {"risk": (BLUE, "-", "o"), "confidence": (RED, "--", "s")}
+_FEWEST_IN_A_BIN = 10
 
 
 def write_page(audit: Run) -> Path:
@@ -42,6 +45,8 @@ def write_page(audit: Run) -> Path:
         return audit.table(name) if audit.manifest.has(f"tables/{name}.csv") else None
 
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
+    charts = accuracy_curves, acceptance_curves, calibration, novelties, differences
+    caveats = monitor and (pooled_classes(monitor, names), cannot_flag(monitor, FALSE_ALARM_RATE, names))
     page = environment.get_template("audit/page.html.j2").render(
         dataset=audit.dataset,
         figures=audit.facts("audit"),
@@ -52,11 +57,11 @@ def write_page(audit: Run) -> Path:
         panels=_panels,
         chart=_chart,
         gallery=partial(_gallery, audit),
-        plots=plots,
+        plots={plot.__name__: plot for plot in charts},
         acceptance=acceptance,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
         no_monitor=why_no_flags(monitor),
-        caveats=[*monitor_caveats(monitor, FALSE_ALARM_RATE, names)] if monitor else [],
+        caveats=list(filter(None, caveats or ())),
     )
     write_text(path := audit.folder / "report.html", page)
     return path
@@ -85,9 +90,8 @@ def _cells(table: pd.DataFrame, headings: dict[str, str], formats: Any, csv: str
         shown[column] = shown[column].map(dict(enumerate(map(printable, names))))
     formats = {heading: formats for heading in headings} if isinstance(formats, str) else formats
     formats = {headings[c]: spec for c, spec in formats.items() if pd.api.types.is_float_dtype(shown[c])}
-    return cells_of(shown[list(headings)].rename(columns=headings), formats, csv) | {
-        "more": len(table) - len(shown)
-    }
+    cells = cells_of(shown[list(headings)].rename(columns=headings), formats, csv)
+    return cells | {"more": len(table) - len(shown)}
 
 
 def _panels(plot: Callable[..., Figure | None], table: pd.DataFrame, by: str, *more: Any) -> dict[Any, str]:
@@ -121,14 +125,9 @@ def _address(kind: str, buffer: io.BytesIO) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-_PANEL_WIDTH, _COLUMNS = 3.0, 3
-_STYLES = {"risk": (BLUE, "-", "o"), "confidence": (RED, "--", "s")}
-_FEWEST_IN_A_BIN = 10
-
-
 def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float | None = None) -> Figure:
     """From `robustness.by_strength`. `lowest` is the least accuracy to leave room for."""
-    figure, groups = _panels(table, "change", 1.35)
+    figure, groups = _axes_by(table, "change", 1.35)
     bottom = max(0, (table.low.min() if lowest is None else lowest) - 0.02)
     for ax, name, rows in groups:
         ax.fill_between(rows.strength, rows.low, rows.high, color=BLUE, alpha=0.18, linewidth=0)
@@ -139,8 +138,8 @@ def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float
 
 
 @unless_empty
-def acceptance(table: pd.DataFrame) -> Figure:
-    figure, groups = _panels(table, "images", 1.9)
+def acceptance_curves(table: pd.DataFrame) -> Figure:
+    figure, groups = _axes_by(table, "images", 1.9)
     for ax, images, rows in groups:
         for score, line in rows.groupby("score", sort=False):
             ax.plot(
@@ -156,7 +155,7 @@ def acceptance(table: pd.DataFrame) -> Figure:
 def calibration(table: pd.DataFrame) -> Figure | None:
     if (table := table[table.n >= _FEWEST_IN_A_BIN]).empty:
         return None
-    figure, groups = _panels(table, "images", 1.9)
+    figure, groups = _axes_by(table, "images", 1.9)
     for ax, images, rows in groups:
         ax.plot([0, 1], [0, 1], color=FAINT, linewidth=0.8)
         for score in rows.score.sort_values(ascending=False).unique():
@@ -177,15 +176,8 @@ def novelties(scores: pd.DataFrame) -> Figure:
     edges = np.linspace(low, max(high, low + 1), 31)
     for (name, rows), colour in zip(scores.groupby("set"), (GREY, RED), strict=True):
         shares = np.histogram(rows.novelty.clip(edges[0], edges[-1]), edges)[0] / len(rows)
-        ax.stairs(
-            shares,
-            edges,
-            fill=name == "test",
-            color=colour,
-            alpha=0.4 if name == "test" else 1,
-            label=name,
-            lw=1.6,
-        )
+        filled = name == "test"
+        ax.stairs(shares, edges, fill=filled, color=colour, alpha=0.4 if filled else 1, label=name, lw=1.6)
     ax.set(xlabel="novelty", ylabel="share of the images")
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside upper center", ncols=2)
@@ -205,7 +197,9 @@ def differences(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _panels(table: pd.DataFrame, column: str, height: float) -> tuple[Figure, Iterator[tuple[Any, Any, Any]]]:
+def _axes_by(
+    table: pd.DataFrame, column: str, height: float
+) -> tuple[Figure, Iterator[tuple[Any, Any, Any]]]:
     groups = list(table.groupby(column, sort=False))
     extra = 0.4 * (len(groups) > _COLUMNS)  # `panels` leaves room for one row's labels only
     figure, axes = panels(

@@ -1,27 +1,16 @@
-"""Images that each have a change of their own."""
+"""Changed copies of images, each under a change of its own, which are made only when they are read."""
 
 from collections import namedtuple
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Made
+from neuroprofile.arrays import Array, Made, Rows
 from neuroprofile.changes.families import Batch, Family, Ladder
 from neuroprofile.changes.geometric import Change, Fill
-from neuroprofile.data.dataset import Split, file_names
+from neuroprofile.data.dataset import Split
 from neuroprofile.trace import Trace
-
-
-def at_random(split: Split, family: Family, count: int, fill: Fill, seed: int) -> tuple[np.ndarray, Changed]:
-    """The sources of `count` copies, taken evenly, and those copies, each under a change drawn from the grid."""
-    generator, grid = np.random.default_rng(seed), family.grid(split.images.shape[1:])
-    sources = np.resize(generator.permutation(len(split)), count)
-    # In order, so that a batch holds few different changes.
-    changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
-    return sources, Changed(split[sources], family, changes, fill, generator.integers(2**31, size=count))
-
 
 _UNCHANGED = Change()._asdict() | {"strength": 0.0}
 _Row = namedtuple("_Row", list(_UNCHANGED))  # type: ignore[misc]
@@ -59,38 +48,43 @@ class Changed(Made):
 
 
 class Copies(NamedTuple):
-    """Test images after a change each. `places` are their rows in the split, and `changes` words each one."""
+    """`places` are the rows of their originals in a split, and `changes` has a row for each.
+
+    `trace` is the network's of them, where that is known already.
+    """
 
     places: np.ndarray
     images: Array
     changes: pd.DataFrame
+    trace: Trace | None = None
 
     @classmethod
-    def unchanged(cls, split: Split) -> "Copies":
+    def unchanged(cls, split: Split, trace: Trace | None = None) -> Self:
         places = np.arange(len(split))
-        return cls(places, split.images, pd.DataFrame({"strength": 0.0, "how": ""}, index=places))
+        return cls(places, split.images, pd.DataFrame(_UNCHANGED, places), trace)
 
     @classmethod
-    def drawn(cls, split: Split, family: Family, count: int, fill: Fill, seed: int) -> "Copies":
+    def drawn(cls, split: Split, family: Family, count: int, fill: Fill, seed: int) -> Self:
         places, images = at_random(split, family, count, fill, seed)
-        rows = pd.DataFrame(images.changes, columns=[*Change._fields, "strength"])
-        return cls(places, images, pd.DataFrame({"strength": rows.strength, "how": in_words(rows, family)}))
+        return cls(places, images, pd.DataFrame(images.changes, columns=list(_UNCHANGED)))
+
+    def some(self, rows: np.ndarray) -> "Copies":
+        trace = None if self.trace is None else self.trace[rows]
+        return Copies(self.places[rows], Rows(self.images, rows), self.changes.iloc[rows], trace)
 
 
-def outcomes_of(copies: Copies, trace: Trace, split: Split, files: Sequence[str] | None) -> pd.DataFrame:
-    sources, labels = split.rows[copies.places], split.labels[copies.places]
-    answers = {
-        "source": sources,
-        "file": file_names(files, sources),
-        "label": labels,
-        "prediction": trace.predictions,
-        "right": trace.predictions == labels,
-        "confidence": trace.probabilities.max(axis=1),
-    }
-    return pd.DataFrame(answers).join(copies.changes)
+def at_random(split: Split, family: Family, count: int, fill: Fill, seed: int) -> tuple[np.ndarray, Changed]:
+    """The sources of `count` copies, taken evenly, and those copies, each under a change drawn from the grid."""
+    generator, grid = np.random.default_rng(seed), family.grid(split.images.shape[1:])
+    sources = np.resize(generator.permutation(len(split)), count)
+    # In order, so that a batch holds few different changes.
+    changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
+    return sources, Changed(split[sources], family, changes, fill, generator.integers(2**31, size=count))
 
 
 def in_words(changes: pd.DataFrame, family: Family) -> list[str]:
+    """Each row's change, as a reader would say it."""
+
     def worded(row: Any) -> str:
         return family.worded(row.strength) if isinstance(family, Ladder) else str(Change.of(row))
 

@@ -35,6 +35,10 @@ class ShapeNeeded(ValueError):
     """The images can be read in more than one way, and giving `shape` would settle it."""
 
 
+class OrderNeeded(ShapeNeeded):
+    """Flat colour rows run pixel by pixel or plane by plane. The shape of a model's input does not say which."""
+
+
 def read_arrays(path: Path, lazy: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """An IDX, .npy or .npz file's images, and their labels from that file or the one beside it."""
     images, labels = _read(path, lazy)
@@ -52,23 +56,16 @@ def image_set(
     lazy: bool = False,
 ) -> ImageSet:
     """Images in any usual layout and labels in any usual form, as an ImageSet. Messages name `origin`."""
-    images, caution = _channels_last(array, origin, shape), None
+    images = _channels_last(array, origin, shape)
     if images.shape[1] * images.shape[2] > MAX_IMAGE_PIXELS:
         raise ValueError(f"An image in {origin} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink it.")
-    if array.ndim == 2 and images.shape[3] > 1:
-        caution = (
-            f"The flat colour rows of {origin} are read pixel by pixel (RGBRGB...). If they run plane by plane "
-            "(RR...GG...BB...), save them as an array of shape (n, 3, height, width)."
-        )
-        if shape is None:
-            raise ShapeNeeded(f"{caution} If not, confirm it. {GIVE_SHAPE}")
     if labels is not None:
         if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
             raise ValueError(
                 f"The labels of {origin} have shape {labels.shape}. Give one for each of {len(images):,} images."
             )
         labels, class_names = encode_labels(labels, class_names, origin)
-    return ImageSet(as_pixels(images, origin, lazy), labels, class_names, caution=caution)
+    return ImageSet(as_pixels(images, origin, lazy), labels, class_names)
 
 
 def _channels_last(array: np.ndarray, origin: PathLike, shape: Shape | None) -> np.ndarray:
@@ -81,7 +78,13 @@ def _channels_last(array: np.ndarray, origin: PathLike, shape: Shape | None) -> 
         )
     if array.ndim == 2:
         if folded := folded_shape(array.shape[1], shape):
-            return array.reshape(-1, *folded)
+            if shape is None and folded[2] > 1:
+                raise OrderNeeded(
+                    f"{found}: flat colour rows. {GIVE_SHAPE} Write it as H,W,3 if they run pixel by pixel "
+                    "(RGBRGB...), and as 3,H,W if plane by plane (RR...GG...BB...)."
+                )
+            images = array.reshape(-1, *folded)
+            return np.moveaxis(images, 1, -1) if folded[0] <= MAX_CHANNELS < folded[2] else images
         readings, likely = [array[None, ..., None]], []
     elif array.ndim == 3:
         readings = [array[..., None], array[None], np.moveaxis(array, 0, -1)[None]]

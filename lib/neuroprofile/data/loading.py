@@ -75,8 +75,8 @@ def load_for_shape(
         return _load(path, class_names, shape or fallback, preprocess, True, channels)
     try:
         return _load(path, class_names, shape or None, preprocess, True)
-    except arrays.ShapeNeeded:
-        if fallback is None:
+    except arrays.ShapeNeeded as error:
+        if fallback is None or isinstance(error, arrays.OrderNeeded):
             raise
         return _load(path, class_names, fallback, preprocess, True)
 

@@ -1,4 +1,4 @@
-"""The one interface of all detectors."""
+"""From raw scores to statements that hold on held-out inputs: p-values, a batch's accuracy, a threshold."""
 
 import math
 from typing import Any, NamedTuple, Protocol, Self
@@ -11,9 +11,15 @@ from neuroprofile.trace import Trace
 
 # The score of an input predicted as a class that training never showed: finite, and above any other.
 UNSEEN = float(np.finfo(np.float32).max)
+# The rate at which the study flags, wherever it needs one.
+FALSE_ALARM_RATE = 0.05
+FEWEST_WRONG = 10  # to tell anything from luck
+_SPANS = 3  # into which a family's examples are cut by strength
 
 
 class Detector(Protocol):
+    """The one interface of the monitor, the paper's distance and the baselines."""
+
     def fit(self, trace: Trace, labels: Any) -> Self:
         """Learn from training inputs under their labels, which are output indices."""
 
@@ -21,12 +27,11 @@ class Detector(Protocol):
         """(inputs,) finite scores, higher for the more suspect."""
 
 
-# The rate at which the study flags, wherever it needs one.
-FALSE_ALARM_RATE = 0.05
-
-
 class Calibration:
-    """A class with under `min_class_size` held-out inputs is ranked among all of them instead."""
+    """A score's rank among those of held-out inputs with the same predicted class.
+
+    A class with under `min_class_size` held-out inputs is ranked among all of them instead.
+    """
 
     def __init__(self, scores: np.ndarray, classes: np.ndarray, n_classes: int, min_class_size: int) -> None:
         order = np.argsort(scores, kind="stable")
@@ -55,10 +60,6 @@ class Calibration:
         return 100 * at_or_under / np.where((n > 0) & ~np.isnan(scores), n, np.nan)
 
 
-FEWEST_WRONG = 10  # to tell anything from luck
-_SPANS = 3  # into which a family's examples are cut by strength
-
-
 class Accuracy(NamedTuple):
     """An estimate, and its 95% interval."""
 
@@ -67,10 +68,10 @@ class Accuracy(NamedTuple):
     high: float
 
 
-class Record(NamedTuple):
+class RiskCalibration(NamedTuple):
     """How the risk fared on examples that it had not learnt from.
 
-    `risks` and `wrong` belong to the unchanged images, and `usual` is their mean oddness in each layer, with
+    `risks` and `wrong` belong to the unchanged images, and `usual` is their mean distance in each layer, with
     deviation `spread`. `curve` is (2, points): mean risks of batches, and the error rates that went with them.
     `slip` is how far a batch's error rate lay from that curve, for each unit of `drift`.
     """
@@ -83,37 +84,39 @@ class Record(NamedTuple):
     slip: np.ndarray
 
     @classmethod
-    def of(
-        cls, risks: np.ndarray, wrong: np.ndarray, oddness: np.ndarray, families: list[np.ndarray]
-    ) -> "Record":
+    def fit(
+        cls, risks: np.ndarray, wrong: np.ndarray, distances: np.ndarray, families: list[np.ndarray]
+    ) -> "RiskCalibration":
         """`families` has the rows of each, from the mildest change on. All other rows are unchanged images."""
         own = np.setdiff1d(np.arange(len(risks)), np.concatenate([[], *families]))
         spans = [rows for family in families for rows in np.array_split(family, _SPANS) if len(rows)]
         batches = np.array([(risks[rows].mean(), wrong[rows].mean()) for rows in (own, *spans)])
-        spread, curve = np.maximum(oddness[own].std(axis=0), 1e-6), _curve(batches[0], batches[1:])
-        record = cls(risks[own], wrong[own], oddness[own].mean(axis=0), spread, curve, np.array(1.0))
+        spread, curve = np.maximum(distances[own].std(axis=0), 1e-6), _curve(batches[0], batches[1:])
+        fitted = cls(risks[own], wrong[own], distances[own].mean(axis=0), spread, curve, np.array(1.0))
         if not spans:
-            return record
+            return fitted
         misses = batches[1:, 1] - np.interp(batches[1:, 0], *curve)
-        drifts = np.array([record.drift(risks[rows], oddness[rows]) for rows in spans])
+        drifts = np.array([fitted.drift(risks[rows], distances[rows]) for rows in spans])
         # Chance is left in the misses. With few examples it widens the interval, as it should.
         quantile = stats.t.ppf((1 + SURE) / 2, len(families))
         slip = quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6))
         # A model that hardly erred has not shown how its risk misses.
-        return record._replace(slip=np.array(max(slip, FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))))
+        return fitted._replace(slip=np.array(max(slip, FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))))
 
-    def drift(self, risks: np.ndarray, oddness: np.ndarray) -> float:
+    def drift(self, risks: np.ndarray, distances: np.ndarray) -> float:
         """How far a batch is from the unchanged images, in risk and in the layers."""
-        in_layers = np.sqrt((((oddness.mean(axis=0) - self.usual) / self.spread) ** 2).mean())
+        in_layers = np.sqrt((((distances.mean(axis=0) - self.usual) / self.spread) ** 2).mean())
         return math.hypot(risks.mean() - self.risks.mean(), 0.1 * in_layers)
 
-    def accuracy(self, risks: np.ndarray, oddness: np.ndarray) -> Accuracy:
+    def accuracy(self, risks: np.ndarray, distances: np.ndarray) -> Accuracy:
         """The interval allows for chance in this batch, chance in the held-out images, and the drift."""
         normal, n = stats.norm.ppf((1 + SURE) / 2), len(self.risks)
         in_batch = (risks * (1 - risks)).sum() / len(risks) ** 2
         # One more error than was seen, or a model that was never wrong would be known exactly.
         in_held_out = (((self.wrong - self.risks) ** 2).sum() + 1) / n**2
-        half = math.hypot(normal * math.sqrt(in_batch + in_held_out), self.slip * self.drift(risks, oddness))
+        half = math.hypot(
+            normal * math.sqrt(in_batch + in_held_out), self.slip * self.drift(risks, distances)
+        )
         value, half = 1 - float(np.interp(risks.mean(), *self.curve)), half + 0.5 / len(risks)
         return Accuracy(value, max(0.0, value - half), min(1.0, value + half))
 

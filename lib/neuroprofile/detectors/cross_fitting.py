@@ -1,206 +1,301 @@
-"""Labelled examples of failure: images and changed copies of them, each traced when first needed."""
+"""Fitting and validating an error model, so that no example is judged by a rule that has seen its source image."""
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import expit
+import pandas as pd
+from scipy import sparse
+from scipy.linalg import solve
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import expit, log_softmax
 
-from neuroprofile.arrays import Rows, child_seed, end_to_end, evenly
-from neuroprofile.changes.copies import at_random
-from neuroprofile.changes.families import Family
-from neuroprofile.data.dataset import Split
-from neuroprofile.detectors.features import AS_GIVEN, Opinions, Reading, Sums, Viewer, odds_against
+from neuroprofile.arrays import Rows, end_to_end, evenly
+from neuroprofile.changes.copies import Copies
+from neuroprofile.detectors.calibration import FEWEST_WRONG, RiskCalibration
+from neuroprofile.detectors.features import (
+    AS_GIVEN,
+    CONFIDENCE,
+    VIEWS,
+    Extractor,
+    Features,
+    Gaussians,
+    Probes,
+    columns_of,
+    layer_distances,
+    logistic_risk,
+    predictors,
+)
+from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
-
-_COPIES_OF_AN_IMAGE = 4  # in one family, at most
-_TRIAL_SIZE = 1000
-
-
-class Examples:
-    """Every image of `split`, and then `size` changed copies for each family.
-
-    `sources`, `labels` and `families` have an entry for each. A source is the row of the unchanged example.
-    `images` has them all, even after `without`.
-    """
-
-    def __init__(
-        self,
-        viewer: Viewer,
-        split: Split,
-        families: Mapping[str, Family],
-        size: int,
-        seed: int,
-        description: str | None = None,
-    ) -> None:
-        sources, images = {UNCHANGED: np.arange(len(split))}, [split.images]
-        for name, family in families.items():
-            count = min(size, _COPIES_OF_AN_IMAGE * len(split))
-            sources[name], changed = at_random(split, family, count, viewer.fill, child_seed(seed, name))
-            images.append(changed)
-        self.sources = np.concatenate(list(sources.values()))
-        self.labels = split.labels[self.sources]
-        self.families = np.repeat(list(sources), [*map(len, sources.values())])
-        self.viewer, self.n_sources, self.images = viewer, len(split), end_to_end(images)
-        self._description, self._kept = description, np.ones(len(self.sources), bool)
-        self._trial = np.isin(
-            np.arange(len(self._kept)), evenly(range(len(self._kept)), min(size, _TRIAL_SIZE))
-        )
-        self._readings: dict[str, Reading] = {}
-        self._tried: dict[str, np.ndarray] = {}
-
-    def without(self, family: str) -> "Examples":
-        """The others, which share their traces with these."""
-        other, staying = copy.copy(self), self.families != family
-        other.sources, other.labels = self.sources[staying], self.labels[staying]
-        other.families, other._kept = self.families[staying], self._kept.copy()
-        other._kept[self._kept] = staying
-        return other
-
-    def reading(self, view: str = AS_GIVEN) -> Reading:
-        if view not in self._readings:
-            description = self._description and f"{self._description}, {view}"
-            self._readings[view] = self.viewer.read(self.images, view, description)
-        return self._readings[view].some(slice(None) if self._kept.all() else self._kept)
-
-    def trial_logits(self, view: str) -> np.ndarray:
-        """Of a sample that is enough to choose views on, and whose labels are `trial_labels`."""
-        if view == AS_GIVEN:
-            return self.reading().logits[self._trial[self._kept]]
-        if view not in self._tried:
-            self._tried[view] = self.viewer.read(Rows(self.images, np.flatnonzero(self._trial)), view).logits
-        return self._tried[view][self._kept[self._trial]]
-
-    @property
-    def trial_labels(self) -> np.ndarray:
-        return self.labels[self._trial[self._kept]]
-
-
-# The precision of the prior: on the constant and the first column, and on each standardised other column.
-_LOOSE, _FIRM = 0.2, 10.0
-_SURE = 1e-12  # no risk is 0 or 1
-
-
-class Learner(NamedTuple):
-    """The risk's log odds are `weights[0]`, plus the other weights times the first so many columns."""
-
-    weights: np.ndarray
-
-    @classmethod
-    def fit(cls, columns: np.ndarray, wrong: np.ndarray, counts: np.ndarray) -> "Learner":
-        """`columns[:, 0]` are the model's own log odds of an error. A row weighs as much as `counts` says.
-
-        The prior gives an answer even without a single error to learn from.
-        """
-        if columns.shape[1] == 1:
-            # Imaginary ties, half of them wrong. Without errors, nothing else says that doubt matters.
-            columns, wrong = np.vstack([columns, [[0], [0]]]), np.append(wrong, [True, False])
-            counts = np.append(counts, [1, 1])
-        centre, spread = columns.mean(axis=0), np.maximum(columns.std(axis=0), 1e-3)
-        design = np.column_stack([np.ones(len(columns)), (columns - centre) / spread])
-        prior, precision = np.zeros(design.shape[1]), np.full(design.shape[1], _FIRM)
-        prior[:2], precision[:2] = (
-            (centre[0], spread[0]),
-            _LOOSE / np.maximum(1, [centre[0] ** 2, spread[0] ** 2]),
-        )
-
-        def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            odds, pull = design @ weights, precision * (weights - prior)
-            loss = counts @ (np.logaddexp(0, odds) - wrong * odds) + pull @ (weights - prior) / 2
-            return loss, design.T @ (counts * (expit(odds) - wrong)) + pull
-
-        def curvature(weights: np.ndarray) -> np.ndarray:
-            risk = expit(design @ weights)
-            return (design.T * (counts * risk * (1 - risk))) @ design + np.diag(precision)
-
-        found = minimize(cost, np.zeros(len(prior)), jac=True, hess=curvature, method="trust-exact").x
-        if len(found) == 2:
-            found[1] = max(found[1], 1e-3)  # a calibration keeps the order
-        return cls(np.append(found[0] - found[1:] @ (centre / spread), found[1:] / spread))
-
-    def risk(self, columns: np.ndarray) -> np.ndarray:
-        odds = self.weights[0] + columns[:, : len(self.weights) - 1] @ self.weights[1:]
-        return expit(odds).clip(_SURE, 1 - _SURE)
-
 
 FOLDS = 4
 # Copies of one image are far from independent: together they weigh at most this many examples.
-_WEIGHT_OF_A_SOURCE, UNCHANGED_SHARE = 5, 0.25
-# Columns of `evidence`: the plain confidence, how many use only logits, and the first of those that use none.
-CONFIDENCE, FROM_LOGITS, FROM_LAYERS = 1, 5, 6
+_WEIGHT_OF_A_SOURCE, _UNCHANGED_SHARE = 5, 0.25
+# The probes' ridge, as a share of the variance: this much for each feature per source image, and at least the floor.
+_RIDGE, _RIDGE_FLOOR = 0.1, 1e-3
+# The precision of the regression's prior: on the constant and the first column, and on each standardised other.
+_LOOSE, _FIRM = 0.2, 10.0
 
 
-def evidence(own: Reading, views: Sequence[Reading], opinions: Opinions) -> np.ndarray:
-    """A row for each input: what the logits say, averaged over the views and alone, and then the opinions."""
-    predictions, mean = own.logits.argmax(axis=1), Reading.mean([own, *views])
-    from_logits = [odds_against(logits, predictions) for logits in (mean.logits, own.logits, mean.logits / 3)]
-    sizes = [mean.logits.std(axis=1), mean.logits[np.arange(len(predictions)), predictions]]
-    return np.column_stack([*from_logits, *sizes, opinions.of(mean, predictions)])
+class Examples:
+    """Images and changed copies of them, in named sets of which the unchanged images come first.
+
+    `sources`, `labels`, `families` and `strengths` have an entry for each. A source is the row of the unchanged
+    example. `trial` marks a sample that is enough to choose views on. No example is traced twice in one view.
+    """
+
+    def __init__(
+        self, extractor: Extractor, labels: np.ndarray, sets: Sequence[tuple[str, Copies]], trial_size: int
+    ) -> None:
+        self.extractor, self.n_sources = extractor, len(labels)
+        self.sources = np.concatenate([copies.places for _, copies in sets])
+        self.labels = labels[self.sources]
+        self.families = np.concatenate([np.full(len(copies.places), name) for name, copies in sets])
+        self.strengths = np.concatenate([copies.changes.strength.abs() for _, copies in sets])
+        self.images = end_to_end([copies.images for _, copies in sets])
+        self.trial = np.isin(np.arange(len(self.labels)), evenly(range(len(self.labels)), trial_size))
+        own = [
+            extractor.of_images(each.images, AS_GIVEN)
+            if each.trace is None
+            else extractor.of_trace(each.trace)
+            for _, each in sets
+        ]
+        self._features, self._tried = {AS_GIVEN: Features.joined(own)}, dict[str, Features]()
+
+    def features(self, view: str = AS_GIVEN) -> Features:
+        if view not in self._features:
+            rest = np.flatnonzero(~self.trial)
+            parts = [self.on_trial(view), *(self._traced(rest, view) for _ in rest[:1])]
+            order = np.argsort(np.concatenate([np.flatnonzero(self.trial), rest]))
+            self._features[view] = Features.joined(parts).some(order)
+        return self._features[view]
+
+    def on_trial(self, view: str) -> Features:
+        if view in self._features:
+            return self._features[view].some(self.trial)
+        if view not in self._tried:
+            self._tried[view] = self._traced(np.flatnonzero(self.trial), view)
+        return self._tried[view]
+
+    def _traced(self, rows: np.ndarray, view: str) -> Features:
+        return self.extractor.of_images(Rows(self.images, rows), view)
 
 
-def oddness(columns: np.ndarray) -> np.ndarray:
-    """(inputs, layers): the columns of `evidence` that hold each layer's distance to its nearest class."""
-    return np.hsplit(columns[:, FROM_LAYERS + 1 :], 2)[0]
+class Fitted(NamedTuple):
+    """All that an error model has learnt. `fallback` is why the risk is only calibrated confidence, or empty."""
+
+    extractor: Extractor
+    views: list[str]
+    probes: Probes
+    weights: np.ndarray
+    calibration: RiskCalibration
+    validation: pd.DataFrame
+    fallback: str
 
 
-class Lessons:
-    """Training images shape the opinions only: the model is too seldom wrong on them to teach the risk."""
+def fit_and_validate(held: Examples, train: Examples | None, most_views: int, seed: int) -> Fitted:
+    """Each family is judged by a fit without it. A risk that does not beat confidence there gives way to that."""
+    views = _helpful_views(held, most_views)
+    folds, names = CrossFit(held, train, views, seed), list(dict.fromkeys(held.families.tolist()))
+    columns, learn_from = folds.predictors(), np.ones(len(held.labels), bool)
+    risks, distances = folds.unseen_risk(columns, learn_from), layer_distances(columns)
+    for name in names[1:]:
+        rows = held.families == name
+        risks[rows] = folds.unseen_risk(folds.predictors(without=name), ~rows)[rows]
+    table, wrong = [], folds.wrong
+    for name, rows in ((name, held.families == name) for name in names):
+        aurocs = [auroc(each[rows & ~wrong], each[rows & wrong]) for each in (risks, columns[:, CONFIDENCE])]
+        table.append((name, int(rows.sum()), wrong[rows].mean(), risks[rows].mean(), *aurocs))
+    validation = pd.DataFrame(
+        table, columns=["change", "n", "wrong", "mean_risk", "auroc", "confidence_auroc"]
+    )
+    if fallback := _why_fall_back(validation, len(np.unique(held.sources[wrong]))):
+        distances = layer_distances(CrossFit(held, train, [], seed).predictors()) if views else distances
+        views, columns, learn_from = [], columns[:, [CONFIDENCE]], folds.unchanged
+        risks = folds.unseen_risk(columns, learn_from)
+    mildest_first = np.argsort(held.strengths, kind="stable")
+    families = [mildest_first[held.families[mildest_first] == name] for name in names[1:]]
+    calibration, weights = (
+        RiskCalibration.fit(risks, wrong, distances, families),
+        folds.weights(columns, learn_from),
+    )
+    return Fitted(held.extractor, views, folds.probes(), weights, calibration, validation, fallback)
+
+
+class Moments(NamedTuple):
+    """The sums that probes are fitted from, so that leaving examples out is a subtraction.
+
+    A drift is the logits of an example's source, less its own.
+    """
+
+    counts: np.ndarray
+    by_class: np.ndarray
+    squares: np.ndarray
+    drifts: np.ndarray
+    by_drift: np.ndarray
+    unchanged_counts: np.ndarray
+    unchanged_by_class: np.ndarray
+    unchanged_squares: np.ndarray
+
+    @classmethod
+    def of(cls, examples: Examples, chosen: np.ndarray) -> Self:
+        logits, layers = examples.features()
+        x, labels, unchanged = layers[chosen], examples.labels[chosen], examples.families[chosen] == UNCHANGED
+        drifts, n_classes = logits[examples.sources[chosen]] - logits[chosen], logits.shape[1]
+
+        def sums(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            members = sparse.csr_array(
+                (np.ones(len(y), x.dtype), (y, np.arange(len(y)))), (n_classes, len(y))
+            )
+            return np.bincount(y, minlength=n_classes), (members @ x).astype(float), (x.T @ x).astype(float)
+
+        of_drifts = drifts.sum(axis=0, dtype=float), (x.T @ drifts).astype(float)
+        return cls(*sums(x, labels), *of_drifts, *sums(x[unchanged], labels[unchanged]))
+
+    def plus(self, other: "Moments") -> "Moments":
+        return Moments(*map(np.add, self, other))
+
+    def minus(self, other: "Moments") -> "Moments":
+        return Moments(*map(np.subtract, self, other))
+
+    def probes(self, widths: Sequence[int]) -> Probes:
+        n, n_sources = max(1, self.counts.sum()), max(1, self.unchanged_counts.sum())
+        centre, drift = self.by_class.sum(axis=0) / n, self.drifts / n
+        covariance = self.squares / n - np.outer(centre, centre)
+
+        def share(width: int) -> float:
+            return _RIDGE_FLOOR + _RIDGE * width / n_sources
+
+        # A layer's variances are about 1. The constant holds a channel that is silent in every example.
+        ridge = np.diag(share(len(centre)) * (np.diag(covariance).clip(0) + 0.05))
+        repair = solve(covariance + ridge, self.by_drift / n - np.outer(centre, drift), assume_a="sym")
+        means = (self.by_class + centre) / (self.counts + 1)[:, None] - centre
+        lda = solve(covariance - (means.T * self.counts / n) @ means + ridge, means.T, assume_a="sym")
+        counts, sums, squares = self[-3:]
+        gaussians = [
+            Gaussians.fit(counts, sums[:, part], squares[part, part], np.full(width, share(width)))
+            for part, width in zip(columns_of(widths), widths, strict=True)
+        ]
+        return Probes(
+            np.vstack([repair, drift - centre @ repair], dtype=np.float32),
+            np.vstack([lda, -((means / 2 + centre) * lda.T).sum(axis=1)], dtype=np.float32),
+            gaussians,
+        )
+
+
+class CrossFit:
+    """The held-out examples in folds, by source image.
+
+    Training images shape the probes only: the network is too seldom wrong on them to teach the risk.
+    """
 
     def __init__(self, held: Examples, train: Examples | None, views: Sequence[str], seed: int) -> None:
-        self.held, self.train = held, train
-        self._own, self._views = held.reading(), [held.reading(view) for view in views]
-        self.wrong = self._own.logits.argmax(axis=1) != held.labels
-        self.unchanged = held.families == UNCHANGED
-        self._folds = (np.random.default_rng(seed).permutation(held.n_sources) % FOLDS)[held.sources]
-        self._widths = [len(sketch.centre) for sketch in held.viewer.sketches]
-        self._by_fold = [Sums.of(held, self._folds == fold) for fold in range(FOLDS)]
+        self._held, self._examples = held, [held, train] if train else [held]
+        self._own, self._views = held.features(), [held.features(view) for view in views]
+        self.wrong, self.unchanged = (
+            self._own.logits.argmax(axis=1) != held.labels,
+            held.families == UNCHANGED,
+        )
+        numbers = (np.random.default_rng(seed).permutation(held.n_sources) % FOLDS)[held.sources]
+        self._folds = [numbers == fold for fold in range(FOLDS)]
+        self._widths = [len(each.centre) for each in held.extractor.embeddings]
+        self._by_fold = [Moments.of(held, rows) for rows in self._folds]
+        of_training = [Moments.of(train, np.ones(len(train.labels), bool))] if train else []
+        self._total = reduce(Moments.plus, self._by_fold + of_training)
 
-    def opinions(self) -> Opinions:
-        return Opinions.fit(self._total, self._widths)
+    def probes(self) -> Probes:
+        return self._total.probes(self._widths)
 
-    def evidence(self, without: str | None = None) -> np.ndarray:
-        """For every held-out example, from opinions that saw neither its fold nor the family `without`."""
-        total, left_out = self._total.minus(self._sums(without)), self.held.families == without
-        parts, order = [], []
-        for fold, sums in enumerate(self._by_fold):
-            rows = self._folds == fold
-            opinions = Opinions.fit(total.minus(sums).plus(Sums.of(self.held, rows & left_out)), self._widths)
-            parts.append(evidence(self._own.some(rows), [view.some(rows) for view in self._views], opinions))
-            order.append(np.flatnonzero(rows))
-        return np.vstack(parts)[np.argsort(np.concatenate(order))]
+    def predictors(self, without: str | None = None) -> np.ndarray:
+        """For every held-out example, from probes that saw neither its fold nor the family `without`."""
+        family = reduce(Moments.plus, (Moments.of(each, each.families == without) for each in self._examples))
+        total, left_out, parts = self._total.minus(family), self._held.families == without, []
+        for rows, moments in zip(self._folds, self._by_fold, strict=True):
+            probes = total.minus(moments).plus(Moments.of(self._held, rows & left_out)).probes(self._widths)
+            parts.append(predictors(self._own.some(rows), [view.some(rows) for view in self._views], probes))
+        return np.vstack(parts)[np.argsort(np.concatenate([*map(np.flatnonzero, self._folds)]))]
 
-    def learner(self, columns: np.ndarray, rows: np.ndarray) -> Learner:
+    def weights(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Fitted on some examples, among which the unchanged ones count for a fair share however few they are."""
         unchanged = self.unchanged[rows]
-        counts = np.where(
-            unchanged,
-            max(1, UNCHANGED_SHARE / (1 - UNCHANGED_SHARE) * (~unchanged).sum() / unchanged.sum()),
-            1.0,
-        )
+        fair = _UNCHANGED_SHARE / (1 - _UNCHANGED_SHARE) * (~unchanged).sum() / unchanged.sum()
+        counts = np.where(unchanged, max(1, fair), 1.0)
         counts *= min(len(counts), _WEIGHT_OF_A_SOURCE * unchanged.sum()) / counts.sum()
-        return Learner.fit(columns[rows], self.wrong[rows], counts)
+        return fit_logistic(columns[rows], self.wrong[rows], counts)
 
     def unseen_risk(self, columns: np.ndarray, learn_from: np.ndarray) -> np.ndarray:
-        """For every example, from a learner fitted on those of `learn_from` that are in other folds."""
+        """For every example, from weights fitted on those of `learn_from` that are in other folds."""
         risk = np.empty(len(columns))
-        for fold in range(FOLDS):
-            rows = self._folds == fold
-            risk[rows] = self.learner(columns, learn_from & ~rows).risk(columns[rows])
+        for rows in self._folds:
+            risk[rows] = logistic_risk(self.weights(columns, learn_from & ~rows), columns[rows])
         return risk
 
-    def left_out_in_turn(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each family, which examples are its own, and every example's evidence without it."""
-        for family in dict.fromkeys(self.held.families[~self.unchanged].tolist()):
-            yield self.held.families == family, self.evidence(without=family)
 
-    @cached_property
-    def _total(self) -> Sums:
-        total = Sums(*map(sum, zip(*self._by_fold, strict=True)))  # type: ignore[arg-type]
-        return total.plus(Sums.of(self.train, np.ones(len(self.train.labels), bool))) if self.train else total
+def fit_logistic(columns: np.ndarray, wrong: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The weights of `logistic_risk`. A row weighs as much as `counts` says.
 
-    def _sums(self, family: str | None) -> Sums:
-        sums = Sums.of(self.held, self.held.families == family)
-        return sums.plus(Sums.of(self.train, self.train.families == family)) if self.train else sums
+    The prior is `columns[:, 0]`, the network's own log odds of an error, so it takes good evidence to leave that,
+    and there is an answer even without a single error to learn from.
+    """
+    if columns.shape[1] == 1:
+        # Imaginary ties, half of them wrong. Without errors, nothing else says that doubt matters.
+        columns, wrong = np.vstack([columns, [[0], [0]]]), np.append(wrong, [True, False])
+        counts = np.append(counts, [1, 1])
+    centre, spread = columns.mean(axis=0), np.maximum(columns.std(axis=0), 1e-3)
+    design = np.column_stack([np.ones(len(columns)), (columns - centre) / spread])
+    prior, precision = np.zeros(design.shape[1]), np.full(design.shape[1], _FIRM)
+    prior[:2] = centre[0], spread[0]
+    precision[:2] = _LOOSE / np.maximum(1, prior[:2] ** 2)
+
+    def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        odds, pull = design @ weights, precision * (weights - prior)
+        loss = counts @ (np.logaddexp(0, odds) - wrong * odds) + pull @ (weights - prior) / 2
+        return loss, design.T @ (counts * (expit(odds) - wrong)) + pull
+
+    def curvature(weights: np.ndarray) -> np.ndarray:
+        risk = expit(design @ weights)
+        return (design.T * (counts * risk * (1 - risk))) @ design + np.diag(precision)
+
+    found = minimize(cost, np.zeros(len(prior)), jac=True, hess=curvature, method="trust-exact").x
+    if len(found) == 2:
+        found[1] = max(found[1], 1e-3)  # a calibration keeps the order
+    return np.append(found[0] - found[1:] @ (centre / spread), found[1:] / spread)
+
+
+def _helpful_views(held: Examples, most: int) -> list[str]:
+    """One after another, the view whose logits most improve the average, for as long as one does."""
+    chosen, labels = [AS_GIVEN], held.labels[held.trial]
+    while len(chosen) <= most:
+        total = np.sum([held.on_trial(name).logits for name in chosen], axis=0)
+        losses = {
+            name: _loss(total + held.on_trial(name).logits, labels) for name in VIEWS if name not in chosen
+        }
+        if not losses or min(losses.values()) >= _loss(total, labels):
+            break
+        chosen.append(min(losses, key=losses.__getitem__))
+    return chosen[1:]
+
+
+def _loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Cross-entropy at the best temperature, so that a view earns nothing by only softening the logits."""
+    logits = logits / (logits.std(axis=1).mean() or 1)
+
+    def at(sharpness: float) -> float:
+        return float(-log_softmax(logits * np.exp(sharpness), axis=1)[np.arange(len(labels)), labels].mean())
+
+    return float(minimize_scalar(at, bounds=(-3, 4), options={"xatol": 0.02}).fun)
+
+
+def _why_fall_back(validation: pd.DataFrame, n_wrong: int) -> str:
+    gains = validation.auroc - validation.confidence_auroc
+    if n_wrong < FEWEST_WRONG:
+        return f"Only {n_wrong} of the held-out images are ever wrong, changed or not"
+    if gains.isna().all():
+        return "No family has both right and wrong predictions"
+    # An AUROC from few errors, or few right answers, counts for little.
+    weights = validation.n * validation.wrong * (1 - validation.wrong)
+    weights[0] = min(weights[0], _UNCHANGED_SHARE * weights.sum())
+    gain = (gains * weights).sum() / weights.sum()
+    return "" if gain > 0 else f"In validation its AUROC was {-gain:.3f} under that of the model's confidence"

@@ -1,119 +1,57 @@
-"""All that an error model has learnt, and the validation that decides whether it is better than confidence."""
+"""The probability that a prediction is wrong, learnt from held-out images and changed copies of them."""
 
 import json
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Rows, as_images, as_many_as_fit, child_seed, sample_rows
+from neuroprofile import display
+from neuroprofile.arrays import (
+    Array,
+    Rows,
+    as_images,
+    as_many_as_fit,
+    batches,
+    child_seed,
+    evenly,
+    require_finite,
+    sample_rows,
+)
 from neuroprofile.changes.catalogue import NATURAL
+from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.geometric import Fill, fill_for, require_fill
 from neuroprofile.checks import output_indices, require_count, require_number
 from neuroprofile.data.arrays import MAX_CHANNELS
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
-from neuroprofile.detectors.calibration import FEWEST_WRONG, Accuracy, Record
-from neuroprofile.detectors.cross_fitting import (
-    CONFIDENCE,
-    FOLDS,
-    UNCHANGED_SHARE,
-    Examples,
-    Learner,
-    Lessons,
-    evidence,
-    oddness,
-)
+from neuroprofile.detectors.calibration import Accuracy, RiskCalibration
+from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate
 from neuroprofile.detectors.features import (
-    AS_GIVEN,
-    VIEWS,
+    Embedding,
+    Extractor,
     Gaussians,
-    Opinions,
-    Reading,
-    Sketch,
-    Viewer,
-    helpful_views,
+    Probes,
+    layer_distances,
+    logistic_risk,
+    predictors,
 )
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
-from neuroprofile.models.classifier import Classifier, as_inputs, with_layers, with_some_layers
-from neuroprofile.stats.detection import auroc
+from neuroprofile.models.classifier import (
+    Classifier,
+    as_inputs,
+    known_identity,
+    with_layers,
+    with_some_layers,
+)
 from neuroprofile.stats.robustness import UNCHANGED
-from neuroprofile.trace import Signature, Trace, Traceable, require_traceable
+from neuroprofile.trace import Signature, Trace, Traceable, joined, require_traceable
 
-
-class Judge(NamedTuple):
-    """`fallback` is why the risk is only calibrated confidence, or empty."""
-
-    viewer: Viewer
-    views: list[str]
-    opinions: Opinions
-    learner: Learner
-    record: Record
-    validation: pd.DataFrame
-    fallback: str
-
-    @classmethod
-    def fit(cls, held: Examples, train: Examples | None, most_views: int, seed: int) -> "Judge":
-        tried = {view: held.trial_logits(view) for view in (AS_GIVEN, *VIEWS)} if most_views else {}
-        views = helpful_views(tried, held.trial_labels, most_views)
-        lessons = Lessons(held, train, views, seed)
-        columns, learn_from = lessons.evidence(), np.ones(len(held.labels), bool)
-        risks, odd = lessons.unseen_risk(columns, learn_from), oddness(columns)
-        for rows, without in lessons.left_out_in_turn():
-            risks[rows] = lessons.unseen_risk(without, ~rows)[rows]
-        validation = _validation(held.families, lessons.wrong, risks, columns[:, CONFIDENCE])
-        if fallback := _why_not(validation, len(np.unique(held.sources[lessons.wrong]))):
-            odd = oddness(Lessons(held, train, [], seed).evidence()) if views else odd
-            views, columns, learn_from = [], columns[:, [CONFIDENCE]], lessons.unchanged
-            risks = lessons.unseen_risk(columns, learn_from)
-        families = [np.flatnonzero(held.families == name) for name in validation.change[1:]]
-        record = Record.of(risks, lessons.wrong, odd, families)
-        learner = lessons.learner(columns, learn_from)
-        return cls(held.viewer, views, lessons.opinions(), learner, record, validation, fallback)
-
-    def risk_and_oddness(self, images: Array) -> tuple[np.ndarray, np.ndarray]:
-        risks, odd = np.empty(len(images)), np.empty((len(images), len(self.viewer.sketches)))
-        for part in self.viewer.signature.batches(images.shape):
-            batch = images[part]
-            own = self.viewer.read_batch(batch, AS_GIVEN, part.start)
-            risks[part], odd[part] = self.weigh(batch, own, part.start)
-        return risks, odd
-
-    def weigh(self, batch: np.ndarray, own: Reading, first_row: int) -> tuple[np.ndarray, np.ndarray]:
-        """The risk and the oddness of a batch that has been read as given."""
-        views = [self.viewer.read_batch(batch, view, first_row) for view in self.views]
-        columns = evidence(own, views, self.opinions)
-        return self.learner.risk(columns), oddness(columns)
-
-
-def _validation(
-    families: np.ndarray, wrong: np.ndarray, risks: np.ndarray, doubts: np.ndarray
-) -> pd.DataFrame:
-    table = []
-    for name in dict.fromkeys([UNCHANGED, *families.tolist()]):
-        rows = families == name
-        aurocs = [auroc(scores[rows & ~wrong], scores[rows & wrong]) for scores in (risks, doubts)]
-        table.append((name, int(rows.sum()), wrong[rows].mean(), risks[rows].mean(), *aurocs))
-    return pd.DataFrame(table, columns=["change", "n", "wrong", "mean_risk", "auroc", "confidence_auroc"])
-
-
-def _why_not(validation: pd.DataFrame, n_wrong: int) -> str:
-    gains = validation.auroc - validation.confidence_auroc
-    if n_wrong < FEWEST_WRONG:
-        return f"Only {n_wrong} of the held-out images are ever wrong, changed or not"
-    if gains.isna().all():
-        return "No family has both right and wrong predictions"
-    # An AUROC from few errors, or few right answers, counts for little.
-    weights = validation.n * validation.wrong * (1 - validation.wrong)
-    weights[0] = min(weights[0], UNCHANGED_SHARE * weights.sum())
-    gain = (gains * weights).sum() / weights.sum()
-    return "" if gain > 0 else f"In validation its AUROC was {-gain:.3f} under that of the model's confidence"
-
-
-FEWEST_IMAGES, _USUAL_SIZE, _TRAINING_PER_SIZE = FOLDS, 2000, 2
+FORMAT, FORMAT_VERSION = "neuroprofile error model", 2
+_USUAL_SIZE, _COPIES_OF_AN_IMAGE, _MOST_ON_TRIAL, _MOST_FOR_EMBEDDINGS = 2000, 4, 1000, 500
 
 
 class FallbackWarning(UserWarning):
@@ -168,17 +106,87 @@ class ErrorModel(Summarised):
 
         `train` is the network's training images and labels. They sharpen the picture of each class.
         """
-        held, training = self.examples(images, labels, train=train, progress=progress)
-        self._judge = Judge.fit(held, training, self.views, self.seed)
-        self._shape = held.images.shape[1:]
-        self._pixels = pixel_range_of(Rows(held.images, np.arange(held.n_sources)))
+        with display.progress("error model" if progress else None, 2, "steps") as bar:
+            examples = self.examples(images, labels, train=train)
+            bar.update()
+            self.learn(*examples)
+            bar.update()
         if self.fallback_:
             warnings.warn(self.fallback_, FallbackWarning, stacklevel=2)
         return self
 
+    def examples(
+        self,
+        images: Any,
+        labels: Any,
+        *,
+        train: tuple[Any, Any] | None = None,
+        traced: Mapping[str, Copies] | None = None,
+        train_trace: Trace | None = None,
+    ) -> tuple[Examples, Examples | None]:
+        """The first half of `fit`: the held-out and the training images, each with changed copies.
+
+        What the caller has traced already is not traced again. `traced` has that of the held-out images, unchanged
+        and by family, and `train_trace` that of the training images.
+        """
+        if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
+            raise ValueError("train must be a pair: (images, labels).")
+        if len(images := self._as_inputs(images)) < FOLDS:
+            raise ValueError(f"An error model needs at least {FOLDS} held-out images, not {len(images)}.")
+        net, shape = (
+            with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net,
+            images.shape[1:],
+        )
+        rows = sample_rows(np.arange(len(images)), as_many_as_fit(shape, _MOST_FOR_EMBEDDINGS), self.seed)
+        sample = traced and traced[UNCHANGED].some(rows).trace
+        sample = sample or joined([net.trace(images[rows[part]]) for part in batches((len(rows), *shape))])
+        fill, size = (
+            fill_for(images) if self.fill is None else self.fill,
+            self.size or as_many_as_fit(shape, _USUAL_SIZE),
+        )
+        extractor = Extractor.fit(net, sample, fill, self.seed)
+        families = {name: family.suited(images) for name, family in self.changes.items()}
+
+        def labelled(images: Array, labels: Any) -> Split:
+            return Split(
+                images, output_indices(labels, len(images), sample.logits.shape[1]), np.arange(len(images))
+            )
+
+        def with_copies(split: Split, known: Mapping[str, Copies], size: int, use: str) -> Examples:
+            sets, count = (
+                [(UNCHANGED, known.get(UNCHANGED) or Copies.unchanged(split))],
+                min(size, _COPIES_OF_AN_IMAGE * len(split)),
+            )
+            for name, family in families.items():
+                rows = evenly(range(len(known[name].places)), count) if name in known else []
+                if rows:
+                    sets.append((name, known[name].some(np.array(rows))))
+                if lacking := count - len(rows):
+                    seed = child_seed(child_seed(self.seed, use), name)
+                    sets.append((name, Copies.drawn(split, family, lacking, fill, seed)))
+            return Examples(extractor, split.labels, sets, min(size, _MOST_ON_TRIAL))
+
+        held, training = (
+            labelled(images, labels),
+            train and labelled(self._as_inputs(train[0], shape), train[1]),
+        )
+        if not training:
+            return with_copies(held, traced or {}, size, "held-out images"), None
+        # Training images add little beside many held-out ones, so they get a small share of the passes.
+        rows = sample_rows(training.rows, 2 * size, self.seed)
+        known = {UNCHANGED: Copies.unchanged(training[rows], train_trace and train_trace[rows])}
+        lessons = with_copies(training[rows], known, (size + 1) // 2, "training images")
+        return with_copies(held, traced or {}, size, "held-out images"), lessons
+
+    def learn(self, held: Examples, train: Examples | None) -> Self:
+        """The second half of `fit`."""
+        self._fit, self._shape = fit_and_validate(held, train, self.views, self.seed), held.images.shape[1:]
+        self._pixels = pixel_range_of(Rows(held.images, np.arange(held.n_sources)))
+        return self
+
     def risk(self, images: Any) -> np.ndarray:
         """(images,): the probability that each prediction is wrong."""
-        return self._fitted().risk_and_oddness(self._like_the_held_out(images))[0]
+        return self._weigh_all(images)[0]
 
     def accuracy(self, images: Any) -> Accuracy:
         """The share of these images that the network gets right, without their labels: value, low and high."""
@@ -186,10 +194,21 @@ class ErrorModel(Summarised):
 
     def assess(self, images: Any) -> tuple[np.ndarray, Accuracy]:
         """`risk` and `accuracy`, for the price of one."""
-        risks, oddness = self._fitted().risk_and_oddness(self._like_the_held_out(images))
+        risks, distances = self._weigh_all(images)
+        return risks, self.accuracy_from(risks, distances)
+
+    def weigh(self, batch: np.ndarray, trace: Trace, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The risks of a batch that is traced already, and its layers' distances. Only the views cost passes."""
+        fit = self._fitted()
+        views = [fit.extractor.of_images(batch, view, first_row) for view in fit.views]
+        columns = predictors(fit.extractor.of_trace(trace, first_row), views, fit.probes)
+        return logistic_risk(fit.weights, columns), layer_distances(columns)
+
+    def accuracy_from(self, risks: np.ndarray, distances: np.ndarray) -> Accuracy:
+        """From what `weigh` gave."""
         if len(risks) == 0:
             raise ValueError("There are no images, so they have no accuracy.")
-        return risks, self._judge.record.accuracy(risks, oddness)
+        return self._fitted().calibration.accuracy(risks, distances)
 
     def threshold(self, *, max_error: float = 0.02) -> float:
         """Accept predictions whose risk is at most this, and at most `max_error` of those will be wrong.
@@ -197,10 +216,10 @@ class ErrorModel(Summarised):
         That holds for images like the held-out ones. It is 0, with a warning, if they are too few to show it.
         """
         require_number("max_error", max_error, above=0, at_most=1)
-        record = self._fitted().record
-        if not (threshold := record.threshold(max_error)):
+        held_out = self._fitted().calibration
+        if not (threshold := held_out.threshold(max_error)):
             warnings.warn(
-                f"The {len(record.risks):,} held-out images cannot show an error rate of {max_error:g} or less at "
+                f"The {len(held_out.risks):,} held-out images cannot show an error rate of {max_error:g} or less at "
                 "any threshold, so nothing is accepted. Fit on more images, or allow more errors.",
                 stacklevel=2,
             )
@@ -223,75 +242,63 @@ class ErrorModel(Summarised):
         return f"The error model falls back to calibrated confidence. {reason}." if reason else None
 
     def save(self, path: PathLike) -> None:
-        arrays = arrays_of(self._fitted())
-        options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
-        save_archive(
-            path,
-            FORMAT,
-            FORMAT_VERSION,
-            arrays | {"options": json.dumps(options), "shape": self._shape, "pixels": self._pixels},
+        """An .npz file, whose arrays docs/errors.md lists."""
+        fit, options = (
+            self._fitted(),
+            {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill},
         )
+        facts = {"signature": fit.extractor.signature, "fill": fit.extractor.fill, "views": fit.views}
+        facts |= {"fallback": fit.fallback, "validation": fit.validation.to_dict("list")}
+        arrays: dict[str, Any] = {
+            "facts": json.dumps(facts),
+            "options": json.dumps(options),
+            "shape": self._shape,
+        }
+        arrays |= {
+            "repair": fit.probes.repair,
+            "probe": fit.probes.classifier,
+            "learner_weights": fit.weights,
+        }
+        for k, layer in enumerate(zip(fit.extractor.embeddings, fit.probes.gaussians, strict=True)):
+            arrays |= fields_of(layer[0], f"layer_{k}") | fields_of(layer[1], f"layer_{k}")
+        arrays |= {"pixels": self._pixels, **fields_of(fit.calibration, "record")}
+        save_archive(path, FORMAT, FORMAT_VERSION, arrays)
 
     @classmethod
     def load(cls, path: PathLike, net: Traceable) -> Self:
         """`net` must be the network that it was fitted for."""
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
-            model = cls(net, **json.loads(str(stored["options"])))
-            model._judge, model._shape = judge_from(stored, net), tuple(stored["shape"].tolist())
-            model._pixels = tuple(stored["pixels"].tolist())
-        if isinstance(net, Classifier):
-            viewer = model._judge.viewer
-            viewer.signature.require_identity(net.identity(), f"the error model in {path}")
-            model._judge = model._judge._replace(
-                viewer=viewer._replace(net=with_layers(net, [*viewer.signature.layers]))
+            model, facts = cls(net, **json.loads(str(stored["options"]))), json.loads(str(stored["facts"]))
+            model._shape, model._pixels = (tuple(stored[name].tolist()) for name in ("shape", "pixels"))
+            signature = Signature(*facts["signature"])
+            if isinstance(net, Classifier):
+                signature.require_identity(known_identity(net), f"the error model in {path}")
+                net = with_layers(net, [*signature.layers])
+            embeddings, gaussians = (
+                [fields_from(stored, kind, f"layer_{k}") for k in range(len(signature.layers) + 1)]
+                for kind in (Embedding, Gaussians)
+            )
+            model._fit = Fitted(
+                Extractor(net, signature, embeddings, facts["fill"]),
+                facts["views"],
+                Probes(stored["repair"], stored["probe"], gaussians),
+                stored["learner_weights"],
+                fields_from(stored, RiskCalibration, "record"),
+                pd.DataFrame(facts["validation"]),
+                facts["fallback"],
             )
         return model
 
-    def examples(
-        self, images: Any, labels: Any, *, train: tuple[Any, Any] | None = None, progress: bool = False
-    ) -> tuple[Examples, Examples | None]:
-        """What `fit` learns from: the held-out and the training images, each with changed copies."""
-        if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
-            raise ValueError("train must be a pair: (images, labels).")
-        images = self._as_inputs(images)
-        if len(images) < FEWEST_IMAGES:
-            raise ValueError(
-                f"An error model needs at least {FEWEST_IMAGES} held-out images, not {len(images)}."
-            )
-        net = with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net
-        size, n_classes = (
-            self.size or as_many_as_fit(images.shape[1:], _USUAL_SIZE),
-            net.trace(images[:1]).logits.shape[1],
-        )
-        held = _labelled(images, labels, n_classes)
-        training = (
-            None
-            if train is None
-            else _labelled(self._as_inputs(train[0], images.shape[1:]), train[1], n_classes)
-        )
-
-        def some(split: Split, most: int) -> Split:
-            return split[sample_rows(split.rows, most, self.seed)]
-
-        fill = fill_for(images) if self.fill is None else self.fill
-        viewer = Viewer.fit(net, some(held, as_many_as_fit(images.shape[1:], 500)).images, fill, self.seed)
-        families = {name: family.suited(images) for name, family in self.changes.items()}
-
-        def changed(split: Split, size: int, use: str) -> Examples:
-            return Examples(
-                viewer, split, families, size, child_seed(self.seed, use), use if progress else None
-            )
-
-        # Training images add little beside many held-out ones, so they get a small share of the passes.
-        training = some(training, _TRAINING_PER_SIZE * size) if training else None
-        lessons = changed(training, (size + 1) // 2, "training images") if training else None
-        return changed(held, size, "held-out images"), lessons
-
-    def _like_the_held_out(self, images: Any) -> Array:
+    def _weigh_all(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
+        extractor = self._fitted().extractor
         images = self._as_inputs(images, self._shape)
         if caution := scale_caution(images, self._pixels, "the held-out ones"):
             warnings.warn(caution, stacklevel=3)
-        return images
+        risks, distances = np.empty(len(images)), np.empty((len(images), len(extractor.embeddings)))
+        for part in extractor.signature.batches(images.shape):
+            require_finite(batch := images[part], "Images", part.start)
+            risks[part], distances[part] = self.weigh(batch, extractor.net.trace(batch), part.start)
+        return risks, distances
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:
         images = as_images(as_inputs(self.net, images) if isinstance(self.net, Classifier) else images)
@@ -304,76 +311,18 @@ class ErrorModel(Summarised):
             raise ValueError(f"These images have the shape {given}, but the held-out ones have {shape}.")
         return images
 
-    def _fitted(self) -> Judge:
-        if not hasattr(self, "_judge"):
-            raise ValueError(
-                "This ErrorModel is not fitted. Call fit(held_out_images, held_out_labels) first."
-            )
-        return self._judge
+    def _fitted(self) -> Fitted:
+        if not hasattr(self, "_fit"):
+            raise ValueError("This ErrorModel is not fitted. Call fit(images, labels) first.")
+        return self._fit
 
     def _summary(self) -> dict[str, str]:
-        if not hasattr(self, "_judge"):
+        if not hasattr(self, "_fit"):
             return {"views": f"at most {self.views}", "fitted": "no"}
         return {
             "risk": "calibrated confidence" if self.fallback_ else "learnt",
             "views": ", ".join(self.views_) or "none",
-            "layers": f"{len(self._judge.viewer.sketches):,}",
-            "held-out images": f"{len(self._judge.record.risks):,}",
-            "changed copies": f"{self._judge.validation.n[1:].sum():,}",
+            "layers": f"{len(self._fit.extractor.embeddings):,}",
+            "held-out images": f"{len(self._fit.calibration.risks):,}",
+            "changed copies": f"{self._fit.validation.n[1:].sum():,}",
         }
-
-
-class Tally:
-    """Risks for batches that are traced anyway, one after another, and at the end the accuracy of them all."""
-
-    def __init__(self, model: ErrorModel) -> None:
-        self._judge, self._count = model._fitted(), 0
-        self._seen: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def risk(self, batch: np.ndarray, trace: Trace) -> np.ndarray:
-        own = self._judge.viewer.read_trace(trace, self._count)
-        self._seen.append(self._judge.weigh(batch, own, self._count))
-        self._count += len(batch)
-        return self._seen[-1][0]
-
-    def accuracy(self) -> Accuracy:
-        return self._judge.record.accuracy(*map(np.concatenate, zip(*self._seen, strict=True)))
-
-
-def _labelled(images: Array, labels: Any, n_classes: int) -> Split:
-    return Split(images, output_indices(labels, len(images), n_classes), np.arange(len(images)))
-
-
-FORMAT, FORMAT_VERSION = "neuroprofile error model", 1
-
-
-def arrays_of(judge: Judge) -> dict[str, Any]:
-    viewer, opinions = judge.viewer, judge.opinions
-    facts = {
-        "signature": viewer.signature,
-        "fill": viewer.fill,
-        "views": judge.views,
-        "fallback": judge.fallback,
-        "validation": judge.validation.to_dict("list"),
-    }
-    arrays = {"facts": json.dumps(facts), "repair": opinions.repair, "probe": opinions.probe}
-    for k, (sketch, gaussians) in enumerate(zip(viewer.sketches, opinions.layers, strict=True)):
-        arrays |= fields_of(sketch, f"layer_{k}") | fields_of(gaussians, f"layer_{k}")
-    return arrays | fields_of(judge.learner, "learner") | fields_of(judge.record, "record")
-
-
-def judge_from(stored: Mapping[str, np.ndarray], net: Traceable) -> Judge:
-    facts = json.loads(str(stored["facts"]))
-    signature = Signature(*facts["signature"])
-    layers = [f"layer_{k}" for k in range(len(signature.layers) + 1)]
-    return Judge(
-        Viewer(net, signature, [fields_from(stored, Sketch, name) for name in layers], facts["fill"]),
-        facts["views"],
-        Opinions(
-            stored["repair"], stored["probe"], [fields_from(stored, Gaussians, name) for name in layers]
-        ),
-        fields_from(stored, Learner, "learner"),
-        fields_from(stored, Record, "record"),
-        pd.DataFrame(facts["validation"]),
-        facts["fallback"],
-    )

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -66,7 +66,6 @@ class Classifier(Summarised):
         # Copies share these two. An identity is kept by layer and preprocessing, with a sample of the weights.
         self._identities: dict[tuple[str | None, Preprocess], tuple[Any, str]] = {}
         self._first_traced: list[Shape] = []
-        self._on_batch: Callable[[int], None] | None = None
 
     @property
     def input_scale(self) -> float:
@@ -87,8 +86,6 @@ class Classifier(Summarised):
             profile, logits, _, summaries = reader.read(self.preprocess.normalised(batch))
             for result, values in zip(results, (profile, logits, *summaries), strict=True):
                 result[part] = values
-            if self._on_batch:
-                self._on_batch(len(batch))
         if not self._first_traced:
             self._first_traced.append(plan.image_shape)
         layers = dict(zip(plan.layers, results[2:], strict=True))
@@ -159,11 +156,6 @@ def known_identity(net: Classifier) -> str:
 
 def with_preprocess(net: Classifier, preprocess: Preprocess) -> Classifier:
     return _changed(net, preprocess=preprocess)
-
-
-def watched(net: Classifier, on_batch: Callable[[int], None]) -> Classifier:
-    """`net`, and any copy of it, telling how many images each batch had."""
-    return _changed(net, _on_batch=on_batch)
 
 
 def with_layer(net: Classifier, layer: str | None) -> Classifier:

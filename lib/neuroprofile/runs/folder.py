@@ -1,25 +1,29 @@
-"""Reading the folder of a run or of an audit. Every file is checked against the manifest."""
+"""The folder of a run or of an audit: reading its files, each against its checksum, and putting results in."""
 
 import shutil
+import time
+import uuid
+import weakref
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from IPython.display import Image
-from matplotlib.figure import Figure
 
-from neuroprofile.arrays import Array, Rows, batches, child_seed
+from neuroprofile.arrays import Array, Rows, batches
 from neuroprofile.changes.geometric import REFLECT, Fill
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.loading import load_for_shape
+from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
+from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import progress
 from neuroprofile.files import (
     PathLike,
@@ -29,54 +33,73 @@ from neuroprofile.files import (
     read_table,
     write_json,
     write_table,
-    write_text,
     writing,
 )
-from neuroprofile.models.classifier import Classifier, with_layer, with_layers
+from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
-from neuroprofile.runs.manifest import AUDIT, MODEL_FILES, DamagedManifest, Kind, Manifest, kind_of_files
+from neuroprofile.runs.manifest import (
+    AUDIT,
+    SAVED_MODELS,
+    DamagedManifest,
+    Kind,
+    Manifest,
+    Record,
+    made_by,
+    software,
+)
 from neuroprofile.runs.settings import preset_settings
-from neuroprofile.study.derived import Noise
-from neuroprofile.study.tables import Layouts
-from neuroprofile.trace import Trace, Traceable
-
-if TYPE_CHECKING:
-    from neuroprofile.detectors.error_model import ErrorModel
-    from neuroprofile.detectors.monitor import Monitor
-
-
-REFERENCE_FILE = "model.json"  # stands in for a model that cannot be saved
+from neuroprofile.trace import Trace, Traceable, same_model
 
 
 class Run:
-    """`inputs` gathers what has been read, as the manifest describes it."""
+    """What the finished stages have left in `folder`. `trust` lets its model run code."""
 
     def __init__(self, folder: PathLike, *, trust: bool = False, kind: Kind | None = None) -> None:
-        self.folder, self.trust = Path(folder).absolute(), trust
+        self.folder, self.trust = Path(folder).expanduser().absolute(), trust
         self.manifest = Manifest(self.folder, kind)
-        self._first = self.manifest.kind.first
         self._repeat = f"Repeat its {self.manifest.kind.format} command"
-        self.inputs: dict[str, Any] = {}
+        self._checked: set[str] = set()
         self._outside: dict[str, Array] = {}
 
     def require(self, *stages: str) -> None:
-        """An audit is one stage, which stands in for any."""
-        if not self.manifest.path.exists() and kind_of_files(self.folder):
-            raise DamagedManifest(self.manifest.path, "it is missing")
-        if not self.manifest.path.exists():
+        """Refuse a folder in which these are not finished. An audit is one stage, which stands in for any."""
+        manifest, kind = self.manifest, self.manifest.kind
+        if not manifest.path.exists() and made_by(self.folder):
+            raise DamagedManifest(manifest.path, "it is missing")
+        if not manifest.path.exists():
+            example = "audit MODEL --test IMAGES" if kind == AUDIT else "run --preset quick"
             raise ValueError(
-                f"There is no audit in {self.folder}. Name the --out of an earlier neuroprofile audit."
-                if self.manifest.kind == AUDIT
-                else f"There is no run in {self.folder}. Make one with: neuroprofile run --preset quick --out "
-                f"{self.folder}"
+                f"There is no {kind.command} in {self.folder}. Make one with: neuroprofile {example} "
+                f"--out {self.folder}"
             )
-        if missing := self.manifest.first_missing(
-            *([self._first] if self.manifest.kind == AUDIT else stages)
-        ):
+        if missing := manifest.first_missing(*([kind.first] if kind == AUDIT else stages)):
             raise ValueError(
                 f"In {self.folder}, {missing} is missing or out of date. {self._repeat} to finish."
             )
+
+    def file(self, relative: str) -> Path:
+        """The path of one of the folder's files, once it is known to be as it was written."""
+        path, writer = self.folder / relative, self.manifest.writer(relative)
+        if writer is None or not path.is_file():
+            raise BadInput(f"{path} is missing. {self._repeat} to write it again.")
+        if relative not in self._checked and not self.manifest.is_intact(relative):
+            raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
+        self._checked.add(relative)
+        return path
+
+    def table(self, name: str) -> pd.DataFrame:
+        return read_table(self.file(_table_path(name)))
+
+    def facts(self, name: str) -> dict[str, Any]:
+        return read_json(self.file(f"{name}.json"))
+
+    def array(self, name: str) -> np.ndarray:
+        return np.load(self.file(f"{name}.npy"), mmap_mode="r")
+
+    def settings_of(self, stage: str) -> SimpleNamespace:
+        """A setting that is newer than the run had its default."""
+        return SimpleNamespace(**preset_settings("paper") | self.manifest.records[stage]["settings"])
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -84,7 +107,7 @@ class Run:
 
     @cached_property
     def tracing(self) -> dict[str, Any]:
-        """traces/network.json: the layer, and the identity of the network that was traced."""
+        """traces/network.json: the layers, and the identity of the network that was traced."""
         return self.facts("traces/network")
 
     def split(self, name: str) -> Split:
@@ -95,183 +118,121 @@ class Run:
 
     def test_files(self) -> list[str] | None:
         """The name of each picture in the original test split, if it was a folder."""
-        return (
-            self.facts("data/test_files")["names"] if self.manifest.writer("data/test_files.json") else None
-        )
-
-    def noise(self) -> Array:
-        """The noise images of notebook 04. Large ones are drawn again."""
-        if self.manifest.writer("derived/noise_images.npy"):
-            return self.array("derived/noise_images")
-        used, like = self.settings_of("04_derive_data"), self.split("train").images
-        seed = child_seed(used.seed, "noise")
-        return Noise(like, len(self.trace("noise")), used.noise_kind, self.dataset.values, seed)
-
-    def array(self, relative: str) -> np.ndarray:
-        return np.load(self.file(f"{relative}.npy"), mmap_mode="r")
+        return self.facts("data/test_files")["names"] if self.manifest.has("data/test_files.json") else None
 
     def trace(self, name: str, *, layers: bool = False) -> Trace:
-        folder = "traces" if name in ("train", "test") else "derived"
-        return Trace(
-            self.array(f"{folder}/{name}_activations"),
-            self.array(f"{folder}/{name}_logits"),
-            layers={
-                layer: self.array(f"{folder}/{name}_layer_{k}")
-                for k, layer in enumerate(self._layers(layers))
-            },
-            identity=self.tracing["identity"],
-        )
-
-    def fill(self, border: str) -> Fill:
-        """What geometric changes bring in from outside, under this value of the setting."""
-        return REFLECT if border == "reflect" else self.dataset.values.low
+        stem = f"{'traces' if name in ('train', 'test') else 'derived'}/{name}"
+        names = self.tracing.get("layers", []) if layers else []
+        arrays = [self.array(f"{stem}_{part}") for part in trace_parts(names)]
+        return trace_from(arrays, names, self.tracing["identity"])
 
     def counted(self, name: str, correct_only: bool) -> tuple[Split, Trace]:
-        """The images of a split that take part in the paper's sets, and their trace."""
+        """The images of a split that count towards the profiles, and their trace."""
         split, trace = self.split(name), self.trace(name)
         counts = (trace.predictions == split.labels) | (not correct_only)
         if name == "train" and not counts.any():
             raise BadInput("The network gets no training image right. Check --classes and the preprocessing.")
         return split[counts], trace[counts]
 
-    def table(self, name: str) -> pd.DataFrame:
-        return read_table(self.file(table_path(name)))
-
-    def facts(self, name: str) -> dict[str, Any]:
-        return read_json(self.file(f"{name}.json"))
-
-    def settings_of(self, stage: str) -> SimpleNamespace:
-        """A setting that is newer than the run had its default."""
-        return SimpleNamespace(**preset_settings("paper") | self._note(f"settings of {stage}"))
+    def fill(self, border: str) -> Fill:
+        """What geometric changes bring in from outside, under this value of the setting."""
+        return REFLECT if border == "reflect" else self.dataset.values.low
 
     def profiles(self) -> ProfileModel:
         return ProfileModel.load(self.file("profiles.npz"))
 
-    def monitor(self) -> "Monitor":
-        from neuroprofile.detectors.monitor import Monitor
-
+    def monitor(self) -> Monitor:
         return Monitor.load(self.file("monitor.npz"))
 
-    def errors(self, net: Classifier) -> "ErrorModel":
-        from neuroprofile.detectors.error_model import ErrorModel
-
+    def errors(self, net: Classifier) -> ErrorModel:
         return ErrorModel.load(self.file("errors.npz"), net)
 
     def suite(self, name: str = "suite") -> Suite:
         return Suite.load(self.file(f"{name}.npz"))
 
+    @blaming_input()
     def classifier_at(self, layer: str | None, layers: Layers = None) -> Classifier:
         """The run's network, read at `layer`."""
-        net = self._opened(self.file(self.model_name), None)
-        if net.backend.reference and net.identity() != self.dataset.weights:
-            raise BadInput(f"{net.backend.reference} has changed since 01_train. Run that stage again.")
-        with blaming_input():
-            return with_layers(with_layer(net, layer), layers)
+        return with_layers(with_layer(self._opened(None, None, self.dataset.weights), layer), layers)
 
+    @blaming_input()
     def classifier(self, *, layers: bool = False, model: Any = None) -> Classifier:
-        """The network that the profiles come from. It is known by its identity, so it may have been saved again.
+        """The network that the profiles come from. `model` is that network, or where to look for it instead."""
+        net = self._opened(model, self.tracing["layer"], self.tracing["identity"])
+        return with_layers(net, self.tracing.get("layers", []) if layers else [])
 
-        `model` is where to look for it instead.
-        """
-        self._note(self.model_name)
-        net = self._opened(self.folder / self.model_name, self.tracing["layer"], model)
-        if net.identity() != self.tracing["identity"]:
-            command = self.manifest.kind.command
-            name = net.backend.reference or (self.folder / self.model_name if model is None else "That")
-            raise BadInput(
-                f"{name} is not the model that this {command}'s profiles were fitted on. Put the original back, "
-                f"or start a new {command} of it."
-            )
-        return with_layers(net, self._layers(layers))
-
-    @property
-    def model_name(self) -> str:
-        if not (names := [name for name in MODEL_FILES if self.manifest.writer(name)]):
-            raise DamagedManifest(self.manifest.path, "it lists no model")
-        return names[0]
-
-    def file(self, relative: str) -> Path:
-        path, writer = self.folder / relative, self.manifest.writer(relative)
-        if writer is None or not path.is_file():
-            raise BadInput(f"{path} is missing. {self._repeat} to write it again.")
-        if relative not in self.inputs and not self.manifest.is_unaltered(relative):
-            raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
-        self._note(relative)
-        return path
-
-    def _layers(self, wanted: bool) -> list[str]:
-        return self.tracing.get("layers", []) if wanted else []
-
-    def _note(self, entry: str) -> Any:
-        if (writer := self.manifest.writer(entry)) is None:
-            raise BadInput(f"{self.folder} lacks the {entry}. {self._repeat}.")
-        return self.inputs.setdefault(entry, self.manifest.offers(writer)[entry])
-
-    def _opened(self, path: Path, layer: str | None, model: Any = None) -> Classifier:
+    def _opened(self, model: Any, layer: str | None, identity: str) -> Classifier:
+        """A model is known by its identity and not by its file, so it may have been saved again."""
         if model is None:
-            model = self._place_of("model") if path.name == REFERENCE_FILE else path
-        with blaming_input():
-            return Classifier(model, layer=layer, preprocess=preprocess_of(self.dataset), trust=self.trust)
+            saved = next(filter(self.manifest.writer, SAVED_MODELS), None)
+            model = self.folder / saved if saved else self._place_of("model")
+        if model is None:
+            raise ValueError(
+                f"{self.folder} was made from a live model that cannot be saved. Give it as model=."
+            )
+        net = model if isinstance(model, Classifier) else Classifier(model, trust=self.trust)
+        net = with_layer(with_preprocess(net, preprocess_of(self.dataset)), layer)
+        if not same_model(net.identity(), identity):
+            name, command = model if isinstance(model, str | Path) else "That", self.manifest.kind.command
+            raise ValueError(
+                f"{name} is not the model that this {command} was made with. Put the original back, or start a "
+                f"new {command} of it."
+            )
+        return net
 
     def _place_of(self, setting: str) -> str:
-        """The latest command's, since a user's file may move without making any stage stale."""
-        return self.manifest.settings[setting] or self.manifest.records[self._first]["settings"][setting]
+        """The latest command's if it names the same, since a user's file may move without making a stage stale."""
+        record = self.manifest.records[self.manifest.kind.first]
+        return (record.get("batch") and self.manifest.settings[setting]) or record["settings"][setting]
 
+    @blaming_input()
     def _images_outside(self, name: str) -> Array:
         if name not in self._outside:
-            path, record = self._place_of(name), self.manifest.records[self._first]
-            self._note(f"data/{name}_source.json")
-            with blaming_input():
-                if not Path(path).exists() or digest(Path(path)) != record["sources"][name]:
-                    raise ValueError(
-                        f"{path} has changed or moved since {self._first} read it. {self._repeat}, with the "
-                        "path that the images have now."
-                    )
-                shape, preprocess = record["settings"]["image_shape"], preprocess_of(self.dataset)
-                data = load_for_shape(path, self.dataset.shape, shape=shape, preprocess=preprocess)
-            self._outside[name] = data.images
+            path, record = self._place_of(name), self.manifest.records[self.manifest.kind.first]
+            if not Path(path).exists() or digest(Path(path)) != record["sources"][name]:
+                raise ValueError(
+                    f"{path} has changed or moved. {self._repeat}, with the images' present path."
+                )
+            options = {"shape": record["settings"]["image_shape"], "preprocess": preprocess_of(self.dataset)}
+            self._outside[name] = load_for_shape(path, self.dataset.shape, **options).images
         return self._outside[name]
 
 
-def table_path(name: str) -> str:
-    return f"{name}.csv" if "/" in name else f"tables/{name}.csv"
-
-
 class Outputs:
-    """Files wait in a side folder until `move_in`, so a notebook that stops halfway changes nothing."""
+    """A stage's results. They wait in a side folder until `commit`, so one that stops halfway changes nothing."""
 
-    def __init__(self, folder: Path, side: str) -> None:
-        self._folder, self._side = folder, folder / ".work" / side
-        self._written: set[str] = set()
-        self.hashes: dict[str, str] = {}
-        self.discard()
-
-    def discard(self) -> None:
-        shutil.rmtree(self._side, ignore_errors=True)
+    def __init__(self, folder: Path, kind: Kind, stage: str, *, by_hand: bool = False) -> None:
+        self._folder, self._kind, self._stage, self._began = folder, kind, stage, time.monotonic()
+        # Two kernels may have one notebook open. A command holds the folder, so it clears up after a killed one.
+        sides = folder / ".work" / ("by hand" if by_hand else "commands")
+        if not by_hand:
+            shutil.rmtree(sides, ignore_errors=True)
+        self._side = sides / uuid.uuid4().hex
+        self._hashes: dict[str, str | None] = {}
+        self.discard = weakref.finalize(self, shutil.rmtree, self._side, ignore_errors=True)
 
     def path(self, relative: str) -> Path:
-        self._written.add(relative)
-        path = self._side / relative
-        path.parent.mkdir(parents=True, exist_ok=True)
+        """Where to write this file of the folder."""
+        self._hashes[relative] = None
+        (path := self._side / relative).parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def write(self, name: str, result: Any) -> Any:
-        """Write a result in the form and place that suit its kind, and return what a notebook should show."""
-        match result:
-            case None:
-                pass
-            case pd.DataFrame():
-                write_table(self.path(table_path(name)), result)
-            case Figure():
-                return self._write_figure(name, result)
-            case Layouts():
-                for key, layout in result.items():
-                    write_text(self.path(f"tables/{key}.tex"), layout.latex())
-            case dict():
-                write_json(self.path(f"{name}.json"), result)
-            case _:
-                result.save(self.path(f"{name}.npz"))
+        """Keep a table, a dict or anything with a `save` method, and return it. None keeps nothing."""
+        if isinstance(result, pd.DataFrame):
+            write_table(self.path(_table_path(name)), result)
+        elif isinstance(result, dict):
+            write_json(self.path(f"{name}.json"), result)
+        elif result is not None:
+            result.save(self.path(f"{name}.npz"))
         return result
+
+    def write_with(self, writer: Callable[[Path], object], relative: str) -> None:
+        """The file counts only if `writer` ends without an error."""
+        with writing(path := self.path(relative)):
+            del self._hashes[relative]
+            writer(path)
+        self._hashes[relative] = None
 
     def write_array(self, name: str, array: Array) -> Path:
         """A batch at a time, and not through a mapping, whose pages would count as memory."""
@@ -284,60 +245,64 @@ class Outputs:
                 stream.write(array[part].tobytes())
         return path
 
-    def new_array(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return mapped_file(self.path(f"{name}.npy"), shape)
-
-    def hash_all(self) -> None:
-        """Each file must be waiting, or be in the run as an earlier `move_in` left it."""
-        for relative in sorted(self._written):
+    def commit(self, record: Record) -> Manifest:
+        """Put the results in the place of the stage's earlier ones, and record it. The caller holds the folder."""
+        for relative, known in self._hashes.items():
             waiting, moved = self._side / relative, self._folder / relative
             if waiting.is_file():
-                self.hashes[relative] = digest(waiting)
-            elif not moved.is_file() or digest(moved) != self.hashes.get(relative):
-                raise BadInput(
-                    f"{relative} was removed or replaced after this notebook saved it, so the run stays as it "
-                    "was. Run all of the cells again."
-                )
-
-    def move_in(self) -> None:
-        for relative in self._written:
+                self._hashes[relative] = digest(waiting)
+            elif not moved.is_file() or digest(moved) != known:
+                raise BadInput(f"{relative} was removed or replaced after it was saved. Run all cells again.")
+        manifest = Manifest(self._folder, self._kind)
+        # Unrecorded first: if the process dies among the moves, the stage counts as not run.
+        earlier = manifest.records.pop(self._stage, {}).get("files", {})
+        manifest.save()
+        for relative in earlier.keys() - self._hashes.keys():
+            if (old := self._folder / relative).resolve().is_relative_to(self._folder.resolve()):
+                old.unlink(missing_ok=True)
+        for relative in self._hashes:
             if (waiting := self._side / relative).is_file():
                 (self._folder / relative).parent.mkdir(exist_ok=True)
                 waiting.replace(self._folder / relative)
-        self.discard()
+        seconds = round(time.monotonic() - self._began, 1)
+        timing = {"finished": datetime.now(UTC).isoformat(timespec="seconds"), "seconds": seconds}
+        manifest.records[self._stage] = (
+            record | {"files": dict(sorted(self._hashes.items()))} | timing | software()
+        )
+        manifest.save()
+        return manifest
 
-    def _write_figure(self, name: str, figure: Figure) -> Image:
-        png = self.path(f"figures/{name}.png")
-        with writing(png):
-            figure.savefig(png, dpi=max(130, 900 / figure.get_figwidth()))
-        figure.set_layout_engine("none")  # laid out once is enough
-        with writing(pdf := self.path(f"figures/{name}.pdf")):
-            figure.savefig(pdf, metadata={"CreationDate": None})
-        return Image(png.read_bytes(), alt=name.replace("_", " "), width=round(figure.get_figwidth() * 90))
+
+def trace_parts(layers: Sequence[str]) -> list[str]:
+    """What the files of a trace are called. Layers go by number, since a name may not be fit for a file."""
+    return ["activations", "logits", *(f"layer_{k}" for k in range(len(layers)))]
+
+
+def trace_from(parts: Sequence[np.ndarray], layers: Sequence[str], identity: str) -> Trace:
+    return Trace(*parts[:2], layers=dict(zip(layers, parts[2:], strict=True)), identity=identity)
 
 
 def trace_into(
-    new_array: Callable[[str, tuple[int, ...]], np.ndarray],
-    net: Traceable,
-    images: Array,
-    description: str | None = None,
+    path_of: Callable[[str], Path], net: Traceable, images: Array, description: str | None = None
 ) -> Trace:
-    """Trace images a batch at a time, into an array that `new_array(part, shape)` makes for each of `parts_of`."""
+    """Trace images a batch at a time, into the .npy file that `path_of` gives for each of `trace_parts`."""
+
+    def parts(trace: Trace) -> list[np.ndarray]:
+        return [trace.activations, trace.logits, *trace.layers.values()]
+
     empty = net.trace(images[:0])
-    arrays = [new_array(part, (len(images), values.shape[1])) for part, values in parts_of(empty).items()]
+    paths = map(path_of, trace_parts(list(empty.layers)))
+    arrays = [
+        mapped_file(path, (len(images), like.shape[1]))
+        for path, like in zip(paths, parts(empty), strict=True)
+    ]
     with progress(description, len(images)) as bar:
         for part in empty.signature.batches(images.shape):
-            for array, values in zip(arrays, parts_of(net.trace(images[part])).values(), strict=True):
+            for array, values in zip(arrays, parts(net.trace(images[part])), strict=True):
                 array[part] = values
             bar.update(part.stop - part.start)
-    return trace_from(arrays, empty)
+    return trace_from(arrays, list(empty.layers), empty.identity)
 
 
-def parts_of(trace: Trace) -> dict[str, np.ndarray]:
-    """By number, since a layer's name may not be fit for a file."""
-    layers = {f"layer_{k}": values for k, values in enumerate(trace.layers.values())}
-    return {"activations": trace.activations, "logits": trace.logits, **layers}
-
-
-def trace_from(parts: Sequence[np.ndarray], like: Trace) -> Trace:
-    return Trace(*parts[:2], layers=dict(zip(like.layers, parts[2:], strict=True)), identity=like.identity)
+def _table_path(name: str) -> str:
+    return f"{name}.csv" if "/" in name else f"tables/{name}.csv"

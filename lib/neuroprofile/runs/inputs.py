@@ -1,109 +1,64 @@
-"""The model and the data of a run, checked against each other before any long work."""
+"""A user's model and images, checked against each other before any long work, and kept in the folder."""
 
 import math
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax
 
 from neuroprofile.arrays import Rows, ValueRange, sample_rows
-from neuroprofile.checks import BadInput
 from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails
 from neuroprofile.data.loading import load_for_shape
-from neuroprofile.files import legible, writing
-from neuroprofile.models.classifier import Classifier, output_caveat, with_layer, with_preprocess
+from neuroprofile.files import legible
+from neuroprofile.models.classifier import Classifier, output_caveat, with_preprocess
 from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.runs.folder import REFERENCE_FILE, Run
+from neuroprofile.runs.folder import Outputs
 from neuroprofile.runs.settings import preprocess_under
 
-if TYPE_CHECKING:
-    from neuroprofile.study.stage import Stage
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_CAFFE = {"mean": (103.939, 116.779, 123.68), "bgr": True}
+_PLAIN: dict[str, Any] = {"mean": None, "std": None, "bgr": False}
+_CLEAR = 2.5  # standard errors of a paired difference
+_LEVEL = 0.02  # accuracies this near are told apart by their loss
 
 
-def users_model(settings: Any, trust: bool) -> Classifier:
-    net = Classifier(settings.model, trust=trust)
-    net.preprocess = preprocess_under(vars(settings), net.preprocess)
-    return net
-
-
-def write_model(stage: "Stage", name: str, net: Classifier, dataset: Dataset) -> None:
-    weights = with_layer(net, None).identity()
-    stage.outputs.write("data/dataset", asdict(dataset) | {"weights": weights})
-    if net.backend.reference:
-        # With the hash of its file, so that an edit which the identity misses still makes later stages stale.
-        stage.outputs.write(
-            Path(REFERENCE_FILE).stem, {"identity": net.identity(), "code": stage.sources["model"]}
-        )
-        return
-    path = stage.outputs.path(name + net.backend.suffix)
-    # Saving a model twice gives different bytes, which would make every later stage stale.
-    with suppress(BadInput):
-        earlier = Run(stage.folder)
-        same_weights = earlier.dataset.weights == weights
-        if same_weights and earlier.manifest.records[stage.name]["sources"].get("model") == stage.sources.get(
-            "model"
-        ):
-            shutil.copyfile(earlier.file(path.name), path)
-            return
-    with writing(path):
-        net.backend.save(path)
+def users_model(model: Any, settings: Any, trust: bool, preprocess: Preprocess | None = None) -> Classifier:
+    """Preprocessed as `settings` say, or else as `preprocess` does, or else as the model itself does."""
+    net = model if isinstance(model, Classifier) else Classifier(model, trust=trust)
+    return with_preprocess(net, preprocess_under(vars(settings), preprocess or net.preprocess))
 
 
 def users_images(
-    paths: list[str], settings: Any, net: Classifier | None, preprocess: Preprocess
+    given: Mapping[str, Any], settings: Any, net: Classifier | None, preprocess: Preprocess
 ) -> list[ImageSet]:
-    """Labelled sets, which all get the shape and the classes of the first."""
+    """Labelled sets, which all get the shape and the classes of the first. `given` has each by its name."""
     load = partial(load_for_shape, shape=settings.image_shape, preprocess=preprocess)
-    wanted = net.input_shape if net else None
-    first = load(paths[0], wanted, class_names=settings.classes)
-    if (
-        net
-        and net.class_names
-        and not settings.classes
-        and set(first.class_names or ()) <= set(net.class_names)
-    ):
-        first = load(paths[0], wanted, class_names=net.class_names)
-    sets = [first, *(load(path, first.images.shape[1:], class_names=first.class_names) for path in paths[1:])]
-    for path, data in zip(paths, sets, strict=True):
+    (first_name, source), *others = given.items()
+    wanted, known = (net.input_shape, net.class_names) if net else (None, None)
+    first = load(source, wanted, class_names=settings.classes)
+    if known and not settings.classes and set(first.class_names or ()) <= set(known):
+        first = load(source, wanted, class_names=known)
+    sets = [first, *(load(each, first.images.shape[1:], class_names=first.class_names) for _, each in others)]
+    for name, data in zip(given, sets, strict=True):
         if data.labels is None:
             raise ValueError(
-                f"{path} has no labels, which are needed. Add a label column or array, or use a folder per class."
+                f"{name} has no labels, which are needed. Add a label column or array, or use a folder per class."
             )
         if data.class_names != first.class_names:
             raise ValueError(
-                f"{path} names its classes, but {paths[0]} numbers them. List the names in the order of the "
+                f"{name} names its classes, but {first_name} numbers them. List the names in the order of the "
                 "numbers with --classes."
             )
     return sets
 
 
-def sampled(data: ImageSet, size: int | None, seed: int) -> Split:
-    rows = sample_rows(np.arange(len(data.images)), size, seed)
-    return Split(Rows(data.images, rows), np.asarray(data.labels)[rows], rows)
-
-
-def kept(stage: "Stage", name: str, split: Split, files: list[str] | None) -> Split:
-    """Small images are copied into the folder now, so that pictures are decoded only once."""
-    stage.outputs.write_array(f"data/{name}_labels", split.labels)
-    stage.outputs.write_array(f"data/{name}_rows", split.rows)
-    if files and name == "test":
-        stage.outputs.write("data/test_files", {"names": [*map(legible, files)]})
-    if getattr(stage.settings, name) and not are_thumbnails(split.images.shape[1:]):
-        stage.outputs.write(f"data/{name}_source", {"sha256": stage.sources[name]})
-        return split
-    return replace(
-        split, images=mapped_images(stage.outputs.write_array(f"data/{name}_images", split.images))
-    )
-
-
 def checked_names(names: list[str] | None, sets: list[ImageSet], n_outputs: int | None) -> list[str]:
+    """A name for each class, if the labels and the names fit the model's outputs."""
     labels = np.concatenate([data.labels for data in sets if data.labels is not None])
     low, high = int(labels.min()), int(labels.max())
     n_classes = n_outputs or (len(names) if names else high + 1)
@@ -122,11 +77,60 @@ def checked_names(names: list[str] | None, sets: list[ImageSet], n_outputs: int 
     return list(names or map(str, range(n_classes)))
 
 
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_CAFFE = {"mean": (103.939, 116.779, 123.68), "bgr": True}
-_PLAIN: dict[str, Any] = {"mean": None, "std": None, "bgr": False}
-_CLEAR = 2.5  # standard errors of a paired difference
-_LEVEL = 0.02  # accuracies this near are told apart by their loss
+def keep_split(
+    outputs: Outputs, name: str, data: ImageSet, size: int | None, seed: int, *, on_file: bool
+) -> Split:
+    """A seeded sample. It is copied into the folder now, so that pictures are decoded only once.
+
+    Large images stay where they are, if they are `on_file`.
+    """
+    rows = sample_rows(np.arange(len(data.images)), size, seed)
+    split = Split(Rows(data.images, rows), np.asarray(data.labels)[rows], rows)
+    outputs.write_array(f"data/{name}_labels", split.labels)
+    outputs.write_array(f"data/{name}_rows", rows)
+    if data.sources and name == "test":
+        outputs.write("data/test_files", {"names": [*map(legible, data.sources)]})
+    if on_file and not are_thumbnails(split.images.shape[1:]):
+        return split
+    return replace(split, images=mapped_images(outputs.write_array(f"data/{name}_images", split.images)))
+
+
+def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
+    """With what is known of the images. A model that cannot be saved is known by its identity there."""
+    outputs.write("data/dataset", asdict(dataset))
+    if not net.backend.reference:
+        with suppress(ValueError):
+            outputs.write_with(net.backend.save, f"model{net.backend.suffix}")
+
+
+def order_warnings(dataset: Dataset) -> Iterator[str]:
+    if misplaced := [(k, n) for k, n in enumerate(dataset.class_names) if n.isdigit() and int(n) != k]:
+        yield (
+            f"The class named {misplaced[-1][1]} is output {misplaced[-1][0]}: names are sorted as text, as Keras "
+            "sorts them. If the model or the test labels count differently, give the order with --classes."
+        )
+
+
+def model_warnings(net: Classifier, sample: Split, kind: str, dataset: Dataset) -> Iterator[str]:
+    """Whether another usual preprocessing fits the model better, or it does no better than chance."""
+    if caveat := output_caveat(net, dataset.shape):
+        yield caveat
+    images, labels, named = sample.images[:], sample.labels, f"{len(sample)} {kind} images"
+    given = fit_of(net, net.preprocess, images, labels)
+    about_chance = 1.2 / dataset.n_classes
+    if (best := better_fit(net, given, images, labels)) and best.right.mean() >= about_chance:
+        flags, used = as_flags(best.preprocess, net.preprocess), as_flags(net.preprocess)
+        yield (
+            f"{flags} fits this model better than {used if used.count('--') > 1 else used.split()[1]}: on "
+            f"{named}, accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}, "
+            f"and loss {best.losses.mean():.3g} against {given.losses.mean():.3g}."
+        )
+    elif given.right.mean() < about_chance:
+        yield (
+            f"The model gets only {given.right.mean():.0%} of {named} right, which is about "
+            "chance or less. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
+            "(--input-scale, --mean, --std)?"
+        )
 
 
 class Fit(NamedTuple):
@@ -190,32 +194,3 @@ def _clearly_better(fit: Fit, given: Fit) -> bool:
     gain, ratio = (won - lost) / len(fit.right), fit.preprocess.scale / given.preprocess.scale
     mended = (ratio > 10 and gain > 0.01) or (ratio < 0.1 and gain >= -0.05)
     return mended and fit.losses.mean() < 0.8 * given.losses.mean()
-
-
-def order_doubts(dataset: Dataset) -> Iterator[str]:
-    if misplaced := [(k, n) for k, n in enumerate(dataset.class_names) if n.isdigit() and int(n) != k]:
-        yield (
-            f"The class named {misplaced[-1][1]} is output {misplaced[-1][0]}: names are sorted as text, as Keras "
-            "sorts them. If the model or the test labels count differently, give the order with --classes."
-        )
-
-
-def model_doubts(net: Classifier, sample: Split, kind: str, dataset: Dataset) -> Iterator[str]:
-    if caveat := output_caveat(net, dataset.shape):
-        yield caveat
-    images, labels, named = sample.images[:], sample.labels, f"{len(sample)} {kind} images"
-    given = fit_of(net, net.preprocess, images, labels)
-    about_chance = 1.2 / dataset.n_classes
-    if (best := better_fit(net, given, images, labels)) and best.right.mean() >= about_chance:
-        flags, used = as_flags(best.preprocess, net.preprocess), as_flags(net.preprocess)
-        yield (
-            f"{flags} fits this model better than {used if used.count('--') > 1 else used.split()[1]}: on "
-            f"{named}, accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}, "
-            f"and loss {best.losses.mean():.3g} against {given.losses.mean():.3g}."
-        )
-    elif given.right.mean() < about_chance:
-        yield (
-            f"The model gets only {given.right.mean():.0%} of {named} right, which is about "
-            "chance or less. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
-            "(--input-scale, --mean, --std)?"
-        )

@@ -1,37 +1,39 @@
-"""manifest.json: what was asked of a run folder, what each stage did there, and whether that still stands."""
+"""manifest.json: what was asked of a folder, what each stage did there, and which files are the folder's own."""
 
 import platform
-import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from neuroprofile.arrays import usable_cores
 from neuroprofile.data.labels import labels_beside
 from neuroprofile.data.pictures import is_picture
-from neuroprofile.files import digest, read_json, write_json, written_whole
+from neuroprofile.files import digest, hash_of, read_json, require_readable, write_json
 from neuroprofile.models.opening import model_file
+from neuroprofile.runs import stages
 from neuroprofile.runs.settings import PLACES, SOURCES, Values, preset_settings
-from neuroprofile.runs.stages import IN_CHECKOUT, REFERENCE_SWEEP, ROOT, needs, settings_taken
 
-FORMAT, FORMAT_VERSION = "neuroprofile run", 2
 Record = dict[str, Any]
-MODEL_FILES = ("model.keras", "model.onnx", "model.tflite", "model.json")
-_OWN_ENTRIES = (
+
+SAVED_MODELS = ("model.keras", "model.onnx", "model.tflite")
+_RESULTS = (
     *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html", "audit.json"),
-    *MODEL_FILES,
-    *("profiles.npz", "monitor.npz", "errors.npz", "suite.npz", "evasion_suite.npz"),
+    *("profiles.npz", "monitor.npz", "errors.npz", "suite.npz", "evasion_suite.npz", *SAVED_MODELS),
+)
+_PACKAGES = (
+    "neuroprofile tensorflow tensorflow-cpu keras numpy scipy pandas scikit-learn numba matplotlib papermill "
+    "pillow torch onnxruntime ai-edge-litert timm transformers"
 )
 
 
 class Kind(NamedTuple):
-    """Of a folder. `first` is the stage that reads the user's model and images."""
+    """Of a folder. `first` is the stage that reads the user's model and images; an audit has no other."""
 
     format: str
     version: int
@@ -39,329 +41,261 @@ class Kind(NamedTuple):
     first: str
 
 
-RUN = Kind(FORMAT, FORMAT_VERSION, "run", "01_train")
-AUDIT = Kind("neuroprofile audit", 1, "audit", "audit")
+RUN = Kind("neuroprofile run", 3, "run", "01_train")
+AUDIT = Kind("neuroprofile audit", 2, "audit", "audit")
 
 
 class DamagedManifest(ValueError):
     def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(
-            f"{path} is damaged ({cause}). Repeat the command that made the folder: it starts a new manifest, and "
-            "keeps any trained network."
-        )
+        super().__init__(f"{path} is damaged ({cause}). Repeat the command that made the folder.")
 
 
 class _StoredRecord(BaseModel, strict=True):
     settings: dict[str, Any]
     sources: dict[str, str]
-    inputs: dict[str, Any] | None
     files: dict[str, str]
 
 
 class _Stored(BaseModel, strict=True):
+    format_version: int = Field(ge=1)
     preset: Literal["paper", "quick"]
     settings: dict[str, Any]
     stages: dict[str, _StoredRecord]
 
 
 class Manifest:
-    """Read from `folder`, or new if it has none. `records` holds one entry per finished stage.
+    """Read from `folder`, or new if it has none. Without a `kind`, the folder may be of either.
 
-    A record has the hashes of the run's files that the stage read ("inputs") and wrote ("files"), and of the
-    user's that it read ("sources"). Without a `kind`, the folder may be of either.
+    `preset` and `settings` are the last command's. `records` has an entry for each finished stage: its
+    "settings", the hashes of the user's files that it read ("sources") and of the "files" that it wrote, the
+    results that it came "after", and, unless it was run by hand, its "stamp".
     """
 
     def __init__(self, folder: Path, kind: Kind | None = RUN) -> None:
-        self.folder, self.path = folder, folder / "manifest.json"
-        try:
-            stored = read_json(self.path) if self.path.is_file() else {}
-        except ValueError as error:
-            raise DamagedManifest(self.path, error.__cause__) from error
-        self.kind = self._checked_kind(stored, kind) if self.path.is_file() else kind or RUN
-        self.preset: str = stored.get("preset", "quick" if self.kind == RUN else "paper")
+        self.folder, self.path, self.kind = folder, folder / "manifest.json", kind or RUN
+        stored = self._read(kind) if self.path.is_file() else {}
+        self.preset: str = stored.get("preset", "quick")
         self.settings: Values = preset_settings(self.preset) | stored.get("settings", {})
         self.records: dict[str, Record] = stored.get("stages", {})
-        if self.kind == RUN and stored.get("format_version") == 1:
-            self.records = {name: _from_version_1(name, self.records) for name in self.records}
+        if stored.get("format_version", self.kind.version) < self.kind.version:
+            self._migrate()
+
+    @classmethod
+    def to_write(cls, folder: Path, kind: Kind, inputs: Iterable[Path] = ()) -> Self:
+        """Refuses a folder whose files are someone else's, or that holds the `inputs` or lies among them.
+
+        A folder of ours that has lost its manifest starts afresh, and keeps its caches.
+        """
+        for path in inputs:
+            if _belongs_to(folder, path) or folder.resolve().is_relative_to(path.resolve()):
+                raise ValueError(
+                    f"The {kind.command} would write over its own input, {path}, or into it. Choose another --out."
+                )
+        if folder.is_file():
+            raise ValueError(f"{folder} is a file. The {kind.command} needs a folder.")
+        if not (ours := made_by(folder) == kind) and not (folder / "manifest.json").exists():
+            for name in filter(lambda name: (folder / name).exists(), _RESULTS):
+                raise ValueError(
+                    f"{folder} is not a {kind.format} folder, and we would write over its {name}."
+                )
+        try:
+            return cls(folder, kind)
+        except DamagedManifest:
+            if not ours:
+                raise
+        (folder / "manifest.json").unlink()
+        return cls(folder, kind)
 
     def save(self) -> None:
-        content = {
-            "format": self.kind.format,
-            "format_version": self.kind.version,
-            "preset": self.preset,
-            "settings": self.settings,
-            "stages": dict(sorted(self.records.items())),
-        }
-        write_json(self.path, content)
-
-    def require_ours(self) -> None:
-        """Refuse a folder in which a first run would write over someone else's files."""
-        command = self.kind.command
-        if self.folder.exists() and not self.folder.is_dir():
-            raise ValueError(f"{self.folder} is a file. The {command} needs a folder.")
-        taken = [name for name in _OWN_ENTRIES if (self.folder / name).exists()]
-        if taken and not self.path.exists():
-            raise ValueError(
-                f"{self.folder} is not a run folder, and the {command} would write over its {taken[0]}."
-            )
-
-    def require_apart(self, inputs: Iterable[Path]) -> None:
-        """Refuse inputs that the folder's files would replace, or come to lie among."""
-        for path in inputs:
-            if belongs_to(self.folder, path) or self.folder.resolve().is_relative_to(path.resolve()):
-                raise ValueError(
-                    f"The {self.kind.command} would write over its own input, {path}, or into it. Choose another --out."
-                )
+        content = {"format": self.kind.format, "format_version": self.kind.version, "preset": self.preset}
+        write_json(
+            self.path, content | {"settings": self.settings, "stages": dict(sorted(self.records.items()))}
+        )
 
     def writer(self, relative: str) -> str | None:
-        return next((name for name in self.records if relative in self.offers(name)), None)
-
-    def offers(self, name: str) -> dict[str, Any]:
-        """What later stages can read of this one: its files, by their hashes, and its settings."""
-        record = self.records[name]
-        return record["files"] | {f"settings of {name}": record["settings"]}
+        return next((name for name, record in self.records.items() if relative in record["files"]), None)
 
     def has(self, relative: str) -> bool:
         """Whether a stage that still stands wrote this file."""
         return (writer := self.writer(relative)) is not None and self.stands(writer)
 
+    def is_intact(self, relative: str) -> bool:
+        """Whether this file is as its stage wrote it."""
+        path, writer = self.folder / relative, self.writer(relative)
+        return (
+            writer is not None and path.is_file() and digest(path) == self.records[writer]["files"][relative]
+        )
+
     def stands(self, name: str) -> bool:
         """Whether the stage finished, on the results that the stages before it have now."""
-        if (inputs := self.records.get(name, {}).get("inputs")) is None:
-            return False
-        writers = {relative: self.writer(relative) for relative in inputs}
-        return all(
-            writer and self.offers(writer)[relative] == inputs[relative]
-            for relative, writer in writers.items()
-        ) and all(self.stands(writer) for writer in set(writers.values()) if writer)
+        return name in self.records and self.records[name].get("after") == self.before(name)
+
+    def before(self, name: str) -> str:
+        """A hash of the settings and results of the stages that this one needs."""
+        records = [self.records.get(each, {"settings": {}, "files": {}}) for each in stages.needs(name)]
+        # Saving a model twice gives different bytes. Its identity is in data/dataset.json.
+        uncounted = (*PLACES, *SAVED_MODELS)
+        facts = [record[part] for record in records for part in ("settings", "files")]
+        return hash_of([{key: each[key] for key in each if key not in uncounted} for each in facts])
 
     def first_missing(self, *names: str) -> str | None:
         """The earliest stage to run before all of `names` stand."""
-        return next((each for name in names for each in (*needs(name), name) if not self.stands(each)), None)
+        needed = (each for name in names for each in (*stages.needs(name), name))
+        return next((each for each in needed if not self.stands(each)), None)
 
-    def why_run(self, name: str, settings: Values, code: str) -> str | None:
-        """Why a batch run cannot skip this stage; None while its parameters, inputs and code are unchanged."""
-        record = self.records.get(name)
-        if record is None:
+    def stamp(self, name: str, settings: Values) -> str:
+        """A hash of all that a stage's results follow from: settings, code, input files and earlier results."""
+        own = {each: settings[each] for each in stages.settings_taken(name)}
+        code = stages.code_cells(name), stages.library_hash()
+        counted = {each: value for each, value in own.items() if each not in PLACES}
+        return hash_of(counted, code, source_hashes(own), self.before(name))
+
+    def why_run(self, name: str, settings: Values) -> str | None:
+        """Why a batch run cannot skip this stage, if it cannot."""
+        if name not in self.records:
             return "not run yet"
         if different := self.different_settings(name, settings):
             return f"{', '.join(different)} changed"
-        if not self.stands(name) or record["sources"] != source_hashes(name, settings):
-            return "its inputs changed"
-        if "code" not in record:
-            return "last run by hand"
-        if record["code"] != code:
-            return "its code changed"
+        if self.records[name].get("stamp") != self.stamp(name, settings):
+            return "its code or its inputs changed, or it was run by hand"
         if not (self.folder / "notebooks" / f"{name}.ipynb").exists():
             return "its executed notebook is missing"
-        for relative, recorded in (record["files"] | record["inputs"]).items():
-            if isinstance(recorded, str) and not self.is_unaltered(relative):
-                return f"{relative} is missing or altered"
-        return None
+        damaged = (each for each in self.records[name]["files"] if not self.is_intact(each))
+        return next((f"{each} is missing or altered" for each in damaged), None)
 
     def different_settings(self, name: str, settings: Values) -> list[str]:
         """A setting that is newer than the record counts as having had its default."""
         used = preset_settings("paper") | self.records[name]["settings"]
-        return [n for n in settings_taken(name) if n not in PLACES and used[n] != settings[n]]
+        return [n for n in stages.settings_taken(name) if n not in PLACES and used[n] != settings[n]]
 
     def different_sources(self, name: str, settings: Values) -> list[str]:
         """Those of the files that `settings` name which the stage read with another content, or not at all."""
-        now, then = source_hashes(name, settings), self.records[name]["sources"]
+        now = source_hashes({each: settings[each] for each in stages.settings_taken(name)})
+        then = self.records[name]["sources"]
         if self.is_from_version_1(name):  # which hashed only the files that were named
             now = {key: found for key, found in now.items() if key in then or key in SOURCES}
         return [
             key for key in now | then if now.get(key) != then.get(key) and settings.get(key.split()[0], True)
         ]
 
-    def is_unaltered(self, relative: str) -> bool:
-        path, writer = self.folder / relative, self.writer(relative)
-        return writer is not None and path.is_file() and digest(path) == self.offers(writer)[relative]
-
     def is_from_version_1(self, name: str) -> bool:
         return f"notes/{name}.json" in self.records.get(name, {}).get("files", ())
 
-    def _checked_kind(self, stored: Any, wanted: Kind | None) -> Kind:
+    def _read(self, wanted: Kind | None) -> dict[str, Any]:
+        try:
+            stored = read_json(self.path)
+        except ValueError as error:
+            raise DamagedManifest(self.path, error.__cause__) from error
         stated = stored.get("format") if isinstance(stored, dict) else None
-        if not (kind := next((each for each in (RUN, AUDIT) if each.format == stated), None)):
-            if kind_of_files(self.folder):
-                raise DamagedManifest(self.path, "it does not name its format")
-            raise ValueError(f"{self.path} was not written by a neuroprofile run. Choose another folder.")
-        if wanted and kind != wanted:
+        if stated not in (RUN.format, AUDIT.format):
+            raise DamagedManifest(self.path, "or it was not written by neuroprofile: choose another folder")
+        self.kind = RUN if stated == RUN.format else AUDIT
+        if wanted and self.kind != wanted:
             raise ValueError(
-                f"{self.folder} was made by {kind.format}, not by {wanted.format}. Choose another folder."
+                f"{self.folder} was made by {stated}, not by {wanted.format}. Choose another folder."
             )
-        if not isinstance(stored.get("format_version"), int) or stored["format_version"] < 1:
-            raise DamagedManifest(self.path, "it has no format_version")
-        if stored["format_version"] > kind.version:
-            raise ValueError(
-                f"{self.folder} has format version {stored['format_version']}, and this neuroprofile reads up to "
-                f"{kind.version}. Upgrade neuroprofile."
-            )
+        if isinstance(version := stored.get("format_version"), int):
+            require_readable(self.folder, version, self.kind.version)
         try:
             _Stored.model_validate(stored)
         except ValidationError as errors:
-            error = errors.errors()[0]
-            raise DamagedManifest(
-                self.path, f"{'.'.join(map(str, error['loc']))}: {error['msg']}"
-            ) from errors
-        return kind
+            raise DamagedManifest(self.path, ".".join(map(str, errors.errors()[0]["loc"]))) from errors
+        return stored
+
+    def _migrate(self) -> None:
+        """Older records list their "inputs": whole stages in run version 1, and later files and settings."""
+        offered: dict[str, Any] = {}
+        for name, record in self.records.items():
+            offered |= record["files"] | {
+                name: record.get("result"),
+                f"settings of {name}": record["settings"],
+            }
+        for name, record in self.records.items():
+            inputs = record.get("inputs")
+            stood = isinstance(inputs, dict) and all(offered.get(key) == inputs[key] for key in inputs)
+            record["after"] = self.before(name) if stood else None
 
 
-def kind_of_files(folder: Path) -> Kind | None:
+def made_by(folder: Path) -> Kind | None:
     """What made this folder, by its other files than the manifest."""
     if (folder / "data/design.json").is_file() or any(folder.glob("traces/*/.stamp")):
         return AUDIT
     dataset = folder / "data/dataset.json"
-    began = (folder / ".work").is_dir() and (folder / "notebooks").is_dir()
-    return RUN if began or (dataset.is_file() and b'"is_paper_data"' in dataset.read_bytes()) else None
+    return RUN if dataset.is_file() and b'"is_paper_data"' in dataset.read_bytes() else None
 
 
-def belongs_to(folder: Path, path: Path) -> bool:
+def require_spare(flag: str, output: Path | None, inputs: Iterable[Path], folder: Path | None = None) -> None:
+    """`output` may be none of the inputs, and no file of a run or an audit, such as the one to come in `folder`."""
+    if output is None:
+        return
+    if output.is_dir():
+        raise ValueError(f"{output} is a folder. Name a file to write.")
+    for given in map(Path.expanduser, inputs):
+        files = filter(None, [given, labels_beside(given)] if given.is_file() and output.exists() else [])
+        among_pictures = is_picture(output) and output.resolve().is_relative_to(given.resolve())
+        if among_pictures or any(map(output.samefile, files)):
+            raise ValueError(f"{flag} {output} would write over the input {given}. Choose another file.")
+    for parent in filter(None, [folder, *filter(made_by, output.resolve().parents)]):
+        if _belongs_to(parent, output):
+            raise ValueError(f"{flag} {output} is among the files of {parent}. Choose another file.")
+
+
+def _belongs_to(folder: Path, path: Path) -> bool:
     """Whether a run or an audit in `folder` may write or remove this."""
     path, folder = path.resolve(), folder.resolve()
-    names = (*_OWN_ENTRIES, "manifest.json", "networks", ".work", ".lock")
+    names = (*_RESULTS, "manifest.json", "networks", ".work", ".lock")
     return path == folder or any(path.is_relative_to(folder / name) for name in names)
 
 
-def _from_version_1(name: str, records: dict[str, Record]) -> Record:
-    """Version 1 named the stages that one had read, each with one hash of all its results."""
-    sources = records[name]["inputs"]
-    if sources is None or any(
-        records.get(source, {}).get("result", "") != sources[source] for source in sources
-    ):
-        return records[name] | {"inputs": None}
-    files = {relative: found for source in sources for relative, found in records[source]["files"].items()}
-    return records[name] | {
-        "inputs": {f: files[f] for f in files if not f.startswith(("figures/", "notes/"))}
-    }
+def source_files(settings: Values, names: Iterable[str] = SOURCES) -> dict[str, Path]:
+    """The user's files and folders that these settings name. A model from a repository has none."""
+    paths = {}
+    for name in filter(settings.get, names):
+        if path := model_file(settings[name]) if name == "model" else Path(settings[name]):
+            if not path.exists():
+                raise ValueError(f"{path} does not exist. Check the path given for {name}.")
+            paths[name] = path
+    return paths
 
 
-def source_hashes(name: str, settings: Values) -> dict[str, str]:
-    """Of the files outside the run that a stage reads under these settings."""
-    # An audit knows its training images by the pixels of those that it uses.
-    taken = ["model", "test"] if name == AUDIT.first else settings_taken(name)
-    paths: dict[str, Path] = {}
-    for setting in SOURCES:
-        if setting in taken and settings[setting] and (path := source_file(setting, settings[setting])):
-            paths[setting] = path
-            if setting != "model" and path.is_file() and (labels := labels_beside(path)):
-                paths[f"{setting} labels"] = labels
-    if "sweep" in taken:
-        folder = Path(settings["sweep"] or REFERENCE_SWEEP)
+def source_hashes(settings: Values) -> dict[str, str]:
+    """Of the files outside the folder that a stage with these settings reads."""
+    paths = source_files(settings)
+    for name, path in list(paths.items()):
+        if name != "model" and path.is_file() and (labels := labels_beside(path)):
+            paths[f"{name} labels"] = labels
+    if "sweep" in settings:
+        folder = Path(settings["sweep"] or stages.REFERENCE_SWEEP)
         paths |= {f"sweep/{path.name}": path for path in (*folder.glob("*.csv"), *folder.glob("sweep.json"))}
-    found = {key: digest(path) for key, path in paths.items()}
-    if "model" in taken and settings["model"]:
-        found.setdefault("model", "")  # a repository, which is known by its identity alone
-    return found
-
-
-def source_file(setting: str, place: str) -> Path | None:
-    path = model_file(place) if setting == "model" else Path(place)
-    if path and not path.exists():
-        raise ValueError(f"{path} does not exist. Check the path given for {setting}.")
-    return path
+    repository = {"model": ""} if settings.get("model") else {}  # which is known by its identity alone
+    return repository | {key: digest(path) for key, path in paths.items()}
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder. The system frees it if the process dies, so a killed run leaves no stale lock."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
     try:
-        lock.acquire(timeout=0)
+        held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise ValueError(
-            f"{folder} is busy: another run is writing there. Wait, or choose another folder."
+            f"{folder} is busy: another run is writing there. Wait, or choose another."
         ) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
-def require_spare(
-    flag: str, output: Path | None, inputs: Iterable[Path | None], folder: Path | None = None
-) -> None:
-    """`output` may be none of the inputs, and no file of a run or an audit, such as the one to come in `folder`."""
-    if output is None:
-        return
-    if output.is_dir():
-        raise ValueError(f"{output} is a folder. Name a file to write.")
-    for given in filter(None, inputs):
-        if _is_read_with(output, given.expanduser()):
-            raise ValueError(f"{flag} {output} would write over the input {given}. Choose another file.")
-    for parent in filter(None, [folder, *filter(_holds_a_run, output.resolve().parents)]):
-        if belongs_to(parent, output):
-            raise ValueError(f"{flag} {output} is among the files of {parent}. Choose another file.")
-
-
-def _is_read_with(output: Path, given: Path) -> bool:
-    if given.is_dir():
-        return is_picture(output) and output.resolve().is_relative_to(given.resolve())
-    return (
-        given.is_file()
-        and output.exists()
-        and any(map(output.samefile, filter(None, [given, labels_beside(given)])))
-    )
-
-
-def _holds_a_run(folder: Path) -> bool:
-    with suppress(ValueError, OSError):  # another program's manifest.json
-        return bool(kind_of_files(folder)) or Manifest(folder, None).path.is_file()
-    return False
-
-
-def recover(folder: Path, kind: Kind, say: Callable[[str], None]) -> None:
-    """Start a new manifest if the folder needs one and is ours. Its files then count for nothing, but its caches do."""
-    with suppress(DamagedManifest):
-        if Manifest(folder, kind).path.exists():
-            return
-    path = folder / "manifest.json"
-    if kind_of_files(folder) != kind:
-        return
-    with locked(folder):
-        kept = [_copy_aside(model) for name in MODEL_FILES[:-1] if (model := folder / name).is_file()]
-        state = "damaged" if path.exists() else "missing"
-        if path.exists():
-            path.replace(folder / "manifest.damaged.json")
-        Manifest(folder, kind).save()
-    copies = "".join(f" A copy of its model is {copy}." for copy in kept)
-    say(f"Warning: {path} was {state}, so the folder starts afresh, with what it has cached.{copies}")
-
-
-def _copy_aside(model: Path) -> Path:
-    """The next stage writes over it, and a folder of format version 1 has no other."""
-    copy = model.parent / "networks" / f"recovered-{digest(model)[:12]}{model.suffix}"
-    with written_whole(copy) as scratch:
-        shutil.copyfile(model, scratch)
-    return copy
-
-
-_PACKAGES = (
-    "neuroprofile tensorflow tensorflow-cpu keras numpy scipy pandas scikit-learn numba matplotlib papermill "
-    "pillow torch onnxruntime ai-edge-litert timm transformers"
-)
-
-
-def software() -> dict[str, object]:
-    versions = {"python": platform.python_version()}
+def software() -> Record:
+    """What did the work: the packages' versions, the commit of a checkout, and the machine."""
+    versions, commit = {"python": platform.python_version()}, None
     for name in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
+    if (stages.ROOT / ".git").exists():
+        git = ["git", "--no-optional-locks", "-C", str(stages.ROOT)]
+        with suppress(OSError, subprocess.CalledProcessError):
+            edited = subprocess.check_output([*git, "status", "--porcelain", "--", "lib", "notebooks"])
+            commit = subprocess.check_output([*git, "rev-parse", "--short=12", "HEAD"], text=True).strip()
+            commit += " with local edits" * bool(edited)
     machine = f"{platform.system()} on {platform.machine()}, {usable_cores()} cores"
-    return {"packages": versions, "commit": _commit(), "machine": machine}
-
-
-def _commit() -> str | None:
-    if not (IN_CHECKOUT and (ROOT / ".git").exists()):
-        return None
-
-    def git(*arguments: str) -> str:
-        command = ["git", "--no-optional-locks", *arguments]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
-
-    try:
-        edited = git("status", "--porcelain", "--", "lib", "notebooks")
-        return git("rev-parse", "--short=12", "HEAD") + (" with local edits" if edited else "")
-    except (OSError, subprocess.CalledProcessError):
-        return None
+    return {"packages": versions, "commit": commit, "machine": machine}

@@ -1,44 +1,29 @@
-"""The preprocessing that settings and flags ask for."""
+"""Every setting of a run and of an audit, and the presets. The flags and docs/settings.md are made from these."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from neuroprofile.changes.catalogue import combination
+from neuroprofile.changes.catalogue import NATURAL, combination
 from neuroprofile.changes.families import Rotation
 from neuroprofile.checks import require_choice
 from neuroprofile.models.opening import absolute_name
 from neuroprofile.models.preprocess import Preprocess
 
-# Each setting, with its field of `Preprocess`.
-PREPROCESS_SETTINGS = {"input_scale": "scale"} | {
-    name: name for name in ("mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
-}
-
-
-def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
-    """`usual`, but for what `settings` give."""
-    given = {field: settings.get(name) for name, field in PREPROCESS_SETTINGS.items()}
-    return replace(usual, **{field: value for field, value in given.items() if value is not None})
-
-
 Values = dict[str, Any]
 # Settings that name a user's files. A stage depends on what is in them, not on where they are.
 SOURCES = ("model", "train", "test")
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
+# Each setting, with its field of `Preprocess`.
+PREPROCESS_SETTINGS = {"input_scale": "scale"} | {
+    name: name for name in ("mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
+}
 LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers")
 
 
@@ -61,9 +46,15 @@ def _names(value: Any) -> list[str]:
 
 
 def _separated(value: Any) -> list[str]:
-    return [
-        str(name).strip() for name in (value if isinstance(value, list | tuple) else str(value).split(","))
-    ]
+    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).split(",")
+    return [str(part).strip() for part in parts]
+
+
+def _families(value: Any) -> list[str]:
+    names = _separated(value)
+    if not names or set(names) - set(NATURAL) or isinstance(value, Mapping):
+        raise ValueError(f"should be one or more of {', '.join(NATURAL)}")
+    return [name for name in NATURAL if name in names]
 
 
 def _sizes(value: Any) -> Any:
@@ -88,33 +79,31 @@ Sides = Annotated[list[Count], BeforeValidator(_items)]
 Words = Annotated[list[Text], BeforeValidator(_separated)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
+Families = Annotated[list[str], BeforeValidator(_families)]
+Gates = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 def setting(default: Any, meaning: str, **limits: Any) -> Any:
     return Field(default, description=meaning, **limits)
 
 
-class Settings(BaseModel):
+class SharedSettings(BaseModel):
+    """Those that a run and an audit both take."""
+
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
-    data: Literal["fashion-mnist", "digits"] = setting(
-        "fashion-mnist", "The built-in data: `fashion-mnist` or `digits`"
-    )
-    data_dir: Place | None = setting(
-        None, "A folder with the four Fashion-MNIST files; also `NEUROPROFILE_DATA`"
-    )
-    train: Place | None = setting(None, "Your training images, in [any supported form](image-files.md)")
-    test: Place | None = setting(None, "Your held-out images")
-    classes: Names | None = setting(
-        None, "Class names in the order of the model's outputs, separated by commas"
-    )
+    classes: Names | None = setting(None, "Class names in the order of the model's outputs: `A,B,...`")
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
-    train_size: Count | None = setting(None, "Use a seeded sample of this many training images")
-    test_size: Count | None = setting(None, "Likewise for test images")
+    train: Place | None = setting(
+        None, "Your labelled training images, in [any supported form](image-files.md)"
+    )
+    test: Place | None = setting(None, "Your labelled images that the model was not trained on")
+    test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
     model: ModelName | None = setting(
-        None, "[Your model](your-own-model.md), to study instead of training one"
+        None, "[Your model](your-own-model.md): a file, `file.py:function` or `hf:NAME`"
     )
     input_scale: Number | None = setting(
-        None, "Multiplies pixels for the model. Without it: 1 for your model, 1 / the largest pixel for ours"
+        None,
+        "Multiplies pixels, as `1/255` does. Without it: 1 for your model, 1 / the largest pixel for ours",
     )
     mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
     std: Numbers | None = setting(None, "Divides after that")
@@ -128,6 +117,49 @@ class Settings(BaseModel):
     bits: Count | None = setting(
         None, "How many bits [16-bit pictures](image-files.md#depth) use, such as 10 or 12", le=16
     )
+    layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
+    layers: Words = setting(
+        ["auto"],
+        "More layers for the monitor and the error model: `auto` for the ends of blocks, `none`, or "
+        "names separated by commas",
+    )
+    max_rotation: Number = setting(30.0, "Degrees either way", le=180)
+    max_shift: Number | None = setting(
+        None, "Pixels along each axis. Without it, 3 at 28 x 28 and in proportion otherwise"
+    )
+    min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
+    max_scale: Number = setting(1.2, "The largest")
+    max_blur: Number | None = setting(
+        None, "The deviation of Gaussian blur, in pixels. Without it, a fifth of the root of the shorter side"
+    )
+    max_noise: Number = setting(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
+    max_brightness: Number = setting(0.6, "The share by which brightness rises or falls", le=1)
+    max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
+    max_jpeg: Number | None = setting(
+        None,
+        "How far JPEG's quality falls from 100. Without it, 80 up to 64 x 64 pixels and 90 beyond",
+        le=99,
+    )
+    max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
+    views: Whole = setting(
+        1, "Extra forward passes that the [error model](errors.md) may spend on an image", le=4
+    )
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        preprocess_under(vars(self), Preprocess())
+        _require_grids(self, combination)
+        return self
+
+
+class Settings(SharedSettings):
+    data: Literal["fashion-mnist", "digits"] = setting(
+        "fashion-mnist", "The built-in data: `fashion-mnist` or `digits`"
+    )
+    data_dir: Place | None = setting(
+        None, "A folder with the four Fashion-MNIST files; also `NEUROPROFILE_DATA`"
+    )
+    train_size: Count | None = setting(None, "Use a seeded sample of this many training images")
     network: Literal["cnn", "mlp"] = setting(
         "cnn", "`cnn` (two convolutions) or `mlp` (one dense layer of 256) before the profile layer"
     )
@@ -138,12 +170,6 @@ class Settings(BaseModel):
     batch_size: Count = setting(128, "Images in a step of training")
     learning_rate: Number = setting(2.5e-3, "Adam's starting rate, which decays along a cosine")
     network_cache: Place | None = setting(None, "A folder of trained networks to share between runs")
-    layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
-    layers: Words = setting(
-        ["auto"],
-        "More layers for the monitor and the error model: `auto` for the ends of blocks, `none`, or "
-        "names separated by commas",
-    )
 
     c: Number = setting(1.0, "Bin width, in standard deviations")
     floor: Number = setting(1e-45, "The probability of an empty bin", le=1)
@@ -182,24 +208,6 @@ class Settings(BaseModel):
     bounded_limit: Number = setting(30.0, "Degrees either way", le=180)
     alpha: Number = setting(0.05, "The significance level, before correcting for the number of classes", le=1)
 
-    max_rotation: Number = setting(30.0, "Degrees either way", le=180)
-    max_shift: Number | None = setting(
-        None, "Pixels along each axis. Without it, 3 at 28 x 28 and in proportion otherwise"
-    )
-    min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
-    max_scale: Number = setting(1.2, "The largest")
-    max_blur: Number | None = setting(
-        None, "The deviation of Gaussian blur, in pixels. Without it, a fifth of the root of the shorter side"
-    )
-    max_noise: Number = setting(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
-    max_brightness: Number = setting(0.6, "The share by which brightness rises or falls", le=1)
-    max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
-    max_jpeg: Number | None = setting(
-        None,
-        "How far JPEG's quality falls from 100. Without it, 80 up to 64 x 64 pixels and 90 beyond",
-        le=99,
-    )
-    max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
     max_attack: Number = setting(
         0.05, "The largest pixel change of FGSM and PGD, as a share of the pixel range", le=1
     )
@@ -234,9 +242,6 @@ class Settings(BaseModel):
         "Noise images and rotations for each variant. It uses up to twice as many test images, and twelve times "
         "as many training images",
     )
-    views: Whole = setting(
-        1, "Extra forward passes that the [error model](errors.md) may spend on an image", le=4
-    )
     errors_size: Count = setting(
         2000, "Changed images of each family that it learns from, and that it is judged on"
     )
@@ -250,15 +255,35 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         if (self.train is None) != (self.test is None):
             raise ValueError("Give both --train and --test, or neither.")
-        preprocess_under(vars(self), Preprocess())
-        for family in (paper_rotation, bounded_rotation, combination):
-            try:
-                family(self)
-            except ValueError as error:
-                raise ValueError(
-                    f"The settings of the {family.__name__.replace('_', ' ')} conflict: {error}"
-                ) from error
+        _require_grids(self, paper_rotation, bounded_rotation)
         return self
+
+
+class AuditSettings(SharedSettings):
+    unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
+    against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
+    require: Gates = setting(
+        [], "[Gates](audit.md#gates) that must hold, such as `'against.accuracy>=-0.02'`"
+    )
+    changes: Families = setting(
+        list(NATURAL), "The families of changes. Leave out any that would alter a label"
+    )
+    border: Literal["auto", "fill", "reflect"] = setting(
+        "auto",
+        "What a geometric change brings in from outside: the lowest pixel value (`fill`), the image (`reflect`), "
+        "or (`auto`) a plain background where there is one, and else the image",
+    )
+    train_size: Count | None = setting(None, "Training images to use, evenly from the classes")
+    unfamiliar_size: Count | None = setting(None, "Unfamiliar images to use")
+    copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")
+    errors_size: Count | None = setting(
+        None, "Changed copies for each family, for the error model to learn from"
+    )
+    search_size: Count | None = setting(None, "Test images to search for their mildest failure")
+    approximate: bool | None = setting(
+        None,
+        "Use the [coarse-then-fine search](transformations.md#the-search). Without it, only beyond 64 x 64",
+    )
 
 
 PRESETS: dict[str, Values] = {
@@ -308,7 +333,7 @@ def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel]
     given = dict(settings)
     for name, value in changes.items():
         require_known(name, model.model_fields)
-        cleared = model.model_fields[name].default is None and value in ("none", "None")
+        cleared = model.model_fields[name].default is None and str(value) in ("none", "None")
         given[name] = None if cleared else value
     try:
         return model(**given).model_dump()
@@ -319,9 +344,9 @@ def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel]
         raise ValueError(f"{name} cannot be {given.get(name)!r}: it {cause}." if name else cause) from None
 
 
-def layers_of(settings: Any) -> str | list[str] | None:
+def layers_of(settings: Any) -> str | list[str]:
     """The setting `layers`, as `Classifier` takes it."""
-    return {("auto",): "auto", ("none",): None, ("None",): None}.get(tuple(settings.layers), settings.layers)
+    return {("auto",): "auto", ("none",): [], ("None",): []}.get(tuple(settings.layers), settings.layers)
 
 
 def paper_rotation(settings: Any) -> Rotation:
@@ -332,3 +357,18 @@ def paper_rotation(settings: Any) -> Rotation:
 
 def bounded_rotation(settings: Any) -> Rotation:
     return Rotation(limit=settings.bounded_limit, step=settings.bounded_step)
+
+
+def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
+    """`usual`, but for what `settings` give."""
+    given = {field: settings.get(name) for name, field in PREPROCESS_SETTINGS.items()}
+    return replace(usual, **{field: value for field, value in given.items() if value is not None})
+
+
+def _require_grids(settings: Any, *families: Callable[[Any], object]) -> None:
+    for family in families:
+        try:
+            family(settings)
+        except ValueError as error:
+            name = family.__name__.replace("_", " ")
+            raise ValueError(f"The settings of the {name} conflict: {error}") from error

@@ -1,29 +1,18 @@
-"""The notebooks and tables that come with the project, in a checkout or inside an installed wheel."""
+"""The stages of a run. Each is a notebook, which comes with the project, in a checkout or inside a wheel."""
 
 import ast
-import hashlib
-import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from neuroprofile.files import digest, read_json
-from neuroprofile.runs.settings import Settings, Values
+from neuroprofile.files import digest, hash_of, read_json
+from neuroprofile.runs.settings import Settings, Values, require_known
 
-PACKAGE = Path(__file__).resolve().parent
-_CHECKOUT = PACKAGE.parents[1]
+PACKAGE = Path(__file__).resolve().parents[1]
 IN_CHECKOUT = not (PACKAGE / "_bundled").is_dir()
-ROOT = _CHECKOUT if IN_CHECKOUT else PACKAGE / "_bundled"
-PAPER_TABLES = ROOT / "data" / "paper"
-REFERENCE_SWEEP = ROOT / "data" / "reference" / "sweep"
-
-
-def notebook_path(name: str) -> Path:
-    return ROOT / "notebooks" / f"{name}.ipynb"
-
-
-def default_run_folder(name: str) -> Path:
-    """Where notebooks look without being told, the same from JupyterLab, papermill and nbval."""
-    return (_CHECKOUT if IN_CHECKOUT else Path.cwd()) / "runs" / name
+ROOT = PACKAGE.parents[1] if IN_CHECKOUT else PACKAGE / "_bundled"
+PAPER_TABLES, REFERENCE_SWEEP = ROOT / "data/paper", ROOT / "data/reference/sweep"
 
 
 # In order, each with the last stage whose results it needs.
@@ -45,8 +34,15 @@ LAST_OF_PAPER = "06_figures"
 BATCH_VARIABLE, TRUST_VARIABLE = "NEUROPROFILE_BATCH", "NEUROPROFILE_BATCH_TRUST"
 # These have a row per image, and are too large to keep outside their run.
 PER_IMAGE_TABLES = ("distances", "real_distances", "rotations", "family_distances", "parts")
-# Parts of the package that only present a run, or that hold the notebooks themselves.
-_NOT_COMPUTING = ("report", "explore", "_bundled")
+
+
+def notebook_path(name: str) -> Path:
+    return ROOT / "notebooks" / f"{name}.ipynb"
+
+
+def default_run_folder(name: str) -> Path:
+    """Where notebooks look without being told, the same from JupyterLab, papermill and nbval."""
+    return (ROOT if IN_CHECKOUT else Path.cwd()) / "runs" / name
 
 
 def needs(name: str) -> list[str]:
@@ -69,6 +65,7 @@ def _tagged_code(notebook: Path) -> list[tuple[str, list[str]]]:
 
 
 def parameters(name: str) -> list[str]:
+    """The names in a notebook's parameters cell."""
     lines = ast.walk(ast.parse("\n".join(code_cells(name, "parameters"))))
     return [node.id for node in lines if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
@@ -77,27 +74,15 @@ def settings_taken(name: str) -> list[str]:
     return [each for each in parameters(name) if each in Settings.model_fields]
 
 
-def results(name: str) -> list[str]:
-    """The names under which the notebook's code saves something."""
-    code = re.sub(r"(?m)^\s*#.*", "", "\n".join(code_cells(name)))
-    return list(dict.fromkeys(re.findall(r'\brun\.save\w*\(\s*"([^"]+)"', code)))
+def require_parameters(name: str, namespace: Mapping[str, Any]) -> None:
+    """Refuse a `papermill -p` that this notebook does not have, of which papermill only warns."""
+    injected = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
+    for given in re.findall(r"(?m)^(\w+) = ", "".join(injected[-1:])):
+        require_known(given, ["trust_model", *parameters(name)])
 
 
 def library_hash() -> str:
-    package = PACKAGE
-    code = [
-        path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in _NOT_COMPUTING
-    ]
-    return _hash([digest(path) for path in (*sorted(code), PAPER_TABLES)])
-
-
-def code_hash(name: str, library: str) -> str:
-    """Of the code cells alone, so that neither prose nor stored outputs make a stage stale."""
-    return _hash([*code_cells(name), library])
-
-
-def _hash(parts: list[str]) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return hash_of([digest(path) for path in (*sorted(PACKAGE.rglob("*.py")), PAPER_TABLES)])
 
 
 def concerns(name: str, settings: Values) -> bool:

@@ -2,22 +2,23 @@
 
 import sys
 import time
+import uuid
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+from neuroprofile.checks import StageFailed
+from neuroprofile.data.builtin import FOLDER_VARIABLE, named_folder
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
-from neuroprofile.runs.execution import Kernel
-from neuroprofile.runs.folder import REFERENCE_FILE, Run
-from neuroprofile.runs.manifest import RUN, Manifest, locked, recover, source_file, source_hashes
+from neuroprofile.runs import execution
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.manifest import RUN, Manifest, locked, source_files
 from neuroprofile.runs.settings import SOURCES, Values
-from neuroprofile.runs.stages import LAST_OF_PAPER, STAGES, code_hash, library_hash, needs, settings_taken
+from neuroprofile.runs.stages import BATCH_VARIABLE, LAST_OF_PAPER, TRUST_VARIABLE, needs, settings_taken
 from neuroprofile.study.article import warnings_of, write_report
-
-_MAY_READ_MORE = (REFERENCE_FILE, "model.onnx")
+from neuroprofile.trace import same_model
 
 
 def run_study(
@@ -31,87 +32,72 @@ def run_study(
     environment: Mapping[str, str] | None = None,
 ) -> None:
     """Messages go to `log`, by default standard error. `environment` has more variables for the notebooks."""
-    folder, log, library = folder.absolute(), log or sys.stderr, library_hash()
+    folder, log, token = folder.absolute(), log or sys.stderr, uuid.uuid4().hex
     say = partial(print, file=log, flush=True)
-    recover(folder, RUN, say)
-    Manifest(folder).require_ours()
-    if "01_train" in stages:
-        source_hashes("01_train", settings)
-    with locked(folder), ExitStack() as running:
+    variables = {
+        BATCH_VARIABLE: token,
+        TRUST_VARIABLE: "1" * trust,
+        FOLDER_VARIABLE: str(named_folder() or ""),
+    }
+    variables |= {"TQDM_DISABLE": "1", **(environment or {})}
+    Manifest.to_write(folder, RUN, source_files(settings).values())
+    with locked(folder):
         manifest = Manifest(folder)
-        _protect_users_work(manifest, settings, stages)
-        settings = _with_unselected_inputs(manifest, settings, stages)
+        settings = _with_earlier_inputs(manifest, settings, stages)
         manifest.preset, manifest.settings = preset, settings
         manifest.save()
-        kernel = Kernel(folder, log, trust=trust, environment=environment or {})
-        running.callback(kernel.stop)
         for name in stages:
-            manifest, code = Manifest(folder), code_hash(name, library)
-            if reason := manifest.why_run(name, settings, code) or _outside_change(folder, name, trust):
+            facts, began = {"preset": preset}, time.monotonic()
+            if reason := manifest.why_run(name, settings) or _model_change(Run(folder, trust=trust), name):
                 say(f"{name}: running ({reason})")
-                say(f"{name}: done in {_run_stage(kernel, name, settings, code):.0f} s")
-            else:
-                manifest.records[name]["preset"] = preset  # its own settings are the same under both
-                manifest.save()
-                say(f"{name}: up to date")
+                given = {each: settings[each] for each in settings_taken(name) if settings[each] is not None}
+                facts["stamp"] = manifest.stamp(name, settings)
+                executed = execution.execute(name, folder, given, variables, bar=log.isatty())
+                manifest = Manifest(folder)
+                # papermill takes an interrupted kernel, or sys.exit(0), for success.
+                if manifest.records.get(name, {}).get("batch") != token:
+                    raise StageFailed(
+                        f"{name}.ipynb stopped before its last cell. Repeat the command to go on."
+                    )
+                executed.replace(folder / "notebooks" / executed.name)
+            manifest.records[name] |= facts
+            manifest.save()
+            say(f"{name}: done in {time.monotonic() - began:.0f} s" if reason else f"{name}: up to date")
             for warning in warnings_of(Run(folder), name):
                 say(f"Warning: {warning}")
             if name == LAST_OF_PAPER and name != stages[-1]:
                 say(f"First report: {write_report(Run(folder))}")
-        if missing := Manifest(folder).first_missing(LAST_OF_PAPER):
+        if missing := manifest.first_missing(LAST_OF_PAPER):
             say(f"No new report: it needs {missing} and the stages after it, up to {LAST_OF_PAPER}.")
         else:
             say(f"Report: {write_report(Run(folder))}")
 
 
-def _outside_change(folder: Path, name: str, trust: bool) -> str | None:
+def _model_change(run: Run, stage: str) -> str | None:
     """A function or an ONNX file may read other weights than before, and a repository may have new ones."""
-    run = Run(folder, trust=trust)
-    if (
-        name != "01_train"
-        or not run.manifest.settings["model"]
-        or not any(map(run.manifest.writer, _MAY_READ_MORE))
-    ):
+    model = run.manifest.settings["model"]
+    if stage != RUN.first or not model or model.endswith((".keras", ".h5", ".tflite")):
         return None
     try:
-        net = Classifier(run.manifest.settings["model"], preprocess=preprocess_of(run.dataset), trust=trust)
+        net = Classifier(model, preprocess=preprocess_of(run.dataset), trust=run.trust)
+        return None if same_model(net.identity(), run.dataset.weights) else "its model changed"
     except ValueError:  # the stage will say why
         return "its model cannot be opened"
-    return None if net.identity() == run.dataset.weights else "its model changed"
 
 
-def _run_stage(kernel: Kernel, name: str, settings: Values, code: str) -> float:
-    started = time.monotonic()
-    kernel.finish(name, {n: settings[n] for n in settings_taken(name)})
-    manifest = Manifest(kernel.folder)
-    seconds = round(time.monotonic() - started, 1)
-    manifest.records[name] |= {"code": code, "seconds": seconds}
-    manifest.save()
-    return seconds
-
-
-def _protect_users_work(manifest: Manifest, settings: Values, stages: list[str]) -> None:
-    if "01_train" not in stages:
-        return
-    earlier = manifest.records.get("01_train", {}).get("sources", {})
-    if forgotten := [f"--{name}" for name in SOURCES if name in earlier and not settings[name]]:
-        raise ValueError(
-            f"{manifest.folder} holds a study made with {' '.join(forgotten)}, and this command would replace it. "
-            "Repeat those flags, or choose another --out."
-        )
-    manifest.require_apart([path for n in SOURCES if settings[n] and (path := source_file(n, settings[n]))])
-
-
-def _with_unselected_inputs(manifest: Manifest, settings: Values, stages: list[str]) -> Values:
+def _with_earlier_inputs(manifest: Manifest, settings: Values, stages: list[str]) -> Values:
     """Check the earlier stages that will not run, and keep the user's files that they were given."""
-    for name in STAGES:
-        if name in stages or not (readers := [later for later in stages if name in needs(later)]):
-            continue
+    first = manifest.records.get(RUN.first, {"sources": {}})
+    forgotten = [name for name in SOURCES if name in first["sources"] and not settings[name]]
+    if forgotten and RUN.first in stages:
+        raise ValueError(
+            f"{manifest.folder} holds a study made with --{' --'.join(forgotten)}, and this command would "
+            "replace it. Repeat those flags, or choose another --out."
+        )
+    unselected = {name: later for later in stages for name in needs(later) if name not in stages}
+    for name, later in unselected.items():
         if not manifest.stands(name):
-            raise ValueError(
-                f"{readers[0]} needs {name}, which is missing or out of date. Add it to --stages."
-            )
-        record = manifest.records[name]
+            raise ValueError(f"{later} needs {name}, which is missing or out of date. Add it to --stages.")
         if different := manifest.different_settings(name, settings) + manifest.different_sources(
             name, settings
         ):
@@ -119,7 +105,4 @@ def _with_unselected_inputs(manifest: Manifest, settings: Values, stages: list[s
                 f"{name} was run with other values of {', '.join(different)}. Repeat the preset and settings that "
                 "it had, or add it to --stages."
             )
-        settings = settings | {
-            n: record["settings"][n] for n in SOURCES if n in record["sources"] and not settings[n]
-        }
-    return settings
+    return settings | {name: first["settings"][name] for name in forgotten}
