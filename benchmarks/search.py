@@ -18,7 +18,8 @@ def main() -> None:
     right = net.predict(images) == labels
 
     # Foolbox gets the same compiled forward pass, and batches of a size that suits it.
-    forward = tf.function(net.logits_function(images.shape[1:]), autograph=False)
+    read = net.backend.reader(net._reader(images.shape[1:]).plan)
+    forward = tf.function(lambda batch: read(net.preprocess.normalised(batch)).logits, autograph=False)
     model = foolbox.TensorFlowModel(forward, bounds=(values.low, values.high))
     attack = foolbox.attacks.SpatialAttack(
         max_translation=0, num_translations=1, max_rotation=30, num_rotations=61

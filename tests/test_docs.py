@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from settings_page import current_text
 
 from neuroprofile import transform
 

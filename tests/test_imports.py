@@ -1,66 +1,112 @@
 import ast
 import subprocess
 import sys
-from importlib.util import resolve_name
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import neuroprofile
+from neuroprofile.cli import main
 
 PACKAGE = Path(neuroprofile.__file__).parent
-# Each module on the left may be imported only from the parts of the package on the right.
-ALLOWED = {
-    "neuroprofile.cli": ("__main__.py",),
-    "neuroprofile.run": ("__init__.py", "cli.py", "run/", "report/", "explore/"),
-    "neuroprofile.report": ("cli.py", "run/", "report/"),
-    "neuroprofile.explore": ("cli.py", "explore/"),
-    "papermill": ("run/",),
-    "tensorflow": ("models/keras/",),
-    "keras": ("models/keras/",),
-    "torch": ("models/torch.py",),
-    "onnx": ("models/onnx.py",),
-    "onnxruntime": ("models/onnx.py",),
-    "ai_edge_litert": ("models/tflite.py",),
-    "timm": ("models/hub.py",),
-    "transformers": ("models/hub.py",),
-    "neuroprofile.models.keras": ("models/",),
+# Each may import only those after it, and the helpers that lie beside them.
+LAYERS = "__init__ __main__ cli audit study runs report explore detectors changes models data stats".split()  # noqa: SIM905
+# Each package on the left may be imported only by the modules on the right.
+CONFINED = {
+    "papermill": {"runs.execution"},
+    "tensorflow": {"models.keras"},
+    "keras": {"models.keras"},
+    "torch": {"models.torch"},
+    "onnx": {"models.onnx"},
+    "onnxruntime": {"models.onnx"},
+    "ai_edge_litert": {"models.tflite"},
+    "timm": {"models.hub"},
+    "transformers": {"models.hub"},
+    "distributed": {"study.cluster"},
 }
-
-
-def imported_by(path):
-    package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 @pytest.fixture(scope="module")
 def imports():
-    return {path.relative_to(PACKAGE): set(imported_by(path)) for path in PACKAGE.rglob("*.py")}
+    """The dotted names that each module imports, at any depth of its code."""
+    found = {}
+    for path in PACKAGE.rglob("*.py"):
+        names = found[".".join(path.relative_to(PACKAGE).with_suffix("").parts)] = set()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                stem = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names.update(f"{stem}{alias.name}." for alias in node.names)
+    return found
 
 
-@pytest.mark.parametrize("module", ALLOWED)
-def test_imports_point_one_way(imports, module):
-    importers = [
-        path for path, names in imports.items() if any(f"{n}.".startswith(f"{module}.") for n in names)
-    ]
-    assert importers, f"nothing imports {module}, so its rule is out of date"
-    assert [path for path in importers if not path.as_posix().startswith(ALLOWED[module])] == []
+@pytest.fixture(scope="module")
+def own(imports):
+    """The modules of ours that each one imports."""
+    return {
+        module: {
+            other for other in imports if any(name.startswith(f"neuroprofile.{other}.") for name in names)
+        }
+        for module, names in imports.items()
+    }
 
 
-def test_a_framework_waits_until_a_model_is_opened():
+def test_imports_point_down_with_no_circle(own):
+    def depth(module):
+        return LAYERS.index(top) if (top := module.partition(".")[0]) in LAYERS else len(LAYERS)
+
+    assert [(module, other) for module in own for other in own[module] if depth(other) < depth(module)] == []
+    assert own["audit.audit"] and not any(
+        other.startswith("study") for m in own if "audit." in m for other in own[m]
+    )
+    TopologicalSorter(own).prepare()
+
+
+@pytest.mark.parametrize("package", CONFINED)
+def test_a_framework_is_imported_in_its_own_file(imports, package):
+    importers = {
+        module for module in imports if any(name.startswith(f"{package}.") for name in imports[module])
+    }
+    assert importers == CONFINED[package]
+
+
+def test_the_public_names_and_the_command_import_no_extra_and_no_plotting_library():
     script = """
-import sys, neuroprofile, neuroprofile.cli, neuroprofile.run.runner
+import sys, neuroprofile, neuroprofile.cli
 for name in neuroprofile.__all__:
     getattr(neuroprofile, name)
-print(sorted({"tensorflow", "keras", "torch", "onnxruntime", "ai_edge_litert"} & set(sys.modules)))
+heavy = {"tensorflow", "keras", "torch", "onnxruntime", "ai_edge_litert", "papermill", "IPython", "matplotlib"}
+print(sorted(heavy & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("package", "module", "command", "extra"),
+    [
+        ("papermill", "runs.execution", "run", "study"),
+        ("ipywidgets", "explore.panels", "explore folder", "study"),
+        ("distributed", "study.cluster", "sweep file.yml", "sweep"),
+        ("tensorflow", "models.keras", "audit m.keras --test m.keras", "keras"),
+        ("onnx", "models.onnx", "audit m.onnx --test m.onnx", "onnx"),
+        ("ai_edge_litert", "models.tflite", "audit m.tflite --test m.tflite", "tflite"),
+    ],
+)
+def test_a_missing_extra_gives_the_command_that_installs_it(
+    tmp_path, monkeypatch, capsys, package, module, command, extra
+):
+    monkeypatch.chdir(tmp_path)
+    for suffix in ("keras", "onnx", "tflite"):
+        Path(f"m.{suffix}").touch()
+    for name in (module, "study.runner", "study.sweep", "runs.exploring"):
+        monkeypatch.delitem(sys.modules, f"neuroprofile.{name}", raising=False)
+        parent, _, child = f"neuroprofile.{name}".rpartition(".")
+        monkeypatch.delattr(sys.modules.get(parent), child, raising=False)
+    for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert main(command.split()) == 2
+    assert f'pip install "neuroprofile[{extra}]"' in capsys.readouterr().err
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -8,10 +8,8 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 import neuroprofile
-from neuroprofile.audit.inputs import AuditSettings
-from neuroprofile.runs.settings import Settings, preset_settings
+from neuroprofile.runs.settings import PRESETS, AuditSettings, Settings, preset_settings
 from neuroprofile.runs.stages import STAGES, settings_taken
-from neuroprofile.study.stage import defaults_shown
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
@@ -34,6 +32,13 @@ def assigned(cells):
     return {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
 
 
+def defaults_shown(stage):
+    """The settings that have a value in the cell. The others follow the preset or an earlier notebook."""
+    earlier = {name for each in STAGES if each < stage for name in settings_taken(each)}
+    own = (name for name in settings_taken(stage) if name not in earlier and name not in PRESETS["quick"])
+    return {name: value for name in own if (value := Settings.model_fields[name].default) is not None}
+
+
 def test_every_numbered_notebook_is_a_stage():
     assert [name for name in NOTEBOOKS if name not in ("audit", "explore", "tutorial")] == list(STAGES)
 
@@ -45,11 +50,12 @@ def test_the_audits_parameters_are_its_settings_with_their_defaults():
     assert values == {"run_dir": None, "trust_model": False, **defaults}
 
 
-def test_the_tutorial_uses_public_names_alone():
-    lines = ast.walk(ast.parse("\n".join(cell.source for cell in code_cells("tutorial"))))
+@pytest.mark.parametrize("name", ["audit", "tutorial"])
+def test_a_users_notebook_has_public_names_alone(name):
+    lines = ast.walk(ast.parse("\n".join(cell.source for cell in code_cells(name))))
     imports = [line for line in lines if isinstance(line, ast.ImportFrom) and "neuroprofile" in line.module]
     assert {line.module for line in imports} == {"neuroprofile"}
-    assert {name.name for line in imports for name in line.names} <= set(neuroprofile.__all__)
+    assert {each.name for line in imports for each in line.names} <= set(neuroprofile.__all__)
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
@@ -97,3 +103,11 @@ def test_nbval_has_a_cell_to_compare(name):
 def test_stages_have_no_widgets(name):
     # An error in a widget's callback would not fail the run.
     assert not any("ipywidgets" in cell.source for cell in code_cells(name))
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_the_last_cell_asks_for_all_that_is_saved(name):
+    *cells, last = (cell.source for cell in code_cells(name))
+    assert re.findall(r'"(.+?)"', last) == list(
+        dict.fromkeys(re.findall(r'run\.save\w*\(\s*"(.+?)"', "\n".join(cells)))
+    )

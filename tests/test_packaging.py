@@ -7,12 +7,13 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+STUDY = ("keras", "study", "sweep")
 CONDA_NAMES = {"matplotlib": "matplotlib-base", "tensorflow": "tensorflow-cpu"}
 
 
 def declared(*extras):
     optional = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
-    return [Requirement(line) for line in PROJECT["dependencies"] + optional]
+    return [Requirement(line) for line in PROJECT["dependencies"] + optional if "neuroprofile" not in line]
 
 
 def pins():
@@ -27,7 +28,7 @@ def test_requirements_are_exact_versions_without_addresses():
 
 def test_each_dependency_is_pinned_within_its_range_and_for_its_platforms():
     pinned = pins()
-    for wanted in declared("sweep", "test", "torch", "onnx", "tflite"):
+    for wanted in declared(*STUDY, "test", "torch", "onnx", "tflite"):
         pin = pinned[canonicalize_name(wanted.name)]
         (exact,) = pin.specifier
         assert exact.version in wanted.specifier, wanted
@@ -36,7 +37,7 @@ def test_each_dependency_is_pinned_within_its_range_and_for_its_platforms():
 
 def test_the_conda_environment_asks_conda_forge_for_the_same_dependencies():
     environment = yaml.safe_load((ROOT / "environment.yml").read_text())
-    wanted = {f"{CONDA_NAMES.get(each.name, each.name)}{each.specifier}" for each in declared("sweep")}
+    wanted = {f"{CONDA_NAMES.get(each.name, each.name)}{each.specifier}" for each in declared(*STUDY)}
     assert set(environment["dependencies"]) == wanted | {f"python{PROJECT['requires-python']}", "pip"}
     assert environment["channels"] == ["conda-forge", "nodefaults"]
 

@@ -10,8 +10,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 
+from neuroprofile import Audit
 from neuroprofile.cli import main
-from neuroprofile.runs.stages import code_cells
 
 NAMES = ["<b>zero", "=1+1", "cat", "d", "e", "f", "g", "h", "i", "数字九"]
 SMALL = {"input_scale": 1 / 255, "changes": ["rotation", "brightness"], "search_size": 30, "errors_size": 300}
@@ -59,14 +59,10 @@ class Digits:
         )
 
 
-def by_hand(run_dir, **settings):
-    """The notebook's cells in this process, which spares a kernel's imports."""
-    parameters, *cells = code_cells("audit")
-    namespace = {}
-    exec(parameters, namespace)
-    namespace |= SMALL | settings | {"run_dir": run_dir}
+def run(out, **settings):
+    """A small audit from Python, and what it printed."""
     with redirect_stderr(io.StringIO()) as said:
-        exec("\n".join(cells), namespace)
+        Audit.run(out=out, **SMALL | settings)
     return said.getvalue()
 
 
@@ -104,5 +100,5 @@ def audited(tmp_path_factory):
         )
     return SimpleNamespace(
         **{"home": home, "folder": home / "first", "model": model, "said": said.getvalue(), "files": files},
-        **{"images": images, "labels": labels, "names": NAMES, "flags": FLAGS, "by_hand": by_hand},
+        **{"images": images, "labels": labels, "names": NAMES, "flags": FLAGS, "run": run},
     )

@@ -9,7 +9,7 @@ from neuroprofile import Audit, ErrorModel
 
 def audit_of(audited, folder, model, images, labels, **settings):
     np.savez(folder / "test.npz", x=images, y=labels)
-    said = audited.by_hand(folder / "audit", model=model.path, test=folder / "test.npz", **settings)
+    said = audited.run(folder / "audit", model=model.path, test=folder / "test.npz", **settings)
     text = BeautifulSoup((folder / "audit/report.html").read_text(), "html.parser").body.get_text(" ")
     assert not {"nan", "nan%", "None", "unknown", "inf"} & set(
         text.replace("(", " ").replace(".", " ").split()
@@ -24,11 +24,11 @@ def test_200_images_without_training_ones_and_a_kill_on_the_way(audited, tmp_pat
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ErrorModel, "fit", killed)
+        patch.setattr(ErrorModel, "learn", killed)
         audit_of(*arguments)
     np.load(tmp_path / "audit/traces/rotation/logits.npy", mmap_mode="r+")[:] = 0
     figures, text, said = audit_of(*arguments, unfamiliar=audited.home / "noise.npy")
-    kept = {line.split(", ")[1].split(":")[0] for line in said.splitlines() if "kept from" in line}
+    kept = set(said.partition("Kept from an earlier audit: ")[2].strip(".\n").split(", "))
     assert kept == {"preprocessing", "unchanged", "brightness", "rotation search", "brightness search"}
     assert figures["novelty"]["auroc"] > 0.8 and figures["changes"]["rotation"]["accuracy"] > 0.5
     assert "For 1% errors: left out, since showing so low a rate takes at least 598 test images" in text

@@ -92,7 +92,7 @@ def test_the_risk_is_judged_on_other_images_and_is_the_one_that_score_gives(audi
 
 
 def test_progress_tells_the_time_left(audited):
-    assert re.search(r"step 2 of \d+, unchanged: 897 images .* left in all", audited.said)
+    assert re.search(r"Auditing: 100%.* (\d+)/\1 ", audited.said)
 
 
 def test_replay_names_files_and_sees_through_a_constant_model(audited, tmp_path, capsys):

@@ -13,7 +13,7 @@ GATE = "against.accuracy>=-0.02"
 
 def against_first(audited, model, folder, **settings):
     given = {"model": model.path, "test": audited.home / "test", "against": audited.folder, "require": [GATE]}
-    audited.by_hand(folder, **given | settings)
+    audited.run(folder, **given | settings)
     return json.loads((folder / "audit.json").read_text())
 
 

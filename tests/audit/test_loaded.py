@@ -83,9 +83,9 @@ def load():
         "test_size": 40,
         "resize": 72,
         "changes": "noise",
-        "trust_model": True,
+        "trust": True,
     }
-    audited.by_hand(tmp_path / "audit", model=f"{tmp_path}/net.py:load", **settings)
+    audited.run(tmp_path / "audit", model=f"{tmp_path}/net.py:load", **settings)
     assert not (tmp_path / "audit/data/test_images.npy").exists()
     moved = (tmp_path / "audit").rename(tmp_path / "moved")
     before = Audit.load(moved, trust=True).score(audited.images[:3])

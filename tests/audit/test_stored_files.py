@@ -150,7 +150,7 @@ def test_an_audit_takes_such_names_too(audited, tmp_path):
     for row in range(40):
         (parent := home / "test" / os.fsdecode(b"%d\xe9" % (row % 10))).mkdir(parents=True, exist_ok=True)
         Image.fromarray(audited.images[row, ..., 0]).save(parent / os.fsdecode(b"\xe9\r%d.png" % row))
-    audited.by_hand(home / "audit", model=audited.model.path, test=home / "test", changes="rotation")
+    audited.run(home / "audit", model=audited.model.path, test=home / "test", changes="rotation")
     assert Audit.load(home / "audit").score(audited.images[3]).class_name[0] == r"3\xe9"
     assert r"\xe9/\xe9" in (home / "audit/report.html").read_text()
 
@@ -186,8 +186,8 @@ def test_it_computes_where_numba_can_keep_no_cache():
     script = """
 from numba.core import caching
 caching.CacheImpl._locator_classes = []
-import neuroprofile.detectors.monitor, neuroprofile.models.summaries
-from neuroprofile.compiling import compiled
+import neuroprofile.detectors.monitor, neuroprofile.detectors.histograms
+from neuroprofile.arrays import compiled
 print(compiled()(lambda x: x + 1)(1))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "2\n"
@@ -199,6 +199,6 @@ def test_a_lost_manifest_is_no_dead_end(audited, folder, capsys, damage):
     assert status("score", folder, audited.home / "noise.npy") == 2
     assert "Repeat the command that made the folder" in capsys.readouterr().err
     assert status("run", "--out", folder) == 2
-    said = audited.by_hand(folder, model=audited.model.path, test=audited.home / "test", changes="brightness")
-    assert "unchanged: kept from" in said
+    said = audited.run(folder, model=audited.model.path, test=audited.home / "test", changes="brightness")
+    assert "Kept from an earlier audit: preprocessing, unchanged" in said
     assert Audit.load(folder).figures["accuracy"] == Audit.load(audited.folder).figures["accuracy"]

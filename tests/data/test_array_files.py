@@ -245,8 +245,10 @@ def test_flat_colour_rows_are_never_folded_in_silence(npy):
     path = npy(COLOUR.reshape(6, -1))
     with pytest.raises(ShapeNeeded, match="plane by plane"):
         load_images(path)
-    with pytest.warns(match="pixel by pixel"):
-        assert_holds(load_for_shape(path, (8, 8, 3)), COLOUR, None)
+    with pytest.raises(ShapeNeeded, match="plane by plane"):
+        load_for_shape(path, (8, 8, 3))
+    assert_holds(load_images(path, shape=(8, 8, 3)), COLOUR, None)
+    assert_holds(load_images(npy(np.moveaxis(COLOUR, -1, 1).reshape(6, -1)), shape=(3, 8, 8)), COLOUR, None)
 
 
 @pytest.mark.parametrize(

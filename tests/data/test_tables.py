@@ -165,7 +165,6 @@ def test_the_header_tells_planar_from_interleaved(load):
         load(text(table(NAMES[:27], rows=planes)))
 
 
-@pytest.mark.filterwarnings("ignore:The flat colour rows")
 @pytest.mark.parametrize("shape", [(5, 6), (3, 3, 3), (5, 2), (5, 7), (4, 4, 2)])
 def test_shape_folds_other_rows(load, shape):
     rows = ROWS[:, : np.prod(shape)]

@@ -7,7 +7,8 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile.data.builtin import load_fashion_mnist
-from neuroprofile.runs.stages import STAGES
+from neuroprofile.runs.manifest import Manifest
+from neuroprofile.runs.stages import STAGES, code_cells
 
 SETS = ["train", "test", "noise", "rotation"]
 
@@ -99,16 +100,15 @@ def test_a_rerun_skips_every_stage(run_copy, neuroprofile):
     assert (run_copy / "report.html").exists()
 
 
-def test_neither_another_c_nor_a_lost_manifest_retrains(quick_run, run_copy, neuroprofile):
+def test_a_lost_manifest_means_a_rerun_that_finds_the_network(quick_run, run_copy):
     (run_copy / "manifest.json").write_bytes((quick_run / "manifest.json").read_bytes()[:500])
-    said = neuroprofile(
-        "run", "--preset", "quick", "--out", run_copy, "--stages", "01-03", "--set", "c=0.5"
-    ).stderr
-    assert "was damaged" in said and "01_train: running" in said and "training:" not in said
-    for name in ("traces/test_logits.npy", "tables/history.csv"):
-        assert (run_copy / name).read_bytes() == (quick_run / name).read_bytes()
-    (recovered,) = run_copy.glob("networks/recovered-*.keras")
-    assert recovered.read_bytes() == (quick_run / "model.keras").read_bytes()
+    (network,) = run_copy.glob("networks/*.keras")
+    before = network.stat().st_mtime_ns
+    namespace = {"run_dir": run_copy}
+    exec("\n".join(code_cells("01_train")[1:]), namespace)
+    assert list(run_copy.glob("networks/*.keras")) == [network] and network.stat().st_mtime_ns == before
+    assert list(Manifest(run_copy).records) == ["01_train"]
+    assert (run_copy / "tables/accuracy.csv").read_bytes() == (quick_run / "tables/accuracy.csv").read_bytes()
 
 
 def test_the_error_model_is_judged_on_images_that_it_did_not_learn_from(quick_run):

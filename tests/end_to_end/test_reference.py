@@ -4,10 +4,11 @@ import shutil
 import nbformat
 import pandas as pd
 import pytest
+import reference
 
 from neuroprofile.runs import stages as resources
 from neuroprofile.runs.folder import Run
-from neuroprofile.runs.stages import code_hash
+from neuroprofile.runs.stages import code_cells
 from neuroprofile.study import article as study
 from neuroprofile.study.variability import beside
 
@@ -69,6 +70,6 @@ def test_publishing_replaces_the_old_results_and_keeps_the_sweep(quick_run, root
     assert any(
         "image/png" in each.get("data", {}) for cell in stored.cells for each in cell.get("outputs", [])
     )
-    before = code_hash("03_density", "")
+    before = code_cells("03_density")
     monkeypatch.setattr(resources, "ROOT", root)
-    assert code_hash("03_density", "") == before
+    assert code_cells("03_density") == before

@@ -59,7 +59,7 @@ def test_a_swapped_model_is_refused(run_copy, images, tmp_path, capsys):
     model.weights[-1].assign(model.weights[-1] + 0.01)
     model.save(run_copy / "model.keras")
     assert main(["score", str(run_copy), str(images), "--out", str(tmp_path / "scores.csv")]) == 2
-    assert "is not the model that this run's profiles were fitted on" in capsys.readouterr().err
+    assert "is not the model that this run was made with" in capsys.readouterr().err
     assert not (tmp_path / "scores.csv").exists()
 
 

@@ -14,6 +14,9 @@ import pytest
 
 from neuroprofile import Audit
 from neuroprofile.cli import main
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.stages import STAGES
+from neuroprofile.study.article import write_report
 
 STORED = Path(__file__).parent / "version_2"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -59,3 +62,19 @@ def test_replay(home, capsys):
     for name, (suite, model) in suites.items():
         assert main(["replay", str(suite), "--model", str(home / name / model)]) == 0
         assert capsys.readouterr().out == (STORED / f"{name}_replay.txt").read_text()
+
+
+def test_a_new_audit_of_the_same_model_meets_the_same_copies_and_gives_the_same_answers(home):
+    settings = {"input_scale": 1 / 255, "changes": ["rotation", "noise"], "search_size": 20, "copies": 300}
+    now = Audit.run(home / "audit/model.onnx", home / "test.npz", against=home / "audit", **settings).figures
+    then = Audit.load(home / "audit").figures
+    assert (now["accuracy"], now["changes"]) == (then["accuracy"], then["changes"])
+    assert now["against"]["newly_wrong"] == 0
+
+
+def test_every_stage_of_the_run_stands_and_its_report_is_written_again(home):
+    run = Run(home / "run")
+    assert [name for name in STAGES if not run.manifest.stands(name)] == ["variability"]
+    assert "Can we tell when it is wrong?" in write_report(run).read_text(encoding="utf-8")
+    run.manifest.save()
+    assert Run(run.folder).manifest.first_missing("10_errors", "06_figures") is None

@@ -86,7 +86,9 @@ class Audit(Summarised):
             raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         given = {"model": model, "test": test, "train": train, "unfamiliar": unfamiliar}
         given["against"] = against.folder if isinstance(against, Audit) else against
-        named = {name: each for name, each in given.items() if isinstance(each, str | os.PathLike)}
+        named: dict[str, Any] = {
+            name: each for name, each in given.items() if isinstance(each, str | os.PathLike)
+        }
         named |= {"classes": classes, "require": require} | ({} if changes is None else {"changes": changes})
         values = changed({}, named | settings, AuditSettings)
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
@@ -110,7 +112,9 @@ class Audit(Summarised):
             # The training images are known by the pixels of those that are used.
             sources = source_hashes({name: values[name] for name in ("model", "test")})
             design = outputs.write("data/design", subject.design(sources.get("test")))
-            document = _measured(subject, folder, outputs, earlier and Earlier(earlier, subject, design))
+            document = _measured(
+                subject, folder, outputs, Earlier(earlier, subject, design) if earlier else None
+            )
             outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
             outputs.commit({"settings": values, "sources": sources, "after": manifest.before(AUDIT.first)})
             from neuroprofile.audit.page import write_page  # here, since scoring needs no plotting library

@@ -6,7 +6,6 @@ import operator
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import reduce
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -102,7 +101,9 @@ class Gate(NamedTuple):
 
     def judged(self, document: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
         """As audit.json lists it. A figure that could not be computed fails."""
-        value: Any = reduce(lambda node, part: (node or {}).get(part), self.key.split("."), document)
+        value: Any = document
+        for part in self.key.split("."):
+            value = (value or {}).get(part)
         if value is None:
             figure = re.sub("_(low|high)$", "", self.key)
             reason = why_not_asked_for(figure, given) or document["left_out"].get(figure, "")

@@ -79,7 +79,7 @@ class Sizes(NamedTuple):
         usual["search_size"] = max(usual["search_size"], _FEWEST_SEARCHED)
         usual["copies"] = min(usual["copies"], _COPIES_OF_AN_IMAGE * n_test)
         approximate = not are_thumbnails(shape) if settings.approximate is None else settings.approximate
-        return cls(*(getattr(settings, name, None) or usual[name] for name in usual), approximate)
+        return cls._make([*(getattr(settings, name, None) or usual[name] for name in usual), approximate])
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ def open_subject(
         "traces/network", {"layer": net.layer, "layers": list(empty.layers), "identity": empty.identity}
     )
     families: Any = {name: FAMILIES[name](Scope(net, dataset, settings, seed)) for name in settings.changes}
-    fill = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
+    fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
     hashes = {name: _hash(split.images) for name, split in splits.items()}
     others = splits.get("train"), splits.get("unfamiliar")

@@ -60,9 +60,8 @@ class Measures:
             name: steps.trace(name, subject.families.get(name), copies.images)
             for name, copies in self._sets.items()
         }
-        self._training = subject.train and steps.trace(
-            "training", subject.hashes["train"], subject.train.images
-        )
+        train = subject.train
+        self._training = steps.trace("training", subject.hashes["train"], train.images) if train else None
         self._images = end_to_end([copies.images for copies in self._sets.values()])
         self._fitting = from_each_class(
             test.labels, min(0.5, _MOST_FITTED_ON / len(test)), subject.seed("parts")
@@ -198,8 +197,8 @@ class Measures:
             seed=self.subject.seed("bootstrap"),
         ).assign(key=["novelty.auroc", "novelty.confidence_auroc"])
         self.figures.add(self._outputs.write("strangers", table), "{key}", "auroc")
-        reason, flagged = why_no_flags(monitor), share(p_values <= FALSE_ALARM_RATE)
-        self.figures["novelty.flagged"] = Estimate(left_out=reason) if reason else flagged
+        why_not, flagged = why_no_flags(monitor), share(p_values <= FALSE_ALARM_RATE)
+        self.figures["novelty.flagged"] = Estimate(left_out=why_not) if why_not else flagged
 
     def against(self, earlier: Earlier) -> None:
         """Answer by answer, so that only the images on which the two models disagree widen the intervals."""
@@ -260,34 +259,26 @@ class Measures:
         )
 
     def _error_model(self) -> ErrorModel:
-        subject, held_out, train = self.subject, self.subject.test[self._fitting], self.subject.train
-        options = {
-            "views": subject.settings.views,
-            "seed": subject.seed("errors"),
-            "size": subject.sizes.errors_size,
-        }
+        """It learns from the copies that are traced already, so that its own cost few passes."""
+        subject, held = self.subject, self.subject.test[self._fitting]
+        train = (subject.train.images, subject.train.labels.tolist()) if subject.train else None
+        options = {"views": subject.settings.views, "size": subject.sizes.errors_size}
 
         def write(folder: Path) -> None:
             traced, renumbered = {}, np.cumsum(self._fitting) - 1
             for name, copies in self._sets.items():
                 own = copies._replace(places=renumbered[copies.places], trace=self._traces[name])
                 traced[name] = own.some(np.flatnonzero(self._fitting[copies.places]))
-            model = ErrorModel(subject.net, changes=subject.families, fill=subject.fill, **options)
-            known = {
-                "train": train and (train.images, train.labels),
-                "train_trace": self._training,
-                "traced": traced,
-            }
-            model.learn(*model.examples(held_out.images, held_out.labels, **known)).save(
-                folder / "errors.npz"
+            seed = subject.seed("errors")
+            model = ErrorModel(subject.net, changes=subject.families, fill=subject.fill, seed=seed, **options)
+            both = model.examples(
+                held.images, held.labels, train=train, traced=traced, train_trace=self._training
             )
+            model.learn(*both).save(folder / "errors.npz")
 
-        given = (
-            options,
-            [self._steps.keys.get(name) for name in (*self._sets, "training")],
-            train and train.labels.tolist(),
-        )
-        return ErrorModel.load(self._steps.folder("error model", given, write) / "errors.npz", subject.net)
+        sources = [self._steps.keys.get(name) for name in (*self._sets, "training")]
+        folder = self._steps.folder("error model", (options, sources, train and train[1]), write)
+        return ErrorModel.load(folder / "errors.npz", subject.net)
 
     def _risks(self, errors: ErrorModel) -> Arrays:
         """NaN for the images that it was fitted on."""

@@ -46,7 +46,7 @@ def write_page(audit: Run) -> Path:
 
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
     charts = accuracy_curves, acceptance_curves, calibration, novelties, differences
-    caveats = monitor and (pooled_classes(monitor, names), cannot_flag(monitor, FALSE_ALARM_RATE, names))
+    caveats = pooled_classes(monitor, names), cannot_flag(monitor, FALSE_ALARM_RATE, names)
     page = environment.get_template("audit/page.html.j2").render(
         dataset=audit.dataset,
         figures=audit.facts("audit"),
@@ -61,7 +61,7 @@ def write_page(audit: Run) -> Path:
         acceptance=acceptance,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
         no_monitor=why_no_flags(monitor),
-        caveats=list(filter(None, caveats or ())),
+        caveats=list(filter(None, caveats)),
     )
     write_text(path := audit.folder / "report.html", page)
     return path

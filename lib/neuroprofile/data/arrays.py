@@ -114,7 +114,8 @@ def folded_shape(count: int, shape: Shape | None) -> Shape | None:
 
 def as_pixels(values: np.ndarray, origin: PathLike, lazy: bool = False) -> Array:
     """uint8 for whole numbers in 0..255, else float32. An array that already has that type is not copied."""
-    on_disk, dtype = lazy and _is_large_file(values), np.dtype(np.uint8)
+    on_disk = lazy and _is_large_file(values)
+    dtype: np.dtype = np.dtype(np.uint8)
     source = _OnDisk(values, values.dtype) if on_disk else values
     for rows in batches(values.shape) if values.dtype != np.uint8 else ():
         batch = np.asarray(source[rows])

@@ -243,26 +243,24 @@ class ErrorModel(Summarised):
 
     def save(self, path: PathLike) -> None:
         """An .npz file, whose arrays docs/errors.md lists."""
-        fit, options = (
-            self._fitted(),
-            {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill},
-        )
-        facts = {"signature": fit.extractor.signature, "fill": fit.extractor.fill, "views": fit.views}
-        facts |= {"fallback": fit.fallback, "validation": fit.validation.to_dict("list")}
+        extractor, views, probes, weights, calibration, validation, fallback = self._fitted()
+        options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
+        facts = {
+            "signature": extractor.signature,
+            "fill": extractor.fill,
+            "views": views,
+            "fallback": fallback,
+        }
         arrays: dict[str, Any] = {
-            "facts": json.dumps(facts),
             "options": json.dumps(options),
             "shape": self._shape,
+            "pixels": self._pixels,
         }
-        arrays |= {
-            "repair": fit.probes.repair,
-            "probe": fit.probes.classifier,
-            "learner_weights": fit.weights,
-        }
-        for k, layer in enumerate(zip(fit.extractor.embeddings, fit.probes.gaussians, strict=True)):
+        arrays["facts"] = json.dumps({**facts, "validation": validation.to_dict("list")})
+        arrays |= {"repair": probes.repair, "probe": probes.classifier, "learner_weights": weights}
+        for k, layer in enumerate(zip(extractor.embeddings, probes.gaussians, strict=True)):
             arrays |= fields_of(layer[0], f"layer_{k}") | fields_of(layer[1], f"layer_{k}")
-        arrays |= {"pixels": self._pixels, **fields_of(fit.calibration, "record")}
-        save_archive(path, FORMAT, FORMAT_VERSION, arrays)
+        save_archive(path, FORMAT, FORMAT_VERSION, arrays | fields_of(calibration, "record"))
 
     @classmethod
     def load(cls, path: PathLike, net: Traceable) -> Self:

@@ -3,6 +3,7 @@
 import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -101,8 +102,8 @@ class Probe:
         assert self.fitted_on
         values = self.fitted_on(k, neuron)
         # Counts stay shares of the class: the printed normalization needs every other class too.
-        model = ProfileModel(**options_of(self.profiles) | {"c": c, "normalization": "class"})
-        return model.fit(values[:, None], np.full(len(values), k))
+        options: dict[str, Any] = options_of(self.profiles) | {"c": c, "normalization": "class"}
+        return ProfileModel(**options).fit(values[:, None], np.full(len(values), k))
 
     def failures(self, suites: Mapping[str, Suite]) -> pd.DataFrame:
         """The suites' cases, each with its "image" and "p_value". Those of "evasion_suite" are family "evasion"."""

@@ -38,6 +38,8 @@ with os.fdopen(os.dup(2), "wb") as _stderr, Path(os.devnull).open("wb") as _nowh
     import keras
     import tensorflow as tf
 
+    tf.config.list_physical_devices()  # which complains where it finds no GPU
+
 if keras.backend.backend() != "tensorflow":
     raise ValueError(f"Keras is set to its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow.")
 

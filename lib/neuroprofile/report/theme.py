@@ -65,9 +65,9 @@ rc("font", size=10.56, family=["DejaVu Sans", *(name for name in _FALLBACK_FONTS
 rc("text", color=".15", parse_math=False)  # a class may be called "$a_$"
 rc("axes", axisbelow=True, edgecolor=GREY, linewidth=1, labelcolor=".15", titlesize="medium")
 rc("axes.spines", top=False, right=False)
-rc(("xtick", "ytick"), color=".15", labelsize=9.68)
-rc(("xtick.major", "ytick.major"), size=4.8, width=1)
-rc(("xtick.minor", "ytick.minor"), size=3.2, width=0.8)
+rc(("xtick", "ytick"), color=".15", labelsize=9.68)  # type: ignore[arg-type]
+rc(("xtick.major", "ytick.major"), size=4.8, width=1)  # type: ignore[arg-type]
+rc(("xtick.minor", "ytick.minor"), size=3.2, width=0.8)  # type: ignore[arg-type]
 rc("grid", color="#e8e8e8")
 rc("legend", fontsize=9.68, frameon=False)
 rc("lines", linewidth=1.2, markersize=4.8, solid_capstyle="round")

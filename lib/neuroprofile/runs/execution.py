@@ -28,7 +28,7 @@ def execute(
     failed.unlink(missing_ok=True)
 
     class OwnKernel(AsyncKernelManager):
-        async def start_kernel(self, **options: Any) -> None:
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             # With no folders to search, "python3" is this interpreter, whatever kernels the user has installed.
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
             await super().start_kernel(

@@ -42,7 +42,7 @@ class Scorer:
         require_number("The false-alarm rate", false_alarm_rate, above=0, at_most=1)
         data = images_for(images, self.dataset.shape, self.net.preprocess)
         owner = "the test set" if self._is_audit else "the training set"
-        unflaggable = self.monitor and cannot_flag(self.monitor, false_alarm_rate, self.dataset.titles)
+        unflaggable = cannot_flag(self.monitor, false_alarm_rate, self.dataset.titles)
         for text in filter(None, [scale_caution(data.images, self.dataset.values[:2], owner), unflaggable]):
             warn(text)
         return data
@@ -112,9 +112,9 @@ def score_images(
         say(f"Estimated accuracy: {value:.1%} (95% interval {low:.1%} to {high:.1%}).")
 
 
-def pooled_classes(monitor: Monitor, titles: list[str]) -> str | None:
+def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:
     """A warning, if some classes have no false-alarm guarantee of their own."""
-    if (held := monitor.calibration_) is None or not len(held.pooled_classes):
+    if not monitor or (held := monitor.calibration_) is None or not len(held.pooled_classes):
         return None
     return (
         f"There are under {held.min_class_size} calibration images for {_named(held.pooled_classes, titles)}. "
@@ -122,9 +122,9 @@ def pooled_classes(monitor: Monitor, titles: list[str]) -> str | None:
     )
 
 
-def cannot_flag(monitor: Monitor, rate: float, titles: list[str]) -> str | None:
+def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str]) -> str | None:
     """A warning, if some classes have too few calibration images for any p-value to be as low as `rate`."""
-    if (held := monitor.calibration_) is None:
+    if not monitor or (held := monitor.calibration_) is None:
         return None
     ranked_among = np.where(held.counts < held.min_class_size, held.counts.sum(), held.counts)
     if not len(classes := np.flatnonzero(1 / (ranked_among + 1) > rate)):

@@ -346,7 +346,8 @@ def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel]
 
 def layers_of(settings: Any) -> str | list[str]:
     """The setting `layers`, as `Classifier` takes it."""
-    return {("auto",): "auto", ("none",): [], ("None",): []}.get(tuple(settings.layers), settings.layers)
+    names = settings.layers
+    return "auto" if names == ["auto"] else [] if names in (["none"], ["None"]) else names
 
 
 def paper_rotation(settings: Any) -> Rotation:

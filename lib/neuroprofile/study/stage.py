@@ -68,7 +68,11 @@ class Stage(Run):
         self.warnings: list[str] = []
         self._seeds: dict[str, int] = {}
         self._saved: set[str] = set()
-        self._record = {"preset": preset, "settings": settings, "sources": source_hashes(settings)}
+        self._record: dict[str, Any] = {
+            "preset": preset,
+            "settings": settings,
+            "sources": source_hashes(settings),
+        }
         self._record |= {"after": self.manifest.before(name), "batch": self._batch}
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
         pd.set_option("display.max_colwidth", None)  # a rule cut short says nothing

@@ -8,7 +8,7 @@ import pandas as pd
 
 from neuroprofile.checks import blaming_input
 from neuroprofile.display import span
-from neuroprofile.files import PathLike, read_json, read_table
+from neuroprofile.files import PathLike, read_json, read_table, require_readable
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import preset_settings
 from neuroprofile.runs.stages import REFERENCE_SWEEP
@@ -75,10 +75,9 @@ def read_shared_settings(folder: Path) -> dict[str, str]:
     if not (path := folder / "sweep.json").is_file():
         raise ValueError(f"There is no sweep in {folder}. Make one with: neuroprofile sweep FILE.yml")
     match read_json(path):
-        case {"format": kind, "format_version": int(version), **rest} if kind == FORMAT:
-            if version > FORMAT_VERSION:
-                raise ValueError(f"{folder} has the later format version {version}. Upgrade neuroprofile.")
-            return rest.get("shared_settings", {})
+        case {"format": kind, "format_version": int(version)} as stored if kind == FORMAT:
+            require_readable(folder, version, FORMAT_VERSION)
+            return stored.get("shared_settings", {})
     raise ValueError(f"{path} was not written by a neuroprofile sweep. Choose another folder.")
 
 

@@ -2,15 +2,15 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from neuroprofile.runs import stages as resources
+from neuroprofile.runs import stages
 from neuroprofile.runs.stages import STAGES, code_cells
 
 # Each stand-in saves its settings, and those of the stage before it, as a table of its own name.
 OPENING = """import pathlib
 import pandas as pd
-from neuroprofile import resources
-from neuroprofile.run.stage import Stage
-resources.ROOT = pathlib.Path({root!r})
+from neuroprofile.runs import stages
+from neuroprofile.study.stage import Stage
+stages.ROOT = pathlib.Path({root!r})
 run = Stage({name!r}, globals())"""
 SAVING = """used = repr(run.settings) + (run.table({before!r}).used[0] if {before!r} else "")
 run.save("{name}", pd.DataFrame({{"used": [used]}}))"""
@@ -25,7 +25,7 @@ def folder(tmp_path):
 def stand_in(tmp_path, monkeypatch):
     """Put stand-ins in the notebooks' place. The function returned rewrites one, with `code` before its end."""
     parameters = {name: code_cells(name, "parameters")[0] for name in STAGES}
-    monkeypatch.setattr(resources, "ROOT", tmp_path)
+    monkeypatch.setattr(stages, "ROOT", tmp_path)
     (tmp_path / "notebooks").mkdir()
 
     def write(name, code="pass"):
@@ -33,16 +33,14 @@ def stand_in(tmp_path, monkeypatch):
             OPENING.format(name=name, root=str(tmp_path)),
             SAVING.format(name=name, before=STAGES[name]),
             code,
-            "run.finish()",
+            f"run.finish({name!r})",
         ]
         cells = [
             new_code_cell(parameters[name], metadata={"tags": ["parameters"]}),
             *map(new_code_cell, sources),
         ]
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-        nbformat.write(
-            new_notebook(cells=cells, metadata={"kernelspec": kernel}), resources.notebook_path(name)
-        )
+        nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), stages.notebook_path(name))
 
     for name in STAGES:
         write(name)

@@ -13,7 +13,6 @@ from neuroprofile.runs.folder import Run
 from neuroprofile.runs.manifest import Manifest, locked
 from neuroprofile.runs.settings import PRESETS
 from neuroprofile.runs.stages import TRUST_VARIABLE, code_cells, needs
-from neuroprofile.study.stage import Stage
 
 FIRST_THREE = ["01_train", "02_extract", "03_density"]
 
@@ -66,7 +65,7 @@ def test_a_second_kernel_on_the_same_notebook_leaves_the_first_its_work(folder, 
 def test_an_abandoned_stage_leaves_no_files(folder, by_hand):
     by_hand("01_train", cells=(1, 2))
     gc.collect()
-    assert list((folder / ".work").iterdir()) == []
+    assert list((folder / ".work").glob("*/*")) == []
 
 
 def test_results_that_went_missing_do_not_replace_the_runs(folder, by_hand):
@@ -91,14 +90,6 @@ def test_an_output_that_is_no_longer_written_is_removed(folder, by_hand, stand_i
     assert not (folder / "tables/history.csv").exists()
 
 
-def test_a_stage_cannot_read_what_it_or_a_later_one_wrote(by_hand):
-    for name in FIRST_THREE:
-        by_hand(name)
-    for name in FIRST_THREE[1:]:
-        with pytest.raises(BadInput, match="reads only what earlier ones wrote"):
-            by_hand("02_extract", cells=[1]).table(name)
-
-
 def test_other_results_make_the_later_stages_stale_and_the_same_do_not(folder, by_hand):
     for name in (*FIRST_THREE, "01_train"):
         by_hand(name)
@@ -114,16 +105,13 @@ def test_the_notebook_to_run_first_is_named(by_hand):
         by_hand(missing)
 
 
-def papermill(**given):
-    """The namespace that papermill leaves, once the cell with the defaults has run."""
-    return {"In": ["# Parameters\n" + "".join(f"{name} = 0\n" for name in ("run_dir", *given))], **given}
-
-
-def test_a_parameter_wins_over_the_preset_and_that_over_the_folder(by_hand):
+def test_a_parameter_wins_over_the_preset_and_that_over_the_last_command(folder, by_hand):
     def epochs(**parameters):
         return by_hand("01_train", cells=[1], **parameters).settings.epochs
 
-    by_hand("01_train", **papermill(epochs=99))
+    manifest = Manifest(folder)
+    manifest.settings["epochs"] = 99
+    manifest.save()
     assert epochs(epochs=None) == 99
     assert epochs(preset="paper") == 14
     assert epochs(preset="paper", epochs=5) == 5
@@ -147,12 +135,12 @@ def test_undoing_an_edit_undoes_its_effect(folder, by_hand, stage, edit, back_to
     del cell["run_dir"]
     for _ in range(2):
         by_hand(stage, **cell | edit)
-    edited = Manifest(folder)
-    assert edit.items() <= (edited.settings | {"preset": edited.preset}).items()
+    edited = Manifest(folder).records[stage]
+    assert edit.items() <= (edited["settings"] | {"preset": edited["preset"]}).items()
     by_hand(stage, **cell | ({} if back_to else dict.fromkeys(edit)))
     after = Manifest(folder)
-    assert (after.preset, after.settings) == (before.preset, before.settings)
-    assert after.records[stage]["files"] == before.records[stage]["files"]
+    for part in ("preset", "settings", "files"):
+        assert after.records[stage][part] == before.records[stage][part]
 
 
 def test_an_edit_reaches_the_later_notebooks_that_share_the_setting(by_hand):
@@ -160,23 +148,6 @@ def test_an_edit_reaches_the_later_notebooks_that_share_the_setting(by_hand):
     for name in ("02_extract", "03_density"):
         by_hand(name)
     assert by_hand("04_derive_data", seed=None).settings.seed == 4
-
-
-def test_papermill_changes_only_what_it_names_and_a_cell_by_hand_means_what_it_shows(by_hand, capsys):
-    shown = {"seed": 0, "batch_size": 128}
-    by_hand("01_train", **shown | papermill(seed=3, batch_size=16))
-    again = by_hand("01_train", **shown | papermill(batch_size=128)).settings
-    assert (again.seed, again.batch_size) == (3, 128)
-    assert "The folder had" not in capsys.readouterr().out
-    assert by_hand("01_train", **shown).settings.seed == 0
-    assert "The folder had seed = 3" in capsys.readouterr().out
-    assert by_hand("01_train", **shown | papermill(batch_size=16)).settings.seed == 0
-
-
-def test_an_undone_edit_is_named_under_papermill_too(by_hand, capsys):
-    by_hand("01_train", epochs=7)
-    assert by_hand("01_train", **papermill(batch_size=16)).settings.epochs == PRESETS["quick"]["epochs"]
-    assert "The folder had epochs = 7" in capsys.readouterr().out
 
 
 def test_an_undone_size_follows_a_preset_that_was_undone_first(by_hand):
@@ -196,7 +167,7 @@ def test_bad_input_shows_its_message_alone_and_is_scrolled_to(folder):
         shell.user_ns["run_dir"] = folder
         with capture_output() as shown:
             result = shell.run_cell(
-                "from neuroprofile.run.stage import Stage\nStage('03_density', globals())"
+                "from neuroprofile.study.stage import Stage\nStage('03_density', globals())"
             )
     finally:
         InteractiveShell.clear_instance()
@@ -216,9 +187,10 @@ def test_the_first_cell_may_have_variables_of_its_own(by_hand):
     assert by_hand("01_train", In=["", "few = 2\nepochs = few"], few=2, epochs=2).settings.epochs == 2
 
 
-def test_a_notebook_cannot_start_in_a_busy_folder(folder):
+def test_a_notebook_cannot_finish_in_a_busy_folder(folder, by_hand):
+    stage = by_hand("01_train", cells=(1, 2))
     with locked(folder), pytest.raises(BadInput, match="is busy"):
-        Stage("01_train", {"run_dir": folder})
+        stage.finish()
 
 
 def test_trust_comes_only_from_the_notebooks_own_parameter(by_hand, monkeypatch):

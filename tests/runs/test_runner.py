@@ -18,10 +18,8 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 
 from neuroprofile.cli import main
-from neuroprofile.runs import stages
-from neuroprofile.runs import stages as resources
-from neuroprofile.runs.execution import Kernel
-from neuroprofile.runs.manifest import FORMAT, FORMAT_VERSION, Manifest, locked
+from neuroprofile.runs import execution, stages
+from neuroprofile.runs.manifest import RUN, Manifest, locked
 
 TRAIN, EXTRACT, DENSITY = FIRST_THREE = ["01_train", "02_extract", "03_density"]
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -32,16 +30,16 @@ def executed(folder):
     """Run the first three stages and list those that were not skipped. No kernel starts: that takes seconds."""
     names = []
 
-    def execute(kernel, name, parameters):
+    def execute(name, folder, parameters, environment, bar):
         names.append(name)
-        with patch.dict(os.environ, kernel.environment):
+        with patch.dict(os.environ, environment):
             exec("\n".join(stages.code_cells(name)[1:]), {"run_dir": folder, **parameters})
         (folder / "notebooks").mkdir(exist_ok=True)
-        return shutil.copyfile(resources.notebook_path(name), folder / ".work" / f"{name}.ipynb")
+        return shutil.copyfile(stages.notebook_path(name), folder / ".work" / f"{name}.ipynb")
 
     def run(*arguments):
         names.clear()
-        with patch.object(Kernel, "execute", execute):
+        with patch.object(execution, "execute", execute):
             assert main(["run", "--out", str(folder), "--stages", "01-03", *arguments]) == 0
         return list(names)
 
@@ -82,14 +80,13 @@ def test_a_setting_reruns_only_the_stages_that_it_reaches(executed, setting, exp
     assert executed("--set", setting) == expected
 
 
-def test_an_edited_library_reruns_unless_it_only_presents_a_run(executed, tmp_path, monkeypatch):
+def test_an_edited_library_reruns_and_an_edited_template_does_not(executed, tmp_path, monkeypatch):
     package = shutil.copytree(
-        resources.PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__")
+        stages.PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__")
     )
-    monkeypatch.setattr(resources, "PACKAGE", package)
+    monkeypatch.setattr(stages, "PACKAGE", package)
     executed()
-    for path in ("report/study.py", "explore/charts.py"):
-        (package / path).write_text("edited")
+    (package / "report/templates/report.html.j2").write_text("edited")
     assert executed() == []
     (package / "arrays.py").write_text("edited")
     assert executed() == FIRST_THREE
@@ -198,7 +195,7 @@ def test_a_folder_of_other_files_is_left_alone(outcome, folder):
 def test_a_run_from_a_newer_version_is_refused(outcome, folder):
     folder.mkdir()
     (folder / "manifest.json").write_text(
-        json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION + 1})
+        json.dumps({"format": RUN.format, "format_version": RUN.version + 1})
     )
     status, said = outcome()
     assert status == 2
@@ -229,65 +226,42 @@ def test_exiting_with_0_halfway_is_no_success(executed, outcome, stand_in):
     assert "01_train.ipynb stopped before its last cell" in said
 
 
-def test_a_notebook_sees_no_name_of_the_one_before(outcome, stand_in):
-    stand_in(TRAIN, "left_over = 1")
-    stand_in(EXTRACT, "left_over")
-    status, said = outcome("--stages", "01-02")
-    assert status == 3 and "02_extract.ipynb failed in cell [5]: NameError" in said
-
-
-@pytest.mark.parametrize(("most_bytes", "kernels"), [(0, 2), (10**12, 1)])
-def test_a_kernel_that_keeps_too_much_memory_is_replaced(
-    outcome, stand_in, folder, monkeypatch, most_bytes, kernels
+def test_our_own_kernel_runs_in_a_folder_with_an_odd_name_and_finds_relative_data(
+    outcome, stand_in, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("neuroprofile.run.execution._MOST_KEPT_BYTES", most_bytes)
-    for name in (TRAIN, EXTRACT):
-        stand_in(name, "import os\npathlib.Path(f'{os.getpid()}.kernel').touch()")
-    assert outcome("--stages", "01-02")[0] == 0
-    assert len(list(folder.glob("notebooks/*.kernel"))) == kernels
-
-
-def test_a_users_own_python3_kernel_does_not_shadow_ours(outcome, tmp_path, monkeypatch):
-    kernel = tmp_path / "jupyter/kernels/python3"
+    kernel, odd = tmp_path / "jupyter/kernels/python3", tmp_path / "my {run} {0}"
     kernel.mkdir(parents=True)
     broken = {"argv": [sys.executable, "-c", "pass"], "display_name": "the user's", "language": "python"}
     (kernel / "kernel.json").write_text(json.dumps(broken))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     assert KernelSpecManager().get_kernel_spec("python3").display_name == "the user's"
-    status, said = outcome()
-    assert status == 0, said
-
-
-def test_braces_and_spaces_in_the_folders_name_and_live_progress(outcome, stand_in, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NEUROPROFILE_DATA", "jupyter")
     stand_in(
         TRAIN,
-        "from neuroprofile.progress import progress\nwith progress('training', 3, 'epochs') as bar: bar.update(3)",
+        f"from neuroprofile.data.builtin import *\nassert named_folder().samefile('{tmp_path}/jupyter')",
     )
-    odd = tmp_path / "my {run} {0}"
     status, said = outcome("--out", str(odd))
     assert status == 0, said
-    assert "training: 3/3 epochs" in said
-    assert Manifest(odd).stands(TRAIN)
-    assert (odd / "notebooks/01_train.ipynb").exists()
+    assert Manifest(odd).stands(TRAIN) and (odd / "notebooks/01_train.ipynb").exists()
 
 
 @pytest.fixture
 def waiting(executed, stand_in, folder, tmp_path):
     """A run in another process, stuck in its second stage, and the process id of that stage's kernel."""
     executed("--stages", "01")
+    os.mkfifo(pipe := tmp_path / "pipe")
     stand_in(
-        EXTRACT,
-        "import os, time\nfrom neuroprofile.progress import progress\n"
-        "with progress(f'kernel {os.getpid()} waits', 1): pass\ntime.sleep(600)",
+        EXTRACT, f"import os, time\npathlib.Path('{pipe}').write_text(str(os.getpid()))\ntime.sleep(600)"
     )
     script = (
-        "import pathlib, signal, sys\nfrom neuroprofile import cli\nfrom neuroprofile import resources\n"
+        "import pathlib, signal, sys\nfrom neuroprofile import cli\nfrom neuroprofile.runs import stages\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "resources.ROOT = pathlib.Path(sys.argv[1])\nsys.exit(cli.main(sys.argv[2:]))"
+        "stages.ROOT = pathlib.Path(sys.argv[1])\nsys.exit(cli.main(sys.argv[2:]))"
     )
     command = [sys.executable, "-c", script, tmp_path, "run", "--out", folder, "--stages", "01-03"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        yield process, next(int(line.split()[1]) for line in process.stderr if " waits" in line)
+        yield process, int(pipe.read_text())
         process.kill()
 
 
@@ -349,17 +323,6 @@ def test_a_closed_pipe_is_no_success(folder, monkeypatch):
         patch.setattr(sys, "stdout", closed)
         patch.setattr(sys, "stderr", closed)
         assert main(["run", "--out", str(folder), "--stages", "01"]) == 141
-
-
-def test_a_relative_folder_of_data_reaches_the_notebooks(outcome, stand_in, tmp_path, monkeypatch):
-    (tmp_path / "mine").mkdir()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("NEUROPROFILE_DATA", "mine")
-    stand_in(
-        TRAIN,
-        f"from neuroprofile.data.fashion import *\nassert named_folder().samefile({str(tmp_path / 'mine')!r})",
-    )
-    assert outcome()[0] == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -7,15 +7,15 @@ from neuroprofile.runs.settings import preset_settings
 def test_the_reason_to_run_a_stage(folder, by_hand):
     by_hand("01_train")
     manifest = Manifest(folder)
-    assert manifest.why_run("02_extract", manifest.settings, "code") == "not run yet"
-    assert manifest.why_run("01_train", manifest.settings | {"epochs": 2}, "code") == "epochs changed"
-    assert manifest.why_run("01_train", manifest.settings, "code") == "last run by hand"
+    assert manifest.why_run("02_extract", manifest.settings) == "not run yet"
+    assert manifest.why_run("01_train", manifest.settings | {"epochs": 2}) == "epochs changed"
+    assert manifest.why_run("01_train", manifest.settings).endswith("it was run by hand")
 
 
 def test_a_users_file_counts_by_its_content_and_not_its_place(tmp_path):
     def hashes(name, content):
         (tmp_path / name).write_text(content)
-        return source_hashes("01_train", preset_settings("quick") | {"model": str(tmp_path / name)})
+        return source_hashes(preset_settings("quick") | {"model": str(tmp_path / name)})
 
     assert hashes("a.keras", "one") == hashes("b.keras", "one") != hashes("a.keras", "two")
 
@@ -23,7 +23,7 @@ def test_a_users_file_counts_by_its_content_and_not_its_place(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"name": "a web app"}', "not written by a neuroprofile run"),
+        ('{"name": "a web app"}', "not written by neuroprofile"),
         ("[]", "not written by"),
         ("{", "damaged"),
     ],
