@@ -16,10 +16,9 @@ from _subjects import SIZES, Subject, arguments, keep, subjects
 from scipy.special import entr, softmax
 
 from neuroprofile import ErrorModel, Monitor
-from neuroprofile.arrays import Rows, child_seed, evenly
+from neuroprofile.arrays import Rows, evenly
 from neuroprofile.changes.catalogue import NATURAL
-from neuroprofile.changes.copies import Copies
-from neuroprofile.detectors.cross_fitting import CrossFit, Examples, Fitted, fit_and_validate
+from neuroprofile.detectors.cross_fitting import CrossFit, Examples, Fitted, fit_and_validate, with_copies
 from neuroprofile.detectors.features import (
     AS_GIVEN,
     FROM_LAYERS,
@@ -63,12 +62,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
     print(fit_and_validate(held, training, 1, seed=0).validation.round(4))
     print(f"Fitting with one view took {time.perf_counter() - began:.0f} s.")
     families = {name: family.suited(held.images) for name, family in (NATURAL | STRANGE).items()}
-    sets, count = [(UNCHANGED, Copies.unchanged(subject.judged))], min(size, 4 * len(subject.judged))
-    for name, family in families.items():
-        sets.append(
-            (name, Copies.drawn(subject.judged, family, count, held.extractor.fill, child_seed(1, name)))
-        )
-    judged = Examples(held.extractor, subject.judged.labels, sets, size)
+    judged = with_copies(held.extractor, subject.judged, families, size, 1, {})
     assert training is not None
     scores: list[pd.DataFrame] = []
     batches: list[dict[str, Any]] = []

@@ -54,9 +54,8 @@ Array = np.ndarray | Rows
 class _EndToEnd(Made):
     def __init__(self, parts: Sequence[Array]) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
-        super().__init__(
-            (int(self._starts[-1]), *parts[0].shape[1:]), np.result_type(*(part.dtype for part in parts))
-        )
+        dtype = np.result_type(*(part.dtype for part in parts))
+        super().__init__((int(self._starts[-1]), *parts[0].shape[1:]), dtype)
 
     def _make(self, rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)

@@ -74,6 +74,5 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ValueError(
-            f'This needs {error.name}, which is not installed. Run: pip install "neuroprofile[{extra}]"'
-        ) from error
+        remedy = f'pip install "neuroprofile[{extra}]"'
+        raise ValueError(f"This needs {error.name}, which is not installed. Run: {remedy}") from error

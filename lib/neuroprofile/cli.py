@@ -75,19 +75,16 @@ def _parser() -> argparse.ArgumentParser:
         """With a flag for each of these settings, whose help is the setting's own."""
         own = commands.add_parser(function.__name__[1:], help=function.__doc__, description=function.__doc__)
         own.set_defaults(command=function)
+        add = own.add_argument
         for name in settings:
             meaning = re.sub(r"\[|\]\(.*?\)|`", "", str(AuditSettings.model_fields[name].description))
             flag = "--size" if name == "search_size" else f"--{name.replace('_', '-')}"
-            own.add_argument(flag, dest=name, required=name == required, help=meaning, **_FLAGS.get(name, {}))
+            add(flag, dest=name, required=name == required, help=meaning, **_FLAGS.get(name, {}))
         if function is not _sweep:
-            own.add_argument(
-                "--trust-model", action="store_true", help="Let the model run code from its file"
-            )
+            add("--trust-model", action="store_true", help="Let the model run code from its file")
         if function in (_audit, _run):
-            own.add_argument(
-                "--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting"
-            )
-        return own.add_argument
+            add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting")
+        return add
 
     shared = "test", "train", "classes", "layer", *PREPROCESS_SETTINGS
     add = command(_audit, (*shared, "unfamiliar", "changes", "search_size", "against", "require"), "test")
@@ -126,22 +123,14 @@ def _audit(options: argparse.Namespace) -> int:
     from neuroprofile.audit.audit import Audit, gate_cases
 
     settings = changed({}, _settings_given(options), AuditSettings)
-    places = [
-        settings["test"],
-        settings["train"],
-        settings["unfamiliar"],
-        settings["against"],
-        options.classes,
-    ]
+    places = [*(settings[name] for name in ("test", "train", "unfamiliar", "against")), options.classes]
     inputs = [*map(Path, filter(None, places)), *model_files(settings["model"])]
     require_spare("--junit", options.junit, inputs, options.out)
     if options.junit and not settings["require"]:
         _say("Warning: --junit will hold no test, since there is no --require.")
     audit = Audit.run(out=options.out, trust=options.trust_model, **settings)
-    worst = audit.table("changes").iloc[0]
-    _say(
-        f"Accuracy: {audit.figures['accuracy']:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}."
-    )
+    accuracy, worst = audit.figures["accuracy"], audit.table("changes").iloc[0]
+    _say(f"Accuracy: {accuracy:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}.")
     for gate in audit.figures["gates"]:
         _say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
     _say(f"Report: {audit.folder / 'report.html'}")
@@ -157,13 +146,8 @@ def _run(options: argparse.Namespace) -> int:
 
     settings = changed(preset_settings(options.preset), _settings_given(options))
     stages = [name for name in select_stages(options.stages) if options.stages or concerns(name, settings)]
-    run_study(
-        options.out or Path("runs", options.preset),
-        options.preset,
-        settings,
-        stages,
-        trust=options.trust_model,
-    )
+    folder = options.out or Path("runs", options.preset)
+    run_study(folder, options.preset, settings, stages, trust=options.trust_model)
     return DONE
 
 
@@ -233,10 +217,8 @@ def _sweep(options: argparse.Namespace) -> int:
     with needing("sweep"):
         from neuroprofile.study.sweep import run_sweep
 
-    failed = run_sweep(
-        options.file, options.out or Path("runs", options.file.stem), scheduler=options.scheduler
-    )
-    return STAGE_FAILED if failed else DONE
+    folder = options.out or Path("runs", options.file.stem)
+    return STAGE_FAILED if run_sweep(options.file, folder, scheduler=options.scheduler) else DONE
 
 
 def _explore(options: argparse.Namespace) -> int:
@@ -255,9 +237,7 @@ def _settings_given(options: argparse.Namespace) -> dict[str, object]:
     flags = {name: getattr(options, name, None) for name in AuditSettings.model_fields}
     given |= {name: value for name, value in flags.items() if value is not None}
     if options.classes and "," not in options.classes and Path(options.classes).is_file():
-        given["classes"] = [
-            line.strip() for line in read_text(Path(options.classes)).splitlines() if line.strip()
-        ]
+        given["classes"] = [*filter(str.strip, read_text(Path(options.classes)).splitlines())]
     return given
 
 

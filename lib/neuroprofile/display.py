@@ -45,9 +45,7 @@ def as_text(table: pd.DataFrame, formats: dict[str, str] | str = ".3g") -> pd.Da
         usual = formats if isinstance(formats, str) else ".3g"
         return format(value, "," if isinstance(value, int) else usual)
 
-    return pd.DataFrame(
-        {str(name): [cell(v, name) for v in table[name].astype(object)] for name in table.columns}
-    )
+    return pd.DataFrame({str(name): [cell(v, name) for v in table[name].astype(object)] for name in table})
 
 
 def listed(items: Any, most: int = 6) -> str:
@@ -116,11 +114,7 @@ def log_edges(values: pd.Series, bins: int = 36) -> np.ndarray:
 def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
     """An image (height, width, channels) as RGB in 0..1. Other than three or four channels are averaged."""
     scaled = np.clip((np.asarray(image, float) - value_range[0]) / (value_range[1] - value_range[0]), 0, 1)
-    return (
-        scaled[..., :3]
-        if scaled.shape[2] in (3, 4)
-        else np.repeat(scaled.mean(axis=2, keepdims=True), 3, axis=2)
-    )
+    return scaled[..., :3] if scaled.shape[2] in (3, 4) else scaled.mean(axis=2, keepdims=True).repeat(3, 2)
 
 
 def thumbnail(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:

@@ -131,9 +131,7 @@ def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, A
 
 def require_readable(path: PathLike, stated: int, newest: int) -> None:
     if stated > newest:
-        raise ValueError(
-            f"{path} has format version {stated}, and this neuroprofile reads up to {newest}. Upgrade neuroprofile."
-        )
+        raise ValueError(f"{path} has format version {stated}, and we read {newest}. Upgrade neuroprofile.")
 
 
 @contextmanager

@@ -86,13 +86,11 @@ class Audit(Summarised):
             raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         given = {"model": model, "test": test, "train": train, "unfamiliar": unfamiliar}
         given["against"] = against.folder if isinstance(against, Audit) else against
-        named: dict[str, Any] = {
-            name: each for name, each in given.items() if isinstance(each, str | os.PathLike)
-        }
+        named: dict[str, Any] = {name: x for name, x in given.items() if isinstance(x, str | os.PathLike)}
         named |= {"classes": classes, "require": require} | ({} if changes is None else {"changes": changes})
         values = changed({}, named | settings, AuditSettings)
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
-        earlier = _finished(values["against"]) if values["against"] else None
+        before = _finished(values["against"]) if values["against"] else None
         asked = [*values["changes"], *(name for name in given if given[name] is not None)]
         for gate in gates:
             if reason := why_not_asked_for(gate.key, asked):
@@ -113,7 +111,7 @@ class Audit(Summarised):
             sources = source_hashes({name: values[name] for name in ("model", "test")})
             design = outputs.write("data/design", subject.design(sources.get("test")))
             document = _measured(
-                subject, folder, outputs, Earlier(earlier, subject, design) if earlier else None
+                subject, folder, outputs, Earlier(before, subject, design) if before else None
             )
             outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
             outputs.commit({"settings": values, "sources": sources, "after": manifest.before(AUDIT.first)})
@@ -133,10 +131,8 @@ class Audit(Summarised):
     def arguments_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of `run` that the audit's notebook has in its parameters cell."""
         require_parameters("audit", namespace)
-        own = {
-            "out": namespace["run_dir"] or default_run_folder("audit"),
-            "trust": namespace["trust_model"] is True,
-        }
+        own = {"out": namespace["run_dir"] or default_run_folder("audit")}
+        own["trust"] = namespace["trust_model"] is True
         return own | {name: namespace[name] for name in AuditSettings.model_fields}
 
     @property
@@ -159,9 +155,8 @@ class Audit(Summarised):
         # A framework spreads one call over the cores, so taking turns costs little.
         with self._one_call_at_a_time:
             data = self._scorer.read(images, false_alarm_rate, partial(warnings.warn, stacklevel=3))
-            return pd.concat(
-                [table for table, _ in self._scorer.batches(data, false_alarm_rate)], ignore_index=True
-            )
+            tables = [table for table, _ in self._scorer.batches(data, false_alarm_rate)]
+            return pd.concat(tables, ignore_index=True)
 
     def threshold(self, *, max_error: float = 0.02) -> float:
         """Accept predictions whose risk is at most this. See `ErrorModel.threshold`."""

@@ -19,18 +19,15 @@ class Earlier:
 
     def __init__(self, audit: Run, subject: Subject, now: dict[str, Any]) -> None:
         self._folder, self.dataset, self._outcomes = audit.folder, audit.dataset, audit.table("outcomes")
-        then, labels, rows = (
-            audit.facts("data/design"),
-            audit.array("data/test_labels"),
-            audit.array("data/test_rows"),
-        )
+        then = audit.facts("data/design")
+        labels, rows = audit.array("data/test_labels"), audit.array("data/test_rows")
         # The same files are the same images, even if another model frames them otherwise.
         same_files = then["files"] == now["files"] and np.array_equal(rows, subject.test.rows)
         if then["pixels"] != now["pixels"] and not same_files:
             raise self._other("test images", "Give the same --test, test_size and seed.")
         names = (
-            np.take(self.dataset.class_names, labels),
             np.take(subject.dataset.class_names, subject.test.labels),
+            np.take(self.dataset.class_names, labels),
         )
         if not np.array_equal(labels, subject.test.labels) and not np.array_equal(*names):
             raise self._other("labels for the test images", "Give the same labels and --classes.")
@@ -49,9 +46,7 @@ class Earlier:
         return outcomes.assign(earlier_right=then.right.to_numpy())
 
     def _other(self, what: str, remedy: str) -> ValueError:
-        return ValueError(
-            f"The audit in {self._folder} cannot be compared, since it used other {what}. {remedy}"
-        )
+        return ValueError(f"{self._folder} cannot be compared, since it used other {what}. {remedy}")
 
 
 def differences(paired: pd.DataFrame) -> pd.DataFrame:
@@ -60,12 +55,8 @@ def differences(paired: pd.DataFrame) -> pd.DataFrame:
     for name, rows in paired.groupby("change", sort=False):
         lead = paired_difference(rows.right, rows.earlier_right, rows.source)
         accuracies = {"earlier": rows.earlier_right.mean(), "accuracy": rows.right.mean()}
-        counts = {
-            "broken": (rows.earlier_right & ~rows.right).sum(),
-            "mended": (rows.right & ~rows.earlier_right).sum(),
-        }
+        broken, mended = rows.earlier_right & ~rows.right, rows.right & ~rows.earlier_right
         key = "against.accuracy" if name == UNCHANGED else f"against.changes.{name}.accuracy"
-        table.append(
-            {"change": name, "n": len(rows), **accuracies, **lead.columns("difference"), **counts, "key": key}
-        )
+        counts = {"broken": broken.sum(), "mended": mended.sum(), "key": key}
+        table.append({"change": name, "n": len(rows), **accuracies, **lead.columns("difference"), **counts})
     return pd.DataFrame(table)

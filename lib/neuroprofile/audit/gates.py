@@ -14,15 +14,10 @@ from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.stats.estimates import Estimate
 
 FORMAT_VERSION = 1
-_OF_A_FAMILY = (
-    "changes.{}.accuracy",
-    "changes.{}.drop",
-    "changes.{}.failure_rate",
-    "against.changes.{}.accuracy",
-)
+_OF_A_FAMILY = "changes.{}.accuracy changes.{}.drop changes.{}.failure_rate against.changes.{}.accuracy"
 _FIGURES = (
     "accuracy",
-    *(key.format(name) for name in NATURAL for key in _OF_A_FAMILY),
+    *(key.format(name) for name in NATURAL for key in _OF_A_FAMILY.split()),
     *(f"errors.{kind}{score}auroc" for kind in ("", "changed_") for score in ("", "confidence_")),
     *("novelty.auroc", "novelty.confidence_auroc", "novelty.flagged"),
     *("against.accuracy", "against.newly_wrong"),
@@ -48,9 +43,7 @@ class Figures(dict[str, Estimate]):
         self.add(aurocs.assign(kind=kind, score=score), "errors.{kind}{score}auroc", "auroc")
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            [(key, *figure) for key, figure in self.items()], columns=["key", *Estimate._fields]
-        )
+        return pd.DataFrame([(key, *each) for key, each in self.items()], columns=["key", *Estimate._fields])
 
     def document(self) -> dict[str, Any]:
         """Nested by the parts of each key. A figure that is left out is null, with its reason under "left_out"."""

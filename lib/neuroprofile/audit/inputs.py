@@ -129,17 +129,14 @@ def open_subject(
     net = with_layers(with_layer(net, settings.layer or net.layer), layers_of(settings))
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
     *training, testing = sets = users_images(labelled, settings, net, net.preprocess)
-    test = keep_split(
-        outputs, "test", testing, settings.test_size, seed("test subset"), on_file=bool(settings.test)
-    )
-    test = _held(test)
+    on_file = bool(settings.test)
+    test = _held(keep_split(outputs, "test", testing, settings.test_size, seed("test subset"), on_file))
     dataset = _dataset(settings, net, sets, test)
     sizes = Sizes.under(settings, dataset.shape, len(test), dataset.n_classes)
     splits, files = {"test": test}, {"test": testing.sources}
     for data in training:
-        splits["train"] = _held(
-            _part(data, _evenly_by_class(data.labels, sizes.train_size, seed("train subset")))
-        )
+        rows = _evenly_by_class(data.labels, sizes.train_size, seed("train subset"))
+        splits["train"] = _held(_part(data, rows))
     if given["unfamiliar"] is not None:
         options = {"shape": settings.image_shape, "preprocess": net.preprocess}
         data = load_for_shape(given["unfamiliar"], dataset.shape, **options)
@@ -154,9 +151,8 @@ def open_subject(
 
     keep_model(outputs, net, dataset)
     empty = net.trace(test.images[:0])
-    outputs.write(
-        "traces/network", {"layer": net.layer, "layers": list(empty.layers), "identity": empty.identity}
-    )
+    tracing = {"layer": net.layer, "layers": list(empty.layers), "identity": empty.identity}
+    outputs.write("traces/network", tracing)
     families: Any = {name: FAMILIES[name](Scope(net, dataset, settings, seed)) for name in settings.changes}
     fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
@@ -168,11 +164,8 @@ def open_subject(
 def from_each_class(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
     """A mask that holds this share of every class, as nearly as can be."""
     order = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
-    chosen = np.zeros(len(labels), bool)
-    chosen[
-        order[(np.arange(math.ceil(share * len(labels))) / share).astype(int).clip(max=len(labels) - 1)]
-    ] = True
-    return chosen
+    places = (np.arange(math.ceil(share * len(labels))) / share).astype(int).clip(max=len(labels) - 1)
+    return np.isin(np.arange(len(labels)), order[places])
 
 
 def _dataset(settings: Any, net: Classifier, sets: list[ImageSet], test: Split) -> Dataset:

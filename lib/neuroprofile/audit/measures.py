@@ -2,11 +2,12 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Rows, end_to_end, sample_rows
+from neuroprofile.arrays import Array, end_to_end, sample_rows
 from neuroprofile.audit.comparison import Earlier, differences
 from neuroprofile.audit.gates import Figures
 from neuroprofile.audit.inputs import Subject, from_each_class
@@ -32,6 +33,7 @@ from neuroprofile.stats.robustness import UNCHANGED
 _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
 _TO_LEARN_FROM = 0.7  # the monitor's share of the images fitted on, where there are no training images
 _TOO_FEW = f"The monitor needs {_FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
+_NO_STRANGERS = f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
 
 
 def count_steps(subject: Subject) -> int:
@@ -51,21 +53,18 @@ class Measures:
     """
 
     def __init__(self, subject: Subject, steps: Steps, outputs: Outputs) -> None:
-        self.subject, self._steps, self._outputs, self.figures = subject, steps, outputs, Figures()
-        test, self._sets = subject.test, {UNCHANGED: Copies.unchanged(subject.test)}
+        self.subject, self._steps, self._keep, self._outputs = subject, steps, outputs.write, outputs
+        test, train, self.figures = subject.test, subject.train, Figures()
+        self._sets = {UNCHANGED: Copies.unchanged(test)}
+        self._traces = {UNCHANGED: steps.trace(UNCHANGED, None, test.images)}
         for name, family in subject.families.items():
             seed = subject.seed(f"copies {name}")
             self._sets[name] = Copies.drawn(test, family, subject.sizes.copies, subject.fill, seed)
-        self._traces = {
-            name: steps.trace(name, subject.families.get(name), copies.images)
-            for name, copies in self._sets.items()
-        }
-        train = subject.train
+            self._traces[name] = steps.trace(name, family, self._sets[name].images)
         self._training = steps.trace("training", subject.hashes["train"], train.images) if train else None
         self._images = end_to_end([copies.images for copies in self._sets.values()])
-        self._fitting = from_each_class(
-            test.labels, min(0.5, _MOST_FITTED_ON / len(test)), subject.seed("parts")
-        )
+        fitted_share = min(0.5, _MOST_FITTED_ON / len(test))
+        self._fitting = from_each_class(test.labels, fitted_share, subject.seed("parts"))
         self._right = self._traces[UNCHANGED].predictions == test.labels
         self.outcomes = pd.concat(map(self._outcomes_of, self._sets), ignore_index=True)
         self._unchanged = self.outcomes.head(len(test))
@@ -73,10 +72,10 @@ class Measures:
     def accuracy(self) -> None:
         """Unchanged and under change: by family, by strength and by class."""
         self.figures["accuracy"] = share(self._right)
-        self._by_family = self._outputs.write("changes", robustness.by_family(self.outcomes))
+        self._by_family = self._keep("changes", robustness.by_family(self.outcomes))
         for name in ("accuracy", "drop"):
             self.figures.add(self._by_family, f"changes.{{change}}.{name}", name)
-        self._outputs.write("strengths", robustness.by_strength(self.outcomes))
+        self._keep("strengths", robustness.by_strength(self.outcomes))
         self._keep_rows("classes", robustness.by_class(self.outcomes))
         wrong = self._unchanged[~self._right].sort_values("doubt", kind="stable")
         sure = wrong[wrong.confidence >= acceptance.CONFIDENT]
@@ -92,10 +91,7 @@ class Measures:
         for name in subject.families:
             rate = share(found[name].failed, otherwise="The model gets no test image right.")
             self.figures[f"changes.{name}.failure_rate"] = rate
-        tables = [
-            each.table.assign(change=name, how=in_words(each.table, each.family))
-            for name, each in found.items()
-        ]
+        tables = [x.table.assign(change=name, how=in_words(x.table, x.family)) for name, x in found.items()]
         failures = pd.concat(tables, ignore_index=True)
         failures.insert(1, "file", subject.names("test", failures.source.to_numpy())["file"])
         self._keep_rows("failures", failures)
@@ -107,19 +103,17 @@ class Measures:
 
     def risk(self) -> ErrorModel:
         """An error model learns from part of the images and their copies, and is judged on the rest."""
-        errors = self._outputs.write("errors", self._error_model())
+        errors = self._keep("errors", self._error_model())
         given = [self._steps.keys[name] for name in ("error model", *self._sets)]
         self.outcomes["risk"] = self._steps.arrays("risks", given, lambda: self._risks(errors))["risks"]
         judged = self.outcomes[~self.outcomes.fitted_on]
-        aurocs = self._outputs.write("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
+        aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
         self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
         with warnings.catch_warnings(action="ignore"):  # a threshold that cannot be shown gets no row
             self._limits = {each: errors.threshold(max_error=each) for each in acceptance.MAX_ERRORS}
-        self._outputs.write(
-            "thresholds", acceptance.thresholds(judged, self._unchanged[self._fitting], self._limits)
-        )
-        self._outputs.write("acceptance", acceptance.curves(judged))
-        self._outputs.write("calibration", acceptance.calibration(judged))
+        self._keep("thresholds", acceptance.thresholds(judged, self._unchanged[self._fitting], self._limits))
+        self._keep("acceptance", acceptance.curves(judged))
+        self._keep("calibration", acceptance.calibration(judged))
         return errors
 
     def detectors(self) -> tuple[Monitor | None, ProfileModel | None]:
@@ -129,27 +123,18 @@ class Measures:
         if train and self._training and len(train) >= fewest:
             trace, labels = self._training, train.labels
         else:
-            learning = from_each_class(
-                test.labels[self._fitting], _TO_LEARN_FROM, self.subject.seed("calibration")
-            )
-            trace, labels, held_out = (
-                held_out[learning],
-                test.labels[self._fitting][learning],
-                held_out[~learning],
-            )
+            labels = test.labels[self._fitting]
+            learning = from_each_class(labels, _TO_LEARN_FROM, self.subject.seed("calibration"))
+            trace, labels, held_out = held_out[learning], labels[learning], held_out[~learning]
         if len(labels) < fewest:
             return None, None
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # the page names the classes that are calibrated together
+        with warnings.catch_warnings(action="ignore"):  # the page names the classes that are pooled
             monitor = Monitor(seed=self.subject.seed("monitor")).fit(trace, labels).calibrate(held_out)
         profiles, ordinary = None, ~self._fitting & self._right
         if (right := trace.predictions == labels).any():
             profiles = ProfileModel().fit(trace[right].activations, labels[right])
-            self._outputs.write(
-                "real_distances", distance_table(profiles, own[ordinary], "test", test[ordinary])
-            )
-        return self._outputs.write("monitor", monitor), self._outputs.write("profiles", profiles)
+            self._keep("real_distances", distance_table(profiles, own[ordinary], "test", test[ordinary]))
+        return self._keep("monitor", monitor), self._keep("profiles", profiles)
 
     def slips(self, monitor: Monitor | None) -> None:
         """The failures that are confident, have a low risk, and look ordinary inside."""
@@ -159,12 +144,10 @@ class Measures:
             scores[:, judged] = np.hstack([monitor.assess(trace) for trace in traces if len(trace)])
         self.outcomes["p_value"], self._novelty = scores
         risk_limit = self._limits[0.02] or self._limits[0.05] or 0.5
-        slips, checks = (
-            acceptance.slipping(self.outcomes[judged], risk_limit, FALSE_ALARM_RATE),
-            ["confident", "low_risk", "unflagged"],
-        )
+        slips = acceptance.slipping(self.outcomes[judged], risk_limit, FALSE_ALARM_RATE)
+        checks = ["confident", "low_risk", "unflagged"]
         passing = slips.assign(failures=True).groupby("images", sort=False)[["failures", *checks]].sum()
-        self._outputs.write("slipping", passing.assign(risk_limit=risk_limit).reset_index())
+        self._keep("slipping", passing.assign(risk_limit=risk_limit).reset_index())
         slipped = slips[slips.unflagged].sort_values("doubt", kind="stable").drop(columns=checks)
         self._keep_rows("slipped", slipped)
         shown = slipped[slipped.was_right].drop_duplicates("source").head(_IN_A_GALLERY)
@@ -175,11 +158,7 @@ class Measures:
         """How well novelty, and low confidence, tell images of no class from test images."""
         trace = self._steps.trace("unfamiliar", self.subject.hashes["unfamiliar"], unfamiliar.images)
         if len(trace) < FEWEST_OF_A_KIND or not monitor:
-            reason = (
-                _TOO_FEW
-                if len(trace) >= FEWEST_OF_A_KIND
-                else f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
-            )
+            reason = _NO_STRANGERS if len(trace) < FEWEST_OF_A_KIND else _TOO_FEW
             for name in ("auroc", "confidence_auroc", "flagged"):
                 self.figures[f"novelty.{name}"] = Estimate(left_out=reason)
             return
@@ -187,7 +166,7 @@ class Measures:
         others = pd.DataFrame(self.subject.names("unfamiliar", unfamiliar.rows))
         others = others.assign(set="unfamiliar", novelty=novelty, doubt=doubt(trace.logits), p_value=p_values)
         own = self.outcomes.assign(set="test", novelty=self._novelty).iloc[np.flatnonzero(~self._fitting)]
-        scores = self._outputs.write("novelties", pd.concat([own[others.columns], others]))
+        scores = self._keep("novelties", pd.concat([own[others.columns], others]))
         table = contest(
             scores.assign(source=np.arange(len(scores)), confidence=scores.doubt),
             detectors=["novelty", "confidence"],
@@ -196,22 +175,21 @@ class Measures:
             reference="novelty",
             seed=self.subject.seed("bootstrap"),
         ).assign(key=["novelty.auroc", "novelty.confidence_auroc"])
-        self.figures.add(self._outputs.write("strangers", table), "{key}", "auroc")
+        self.figures.add(self._keep("strangers", table), "{key}", "auroc")
         why_not, flagged = why_no_flags(monitor), share(p_values <= FALSE_ALARM_RATE)
         self.figures["novelty.flagged"] = Estimate(left_out=why_not) if why_not else flagged
 
     def against(self, earlier: Earlier) -> None:
         """Answer by answer, so that only the images on which the two models disagree widen the intervals."""
         paired = earlier.paired(self.outcomes)
-        self.figures.add(self._outputs.write("against", differences(paired)), "{key}", "difference")
+        self.figures.add(self._keep("against", differences(paired)), "{key}", "difference")
         newly_wrong = paired.earlier_right & ~paired.right
         self.figures["against.newly_wrong"] = share(newly_wrong[paired.change == UNCHANGED])
         broken = paired[newly_wrong].sort_values(["images", "doubt"], ascending=[False, True])
         broken = broken[["change", "how", "source", "file", "label", "prediction", "confidence"]]
         self._keep_rows("newly_wrong", broken)
-        self._keep_gallery(
-            "newly_wrong_most", broken.drop_duplicates("source").head(_IN_A_GALLERY), self._images
-        )
+        shown = broken.drop_duplicates("source").head(_IN_A_GALLERY)
+        self._keep_gallery("newly_wrong_most", shown, self._images)
 
     def suite(self, found: dict[str, Failures], profiles: ProfileModel | None) -> list[str]:
         """The searched failures, for `neuroprofile replay`. Returns a warning if they are too many to keep."""
@@ -221,10 +199,10 @@ class Measures:
         by_family = np.split(distances, np.cumsum([len(each.table) for each in found.values()]))
         files = self.subject.files["test"]
         suite = Suite.collect(found, dict(zip(found, by_family, strict=False)), self.subject.dataset, files)
-        kept = len(self._outputs.write("suite", (suite := suite.confirmed(trace.logits)).held()))
-        return [f"These images are large, so suite.npz keeps {kept:,} of {len(suite):,} failures."] * (
-            kept < len(suite)
-        )
+        suite = suite.confirmed(trace.logits)
+        if (kept := len(self._keep("suite", suite.held()))) < len(suite):
+            return [f"These images are large, so suite.npz keeps {kept:,} of {len(suite):,} failures."]
+        return []
 
     def _outcomes_of(self, name: str) -> pd.DataFrame:
         (places, _, changes, _), trace, test = self._sets[name], self._traces[name], self.subject.test
@@ -243,20 +221,15 @@ class Measures:
 
     def _search(self, name: str, places: np.ndarray) -> Failures:
         subject, family, tried = self.subject, self.subject.families[name], self.subject.test[places]
+        options = {"fill": subject.fill, "approximate": subject.sizes.approximate, "keep_images": False}
 
         def walk() -> Arrays:
-            options = {"fill": subject.fill, "approximate": subject.sizes.approximate, "keep_images": False}
-            found = search(
-                subject.net, tried, family, logits=self._traces[UNCHANGED].logits[places], **options
-            )
+            logits = self._traces[UNCHANGED].logits[places]
+            found = search(subject.net, tried, family, logits=logits, **options)
             return {"failed": found.failed, "steps": found.steps, "predictions": found.table.prediction}
 
-        arrays = self._steps.arrays(
-            f"{name} search", (family, subject.sizes.approximate, places.tolist()), walk
-        )
-        return Failures.of(
-            family, tried, arrays["failed"], arrays["steps"], arrays["predictions"], subject.fill
-        )
+        arrays = self._steps.arrays(f"{name} search", (family, options, places.tolist()), walk)
+        return Failures.of(family, tried, fill=subject.fill, **arrays)
 
     def _error_model(self) -> ErrorModel:
         """It learns from the copies that are traced already, so that its own cost few passes."""
@@ -271,10 +244,9 @@ class Measures:
                 traced[name] = own.some(np.flatnonzero(self._fitting[copies.places]))
             seed = subject.seed("errors")
             model = ErrorModel(subject.net, changes=subject.families, fill=subject.fill, seed=seed, **options)
-            both = model.examples(
-                held.images, held.labels, train=train, traced=traced, train_trace=self._training
-            )
-            model.learn(*both).save(folder / "errors.npz")
+            known: Any = {"traced": traced, "train_trace": self._training}
+            model.learn(*model.examples(held.images, held.labels, train=train, **known))
+            model.save(folder / "errors.npz")
 
         sources = [self._steps.keys.get(name) for name in (*self._sets, "training")]
         folder = self._steps.folder("error model", (options, sources, train and train[1]), write)
@@ -295,16 +267,13 @@ class Measures:
         rows, names = rows.copy(), dict(enumerate(self.subject.dataset.class_names))
         for column in rows.columns.intersection(["class", "taken_for", "label", "prediction"]):
             rows.insert(rows.columns.get_loc(column) + 1, f"{column}_name", rows[column].map(names))
-        self._outputs.write(name, rows)
+        self._keep(name, rows)
 
     def _keep_gallery(self, name: str, cases: pd.DataFrame, *images: Array) -> None:
         """A few rows, and from each of `images` the pictures that their index names."""
         if len(cases):
-            shown, values = (
-                (Rows(each, cases.index.to_numpy())[:] for each in images),
-                self.subject.dataset.values,
-            )
-            pictures = [[thumbnail(image, values[:2]) for image in each] for each in shown]
+            rows, values = cases.index.to_numpy(), self.subject.dataset.values[:2]
+            pictures = [[thumbnail(image, values) for image in each[rows]] for each in images]
             self._outputs.write_array(f"figures/{name}", np.array(pictures))
             self._keep_rows(name, cases)
 

@@ -33,12 +33,8 @@ _FEWEST_IN_A_BIN = 10
 
 def write_page(audit: Run) -> Path:
     environment, names = new_environment(), audit.dataset.class_names
-    environment.filters |= {
-        "class_name": lambda k: _brief(names[int(k)]),
-        "file_name": _file_name,
-        "points": _points,
-        "tidy": tidy,
-    }
+    environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy}
+    environment.filters["class_name"] = lambda k: _brief(names[int(k)])
 
     @cache
     def saved(name: str) -> pd.DataFrame | None:
@@ -142,9 +138,8 @@ def acceptance_curves(table: pd.DataFrame) -> Figure:
     figure, groups = _axes_by(table, "images", 1.9)
     for ax, images, rows in groups:
         for score, line in rows.groupby("score", sort=False):
-            ax.plot(
-                line.accepted, line.wrong, _STYLES[score][1], color=_STYLES[score][0], label=f"by {score}"
-            )
+            colour, dashes, _ = _STYLES[score]
+            ax.plot(line.accepted, line.wrong, dashes, color=colour, label=f"by {score}")
         ax.set(title=f"{images} images", xlabel="predictions accepted", ylabel="wrong among those")
         ax.set(xlim=(0, 1.02), ylim=(0, max(0.01, rows.wrong.max() * 1.1)))
         ax.xaxis.set_major_formatter(PercentFormatter(1))
@@ -202,9 +197,8 @@ def _axes_by(
 ) -> tuple[Figure, Iterator[tuple[Any, Any, Any]]]:
     groups = list(table.groupby(column, sort=False))
     extra = 0.4 * (len(groups) > _COLUMNS)  # `panels` leaves room for one row's labels only
-    figure, axes = panels(
-        len(groups), _COLUMNS, height + extra, width=_PANEL_WIDTH * min(len(groups), _COLUMNS)
-    )
+    width = _PANEL_WIDTH * min(len(groups), _COLUMNS)
+    figure, axes = panels(len(groups), _COLUMNS, height + extra, width=width)
     for ax in axes:
         ax.xaxis.set_major_locator(MaxNLocator(5))
         ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))

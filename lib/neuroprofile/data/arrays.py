@@ -62,7 +62,7 @@ def image_set(
     if labels is not None:
         if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
             raise ValueError(
-                f"The labels of {origin} have shape {labels.shape}. Give one for each of {len(images):,} images."
+                f"{origin}: labels of shape {labels.shape} for {len(images):,} images. Give one each."
             )
         labels, class_names = encode_labels(labels, class_names, origin)
     return ImageSet(as_pixels(images, origin, lazy), labels, class_names)

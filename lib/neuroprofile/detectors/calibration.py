@@ -114,9 +114,8 @@ class RiskCalibration(NamedTuple):
         in_batch = (risks * (1 - risks)).sum() / len(risks) ** 2
         # One more error than was seen, or a model that was never wrong would be known exactly.
         in_held_out = (((self.wrong - self.risks) ** 2).sum() + 1) / n**2
-        half = math.hypot(
-            normal * math.sqrt(in_batch + in_held_out), self.slip * self.drift(risks, distances)
-        )
+        by_chance = normal * math.sqrt(in_batch + in_held_out)
+        half = math.hypot(by_chance, self.slip * self.drift(risks, distances))
         value, half = 1 - float(np.interp(risks.mean(), *self.curve)), half + 0.5 / len(risks)
         return Accuracy(value, max(0.0, value - half), min(1.0, value + half))
 

@@ -1,6 +1,6 @@
 """Fitting and validating an error model, so that no example is judged by a rule that has seen its source image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple, Self
 
@@ -11,8 +11,10 @@ from scipy.linalg import solve
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax
 
-from neuroprofile.arrays import Rows, end_to_end, evenly
+from neuroprofile.arrays import Rows, child_seed, end_to_end, evenly
 from neuroprofile.changes.copies import Copies
+from neuroprofile.changes.families import Family
+from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FEWEST_WRONG, RiskCalibration
 from neuroprofile.detectors.features import (
     AS_GIVEN,
@@ -30,7 +32,10 @@ from neuroprofile.detectors.features import (
 from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
 
-FOLDS = 4
+Traced = Mapping[str, Copies]  # by family, with their traces
+
+FOLDS, _COPIES_OF_AN_IMAGE, _MOST_ON_TRIAL = 4, 4, 1000
+_VALIDATION_COLUMNS = ["change", "n", "wrong", "mean_risk", "auroc", "confidence_auroc"]
 # Copies of one image are far from independent: together they weigh at most this many examples.
 _WEIGHT_OF_A_SOURCE, _UNCHANGED_SHARE = 5, 0.25
 # The probes' ridge, as a share of the variance: this much for each feature per source image, and at least the floor.
@@ -56,12 +61,7 @@ class Examples:
         self.strengths = np.concatenate([copies.changes.strength.abs() for _, copies in sets])
         self.images = end_to_end([copies.images for _, copies in sets])
         self.trial = np.isin(np.arange(len(self.labels)), evenly(range(len(self.labels)), trial_size))
-        own = [
-            extractor.of_images(each.images, AS_GIVEN)
-            if each.trace is None
-            else extractor.of_trace(each.trace)
-            for _, each in sets
-        ]
+        own = [extractor.of_trace(x.trace) if x.trace else extractor.of_images(x.images) for _, x in sets]
         self._features, self._tried = {AS_GIVEN: Features.joined(own)}, dict[str, Features]()
 
     def features(self, view: str = AS_GIVEN) -> Features:
@@ -81,6 +81,20 @@ class Examples:
 
     def _traced(self, rows: np.ndarray, view: str) -> Features:
         return self.extractor.of_images(Rows(self.images, rows), view)
+
+
+def with_copies(
+    extractor: Extractor, split: Split, families: Mapping[str, Family], size: int, seed: int, known: Traced
+) -> Examples:
+    """The images of `split`, and `size` copies for each family: those `known`, and then as many as are lacking."""
+    sets = [(UNCHANGED, known.get(UNCHANGED) or Copies.unchanged(split))]
+    count = min(size, _COPIES_OF_AN_IMAGE * len(split))
+    for name, family in families.items():
+        if rows := evenly(range(len(known[name].places)), count) if name in known else []:
+            sets.append((name, known[name].some(np.array(rows))))
+        if lacking := count - len(rows):
+            sets.append((name, Copies.drawn(split, family, lacking, extractor.fill, child_seed(seed, name))))
+    return Examples(extractor, split.labels, sets, min(size, _MOST_ON_TRIAL))
 
 
 class Fitted(NamedTuple):
@@ -108,19 +122,15 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
     for name, rows in ((name, held.families == name) for name in names):
         aurocs = [auroc(each[rows & ~wrong], each[rows & wrong]) for each in (risks, columns[:, CONFIDENCE])]
         table.append((name, int(rows.sum()), wrong[rows].mean(), risks[rows].mean(), *aurocs))
-    validation = pd.DataFrame(
-        table, columns=["change", "n", "wrong", "mean_risk", "auroc", "confidence_auroc"]
-    )
+    validation = pd.DataFrame(table, columns=_VALIDATION_COLUMNS)
     if fallback := _why_fall_back(validation, len(np.unique(held.sources[wrong]))):
         distances = layer_distances(CrossFit(held, train, [], seed).predictors()) if views else distances
         views, columns, learn_from = [], columns[:, [CONFIDENCE]], folds.unchanged
         risks = folds.unseen_risk(columns, learn_from)
     mildest_first = np.argsort(held.strengths, kind="stable")
     families = [mildest_first[held.families[mildest_first] == name] for name in names[1:]]
-    calibration, weights = (
-        RiskCalibration.fit(risks, wrong, distances, families),
-        folds.weights(columns, learn_from),
-    )
+    calibration = RiskCalibration.fit(risks, wrong, distances, families)
+    weights = folds.weights(columns, learn_from)
     return Fitted(held.extractor, views, folds.probes(), weights, calibration, validation, fallback)
 
 
@@ -146,9 +156,7 @@ class Moments(NamedTuple):
         drifts, n_classes = logits[examples.sources[chosen]] - logits[chosen], logits.shape[1]
 
         def sums(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            members = sparse.csr_array(
-                (np.ones(len(y), x.dtype), (y, np.arange(len(y)))), (n_classes, len(y))
-            )
+            members = sparse.eye_array(n_classes, dtype=x.dtype, format="csr")[y].T
             return np.bincount(y, minlength=n_classes), (members @ x).astype(float), (x.T @ x).astype(float)
 
         of_drifts = drifts.sum(axis=0, dtype=float), (x.T @ drifts).astype(float)
@@ -194,10 +202,8 @@ class CrossFit:
     def __init__(self, held: Examples, train: Examples | None, views: Sequence[str], seed: int) -> None:
         self._held, self._examples = held, [held, train] if train else [held]
         self._own, self._views = held.features(), [held.features(view) for view in views]
-        self.wrong, self.unchanged = (
-            self._own.logits.argmax(axis=1) != held.labels,
-            held.families == UNCHANGED,
-        )
+        self.wrong = self._own.logits.argmax(axis=1) != held.labels
+        self.unchanged = held.families == UNCHANGED
         numbers = (np.random.default_rng(seed).permutation(held.n_sources) % FOLDS)[held.sources]
         self._folds = [numbers == fold for fold in range(FOLDS)]
         self._widths = [len(each.centre) for each in held.extractor.embeddings]
@@ -269,9 +275,8 @@ def _helpful_views(held: Examples, most: int) -> list[str]:
     chosen, labels = [AS_GIVEN], held.labels[held.trial]
     while len(chosen) <= most:
         total = np.sum([held.on_trial(name).logits for name in chosen], axis=0)
-        losses = {
-            name: _loss(total + held.on_trial(name).logits, labels) for name in VIEWS if name not in chosen
-        }
+        others = (name for name in VIEWS if name not in chosen)
+        losses = {name: _loss(total + held.on_trial(name).logits, labels) for name in others}
         if not losses or min(losses.values()) >= _loss(total, labels):
             break
         chosen.append(min(losses, key=losses.__getitem__))

@@ -16,7 +16,6 @@ from neuroprofile.arrays import (
     as_many_as_fit,
     batches,
     child_seed,
-    evenly,
     require_finite,
     sample_rows,
 )
@@ -28,7 +27,7 @@ from neuroprofile.checks import output_indices, require_count, require_number
 from neuroprofile.data.arrays import MAX_CHANNELS
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
 from neuroprofile.detectors.calibration import Accuracy, RiskCalibration
-from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate
+from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate, with_copies
 from neuroprofile.detectors.features import (
     Embedding,
     Extractor,
@@ -51,7 +50,7 @@ from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.trace import Signature, Trace, Traceable, joined, require_traceable
 
 FORMAT, FORMAT_VERSION = "neuroprofile error model", 2
-_USUAL_SIZE, _COPIES_OF_AN_IMAGE, _MOST_ON_TRIAL, _MOST_FOR_EMBEDDINGS = 2000, 4, 1000, 500
+_USUAL_SIZE, _MOST_FOR_EMBEDDINGS = 2000, 500
 
 
 class FallbackWarning(UserWarning):
@@ -88,13 +87,9 @@ class ErrorModel(Summarised):
         require_fill(0 if fill is None else fill)
         changes = NATURAL if changes is None else changes
         if not isinstance(changes, Mapping) or not all(isinstance(each, Family) for each in changes.values()):
-            raise ValueError(
-                f'changes must map names to families, such as {{"blur": Blur()}}, not {changes!r}.'
-            )
+            raise ValueError(f'changes must map names to families, as in {{"blur": Blur()}}: {changes!r}.')
         if UNCHANGED in changes:
-            raise ValueError(
-                f"The name {UNCHANGED!r} stands for the images as given. Call the family otherwise."
-            )
+            raise ValueError(f"{UNCHANGED!r} stands for the images as given. Call the family otherwise.")
         self.net, self.views, self.seed = net, int(views), int(seed)
         self.changes, self.size = {str(name): each for name, each in changes.items()}, size and int(size)
         self.fill = fill if fill is None or isinstance(fill, str) else float(fill)
@@ -133,50 +128,23 @@ class ErrorModel(Summarised):
             raise ValueError("train must be a pair: (images, labels).")
         if len(images := self._as_inputs(images)) < FOLDS:
             raise ValueError(f"An error model needs at least {FOLDS} held-out images, not {len(images)}.")
-        net, shape = (
-            with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net,
-            images.shape[1:],
-        )
+        net = with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net
+        shape, traced = images.shape[1:], traced or {}
         rows = sample_rows(np.arange(len(images)), as_many_as_fit(shape, _MOST_FOR_EMBEDDINGS), self.seed)
-        sample = traced and traced[UNCHANGED].some(rows).trace
+        sample = traced[UNCHANGED].some(rows).trace if traced else None
         sample = sample or joined([net.trace(images[rows[part]]) for part in batches((len(rows), *shape))])
-        fill, size = (
-            fill_for(images) if self.fill is None else self.fill,
-            self.size or as_many_as_fit(shape, _USUAL_SIZE),
+        extractor = Extractor.fit(
+            net, sample, fill_for(images) if self.fill is None else self.fill, self.seed
         )
-        extractor = Extractor.fit(net, sample, fill, self.seed)
         families = {name: family.suited(images) for name, family in self.changes.items()}
-
-        def labelled(images: Array, labels: Any) -> Split:
-            return Split(
-                images, output_indices(labels, len(images), sample.logits.shape[1]), np.arange(len(images))
-            )
-
-        def with_copies(split: Split, known: Mapping[str, Copies], size: int, use: str) -> Examples:
-            sets, count = (
-                [(UNCHANGED, known.get(UNCHANGED) or Copies.unchanged(split))],
-                min(size, _COPIES_OF_AN_IMAGE * len(split)),
-            )
-            for name, family in families.items():
-                rows = evenly(range(len(known[name].places)), count) if name in known else []
-                if rows:
-                    sets.append((name, known[name].some(np.array(rows))))
-                if lacking := count - len(rows):
-                    seed = child_seed(child_seed(self.seed, use), name)
-                    sets.append((name, Copies.drawn(split, family, lacking, fill, seed)))
-            return Examples(extractor, split.labels, sets, min(size, _MOST_ON_TRIAL))
-
-        held, training = (
-            labelled(images, labels),
-            train and labelled(self._as_inputs(train[0], shape), train[1]),
-        )
-        if not training:
-            return with_copies(held, traced or {}, size, "held-out images"), None
+        size, held = self.size or as_many_as_fit(shape, _USUAL_SIZE), _labelled(images, labels, sample)
+        own = with_copies(extractor, held, families, size, child_seed(self.seed, "held-out images"), traced)
+        if not train or not (training := _labelled(self._as_inputs(train[0], shape), train[1], sample)):
+            return own, None
         # Training images add little beside many held-out ones, so they get a small share of the passes.
-        rows = sample_rows(training.rows, 2 * size, self.seed)
-        known = {UNCHANGED: Copies.unchanged(training[rows], train_trace and train_trace[rows])}
-        lessons = with_copies(training[rows], known, (size + 1) // 2, "training images")
-        return with_copies(held, traced or {}, size, "held-out images"), lessons
+        rows, seed = sample_rows(training.rows, 2 * size, self.seed), child_seed(self.seed, "training images")
+        traced = {UNCHANGED: Copies.unchanged(training[rows], train_trace and train_trace[rows])}
+        return own, with_copies(extractor, training[rows], families, (size + 1) // 2, seed, traced)
 
     def learn(self, held: Examples, train: Examples | None) -> Self:
         """The second half of `fit`."""
@@ -245,18 +213,10 @@ class ErrorModel(Summarised):
         """An .npz file, whose arrays docs/errors.md lists."""
         extractor, views, probes, weights, calibration, validation, fallback = self._fitted()
         options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
-        facts = {
-            "signature": extractor.signature,
-            "fill": extractor.fill,
-            "views": views,
-            "fallback": fallback,
-        }
-        arrays: dict[str, Any] = {
-            "options": json.dumps(options),
-            "shape": self._shape,
-            "pixels": self._pixels,
-        }
-        arrays["facts"] = json.dumps({**facts, "validation": validation.to_dict("list")})
+        facts: dict[str, Any] = {"signature": extractor.signature, "fill": extractor.fill, "views": views}
+        facts |= {"fallback": fallback, "validation": validation.to_dict("list")}
+        arrays: dict[str, Any] = {"options": json.dumps(options), "facts": json.dumps(facts)}
+        arrays |= {"shape": self._shape, "pixels": self._pixels}
         arrays |= {"repair": probes.repair, "probe": probes.classifier, "learner_weights": weights}
         for k, layer in enumerate(zip(extractor.embeddings, probes.gaussians, strict=True)):
             arrays |= fields_of(layer[0], f"layer_{k}") | fields_of(layer[1], f"layer_{k}")
@@ -302,9 +262,7 @@ class ErrorModel(Summarised):
         images = as_images(as_inputs(self.net, images) if isinstance(self.net, Classifier) else images)
         given = images.shape[1:]
         if len(given) == 3 and given[0] <= MAX_CHANNELS < given[2]:
-            raise ValueError(
-                f"Images of shape {given} have their channels first. Pass images.transpose(0, 2, 3, 1)."
-            )
+            raise ValueError(f"Images of shape {given} have their channels first. Put them last.")
         if shape and (*given, 1)[:3] != (*shape, 1)[:3]:
             raise ValueError(f"These images have the shape {given}, but the held-out ones have {shape}.")
         return images
@@ -324,3 +282,7 @@ class ErrorModel(Summarised):
             "held-out images": f"{len(self._fit.calibration.risks):,}",
             "changed copies": f"{self._fit.validation.n[1:].sum():,}",
         }
+
+
+def _labelled(images: Array, labels: Any, like: Trace) -> Split:
+    return Split(images, output_indices(labels, len(images), like.logits.shape[1]), np.arange(len(images)))

@@ -88,13 +88,11 @@ class Extractor(NamedTuple):
         layers = _layers_in(sample, sample.signature, 0)
         return cls(net, sample.signature, [Embedding.fit(values, seed) for values in layers], fill)
 
-    def of_images(self, images: Array, view: str, first_row: int = 0) -> Features:
+    def of_images(self, images: Array, view: str = AS_GIVEN, first_row: int = 0) -> Features:
         parts = []
         for part in self.signature.batches(images.shape):
-            require_finite(batch := images[part], "Images", first_row + part.start)
-            parts.append(
-                self.of_trace(self.net.trace(viewed(batch, view, self.fill)), first_row + part.start)
-            )
+            require_finite(batch := images[part], "Images", row := first_row + part.start)
+            parts.append(self.of_trace(self.net.trace(viewed(batch, view, self.fill)), row))
         return Features.joined(parts)
 
     def of_trace(self, trace: Trace, first_row: int = 0) -> Features:
@@ -200,9 +198,7 @@ def _projected_roots(values: np.ndarray, projection: np.ndarray) -> np.ndarray:
 
 
 def _layers_in(trace: Trace, signature: Signature, first_row: int) -> list[np.ndarray]:
-    layers = [
-        np.asarray(each) for each in (*map(trace.layers.__getitem__, signature.layers), trace.activations)
-    ]
+    layers = [*(np.asarray(trace.layers[name]) for name in signature.layers), np.asarray(trace.activations)]
     for values in layers:
         require_finite(values, "Activations", first_row)
     return layers

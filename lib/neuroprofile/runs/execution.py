@@ -31,9 +31,8 @@ def execute(
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             # With no folders to search, "python3" is this interpreter, whatever kernels the user has installed.
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
-            await super().start_kernel(
-                **options | {"cwd": str(failed.parent), "env": {**os.environ, **environment}}
-            )
+            options |= {"cwd": str(failed.parent), "env": {**os.environ, **environment}}
+            await super().start_kernel(**options)
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     try:
@@ -57,9 +56,8 @@ def execute(
         if error.ename in ("BadInput", "NotWritten"):
             raise ValueError(error.evalue) from error
         executed.replace(failed)
-        raise StageFailed(
-            f"{name}.ipynb failed in cell [{error.exec_count}]: {error.ename}: {error.evalue}\nSee {failed}"
-        ) from error
+        cause = f"{error.ename}: {error.evalue}\nSee {failed}"
+        raise StageFailed(f"{name}.ipynb failed in cell [{error.exec_count}]: {cause}") from error
     except (RuntimeError, TimeoutError) as error:
         raise StageFailed(f"{name}.ipynb lost its kernel, perhaps for lack of memory: {error}") from error
     return executed

@@ -68,15 +68,10 @@ class Run:
         if not manifest.path.exists() and made_by(self.folder):
             raise DamagedManifest(manifest.path, "it is missing")
         if not manifest.path.exists():
-            example = "audit MODEL --test IMAGES" if kind == AUDIT else "run --preset quick"
-            raise ValueError(
-                f"There is no {kind.command} in {self.folder}. Make one with: neuroprofile {example} "
-                f"--out {self.folder}"
-            )
+            command = "audit" if kind == AUDIT else "run --preset quick"
+            raise ValueError(f"There is no {kind.command} in {self.folder}. Make one: neuroprofile {command}")
         if missing := manifest.first_missing(*([kind.first] if kind == AUDIT else stages)):
-            raise ValueError(
-                f"In {self.folder}, {missing} is missing or out of date. {self._repeat} to finish."
-            )
+            raise ValueError(f"In {self.folder}, {missing} is missing or out of date. {self._repeat}.")
 
     def file(self, relative: str) -> Path:
         """The path of one of the folder's files, once it is known to be as it was written."""
@@ -167,9 +162,7 @@ class Run:
             saved = next(filter(self.manifest.writer, SAVED_MODELS), None)
             model = self.folder / saved if saved else self._place_of("model")
         if model is None:
-            raise ValueError(
-                f"{self.folder} was made from a live model that cannot be saved. Give it as model=."
-            )
+            raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
         net = model if isinstance(model, Classifier) else Classifier(model, trust=self.trust)
         net = with_layer(with_preprocess(net, preprocess_of(self.dataset)), layer)
         if not same_model(net.identity(), identity):
@@ -190,9 +183,7 @@ class Run:
         if name not in self._outside:
             path, record = self._place_of(name), self.manifest.records[self.manifest.kind.first]
             if not Path(path).exists() or digest(Path(path)) != record["sources"][name]:
-                raise ValueError(
-                    f"{path} has changed or moved. {self._repeat}, with the images' present path."
-                )
+                raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
             options = {"shape": record["settings"]["image_shape"], "preprocess": preprocess_of(self.dataset)}
             self._outside[name] = load_for_shape(path, self.dataset.shape, **options).images
         return self._outside[name]
@@ -264,11 +255,13 @@ class Outputs:
             if (waiting := self._side / relative).is_file():
                 (self._folder / relative).parent.mkdir(exist_ok=True)
                 waiting.replace(self._folder / relative)
-        seconds = round(time.monotonic() - self._began, 1)
-        timing = {"finished": datetime.now(UTC).isoformat(timespec="seconds"), "seconds": seconds}
-        manifest.records[self._stage] = (
-            record | {"files": dict(sorted(self._hashes.items()))} | timing | software()
-        )
+        finished, seconds = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic() - self._began
+        facts = {
+            "files": dict(sorted(self._hashes.items())),
+            "finished": finished,
+            "seconds": round(seconds, 1),
+        }
+        manifest.records[self._stage] = record | facts | software()
         manifest.save()
         return manifest
 
@@ -291,11 +284,8 @@ def trace_into(
         return [trace.activations, trace.logits, *trace.layers.values()]
 
     empty = net.trace(images[:0])
-    paths = map(path_of, trace_parts(list(empty.layers)))
-    arrays = [
-        mapped_file(path, (len(images), like.shape[1]))
-        for path, like in zip(paths, parts(empty), strict=True)
-    ]
+    paths = zip(map(path_of, trace_parts(list(empty.layers))), parts(empty), strict=True)
+    arrays = [mapped_file(path, (len(images), like.shape[1])) for path, like in paths]
     with progress(description, len(images)) as bar:
         for part in empty.signature.batches(images.shape):
             for array, values in zip(arrays, parts(net.trace(images[part])), strict=True):

@@ -46,9 +46,7 @@ def users_images(
     sets = [first, *(load(each, first.images.shape[1:], class_names=first.class_names) for _, each in others)]
     for name, data in zip(given, sets, strict=True):
         if data.labels is None:
-            raise ValueError(
-                f"{name} has no labels, which are needed. Add a label column or array, or use a folder per class."
-            )
+            raise ValueError(f"{name} has no labels. Add a label column or array, or use a folder per class.")
         if data.class_names != first.class_names:
             raise ValueError(
                 f"{name} names its classes, but {first_name} numbers them. List the names in the order of the "
@@ -68,17 +66,15 @@ def checked_names(names: list[str] | None, sets: list[ImageSet], n_outputs: int 
             "Name one class for each output, in order, with --classes."
         )
     if high >= n_classes:
-        raise ValueError(
-            f"The labels run from {low} to {high}, but the model has {n_classes} outputs. Number them from 0 to "
-            f"{n_classes - 1}."
-        )
+        found = f"The labels run from {low} to {high}, but the model has {n_classes} outputs."
+        raise ValueError(f"{found} Number them from 0 to {n_classes - 1}.")
     if low == high:
         raise ValueError("All the images have one label. A classifier needs at least two classes.")
     return list(names or map(str, range(n_classes)))
 
 
 def keep_split(
-    outputs: Outputs, name: str, data: ImageSet, size: int | None, seed: int, *, on_file: bool
+    outputs: Outputs, name: str, data: ImageSet, size: int | None, seed: int, on_file: bool
 ) -> Split:
     """A seeded sample. It is copied into the folder now, so that pictures are decoded only once.
 

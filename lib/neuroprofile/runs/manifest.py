@@ -88,16 +88,12 @@ class Manifest:
         """
         for path in inputs:
             if _belongs_to(folder, path) or folder.resolve().is_relative_to(path.resolve()):
-                raise ValueError(
-                    f"The {kind.command} would write over its own input, {path}, or into it. Choose another --out."
-                )
+                raise ValueError(f"The {kind.command} would write over its own input, {path}. Change --out.")
         if folder.is_file():
             raise ValueError(f"{folder} is a file. The {kind.command} needs a folder.")
         if not (ours := made_by(folder) == kind) and not (folder / "manifest.json").exists():
             for name in filter(lambda name: (folder / name).exists(), _RESULTS):
-                raise ValueError(
-                    f"{folder} is not a {kind.format} folder, and we would write over its {name}."
-                )
+                raise ValueError(f"{folder} is not a {kind.command} folder: we would write over its {name}.")
         try:
             return cls(folder, kind)
         except DamagedManifest:
@@ -107,10 +103,9 @@ class Manifest:
         return cls(folder, kind)
 
     def save(self) -> None:
-        content = {"format": self.kind.format, "format_version": self.kind.version, "preset": self.preset}
-        write_json(
-            self.path, content | {"settings": self.settings, "stages": dict(sorted(self.records.items()))}
-        )
+        head = {"format": self.kind.format, "format_version": self.kind.version, "preset": self.preset}
+        records = dict(sorted(self.records.items()))
+        write_json(self.path, head | {"settings": self.settings, "stages": records})
 
     def writer(self, relative: str) -> str | None:
         return next((name for name, record in self.records.items() if relative in record["files"]), None)
@@ -121,10 +116,8 @@ class Manifest:
 
     def is_intact(self, relative: str) -> bool:
         """Whether this file is as its stage wrote it."""
-        path, writer = self.folder / relative, self.writer(relative)
-        return (
-            writer is not None and path.is_file() and digest(path) == self.records[writer]["files"][relative]
-        )
+        path, record = self.folder / relative, self.records.get(self.writer(relative) or "")
+        return record is not None and path.is_file() and digest(path) == record["files"][relative]
 
     def stands(self, name: str) -> bool:
         """Whether the stage finished, on the results that the stages before it have now."""
@@ -174,9 +167,8 @@ class Manifest:
         then = self.records[name]["sources"]
         if self.is_from_version_1(name):  # which hashed only the files that were named
             now = {key: found for key, found in now.items() if key in then or key in SOURCES}
-        return [
-            key for key in now | then if now.get(key) != then.get(key) and settings.get(key.split()[0], True)
-        ]
+        named = (key for key in now | then if settings.get(key.split()[0], True))
+        return [key for key in named if now.get(key) != then.get(key)]
 
     def is_from_version_1(self, name: str) -> bool:
         return f"notes/{name}.json" in self.records.get(name, {}).get("files", ())
@@ -191,9 +183,7 @@ class Manifest:
             raise DamagedManifest(self.path, "or it was not written by neuroprofile: choose another folder")
         self.kind = RUN if stated == RUN.format else AUDIT
         if wanted and self.kind != wanted:
-            raise ValueError(
-                f"{self.folder} was made by {stated}, not by {wanted.format}. Choose another folder."
-            )
+            raise ValueError(f"{self.folder} was made by {stated}. Choose another folder.")
         if isinstance(version := stored.get("format_version"), int):
             require_readable(self.folder, version, self.kind.version)
         try:
@@ -206,9 +196,10 @@ class Manifest:
         """Older records list their "inputs": whole stages in run version 1, and later files and settings."""
         offered: dict[str, Any] = {}
         for name, record in self.records.items():
-            offered |= record["files"] | {
+            offered |= {
                 name: record.get("result"),
                 f"settings of {name}": record["settings"],
+                **record["files"],
             }
         for name, record in self.records.items():
             inputs = record.get("inputs")
@@ -278,9 +269,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ValueError(
-            f"{folder} is busy: another run is writing there. Wait, or choose another."
-        ) from None
+        raise ValueError(f"{folder} is busy: another run is writing there. Wait for it.") from None
     with held:
         yield
 

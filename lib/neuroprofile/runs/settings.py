@@ -20,10 +20,7 @@ Values = dict[str, Any]
 # Settings that name a user's files. A stage depends on what is in them, not on where they are.
 SOURCES = ("model", "train", "test")
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
-# Each setting, with its field of `Preprocess`.
-PREPROCESS_SETTINGS = {"input_scale": "scale"} | {
-    name: name for name in ("mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
-}
+PREPROCESS_SETTINGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers")
 
 
@@ -93,13 +90,11 @@ class SharedSettings(BaseModel):
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
     classes: Names | None = setting(None, "Class names in the order of the model's outputs: `A,B,...`")
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
-    train: Place | None = setting(
-        None, "Your labelled training images, in [any supported form](image-files.md)"
-    )
+    train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
     test: Place | None = setting(None, "Your labelled images that the model was not trained on")
     test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
     model: ModelName | None = setting(
-        None, "[Your model](your-own-model.md): a file, `file.py:function` or `hf:NAME`"
+        None, "[Your model](your-own-model.md): a file, a function or `hf:NAME`"
     )
     input_scale: Number | None = setting(
         None,
@@ -114,9 +109,7 @@ class SharedSettings(BaseModel):
         None,
         "For resizing: `bilinear` unless an `hf:` model says otherwise, `bicubic`, `nearest`, `lanczos` or `keras`",
     )
-    bits: Count | None = setting(
-        None, "How many bits [16-bit pictures](image-files.md#depth) use, such as 10 or 12", le=16
-    )
+    bits: Count | None = setting(None, "The bits that [16-bit pictures](image-files.md#depth) use", le=16)
     layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
     layers: Words = setting(
         ["auto"],
@@ -124,26 +117,16 @@ class SharedSettings(BaseModel):
         "names separated by commas",
     )
     max_rotation: Number = setting(30.0, "Degrees either way", le=180)
-    max_shift: Number | None = setting(
-        None, "Pixels along each axis. Without it, 3 at 28 x 28 and in proportion otherwise"
-    )
+    max_shift: Number | None = setting(None, "Pixels along each axis. Without it, 3 in every 28")
     min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
     max_scale: Number = setting(1.2, "The largest")
-    max_blur: Number | None = setting(
-        None, "The deviation of Gaussian blur, in pixels. Without it, a fifth of the root of the shorter side"
-    )
+    max_blur: Number | None = setting(None, "Gaussian blur's deviation in pixels. Without it, √side / 5")
     max_noise: Number = setting(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
     max_brightness: Number = setting(0.6, "The share by which brightness rises or falls", le=1)
     max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
-    max_jpeg: Number | None = setting(
-        None,
-        "How far JPEG's quality falls from 100. Without it, 80 up to 64 x 64 pixels and 90 beyond",
-        le=99,
-    )
+    max_jpeg: Number | None = setting(None, "Quality lost, of 100. Without it, 80, or 90 past 64 x 64", le=99)
     max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
-    views: Whole = setting(
-        1, "Extra forward passes that the [error model](errors.md) may spend on an image", le=4
-    )
+    views: Whole = setting(1, "Extra passes that the [error model](errors.md) may spend on an image", le=4)
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -153,15 +136,11 @@ class SharedSettings(BaseModel):
 
 
 class Settings(SharedSettings):
-    data: Literal["fashion-mnist", "digits"] = setting(
-        "fashion-mnist", "The built-in data: `fashion-mnist` or `digits`"
-    )
-    data_dir: Place | None = setting(
-        None, "A folder with the four Fashion-MNIST files; also `NEUROPROFILE_DATA`"
-    )
+    data: Literal["fashion-mnist", "digits"] = setting("fashion-mnist", "`fashion-mnist` or `digits`")
+    data_dir: Place | None = setting(None, "A folder with Fashion-MNIST's files; also `NEUROPROFILE_DATA`")
     train_size: Count | None = setting(None, "Use a seeded sample of this many training images")
     network: Literal["cnn", "mlp"] = setting(
-        "cnn", "`cnn` (two convolutions) or `mlp` (one dense layer of 256) before the profile layer"
+        "cnn", "`cnn` (two convolutions) or `mlp` (a dense layer of 256)"
     )
     width: Count = setting(1024, "Neurons in the profile layer")
     activation: Literal["relu", "tanh"] = setting("relu", "`relu` or `tanh`, throughout")
@@ -173,9 +152,7 @@ class Settings(SharedSettings):
 
     c: Number = setting(1.0, "Bin width, in standard deviations")
     floor: Number = setting(1e-45, "The probability of an empty bin", le=1)
-    normalization: Literal["class", "printed"] = setting(
-        "class", "Eq. 5: divide by the size of the `class`, or as `printed`"
-    )
+    normalization: Literal["class", "printed"] = setting("class", "Eq. 5: by the `class`, or as `printed`")
     spread: Literal["std", "printed", "robust"] = setting(
         "std",
         "Eq. 2: the ordinary `std`, as `printed`, or `robust` (of values clipped to their 1st and 99th percentiles)",
@@ -185,9 +162,7 @@ class Settings(SharedSettings):
         "exact",
         "A neuron that is constant in a class pays the floor for any other value (`exact`), or is left out (`ignore`)",
     )
-    correct_only: bool = setting(
-        True, "Only correctly classified images make the histograms and the train and test sets"
-    )
+    correct_only: bool = setting(True, "Only correct images make the histograms and the train and test sets")
 
     border: Literal["fill", "reflect"] = setting(
         "fill",
@@ -197,9 +172,7 @@ class Settings(SharedSettings):
     noise_kind: Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"] = setting(
         "uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`"
     )
-    rotation_size: Count | None = setting(
-        None, "Source images of the `rotation` set. Without it, all that are classified correctly"
-    )
+    rotation_size: Count | None = setting(None, "Sources of the `rotation` set. Without it, all correct ones")
     rotation_step: Number = setting(10.0, "Degrees at a time", le=360)
     rotation_limit: Number = setting(350.0, "The largest turn", le=360)
     rotation_direction: Literal["ccw", "cw", "both"] = setting("ccw", "`ccw`, `cw` or `both`")
@@ -208,15 +181,11 @@ class Settings(SharedSettings):
     bounded_limit: Number = setting(30.0, "Degrees either way", le=180)
     alpha: Number = setting(0.05, "The significance level, before correcting for the number of classes", le=1)
 
-    max_attack: Number = setting(
-        0.05, "The largest pixel change of FGSM and PGD, as a share of the pixel range", le=1
-    )
+    max_attack: Number = setting(0.05, "FGSM's and PGD's bound, as a share of the pixel range", le=1)
     attack_steps: Count = setting(10, "Steps of PGD")
     search_size: Count = setting(2000, "Test images to search")
     search_budget: Count = setting(200, "Candidates of the combination")
-    max_pixel_noise: Number = setting(
-        0.2, "The L2 bound on pixel noise, as its root mean square over the pixel range", le=1
-    )
+    max_pixel_noise: Number = setting(0.2, "Pixel noise's root mean square, as a share of the range", le=1)
     approximate: bool = setting(False, "Use the [coarse-then-fine search](transformations.md#the-search)")
     fine_tune: bool = setting(True, "Run the fine-tuning experiment")
     fine_tune_sources: Count = setting(3000, "Training images to find failures of")
@@ -224,15 +193,12 @@ class Settings(SharedSettings):
     fine_tune_checks: Count = setting(1000, "Test images to search afterwards")
 
     split_seed: Whole = setting(
-        0,
-        "Splits the test images into parts. It is apart from `seed`, so that no run reports on the design images",
+        0, "Splits the test images, apart from `seed`: no run reports on design images"
     )
-    min_class_size: Count = setting(
-        100, "A class with fewer calibration images is calibrated on all classes pooled"
-    )
+    min_class_size: Count = setting(100, "A class with fewer calibration images is pooled with all others")
     contest_size: Count | None = setting(None, "At most this many source images from each part")
     contest_sets: Literal["all", "five"] = setting(
-        "all", "`five` leaves out translation, scaling, FGSM and PGD"
+        "all", "`five` leaves out translation, scaling and attacks"
     )
     baselines: Literal["all", "fast"] = setting("all", "`fast` leaves out the two surprise scores")
     evasion_size: Whole = setting(500, "Images to attack; 0 skips the search")
@@ -242,9 +208,7 @@ class Settings(SharedSettings):
         "Noise images and rotations for each variant. It uses up to twice as many test images, and twelve times "
         "as many training images",
     )
-    errors_size: Count = setting(
-        2000, "Changed images of each family that it learns from, and that it is judged on"
-    )
+    errors_size: Count = setting(2000, "Changed images of each family, to learn from and to be judged on")
     sweep: Place | None = setting(
         None,
         "The sweep that `variability` reads. Without it, the reference sweep, which a study of your own model or "
@@ -262,12 +226,8 @@ class Settings(SharedSettings):
 class AuditSettings(SharedSettings):
     unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
     against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
-    require: Gates = setting(
-        [], "[Gates](audit.md#gates) that must hold, such as `'against.accuracy>=-0.02'`"
-    )
-    changes: Families = setting(
-        list(NATURAL), "The families of changes. Leave out any that would alter a label"
-    )
+    require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
+    changes: Families = setting(list(NATURAL), "Families of changes. Leave out any that would alter a label")
     border: Literal["auto", "fill", "reflect"] = setting(
         "auto",
         "What a geometric change brings in from outside: the lowest pixel value (`fill`), the image (`reflect`), "
@@ -276,13 +236,10 @@ class AuditSettings(SharedSettings):
     train_size: Count | None = setting(None, "Training images to use, evenly from the classes")
     unfamiliar_size: Count | None = setting(None, "Unfamiliar images to use")
     copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")
-    errors_size: Count | None = setting(
-        None, "Changed copies for each family, for the error model to learn from"
-    )
+    errors_size: Count | None = setting(None, "Changed copies for each family, to teach the error model")
     search_size: Count | None = setting(None, "Test images to search for their mildest failure")
     approximate: bool | None = setting(
-        None,
-        "Use the [coarse-then-fine search](transformations.md#the-search). Without it, only beyond 64 x 64",
+        None, "Search coarse-then-fine. Without it, only beyond 64 x 64 pixels"
     )
 
 
@@ -362,7 +319,7 @@ def bounded_rotation(settings: Any) -> Rotation:
 
 def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
     """`usual`, but for what `settings` give."""
-    given = {field: settings.get(name) for name, field in PREPROCESS_SETTINGS.items()}
+    given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESS_SETTINGS}
     return replace(usual, **{field: value for field, value in given.items() if value is not None})
 
 

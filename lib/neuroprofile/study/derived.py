@@ -151,9 +151,7 @@ def side_by_side(first: Batches, second: Batches) -> Batches:
 def split_parts(n: int, seed: int) -> dict[str, np.ndarray]:
     """Row numbers: 20% to design on, 40% to calibrate on and 40% to report on."""
     if n < 10:
-        raise BadInput(
-            "The monitor needs at least 10 test images. Give more, or leave it out with --stages 01-07."
-        )
+        raise BadInput("The monitor needs at least 10 test images. Give more, or use --stages 01-07.")
     order = np.random.default_rng(child_seed(seed, "parts")).permutation(n)
     design, calibration, report = map(np.sort, np.split(order, [n // 5, 3 * n // 5]))
     return {"design": design, "calibration": calibration, "report": report}

@@ -53,9 +53,7 @@ def load_inputs(stage: Stage) -> Inputs:
     train, test = (_split(stage, part, data) for part, data in zip(("train", "test"), sets, strict=True))
     shape, values = train.images.shape[1:], ValueRange.of(train.images)
     if test.images.shape[1:] != shape:
-        raise ValueError(
-            f"The training images have shape {shape}, but the test images {test.images.shape[1:]}."
-        )
+        raise ValueError(f"Training images have shape {shape}, but the test images {test.images.shape[1:]}.")
     if values.span == 0:
         raise ValueError(f"Every pixel of the training images is {values.low:g}: there is nothing to study.")
     n_outputs = net.trace(train.images[:1]).logits.shape[1] if net else None

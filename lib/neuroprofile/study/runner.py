@@ -34,12 +34,8 @@ def run_study(
     """Messages go to `log`, by default standard error. `environment` has more variables for the notebooks."""
     folder, log, token = folder.absolute(), log or sys.stderr, uuid.uuid4().hex
     say = partial(print, file=log, flush=True)
-    variables = {
-        BATCH_VARIABLE: token,
-        TRUST_VARIABLE: "1" * trust,
-        FOLDER_VARIABLE: str(named_folder() or ""),
-    }
-    variables |= {"TQDM_DISABLE": "1", **(environment or {})}
+    variables = {BATCH_VARIABLE: token, TRUST_VARIABLE: "1" * trust, "TQDM_DISABLE": "1"}
+    variables |= {FOLDER_VARIABLE: str(named_folder() or ""), **(environment or {})}
     Manifest.to_write(folder, RUN, source_files(settings).values())
     with locked(folder):
         manifest = Manifest(folder)
@@ -56,9 +52,7 @@ def run_study(
                 manifest = Manifest(folder)
                 # papermill takes an interrupted kernel, or sys.exit(0), for success.
                 if manifest.records.get(name, {}).get("batch") != token:
-                    raise StageFailed(
-                        f"{name}.ipynb stopped before its last cell. Repeat the command to go on."
-                    )
+                    raise StageFailed(f"{name}.ipynb stopped before its last cell. Repeat the command.")
                 executed.replace(folder / "notebooks" / executed.name)
             manifest.records[name] |= facts
             manifest.save()

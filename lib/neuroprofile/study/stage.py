@@ -51,8 +51,8 @@ class Stage(Run):
         if not self._batch and (shell := get_ipython()):
             shell.events.register("post_run_cell", _scroll_to_error)
         folder = Path(namespace.get("run_dir") or stages.default_run_folder("lab"))
-        trusted = namespace.get("trust_model") is True or (
-            self._batch and os.environ.get(stages.TRUST_VARIABLE)
+        trusted = (
+            os.environ.get(stages.TRUST_VARIABLE) if self._batch else namespace.get("trust_model") is True
         )
         stages.require_parameters(name, namespace)
         Manifest.to_write(folder, RUN)
@@ -68,18 +68,12 @@ class Stage(Run):
         self.warnings: list[str] = []
         self._seeds: dict[str, int] = {}
         self._saved: set[str] = set()
-        self._record: dict[str, Any] = {
-            "preset": preset,
-            "settings": settings,
-            "sources": source_hashes(settings),
-        }
-        self._record |= {"after": self.manifest.before(name), "batch": self._batch}
+        self._record: dict[str, Any] = {"preset": preset, "settings": settings, "batch": self._batch}
+        self._record |= {"sources": source_hashes(settings), "after": self.manifest.before(name)}
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
         pd.set_option("display.max_colwidth", None)  # a rule cut short says nothing
         # `save` says the same of these detectors, and the report then has it too.
-        warnings.filterwarnings(
-            "ignore", "Classes .* calibrated on all inputs pooled|The error model falls back"
-        )
+        warnings.filterwarnings("ignore", "Classes .* all inputs pooled|The error model falls back")
 
     def seed(self, use: str) -> int:
         self._seeds[use] = child_seed(self.settings.seed, use)
@@ -97,11 +91,8 @@ class Stage(Run):
         """The noise images of notebook 04. Large ones are drawn again."""
         if self.manifest.has("derived/noise_images.npy"):
             return self.array("derived/noise_images")
-        used, like, n = (
-            self.settings_of("04_derive_data"),
-            self.split("train").images,
-            len(self.trace("noise")),
-        )
+        used, like = self.settings_of("04_derive_data"), self.split("train").images
+        n = len(self.trace("noise"))
         return Noise(like, n, used.noise_kind, self.dataset.values, child_seed(used.seed, "noise"))
 
     def families(self, net: Classifier, names: Iterable[str] = FAMILIES) -> dict[str, Family]:
@@ -147,9 +138,7 @@ class Stage(Run):
     def save_suite(self, name: str, suite: Suite | None) -> Suite | None:
         """Keep as many of the cases as memory holds, and return those."""
         if suite is not None and len(held := suite.held()) < len(suite):
-            self.warn(
-                f"These images are large, so {name}.npz keeps {len(held):,} of {len(suite):,} failures."
-            )
+            self.warn(f"The images are large, so {name}.npz keeps {len(held):,} of {len(suite):,} failures.")
         return self.save(name, None if suite is None else held)
 
     def save_network(self, name: str, net: Classifier, dataset: Dataset) -> Classifier:
@@ -175,10 +164,7 @@ class Stage(Run):
     def finish(self, *results: str) -> None:
         """Move what was saved into the run, unless one of these `results` has not been."""
         if unsaved := [name for name in results if name not in self._saved]:
-            raise BadInput(
-                f"{self.name} has not saved {listed(unsaved)} since it was opened, so the run stays as it was. "
-                "Run all of its cells."
-            )
+            raise BadInput(f"{self.name} has not saved {listed(unsaved)}. Run all of its cells.")
         with blaming_input(), nullcontext() if self._batch else locked(self.folder):
             facts = {"seeds": self._seeds, "warnings": list(dict.fromkeys(self.warnings))}
             manifest = self.outputs.commit(self._record | facts)
@@ -199,9 +185,7 @@ class Stage(Run):
         if namespace.get("preset"):
             preset, settings = namespace["preset"], settings | preset_sizes(namespace["preset"])
         taken = stages.settings_taken(self.name)
-        settings = changed(
-            settings, {name: namespace[name] for name in taken if namespace.get(name) is not None}
-        )
+        settings = changed(settings, {n: namespace[n] for n in taken if namespace.get(n) is not None})
         return preset, {name: settings[name] for name in taken}
 
     def _save_figure(self, name: str, figure: Figure) -> Image:
