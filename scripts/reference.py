@@ -12,6 +12,7 @@ from nbformat import NotebookNode
 from PIL import Image
 
 from neuroprofile.files import read_table, write_json, write_table, write_text
+from neuroprofile.report.templating import tidy
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import PLACES, preset_settings
 from neuroprofile.runs.stages import PER_IMAGE_TABLES, ROOT, STAGES, notebook_path
@@ -53,7 +54,8 @@ def publish(run: Run, root: Path) -> None:
     for name in STAGES:
         notebook = with_outputs(notebook_path(name), run.folder / "notebooks" / f"{name}.ipynb")
         write_text(root / "notebooks" / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
-    bullets = "".join(f"- {finding}\n" for finding in article.findings(real))
+    findings = article.environment.get_template("findings.md.j2").render(real=real).split("\n\n")
+    bullets = "".join(f"- {tidy(finding).unescape()}\n" for finding in findings if finding.strip())
     write_text(root / "README.md", before + _START + bullets + _END + rest.partition(_END)[2])
 
 

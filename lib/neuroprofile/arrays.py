@@ -1,5 +1,6 @@
 """Working through large, perhaps memory-mapped, arrays: a batch at a time, by seeded samples, and compiled."""
 
+import hashlib
 import math
 import os
 import zlib
@@ -137,6 +138,14 @@ def batches(shape: tuple[int, ...], values: int = BATCH_VALUES) -> Iterator[slic
     size = max(1, values // max(1, int(np.prod(shape[1:]))))
     for start in range(0, shape[0], size):
         yield slice(start, min(start + size, shape[0]))
+
+
+def content_hash(array: Array) -> str:
+    """SHA-256 of an array's shape and bytes. Stored audits are compared by it."""
+    total = hashlib.sha256(repr(tuple(map(int, array.shape))).encode())
+    for part in batches(array.shape):
+        total.update(array[part].tobytes())
+    return total.hexdigest()
 
 
 def evenly(items: Sequence[Any] | np.ndarray, most: int) -> list[Any]:

@@ -21,7 +21,7 @@ from neuroprofile.junit import junit_xml
 from neuroprofile.models.opening import model_files
 from neuroprofile.runs.manifest import require_spare
 from neuroprofile.runs.settings import (
-    PREPROCESS_SETTINGS,
+    PREPROCESSING,
     AuditSettings,
     changed,
     preprocess_under,
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting")
         return add
 
-    shared = "test", "train", "classes", "layer", *PREPROCESS_SETTINGS
+    shared = "test", "train", "classes", "layer", *PREPROCESSING
     add = command(_audit, (*shared, "unfamiliar", "changes", "search_size", "against", "require"), "test")
     add("model", metavar="MODEL", help="A .keras, .h5, .onnx or .tflite file, file.py:function or hf:NAME")
     add("--out", type=Path, default="runs/audit", metavar="DIR", help="The folder (default: runs/audit)")
@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="CSV", help="Where to write (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
 
-    add = command(_replay, ("model", *PREPROCESS_SETTINGS), "model")
+    add = command(_replay, ("model", *PREPROCESSING), "model")
     add("suite", type=Path, metavar="SUITE")
     add("--max-failure-rate", type=float, metavar="R", help="Exit 1 if a larger share fails")
     add("--junit", type=Path, metavar="FILE", help="Also write JUnit XML")
@@ -173,13 +173,7 @@ def _score(options: argparse.Namespace) -> int:
 
 def _replay(options: argparse.Namespace) -> int:
     """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
-    from neuroprofile.changes.suite import (
-        Suite,
-        failure_rates,
-        junit_cases,
-        originals_accuracy,
-        originals_caution,
-    )
+    from neuroprofile.changes.suite import Suite, failure_rates, junit_cases, on_originals
     from neuroprofile.models.classifier import Classifier
     from neuroprofile.trace import same_model
 
@@ -188,13 +182,10 @@ def _replay(options: argparse.Namespace) -> int:
     require_spare("--junit", options.junit, [options.suite, *model_files(options.model)])
     if not (suite := Suite.load(options.suite)) and limit is not None:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
-    flags = changed({}, {name: getattr(options, name) for name in PREPROCESS_SETTINGS})
+    flags = changed({}, {name: getattr(options, name) for name in PREPROCESSING})
     net = Classifier(options.model, trust=options.trust_model, preprocess=suite.preprocess)
-    if (
-        (own := net.backend.preprocess)
-        and own != suite.preprocess
-        and not same_model(net.identity(), suite.identity)
-    ):
+    own = net.backend.preprocess or suite.preprocess
+    if own != suite.preprocess and not same_model(net.identity(), suite.identity):
         _say("This is not the suite's model, so it is preprocessed as its own configuration says.")
         net.preprocess = own
     net.preprocess = preprocess_under(flags, net.preprocess)
@@ -203,9 +194,7 @@ def _replay(options: argparse.Namespace) -> int:
         write_text(options.junit, junit_xml(junit_cases(outcome, suite.class_names)))
     _say(failure_rates(outcome, suite.class_names), sys.stdout)
     if originals is not None:
-        _say(originals_accuracy(originals), sys.stdout)
-        if caution := originals_caution(originals):
-            _say(f"Warning: {caution}")
+        _say(on_originals(originals), sys.stdout)
     if limit is not None and outcome.failed.mean() > limit:
         _say(f"neuroprofile: that is above the --max-failure-rate of {limit:g}.")
         return GATE_FAILED

@@ -1,7 +1,10 @@
 """How things are shown to people: numbers in words, colours, pictures, summaries and progress bars."""
 
+import io
 import re
 from abc import ABC, abstractmethod
+from base64 import b64encode
+from collections.abc import Callable
 from html import escape
 from typing import Any
 
@@ -20,7 +23,6 @@ SET_STYLES = {
     "rotation": (RED, "-"),
     "rotation_bounded": (ORANGE, "-."),
 }
-_THUMBNAIL_SIDE = 192
 
 # XML cannot hold these, and a terminal would obey some of them.
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -117,8 +119,14 @@ def for_display(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarr
     return scaled[..., :3] if scaled.shape[2] in (3, 4) else scaled.mean(axis=2, keepdims=True).repeat(3, 2)
 
 
-def thumbnail(image: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
-    """RGB bytes, shrunk if the image is large."""
+def thumbnail(image: np.ndarray, value_range: tuple[float, float], side: int = 192) -> np.ndarray:
+    """RGB bytes, shrunk to fit a square of `side` pixels."""
     picture = Image.fromarray(np.rint(255 * for_display(image, value_range)).astype(np.uint8))
-    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    picture.thumbnail((side, side))
     return np.asarray(picture)
+
+
+def inline(save: Callable[..., object], kind: str, **options: Any) -> str:
+    """A picture as an address that holds its bytes. `save` is Pillow's, or matplotlib's `savefig`."""
+    save(buffer := io.BytesIO(), format=kind, **options)
+    return f"data:image/{kind.replace('svg', 'svg+xml')};base64,{b64encode(buffer.getvalue()).decode()}"

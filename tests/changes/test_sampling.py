@@ -3,7 +3,7 @@ import pytest
 
 from neuroprofile import Rotation, transform
 from neuroprofile.changes.search import search
-from neuroprofile.study.derived import across_range, drawn_from, randomly_changed, side_by_side, survivors
+from neuroprofile.study.derived import drawn_from, randomly_changed, side_by_side, survivors
 
 
 def test_survivors_meet_the_failing_changes_and_stay_right(toy, toy_split):
@@ -17,13 +17,6 @@ def test_survivors_meet_the_failing_changes_and_stay_right(toy, toy_split):
         transform(toy[1][[row]], rotate=angle)[0] for row, angle in zip(origin.rows, angles, strict=True)
     ]
     assert trace.logits == pytest.approx(net.trace(turned).logits)
-
-
-def test_a_strip_runs_from_beyond_one_bound_to_beyond_the_other(toy_split):
-    strip = across_range(Rotation(limit=30), toy_split[[4]], 0)
-    assert strip.rotate.tolist() == [-45, -30, -20, -10, 0, 10, 20, 30, 45]
-    assert strip.beyond.tolist() == [True, *[False] * 7, True]
-    assert np.array_equal(strip.image.iloc[-1], transform(toy_split.images[[4]], rotate=45)[0])
 
 
 def test_augmented_batches_keep_each_image_with_its_label():

@@ -34,7 +34,7 @@ def test_a_set_may_have_no_distances_and_no_labels(profiles, rows):
 
 def test_as_a_detector_the_distance_is_highest_for_a_class_without_a_profile():
     train = Trace([[0.0], [0.0], [4.0], [4.0]], [[1, 0]] * 4)
-    scores = Distance(ProfileModel(floor=1e-3)).fit(train, [0] * 4).score(TRACE)
+    scores = Distance(ProfileModel(floor=1e-3).fit(train.activations, [0] * 4)).score(TRACE)
     assert scores.tolist() == pytest.approx([np.log(2), UNSEEN, np.log(1000)])
 
 

@@ -12,7 +12,6 @@ from neuroprofile.stats.two_sample import (
     SplitStatistic,
     compare,
     permutation_p_value,
-    small_sample_rejections,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -129,9 +128,3 @@ def test_any_samples_give_p_values_or_a_note(a, b):
     result = compare(a, b, draws=19)
     for p in (result.es_p, result.es_p_valid, result.ks_p, result.ad_p, result.ranksum_p):
         assert 0 <= p <= 1 or (math.isnan(p) and result.note)
-
-
-def test_false_rejections_fade_as_the_small_sample_grows():
-    table = small_sample_rejections([9, 600], n_large=600, draws=100, alpha=0.005, seed=0)
-    assert list(table["size"]) == [9, 600]
-    assert table["rejected_share"][0] > 0.4 and table["rejected_share"][1] < 0.04

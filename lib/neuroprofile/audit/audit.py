@@ -110,9 +110,8 @@ class Audit(Summarised):
             # The training images are known by the pixels of those that are used.
             sources = source_hashes({name: values[name] for name in ("model", "test")})
             design = outputs.write("data/design", subject.design(sources.get("test")))
-            document = _measured(
-                subject, folder, outputs, Earlier(before, subject, design) if before else None
-            )
+            earlier = Earlier(before, subject, design) if before else None
+            document = _measured(subject, folder, outputs, earlier)
             outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
             outputs.commit({"settings": values, "sources": sources, "after": manifest.before(AUDIT.first)})
             from neuroprofile.audit.page import write_page  # here, since scoring needs no plotting library

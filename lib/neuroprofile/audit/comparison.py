@@ -25,10 +25,8 @@ class Earlier:
         same_files = then["files"] == now["files"] and np.array_equal(rows, subject.test.rows)
         if then["pixels"] != now["pixels"] and not same_files:
             raise self._other("test images", "Give the same --test, test_size and seed.")
-        names = (
-            np.take(subject.dataset.class_names, subject.test.labels),
-            np.take(self.dataset.class_names, labels),
-        )
+        now_named = np.take(subject.dataset.class_names, subject.test.labels)
+        names = now_named, np.take(self.dataset.class_names, labels)
         if not np.array_equal(labels, subject.test.labels) and not np.array_equal(*names):
             raise self._other("labels for the test images", "Give the same labels and --classes.")
         both = [design["changes"] | design["draws"] for design in (then, now)]

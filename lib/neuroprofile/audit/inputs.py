@@ -1,6 +1,5 @@
 """What an audit examines: the model, the images and the changes, checked against each other before any long work."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from neuroprofile.arrays import (
-    Array,
-    Rows,
-    ValueRange,
-    as_many_as_fit,
-    batches,
-    child_seed,
-    in_memory,
-    sample_rows,
-)
+from neuroprofile import arrays
+from neuroprofile.arrays import Rows, ValueRange, as_many_as_fit, child_seed
 from neuroprofile.changes.catalogue import FAMILIES, Scope
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.geometric import REFLECT, Fill, fill_for
@@ -36,15 +27,8 @@ from neuroprofile.data.loading import load_for_shape
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, known_identity, with_layer, with_layers
 from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.runs import inputs
 from neuroprofile.runs.folder import Outputs
-from neuroprofile.runs.inputs import (
-    checked_names,
-    keep_model,
-    keep_split,
-    order_warnings,
-    users_images,
-    users_model,
-)
 from neuroprofile.runs.settings import layers_of
 
 FEWEST_TEST_IMAGES = 10
@@ -125,12 +109,17 @@ def open_subject(
     given: Mapping[str, Any], settings: Any, preprocess: Preprocess | None, trust: bool, outputs: Outputs
 ) -> Subject:
     """`given` has the model and the sets of images. What scoring needs of them goes to `outputs`."""
-    net, seed = users_model(given["model"], settings, trust, preprocess), partial(child_seed, settings.seed)
+    net, seed = (
+        inputs.users_model(given["model"], settings, trust, preprocess),
+        partial(child_seed, settings.seed),
+    )
     net = with_layers(with_layer(net, settings.layer or net.layer), layers_of(settings))
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
-    *training, testing = sets = users_images(labelled, settings, net, net.preprocess)
+    *training, testing = sets = inputs.users_images(labelled, settings, net, net.preprocess)
     on_file = bool(settings.test)
-    test = _held(keep_split(outputs, "test", testing, settings.test_size, seed("test subset"), on_file))
+    test = _held(
+        inputs.keep_split(outputs, "test", testing, settings.test_size, seed("test subset"), on_file)
+    )
     dataset = _dataset(settings, net, sets, test)
     sizes = Sizes.under(settings, dataset.shape, len(test), dataset.n_classes)
     splits, files = {"test": test}, {"test": testing.sources}
@@ -140,23 +129,23 @@ def open_subject(
     if given["unfamiliar"] is not None:
         options = {"shape": settings.image_shape, "preprocess": net.preprocess}
         data = load_for_shape(given["unfamiliar"], dataset.shape, **options)
-        rows = sample_rows(np.arange(len(data.images)), sizes.unfamiliar_size, seed("unfamiliar"))
+        rows = arrays.sample_rows(np.arange(len(data.images)), sizes.unfamiliar_size, seed("unfamiliar"))
         splits["unfamiliar"], files["unfamiliar"] = _held(_part(data, rows)), data.sources
-    warnings = [*filter(None, (each.caution for each in sets)), *order_warnings(dataset)]
+    warnings = [*filter(None, (each.caution for each in sets)), *inputs.order_warnings(dataset)]
     for name, split in list(splits.items())[1:]:
         if (shape := split.images.shape[1:]) != dataset.shape:
             raise ValueError(f"The {name} images have shape {shape}, but the test images {dataset.shape}.")
         if caution := scale_caution(split.images, dataset.values[:2], "the test set"):
             warnings.append(f"The {name} set: {caution}")
 
-    keep_model(outputs, net, dataset)
+    inputs.keep_model(outputs, net, dataset)
     empty = net.trace(test.images[:0])
     tracing = {"layer": net.layer, "layers": list(empty.layers), "identity": empty.identity}
     outputs.write("traces/network", tracing)
     families: Any = {name: FAMILIES[name](Scope(net, dataset, settings, seed)) for name in settings.changes}
     fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
-    hashes = {name: _hash(split.images) for name, split in splits.items()}
+    hashes = {name: arrays.content_hash(split.images) for name, split in splits.items()}
     others = splits.get("train"), splits.get("unfamiliar")
     return Subject(net, dataset, test, *others, files, hashes, families, fill, sizes, settings, warnings)
 
@@ -178,9 +167,7 @@ def _dataset(settings: Any, net: Classifier, sets: list[ImageSet], test: Split) 
     return Dataset(
         name=legible("/".join(place.parts[-2 if place.is_dir() else -1 :])),
         is_paper_data=False,
-        class_names=checked_names(
-            settings.classes or sets[0].class_names or net.class_names, sets, n_outputs
-        ),
+        class_names=inputs.checked_names(settings, net, sets, n_outputs),
         image_shape=list(test.images.shape[1:]),
         value_range=[min(black, values.low), max(white, values.high), values.whole],
         model_name=legible(Path(settings.model).name) if settings.model else net.backend.name,
@@ -204,11 +191,4 @@ def _part(data: ImageSet, rows: np.ndarray) -> Split:
 
 def _held(split: Split) -> Split:
     small = math.prod(split.images.shape) * split.images.dtype.itemsize <= _MOST_BYTES_HELD
-    return Split(in_memory(split.images), split.labels, split.rows) if small else split
-
-
-def _hash(images: Array) -> str:
-    total = hashlib.sha256(repr(tuple(map(int, images.shape))).encode())
-    for part in batches(images.shape):
-        total.update(images[part].tobytes())
-    return total.hexdigest()
+    return Split(arrays.in_memory(split.images), split.labels, split.rows) if small else split

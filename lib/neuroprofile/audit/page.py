@@ -1,7 +1,5 @@
 """An audit's report.html: one offline page, worded by the templates from the audit's tables, and its charts."""
 
-import base64
-import io
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +14,7 @@ from PIL import Image
 from neuroprofile.audit.measures import why_no_flags
 from neuroprofile.data.dataset import are_thumbnails
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN
-from neuroprofile.display import BLUE, FAINT, GREY, RED, printable, short
+from neuroprofile.display import BLUE, FAINT, GREY, RED, inline, printable, short
 from neuroprofile.files import write_text
 from neuroprofile.report.templating import cells_of, new_environment, tidy
 from neuroprofile.report.theme import panels, unless_empty
@@ -97,10 +95,7 @@ def _panels(plot: Callable[..., Figure | None], table: pd.DataFrame, by: str, *m
 
 
 def _chart(figure: Figure | None) -> str:
-    if figure is None:
-        return ""
-    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return _address("svg+xml", buffer)
+    return inline(figure.savefig, "svg", metadata={"Date": None, "Creator": None}) if figure else ""
 
 
 def _gallery(audit: Run, name: str) -> list[dict[str, Any]]:
@@ -110,15 +105,10 @@ def _gallery(audit: Run, name: str) -> list[dict[str, Any]]:
     pictures, exact = audit.array(f"figures/{name}").swapaxes(0, 1), are_thumbnails(audit.dataset.shape)
 
     def encoded(picture: np.ndarray) -> str:
-        Image.fromarray(picture).save(buffer := io.BytesIO(), "WEBP", lossless=exact, quality=92)
-        return _address("webp", buffer)
+        return inline(Image.fromarray(picture).save, "webp", lossless=exact, quality=92)
 
     rows = audit.table(name).to_dict("records")
     return [row | {"pictures": [*map(encoded, own)]} for row, own in zip(rows, pictures, strict=True)]
-
-
-def _address(kind: str, buffer: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float | None = None) -> Figure:
@@ -192,9 +182,7 @@ def differences(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _axes_by(
-    table: pd.DataFrame, column: str, height: float
-) -> tuple[Figure, Iterator[tuple[Any, Any, Any]]]:
+def _axes_by(table: pd.DataFrame, column: str, height: float) -> tuple[Figure, Iterator[tuple[Any, ...]]]:
     groups = list(table.groupby(column, sort=False))
     extra = 0.4 * (len(groups) > _COLUMNS)  # `panels` leaves room for one row's labels only
     width = _PANEL_WIDTH * min(len(groups), _COLUMNS)

@@ -8,18 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from neuroprofile.changes import photometric
 from neuroprofile.changes.families import Combination, Family, Ladder, Rotation, Scaling, Translation
-from neuroprofile.changes.photometric import (
-    Blur,
-    Brightness,
-    Contrast,
-    GaussianNoise,
-    Jpeg,
-    Occlusion,
-    attack,
-    pixel_noise,
-    there_and_back,
-)
+from neuroprofile.changes.photometric import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.models.base import Gradient
 from neuroprofile.models.classifier import Classifier, loss_gradient
@@ -66,7 +57,9 @@ FAMILIES: dict[str, Callable[[Scope], Family | None]] = {
     "pixel_noise": lambda s: _pixel_noise(s),
     "fgsm": lambda s: _attack(s, steps=1),
     "pgd": lambda s: _attack(s, steps=s.bounds.attack_steps),
-    "blur_control": lambda s: Ladder(there_and_back, combination(s.bounds).rotation.angles(), Rotation.unit),
+    "blur_control": lambda s: Ladder(
+        photometric.there_and_back, combination(s.bounds).rotation.angles(), Rotation.unit
+    ),
 }
 # What a camera does to a picture, at the usual bounds. The error model learns from these.
 NATURAL: dict[str, Family] = {
@@ -97,11 +90,15 @@ def combination(bounds: Any, **sampling: int) -> Combination:
 
 def _pixel_noise(scope: Scope) -> Family:
     most = scope.bounds.max_pixel_noise * math.sqrt(math.prod(scope.dataset.shape))
-    return scope.ladder(pixel_noise, most, 10, "L2 norm (pixel range = 1)", seed=scope.seed("pixel noise"))
+    return scope.ladder(
+        photometric.pixel_noise, most, 10, "L2 norm (pixel range = 1)", seed=scope.seed("pixel noise")
+    )
 
 
 def _attack(scope: Scope, steps: int) -> Family | None:
     if scope.gradient is None:
         return None
     unit = "largest pixel change (range = 1)"
-    return scope.ladder(attack, scope.bounds.max_attack, 8, unit, gradient=scope.gradient, steps=steps)
+    return scope.ladder(
+        photometric.attack, scope.bounds.max_attack, 8, unit, gradient=scope.gradient, steps=steps
+    )

@@ -24,12 +24,7 @@ class Changed(Made):
     """
 
     def __init__(
-        self,
-        origin: Split,
-        family: Family,
-        changes: pd.DataFrame,
-        fill: Fill,
-        places: np.ndarray | None = None,
+        self, origin: Split, family: Family, changes: pd.DataFrame, fill: Fill, places: Any = None
     ) -> None:
         super().__init__(origin.images.shape, np.float32)
         self.origin, self.family, self.fill = origin, family, fill
@@ -85,7 +80,6 @@ def at_random(split: Split, family: Family, count: int, fill: Fill, seed: int) -
 def in_words(changes: pd.DataFrame, family: Family) -> list[str]:
     """Each row's change, as a reader would say it."""
 
-    def worded(row: Any) -> str:
-        return family.worded(row.strength) if isinstance(family, Ladder) else str(Change.of(row))
-
-    return [worded(row) for row in changes.itertuples()]
+    if isinstance(family, Ladder):
+        return [*map(family.worded, changes.strength)]
+    return [str(Change.of(row)) for row in changes.itertuples()]

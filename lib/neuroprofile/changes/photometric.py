@@ -178,9 +178,7 @@ def pixel_noise(batch: Batch, strength: float, *, values: ValueRange, seed: int)
     return in_range(batch.images + draws.reshape(batch.images.shape), batch.images, values)
 
 
-def attack(
-    batch: Batch, strength: float, *, gradient: Gradient, values: ValueRange, steps: int
-) -> np.ndarray:
+def attack(batch: Batch, strength: float, gradient: Gradient, values: ValueRange, steps: int) -> np.ndarray:
     """Steps along the gradient's sign, no pixel moving further than `strength` of the value range.
 
     One step is FGSM. More are PGD, from the image itself and with steps that add up to 2.5 times the strength.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -44,15 +44,7 @@ class Failures:
     steps: np.ndarray  # the change's row in the grid
 
     @classmethod
-    def of(
-        cls,
-        family: Family,
-        tried: Split,
-        failed: np.ndarray,
-        steps: np.ndarray,
-        predictions: np.ndarray,
-        fill: Fill,
-    ) -> "Failures":
+    def of(cls, family: Family, tried: Split, failed: Any, steps: Any, predictions: Any, fill: Fill) -> Self:
         """From the `steps` and `predictions` of the images that `failed`. Their changed pixels are made when read."""
         origin, grid = tried[failed], family.grid(tried.images.shape[1:])
         changes = grid.iloc[steps].reset_index(drop=True)
@@ -63,12 +55,6 @@ class Failures:
     @property
     def origin(self) -> Split:
         return self.tried[self.failed]
-
-    def examples(self, most: int = 10) -> pd.DataFrame:
-        """The first failure of each of the first classes to fail, with its image "before" and "after"."""
-        first = self.table.groupby("label").head(1).head(most).sort_values("label")
-        places = first.index.to_numpy()
-        return first.assign(before=list(self.origin.images[places]), after=list(self.images[places]))
 
     def curves(self) -> pd.DataFrame:
         """The share of images that fail at or under each strength: by class, and as class -1 for all."""

@@ -1,6 +1,7 @@
 """A suite: failing images with all that is needed to try them on another model."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -58,11 +59,10 @@ class Suite(Summarised):
         images = end_to_end([each.images for each in found.values()])
         return cls(images, cases, dataset.class_names, preprocess_of(dataset), dataset.weights, originals)
 
-    def confirmed(self, net_or_logits: Traceable | np.ndarray) -> "Suite":
-        """The cases that a network gets clearly wrong. Its logits (cases, classes), if known, spare a pass."""
-        if not isinstance(net_or_logits, np.ndarray):
-            net_or_logits = self._logits(net_or_logits, self.images)
-        margins = label_margin(net_or_logits, self.cases.label.to_numpy(np.int64))
+    def confirmed(self, net: Traceable | np.ndarray) -> "Suite":
+        """The cases that a network gets clearly wrong. Its logits, if known, may stand in for it."""
+        logits = net if isinstance(net, np.ndarray) else self._logits(net, self.images)
+        margins = label_margin(logits, self.cases.label.to_numpy(np.int64))
         return self._only(np.flatnonzero(margins < -_CLEAR_MARGIN))
 
     def held(self) -> "Suite":
@@ -159,19 +159,16 @@ def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
     return "\n\n".join([*blocks, total])
 
 
-def originals_accuracy(right: np.ndarray) -> str:
-    """A sentence on the flags of `Suite.originals_right`."""
+def on_originals(right: np.ndarray) -> str:
+    """A sentence on the flags of `Suite.originals_right`. It warns if too few are set."""
+    if (~right).mean() > _TOLERATED_LOSS:
+        warnings.warn(
+            f"Accuracy on the unchanged images has dropped to {right.mean():.1%}, so fewer failing cases do not show "
+            "a better model. Compare the two with neuroprofile audit --against.",
+            stacklevel=2,
+        )
     images = f"{len(right):,} unchanged source images"
     return f"Accuracy on the {images}: {right.mean():.1%}, where the suite's model had 100%."
-
-
-def originals_caution(right: np.ndarray) -> str | None:
-    if (~right).mean() <= _TOLERATED_LOSS:
-        return None
-    return (
-        f"Accuracy on the unchanged images has dropped to {right.mean():.1%}, so fewer failing cases do not show a "
-        "better model. Compare the two with neuroprofile audit --against."
-    )
 
 
 def junit_cases(outcome: pd.DataFrame, class_names: list[str]) -> list[Case]:

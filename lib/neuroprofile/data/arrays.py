@@ -61,9 +61,7 @@ def image_set(
         raise ValueError(f"An image in {origin} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink it.")
     if labels is not None:
         if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
-            raise ValueError(
-                f"{origin}: labels of shape {labels.shape} for {len(images):,} images. Give one each."
-            )
+            raise ValueError(f"{origin}: {len(images):,} images, but labels of shape {labels.shape}.")
         labels, class_names = encode_labels(labels, class_names, origin)
     return ImageSet(as_pixels(images, origin, lazy), labels, class_names)
 

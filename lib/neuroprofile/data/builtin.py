@@ -43,13 +43,12 @@ def load_fashion_mnist(folder: PathLike | None = None) -> tuple[ImageSet, ImageS
 
 def load_digits() -> tuple[ImageSet, ImageSet]:
     """Training and test sets of 8 x 8 images with values 0 to 16: always the same stratified 60/40 split."""
-    from sklearn import datasets, model_selection  # here, since it takes seconds to load
+    from sklearn import datasets  # here, since it takes seconds to load
+    from sklearn.model_selection import train_test_split
 
     digits = datasets.load_digits()
     images, labels = digits.images.astype(np.uint8)[..., None], digits.target.astype(np.int64)
-    parts = model_selection.train_test_split(
-        np.arange(len(labels)), test_size=0.4, stratify=labels, random_state=0
-    )
+    parts = train_test_split(np.arange(len(labels)), test_size=0.4, stratify=labels, random_state=0)
     train, test = (ImageSet(images[rows], labels[rows], list("0123456789")) for rows in parts)
     return train, test
 
@@ -125,9 +124,7 @@ def download_debian_package(scratch: Path) -> Path:
 def _read_folder(folder: Path) -> list[np.ndarray]:
     arrays = []
     for name in CHECKSUMS:
-        paths = [
-            folder / (stem + end) for stem in (name, name.replace("-idx", ".idx")) for end in (".gz", "")
-        ]
+        paths = [folder / (x + end) for x in (name, name.replace("-idx", ".idx")) for end in (".gz", "")]
         if not (path := next(filter(Path.is_file, paths), None)):
             raise ValueError(f"{folder} {f'lacks {name}.gz' if folder.is_dir() else 'is not a folder'}.")
         arrays.append(read_idx(path))

@@ -252,9 +252,7 @@ class _Pictures(Made):
                 raise ValueError(f"{path} cannot be read ({error}). Save it again as PNG or JPEG.") from error
 
 
-def load_pictures(
-    path: Path, class_names: list[str] | None, channels: int | None, framing: Framing
-) -> ImageSet:
+def load_pictures(path: Path, classes: list[str] | None, channels: int | None, framing: Framing) -> ImageSet:
     """One picture, a flat folder or a folder per class, to be decoded when `images` is sliced."""
     if channels not in (None, *_MODES):
         raise ValueError(f"{path} cannot be converted to {channels} channels. Give a shape with 1 to 4.")
@@ -263,14 +261,14 @@ def load_pictures(
     if not sources:
         raise ValueError(f"{path} holds no pictures. Name a folder of them, or the file of images itself.")
     labels, levels, caution = None, None, None
-    if classes := [source.partition("/")[0] for source in sources if "/" in source]:
-        if len(classes) < len(sources):
+    if folders := [source.partition("/")[0] for source in sources if "/" in source]:
+        if len(folders) < len(sources):
             raise ValueError(f"{path} has {sources[0]} outside its class folders. Move it into one.")
-        if len(found := sorted(set(classes))) > 1 and {name.lower() for name in found} <= _SPLITS:
+        if len(found := sorted(set(folders))) > 1 and {name.lower() for name in found} <= _SPLITS:
             raise ValueError(f"{path} holds the sets {', '.join(found)}, not classes. Name one of them.")
         # An empty folder keeps its place among the classes, as it does in Keras.
-        class_names = class_names or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
-        labels = index_by_name(classes, class_names, path)
+        classes = classes or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
+        labels = index_by_name(folders, classes, path)
     images = _Pictures(folder, sources, channels, framing)
     if images.top is not None:
         levels = f"0 to {2 ** (framing.bits or 16) - 1} read as 0 to 255"
@@ -281,7 +279,7 @@ def load_pictures(
                 f"tried reach only {images.top}. If they use {bits} bits, give --bits {bits} "
                 f"(in Python, Preprocess(bits={bits}))."
             )
-    return ImageSet(images, labels, class_names, sources, levels, caution)
+    return ImageSet(images, labels, classes, sources, levels, caution)
 
 
 def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:

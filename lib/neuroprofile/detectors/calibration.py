@@ -20,9 +20,6 @@ _SPANS = 3  # into which a family's examples are cut by strength
 class Detector(Protocol):
     """The one interface of the monitor, the paper's distance and the baselines."""
 
-    def fit(self, trace: Trace, labels: Any) -> Self:
-        """Learn from training inputs under their labels, which are output indices."""
-
     def score(self, trace: Trace) -> np.ndarray:
         """(inputs,) finite scores, higher for the more suspect."""
 
@@ -84,9 +81,7 @@ class RiskCalibration(NamedTuple):
     slip: np.ndarray
 
     @classmethod
-    def fit(
-        cls, risks: np.ndarray, wrong: np.ndarray, distances: np.ndarray, families: list[np.ndarray]
-    ) -> "RiskCalibration":
+    def fit(cls, risks: np.ndarray, wrong: np.ndarray, distances: np.ndarray, families: list[Any]) -> Self:
         """`families` has the rows of each, from the mildest change on. All other rows are unchanged images."""
         own = np.setdiff1d(np.arange(len(risks)), np.concatenate([[], *families]))
         spans = [rows for family in families for rows in np.array_split(family, _SPANS) if len(rows)]

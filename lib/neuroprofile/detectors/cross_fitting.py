@@ -15,20 +15,9 @@ from neuroprofile.arrays import Rows, child_seed, end_to_end, evenly
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family
 from neuroprofile.data.dataset import Split
+from neuroprofile.detectors import features
 from neuroprofile.detectors.calibration import FEWEST_WRONG, RiskCalibration
-from neuroprofile.detectors.features import (
-    AS_GIVEN,
-    CONFIDENCE,
-    VIEWS,
-    Extractor,
-    Features,
-    Gaussians,
-    Probes,
-    columns_of,
-    layer_distances,
-    logistic_risk,
-    predictors,
-)
+from neuroprofile.detectors.features import AS_GIVEN, CONFIDENCE, Extractor, Features, Gaussians, Probes
 from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -114,7 +103,7 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
     views = _helpful_views(held, most_views)
     folds, names = CrossFit(held, train, views, seed), list(dict.fromkeys(held.families.tolist()))
     columns, learn_from = folds.predictors(), np.ones(len(held.labels), bool)
-    risks, distances = folds.unseen_risk(columns, learn_from), layer_distances(columns)
+    risks, distances = folds.unseen_risk(columns, learn_from), features.layer_distances(columns)
     for name in names[1:]:
         rows = held.families == name
         risks[rows] = folds.unseen_risk(folds.predictors(without=name), ~rows)[rows]
@@ -124,7 +113,9 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
         table.append((name, int(rows.sum()), wrong[rows].mean(), risks[rows].mean(), *aurocs))
     validation = pd.DataFrame(table, columns=_VALIDATION_COLUMNS)
     if fallback := _why_fall_back(validation, len(np.unique(held.sources[wrong]))):
-        distances = layer_distances(CrossFit(held, train, [], seed).predictors()) if views else distances
+        distances = (
+            features.layer_distances(CrossFit(held, train, [], seed).predictors()) if views else distances
+        )
         views, columns, learn_from = [], columns[:, [CONFIDENCE]], folds.unchanged
         risks = folds.unseen_risk(columns, learn_from)
     mildest_first = np.argsort(held.strengths, kind="stable")
@@ -184,7 +175,7 @@ class Moments(NamedTuple):
         counts, sums, squares = self[-3:]
         gaussians = [
             Gaussians.fit(counts, sums[:, part], squares[part, part], np.full(width, share(width)))
-            for part, width in zip(columns_of(widths), widths, strict=True)
+            for part, width in zip(features.columns_of(widths), widths, strict=True)
         ]
         return Probes(
             np.vstack([repair, drift - centre @ repair], dtype=np.float32),
@@ -220,7 +211,9 @@ class CrossFit:
         total, left_out, parts = self._total.minus(family), self._held.families == without, []
         for rows, moments in zip(self._folds, self._by_fold, strict=True):
             probes = total.minus(moments).plus(Moments.of(self._held, rows & left_out)).probes(self._widths)
-            parts.append(predictors(self._own.some(rows), [view.some(rows) for view in self._views], probes))
+            parts.append(
+                features.predictors(self._own.some(rows), [view.some(rows) for view in self._views], probes)
+            )
         return np.vstack(parts)[np.argsort(np.concatenate([*map(np.flatnonzero, self._folds)]))]
 
     def weights(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -235,7 +228,7 @@ class CrossFit:
         """For every example, from weights fitted on those of `learn_from` that are in other folds."""
         risk = np.empty(len(columns))
         for rows in self._folds:
-            risk[rows] = logistic_risk(self.weights(columns, learn_from & ~rows), columns[rows])
+            risk[rows] = features.logistic_risk(self.weights(columns, learn_from & ~rows), columns[rows])
         return risk
 
 
@@ -275,7 +268,7 @@ def _helpful_views(held: Examples, most: int) -> list[str]:
     chosen, labels = [AS_GIVEN], held.labels[held.trial]
     while len(chosen) <= most:
         total = np.sum([held.on_trial(name).logits for name in chosen], axis=0)
-        others = (name for name in VIEWS if name not in chosen)
+        others = (name for name in features.VIEWS if name not in chosen)
         losses = {name: _loss(total + held.on_trial(name).logits, labels) for name in others}
         if not losses or min(losses.values()) >= _loss(total, labels):
             break

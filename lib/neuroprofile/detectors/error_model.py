@@ -8,17 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile import display
-from neuroprofile.arrays import (
-    Array,
-    Rows,
-    as_images,
-    as_many_as_fit,
-    batches,
-    child_seed,
-    require_finite,
-    sample_rows,
-)
+from neuroprofile import arrays, display
+from neuroprofile.arrays import Array, Rows, as_many_as_fit, child_seed, sample_rows
 from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family
@@ -26,26 +17,14 @@ from neuroprofile.changes.geometric import Fill, fill_for, require_fill
 from neuroprofile.checks import output_indices, require_count, require_number
 from neuroprofile.data.arrays import MAX_CHANNELS
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
+from neuroprofile.detectors import features
 from neuroprofile.detectors.calibration import Accuracy, RiskCalibration
 from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate, with_copies
-from neuroprofile.detectors.features import (
-    Embedding,
-    Extractor,
-    Gaussians,
-    Probes,
-    layer_distances,
-    logistic_risk,
-    predictors,
-)
+from neuroprofile.detectors.features import Embedding, Extractor, Gaussians, Probes
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
-from neuroprofile.models.classifier import (
-    Classifier,
-    as_inputs,
-    known_identity,
-    with_layers,
-    with_some_layers,
-)
+from neuroprofile.models import classifier
+from neuroprofile.models.classifier import Classifier, as_inputs, with_some_layers
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.trace import Signature, Trace, Traceable, joined, require_traceable
 
@@ -132,10 +111,11 @@ class ErrorModel(Summarised):
         shape, traced = images.shape[1:], traced or {}
         rows = sample_rows(np.arange(len(images)), as_many_as_fit(shape, _MOST_FOR_EMBEDDINGS), self.seed)
         sample = traced[UNCHANGED].some(rows).trace if traced else None
-        sample = sample or joined([net.trace(images[rows[part]]) for part in batches((len(rows), *shape))])
-        extractor = Extractor.fit(
-            net, sample, fill_for(images) if self.fill is None else self.fill, self.seed
+        sample = sample or joined(
+            [net.trace(images[rows[part]]) for part in arrays.batches((len(rows), *shape))]
         )
+        fill = fill_for(images) if self.fill is None else self.fill
+        extractor = Extractor.fit(net, sample, fill, self.seed)
         families = {name: family.suited(images) for name, family in self.changes.items()}
         size, held = self.size or as_many_as_fit(shape, _USUAL_SIZE), _labelled(images, labels, sample)
         own = with_copies(extractor, held, families, size, child_seed(self.seed, "held-out images"), traced)
@@ -169,8 +149,8 @@ class ErrorModel(Summarised):
         """The risks of a batch that is traced already, and its layers' distances. Only the views cost passes."""
         fit = self._fitted()
         views = [fit.extractor.of_images(batch, view, first_row) for view in fit.views]
-        columns = predictors(fit.extractor.of_trace(trace, first_row), views, fit.probes)
-        return logistic_risk(fit.weights, columns), layer_distances(columns)
+        columns = features.predictors(fit.extractor.of_trace(trace, first_row), views, fit.probes)
+        return features.logistic_risk(fit.weights, columns), features.layer_distances(columns)
 
     def accuracy_from(self, risks: np.ndarray, distances: np.ndarray) -> Accuracy:
         """From what `weigh` gave."""
@@ -215,12 +195,12 @@ class ErrorModel(Summarised):
         options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
         facts: dict[str, Any] = {"signature": extractor.signature, "fill": extractor.fill, "views": views}
         facts |= {"fallback": fallback, "validation": validation.to_dict("list")}
-        arrays: dict[str, Any] = {"options": json.dumps(options), "facts": json.dumps(facts)}
-        arrays |= {"shape": self._shape, "pixels": self._pixels}
-        arrays |= {"repair": probes.repair, "probe": probes.classifier, "learner_weights": weights}
+        stored: dict[str, Any] = {"options": json.dumps(options), "facts": json.dumps(facts)}
+        stored |= {"shape": self._shape, "pixels": self._pixels}
+        stored |= {"repair": probes.repair, "probe": probes.classifier, "learner_weights": weights}
         for k, layer in enumerate(zip(extractor.embeddings, probes.gaussians, strict=True)):
-            arrays |= fields_of(layer[0], f"layer_{k}") | fields_of(layer[1], f"layer_{k}")
-        save_archive(path, FORMAT, FORMAT_VERSION, arrays | fields_of(calibration, "record"))
+            stored |= fields_of(layer[0], f"layer_{k}") | fields_of(layer[1], f"layer_{k}")
+        save_archive(path, FORMAT, FORMAT_VERSION, stored | fields_of(calibration, "record"))
 
     @classmethod
     def load(cls, path: PathLike, net: Traceable) -> Self:
@@ -230,8 +210,8 @@ class ErrorModel(Summarised):
             model._shape, model._pixels = (tuple(stored[name].tolist()) for name in ("shape", "pixels"))
             signature = Signature(*facts["signature"])
             if isinstance(net, Classifier):
-                signature.require_identity(known_identity(net), f"the error model in {path}")
-                net = with_layers(net, [*signature.layers])
+                signature.require_identity(classifier.known_identity(net), f"the error model in {path}")
+                net = classifier.with_layers(net, [*signature.layers])
             embeddings, gaussians = (
                 [fields_from(stored, kind, f"layer_{k}") for k in range(len(signature.layers) + 1)]
                 for kind in (Embedding, Gaussians)
@@ -254,12 +234,12 @@ class ErrorModel(Summarised):
             warnings.warn(caution, stacklevel=3)
         risks, distances = np.empty(len(images)), np.empty((len(images), len(extractor.embeddings)))
         for part in extractor.signature.batches(images.shape):
-            require_finite(batch := images[part], "Images", part.start)
+            arrays.require_finite(batch := images[part], "Images", part.start)
             risks[part], distances[part] = self.weigh(batch, extractor.net.trace(batch), part.start)
         return risks, distances
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:
-        images = as_images(as_inputs(self.net, images) if isinstance(self.net, Classifier) else images)
+        images = arrays.as_images(as_inputs(self.net, images) if isinstance(self.net, Classifier) else images)
         given = images.shape[1:]
         if len(given) == 3 and given[0] <= MAX_CHANNELS < given[2]:
             raise ValueError(f"Images of shape {given} have their channels first. Put them last.")

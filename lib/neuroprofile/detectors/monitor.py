@@ -281,9 +281,7 @@ def without_layers(monitor: Monitor) -> Monitor:
 def further_layers(trace: Trace) -> list[str]:
     """The names of the layers that are not the profile over again."""
     rows = np.array(evenly(range(len(trace)), 100))
-    return [
-        name for name in trace.layers if not np.array_equal(trace.layers[name][rows], trace.activations[rows])
-    ]
+    return [name for name, x in trace.layers.items() if not np.array_equal(x[rows], trace.activations[rows])]
 
 
 def at_layer(trace: Trace, name: str) -> Trace:

@@ -10,16 +10,8 @@ import pandas as pd
 from scipy.special import logsumexp
 from threadpoolctl import threadpool_limits
 
-from neuroprofile.arrays import (
-    BATCH_VALUES,
-    batches,
-    compiled,
-    for_each_batch,
-    for_kernels,
-    require_finite,
-    sample_rows,
-    usable_cores,
-)
+from neuroprofile import arrays
+from neuroprofile.arrays import batches, compiled, for_kernels, require_finite, sample_rows
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.trace import Trace
 
@@ -213,10 +205,10 @@ class LayerModel:
         return pd.concat(map(pd.DataFrame, tables), ignore_index=True)
 
     def arrays(self, prefix: str = "") -> dict[str, Any]:
-        arrays = {"classes": list(self.classes), "scales": self.scales, **self.bins._asdict()}
+        own = {"classes": list(self.classes), "scales": self.scales, **self.bins._asdict()}
         for k, model in self.classes.items():
-            arrays |= {f"counts_{k}": model.counts, f"mean_{k}": model.mean, f"basis_{k}": model.basis}
-        return {prefix + name: values for name, values in arrays.items()}
+            own |= {f"counts_{k}": model.counts, f"mean_{k}": model.mean, f"basis_{k}": model.basis}
+        return {prefix + name: values for name, values in own.items()}
 
     @classmethod
     def from_arrays(cls, stored: Mapping[str, np.ndarray], prefix: str = "") -> Self:
@@ -249,8 +241,8 @@ class LayerModel:
                 best[places], ratio[places], residual[places] = self._scorers[k].measure(batch, rows)
 
         # Large batches use the cache best, but each core should get one.
-        share = max(_FEWEST_VALUES, -(-len(trace) // usable_cores()) * shape[1])
-        for_each_batch(shape, measure, min(share, BATCH_VALUES))
+        share = max(_FEWEST_VALUES, -(-len(trace) // arrays.usable_cores()) * shape[1])
+        arrays.for_each_batch(shape, measure, min(share, arrays.BATCH_VALUES))
         return best, ratio, residual
 
     def _binned(self, trace: Trace, row: int) -> tuple[np.ndarray, np.ndarray]:

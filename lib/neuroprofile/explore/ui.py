@@ -1,16 +1,14 @@
 """The explorer's controls and small pieces of HTML. Whatever is given as text is escaped here."""
 
 import traceback
-from base64 import b64encode
 from collections.abc import Callable
 from html import escape
-from io import BytesIO
 
 import ipywidgets as widgets
 import numpy as np
 from PIL import Image
 
-from neuroprofile.display import INK, RED, for_display
+from neuroprofile.display import INK, RED, inline, thumbnail
 
 
 def heading(text: str) -> str:
@@ -33,11 +31,9 @@ def facts(pairs: dict[str, str]) -> str:
 
 def picture(image: np.ndarray, value_range: tuple[float, float], side: int, alt: str) -> str:
     """An image (height, width, channels), fitted into a square of `side` pixels."""
-    shown = Image.fromarray((255 * for_display(image, value_range)).round().astype(np.uint8))
-    shown.thumbnail((2 * side, 2 * side))  # more would slow every update and show nothing
-    shown.save(encoded := BytesIO(), "PNG", compress_level=1)
+    source = inline(Image.fromarray(thumbnail(image, value_range, 2 * side)).save, "png", compress_level=1)
     return (
-        f'<img alt="{escape(alt)}" src="data:image/png;base64,{b64encode(encoded.getvalue()).decode()}" '
+        f'<img alt="{escape(alt)}" src="{source}" '
         f'style="display:block;width:{side}px;height:{side}px;object-fit:contain;image-rendering:pixelated">'
     )
 

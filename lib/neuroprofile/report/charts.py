@@ -90,12 +90,7 @@ def dots(
 
 
 def heat_maps(
-    matrices: dict[str, pd.DataFrame],
-    *,
-    spec: str,
-    limits: tuple[float, float],
-    label: str,
-    hide_under: float = -np.inf,
+    matrices: dict[str, pd.DataFrame], *, spec: str, limits: Any, label: str, hide_under: float = -np.inf
 ) -> Figure:
     """Matrices with the same rows, side by side. Cells carry their value, in format `spec`, while that fits."""
     first, (low, high) = next(iter(matrices.values())), limits
@@ -130,9 +125,7 @@ def aurocs(results: pd.DataFrame) -> Figure:
     return heat_maps({"": matrix}, spec=".3f", limits=(0.5, 1), label="AUROC")
 
 
-def confusion_shares(
-    counts: pd.DataFrame, column: str, classes: Sequence[int], titles: list[str]
-) -> pd.DataFrame:
+def confusion_shares(counts: pd.DataFrame, column: str, classes: Any, titles: list[str]) -> pd.DataFrame:
     """A confusion matrix for `heat_maps`: `column` by "label" and "prediction", as shares of each label."""
     matrix = counts.pivot_table(column, "label", "prediction", fill_value=0)
     shares = matrix.div(matrix.sum(axis=1), axis=0).reindex(classes, columns=classes, fill_value=0)

@@ -89,9 +89,7 @@ def panels(
 
 def legend_above(figure: Figure, axes: Sequence[Any]) -> None:
     """One legend for all the axes, unless it would have a single entry."""
-    entries = {
-        label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
+    entries = {text: mark for ax in axes for mark, text in zip(*ax.get_legend_handles_labels(), strict=True)}
     if len(entries) > 1:
         figure.legend(entries.values(), entries, loc="outside upper center", ncols=min(len(entries), 5))
 

@@ -53,9 +53,8 @@ def chosen_run(run_dir: PathLike | None, *, trust: bool) -> Run:
         if run.manifest.stands(_NEEDED_STAGE) or run.manifest.stands(AUDIT.first):
             return run
     quick = default_run_folder("quick")
-    raise ValueError(
-        f"There is no finished run in {quick.parent}. Make one with: neuroprofile run --preset quick --out {quick}"
-    )
+    command = f"neuroprofile run --preset quick --out {quick}"
+    raise ValueError(f"There is no finished run in {quick.parent}. Make one with: {command}")
 
 
 def finished_run(folder: PathLike, *, trust: bool) -> Run:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroprofile import files
 from neuroprofile.arrays import Array, Rows, batches
 from neuroprofile.changes.geometric import REFLECT, Fill
 from neuroprofile.changes.suite import Suite
@@ -25,16 +26,7 @@ from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import progress
-from neuroprofile.files import (
-    PathLike,
-    digest,
-    mapped_file,
-    read_json,
-    read_table,
-    write_json,
-    write_table,
-    writing,
-)
+from neuroprofile.files import PathLike, digest, writing
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
@@ -44,7 +36,6 @@ from neuroprofile.runs.manifest import (
     DamagedManifest,
     Kind,
     Manifest,
-    Record,
     made_by,
     software,
 )
@@ -84,10 +75,10 @@ class Run:
         return path
 
     def table(self, name: str) -> pd.DataFrame:
-        return read_table(self.file(_table_path(name)))
+        return files.read_table(self.file(_table_path(name)))
 
     def facts(self, name: str) -> dict[str, Any]:
-        return read_json(self.file(f"{name}.json"))
+        return files.read_json(self.file(f"{name}.json"))
 
     def array(self, name: str) -> np.ndarray:
         return np.load(self.file(f"{name}.npy"), mmap_mode="r")
@@ -211,9 +202,9 @@ class Outputs:
     def write(self, name: str, result: Any) -> Any:
         """Keep a table, a dict or anything with a `save` method, and return it. None keeps nothing."""
         if isinstance(result, pd.DataFrame):
-            write_table(self.path(_table_path(name)), result)
+            files.write_table(self.path(_table_path(name)), result)
         elif isinstance(result, dict):
-            write_json(self.path(f"{name}.json"), result)
+            files.write_json(self.path(f"{name}.json"), result)
         elif result is not None:
             result.save(self.path(f"{name}.npz"))
         return result
@@ -236,7 +227,7 @@ class Outputs:
                 stream.write(array[part].tobytes())
         return path
 
-    def commit(self, record: Record) -> Manifest:
+    def commit(self, record: dict[str, Any]) -> Manifest:
         """Put the results in the place of the stage's earlier ones, and record it. The caller holds the folder."""
         for relative, known in self._hashes.items():
             waiting, moved = self._side / relative, self._folder / relative
@@ -256,12 +247,8 @@ class Outputs:
                 (self._folder / relative).parent.mkdir(exist_ok=True)
                 waiting.replace(self._folder / relative)
         finished, seconds = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic() - self._began
-        facts = {
-            "files": dict(sorted(self._hashes.items())),
-            "finished": finished,
-            "seconds": round(seconds, 1),
-        }
-        manifest.records[self._stage] = record | facts | software()
+        facts = {"files": dict(sorted(self._hashes.items())), "finished": finished}
+        manifest.records[self._stage] = record | facts | {"seconds": round(seconds, 1)} | software()
         manifest.save()
         return manifest
 
@@ -285,7 +272,7 @@ def trace_into(
 
     empty = net.trace(images[:0])
     paths = zip(map(path_of, trace_parts(list(empty.layers))), parts(empty), strict=True)
-    arrays = [mapped_file(path, (len(images), like.shape[1])) for path, like in paths]
+    arrays = [files.mapped_file(path, (len(images), like.shape[1])) for path, like in paths]
     with progress(description, len(images)) as bar:
         for part in empty.signature.batches(images.shape):
             for array, values in zip(arrays, parts(net.trace(images[part])), strict=True):

@@ -55,8 +55,9 @@ def users_images(
     return sets
 
 
-def checked_names(names: list[str] | None, sets: list[ImageSet], n_outputs: int | None) -> list[str]:
+def checked_names(settings: Any, net: Any, sets: list[ImageSet], n_outputs: int | None) -> list[str]:
     """A name for each class, if the labels and the names fit the model's outputs."""
+    names = settings.classes or sets[0].class_names or (net.class_names if net else None)
     labels = np.concatenate([data.labels for data in sets if data.labels is not None])
     low, high = int(labels.min()), int(labels.max())
     n_classes = n_outputs or (len(names) if names else high + 1)
@@ -73,22 +74,20 @@ def checked_names(names: list[str] | None, sets: list[ImageSet], n_outputs: int 
     return list(names or map(str, range(n_classes)))
 
 
-def keep_split(
-    outputs: Outputs, name: str, data: ImageSet, size: int | None, seed: int, on_file: bool
-) -> Split:
+def keep_split(to: Outputs, name: str, data: ImageSet, size: int | None, seed: int, on_file: bool) -> Split:
     """A seeded sample. It is copied into the folder now, so that pictures are decoded only once.
 
     Large images stay where they are, if they are `on_file`.
     """
     rows = sample_rows(np.arange(len(data.images)), size, seed)
     split = Split(Rows(data.images, rows), np.asarray(data.labels)[rows], rows)
-    outputs.write_array(f"data/{name}_labels", split.labels)
-    outputs.write_array(f"data/{name}_rows", rows)
+    to.write_array(f"data/{name}_labels", split.labels)
+    to.write_array(f"data/{name}_rows", rows)
     if data.sources and name == "test":
-        outputs.write("data/test_files", {"names": [*map(legible, data.sources)]})
+        to.write("data/test_files", {"names": [*map(legible, data.sources)]})
     if on_file and not are_thumbnails(split.images.shape[1:]):
         return split
-    return replace(split, images=mapped_images(outputs.write_array(f"data/{name}_images", split.images)))
+    return replace(split, images=mapped_images(to.write_array(f"data/{name}_images", split.images)))
 
 
 def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:

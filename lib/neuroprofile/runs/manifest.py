@@ -196,11 +196,8 @@ class Manifest:
         """Older records list their "inputs": whole stages in run version 1, and later files and settings."""
         offered: dict[str, Any] = {}
         for name, record in self.records.items():
-            offered |= {
-                name: record.get("result"),
-                f"settings of {name}": record["settings"],
-                **record["files"],
-            }
+            offered |= record["files"] | {name: record.get("result")}
+            offered[f"settings of {name}"] = record["settings"]
         for name, record in self.records.items():
             inputs = record.get("inputs")
             stood = isinstance(inputs, dict) and all(offered.get(key) == inputs[key] for key in inputs)

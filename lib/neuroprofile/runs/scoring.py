@@ -92,9 +92,7 @@ class Scorer:
         )
 
 
-def score_images(
-    scorer: Scorer, images: Any, rate: float, say: Callable[[str], None]
-) -> Iterator[pd.DataFrame]:
+def score_images(scorer: Scorer, images: Any, rate: float, say: Callable) -> Iterator[pd.DataFrame]:
     """`neuroprofile score`: its table a batch at a time, and at the end the accuracy of all the images."""
     data = scorer.read(images, rate, lambda text: say(f"Warning: {text}"))
     for text in scorer.caveats():

@@ -20,7 +20,7 @@ Values = dict[str, Any]
 # Settings that name a user's files. A stage depends on what is in them, not on where they are.
 SOURCES = ("model", "train", "test")
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
-PREPROCESS_SETTINGS = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
+PREPROCESSING = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers")
 
 
@@ -93,9 +93,7 @@ class SharedSettings(BaseModel):
     train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
     test: Place | None = setting(None, "Your labelled images that the model was not trained on")
     test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
-    model: ModelName | None = setting(
-        None, "[Your model](your-own-model.md): a file, a function or `hf:NAME`"
-    )
+    model: ModelName | None = setting(None, "[Your model](your-own-model.md): a file, function or `hf:NAME`")
     input_scale: Number | None = setting(
         None,
         "Multiplies pixels, as `1/255` does. Without it: 1 for your model, 1 / the largest pixel for ours",
@@ -139,9 +137,7 @@ class Settings(SharedSettings):
     data: Literal["fashion-mnist", "digits"] = setting("fashion-mnist", "`fashion-mnist` or `digits`")
     data_dir: Place | None = setting(None, "A folder with Fashion-MNIST's files; also `NEUROPROFILE_DATA`")
     train_size: Count | None = setting(None, "Use a seeded sample of this many training images")
-    network: Literal["cnn", "mlp"] = setting(
-        "cnn", "`cnn` (two convolutions) or `mlp` (a dense layer of 256)"
-    )
+    network: Literal["cnn", "mlp"] = setting("cnn", "`cnn` (two convolutions) or `mlp` (256 dense neurons)")
     width: Count = setting(1024, "Neurons in the profile layer")
     activation: Literal["relu", "tanh"] = setting("relu", "`relu` or `tanh`, throughout")
     batch_norm: bool = setting(False, "Batch normalisation before the output layer")
@@ -192,14 +188,10 @@ class Settings(SharedSettings):
     fine_tune_steps: Count = setting(600, "Batches of 128")
     fine_tune_checks: Count = setting(1000, "Test images to search afterwards")
 
-    split_seed: Whole = setting(
-        0, "Splits the test images, apart from `seed`: no run reports on design images"
-    )
+    split_seed: Whole = setting(0, "Splits the test images. Apart from `seed`, so that the parts stay put")
     min_class_size: Count = setting(100, "A class with fewer calibration images is pooled with all others")
     contest_size: Count | None = setting(None, "At most this many source images from each part")
-    contest_sets: Literal["all", "five"] = setting(
-        "all", "`five` leaves out translation, scaling and attacks"
-    )
+    contest_sets: Literal["all", "five"] = setting("all", "`five` leaves out shifts, scaling and attacks")
     baselines: Literal["all", "fast"] = setting("all", "`fast` leaves out the two surprise scores")
     evasion_size: Whole = setting(500, "Images to attack; 0 skips the search")
     evasion_budget: Count = setting(1000, "Geometric candidates for each")
@@ -238,9 +230,7 @@ class AuditSettings(SharedSettings):
     copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")
     errors_size: Count | None = setting(None, "Changed copies for each family, to teach the error model")
     search_size: Count | None = setting(None, "Test images to search for their mildest failure")
-    approximate: bool | None = setting(
-        None, "Search coarse-then-fine. Without it, only beyond 64 x 64 pixels"
-    )
+    approximate: bool | None = setting(None, "Search coarse-then-fine. Without it, beyond 64 x 64 pixels")
 
 
 PRESETS: dict[str, Values] = {
@@ -308,9 +298,8 @@ def layers_of(settings: Any) -> str | list[str]:
 
 
 def paper_rotation(settings: Any) -> Rotation:
-    return Rotation(
-        limit=settings.rotation_limit, step=settings.rotation_step, direction=settings.rotation_direction
-    )
+    limit, step = settings.rotation_limit, settings.rotation_step
+    return Rotation(limit=limit, step=step, direction=settings.rotation_direction)
 
 
 def bounded_rotation(settings: Any) -> Rotation:
@@ -319,7 +308,7 @@ def bounded_rotation(settings: Any) -> Rotation:
 
 def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
     """`usual`, but for what `settings` give."""
-    given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESS_SETTINGS}
+    given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESSING}
     return replace(usual, **{field: value for field, value in given.items() if value is not None})
 
 

@@ -77,9 +77,8 @@ def calibration(rows: pd.DataFrame) -> pd.DataFrame:
     stated = {"risk": rows.risk, "confidence": 1 - rows.confidence}
     both = pd.concat([rows.assign(score=name, stated=values) for name, values in stated.items()])
     both = both.assign(wrong=~both.right, bin=np.digitize(both.stated, _BINS[1:-1]))
-    table = both.groupby(["images", "score", "bin"]).agg(
-        n=("wrong", "size"), stated=("stated", "mean"), wrong=("wrong", "mean")
-    )
+    figures = {"n": ("wrong", "size"), "stated": ("stated", "mean"), "wrong": ("wrong", "mean")}
+    table = both.groupby(["images", "score", "bin"]).agg(**figures)
     return table.reset_index().drop(columns="bin").sort_values("images", ascending=False, kind="stable")
 
 
@@ -88,6 +87,5 @@ def slipping(rows: pd.DataFrame, risk_limit: float, false_alarm_rate: float) -> 
     failures = rows[~rows.right]
     confident = failures.confidence >= CONFIDENT
     low_risk = confident & (failures.risk <= risk_limit)
-    return failures.assign(
-        confident=confident, low_risk=low_risk, unflagged=low_risk & ~(failures.p_value <= false_alarm_rate)
-    )
+    unflagged = low_risk & ~(failures.p_value <= false_alarm_rate)
+    return failures.assign(confident=confident, low_risk=low_risk, unflagged=unflagged)

@@ -90,9 +90,7 @@ def share_passing(distances: pd.DataFrame, name: str, *, seed: int) -> tuple[flo
     """
     generator = np.random.default_rng(seed)
     scored = distances.dropna(subset="distance")
-    test, other = (
-        dict(list(scored[scored["set"] == each].groupby("prediction").distance)) for each in ("test", name)
-    )
+    test, other = (dict(list(scored[scored.set == x].groupby("prediction").distance)) for x in ("test", name))
     passed, n = np.zeros(1 + _BOOTSTRAP_DRAWS), 0
     for k in sorted(test.keys() & other.keys()):
         values = test[k].to_numpy()

@@ -73,15 +73,11 @@ def contest(
     return pd.DataFrame(table, columns=["detector", "set", *_ESTIMATES, "n"])
 
 
-def wrong_or_right(
-    scores: pd.DataFrame, *, detectors: Sequence[str], mean_of: Sequence[str], reference: str, seed: int
-) -> pd.DataFrame:
-    """`contest` within each set: its rows where the column "wrong" is true, against its others."""
+def wrong_or_right(scores: pd.DataFrame, **options: Any) -> pd.DataFrame:
+    """`contest`, with its `options`, within each set: its rows where the column "wrong" is true, against its others."""
     sides = scores.assign(set=scores["set"].where(scores["wrong"], "right " + scores["set"]))
     against = {name: f"right {name}" for name in scores["set"].unique()}
-    return contest(
-        sides, detectors=detectors, negatives=against, mean_of=mean_of, reference=reference, seed=seed
-    )
+    return contest(sides, negatives=against, **options)
 
 
 class _Ranking:
@@ -127,12 +123,7 @@ def _estimate(values: np.ndarray) -> tuple[float, float, float]:
 
 
 def false_alarm_table(
-    classes: np.ndarray,
-    p_values: np.ndarray,
-    counts: np.ndarray,
-    rates: Sequence[float],
-    *,
-    min_class_size: int,
+    classes: np.ndarray, p_values: np.ndarray, counts: np.ndarray, rates: Sequence[float], min_class_size: int
 ) -> pd.DataFrame:
     """How many ordinary inputs were flagged at each rate, against how many should be: for all (class -1) and by class.
 

@@ -53,11 +53,7 @@ def by_class(outcomes: pd.DataFrame) -> pd.DataFrame:
         before, mistakes = share(rows.right), rows.prediction[~rows.right].mode()
         own = changed.iloc[copies.get(k, [])]
         groups = {"changed": own} | dict(list(own.groupby("change")))
-        under = {
-            name: _scaled(some, before.value)
-            for name, some in groups.items()
-            if len(some) >= FEWEST_IN_A_CLASS
-        }
+        under = {name: _scaled(x, before.value) for name, x in groups.items() if len(x) >= FEWEST_IN_A_CLASS}
         taken_for = mistakes.iloc[0] if len(mistakes) else None
         figures = before.columns("accuracy") | under
         table.append({"class": k, "n": len(rows), "taken_for": taken_for, **figures})

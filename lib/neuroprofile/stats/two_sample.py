@@ -5,16 +5,14 @@ Epps-Singleton's chi-square law fails on a small sample, so there its p-value co
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import stats
 from scipy.sparse import csr_array
 
-from neuroprofile.arrays import batches, child_seed
+from neuroprofile.arrays import batches
 from neuroprofile.display import Summarised
 from neuroprofile.stats.effect_sizes import as_sample, cliffs_delta, cohens_d, delta_interval, delta_size
 
@@ -183,22 +181,3 @@ def _mean_and_its_covariance(sums: np.ndarray, size: int) -> tuple[np.ndarray, n
     products = np.empty((len(sums), WAVES, WAVES))
     products[:, PAIRS[0], PAIRS[1]] = products[:, PAIRS[1], PAIRS[0]] = sums[:, WAVES:] / size
     return mean, (products - mean[:, :, None] * mean[:, None, :] + RIDGE * np.eye(WAVES)) / size
-
-
-def small_sample_rejections(
-    sizes: Sequence[int], *, n_large: int, draws: int, alpha: float, seed: int
-) -> pd.DataFrame:
-    """How often Epps-Singleton's chi-square p falls under `alpha` for two samples of one normal law.
-
-    One sample has `n_large` values and the other each of `sizes` in turn. A sound test would give `alpha`.
-    """
-    shares = []
-    for size in sizes:
-        generator = np.random.default_rng(child_seed(seed, f"size {size}"))
-        rejected = 0
-        for part in batches((draws, n_large + size), 2**18):
-            values = generator.standard_normal((part.stop - part.start, n_large + size))
-            result = stats.epps_singleton_2samp(values[:, :n_large], values[:, n_large:], axis=1)
-            rejected += int((result.pvalue < alpha).sum())
-        shares.append(rejected / draws)
-    return pd.DataFrame({"size": list(sizes), "rejected_share": shares})

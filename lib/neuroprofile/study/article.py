@@ -1,9 +1,5 @@
 """report.html: one offline article, worded by the templates from what the finished stages saved."""
 
-import base64
-import hashlib
-import io
-import json
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import count
@@ -19,7 +15,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from neuroprofile.arrays import evenly
-from neuroprofile.files import write_text
+from neuroprofile.display import inline
+from neuroprofile.files import hash_of, write_text
 from neuroprofile.report.templating import cells_of, new_environment, tidy
 from neuroprofile.report.theme import DETECTORS
 from neuroprofile.runs.folder import Run
@@ -59,7 +56,7 @@ class Article:
         settings, standard = _shown(dict(used)), preset_settings("paper")
         departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
         is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
-        self._environment = environment = new_environment()
+        self.environment = environment = new_environment()
         environment.globals |= {
             "MANY": MANY,
             "paper_tables": tables,
@@ -87,11 +84,6 @@ class Article:
             departures=departures,
         )
 
-    def findings(self, real: pd.DataFrame) -> list[str]:
-        """For the README, in Markdown. `real` has the error model's contest on real networks."""
-        text = self._environment.get_template("findings.md.j2").render(real=real)
-        return [tidy(part).unescape() for part in text.split("\n\n") if part.strip()]
-
 
 def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFrame:
     """Each claim's verdict in the first row of `variants`, and how many of the others judge it otherwise."""
@@ -112,8 +104,7 @@ def _shown(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _results_hash(record: Record) -> str:
     others = ("figures/", "notes/", "model.")
-    results = sorted(item for item in record["files"].items() if not item[0].startswith(others))
-    return hashlib.sha256(json.dumps(results).encode()).hexdigest()
+    return hash_of(*sorted(item for item in record["files"].items() if not item[0].startswith(others)))
 
 
 def _code_that_ran(run: Run, stage: str) -> Markup | None:
@@ -153,8 +144,7 @@ class Pieces:
         note = stored or {"caption": tidy(caller()), "alt": alt, "table": table}
         # Lossless WebP takes a third of the size of the PNG.
         with Image.open(self.run.file(f"figures/{key}.png")) as image:
-            image.convert("RGB").save(buffer := io.BytesIO(), "WEBP", lossless=True, quality=25, method=1)
-        source = "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
+            source = inline(image.convert("RGB").save, "webp", lossless=True, quality=25, method=1)
         narrow = image.width / image.info["dpi"][0] <= _NARROW_INCHES
         return self.parts.figure(key, next(self.numbers), note, source, image.size, narrow)
 
@@ -164,9 +154,7 @@ class Pieces:
         note = self.stored["tables"].get(key) if self.stored else {"caption": tidy(caller())} | self._cells
         return self.parts.table(key, note) if note and note["rows"] else ""
 
-    def cells(
-        self, table: pd.DataFrame, formats: dict[str, str] | str = ".3g", csv: str | None = None
-    ) -> str:
+    def cells(self, table: pd.DataFrame, formats: Any = ".3g", csv: str | None = None) -> str:
         """Give the table that is being worded its cells. `csv` names the saved table that they come from."""
         self._cells = cells_of(table, formats, csv)
         return ""

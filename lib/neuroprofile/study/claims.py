@@ -12,14 +12,8 @@ from neuroprofile.data.dataset import Dataset
 from neuroprofile.detectors.histograms import Density, distance_of
 from neuroprofile.display import listed, span
 from neuroprofile.runs.stages import PAPER_TABLES
-from neuroprofile.stats.by_class import (
-    MIN_IMAGES,
-    MIN_NOISE_IMAGES,
-    QUANTILE,
-    class_deltas,
-    share_inside,
-    summarise,
-)
+from neuroprofile.stats import by_class
+from neuroprofile.stats.by_class import MIN_IMAGES, MIN_NOISE_IMAGES, QUANTILE
 from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.effect_sizes import SIZE_LIMITS
 from neuroprofile.stats.two_sample import AD_FLOOR
@@ -29,9 +23,8 @@ HOLDS, PARTLY, FAILS, UNTESTED, NOT_APPLICABLE = "holds", "partly", "fails", "un
 NEGLIGIBLE, LARGE, MANY = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"], 0.25
 COLUMNS = ["claim", "set", "rule", "paper", "ours", "verdict", "statement", "question"]
 TOO_FEW = "no class has enough images"
-BY_CLASS = (
-    f"Judged by class: it holds if all classes with {MIN_IMAGES} images or more pass, partly if half do."
-)
+_ENOUGH = f"{MIN_IMAGES} images or more"
+BY_CLASS = f"Judged by class: it holds if all classes with {_ENOUGH} pass, partly if half do."
 TWO_PARTS = "One of the two is enough for partly."
 _PERCENTILE = f"{100 * QUANTILE:.0f}th percentile"
 
@@ -101,7 +94,9 @@ class NotNormal(Claim):
         if (neurons := evidence.neurons) is None:
             return None
         shares = neurons.loc[neurons["n"] >= MIN_IMAGES, "non_normal_share"].dropna()
-        return by_class(shares >= self.most, "met", f"{span(shares, '.1%')} of varying neurons fail the test")
+        return across_classes(
+            shares >= self.most, "met", f"{span(shares, '.1%')} of varying neurons fail the test"
+        )
 
 
 class HeldOutLikeTrain(Claim):
@@ -110,7 +105,7 @@ class HeldOutLikeTrain(Claim):
 
     def judge(self, evidence: Evidence, name: str) -> Finding:
         deltas = evidence.deltas(name)
-        return by_class(deltas.abs() < NEGLIGIBLE, "negligible", f"delta {span(deltas, '.3f')}")
+        return across_classes(deltas.abs() < NEGLIGIBLE, "negligible", f"delta {span(deltas, '.3f')}")
 
 
 class NoiseFarFromTrain(Claim):
@@ -119,7 +114,7 @@ class NoiseFarFromTrain(Claim):
 
     def judge(self, evidence: Evidence, name: str) -> Finding:
         deltas = evidence.deltas(name)
-        return by_class(deltas <= -LARGE, "large and negative", f"delta {span(deltas, '.3f')}")
+        return across_classes(deltas <= -LARGE, "large and negative", f"delta {span(deltas, '.3f')}")
 
 
 class NoiseFavoursClasses(AboutNamedClasses):
@@ -154,7 +149,7 @@ class FailuresSpreadWide(Claim):
     def judge(self, evidence: Evidence, name: str) -> Finding:
         failures, test = (rows["std"] for rows in evidence.paired(name, "test"))
         seen = f"std {span(failures, '.1f')} against {span(test, '.1f')} for test images"
-        return by_class(failures > test, "wider", seen)
+        return across_classes(failures > test, "wider", seen)
 
 
 class ClassesDiffer(AboutNamedClasses):
@@ -199,10 +194,8 @@ class FailuresEvade(Claim):
     def in_paper(self, paper: Evidence) -> str:
         failures, test = (paper.of(name)["mean"] for name in ("rotation", "test"))
         k = (failures - test).abs().idxmin()
-        return (
-            f"no share given; in the closest class, {k}, failures average {failures[k]:.0f} and "
-            f"test images {test[k]:.0f}"
-        )
+        means = f"failures average {failures[k]:.0f} and test images {test[k]:.0f}"
+        return f"no share given; in the closest class, {k}, {means}"
 
 
 class MeasuresAgree(Claim):
@@ -304,9 +297,9 @@ def judge_claims(
     rotations = ["rotation", "rotation_bounded"] if "rotation_bounded" in seen else ["rotation"]
     names, others = [""] * dataset.n_classes, ["test", "noise", *rotations]
     figures = _joined(
-        summarise(distances, names, ["train", *others]),
-        class_deltas(distances, dataset.n_classes, others),
-        share_inside(distances, names, rotations),
+        by_class.summarise(distances, names, ["train", *others]),
+        by_class.class_deltas(distances, dataset.n_classes, others),
+        by_class.share_inside(distances, names, rotations),
     )
     evidence = Evidence(figures, tests, neurons, alpha / dataset.n_classes)
     paper = Evidence(_joined(*printed_tables()))
@@ -335,7 +328,7 @@ def judge_variant(sets: Mapping[str, pd.DataFrame], dataset: Dataset) -> dict[st
     distances = pd.concat(sets.values(), ignore_index=True)
     claims = judge_claims(distances, dataset)
     scores = {name: table.distance.dropna() for name, table in sets.items()}
-    deltas = class_deltas(distances, dataset.n_classes, ["rotation"]).cliffs_delta.dropna()
+    deltas = by_class.class_deltas(distances, dataset.n_classes, ["rotation"]).cliffs_delta.dropna()
     return {
         "auroc_noise": auroc(scores["test"], scores["noise"]),
         "auroc_rotation": auroc(scores["test"], scores["rotation"]),
@@ -353,7 +346,7 @@ def graded(wholly: bool, partly: bool) -> str:
     return HOLDS if wholly else PARTLY if partly else FAILS
 
 
-def by_class(met: pd.Series, outcome: str, detail: str) -> Finding:
+def across_classes(met: pd.Series, outcome: str, detail: str) -> Finding:
     if met.empty:
         return Finding(TOO_FEW, UNTESTED)
     verdict = graded(met.all(), 2 * met.sum() >= len(met))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, Made, ValueRange, batches, child_seed
 from neuroprofile.changes.copies import Changed
-from neuroprofile.changes.families import PARAMETERS, Combination, Family, Ladder, Rotation
+from neuroprofile.changes.families import PARAMETERS, Combination, Family, Rotation
 from neuroprofile.changes.geometric import Fill
 from neuroprofile.changes.search import Failures, search
 from neuroprofile.checks import BadInput, require_choice
@@ -19,8 +19,6 @@ from neuroprofile.trace import Trace, Traceable, joined
 NOISE_KINDS = ("uniform", "by_column", "reseeded", "gaussian", "shuffled")
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 _HALF_BATCH, _IMAGES_PER_CHANGE, _DEALS = 64, 4, 5
-_BOTH_WAYS = np.array([-1.5, -1, -2 / 3, -1 / 3, 0, 1 / 3, 2 / 3, 1, 1.5])
-_ONE_WAY = np.array([0, 1, 2, 3, 4, 5, 6, 7.5, 9]) / 6
 FIVE_SETS = ["noise", "rotation_smallest", "rotation_random", "rotation_confident", "errors"]
 ORDINARY, MATCHED, SURVIVORS = "ordinary", "rotation_matched", "rotation_survivors"
 CONFIDENT, _ANGLES_PER_IMAGE = 0.9, 3
@@ -105,23 +103,6 @@ def survivors(net: Traceable, found: Failures, *, fill: Fill, seed: int) -> Surv
         if (changes := changes[~right]).empty:
             break
     return Survivors(found.tried[np.concatenate(places)], pd.concat(strengths), joined(traces))
-
-
-def across_range(family: Family, example: Split, fill: Fill, *, x_only: bool = False) -> pd.DataFrame:
-    """One image under changes up to half as far again as the family's bounds: "image", "beyond" and the change."""
-    grid = family.grid(example.images.shape[1:])
-    if isinstance(family, Ladder):
-        reach = _BOTH_WAYS if grid.strength.min() < 0 else _ONE_WAY
-        strengths = (reach * grid.strength.max()).clip(-family.greatest, family.greatest)
-        changes = grid.iloc[[0] * len(reach)].assign(strength=strengths)
-    else:
-        reach = _BOTH_WAYS
-        ends = pd.DataFrame([grid.min() if fraction < 0 else grid.max() for fraction in reach])
-        changes = ends.mul(abs(reach), axis=0)
-        changes[["scale_x", "scale_y"]] = ends[["scale_x", "scale_y"]].pow(abs(reach), axis=0)
-        changes = (changes.assign(shift_y=0.0, scale_y=1.0) if x_only else changes).round(2)
-    images = Changed(example[[0] * len(reach)], family, changes, fill, np.zeros(len(reach), int))[:]
-    return changes.assign(image=list(images), beyond=abs(reach) > 1)
 
 
 def drawn_from(images: Array, labels: np.ndarray, seed: int) -> Batches:
@@ -214,6 +195,4 @@ def mean_auroc(sets: pd.Series) -> Callable[[np.ndarray], float]:
     """The contest's own measure, as a function of the scores of rows that belong to `sets`."""
     ordinary = (sets == ORDINARY).to_numpy()
     masks = [mask for name in FIVE_SETS if (mask := (sets == name).to_numpy()).any()]
-    return lambda scores: float(
-        np.mean([auroc(scores[ordinary], scores[mask]) for mask in masks] or [np.nan])
-    )
+    return lambda scores: float(np.mean([auroc(scores[ordinary], scores[m]) for m in masks] or [np.nan]))

@@ -1,31 +1,21 @@
 """The study's model and images: the built-in ones or a user's, checked before any long work."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from neuroprofile.arrays import ValueRange, as_many_as_fit, sample_rows
+from neuroprofile.arrays import ValueRange, as_many_as_fit
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.builtin import is_fashion_mnist, load_digits, load_fashion_mnist
-from neuroprofile.data.dataset import Dataset, ImageSet, Split
+from neuroprofile.data.dataset import Dataset, ImageSet, Split, scale_caution
 from neuroprofile.data.pictures import framed
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.report.theme import undrawable
+from neuroprofile.runs import inputs
 from neuroprofile.runs.folder import Run
-from neuroprofile.runs.inputs import (
-    checked_names,
-    keep_split,
-    model_warnings,
-    order_warnings,
-    users_images,
-    users_model,
-)
 from neuroprofile.runs.settings import preprocess_under
 from neuroprofile.study.stage import Stage
 from neuroprofile.study.training import Recipe, cache_network
@@ -45,7 +35,7 @@ class Inputs:
 @blaming_input()
 def load_inputs(stage: Stage) -> Inputs:
     settings = stage.settings
-    net = users_model(settings.model, settings, stage.trust) if settings.model else None
+    net = inputs.users_model(settings.model, settings, stage.trust) if settings.model else None
     if not net and (settings.mean or settings.std or settings.bgr):
         raise ValueError("--mean, --std and --bgr describe a model of your own. Give one with --model.")
     preprocess = net.preprocess if net else preprocess_under(vars(settings), Preprocess())
@@ -58,11 +48,10 @@ def load_inputs(stage: Stage) -> Inputs:
         raise ValueError(f"Every pixel of the training images is {values.low:g}: there is nothing to study.")
     n_outputs = net.trace(train.images[:1]).logits.shape[1] if net else None
     own_scale = settings.input_scale or 1 / max(abs(values.low), abs(values.high))
-    names = settings.classes or sets[0].class_names or (net.class_names if net else None)
     dataset = Dataset(
         name=name,
         is_paper_data=is_fashion_mnist(*sets),
-        class_names=checked_names(names, sets, n_outputs),
+        class_names=inputs.checked_names(settings, net, sets, n_outputs),
         image_shape=list(shape),
         value_range=list(values),
         model_name=legible(Path(settings.model).name) if net else None,
@@ -74,8 +63,12 @@ def load_inputs(stage: Stage) -> Inputs:
     if layer := stage.manifest.settings["layer"]:
         named = net or Classifier(Recipe.of(settings, seed=0).untrained(dataset))
         with_layer(named, layer).trace(train.images[:1])
-    cautions = filter(None, [*(data.caution for data in sets), undrawable(dataset.class_names)])
-    for text in (*cautions, *_warnings(dataset, train, test, net, stage.seed("input check"))):
+    cautions = [*(data.caution for data in sets), *inputs.order_warnings(dataset)]
+    cautions += [undrawable(dataset.class_names), scale_caution(test.images, values[:2], "the training set")]
+    if net:
+        sample = stage.sample(train, max(128, as_many_as_fit(shape, 512, 2**23)), "input check")
+        cautions += inputs.model_warnings(net, sample, "training", dataset)
+    for text in filter(None, cautions):
         stage.warn(text)
     return Inputs(train, test, dataset, net, _network_caches(stage))
 
@@ -97,7 +90,7 @@ def _network_caches(stage: Stage) -> list[Path]:
 def _load_data(settings: Any, net: Classifier | None, preprocess: Preprocess) -> tuple[str, list[ImageSet]]:
     if settings.train:
         given = {f"--{name} {getattr(settings, name)}": getattr(settings, name) for name in ("train", "test")}
-        return legible(Path(settings.train).name), users_images(given, settings, net, preprocess)
+        return legible(Path(settings.train).name), inputs.users_images(given, settings, net, preprocess)
     digits = settings.data == "digits"
     sets = load_digits() if digits else load_fashion_mnist(settings.data_dir)
     name = "scikit-learn's digits" if digits else "Fashion-MNIST"
@@ -106,20 +99,4 @@ def _load_data(settings: Any, net: Classifier | None, preprocess: Preprocess) ->
 
 def _split(stage: Stage, name: str, data: ImageSet) -> Split:
     size, seed = getattr(stage.settings, f"{name}_size"), stage.seed(f"{name} subset")
-    return keep_split(stage.outputs, name, data, size, seed, on_file=bool(stage.settings.train))
-
-
-def _warnings(
-    dataset: Dataset, train: Split, test: Split, net: Classifier | None, seed: int
-) -> Iterator[str]:
-    trained_on, tested_on = dataset.values, ValueRange.of(test.images)
-    if not 0.1 < tested_on.span / trained_on.span < 10:
-        yield (
-            f"Training pixels run from {trained_on.low:g} to {trained_on.high:g}, but test pixels from "
-            f"{tested_on.low:g} to {tested_on.high:g}. Were the two sets saved on the same scale?"
-        )
-    yield from order_warnings(dataset)
-    if net:
-        size = max(128, as_many_as_fit(dataset.shape, 512, 2**23))
-        sample = train[sample_rows(np.arange(len(train)), size, seed)]
-        yield from model_warnings(net, sample, "training", dataset)
+    return inputs.keep_split(stage.outputs, name, data, size, seed, on_file=bool(stage.settings.train))

@@ -92,9 +92,8 @@ def _with_earlier_inputs(manifest: Manifest, settings: Values, stages: list[str]
     for name, later in unselected.items():
         if not manifest.stands(name):
             raise ValueError(f"{later} needs {name}, which is missing or out of date. Add it to --stages.")
-        if different := manifest.different_settings(name, settings) + manifest.different_sources(
-            name, settings
-        ):
+        different = manifest.different_settings(name, settings) + manifest.different_sources(name, settings)
+        if different:
             raise ValueError(
                 f"{name} was run with other values of {', '.join(different)}. Repeat the preset and settings that "
                 "it had, or add it to --stages."

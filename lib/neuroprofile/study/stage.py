@@ -51,9 +51,7 @@ class Stage(Run):
         if not self._batch and (shell := get_ipython()):
             shell.events.register("post_run_cell", _scroll_to_error)
         folder = Path(namespace.get("run_dir") or stages.default_run_folder("lab"))
-        trusted = (
-            os.environ.get(stages.TRUST_VARIABLE) if self._batch else namespace.get("trust_model") is True
-        )
+        trusted = os.getenv(stages.TRUST_VARIABLE) if self._batch else namespace.get("trust_model") is True
         stages.require_parameters(name, namespace)
         Manifest.to_write(folder, RUN)
         super().__init__(folder, trust=bool(trusted), kind=RUN)

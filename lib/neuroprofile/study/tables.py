@@ -10,7 +10,7 @@ from neuroprofile.data.dataset import Dataset
 from neuroprofile.display import as_text
 from neuroprofile.stats.by_class import threshold
 from neuroprofile.stats.two_sample import AD_CAP, AD_FLOOR, WAVES
-from neuroprofile.study.claims import NOT_APPLICABLE, by_class, printed_tables
+from neuroprofile.study.claims import NOT_APPLICABLE, across_classes, printed_tables
 
 PAPER_ALPHA, CLASS_CALLED_INDISTINGUISHABLE = 0.005, 5
 _LIKE = 2  # effects within this factor of each other count as of one size
@@ -56,9 +56,7 @@ class Layouts(dict[str, Layout]):
     """By the name of each one's file."""
 
     def _repr_html_(self) -> str:
-        return "".join(
-            f"<p>{escape(each.caption)}</p>{each.cells.to_html(index=False)}" for each in self.values()
-        )
+        return "".join(f"<p>{escape(x.caption)}</p>{x.cells.to_html(index=False)}" for x in self.values())
 
     def __repr__(self) -> str:
         return "\n\n".join(f"{each.caption}\n{each.cells.to_string(index=False)}" for each in self.values())
@@ -218,4 +216,4 @@ def rotation_agreement(ranges: pd.DataFrame) -> Agreement:
     """In how many classes Table VIII's delta lies within one network's rows of `delta_ranges`."""
     rows = ranges[(ranges["set"] == "rotation") & (ranges.runs > 1)].dropna(subset="paper")
     within = rows.paper.between(rows.lowest, rows.highest)
-    return Agreement(int(within.sum()), len(within), by_class(within, "", "").verdict)
+    return Agreement(int(within.sum()), len(within), across_classes(within, "", "").verdict)

@@ -1,6 +1,5 @@
 """Our own networks: what to train, and the cache that spares training it twice."""
 
-import hashlib
 import inspect
 import shutil
 from collections.abc import Sequence
@@ -8,13 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import batches
+from neuroprofile.arrays import content_hash
 from neuroprofile.checks import needing
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.files import digest, read_table, write_table, write_text, written_whole
+from neuroprofile.files import digest, hash_of, read_table, write_table, write_text, written_whole
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
 
@@ -42,12 +40,8 @@ class Recipe:
     def key(self, dataset: Dataset, train: Split, test: Split) -> str:
         """A hash of all that a trained network follows from: data, settings and training code."""
         code = inspect.getsource(_networks()), inspect.getsource(_networks().FusedAdam)
-        key = hashlib.sha256(repr((self, dataset.n_classes, dataset.input_scale, code)).encode())
-        for array in (train.images, train.labels, test.images, test.labels):
-            key.update(repr((array.shape, array.dtype)).encode())
-            for part in batches(array.shape):
-                key.update(np.ascontiguousarray(array[part]).data)
-        return key.hexdigest()
+        data = [content_hash(array) for array in (train.images, train.labels, test.images, test.labels)]
+        return hash_of(self, dataset.n_classes, dataset.input_scale, code, data)
 
 
 def train_network(
