@@ -1,10 +1,13 @@
+import gc
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +15,9 @@ from scipy import ndimage
 
 from neuroprofile import Trace
 from neuroprofile.data.dataset import Dataset, Split
+
+# Three frameworks leave millions of objects for the collector to walk through.
+gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -82,6 +88,30 @@ def neuroprofile():
         return done
 
     return command
+
+
+@pytest.fixture(scope="session")
+def without_kernels():
+    """A context in which a run executes its notebooks here, since a kernel takes seconds to start. It lists them."""
+    from neuroprofile.runs import execution, stages
+
+    @contextmanager
+    def context():
+        names = []
+
+        def execute(name, folder, parameters, environment, bar):
+            names.append(name)
+            first, *others = stages.code_cells(name)
+            exec(first, namespace := {})
+            with patch.dict(os.environ, environment):
+                exec("\n".join(others), namespace | {"run_dir": folder, **parameters})
+            (folder / "notebooks").mkdir(exist_ok=True)
+            return shutil.copyfile(stages.notebook_path(name), folder / ".work" / f"{name}.ipynb")
+
+        with patch.object(execution, "execute", execute):
+            yield names
+
+    return context
 
 
 @pytest.fixture(scope="session")

@@ -126,9 +126,9 @@ def as_array(values: Any, name: str) -> Array:
 def as_images(values: Any) -> Array:
     images = as_array(values, "Images")
     if images.ndim not in (3, 4) or 0 in images.shape[1:]:
+        wanted = "(n, height, width, channels) or (n, height, width)"
         raise ValueError(
-            f"Images must have the shape (n, height, width, channels) or (n, height, width), not "
-            f"{images.shape}. For a single image, pass image[None]."
+            f"Images must have the shape {wanted}, not {images.shape}. For one, pass image[None]."
         )
     return images
 

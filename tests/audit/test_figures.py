@@ -15,7 +15,7 @@ from scipy import ndimage, stats
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Audit
-from neuroprofile.audit.gates import KEYS, figure_at
+from neuroprofile.audit.gates import KEYS
 from neuroprofile.cli import main
 from neuroprofile.files import read_table
 
@@ -40,12 +40,11 @@ def test_accuracy_is_the_models_own_with_wilsons_interval(audited, figures):
 
 
 def test_every_figure_lies_in_its_interval(figures):
-    keys = [key for key in KEYS if f"{key}_low" in KEYS and figure_at(figures, key) is not None]
+    flat = pd.json_normalize(figures).iloc[0]
+    keys = [key for key in KEYS if f"{key}_low" in KEYS and flat.get(key) is not None]
     assert len(keys) == 1 + 2 * 3 + 4 + 3
     for key in keys:
-        assert (
-            figure_at(figures, f"{key}_low") <= figure_at(figures, key) <= figure_at(figures, f"{key}_high")
-        )
+        assert flat[f"{key}_low"] <= flat[key] <= flat[f"{key}_high"]
 
 
 def test_a_changed_row_is_its_file_under_the_change_that_it_names(audited, figures, outcomes):

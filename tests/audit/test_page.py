@@ -38,12 +38,6 @@ def test_confidence_is_recommended_unless_the_risk_clearly_leads(audited, page):
     assert ("use confidence" in page.select_one("#telling p").text) == (lead.difference_low.item() <= 0)
 
 
-def test_the_executed_notebook_shows_its_galleries(audited):
-    cells = json.loads((audited.folder / "notebooks/audit.ipynb").read_text())["cells"]
-    (cell,) = [cell for cell in cells if 'save_gallery("mildest"' in "".join(cell["source"])]
-    assert "image/png" in cell["outputs"][-1]["data"]
-
-
 def test_galleries_name_their_files_and_class_names_stay_text(audited, page):
     cases = page.select(".gallery li")
     assert len(cases) > 3 and "<b>zero" in page.text

@@ -8,7 +8,7 @@ from PIL import Image, ImageEnhance
 from scipy.signal import convolve2d
 
 from neuroprofile import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion, find_failures
-from neuroprofile.changes.copies import Changed, at_random
+from neuroprofile.changes.copies import Changed, Copies
 from neuroprofile.changes.geometric import fill_for
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
 
@@ -85,7 +85,9 @@ def test_blur_grows_with_the_image():
 
 
 def test_random_copies_come_evenly_from_their_sources_and_differ(toy_split):
-    sources, copies = at_random(toy_split, GaussianNoise(steps=1, pixel_range=(0, 255)), 160, 0, seed=0)
+    sources, copies, *_ = Copies.drawn(
+        toy_split, GaussianNoise(steps=1, pixel_range=(0, 255)), 160, 0, seed=0
+    )
     assert np.bincount(sources).tolist() == [2] * 80
     assert abs(copies[:] - toy_split.images[sources]).mean() < 25
     assert len(np.unique(copies[:], axis=0)) == 160

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 from neuroprofile import Blur, Contrast, ErrorModel, GaussianNoise, Trace, Translation
-from neuroprofile.detectors.calibration import Record
+from neuroprofile.detectors.calibration import RiskCalibration
 from neuroprofile.detectors.cross_fitting import Learner, Lessons
 from neuroprofile.detectors.error_model import FallbackWarning, Tally
 from neuroprofile.study import contest as rivals
@@ -105,7 +105,9 @@ def test_thresholds_keep_their_promise_on_fresh_images(world, seed):
 def test_a_threshold_worked_by_hand():
     # 0.9^29 is the first power under 0.05. With one error among them, it takes 46 images.
     def threshold(wrong_at, n):
-        return Record(np.arange(1, n + 1) / 100, np.arange(n) == wrong_at, *np.zeros((4, 1))).threshold(0.1)
+        return RiskCalibration(
+            np.arange(1, n + 1) / 100, np.arange(n) == wrong_at, *np.zeros((4, 1))
+        ).threshold(0.1)
 
     assert [threshold(-1, 28), threshold(-1, 29), threshold(35, 45), threshold(35, 46)] == [
         0,

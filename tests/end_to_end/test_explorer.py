@@ -17,6 +17,7 @@ from playwright.sync_api import expect
 
 from neuroprofile import Monitor, ProfileModel, transform
 from neuroprofile.changes.geometric import Change
+from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
 from neuroprofile.explore import ui
 from neuroprofile.explore.charts import DistanceAmong
@@ -217,11 +218,11 @@ def usual_runs(tmp_path, monkeypatch):
     return tmp_path / "runs"
 
 
-def test_with_no_run_it_names_the_command_that_makes_one(usual_runs, neuroprofile):
+def test_with_no_run_it_names_the_command_that_makes_one(usual_runs, capsys):
     command = "neuroprofile run --preset quick"
     assert command in explore()._repr_html_()
     assert command in explore("nowhere")._repr_html_()
-    assert command in neuroprofile("explore", "nowhere", status=2).stderr
+    assert main(["explore", "nowhere"]) == 2 and command in capsys.readouterr().err
     assert list(usual_runs.parent.rglob("*")) == [usual_runs]
 
 
@@ -239,6 +240,7 @@ def test_which_run_is_chosen_and_trusted(usual_runs, quick_run, run_copy, monkey
         assert (other.folder.name, other.trust) == ("quick", False)
 
 
+@pytest.mark.release
 def test_the_launcher_loads_no_tensorflow():
     script = "import sys, neuroprofile.runs.exploring; print('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"

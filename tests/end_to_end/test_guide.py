@@ -44,13 +44,14 @@ def test_the_python_example(followed):
     assert 0 < names["failures"].rotate.abs().max() <= 30
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("title", "stages"),
     [
         ("PyTorch", "01-03"),
-        pytest.param("Keras", "01-03", marks=pytest.mark.release),
-        pytest.param("ONNX", "01-03,07", marks=pytest.mark.release),
-        pytest.param("TFLite", "01-03", marks=pytest.mark.release),
+        ("Keras", "01-03"),
+        ("ONNX", "01-03,07"),
+        ("TFLite", "01-03"),
     ],
 )
 def test_a_run_and_its_scores_are_the_models_own(guide, followed, title, stages):

@@ -1,21 +1,22 @@
 """The notebooks under papermill and nbval, without `neuroprofile run`."""
 
+import copy
 import os
+import re
 import subprocess
 import sys
 
 import nbformat
 import pytest
+from nbformat.v4 import new_code_cell
 
 from neuroprofile import ProfileModel
-from neuroprofile.display import PROGRESS_FILE
 from neuroprofile.runs.manifest import Manifest
 from neuroprofile.runs.stages import STAGES, code_cells, notebook_path
 
 
 def run_module(*arguments, cwd):
-    # A batch run keeps progress bars out of its notebooks, so they must stay out of what is compared with them.
-    environment = os.environ | {PROGRESS_FILE: os.devnull, "JUPYTER_PREFER_ENV_PATH": "1"}
+    environment = os.environ | {"TQDM_DISABLE": "1", "JUPYTER_PREFER_ENV_PATH": "1"}
     return subprocess.run(
         [sys.executable, "-m", *arguments], cwd=cwd, env=environment, capture_output=True, text=True
     )
@@ -52,20 +53,27 @@ def test_plain_papermill_says_which_notebook_to_run_first(tmp_path):
     assert "Run 01_train.ipynb first" in done.stderr
 
 
-def test_nbval_repeats_every_notebook_with_the_same_results(quick_run, run_copy):
-    # End to end in one kernel, as in a batch run: a kernel's imports take as long as a quick stage.
-    whole, *later = (nbformat.read(run_copy / f"notebooks/{name}.ipynb", as_version=4) for name in STAGES)
-    for notebook in later:
-        whole.cells += [nbformat.v4.new_code_cell("%reset -f"), *notebook.cells]
+def test_nbval_finds_the_committed_values_and_not_an_altered_one(quick_run, run_copy):
+    # End to end in one kernel, since a kernel's imports take as long as a quick stage.
+    whole = nbformat.read(notebook_path("01_train"), as_version=4)
+    whole.cells = []
+    for name in STAGES:
+        whole.cells.append(new_code_cell("%reset -f"))
+        for cell in nbformat.read(notebook_path(name), as_version=4).cells:
+            is_parameters = "parameters" in cell.metadata.get("tags", [])
+            whole.cells += [cell, new_code_cell(f"run_dir = {str(run_copy)!r}")][: 1 + is_parameters]
+    checked = [cell for cell in whole.cells if "nbval-check-output" in cell.metadata.get("tags", [])]
+    assert len(checked) > 10 and all(cell.outputs for cell in checked)
+    altered = copy.deepcopy(next(cell for cell in checked if cell.source.startswith("toy = ")))
+    altered.source = f"from neuroprofile import ProfileModel\n{altered.source}"
+    altered.outputs[0].data["text/plain"] = altered.outputs[0].data["text/plain"].replace("0.511", "0.512")
+    whole.cells.append(altered)
     for number, cell in enumerate(whole.cells):
         cell.id = str(number)
-    nbformat.write(whole, run_copy / "notebooks/all.ipynb")
-    done = run_module(
-        "pytest", "--nbval-lax", "--nbval-current-env", "--exitfirst", "notebooks/all.ipynb", cwd=run_copy
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert [name for name, record in Manifest(run_copy).records.items() if not record["batch"]] == list(
-        STAGES
-    )
+    nbformat.write(whole, run_copy / "all.ipynb")
+
+    said = run_module("pytest", "--nbval-lax", "--nbval-current-env", "all.ipynb", cwd=run_copy).stdout
+    assert re.search(r"\b1 failed, \d+ passed", said) and "0.512" in said, said
+    assert not any(record["batch"] for record in Manifest(run_copy).records.values())
     first, again = tables(quick_run), tables(run_copy)
     assert [name for name in first if first[name] != again.get(name)] == []

@@ -6,6 +6,7 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
+from neuroprofile.cli import main
 from neuroprofile.data.builtin import load_fashion_mnist
 from neuroprofile.runs.manifest import Manifest
 from neuroprofile.runs.stages import STAGES, code_cells
@@ -89,10 +90,11 @@ def test_deltas_compare_training_with_the_other_set(quick_run, distances):
         assert row.cliffs_delta == pytest.approx(np.sign(pairs).mean())
 
 
-def test_a_rerun_skips_every_stage(run_copy, neuroprofile):
+def test_a_rerun_skips_every_stage(run_copy, capsys):
     before = json.loads((run_copy / "manifest.json").read_text())
     (run_copy / "report.html").unlink()
-    said = neuroprofile("run", "--preset", "quick", "--out", run_copy).stderr.splitlines()
+    assert main(["run", "--preset", "quick", "--out", str(run_copy)]) == 0
+    said = capsys.readouterr().err.splitlines()
     assert [line for line in said if line.startswith(tuple(STAGES))] == [
         f"{name}: up to date" for name in STAGES
     ]

@@ -50,9 +50,9 @@ def test_a_finished_stages_missing_result_is_an_error_and_the_page_stays(run_cop
 
 def test_the_code_shown_is_the_code_that_ran(run_copy):
     executed = run_copy / "notebooks/02_extract.ipynb"
-    executed.write_text(executed.read_text().replace("run.finish()", "run.finish()  # as it was then"))
+    executed.write_text(executed.read_text().replace("run.finish(", "as_it_was_then = run.finish("))
     page = write_report(Run(run_copy)).read_text()
-    assert page.count("as it was then") == 1 and "# Parameters" not in page
+    assert page.count("as_it_was_then") == 1 and "# Parameters" not in page
 
 
 def test_the_headline_words_the_saved_shares(report, quick_run):

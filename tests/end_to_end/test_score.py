@@ -18,8 +18,8 @@ def images(quick_run, tmp_path):
     return tmp_path / "new.npy"
 
 
-def test_a_moved_run_gives_its_test_images_their_own_distances(run_copy, images, neuroprofile, tmp_path):
-    neuroprofile("score", run_copy, images, "--out", tmp_path / "scores.csv")
+def test_a_moved_run_gives_its_test_images_their_own_distances(run_copy, images, tmp_path):
+    assert main(["score", str(run_copy), str(images), "--out", str(tmp_path / "scores.csv")]) == 0
     scores = pd.read_csv(tmp_path / "scores.csv")
     logits = np.load(run_copy / "traces/test_logits.npy").astype(float)
     assert list(scores)[:6] == ["source", "prediction", "class_name", "confidence", "distance", "percentile"]

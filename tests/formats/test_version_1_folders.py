@@ -32,8 +32,10 @@ def sweep(tmp_path):
     return tmp_path / "sweep"
 
 
-def study(run, *more):
-    return main(["run", "--out", str(run), *AS_IT_WAS_MADE.split(), *map(str, more)])
+@pytest.fixture
+def study(without_kernels):
+    with without_kernels():
+        yield lambda run, *more: main(["run", "--out", str(run), *AS_IT_WAS_MADE.split(), *map(str, more)])
 
 
 def sections(run):
@@ -75,7 +77,7 @@ def test_explore(run):
     assert explorer.alert.value == ""
 
 
-def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, capsys):
+def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, study, capsys):
     before = sections(run)
     notes = [json.loads(path.read_text(encoding="utf-8")) for path in run.glob("notes/0*.json")]
     (run / "report.html").unlink()
@@ -94,7 +96,7 @@ def test_a_new_report_keeps_every_result_and_reads_the_sweep(run, sweep, capsys)
 
 
 @pytest.mark.parametrize("stages", ["01-03", pytest.param("01-variability", marks=pytest.mark.release)])
-def test_run_finishes_with_the_model_that_the_folder_has(run, capsys, stages):
+def test_run_finishes_with_the_model_that_the_folder_has(run, study, capsys, stages):
     model, history = (run / "model.keras").read_bytes(), (run / "tables/history.csv").read_text()
     assert study(run, "layers=none", "--stages", stages) == 0
     assert model in [path.read_bytes() for path in run.glob("networks/*.keras")]

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import nbformat
 import numpy as np
@@ -18,7 +17,7 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 
 from neuroprofile.cli import main
-from neuroprofile.runs import execution, stages
+from neuroprofile.runs import stages
 from neuroprofile.runs.manifest import RUN, Manifest, locked
 
 TRAIN, EXTRACT, DENSITY = FIRST_THREE = ["01_train", "02_extract", "03_density"]
@@ -26,22 +25,13 @@ pytestmark = pytest.mark.usefixtures("stand_in")
 
 
 @pytest.fixture
-def executed(folder):
-    """Run the first three stages and list those that were not skipped. No kernel starts: that takes seconds."""
-    names = []
-
-    def execute(name, folder, parameters, environment, bar):
-        names.append(name)
-        with patch.dict(os.environ, environment):
-            exec("\n".join(stages.code_cells(name)[1:]), {"run_dir": folder, **parameters})
-        (folder / "notebooks").mkdir(exist_ok=True)
-        return shutil.copyfile(stages.notebook_path(name), folder / ".work" / f"{name}.ipynb")
+def executed(folder, without_kernels):
+    """Run the first three stages and list those that were not skipped."""
 
     def run(*arguments):
-        names.clear()
-        with patch.object(execution, "execute", execute):
+        with without_kernels() as names:
             assert main(["run", "--out", str(folder), "--stages", "01-03", *arguments]) == 0
-        return list(names)
+        return names
 
     return run
 

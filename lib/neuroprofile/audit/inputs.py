@@ -109,17 +109,13 @@ def open_subject(
     given: Mapping[str, Any], settings: Any, preprocess: Preprocess | None, trust: bool, outputs: Outputs
 ) -> Subject:
     """`given` has the model and the sets of images. What scoring needs of them goes to `outputs`."""
-    net, seed = (
-        inputs.users_model(given["model"], settings, trust, preprocess),
-        partial(child_seed, settings.seed),
-    )
+    net = inputs.users_model(given["model"], settings, trust, preprocess)
+    seed, on_file = partial(child_seed, settings.seed), bool(settings.test)
     net = with_layers(with_layer(net, settings.layer or net.layer), layers_of(settings))
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
     *training, testing = sets = inputs.users_images(labelled, settings, net, net.preprocess)
-    on_file = bool(settings.test)
-    test = _held(
-        inputs.keep_split(outputs, "test", testing, settings.test_size, seed("test subset"), on_file)
-    )
+    test = inputs.keep_split(outputs, "test", testing, settings.test_size, seed("test subset"), on_file)
+    test = _held(test)
     dataset = _dataset(settings, net, sets, test)
     sizes = Sizes.under(settings, dataset.shape, len(test), dataset.n_classes)
     splits, files = {"test": test}, {"test": testing.sources}

@@ -90,15 +90,12 @@ def combination(bounds: Any, **sampling: int) -> Combination:
 
 def _pixel_noise(scope: Scope) -> Family:
     most = scope.bounds.max_pixel_noise * math.sqrt(math.prod(scope.dataset.shape))
-    return scope.ladder(
-        photometric.pixel_noise, most, 10, "L2 norm (pixel range = 1)", seed=scope.seed("pixel noise")
-    )
+    unit = "L2 norm (pixel range = 1)"
+    return scope.ladder(photometric.pixel_noise, most, 10, unit, seed=scope.seed("pixel noise"))
 
 
 def _attack(scope: Scope, steps: int) -> Family | None:
     if scope.gradient is None:
         return None
-    unit = "largest pixel change (range = 1)"
-    return scope.ladder(
-        photometric.attack, scope.bounds.max_attack, 8, unit, gradient=scope.gradient, steps=steps
-    )
+    most, unit = scope.bounds.max_attack, "largest pixel change (range = 1)"
+    return scope.ladder(photometric.attack, most, 8, unit, gradient=scope.gradient, steps=steps)

@@ -60,21 +60,17 @@ class Copies(NamedTuple):
 
     @classmethod
     def drawn(cls, split: Split, family: Family, count: int, fill: Fill, seed: int) -> Self:
-        places, images = at_random(split, family, count, fill, seed)
-        return cls(places, images, pd.DataFrame(images.changes, columns=list(_UNCHANGED)))
+        """`count` copies, evenly from the images, each under a change drawn from the family's grid."""
+        generator, grid = np.random.default_rng(seed), family.grid(split.images.shape[1:])
+        places = np.resize(generator.permutation(len(split)), count)
+        # In order, so that a batch holds few different changes.
+        changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
+        images = Changed(split[places], family, changes, fill, generator.integers(2**31, size=count))
+        return cls(places, images, changes.reset_index(drop=True))
 
     def some(self, rows: np.ndarray) -> "Copies":
         trace = None if self.trace is None else self.trace[rows]
         return Copies(self.places[rows], Rows(self.images, rows), self.changes.iloc[rows], trace)
-
-
-def at_random(split: Split, family: Family, count: int, fill: Fill, seed: int) -> tuple[np.ndarray, Changed]:
-    """The sources of `count` copies, taken evenly, and those copies, each under a change drawn from the grid."""
-    generator, grid = np.random.default_rng(seed), family.grid(split.images.shape[1:])
-    sources = np.resize(generator.permutation(len(split)), count)
-    # In order, so that a batch holds few different changes.
-    changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
-    return sources, Changed(split[sources], family, changes, fill, generator.integers(2**31, size=count))
 
 
 def in_words(changes: pd.DataFrame, family: Family) -> list[str]:

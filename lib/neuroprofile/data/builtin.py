@@ -34,11 +34,9 @@ CHECKSUMS = {
 
 def load_fashion_mnist(folder: PathLike | None = None) -> tuple[ImageSet, ImageSet]:
     """The training and test sets: from `folder`, our cache, Debian's package or the official download."""
-    train_images, train_labels, test_images, test_labels = find_or_fetch(folder, [download_official])
-    return (
-        ImageSet(train_images[..., None], train_labels.astype(np.int64), list(FASHION_CLASSES)),
-        ImageSet(test_images[..., None], test_labels.astype(np.int64), list(FASHION_CLASSES)),
-    )
+    arrays, names = find_or_fetch(folder, [download_official]), [*FASHION_CLASSES]
+    train, test = (ImageSet(arrays[k][..., None], arrays[k + 1].astype(np.int64), names) for k in (0, 2))
+    return train, test
 
 
 def load_digits() -> tuple[ImageSet, ImageSet]:

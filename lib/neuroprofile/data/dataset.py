@@ -82,12 +82,8 @@ class Dataset(Summarised):
         return table.assign(**{name: table[name].map(titles) for name in columns or ["class"]})
 
     def _summary(self) -> dict[str, str]:
-        return {
-            "name": self.name,
-            "images": " x ".join(map(str, self.shape)),
-            "pixels": f"{self.values.low:g} to {self.values.high:g}",
-            "classes": f"{self.n_classes:,}",
-        }
+        size, pixels = " x ".join(map(str, self.shape)), f"{self.values.low:g} to {self.values.high:g}"
+        return {"name": self.name, "images": size, "pixels": pixels, "classes": f"{self.n_classes:,}"}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -20,22 +20,12 @@ from neuroprofile.data.tables import load_table
 from neuroprofile.files import PathLike
 
 
-class Preprocessing(Protocol):
-    """What loading needs of a `Preprocess`."""
-
-    @property
-    def framing(self) -> Framing: ...
-
-    @property
-    def channels(self) -> int | None: ...
-
-
 def load_images(
     path: PathLike,
     *,
     class_names: Iterable[str] | None = None,
     shape: Sequence[int] | None = None,
-    preprocess: Preprocessing | None = None,
+    preprocess: Any = None,
     lazy: bool = False,
 ) -> ImageSet:
     """Read an IDX, .npy, .npz, CSV or picture file, or a folder of pictures. Values are not rescaled.
@@ -43,7 +33,7 @@ def load_images(
     Text labels and folder names follow `class_names`, or else sorted order; integer labels stay as they are.
     `shape` is (height, width) or (height, width, channels). It folds flat rows and settles ambiguous
     layouts, and pictures are converted to it. `ShapeNeeded` is raised where giving it would help.
-    A `preprocess` resizes and crops the images instead, if it says how. With `lazy`, pictures and large
+    A `Preprocess` resizes and crops the images instead, if it says how. With `lazy`, pictures and large
     arrays are read only when `images` is sliced.
     """
     data = _load(path, class_names, shape, preprocess, lazy)
@@ -60,7 +50,7 @@ def load_for_shape(
     *,
     shape: Sequence[int] | None = None,
     class_names: list[str] | None = None,
-    preprocess: Preprocessing | None = None,
+    preprocess: Any = None,
 ) -> ImageSet:
     """Lazily load a path, an array of images or a tuple (images, labels), for a model whose input is `wanted`.
 
@@ -81,7 +71,7 @@ def load_for_shape(
         return _load(path, class_names, fallback, preprocess, True)
 
 
-def images_for(given: Any, shape: tuple[int, ...], preprocess: Preprocessing) -> ImageSet:
+def images_for(given: Any, shape: tuple[int, ...], preprocess: Any) -> ImageSet:
     """A path, Pillow picture or array, or a list of them, as images of `shape` (height, width, channels)."""
     if isinstance(given, str | os.PathLike):
         data, origin = load_for_shape(given, shape, preprocess=preprocess), f"The images in {given}"
@@ -100,15 +90,10 @@ def images_for(given: Any, shape: tuple[int, ...], preprocess: Preprocessing) ->
 
 
 def _load(
-    source: Any,
-    class_names: Iterable[str] | None,
-    shape: Sequence[int] | None,
-    preprocess: Preprocessing | None,
-    lazy: bool,
-    channels: int | None = None,
+    source: Any, classes: Any, shape: Any, preprocess: Any, lazy: bool, channels: int | None = None
 ) -> ImageSet:
     """Pictures are always read lazily, and get `channels` unless `shape` has another number."""
-    names, lengths = _checked_names(class_names), _checked_shape(shape)
+    names, lengths = _checked_names(classes), _checked_shape(shape)
     framing = preprocess.framing if preprocess else Framing()
     try:
         if _holds_pictures(source):

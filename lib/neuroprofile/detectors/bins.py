@@ -7,6 +7,7 @@ each bin from `first`, then one for everything outside them.
 from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from neuroprofile.arrays import Array, batches, compiled, for_kernels, require_finite
 
@@ -14,15 +15,15 @@ from neuroprofile.arrays import Array, batches, compiled, for_kernels, require_f
 class Bins(NamedTuple):
     """Arrays of shape (classes, neurons). A `width` of 0 marks a constant neuron; `first` is its value."""
 
-    width: np.ndarray
-    first: np.ndarray
-    size: np.ndarray
-    offset: np.ndarray
+    width: ndarray
+    first: ndarray
+    size: ndarray
+    offset: ndarray
     truncate: bool
 
 
 @compiled(error_model="numpy")
-def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
+def _locate(row: ndarray, k: int, bins: Bins, slots: ndarray) -> bool:
     """Fill `slots` for one profile, and say whether it is finite. No branches, so that it vectorises."""
     width, first, size, offset = bins.width[k], bins.first[k], bins.size[k], bins.offset[k]
     broken = 0
@@ -39,7 +40,7 @@ def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
 
 
 @compiled()
-def locate(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+def locate(batch: ndarray, classes: ndarray, bins: Bins) -> ndarray:
     """The slot of each activation, (rows, neurons)."""
     slots = np.empty(batch.shape, np.uint32)
     for i in range(len(batch)):
@@ -48,7 +49,7 @@ def locate(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
 
 
 @compiled()
-def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> None:
+def count_into(counts: ndarray, batch: ndarray, classes: ndarray, bins: Bins) -> None:
     slots = np.empty(batch.shape[1], np.uint32)
     for i in range(len(batch)):
         _locate(batch[i], classes[i], bins, slots)
@@ -57,7 +58,7 @@ def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins:
 
 
 @compiled()
-def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+def sum_slots(table: ndarray, batch: ndarray, classes: ndarray, bins: Bins) -> ndarray:
     """Each row's sum of `table` over its slots; NaN for a row that is not finite."""
     totals = np.empty(len(batch))
     n = batch.shape[1]
@@ -76,7 +77,7 @@ def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: B
     return totals
 
 
-def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tuple[np.ndarray, ...]:
+def class_moments(activations: Array, classes: ndarray, n_classes: int) -> tuple[ndarray, ...]:
     """The minimum, maximum and standard deviation of each neuron within each class, all (classes, neurons)."""
     shape = (n_classes, activations.shape[1])
     low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
@@ -95,9 +96,7 @@ def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tu
 
 
 @compiled()
-def _extend(
-    batch: np.ndarray, classes: np.ndarray, low: np.ndarray, high: np.ndarray, total: np.ndarray
-) -> None:
+def _extend(batch: ndarray, classes: ndarray, low: ndarray, high: ndarray, total: ndarray) -> None:
     for i, k in enumerate(classes):
         for j in range(batch.shape[1]):
             low[k, j] = min(low[k, j], batch[i, j])
@@ -106,9 +105,7 @@ def _extend(
 
 
 @compiled(error_model="numpy")
-def _add_squares(
-    batch: np.ndarray, classes: np.ndarray, mean: np.ndarray, unit: np.ndarray, squares: np.ndarray
-) -> None:
+def _add_squares(batch: ndarray, classes: ndarray, mean: ndarray, unit: ndarray, squares: ndarray) -> None:
     for i, k in enumerate(classes):
         for j in range(batch.shape[1]):
             squares[k, j] += ((batch[i, j] - mean[k, j]) / unit[k, j]) ** 2

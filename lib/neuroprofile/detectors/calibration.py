@@ -1,6 +1,7 @@
 """From raw scores to statements that hold on held-out inputs: p-values, a batch's accuracy, a threshold."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -18,10 +19,10 @@ _SPANS = 3  # into which a family's examples are cut by strength
 
 
 class Detector(Protocol):
-    """The one interface of the monitor, the paper's distance and the baselines."""
+    """The monitor, the paper's distance or a baseline. Scores are finite, and higher for the more suspect."""
 
-    def score(self, trace: Trace) -> np.ndarray:
-        """(inputs,) finite scores, higher for the more suspect."""
+    @property
+    def score(self) -> Callable[[Trace], np.ndarray]: ...
 
 
 class Calibration:

@@ -113,9 +113,8 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
         table.append((name, int(rows.sum()), wrong[rows].mean(), risks[rows].mean(), *aurocs))
     validation = pd.DataFrame(table, columns=_VALIDATION_COLUMNS)
     if fallback := _why_fall_back(validation, len(np.unique(held.sources[wrong]))):
-        distances = (
-            features.layer_distances(CrossFit(held, train, [], seed).predictors()) if views else distances
-        )
+        if views:
+            distances = features.layer_distances(CrossFit(held, train, [], seed).predictors())
         views, columns, learn_from = [], columns[:, [CONFIDENCE]], folds.unchanged
         risks = folds.unseen_risk(columns, learn_from)
     mildest_first = np.argsort(held.strengths, kind="stable")
@@ -212,7 +211,7 @@ class CrossFit:
         for rows, moments in zip(self._folds, self._by_fold, strict=True):
             probes = total.minus(moments).plus(Moments.of(self._held, rows & left_out)).probes(self._widths)
             parts.append(
-                features.predictors(self._own.some(rows), [view.some(rows) for view in self._views], probes)
+                features.predictors(self._own.some(rows), [x.some(rows) for x in self._views], probes)
             )
         return np.vstack(parts)[np.argsort(np.concatenate([*map(np.flatnonzero, self._folds)]))]
 

@@ -29,6 +29,7 @@ from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.trace import Signature, Trace, Traceable, joined, require_traceable
 
 FORMAT, FORMAT_VERSION = "neuroprofile error model", 2
+Pair = tuple[Any, Any]  # images and labels
 _USUAL_SIZE, _MOST_FOR_EMBEDDINGS = 2000, 500
 
 
@@ -73,9 +74,7 @@ class ErrorModel(Summarised):
         self.changes, self.size = {str(name): each for name, each in changes.items()}, size and int(size)
         self.fill = fill if fill is None or isinstance(fill, str) else float(fill)
 
-    def fit(
-        self, images: Any, labels: Any, *, train: tuple[Any, Any] | None = None, progress: bool = False
-    ) -> Self:
+    def fit(self, images: Any, labels: Any, *, train: Pair | None = None, progress: bool = False) -> Self:
         """Learn from images that the network was not trained on, and labels that are its output indices.
 
         `train` is the network's training images and labels. They sharpen the picture of each class.
@@ -94,7 +93,7 @@ class ErrorModel(Summarised):
         images: Any,
         labels: Any,
         *,
-        train: tuple[Any, Any] | None = None,
+        train: Pair | None = None,
         traced: Mapping[str, Copies] | None = None,
         train_trace: Trace | None = None,
     ) -> tuple[Examples, Examples | None]:
@@ -111,9 +110,7 @@ class ErrorModel(Summarised):
         shape, traced = images.shape[1:], traced or {}
         rows = sample_rows(np.arange(len(images)), as_many_as_fit(shape, _MOST_FOR_EMBEDDINGS), self.seed)
         sample = traced[UNCHANGED].some(rows).trace if traced else None
-        sample = sample or joined(
-            [net.trace(images[rows[part]]) for part in arrays.batches((len(rows), *shape))]
-        )
+        sample = sample or joined([net.trace(images[rows[x]]) for x in arrays.batches((len(rows), *shape))])
         fill = fill_for(images) if self.fill is None else self.fill
         extractor = Extractor.fit(net, sample, fill, self.seed)
         families = {name: family.suited(images) for name, family in self.changes.items()}
@@ -216,15 +213,10 @@ class ErrorModel(Summarised):
                 [fields_from(stored, kind, f"layer_{k}") for k in range(len(signature.layers) + 1)]
                 for kind in (Embedding, Gaussians)
             )
-            model._fit = Fitted(
-                Extractor(net, signature, embeddings, facts["fill"]),
-                facts["views"],
-                Probes(stored["repair"], stored["probe"], gaussians),
-                stored["learner_weights"],
-                fields_from(stored, RiskCalibration, "record"),
-                pd.DataFrame(facts["validation"]),
-                facts["fallback"],
-            )
+            extractor = Extractor(net, signature, embeddings, facts["fill"])
+            rules = Probes(stored["repair"], stored["probe"], gaussians), stored["learner_weights"]
+            checks = fields_from(stored, RiskCalibration, "record"), pd.DataFrame(facts["validation"])
+            model._fit = Fitted(extractor, facts["views"], *rules, *checks, facts["fallback"])
         return model
 
     def _weigh_all(self, images: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -117,9 +117,7 @@ def _set_line(line: bq.Lines, x: np.ndarray, y: np.ndarray) -> None:
         line.x, line.y = x, y
 
 
-def _set_bars(
-    line: bq.Lines, left: np.ndarray, right: np.ndarray, heights: np.ndarray, base: float = 0.0
-) -> None:
+def _set_bars(line: bq.Lines, left: Any, right: Any, heights: np.ndarray, base: float = 0.0) -> None:
     """Bars as one outline, since bqplot's own cannot differ in width."""
     x = np.column_stack([left, left, right, right]).ravel()
     _set_line(line, x, base + np.outer(heights, [0, 1, 1, 0]).ravel())

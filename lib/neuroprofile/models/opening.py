@@ -82,10 +82,8 @@ def _opened(source: Any, kinds: set[str], trust: bool) -> Model:
             with needing(extra):
                 return pkgutil.resolve_name(f"neuroprofile.models.{model}")(source, trust=trust)
     if isinstance(source, Path):
-        raise ValueError(
-            f"{source} is not a model that can be opened. Name a file that ends in .keras, .h5, .onnx or .tflite, "
-            "or file.py:function, or hf:OWNER/NAME."
-        )
+        names = ".keras, .h5, .onnx or .tflite file, file.py:function, or hf:OWNER/NAME"
+        raise ValueError(f"{source} is not a model that can be opened. Name a {names}.")
     raise ValueError(
         f"Classifier takes a keras.Model, a torch.nn.Module or the name of a model, not a {type(source).__name__}. "
         "For another framework, give your model a trace method that returns a neuroprofile.Trace."

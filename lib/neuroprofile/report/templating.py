@@ -27,17 +27,12 @@ def new_environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
+        **{each.__name__: each for each in (counted, listed, percent, span, plain, np.log)},
         "as": format,
-        "counted": counted,
-        "listed": listed,
-        "percent": percent,
-        "span": span,
         "rows": lambda table: table.to_dict("records"),
         "headed": lambda table: table.rename(columns=plain),
-        "plain": plain,
         "plainly": _plainly,
         "letters": _letters,
-        "log": np.log,
     }
     environment.tests["known"] = pd.notna
     environment.globals["listing"] = _listing

@@ -5,14 +5,12 @@ The colours are Okabe and Ito's colour-blind palette, and never carry meaning al
 
 import functools
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, ParamSpec, cast
+from typing import Any
 
 from matplotlib import font_manager, rc, rcParams
 from matplotlib.figure import Figure
 
 from neuroprofile.display import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, SKY, listed
-
-Arguments = ParamSpec("Arguments")
 
 WIDTH = 9.0
 COLOURS = (BLUE, RED, GREEN, INK, PINK, ORANGE, SKY, GREY)
@@ -96,10 +94,8 @@ def legend_above(figure: Figure, axes: Sequence[Any]) -> None:
 
 def undrawable(class_names: Sequence[str]) -> str | None:
     """A warning that names the classes whose letters no installed font has, or None."""
-    fonts = [
-        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[name])))
-        for name in rcParams["font.family"]
-    ]
+    wanted = (font_manager.FontProperties(family=[name]) for name in rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(each)) for each in wanted]
     letters = {letter for name in class_names for letter in name if letter.isprintable()}
     missing = {letter for letter in letters if not any(font.get_char_index(ord(letter)) for font in fonts)}
     if not (names := [name for name in class_names if missing.intersection(name)]):
@@ -110,13 +106,12 @@ def undrawable(class_names: Sequence[str]) -> str | None:
     )
 
 
-def unless_empty(plot: Callable[Arguments, Figure]) -> Callable[Arguments, Figure | None]:
+def unless_empty(plot: Callable[..., Figure]) -> Callable[..., Figure | None]:
     """Make a plot give None where its first argument is None or a table without rows."""
 
     @functools.wraps(plot)
-    def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Figure | None:
-        table = cast(Sized | None, arguments[0])
-        return plot(*arguments, **options) if table is not None and len(table) else None
+    def guarded(table: Sized | None, *arguments: Any, **options: Any) -> Figure | None:
+        return plot(table, *arguments, **options) if table is not None and len(table) else None
 
     return guarded
 

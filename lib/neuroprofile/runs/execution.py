@@ -8,6 +8,7 @@ from typing import Any
 
 from neuroprofile.checks import StageFailed, needing
 from neuroprofile.files import writing
+from neuroprofile.runs.settings import Values
 from neuroprofile.runs.stages import notebook_path
 
 with needing("study"):
@@ -18,9 +19,7 @@ with needing("study"):
 _START_SECONDS = 600  # a kernel crawls on a cold network disk
 
 
-def execute(
-    name: str, folder: Path, parameters: dict[str, Any], environment: Mapping[str, str], bar: bool
-) -> Path:
+def execute(name: str, folder: Path, parameters: Values, environment: Mapping[str, str], bar: bool) -> Path:
     """Return the executed copy, which waits in the folder's .work/. `bar` shows progress, cell by cell."""
     executed, failed = folder / f".work/{name}.ipynb", folder / f"notebooks/{name}.failed.ipynb"
     for path in (executed, failed):
@@ -34,15 +33,13 @@ def execute(
             options |= {"cwd": str(failed.parent), "env": {**os.environ, **environment}}
             await super().start_kernel(**options)
 
+    # papermill reads braces in a path as fields.
+    paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (notebook_path(name), executed))
     logging.getLogger("papermill").setLevel(logging.ERROR)
     try:
         with writing(executed):
             papermill.execute_notebook(
-                # papermill reads braces in a path as fields.
-                *(
-                    str(path).replace("{", "{{").replace("}", "}}")
-                    for path in (notebook_path(name), executed)
-                ),
+                *paths,
                 parameters={"run_dir": "..", **parameters},  # so that the copy works after the folder moves
                 kernel_name="python3",
                 kernel_manager_class=OwnKernel,

@@ -30,15 +30,7 @@ from neuroprofile.files import PathLike, digest, writing
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
-from neuroprofile.runs.manifest import (
-    AUDIT,
-    SAVED_MODELS,
-    DamagedManifest,
-    Kind,
-    Manifest,
-    made_by,
-    software,
-)
+from neuroprofile.runs.manifest import AUDIT, SAVED_MODELS, Kind, Manifest, software
 from neuroprofile.runs.settings import preset_settings
 from neuroprofile.trace import Trace, Traceable, same_model
 
@@ -55,13 +47,10 @@ class Run:
 
     def require(self, *stages: str) -> None:
         """Refuse a folder in which these are not finished. An audit is one stage, which stands in for any."""
-        manifest, kind = self.manifest, self.manifest.kind
-        if not manifest.path.exists() and made_by(self.folder):
-            raise DamagedManifest(manifest.path, "it is missing")
-        if not manifest.path.exists():
-            command = "audit" if kind == AUDIT else "run --preset quick"
-            raise ValueError(f"There is no {kind.command} in {self.folder}. Make one: neuroprofile {command}")
-        if missing := manifest.first_missing(*([kind.first] if kind == AUDIT else stages)):
+        self.manifest.require_present()
+        if missing := self.manifest.first_missing(
+            *([AUDIT.first] if self.manifest.kind == AUDIT else stages)
+        ):
             raise ValueError(f"In {self.folder}, {missing} is missing or out of date. {self._repeat}.")
 
     def file(self, relative: str) -> Path:
@@ -158,10 +147,7 @@ class Run:
         net = with_layer(with_preprocess(net, preprocess_of(self.dataset)), layer)
         if not same_model(net.identity(), identity):
             name, command = model if isinstance(model, str | Path) else "That", self.manifest.kind.command
-            raise ValueError(
-                f"{name} is not the model that this {command} was made with. Put the original back, or start a "
-                f"new {command} of it."
-            )
+            raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
         return net
 
     def _place_of(self, setting: str) -> str:
@@ -262,9 +248,7 @@ def trace_from(parts: Sequence[np.ndarray], layers: Sequence[str], identity: str
     return Trace(*parts[:2], layers=dict(zip(layers, parts[2:], strict=True)), identity=identity)
 
 
-def trace_into(
-    path_of: Callable[[str], Path], net: Traceable, images: Array, description: str | None = None
-) -> Trace:
+def trace_into(path_of: Callable[[str], Path], net: Traceable, images: Array, bar_title: str = "") -> Trace:
     """Trace images a batch at a time, into the .npy file that `path_of` gives for each of `trace_parts`."""
 
     def parts(trace: Trace) -> list[np.ndarray]:
@@ -273,7 +257,7 @@ def trace_into(
     empty = net.trace(images[:0])
     paths = zip(map(path_of, trace_parts(list(empty.layers))), parts(empty), strict=True)
     arrays = [files.mapped_file(path, (len(images), like.shape[1])) for path, like in paths]
-    with progress(description, len(images)) as bar:
+    with progress(bar_title, len(images)) as bar:
         for part in empty.signature.batches(images.shape):
             for array, values in zip(arrays, parts(net.trace(images[part])), strict=True):
                 array[part] = values

@@ -102,6 +102,13 @@ class Manifest:
         (folder / "manifest.json").unlink()
         return cls(folder, kind)
 
+    def require_present(self) -> None:
+        if not self.path.exists() and made_by(self.folder):
+            raise DamagedManifest(self.path, "it is missing")
+        if not self.path.exists():
+            kind, command = self.kind.command, "audit" if self.kind == AUDIT else "run --preset quick"
+            raise ValueError(f"There is no {kind} in {self.folder}. Make one: neuroprofile {command}")
+
     def save(self) -> None:
         head = {"format": self.kind.format, "format_version": self.kind.version, "preset": self.preset}
         records = dict(sorted(self.records.items()))

@@ -76,19 +76,15 @@ class Scorer:
         profiles, monitor = (self.profiles, self.monitor) if len(trace) else (None, None)
         distances = distance_of(profiles, trace) if profiles else nothing
         p_values, novelty = monitor.assess(trace) if monitor else (nothing, nothing)
-        return pd.DataFrame(
-            {
-                "source": sources,
-                "prediction": predictions,
-                "class_name": np.array(self.dataset.class_names, object)[predictions],
-                "confidence": trace.probabilities.max(axis=1),
-                "distance": distances,
-                "percentile": self._held_out.percentile(distances, predictions) if profiles else nothing,
-                "p_value": pd.array(p_values, "Float64"),
-                "flagged": pd.array(p_values, "Float64") <= rate,
-                "risk": risk,
-                "novelty": np.where(novelty < UNSEEN, novelty, np.nan),
-            }
+        return pd.DataFrame({"source": sources, "prediction": predictions}).assign(
+            class_name=np.array(self.dataset.class_names, object)[predictions],
+            confidence=trace.probabilities.max(axis=1),
+            distance=distances,
+            percentile=self._held_out.percentile(distances, predictions) if profiles else nothing,
+            p_value=pd.array(p_values, "Float64"),
+            flagged=pd.array(p_values, "Float64") <= rate,
+            risk=risk,
+            novelty=np.where(novelty < UNSEEN, novelty, np.nan),
         )
 
 

@@ -95,8 +95,7 @@ class SharedSettings(BaseModel):
     test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
     model: ModelName | None = setting(None, "[Your model](your-own-model.md): a file, function or `hf:NAME`")
     input_scale: Number | None = setting(
-        None,
-        "Multiplies pixels, as `1/255` does. Without it: 1 for your model, 1 / the largest pixel for ours",
+        None, "Multiplies pixels. Without it: 1, or for ours 1 / the largest"
     )
     mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
     std: Numbers | None = setting(None, "Divides after that")
@@ -149,10 +148,7 @@ class Settings(SharedSettings):
     c: Number = setting(1.0, "Bin width, in standard deviations")
     floor: Number = setting(1e-45, "The probability of an empty bin", le=1)
     normalization: Literal["class", "printed"] = setting("class", "Eq. 5: by the `class`, or as `printed`")
-    spread: Literal["std", "printed", "robust"] = setting(
-        "std",
-        "Eq. 2: the ordinary `std`, as `printed`, or `robust` (of values clipped to their 1st and 99th percentiles)",
-    )
+    spread: Literal["std", "printed", "robust"] = setting("std", "Eq. 2: `std`, as `printed`, or `robust`")
     binning: Literal["floor", "truncate"] = setting("floor", "Eq. 4: `floor` or `truncate`")
     constant_neurons: Literal["exact", "ignore"] = setting(
         "exact",

@@ -34,7 +34,7 @@ def summarise(distances: pd.DataFrame, class_names: list[str], sets: Sequence[st
 
 
 def compare_sets(
-    distances: pd.DataFrame, class_names: list[str], sets: Sequence[str], *, seed: int
+    distances: pd.DataFrame, class_names: list[str], sets: Sequence[str], seed: int
 ) -> pd.DataFrame:
     """Each set against "train", class by class, with `es_p_valid` corrected within each set."""
     train = _samples(distances, "train", len(class_names))

@@ -94,9 +94,8 @@ class NotNormal(Claim):
         if (neurons := evidence.neurons) is None:
             return None
         shares = neurons.loc[neurons["n"] >= MIN_IMAGES, "non_normal_share"].dropna()
-        return across_classes(
-            shares >= self.most, "met", f"{span(shares, '.1%')} of varying neurons fail the test"
-        )
+        seen = f"{span(shares, '.1%')} of varying neurons fail the test"
+        return across_classes(shares >= self.most, "met", seen)
 
 
 class HeldOutLikeTrain(Claim):

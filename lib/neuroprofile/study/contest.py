@@ -3,6 +3,7 @@
 import timeit
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,8 +17,8 @@ from neuroprofile.study import baselines
 from neuroprofile.study.baselines import Baseline
 from neuroprofile.trace import Trace, Traceable
 
+Tuned = dict[str, Baseline]
 Rival = Callable[[Trace, np.ndarray], Iterator[Baseline]]
-Scorer = Detector | Baseline
 MOST_NEURONS_FOR_COVARIANCE = 4096  # past this, a covariance for each class takes gigabytes and hours
 
 
@@ -33,9 +34,7 @@ def rivals(n_neurons: int, *, fast: bool = False) -> Iterator[Rival]:
     yield baselines.neighbours
 
 
-def tune(
-    entrants: Iterable[Rival], train: Trace, labels: np.ndarray, design: Trace, objective: Callable
-) -> dict[str, Baseline]:
+def tune(entrants: Iterable[Rival], train: Trace, labels: Any, design: Trace, objective: Callable) -> Tuned:
     """Fit on `train`, sorted by class, and keep each name's variant whose `design` scores maximise `objective`.
 
     The customary options win a tie, and stand if the objective is NaN.
@@ -52,11 +51,11 @@ def tune(
     return {name: variant for name, (_, variant) in best.items()}
 
 
-def describe(tuned: Mapping[str, Baseline]) -> pd.DataFrame:
+def describe(tuned: Tuned) -> pd.DataFrame:
     return pd.DataFrame({"baseline": list(tuned), "options": [each.options for each in tuned.values()]})
 
 
-def costs(tuned: Mapping[str, Baseline]) -> pd.DataFrame:
+def costs(tuned: Tuned) -> pd.DataFrame:
     """Each baseline's time to fit and its size, with its chosen options and without the tuning."""
     rows = [(each.fit_seconds, each.stored_bytes / 1e6) for each in tuned.values()]
     return pd.DataFrame(rows, list(tuned), ["fit_seconds", "stored_mb"])
@@ -65,7 +64,7 @@ def costs(tuned: Mapping[str, Baseline]) -> pd.DataFrame:
 class Contestants:
     """Detectors side by side, each calibrated on the `held_out` inputs as the monitor is."""
 
-    def __init__(self, detectors: Mapping[str, Scorer], held_out: Trace, min_class_size: int) -> None:
+    def __init__(self, detectors: Mapping[str, Detector], held_out: Trace, min_class_size: int) -> None:
         self.detectors, self.names = detectors, list(detectors)
         classes, n_classes = held_out.predictions, held_out.logits.shape[1]
         self._calibrations = {
@@ -85,7 +84,7 @@ class Contestants:
         return lambda trace: self._flags(name, self.detectors[name].score(trace), trace.predictions)
 
     def seconds_per_input(self, trace: Trace) -> pd.Series:
-        def timed(detector: Scorer) -> float:
+        def timed(detector: Detector) -> float:
             # A new trace for each try, since a baseline remembers its work on the last.
             return seconds_for(lambda: detector.score(trace[:])) / len(trace)
 

@@ -22,13 +22,13 @@ from neuroprofile.models.opening import absolute_name
 from neuroprofile.runs.manifest import DamagedManifest, Manifest, locked, source_files
 from neuroprofile.runs.settings import LISTS, PLACES, SOURCES, Settings, Values, changed, preset_settings
 from neuroprofile.runs.stages import PER_IMAGE_TABLES, needs, select_stages, settings_taken
-from neuroprofile.study.runner import run_study
 from neuroprofile.study.variability import DONE, FORMAT, FORMAT_VERSION, read_shared_settings, setting_text
 
 with needing("sweep"):
     import yaml
 
     from neuroprofile.study.cluster import spread
+    from neuroprofile.study.runner import run_study
 
 JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")
 SUMMARISED = [f"tables/{name}.csv" for name in ("accuracy", "claims", "tests", *JOINED)]

@@ -23,18 +23,9 @@ SET_TITLES = {
 }
 _QUESTIONS = {1: "What do the distributions of distances look like?", 2: "How do they differ?"}
 _ANDERSON_BOUNDS = {AD_FLOOR: f"≤{AD_FLOOR}", AD_CAP: f"≥{AD_CAP}"}
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "≤": r"$\le$",
-    "≥": r"$\ge$",
-}
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {"[": "{[}", "*": "{*}"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "≤": r"$\le$", "≥": r"$\ge$"}
 
 
 class Layout(NamedTuple):
@@ -99,12 +90,8 @@ def comparison_layouts(tests: pd.DataFrame, dataset: Dataset) -> Layouts:
 
 def claim_layouts(claims: pd.DataFrame) -> Layouts:
     brief, columns = verdicts_side_by_side(claims), ["claim", "statement", "verdict", "bounded verdict"]
-    return Layouts(
-        {
-            f"claims_{number}": Layout(brief.loc[brief.question == number, columns], question)
-            for number, question in _QUESTIONS.items()
-        }
-    )
+    asked = {n: Layout(brief.loc[brief.question == n, columns], words) for n, words in _QUESTIONS.items()}
+    return Layouts({f"claims_{n}": layout for n, layout in asked.items()})
 
 
 def verdicts_side_by_side(claims: pd.DataFrame) -> pd.DataFrame:
