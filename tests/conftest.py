@@ -25,9 +25,7 @@ def pytest_collection_modifyitems(config, items):
     """Tests that share a slow fixture go to one worker, which makes it once."""
     if config.pluginmanager.has_plugin("xdist"):
         for item in items:
-            shared = next(
-                (name for name in ("quick_run", "audited") if name in item.fixturenames), item.path.stem
-            )
+            shared = next((x for x in ("quick_run", "audited") if x in item.fixturenames), item.path.stem)
             item.add_marker(pytest.mark.xdist_group(shared))
 
 
@@ -102,7 +100,7 @@ def without_kernels():
         def execute(name, folder, parameters, environment, bar):
             names.append(name)
             first, *others = stages.code_cells(name)
-            exec(first, namespace := {})
+            exec(first, namespace := {"display": repr})
             with patch.dict(os.environ, environment):
                 exec("\n".join(others), namespace | {"run_dir": folder, **parameters})
             (folder / "notebooks").mkdir(exist_ok=True)

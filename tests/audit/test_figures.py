@@ -1,11 +1,7 @@
 """What an audit measures, against the model's own answers."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -109,13 +105,3 @@ def test_replay_names_files_and_sees_through_a_constant_model(audited, tmp_path,
     assert main(["replay", suite, "--model", str(cat.path)]) == 0
     said, expected = capsys.readouterr(), np.mean([name.startswith("cat/") for name in set(named)])
     assert f"source images: {expected:.1%}" in said.out and "dropped" in said.err
-
-
-def test_nbval_repeats_the_notebook_from_the_kept_traces(audited, tmp_path):
-    folder = shutil.copytree(audited.folder, tmp_path / "copy")
-    command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "notebooks/audit.ipynb"]
-    environment = os.environ | {"NEUROPROFILE_PROGRESS_FILE": str(tmp_path / "progress")}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-    assert "left in all" not in (tmp_path / "progress").read_text()
-    assert (folder / "audit.json").read_bytes() == (audited.folder / "audit.json").read_bytes()

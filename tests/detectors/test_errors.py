@@ -7,8 +7,9 @@ from threadpoolctl import threadpool_limits
 
 from neuroprofile import Blur, Contrast, ErrorModel, GaussianNoise, Trace, Translation
 from neuroprofile.detectors.calibration import RiskCalibration
-from neuroprofile.detectors.cross_fitting import Learner, Lessons
-from neuroprofile.detectors.error_model import FallbackWarning, Tally
+from neuroprofile.detectors.cross_fitting import CrossFit, fit_logistic
+from neuroprofile.detectors.error_model import FallbackWarning
+from neuroprofile.detectors.features import doubt as doubt_of
 from neuroprofile.study import contest as rivals
 
 FEW = {"blur": Blur(), "noise": GaussianNoise(), "contrast": Contrast(), "translation": Translation()}
@@ -139,17 +140,20 @@ def test_an_image_costs_one_pass_and_one_for_each_view(views):
 def test_validation_never_judges_an_image_by_its_own_label(world):
     images, labels = world.images(200, 0)
 
-    def first_images_evidence(label):
+    def first_images_predictors(label):
         held, _ = ErrorModel(world, changes=FEW).examples(images, np.append(label, labels[1:]))
-        return Lessons(held, None, [], seed=0).evidence()[held.sources == 0]
+        return CrossFit(held, None, [], seed=0).predictors()[held.sources == 0]
 
-    assert first_images_evidence(0) == pytest.approx(first_images_evidence(1), abs=1e-3)
+    assert first_images_predictors(0) == pytest.approx(first_images_predictors(1), abs=1e-3)
 
 
 def test_a_left_out_family_teaches_nothing(world):
     held, train = ErrorModel(world, changes=FEW).examples(*world.images(200, 0), train=world.images(100, 1))
-    subtracted = Lessons(held, train, [], seed=0).evidence(without="blur")[held.families != "blur"]
-    never_there = Lessons(held.without("blur"), train.without("blur"), [], seed=0).evidence()
+    subtracted = CrossFit(held, train, [], seed=0).predictors(without="blur")[held.families != "blur"]
+    others = ErrorModel(world, changes={name: FEW[name] for name in FEW if name != "blur"})
+    never_there = CrossFit(
+        *others.examples(*world.images(200, 0), train=world.images(100, 1)), [], 0
+    ).predictors()
     assert subtracted == pytest.approx(never_there, abs=1e-2)
 
 
@@ -157,7 +161,7 @@ def test_the_learner_recovers_known_odds():
     generator = np.random.default_rng(0)
     columns = generator.normal([1, -1, 1], [2, 1, 3], (20_000, 3))
     wrong = generator.random(20_000) < expit(-1 + columns @ [0.5, 1, 0])
-    assert Learner.fit(columns, wrong, np.ones(20_000)).weights == pytest.approx([-1, 0.5, 1, 0], abs=0.07)
+    assert fit_logistic(columns, wrong, np.ones(20_000)) == pytest.approx([-1, 0.5, 1, 0], abs=0.07)
 
 
 def test_a_model_that_is_never_wrong_falls_back_to_confidence():
@@ -176,7 +180,7 @@ def test_a_model_that_is_never_wrong_falls_back_to_confidence():
 
 @pytest.mark.filterwarnings("ignore:The error model falls back")
 def test_a_fallback_owes_nothing_to_the_views_that_it_drops(monkeypatch):
-    monkeypatch.setattr("neuroprofile.detectors.errors.judge.FEWEST_WRONG", 10**6)
+    monkeypatch.setattr("neuroprofile.detectors.cross_fitting.FEWEST_WRONG", 10**6)
     world = World(mirrored=True)
     with_view, without = (
         fitted(world, 300, views=views).accuracy(world.images(500, 1)[0]) for views in (1, 0)
@@ -218,10 +222,11 @@ def test_four_grey_images_without_a_channel_axis_are_enough_to_fit(world, change
 
 
 def test_a_risk_does_not_depend_on_its_batch(world, errors):
-    images, tally = world.images(30, 5)[0], Tally(errors)
-    one_by_one = [tally.risk(image, world.trace(image))[0] for image in images[:, None]]
-    assert one_by_one == pytest.approx(errors.risk(images), rel=1e-3)
-    assert tally.accuracy() == pytest.approx(errors.accuracy(images), abs=1e-4)
+    images = world.images(30, 5)[0]
+    one_by_one = (errors.weigh(image, world.trace(image)) for image in images[:, None])
+    risks, distances = map(np.concatenate, zip(*one_by_one, strict=True))
+    assert risks == pytest.approx(errors.risk(images), rel=1e-3)
+    assert errors.accuracy_from(risks, distances) == pytest.approx(errors.accuracy(images), abs=1e-4)
     assert errors.risk(images[:0]).shape == (0,)
 
 
@@ -240,7 +245,7 @@ def test_a_stored_model_answers_the_same_and_only_for_its_network(world, errors,
 
 def test_the_rivals_worked_by_hand():
     own, view = np.log([[0.8, 0.2]]), np.log([[0.4, 0.6]]) + 5
-    assert rivals.doubt(own, view) == pytest.approx(np.log(0.4 / 0.6), abs=1e-3)
+    assert doubt_of(own, view) == pytest.approx(np.log(0.4 / 0.6), abs=1e-3)
     assert rivals.thresholded_accuracy(np.array([0.1, 0.2, 0.3, 0.9]), np.linspace(0, 1, 101), 0.75) == 0.5
 
 

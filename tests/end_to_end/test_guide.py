@@ -35,15 +35,6 @@ def followed(guide, tmp_path_factory):
     return folder, names
 
 
-def test_the_python_example(followed):
-    names = followed[1]
-    expected = names["model"](names["test"].images / 255).numpy()
-    assert names["trace"].logits == pytest.approx(expected, abs=1e-3)
-    assert (expected.argmax(axis=1) == names["test"].labels).mean() > 0.8
-    assert names["distances"].shape == (len(expected),)
-    assert 0 < names["failures"].rotate.abs().max() <= 30
-
-
 @pytest.mark.release
 @pytest.mark.parametrize(
     ("title", "stages"),

@@ -1,11 +1,13 @@
 """Quick runs and audits from a wheel and from a git URL. Made from one source with one seed, they must also agree."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 pytestmark = pytest.mark.release
@@ -76,17 +78,22 @@ def audited(call, programs):
 
 
 @pytest.fixture(scope="module")
-def wheel_run(call, repository, install, quick_run, audited, tmp_path_factory):
+def wheel(call, repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, cwd=repository)
     (wheel,) = folder.glob("*.whl")
-    install(wheel)
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def wheel_run(wheel, install, quick_run, audited):
+    install(f"{wheel}[study]")
     return audited(quick_run())
 
 
 @pytest.fixture(scope="module")
-def git_run(repository, install, quick_run, audited):
-    install(f"git+{repository.as_uri()}")  # older pips refuse "name @ URL" where the URL has no host
+def git_run(wheel_run, repository, install, quick_run, audited):
+    install(f"git+{repository.as_uri()}")  # over the packages of the wheel's extra
     return audited(quick_run())
 
 
@@ -113,3 +120,21 @@ def test_another_seed_gives_other_tables(wheel_run, quick_run):
 @pytest.mark.parametrize("run", ["wheel_run", "git_run"])
 def test_an_installed_package_audits(request, run):
     assert "The gate passed" in (request.getfixturevalue(run).with_name("audit") / "report.html").read_text()
+
+
+def test_the_onnx_extra_is_light_and_audits(call, wheel, repository, tmp_path):
+    call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    call(venv / "bin/pip", "install", "--constraint", "requirements.txt", f"{wheel}[onnx]", cwd=repository)
+    assert sum(path.lstat().st_size for path in venv.rglob("*")) < 800e6
+    assert not re.search("(?i)tensorflow|keras|jupyter|ipython|papermill", call(venv / "bin/pip", "list"))
+
+    labels, weights = np.arange(60) % 2, np.float32([[-1, 1]] * 16)
+    noise = np.random.default_rng(0).integers(80, size=(60, 4, 4, 1))
+    np.savez(tmp_path / "test.npz", x=noise + 175 * labels[:, None, None, None], y=labels)
+    text = "g (float[n,4,4,1] x) => (float[n,2] y) { f = Flatten(x) y = MatMul(f, w) }"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {text}')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, tmp_path / "m.onnx")
+    flags = "--test test.npz --input-scale 1/255 --mean 0.5 --require accuracy>=1"
+    call(venv / "bin/neuroprofile", "audit", "m.onnx", *flags.split(), cwd=tmp_path)
+    assert call(venv / "bin/neuroprofile", "score", "runs/audit", "test.npz", cwd=tmp_path).count("\n") == 61

@@ -32,7 +32,7 @@ def test_a_cell_gets_the_workers_cache_and_threads_but_no_trust_and_small_files_
     outcome = outcome_of(
         "import os\n"
         "assert os.environ['OMP_NUM_THREADS'] == os.environ['TF_NUM_INTRAOP_THREADS'] == '3' and not run.trust\n"
-        "for name, size in dict(tests=10**6, distances=9, scores=10**6).items():\n"
+        "for name, size in dict(tests=10**6, parts=9, scores=10**6).items():\n"
         "    run.save(name, pd.DataFrame({'text': ['x' * size]}))"
     )
     assert set(outcome) == {"manifest.json", "tables/tests.csv", "tables/01_train.csv", "log.txt"}
