@@ -46,7 +46,7 @@ lint: $(INSTALLED)
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 $(FRAMEWORKS) lint env
 # Two workers fill the cores. Further threads would only spin while they wait for one.
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lab: env
 	$(BIN)/jupyter-lab --ContentsManager.preferred_dir=notebooks $(if $(filter 0,$(shell id -u)),--allow-root)

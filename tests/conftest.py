@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from scipy import ndimage
 
 from neuroprofile import Trace
@@ -22,11 +23,13 @@ gc.set_threshold(100_000)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a slow fixture go to one worker, which makes it once."""
+    """One worker starts on the quick run and nbval, which take longest. Tests that only read the run come last."""
+    items.sort(key=lambda item: -1 if "nbval_finds" in item.name else "quick_run" in item.fixturenames)
     if config.pluginmanager.has_plugin("xdist"):
-        for item in items:
-            shared = next((x for x in ("quick_run", "audited") if x in item.fixturenames), item.path.stem)
-            item.add_marker(pytest.mark.xdist_group(shared))
+        for item in items:  # those that share a slow fixture go to one worker, which makes it once
+            group = "audited" if "audited" in item.fixturenames else item.path.stem
+            late = "quick_run" in item.fixturenames
+            item.add_marker(pytest.mark.xdist_group("nbval" if item is items[0] else f"{group}-{late}"))
 
 
 class LinearNet:
@@ -117,8 +120,11 @@ def quick_run(neuroprofile, tmp_path_factory):
     """A finished quick run, to read only. NEUROPROFILE_TEST_RUN names one to use instead of a new one."""
     if named := os.environ.get("NEUROPROFILE_TEST_RUN"):
         return Path(named).resolve(strict=True)
-    folder = tmp_path_factory.mktemp("quick") / "run"
-    neuroprofile("run", "--preset", "quick", "--out", folder)
+    home = tmp_path_factory.getbasetemp()
+    folder = (home.parent if "PYTEST_XDIST_WORKER" in os.environ else home) / "quick"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            neuroprofile("run", "--preset", "quick", "--out", folder)
     return folder
 
 

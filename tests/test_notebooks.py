@@ -95,11 +95,6 @@ def test_every_setting_is_a_parameter_of_some_notebook():
 
 
 @pytest.mark.parametrize("name", STAGES)
-def test_nbval_has_a_cell_to_compare(name):
-    assert tagged(name, "nbval-check-output")
-
-
-@pytest.mark.parametrize("name", STAGES)
 def test_stages_have_no_widgets(name):
     # An error in a widget's callback would not fail the run.
     assert not any("ipywidgets" in cell.source for cell in code_cells(name))

@@ -57,8 +57,8 @@ def test_a_live_model_and_arrays_give_the_models_own_figures(audited, held_out, 
 def test_no_training_image_or_changed_copy_is_traced_twice(audited, live):
     training = [(image * np.float32(1 / 255)).tobytes() for image in audited.images[:300]]
     assert {live[2][image] for image in training} == {1}
-    # Each test image is traced once. The check of the preprocessing adds 256, and the suite its few failures.
-    assert 0 < sum(count > 1 for count in live[2].values()) <= 256 + 5 + 3
+    # The check of the preprocessing repeats 256 test images. The rest are probes, of which each shape has three.
+    assert 256 <= sum(count > 1 for count in live[2].values()) < 256 + 30 < len(live[2]) / 5
 
 
 def test_a_model_that_cannot_be_saved_is_given_again(audited, held_out, live):

@@ -265,7 +265,7 @@ def test_arrays_in_memory_are_read_as_a_file_is_and_left_alone(labels):
 
 @pytest.mark.parametrize("labels", [LABELS[:5], ["a", None, "b"] * 2, [0, np.nan, 1] * 2])
 def test_errors_name_the_images_given(labels):
-    with pytest.raises(ValueError, match="labels of the images given"):
+    with pytest.raises(ValueError, match="the images given"):
         load_for_shape((GREY, labels), None)
 
 

@@ -12,7 +12,7 @@ from nbformat.v4 import new_code_cell
 
 from neuroprofile import ProfileModel
 from neuroprofile.runs.manifest import Manifest
-from neuroprofile.runs.stages import STAGES, code_cells, notebook_path
+from neuroprofile.runs.stages import BATCH_VARIABLE, STAGES, code_cells, notebook_path
 
 
 def run_module(*arguments, cwd):
@@ -53,7 +53,7 @@ def test_plain_papermill_says_which_notebook_to_run_first(tmp_path):
     assert "Run 01_train.ipynb first" in done.stderr
 
 
-def test_nbval_finds_the_committed_values_and_not_an_altered_one(quick_run, run_copy):
+def test_nbval_finds_the_committed_values_and_not_an_altered_one(quick_run, run_copy, monkeypatch):
     # End to end in one kernel, since a kernel's imports take as long as a quick stage.
     whole = nbformat.read(notebook_path("01_train"), as_version=4)
     whole.cells = []
@@ -72,8 +72,9 @@ def test_nbval_finds_the_committed_values_and_not_an_altered_one(quick_run, run_
         cell.id = str(number)
     nbformat.write(whole, run_copy / "all.ipynb")
 
+    monkeypatch.setenv(BATCH_VARIABLE, "nbval")  # or each notebook would write the report again
     said = run_module("pytest", "--nbval-lax", "--nbval-current-env", "all.ipynb", cwd=run_copy).stdout
     assert re.search(r"\b1 failed, \d+ passed", said) and "0.512" in said, said
-    assert not any(record["batch"] for record in Manifest(run_copy).records.values())
+    assert [record["batch"] for record in Manifest(run_copy).records.values()] == ["nbval"] * len(STAGES)
     first, again = tables(quick_run), tables(run_copy)
     assert [name for name in first if first[name] != again.get(name)] == []

@@ -191,7 +191,7 @@ def test_files_that_are_no_usable_model_say_which_kind_they_are(tmp_path):
         ("old.h5", r"saved by Keras 1\.2\.2"),
         ("hollow.keras", "damaged"),
         ("cut.keras", "cut short"),
-        ("m.txt", r"ends in \.keras, \.h5, \.onnx"),
+        ("m.txt", r"Name a \.keras, \.h5, \.onnx"),
         ("missing.keras", "does not exist"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -127,7 +127,7 @@ def test_labels_in_another_order_get_a_hint(checked, model):
 
 
 def test_sets_on_different_scales_get_a_hint(checked):
-    assert "from 0 to 255, but test pixels from 0 to 1" in checked(test=GOOD | {"x": IMAGES / 255})[1]
+    assert "from 0 to 1, and not from 0 to 255" in checked(test=GOOD | {"x": IMAGES / 255})[1]
 
 
 def test_numerals_out_of_place_get_a_hint(checked):
