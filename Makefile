@@ -82,9 +82,6 @@ $(INSTALLED): requirements.txt pyproject.toml
 	$(call install,requirements.txt)
 	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
-# Without bytecode, importing TensorFlow takes four times as long. pip would compile on one core, and the
-# packages' own tests too. Some packages ship files that are not meant to compile.
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)

@@ -119,6 +119,7 @@ def test_no_output_replaces_weights_beside_a_model(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.parametrize(("command", "expected"), [("replay", 1), ("score", 141)])
+@pytest.mark.release
 def test_a_closed_pipe_does_not_turn_the_status_to_0(audited, command, expected):
     arguments = {
         "replay": ["first/suite.npz", "--model", "digits.onnx", "--max-failure-rate", "0.5"],
@@ -182,6 +183,7 @@ def test_a_batch_counts_the_logits_as_well_as_the_pixels():
     assert lengths[1] * 1000 < 10**6 and lengths[0] > 20 * lengths[1]
 
 
+@pytest.mark.release
 def test_it_computes_where_numba_can_keep_no_cache():
     script = """
 from numba.core import caching

@@ -104,6 +104,7 @@ def test_bad_input_exits_2_and_names_its_cause(saved, tmp_path, capsys):
         Suite.load(tmp_path / "newer.npz")
 
 
+@pytest.mark.release
 def test_a_search_of_large_images_tries_all_and_its_suite_keeps_what_memory_holds(toy_dataset):
     class Corner:
         def trace(self, images):

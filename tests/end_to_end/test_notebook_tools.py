@@ -26,6 +26,7 @@ def tables(run):
     return {path.name: path.read_bytes() for path in (run / "tables").iterdir()}
 
 
+@pytest.mark.release
 def test_plain_papermill_runs_a_notebook_from_another_directory(run_copy, tmp_path):
     parameters = ["-p", "run_dir", run_copy.name, "-p", "c", "0.5"]
     done = run_module("papermill", notebook_path("03_density"), "out.ipynb", *parameters, cwd=tmp_path)

@@ -45,6 +45,7 @@ def test_only_the_standard_study_is_published(quick_run, root):
     assert (root / "data/reference/old.csv").exists()
 
 
+@pytest.mark.release
 def test_publishing_replaces_the_old_results_and_keeps_the_sweep(quick_run, root, monkeypatch):
     run = Run(quick_run)
     monkeypatch.setattr(reference, "preset_settings", lambda _: run.manifest.settings)

@@ -41,6 +41,7 @@ def test_a_network_is_trained_once_and_its_history_is_its_own(toy_dataset, toy_s
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".csv"])
+@pytest.mark.release
 def test_a_damaged_file_in_the_cache_is_made_again(toy_dataset, toy_split, tmp_path, suffix):
     given = RECIPE, toy_dataset, toy_split[:60], toy_split[60:]
     net, history = train_network(*given, caches=[tmp_path])

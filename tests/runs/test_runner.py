@@ -98,6 +98,7 @@ def test_a_deleted_or_altered_output_is_written_again(executed, folder, damage):
     assert table.read_text() == original
 
 
+@pytest.mark.release
 def test_an_altered_input_is_refused_and_leaves_no_result_that_rests_on_it(executed, outcome, folder):
     executed()
     (folder / f"tables/{EXTRACT}.csv").write_text("used\naltered\n")
@@ -202,12 +203,14 @@ def test_a_failed_stage_exits_with_3_and_names_its_notebook_and_cell(outcome, st
     assert not (folder / "tables").exists()
 
 
+@pytest.mark.release
 def test_bad_input_found_by_a_notebook_exits_with_2(outcome, stand_in):
     stand_in(TRAIN, "from neuroprofile.checks import BadInput\nraise BadInput('No labels.')")
     status, said = outcome()
     assert (status, said.splitlines()[-1]) == (2, "neuroprofile: No labels.")
 
 
+@pytest.mark.release
 def test_exiting_with_0_halfway_is_no_success(executed, outcome, stand_in):
     executed()  # an earlier record must not pass for this run's
     stand_in(TRAIN, "import sys\nsys.exit(0)")
@@ -216,6 +219,7 @@ def test_exiting_with_0_halfway_is_no_success(executed, outcome, stand_in):
     assert "01_train.ipynb stopped before its last cell" in said
 
 
+@pytest.mark.release
 def test_our_own_kernel_runs_in_a_folder_with_an_odd_name_and_finds_relative_data(
     outcome, stand_in, tmp_path, monkeypatch
 ):

@@ -154,6 +154,7 @@ def test_one_sweep_per_folder(stand_in):
         stand_in.sweep("{seed: 1}")
 
 
+@pytest.mark.release
 def test_without_the_extra_results_can_be_read_and_a_sweep_names_it():
     script = (
         "import sys; sys.modules.update(dask=None, distributed=None, yaml=None)\n"

@@ -25,6 +25,7 @@ def outcome_of(stand_in, tmp_path):
     return run
 
 
+@pytest.mark.release
 def test_a_cell_gets_the_workers_cache_and_threads_but_no_trust_and_small_files_come_back(
     outcome_of, monkeypatch
 ):
