@@ -20,14 +20,14 @@ dependencies:
   - h5py>=3.11
   - ipykernel>=6.29
   - ipywidgets>=8.1
-  - jinja2>=3.1
+  - jinja2>=3.1.6
   - jupyterlab>=4.2
   - keras>=3.15
   - latex2mathml>=3.77
   - matplotlib-base>=3.9
   - nbformat>=5.10
   - numba>=0.61
-  - numpy>=2.0
+  - numpy>=2.2
   - pandas>=2.2
   - papermill>=2.6
   - pillow>=11

@@ -73,11 +73,12 @@ def test_the_summary_describes_even_an_empty_trace():
 @pytest.mark.parametrize(
     ("other", "same"),
     [
-        ("abc-8x8x1;0.01,5,-1.009;0.1,50,2.05", True),
-        ("abc-8x8x1;0.01,5,-1.011;0.1,50,2", False),
-        ("abc-8x8x1;0.02,5,-1.011;0.1,50,2", True),
-        ("abd-8x8x1;0.01,5,-1;0.1,50,2", False),
-        ("abc-9x9x1;0.01,7,3;0.1,70,4", True),
+        ("abc-9f:8x8x1;0.01,5,-1.009;0.1,50,2.05", True),
+        ("abc-9f:8x8x1;0.01,5,-1.011;0.1,50,2", False),
+        ("abc-9f:8x8x1;0.02,5,-1.011;0.1,50,2", True),
+        ("abd-9f:8x8x1;0.01,5,-1;0.1,50,2", False),
+        ("abc-9f:9x9x1;0.01,7,3;0.1,70,4", True),
+        ("abc-9e:8x8x1;0.01,5,-1;0.1,50,2", False),
         ("abc", True),
         ("abc-0123456789abcdef", True),
         ("abd-0123456789abcdef", False),
@@ -85,7 +86,8 @@ def test_the_summary_describes_even_an_empty_trace():
     ],
 )
 def test_identities_are_compared_by_hash_and_within_each_probes_tolerance(other, same):
-    ours = "abc-8x8x1;0.01,5,-1;0.1,50,2"
+    other = other and 61 * "0" + other
+    ours = 61 * "0" + "abc-9f:8x8x1;0.01,5,-1;0.1,50,2"
     assert same_model(ours, other) == same_model(other, ours) == same
 
 

@@ -98,16 +98,26 @@ class ValueRange(NamedTuple):
 
     @classmethod
     def of(cls, images: Array) -> "ValueRange":
-        low, high, whole = np.inf, -np.inf, True
-        for part in batches(images.shape):
-            batch = images[part]
-            low, high = min(low, float(batch.min())), max(high, float(batch.max()))
-            whole = whole and (batch.dtype.kind != "f" or bool((batch == batch.round()).all()))
-        return cls(low, high, whole)
+        """Without the most extreme image, and one more in 200, so that no single one sets it."""
+        lows, highs, whole = extremes(images)
+        skipped = (len(lows) >= 10) + len(lows) // 200
+        low, high = np.sort(lows)[skipped], np.sort(highs)[-1 - skipped]
+        low, high = (low, high) if low < high else (lows.min(), highs.max())
+        return cls(float(low), float(high), whole)
 
     @property
     def span(self) -> float:
         return self.high - self.low
+
+
+def extremes(images: Array) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Each image's least and greatest value, and whether all values are whole numbers."""
+    (lows, highs), whole = np.empty((2, len(images))), True
+    for part in batches(images.shape):
+        batch = images[part].reshape(part.stop - part.start, -1)
+        lows[part], highs[part] = batch.min(axis=1), batch.max(axis=1)
+        whole = whole and (batch.dtype.kind != "f" or bool((batch == batch.round()).all()))
+    return lows, highs, whole
 
 
 def as_array(values: Any, name: str) -> Array:
@@ -127,9 +137,7 @@ def as_images(values: Any) -> Array:
     images = as_array(values, "Images")
     if images.ndim not in (3, 4) or 0 in images.shape[1:]:
         wanted = "(n, height, width, channels) or (n, height, width)"
-        raise ValueError(
-            f"Images must have the shape {wanted}, not {images.shape}. For one, pass image[None]."
-        )
+        raise ValueError(f"Images need the shape {wanted}, not {images.shape}. For one, pass image[None].")
     return images
 
 

@@ -5,28 +5,22 @@ import os
 import re
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
 from neuroprofile.checks import StageFailed, needing
-from neuroprofile.data.tables import read_text
 from neuroprofile.display import printable
 from neuroprofile.files import csv_text, write_text, writing, written_whole
-from neuroprofile.junit import junit_xml
+from neuroprofile.junit import junit_xml, remove_earlier
 from neuroprofile.models.opening import model_files
 from neuroprofile.runs.manifest import require_spare
-from neuroprofile.runs.settings import (
-    PREPROCESSING,
-    AuditSettings,
-    changed,
-    preprocess_under,
-    preset_settings,
-)
+from neuroprofile.runs.settings import PREPROCESSING, AuditSettings, changed, preset_settings
 from neuroprofile.runs.stages import concerns, select_stages
 
 DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
@@ -34,11 +28,15 @@ DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 
 _FLAGS: dict[str, dict[str, Any]] = {
     "bgr": {"action": argparse.BooleanOptionalAction},
     "require": {"action": "extend", "nargs": "+", "metavar": "'KEY>=X'"},
+    "despite": {"action": "extend", "type": lambda text: text.split(","), "metavar": "SIGN,..."},
     "classes": {"metavar": "A,B,...|FILE"},
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    (early := argparse.ArgumentParser(add_help=False)).add_argument("--junit", type=Path, nargs="?")
+    with suppress(OSError):
+        remove_earlier(early.parse_known_args(arguments)[0].junit)
     options = _parser().parse_args(arguments)
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that kernels are stopped too
     try:
@@ -86,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting")
         return add
 
-    shared = "test", "train", "classes", "layer", *PREPROCESSING
+    shared = "test", "train", "classes", "label_offset", "despite", "layer", *PREPROCESSING
     add = command(_audit, (*shared, "unfamiliar", "changes", "search_size", "against", "require"), "test")
     add("model", metavar="MODEL", help="A .keras, .h5, .onnx or .tflite file, file.py:function or hf:NAME")
     add("--out", type=Path, default="runs/audit", metavar="DIR", help="The folder (default: runs/audit)")
@@ -128,6 +126,7 @@ def _audit(options: argparse.Namespace) -> int:
     require_spare("--junit", options.junit, inputs, options.out)
     if options.junit and not settings["require"]:
         _say("Warning: --junit will hold no test, since there is no --require.")
+    began = time.monotonic()
     audit = Audit.run(out=options.out, trust=options.trust_model, **settings)
     accuracy, worst = audit.figures["accuracy"], audit.table("changes").iloc[0]
     _say(f"Accuracy: {accuracy:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}.")
@@ -135,7 +134,7 @@ def _audit(options: argparse.Namespace) -> int:
         _say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
     _say(f"Report: {audit.folder / 'report.html'}")
     if options.junit:
-        write_text(options.junit, junit_xml(gate_cases(audit)))
+        write_text(options.junit, junit_xml(gate_cases(audit), time.monotonic() - began))
     return DONE if audit.passed else GATE_FAILED
 
 
@@ -175,6 +174,7 @@ def _replay(options: argparse.Namespace) -> int:
     """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
     from neuroprofile.changes.suite import Suite, failure_rates, junit_cases, on_originals
     from neuroprofile.models.classifier import Classifier
+    from neuroprofile.runs.settings import preprocess_under
     from neuroprofile.trace import same_model
 
     if (limit := options.max_failure_rate) is not None and not 0 <= limit <= 1:
@@ -189,9 +189,11 @@ def _replay(options: argparse.Namespace) -> int:
         _say("This is not the suite's model, so it is preprocessed as its own configuration says.")
         net.preprocess = own
     net.preprocess = preprocess_under(flags, net.preprocess)
+    began = time.monotonic()
     outcome, originals = suite.replay(net), suite.originals_right(net)
     if options.junit:
-        write_text(options.junit, junit_xml(junit_cases(outcome, suite.class_names)))
+        cases = junit_cases(outcome, suite.class_names)
+        write_text(options.junit, junit_xml(cases, time.monotonic() - began))
     _say(failure_rates(outcome, suite.class_names), sys.stdout)
     if originals is not None:
         _say(on_originals(originals), sys.stdout)
@@ -225,8 +227,6 @@ def _settings_given(options: argparse.Namespace) -> dict[str, object]:
     given: dict[str, object] = dict(item.split("=", 1) for item in options.set)
     flags = {name: getattr(options, name, None) for name in AuditSettings.model_fields}
     given |= {name: value for name, value in flags.items() if value is not None}
-    if options.classes and "," not in options.classes and Path(options.classes).is_file():
-        given["classes"] = [*filter(str.strip, read_text(Path(options.classes)).splitlines())]
     return given
 
 

@@ -12,18 +12,19 @@ from scipy.special import softmax
 from neuroprofile.arrays import Rows, as_array, batches, require_finite
 from neuroprofile.display import Summarised
 
-# A hash; then nothing, a second hash that is not compared, or the probes' shape and the outputs on them.
-_IDENTITY = re.compile(r"(.*?)(?:-[0-9a-f]{16}|-([0-9x]+);(.*))?$", re.DOTALL)
+# The hash of the weights; then that of a graph, if it has one, the probes' shape and the outputs on them.
+_IDENTITY = re.compile(r"([0-9a-f]{64})-(\w*):([0-9x]*);(.*)")
 
 
 def same_model(a: str, b: str) -> bool:
-    """Whether two identities have one hash, and fingerprints that agree if they are of one shape of probe."""
-    (hash_a, shape_a, probes_a), (hash_b, shape_b, probes_b) = (_IDENTITY.findall(each)[0] for each in (a, b))
-    if a == b or hash_a != hash_b or not shape_a or shape_a != shape_b:
-        return hash_a == hash_b
-    one, other = (np.loadtxt(probes.split(";"), delimiter=",") for probes in (probes_a, probes_b))
-    tolerance = np.maximum(one, other)[:, :1]
-    return bool((abs(one - other)[:, 1:] <= tolerance).all())
+    """Whether two identities have the same hashes, and fingerprints that agree if they are of one shape of probe."""
+    first, second = _IDENTITY.fullmatch(a), _IDENTITY.fullmatch(b)
+    if not (first and second):  # a user's own, or one that was stored without a fingerprint
+        return a == b or (bool(re.match("[0-9a-f]{64}", a)) and a[:64] == b[:64])
+    if first.group(1, 2) != second.group(1, 2) or not first[3] or first[3] != second[3]:
+        return first.group(1, 2) == second.group(1, 2)
+    one, other = (np.loadtxt(each[4].split(";"), delimiter=",") for each in (first, second))
+    return bool((abs(one - other)[:, 1:] <= np.maximum(one, other)[:, :1]).all())
 
 
 class Signature(NamedTuple):
@@ -49,18 +50,14 @@ class Signature(NamedTuple):
         self.require_identity(given.identity, owner)
         for name, width in self.layers.items():
             if given.layers.get(name) != width:
-                raise ValueError(
-                    f"This trace lacks the layer {name!r} with {width} features, which {owner} was fitted on. "
-                    f"Trace with layers={list(self.layers)}."
-                )
+                lacking = f"the layer {name!r} with {width} features, which {owner} was fitted on"
+                raise ValueError(f"This trace lacks {lacking}. Trace with layers={list(self.layers)}.")
 
     def require_identity(self, identity: str, owner: str) -> None:
         """An empty identity is an unknown one, and passes."""
         if identity and self.identity and not same_model(identity, self.identity):
-            raise ValueError(
-                f"This is not the model that {owner} was fitted on: its weights, outputs, layer or "
-                "preprocessing differ. Use the original, or fit again."
-            )
+            cause = "its weights, outputs, layer or preprocessing differ. Use the original, or fit again"
+            raise ValueError(f"This is not the model that {owner} was fitted on: {cause}.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,10 +78,8 @@ class Trace(Summarised):
         logits = np.asarray(as_array(self.logits, "Logits"))
         logits = logits[:, None] if logits.ndim == 1 else logits
         if activations.ndim != 2 or logits.ndim != 2 or len(activations) != len(logits):
-            raise ValueError(
-                "A trace needs activations of shape (inputs, neurons) and logits of shape (inputs, classes), "
-                f"not {activations.shape} and {logits.shape}."
-            )
+            wanted = "activations of shape (inputs, neurons) and logits of shape (inputs, classes)"
+            raise ValueError(f"A trace needs {wanted}, not {activations.shape} and {logits.shape}.")
         if logits.dtype not in (np.float32, np.float64):
             logits = logits.astype(np.float64)
         require_finite(logits, "Logits")

@@ -1,10 +1,12 @@
 import io
+import json
 from contextlib import chdir, redirect_stderr
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from bs4 import BeautifulSoup
 from onnx import helper, numpy_helper
 from PIL import Image
 from sklearn.datasets import load_digits
@@ -102,3 +104,54 @@ def audited(tmp_path_factory):
         **{"home": home, "folder": home / "first", "model": model, "said": said.getvalue(), "files": files},
         **{"images": images, "labels": labels, "names": NAMES, "flags": FLAGS, "run": run},
     )
+
+
+@pytest.fixture
+def command(audited, tmp_path, monkeypatch, capsys):
+    """A small audit by the command, of `test` (a path, or images and labels). Its status, figures and messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def audit(test, *flags, model=audited.model.path, out="out"):
+        if isinstance(test, tuple):
+            np.savez("test.npz", x=test[0], y=test[1])
+        small = [
+            "--input-scale",
+            "1/255",
+            "--changes",
+            "noise",
+            "--size",
+            "2",
+            "--set",
+            "views=0",
+            "copies=300",
+        ]
+        place = "test.npz" if isinstance(test, tuple) else test
+        status = main(["audit", *map(str, [model, "--test", place, "--out", out, *small, *flags])])
+        said, page = capsys.readouterr().err, tmp_path / out / "report.html"
+        if status > 1:
+            return SimpleNamespace(status=status, said=said)
+        verdict = " ".join(BeautifulSoup(page.read_text(), "html.parser").select_one("#verdict").text.split())
+        figures = json.loads(page.with_name("audit.json").read_text())
+        return SimpleNamespace(status=status, said=said, figures=figures, verdict=verdict)
+
+    return audit
+
+
+@pytest.fixture(scope="session")
+def held(audited):
+    """Test images, their labels, and whether the model gets each right."""
+    images, labels = audited.images[1400:], audited.labels[1400:]
+    return images, labels, audited.model.logits(images).argmax(axis=1) == labels
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """Save images as pictures, in a folder for each name."""
+
+    def save(images, names, place="pictures"):
+        for row, (image, name) in enumerate(zip(images, names, strict=True)):
+            (tmp_path / place / str(name)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[..., 0]).save(tmp_path / place / f"{name}/{row}.png")
+        return place
+
+    return save

@@ -29,7 +29,7 @@ def test_200_images_without_training_ones_and_a_kill_on_the_way(audited, tmp_pat
     np.load(tmp_path / "audit/traces/rotation/logits.npy", mmap_mode="r+")[:] = 0
     figures, text, said = audit_of(*arguments, unfamiliar=audited.home / "noise.npy")
     kept = set(said.partition("Kept from an earlier audit: ")[2].strip(".\n").split(", "))
-    assert kept == {"preprocessing", "unchanged", "brightness", "rotation search", "brightness search"}
+    assert kept == {"unchanged", "brightness", "rotation search", "brightness search"}
     assert figures["novelty"]["auroc"] > 0.8 and figures["changes"]["rotation"]["accuracy"] > 0.5
     assert "For 1% errors: left out, since showing so low a rate takes at least 598 test images" in text
 

@@ -70,7 +70,7 @@ def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, 
     )
     assert json.loads((tmp_path / "next/audit.json").read_text())["against"]["newly_wrong"] == broken.mean()
     failed, passed, unknown = (case.find("failure") for case in ElementTree.parse(junit).iter("testcase"))
-    assert {line.split(":")[0] for line in failed.text.splitlines()} <= expected
+    assert {line.split(":")[0] for line in failed.text.splitlines()[1:]} <= expected
     assert passed is None and "needs --unfamiliar" in unknown.get("message")
 
 

@@ -50,10 +50,10 @@ def test_one_image_in_any_form(audited, audit):
     assert list(audit.score([]).columns) == ["source", *expected]
 
 
-def test_bad_images_are_refused_or_warned_of(audited, audit):
+def test_bad_images_are_refused(audited, audit):
     with pytest.raises(ValueError, match=r"shape \(9, 9, 1\)"):
         audit.score(np.zeros((2, 9, 9, 1)))
-    with pytest.warns(match="scale of the test set"):
+    with pytest.raises(ValueError, match="scale of the test set"):
         audit.score(audited.images[:3] / 255)
 
 
@@ -79,6 +79,7 @@ def load():
 """
     (tmp_path / "net.py").write_text(code.format(0))
     settings = {
+        "despite": "chance",
         "test": audited.home / "test",
         "test_size": 40,
         "resize": 72,

@@ -95,9 +95,7 @@ def test_a_changed_setting_repeats_only_the_steps_that_follow_from_it(audited, h
     given = {"model": audited.model.path, "test": held_out, "layers": "none", "search_size": 5}
     assert "Kept" not in audited.run(tmp_path, **given)
     said = audited.run(tmp_path, **given, max_rotation=10)
-    assert said.endswith(
-        "Kept from an earlier audit: preprocessing, unchanged, brightness, brightness search.\n"
-    )
+    assert said.endswith("Kept from an earlier audit: unchanged, brightness, brightness search.\n")
     assert Audit.load(tmp_path).table("outcomes").query("change == 'rotation'").strength.max() == 10
 
 

@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from neuroprofile.audit.inputs import _evenly_by_class, from_each_class
+from neuroprofile.audit.inputs import from_each_class
 from neuroprofile.changes.geometric import fill_for
+from neuroprofile.data.dataset import Split
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import paired_difference, share
 
@@ -78,4 +79,9 @@ def test_samples_keep_every_class(seed):
     for part in (0.1, 0.5, 0.7):
         counts = np.bincount(labels[from_each_class(labels, part, seed)], minlength=4)
         assert counts == pytest.approx(part * np.bincount(labels), abs=1)
-    assert np.bincount(labels[_evenly_by_class(labels, 50, seed)]).tolist() == [20, 20, 8, 2]
+    assert np.bincount(Split(labels, labels, labels).evenly_by_class(50, seed).labels).tolist() == [
+        20,
+        20,
+        8,
+        2,
+    ]

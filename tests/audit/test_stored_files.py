@@ -202,5 +202,5 @@ def test_a_lost_manifest_is_no_dead_end(audited, folder, capsys, damage):
     assert "Repeat the command that made the folder" in capsys.readouterr().err
     assert status("run", "--out", folder) == 2
     said = audited.run(folder, model=audited.model.path, test=audited.home / "test", changes="brightness")
-    assert "Kept from an earlier audit: preprocessing, unchanged" in said
+    assert "Kept from an earlier audit: unchanged" in said
     assert Audit.load(folder).figures["accuracy"] == Audit.load(audited.folder).figures["accuracy"]

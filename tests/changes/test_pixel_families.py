@@ -10,7 +10,7 @@ from scipy.signal import convolve2d
 from neuroprofile import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion, find_failures
 from neuroprofile.changes.copies import Changed, Copies
 from neuroprofile.changes.geometric import fill_for
-from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
+from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
 
 KINDS = [Blur, GaussianNoise, Brightness, Contrast, Jpeg, Occlusion]
 PICTURES = np.random.default_rng(0).integers(0, 256, (3, 20, 30, 3), np.uint8)
@@ -102,8 +102,8 @@ def test_the_pixel_range_and_the_border_are_read_off_the_images():
 
 
 def test_twice_the_known_range_is_another_scale():
-    assert "from -1 to 1" in scale_caution(PICTURES / 127.5 - 1, (0, 1), "the others")
-    assert scale_caution(PICTURES / 255, (0, 1), "the others") is None
+    assert "from -1 to 1" in scale_problem(PICTURES / 127.5 - 1, (0, 1), "the others")
+    assert scale_problem(PICTURES / 255, (0, 1), "the others") is None
 
 
 @pytest.mark.parametrize(

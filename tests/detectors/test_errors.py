@@ -188,8 +188,8 @@ def test_a_fallback_owes_nothing_to_the_views_that_it_drops(monkeypatch):
     assert with_view == pytest.approx(without)
 
 
-def test_images_on_another_scale_get_a_warning(world, errors):
-    with pytest.warns(UserWarning, match="not from 0 to 255"):
+def test_images_on_another_scale_are_refused(world, errors):
+    with pytest.raises(ValueError, match="not from 0 to 255"):
         errors.risk(world.images(5, 0)[0] / 255)
 
 

@@ -1,12 +1,16 @@
 """Small transformers models, from folders in the Hub's form. The release checks have timm and the Hub itself."""
 
+import json
+import os
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
 
-from neuroprofile import Classifier
+from neuroprofile import Classifier, Preprocess
 from neuroprofile.models.hub import _as_preprocess
 
 
@@ -38,3 +42,63 @@ def test_a_processor_that_both_enlarges_and_crops():
     ours = preprocess.normalised(preprocess.framing.of(Image.fromarray(picture))[None].astype(np.float32))[0]
     own = np.asarray(processor(Image.fromarray(picture))["pixel_values"][0])
     assert ours == pytest.approx(np.moveaxis(own, 0, -1), abs=1e-4)
+
+
+@pytest.fixture
+def hub_folder(small_transformer, tmp_path):
+    def with_processor(kind, **options):
+        folder = shutil.copytree(small_transformer, tmp_path / kind)
+        (folder / "preprocessor_config.json").write_text(
+            json.dumps({"image_processor_type": kind, **options})
+        )
+        return folder
+
+    return with_processor
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("EfficientNet", {"size": {"height": 32, "width": 32}, "include_top": True}),
+        ("EfficientNet", {"size": {"height": 32, "width": 32}, "rescale_offset": True, "include_top": False}),
+        ("Levit", {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}),
+    ],
+)
+def test_steps_that_a_configuration_does_not_show(hub_folder, kind, options):
+    folder = hub_folder(f"{kind}ImageProcessor", **options)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8))
+    own = np.moveaxis(
+        transformers.AutoImageProcessor.from_pretrained(folder)(picture)["pixel_values"][0], 0, -1
+    )
+    preprocess = Classifier(f"hf:{folder}").preprocess
+    assert preprocess.normalised(np.float32([preprocess.framing.of(picture)]))[0] == pytest.approx(
+        own, abs=1e-4
+    )
+
+
+def test_a_processor_that_cannot_be_imitated_asks_for_a_preprocessing(hub_folder):
+    folder = hub_folder("ViTImageProcessor", size=8, do_pad=True, pad_size={"height": 12, "width": 12})
+    with pytest.raises(ValueError, match="gives other pixels"):
+        Classifier(f"hf:{folder}")
+    assert Classifier(f"hf:{folder}", preprocess=Preprocess(resize=8)).preprocess.resize == 8
+
+
+def test_a_revision_is_asked_for_and_no_conversion_is(small_transformer, monkeypatch):
+    asked = []
+
+    def stand_in(kind):
+        load = kind.from_pretrained
+
+        def from_folder(name, revision, **options):
+            asked.append((name, revision, os.environ.get("DISABLE_SAFETENSORS_CONVERSION")))
+            return load(small_transformer, **options)
+
+        monkeypatch.setattr(kind, "from_pretrained", from_folder)
+
+    stand_in(transformers.AutoModelForImageClassification), stand_in(transformers.AutoImageProcessor)
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    monkeypatch.setattr(
+        "neuroprofile.models.hub.hf_hub_download", lambda _, name, revision: small_transformer / name
+    )
+    Classifier("hf:owner/name@v2")
+    assert asked == [("owner/name", "v2", "1"), ("owner/name", "v2", None)]

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +139,34 @@ def test_the_onnx_extra_is_light_and_audits(call, wheel, repository, tmp_path):
     flags = "--test test.npz --input-scale 1/255 --mean 0.5 --require accuracy>=1"
     call(venv / "bin/neuroprofile", "audit", "m.onnx", *flags.split(), cwd=tmp_path)
     assert call(venv / "bin/neuroprofile", "score", "runs/audit", "test.npz", cwd=tmp_path).count("\n") == 61
+
+
+def test_the_lowest_versions_that_we_ask_for_work(call, repository, tmp_path):
+    python = tmp_path / "bin/python"
+    call(sys.executable, "-m", "venv", tmp_path)
+    project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
+    bounds = [
+        *project["dependencies"],
+        *(x for extra in ("onnx", "tflite") for x in project["optional-dependencies"][extra]),
+    ]
+    call(
+        python,
+        "-m",
+        "pip",
+        "install",
+        *(each.replace(">=", "==") for each in bounds),
+        "pytest",
+        "hypothesis",
+        "beautifulsoup4",
+    )
+    call(python, "-m", "pip", "install", "--no-deps", repository)
+    audits = [f"tests/audit/test_{name}.py" for name in ("figures", "misreadings", "test_set")]
+    call(
+        python,
+        "-m",
+        "pytest",
+        *audits,
+        "tests/detectors",
+        "tests/models/test_tflite_graphs.py",
+        cwd=repository,
+    )

@@ -11,6 +11,7 @@ from neuroprofile.study.stage import Stage
 DIGITS = load_digits()
 IMAGES, LABELS = (DIGITS.images[:600, ..., None] * 255 / 16).round().astype(np.uint8), DIGITS.target[:600]
 GOOD = {"x": IMAGES, "y": LABELS}
+OTHERS = {"x": (DIGITS.images[600:800, ..., None] * 255 / 16).round(), "y": DIGITS.target[600:800]}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def model(tmp_path_factory):
 def checked(tmp_path, folder):
     """The inputs that these arrays and settings give, and the warnings about them."""
 
-    def load(train=GOOD, test=GOOD, **settings):
+    def load(train=GOOD, test=OTHERS, **settings):
         paths = {"train": str(tmp_path / "train.npz"), "test": str(tmp_path / "test.npz")}
         np.savez(paths["train"], **train)
         np.savez(paths["test"], **test)
@@ -57,7 +58,7 @@ def test_a_subset_remembers_its_rows(checked):
 
 def test_a_test_set_that_lacks_a_class_keeps_the_training_sets_order(checked):
     names = np.array(["owl", "cat", "dog"])
-    inputs, _ = checked({"x": IMAGES[:3], "y": names}, {"x": IMAGES[:2], "y": names[[0, 2]]})
+    inputs, _ = checked({"x": IMAGES[:3], "y": names}, {"x": IMAGES[5:7], "y": names[[0, 2]]})
     assert inputs.dataset.class_names == ["cat", "dog", "owl"]
     assert inputs.test.labels.tolist() == [2, 1]
 
@@ -111,24 +112,26 @@ def test_the_right_scale_gives_no_warning(checked, model):
     assert checked(model=model, input_scale="1/255")[1] == ""
 
 
-def test_a_model_for_0_to_1_given_0_to_255_gets_a_hint(checked, model):
-    assert checked(model=model)[1].startswith("--input-scale 1/255 fits this model better than 1:")
+@pytest.mark.parametrize(
+    ("change", "scale", "message"),
+    [
+        ({}, 1, "--input-scale 1/255 fits this model better than --input-scale 1:"),
+        ({"x": IMAGES / 255}, "1/255", "--input-scale 1 fits this model better"),
+        ({"y": (LABELS + 3) % 10}, "1/255", "--classes 3,4,5,6"),
+    ],
+)
+def test_a_misread_model_stops_a_run_too(checked, model, change, scale, message):
+    with pytest.raises(BadInput, match=message):
+        checked(GOOD | change, GOOD | change, model=model, input_scale=scale)
 
 
-def test_images_that_are_scaled_twice_get_a_hint(checked, model):
-    scaled = GOOD | {"x": IMAGES / 255}
-    warnings = checked(scaled, scaled, model=model, input_scale="1/255")[1]
-    assert warnings.startswith("--input-scale 1 fits this model better")
+def test_sets_on_different_scales_stop_it_unless_the_user_insists(checked):
+    scaled = OTHERS | {"x": OTHERS["x"] / 255}
+    with pytest.raises(BadInput, match="from 0 to 1, and not from 0 to 255"):
+        checked(test=scaled)
+    assert "--despite pixels" in checked(test=scaled, despite="pixels")[1]
 
 
-def test_labels_in_another_order_get_a_hint(checked, model):
-    shifted = GOOD | {"y": (LABELS + 1) % 10}
-    assert "--classes" in checked(shifted, shifted, model=model, input_scale="1/255")[1]
-
-
-def test_sets_on_different_scales_get_a_hint(checked):
-    assert "from 0 to 1, and not from 0 to 255" in checked(test=GOOD | {"x": IMAGES / 255})[1]
-
-
-def test_numerals_out_of_place_get_a_hint(checked):
-    assert "named 8 is output 9" in checked(classes="0,1,2,3,4,5,6,7,9,8")[1]
+def test_training_images_leave_the_test_set(checked):
+    inputs, warnings = checked(test={name: np.concatenate([GOOD[name][:30], OTHERS[name]]) for name in GOOD})
+    assert inputs.test.rows.tolist() == list(range(30, 230)) and "30 test images" in warnings

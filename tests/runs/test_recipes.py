@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from neuroprofile import Classifier, Preprocess
-from neuroprofile.runs.inputs import as_flags, better_fit, fit_of
+from neuroprofile.data.dataset import Split
+from neuroprofile.runs.misreading import in_answers
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (300, 2, 2, 3), np.uint8)
 RECIPES = {
@@ -17,7 +20,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("flags", RECIPES)
-def test_the_recipe_that_made_the_labels_is_advised_and_no_other(flags):
+def test_the_recipe_that_made_the_labels_is_advised_and_no_other(flags, toy_dataset):
     torch.manual_seed(0)
     module = torch.nn.Sequential(
         torch.nn.Flatten(), torch.nn.Linear(12, 20), torch.nn.Tanh(), torch.nn.Linear(20, 4)
@@ -27,5 +30,8 @@ def test_the_recipe_that_made_the_labels_is_advised_and_no_other(flags):
     module[3].bias.data -= torch.tensor(net.trace(IMAGES).logits.mean(axis=0))
     labels = net.predict(IMAGES)
     for given in (*RECIPES.values(), Preprocess()):
-        best = better_fit(net, fit_of(net, given, IMAGES, labels), IMAGES, labels)
-        assert (best and as_flags(best.preprocess)) == (None if given == RECIPES[flags] else flags)
+        other, sample = Classifier(module, preprocess=given), Split(IMAGES, labels, labels)
+        toy = replace(toy_dataset, image_shape=[2, 2, 3])
+        signs = [text for _, text in in_answers(other, sample, other.trace(IMAGES), toy, True)]
+        assert len(signs) == (given != RECIPES[flags])
+        assert all(set(flags.split()) <= set(text.split(" fits")[0].split()) for text in signs)

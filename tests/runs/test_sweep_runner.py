@@ -3,9 +3,14 @@ import json
 import socket
 import subprocess
 import sys
+from dataclasses import asdict
 
+import numpy as np
+import onnx
 import pytest
 
+from neuroprofile import Classifier
+from neuroprofile.data.dataset import Dataset
 from neuroprofile.files import read_table
 from neuroprofile.runs.manifest import RUN, locked, source_hashes
 from neuroprofile.runs.settings import PRESETS
@@ -37,6 +42,9 @@ class StandIn:
             files = {
                 f"tables/{name}.csv": text.format(seed=seed).encode() for name, text in self.tables.items()
             }
+            if model := cell.settings["model"] if str(cell.settings["model"]).endswith(".onnx") else None:
+                facts = Dataset("", False, [], [], [], "", 1.0, Classifier(model).identity())
+                files["data/dataset.json"] = json.dumps(asdict(facts)).encode()
             hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
             sources = source_hashes({"model": cell.settings["model"]})
             record = {"settings": cell.settings, "sources": sources, "files": hashes}
@@ -184,3 +192,17 @@ def test_an_altered_table_is_made_again(stand_in):
         path.write_text(path.read_text().replace("holds", "fails"))
     stand_in.sweep("{seed: [1, 2]}")
     assert stand_in.ran == [1] and joined.read_text() == before
+
+
+def test_other_weights_beside_an_onnx_file_run_its_cell_again(stand_in, tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]> g (float[n,4] x) => (float[n,2] y) { y = MatMul(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((4, 2), np.float32), "w"))
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data", size_threshold=0
+    )
+    for value, expected in ((1, [0]), (1, []), (2, [0])):
+        np.full(8, value, np.float32).tofile(tmp_path / "m.onnx.data")
+        stand_in.sweep("{model: m.onnx}")
+        assert stand_in.ran == expected

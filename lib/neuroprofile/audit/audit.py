@@ -15,14 +15,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from threadpoolctl import ThreadpoolController
 
-from neuroprofile.audit.comparison import Earlier
-from neuroprofile.audit.gates import Gate, why_not_asked_for
+from neuroprofile.audit.comparison import Earlier, require_sound
+from neuroprofile.audit.gates import Gate, parts_of, why_not_asked_for
 from neuroprofile.audit.inputs import Subject, open_subject
-from neuroprofile.audit.measures import Measures, count_steps, preprocessing_warnings
+from neuroprofile.audit.measures import Measures, count_steps
 from neuroprofile.audit.steps import Steps
+from neuroprofile.checks import require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import Summarised, progress
 from neuroprofile.files import PathLike
@@ -57,7 +59,7 @@ class Audit(Summarised):
         unfamiliar: Any = None,
         out: PathLike | None = None,
         preprocess: Preprocess | None = None,
-        classes: Iterable[str] | None = None,
+        classes: Iterable[str] | PathLike | None = None,
         changes: Iterable[str] | None = None,
         against: "PathLike | Audit | None" = None,
         require: Iterable[str] = (),
@@ -73,7 +75,7 @@ class Audit(Summarised):
             unfamiliar: images of none of its classes: a path or an array.
             out: the folder, in which a killed audit goes on. By default one that lasts as long as the result.
             preprocess: how images become the model's input.
-            classes: the names of the model's outputs, in order.
+            classes: the names of the model's outputs, in order, or a file of them.
             changes: the names of the families of changes; by default all nine.
             against: an earlier audit of the same images, or its folder.
             require: gates, such as "accuracy>=0.9". `passed` says whether all hold.
@@ -90,7 +92,8 @@ class Audit(Summarised):
         named |= {"classes": classes, "require": require} | ({} if changes is None else {"changes": changes})
         values = changed({}, named | settings, AuditSettings)
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
-        before = _finished(values["against"]) if values["against"] else None
+        if before := _finished(values["against"]) if values["against"] else None:
+            require_sound(before, values["despite"])
         asked = [*values["changes"], *(name for name in given if given[name] is not None)]
         for gate in gates:
             if reason := why_not_asked_for(gate.key, asked):
@@ -107,6 +110,9 @@ class Audit(Summarised):
                 manifest.save()  # which claims the folder before any step writes to it
             working.callback((outputs := Outputs(folder, AUDIT, AUDIT.first)).discard)
             subject = open_subject(given, SimpleNamespace(**values), preprocess, trust, outputs)
+            for kind, *name in (parts_of(gate.key) for gate in gates):
+                if kind == "classes":
+                    require_choice("A gate's class", name[0], subject.dataset.class_names)
             # The training images are known by the pixels of those that are used.
             sources = source_hashes({name: values[name] for name in ("model", "test")})
             design = outputs.write("data/design", subject.design(sources.get("test")))
@@ -200,7 +206,7 @@ def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier
     """Take every step, in order. Returns the content of audit.json, but for its gates."""
     with progress("Auditing", count_steps(subject), "steps") as bar:
         steps = Steps(folder, subject, bar)
-        for text in (said := subject.warnings + preprocessing_warnings(subject, steps)):
+        for text in subject.warnings + subject.notes:
             warnings.warn(text, stacklevel=3)
         measures = Measures(subject, steps, outputs)
         measures.accuracy()
@@ -211,10 +217,13 @@ def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier
             measures.strangers(monitor, subject.unfamiliar)
         if earlier:
             measures.against(earlier)
-        said += measures.suite(failures, profiles)
+        notes = subject.notes + measures.suite(failures, profiles)
     if steps.kept:
         print(f"Kept from an earlier audit: {', '.join(steps.kept)}.", file=sys.stderr)
     outputs.write("figures", measures.figures.table())
-    facts = {"model": subject.dataset.model_name, "test": subject.dataset.name, "warnings": said}
+    facts = {"model": subject.dataset.model_name, "test": subject.dataset.name, "warnings": subject.warnings}
     facts |= {"compared_with": earlier.dataset.model_name} if earlier else {}
-    return measures.figures.document() | facts | {"fallback": errors.fallback_}
+    document, names = measures.figures.document(), subject.dataset.class_names
+    for name, n in zip(names, np.bincount(subject.test.labels, minlength=len(names)).tolist(), strict=True):
+        document["classes"][name]["n"] = n
+    return document | facts | {"notes": notes, "fallback": errors.fallback_}

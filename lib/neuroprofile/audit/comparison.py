@@ -8,10 +8,22 @@ import pandas as pd
 from neuroprofile.audit.inputs import Subject
 from neuroprofile.display import listed
 from neuroprofile.runs.folder import Run
+from neuroprofile.runs.misreading import in_predictions, overruled
 from neuroprofile.stats.estimates import paired_difference
-from neuroprofile.stats.robustness import UNCHANGED
+from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED
 
+_WARNED_OF = {"fits this model better": "preprocessing", "sigmoid": "sigmoids"}
+_WARNED_OF |= {"16-bit pictures in": "pixels", "of the test set has pixels": "pixels"}
 _CASE = ["change", "source", "how"]
+
+
+def require_sound(audit: Run, despite: list[str] | None) -> None:
+    """Any model would seem better than one that was misread. Older audits only warned of that, if at all."""
+    rows, said = audit.table("outcomes").query("change == 'unchanged'"), audit.facts("audit")["warnings"]
+    signs = [(kind, text) for text in said for words, kind in _WARNED_OF.items() if words in text]
+    signs += in_predictions(rows.prediction.to_numpy(), rows.label.to_numpy(), audit.dataset.class_names)
+    start = f"{audit.folder} is no baseline, since its model seems misread. Audit that one again."
+    overruled([(kind, f"{start} {text}") for kind, text in signs], despite)
 
 
 class Earlier:
@@ -22,12 +34,12 @@ class Earlier:
         then = audit.facts("data/design")
         labels, rows = audit.array("data/test_labels"), audit.array("data/test_rows")
         # The same files are the same images, even if another model frames them otherwise.
-        same_files = then["files"] == now["files"] and np.array_equal(rows, subject.test.rows)
+        same_files = then["files"] == now["files"] and np.array_equal(rows, subject.given.rows)
         if then["pixels"] != now["pixels"] and not same_files:
             raise self._other("test images", "Give the same --test, test_size and seed.")
-        now_named = np.take(subject.dataset.class_names, subject.test.labels)
+        now_named = np.take(subject.dataset.class_names, subject.given.labels)
         names = now_named, np.take(self.dataset.class_names, labels)
-        if not np.array_equal(labels, subject.test.labels) and not np.array_equal(*names):
+        if not np.array_equal(labels, subject.given.labels) and not np.array_equal(*names):
             raise self._other("labels for the test images", "Give the same labels and --classes.")
         both = [design["changes"] | design["draws"] for design in (then, now)]
         if different := [name for name in both[0] | both[1] if both[0].get(name) != both[1].get(name)]:
@@ -37,11 +49,14 @@ class Earlier:
             raise self._other(f"changes: they differ in {listed(different, 12)}", remedy)
 
     def paired(self, outcomes: pd.DataFrame) -> pd.DataFrame:
-        """`outcomes`, with the earlier model's answer to each."""
-        then = self._outcomes.fillna({"how": ""})
-        if not np.array_equal(then[_CASE], outcomes[_CASE]):
+        """Those of `outcomes` that the earlier model met too, with its answer. Either may have left images out."""
+        tables = self._outcomes.fillna({"how": ""}), outcomes
+        then, now = (x.set_index([*_CASE, x.groupby(_CASE).cumcount()]).right for x in tables)
+        both = outcomes.assign(earlier_right=then.reindex(now.index).to_numpy())
+        both = both.dropna(subset="earlier_right")
+        if set(both.change) != set(outcomes.change):
             raise self._other("changes", "Audit the earlier model again, with this version of neuroprofile.")
-        return outcomes.assign(earlier_right=then.right.to_numpy())
+        return both.astype({"earlier_right": bool})
 
     def _other(self, what: str, remedy: str) -> ValueError:
         return ValueError(f"{self._folder} cannot be compared, since it used other {what}. {remedy}")
@@ -58,3 +73,12 @@ def differences(paired: pd.DataFrame) -> pd.DataFrame:
         counts = {"broken": broken.sum(), "mended": mended.sum(), "key": key}
         table.append({"change": name, "n": len(rows), **accuracies, **lead.columns("difference"), **counts})
     return pd.DataFrame(table)
+
+
+def class_differences(paired: pd.DataFrame) -> pd.DataFrame:
+    """The same on the unchanged images of each class that has enough, the greatest fall first."""
+    unchanged = paired[paired.change == UNCHANGED]
+    classes = [(k, rows) for k, rows in unchanged.groupby("label") if len(rows) >= FEWEST_IN_A_CLASS]
+    table = [(k, len(rows), *paired_difference(rows.right, rows.earlier_right)[:3]) for k, rows in classes]
+    columns = ["class", "n", "difference", "difference_low", "difference_high"]
+    return pd.DataFrame(table, columns=columns).sort_values("difference", kind="stable", ignore_index=True)

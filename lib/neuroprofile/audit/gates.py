@@ -12,17 +12,19 @@ import pandas as pd
 
 from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.stats.estimates import Estimate
+from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS
 
 FORMAT_VERSION = 1
 _OF_A_FAMILY = "changes.{}.accuracy changes.{}.drop changes.{}.failure_rate against.changes.{}.accuracy"
 _FIGURES = (
-    "accuracy",
+    *("accuracy", "worst_class", "classes.NAME.accuracy"),
     *(key.format(name) for name in NATURAL for key in _OF_A_FAMILY.split()),
     *(f"errors.{kind}{score}auroc" for kind in ("", "changed_") for score in ("", "confidence_")),
     *("novelty.auroc", "novelty.confidence_auroc", "novelty.flagged"),
-    *("against.accuracy", "against.newly_wrong"),
+    *("against.accuracy", "against.newly_wrong", "against.worst_class"),
 )
 KEYS = ("format_version", *(f"{key}{end}" for key in _FIGURES for end in ("", "_low", "_high")))
+_TOO_FEW = f"It takes {FEWEST_IN_A_CLASS} test images of a class."
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _DIGITS = 12  # so that 88 of 100 less 90 of 100 is -0.02, and not a hair under
 
@@ -42,6 +44,16 @@ class Figures(dict[str, Estimate]):
         score = aurocs.score.map({"risk": "", "confidence": "confidence_"})
         self.add(aurocs.assign(kind=kind, score=score), "errors.{kind}{score}auroc", "auroc")
 
+    def add_classes(self, by_class: pd.DataFrame, names: list[str]) -> None:
+        """From `robustness.by_class`, with the column class_name."""
+        self.update({f"classes.{name}.accuracy": Estimate(left_out=_TOO_FEW) for name in names})
+        self.add(by_class, "classes.{class_name}.accuracy", "accuracy")
+        self.add_worst(by_class, "worst_class", "accuracy")
+
+    def add_worst(self, by_class: pd.DataFrame, key: str, column: str) -> None:
+        self[key] = Estimate(left_out=_TOO_FEW)
+        self.add(by_class.sort_values(column, kind="stable").head(1), key, column)
+
     def table(self) -> pd.DataFrame:
         return pd.DataFrame([(key, *each) for key, each in self.items()], columns=["key", *Estimate._fields])
 
@@ -49,7 +61,7 @@ class Figures(dict[str, Estimate]):
         """Nested by the parts of each key. A figure that is left out is null, with its reason under "left_out"."""
         document: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for key, figure in self.items():
-            *parents, name = key.split(".")
+            *parents, name = parts_of(key)
             node = document
             for parent in parents:
                 node = node.setdefault(parent, {})
@@ -57,12 +69,18 @@ class Figures(dict[str, Estimate]):
         return document | {"left_out": {key: each.left_out for key, each in self.items() if each.left_out}}
 
 
+def parts_of(key: str) -> list[str]:
+    """The path of a key in audit.json. A class's name may hold dots."""
+    of_a_class = re.fullmatch(r"(?s)(classes)\.(.+)\.(\w+)", key)
+    return [*of_a_class.groups()] if of_a_class else key.split(".")
+
+
 def why_not_asked_for(key: str, given: Collection[str]) -> str | None:
     """If a figure is ruled out from the start. `given` names the audit's inputs and families."""
-    parts = key.split(".")
+    parts = parts_of(key)
     if (needed := {"novelty": "unfamiliar", "against": "against"}.get(parts[0])) and needed not in given:
         return f"It needs --{needed}."
-    if "changes" in parts and parts[-2] not in given:
+    if "changes" in parts[:-2] and parts[-2] not in given:
         return f"It needs {parts[-2]} among --changes."
     return None
 
@@ -74,16 +92,14 @@ class Gate(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Gate":
-        key, sign, rest = (*re.split(r"([<>]=?)", text, maxsplit=1), "", "")[:3]
+        key, sign, rest = (*re.split(r"([<>]=?)(?=[^<>]*$)", text, maxsplit=1), "", "")[:3]
         bound = math.nan
         with suppress(ValueError):
-            bound = float(rest)
+            bound = round(float(rest.strip().removesuffix("%")) / (100 if "%" in rest else 1), _DIGITS)
         if not math.isfinite(bound):
-            raise ValueError(
-                f"A gate is a key, one of >= <= > < and a number, such as 'accuracy>=0.9', not {text!r}. Quote it, "
-                "or the shell takes > for a redirection."
-            )
-        if (key := key.strip()) not in KEYS:
+            form = f"A gate is a key, one of >= <= > < and a number, such as 'accuracy>=0.9', not {text!r}."
+            raise ValueError(form + " Quote it, or the shell takes > for a redirection." * (not sign))
+        if re.sub(r"(?s)^classes\..+\.", "classes.NAME.", key := key.strip()) not in KEYS:
             close = difflib.get_close_matches(key, KEYS, n=1)
             hint = f"Did you mean {close[0]}?" if close else "docs/audit.md lists the keys."
             raise ValueError(f"An audit has no figure named {key!r}. {hint}")
@@ -95,7 +111,7 @@ class Gate(NamedTuple):
     def judged(self, document: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
         """As audit.json lists it. A figure that could not be computed fails."""
         value: Any = document
-        for part in self.key.split("."):
+        for part in parts_of(self.key):
             value = (value or {}).get(part)
         if value is None:
             figure = re.sub("_(low|high)$", "", self.key)

@@ -4,34 +4,29 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from neuroprofile import arrays
-from neuroprofile.arrays import Rows, ValueRange, as_many_as_fit, child_seed
+from neuroprofile.arrays import ValueRange, as_many_as_fit, child_seed
+from neuroprofile.audit.gates import Gate
 from neuroprofile.changes.catalogue import FAMILIES, Scope
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.geometric import REFLECT, Fill, fill_for
-from neuroprofile.data.dataset import (
-    Dataset,
-    ImageSet,
-    Split,
-    are_thumbnails,
-    file_names,
-    pixel_range_of,
-    scale_caution,
-)
+from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names, pixel_range_of
 from neuroprofile.data.loading import load_for_shape
+from neuroprofile.data.repeats import IN_TRAINING
 from neuroprofile.files import legible
-from neuroprofile.models.classifier import Classifier, known_identity, with_layer, with_layers
+from neuroprofile.models.classifier import Classifier, with_layer, with_layers
 from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.runs import inputs
+from neuroprofile.runs import inputs, misreading
 from neuroprofile.runs.folder import Outputs
 from neuroprofile.runs.settings import layers_of
 
-FEWEST_TEST_IMAGES = 10
+FEWEST_TEST_IMAGES, _FEWEST_DIFFERENT = 10, 3
 _MOST_BYTES_HELD = 2**27  # of a set's pixels; a larger one is read again when needed
 # For each size: the most images, and the most pixel values among them, which stand in for the time of a pass.
 _USUAL = {
@@ -68,11 +63,17 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Subject:
-    """`files` has the name of each picture of a set as it was loaded, and `hashes` one of each set's pixels."""
+    """`files` has the name of each picture of a set as it was loaded, and `hashes` one of each set's pixels.
+
+    `test` is what remains of the test images `given`, without repeats and training images. `stand_ins` has a
+    place in it for each one given: copies are drawn from those, so that leaving some out moves no other's.
+    """
 
     net: Classifier
     dataset: Dataset
+    given: Split
     test: Split
+    stand_ins: np.ndarray
     train: Split | None
     unfamiliar: Split | None
     files: dict[str, list[str] | None]
@@ -82,9 +83,17 @@ class Subject:
     sizes: Sizes
     settings: Any
     warnings: list[str]
+    notes: list[str]
+    answers: str  # a hash of the logits of some test images
 
     def seed(self, use: str) -> int:
         return child_seed(self.settings.seed, use)
+
+    @property
+    def approximate(self) -> list[str]:
+        """The families that are searched so. A gate on a failure rate gets the exact search."""
+        gated = {Gate.parse(text).key.partition(".failure_rate")[0] for text in self.settings.require}
+        return [name for name in self.families if self.sizes.approximate and f"changes.{name}" not in gated]
 
     def names(self, name: str, rows: np.ndarray) -> dict[str, Any]:
         """The columns that identify some images of a set."""
@@ -101,7 +110,7 @@ class Subject:
             },
             "units": {name: family.unit for name, family in self.families.items()},
             "draws": {"seed": self.settings.seed, "copies": self.sizes.copies, "border": self.fill},
-            "sizes": self.sizes._asdict() | {"train": len(self.train or ())},
+            "sizes": self.sizes._asdict() | {"train": len(self.train or ()), "approximate": self.approximate},
         }
 
 
@@ -110,40 +119,47 @@ def open_subject(
 ) -> Subject:
     """`given` has the model and the sets of images. What scoring needs of them goes to `outputs`."""
     net = inputs.users_model(given["model"], settings, trust, preprocess)
-    seed, on_file = partial(child_seed, settings.seed), bool(settings.test)
     net = with_layers(with_layer(net, settings.layer or net.layer), layers_of(settings))
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
     *training, testing = sets = inputs.users_images(labelled, settings, net, net.preprocess)
-    test = inputs.keep_split(outputs, "test", testing, settings.test_size, seed("test subset"), on_file)
-    test = _held(test)
+    seed = partial(child_seed, settings.seed)
+    test = inputs.sample_of(testing, settings.test_size, seed("test subset"))
+    test = _held(inputs.keep_split(outputs, "test", test, testing, on_file=bool(settings.test)))
     dataset = _dataset(settings, net, sets, test)
     sizes = Sizes.under(settings, dataset.shape, len(test), dataset.n_classes)
     splits, files = {"test": test}, {"test": testing.sources}
     for data in training:
-        rows = _evenly_by_class(data.labels, sizes.train_size, seed("train subset"))
-        splits["train"] = _held(_part(data, rows))
+        splits["train"] = _held(data.split().evenly_by_class(sizes.train_size, seed("train subset")))
     if given["unfamiliar"] is not None:
         options = {"shape": settings.image_shape, "preprocess": net.preprocess}
         data = load_for_shape(given["unfamiliar"], dataset.shape, **options)
-        rows = arrays.sample_rows(np.arange(len(data.images)), sizes.unfamiliar_size, seed("unfamiliar"))
-        splits["unfamiliar"], files["unfamiliar"] = _held(_part(data, rows)), data.sources
-    warnings = [*filter(None, (each.caution for each in sets)), *inputs.order_warnings(dataset)]
-    for name, split in list(splits.items())[1:]:
+        splits["unfamiliar"] = _held(inputs.sample_of(data, sizes.unfamiliar_size, seed("unfamiliar")))
+        files["unfamiliar"] = data.sources
+    for name, split in splits.items():
         if (shape := split.images.shape[1:]) != dataset.shape:
             raise ValueError(f"The {name} images have shape {shape}, but the test images {dataset.shape}.")
-        if caution := scale_caution(split.images, dataset.values[:2], "the test set"):
-            warnings.append(f"The {name} set: {caution}")
+
+    sample = test.evenly_by_class(sizes.check_size, seed("input check"))
+    trace, labels_known = net.trace(sample.images), bool(settings.against)
+    in_answers = misreading.in_answers(net, sample, trace, dataset, labels_known)
+    signs = chain(misreading.in_pixels(splits, dataset.values), in_answers)
+    warnings = misreading.overruled(signs, settings.despite)
+    found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
+    if len(kept := np.flatnonzero(found == np.arange(len(test)))) < _FEWEST_DIFFERENT:
+        raise ValueError(f"The test set has only {len(kept)} different images.")
+    stand_ins = np.where(found == IN_TRAINING, np.arange(len(test)) % len(kept), np.searchsorted(kept, found))
 
     inputs.keep_model(outputs, net, dataset)
-    empty = net.trace(test.images[:0])
-    tracing = {"layer": net.layer, "layers": list(empty.layers), "identity": empty.identity}
+    tracing = {"layer": net.layer, "layers": [*trace.layers], "identity": trace.identity}
     outputs.write("traces/network", tracing)
     families: Any = {name: FAMILIES[name](Scope(net, dataset, settings, seed)) for name in settings.changes}
     fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
     hashes = {name: arrays.content_hash(split.images) for name, split in splits.items()}
-    others = splits.get("train"), splits.get("unfamiliar")
-    return Subject(net, dataset, test, *others, files, hashes, families, fill, sizes, settings, warnings)
+    images = test, test[kept], stand_ins, splits.get("train"), splits.get("unfamiliar"), files, hashes
+    said = warnings, notes + inputs.untested(test.labels[kept], dataset)
+    answers = arrays.content_hash(trace.logits)
+    return Subject(net, dataset, *images, families, fill, sizes, settings, *said, answers)
 
 
 def from_each_class(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -168,21 +184,9 @@ def _dataset(settings: Any, net: Classifier, sets: list[ImageSet], test: Split) 
         value_range=[min(black, values.low), max(white, values.high), values.whole],
         model_name=legible(Path(settings.model).name) if settings.model else net.backend.name,
         input_scale=net.input_scale,
-        weights=known_identity(with_layer(net, None)),
+        weights=with_layer(net, None).identity(),
         preprocess=net.preprocess.departures(),
     )
-
-
-def _evenly_by_class(labels: Any, size: int, seed: int) -> np.ndarray:
-    """`size` rows, in order, with as many of each class as can be, so that a rare one is not lost."""
-    order = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
-    ranks = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order[np.argsort(ranks, kind="stable")[:size]])
-
-
-def _part(data: ImageSet, rows: np.ndarray) -> Split:
-    labels = np.zeros(len(rows), np.int64) if data.labels is None else data.labels[rows]
-    return Split(Rows(data.images, rows), labels, rows)
 
 
 def _held(split: Split) -> Split:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, end_to_end, sample_rows
-from neuroprofile.audit.comparison import Earlier, differences
+from neuroprofile.arrays import Array, end_to_end
+from neuroprofile.audit.comparison import Earlier, class_differences, differences
 from neuroprofile.audit.gates import Figures
 from neuroprofile.audit.inputs import Subject, from_each_class
 from neuroprofile.audit.steps import Arrays, Steps
@@ -23,7 +23,6 @@ from neuroprofile.detectors.histograms import ProfileModel, distance_of, distanc
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import thumbnail
 from neuroprofile.runs.folder import Outputs
-from neuroprofile.runs.inputs import model_warnings
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.acceptance import FEWEST_OF_A_KIND
 from neuroprofile.stats.detection import contest
@@ -37,13 +36,7 @@ _NO_STRANGERS = f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
 
 
 def count_steps(subject: Subject) -> int:
-    return 5 + 2 * len(subject.families) + bool(subject.train) + bool(subject.unfamiliar)
-
-
-def preprocessing_warnings(subject: Subject, steps: Steps) -> list[str]:
-    rows = sample_rows(np.arange(len(subject.test)), subject.sizes.check_size, subject.seed("input check"))
-    found = model_warnings(subject.net, subject.test[rows], "test", subject.dataset)
-    return steps.arrays("preprocessing", (), lambda: {"texts": np.array([*found], str)})["texts"].tolist()
+    return 4 + 2 * len(subject.families) + bool(subject.train) + bool(subject.unfamiliar)
 
 
 class Measures:
@@ -58,8 +51,8 @@ class Measures:
         self._sets = {UNCHANGED: Copies.unchanged(test)}
         self._traces = {UNCHANGED: steps.trace(UNCHANGED, None, test.images)}
         for name, family in subject.families.items():
-            seed = subject.seed(f"copies {name}")
-            self._sets[name] = Copies.drawn(test, family, subject.sizes.copies, subject.fill, seed)
+            seed, count = subject.seed(f"copies {name}"), subject.sizes.copies
+            self._sets[name] = Copies.drawn(test, family, count, subject.fill, seed, subject.stand_ins)
             self._traces[name] = steps.trace(name, family, self._sets[name].images)
         self._training = steps.trace("training", subject.hashes["train"], train.images) if train else None
         self._images = end_to_end([copies.images for copies in self._sets.values()])
@@ -76,7 +69,8 @@ class Measures:
         for name in ("accuracy", "drop"):
             self.figures.add(self._by_family, f"changes.{{change}}.{name}", name)
         self._keep("strengths", robustness.by_strength(self.outcomes))
-        self._keep_rows("classes", robustness.by_class(self.outcomes))
+        by_class = self._keep_rows("classes", robustness.by_class(self.outcomes))
+        self.figures.add_classes(by_class, self.subject.dataset.class_names)
         wrong = self._unchanged[~self._right].sort_values("doubt", kind="stable")
         sure = wrong[wrong.confidence >= acceptance.CONFIDENT]
         self._keep_rows("confident_errors", sure[["source", "file", "label", "prediction", "confidence"]])
@@ -183,6 +177,8 @@ class Measures:
         """Answer by answer, so that only the images on which the two models disagree widen the intervals."""
         paired = earlier.paired(self.outcomes)
         self.figures.add(self._keep("against", differences(paired)), "{key}", "difference")
+        falls = self._keep_rows("against_classes", class_differences(paired))
+        self.figures.add_worst(falls, "against.worst_class", "difference")
         newly_wrong = paired.earlier_right & ~paired.right
         self.figures["against.newly_wrong"] = share(newly_wrong[paired.change == UNCHANGED])
         broken = paired[newly_wrong].sort_values(["images", "doubt"], ascending=[False, True])
@@ -221,7 +217,7 @@ class Measures:
 
     def _search(self, name: str, places: np.ndarray) -> Failures:
         subject, family, tried = self.subject, self.subject.families[name], self.subject.test[places]
-        options = {"fill": subject.fill, "approximate": subject.sizes.approximate, "keep_images": False}
+        options = {"fill": subject.fill, "approximate": name in subject.approximate, "keep_images": False}
 
         def walk() -> Arrays:
             logits = self._traces[UNCHANGED].logits[places]
@@ -262,12 +258,12 @@ class Measures:
                 risks[-1][rows[part]] = errors.weigh(copies.images[rows[part]], trace[rows[part]])[0]
         return {"risks": np.concatenate(risks)}
 
-    def _keep_rows(self, name: str, rows: pd.DataFrame) -> None:
+    def _keep_rows(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
         """With the name of each class beside its number."""
         rows, names = rows.copy(), dict(enumerate(self.subject.dataset.class_names))
         for column in rows.columns.intersection(["class", "taken_for", "label", "prediction"]):
             rows.insert(rows.columns.get_loc(column) + 1, f"{column}_name", rows[column].map(names))
-        self._keep(name, rows)
+        return self._keep(name, rows)
 
     def _keep_gallery(self, name: str, cases: pd.DataFrame, *images: Array) -> None:
         """A few rows, and from each of `images` the pictures that their index names."""

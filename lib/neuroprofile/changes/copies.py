@@ -59,10 +59,12 @@ class Copies(NamedTuple):
         return cls(places, split.images, pd.DataFrame(_UNCHANGED, places), trace)
 
     @classmethod
-    def drawn(cls, split: Split, family: Family, count: int, fill: Fill, seed: int) -> Self:
-        """`count` copies, evenly from the images, each under a change drawn from the family's grid."""
+    def drawn(
+        cls, split: Split, family: Family, count: int, fill: Fill, seed: int, among: Any = None
+    ) -> Self:
+        """`count` copies, each under a change drawn from the grid: evenly from the images, or the places `among`."""
         generator, grid = np.random.default_rng(seed), family.grid(split.images.shape[1:])
-        places = np.resize(generator.permutation(len(split)), count)
+        places = np.resize(generator.permutation(len(split) if among is None else among), count)
         # In order, so that a batch holds few different changes.
         changes = grid.iloc[np.sort(generator.integers(len(grid), size=count))]
         images = Changed(split[places], family, changes, fill, generator.integers(2**31, size=count))

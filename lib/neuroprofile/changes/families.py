@@ -201,10 +201,8 @@ class Perturbation(Ladder):
         # A float copy: the function may work in place, and uint8 would wrap around.
         changed = np.asarray(self.function(batch.images.astype(np.float32), strength), np.float32)
         if changed.shape != batch.images.shape:
-            raise ValueError(
-                f"The function turned images of shape {batch.images.shape} into {changed.shape}. "
-                "It must return the changed images, in the same shape."
-            )
+            shapes = f"{batch.images.shape} into {changed.shape}"
+            raise ValueError(f"The function turned images of shape {shapes}. It must keep their shape.")
         require_finite(changed, f"At strength {strength:g} the function's images")
         return changed
 

@@ -129,10 +129,8 @@ class Suite(Summarised):
         for part in batches(images.shape):
             parts.append(net.trace(images[part]).logits)
             if parts[-1].shape[1] != len(self.class_names):
-                raise ValueError(
-                    f"The model has {parts[-1].shape[1]} outputs, but the suite has {len(self.class_names)} classes. "
-                    "Replay it on a model for the same task."
-                )
+                found = f"{parts[-1].shape[1]} outputs, but the suite has {len(self.class_names)} classes"
+                raise ValueError(f"The model has {found}. Replay it on a model for the same task.")
         return np.concatenate(parts)
 
     def _summary(self) -> dict[str, str]:

@@ -70,10 +70,8 @@ def _channels_last(array: np.ndarray, origin: PathLike, shape: Shape | None) -> 
     """The one reading of an array as (n, height, width, channels) that `shape`, or else its own shape, allows."""
     found = f"The array of {origin} has shape {array.shape}"
     if not 2 <= array.ndim <= 4 or array.size == 0 or array.dtype.kind not in "biuf":
-        raise ValueError(
-            f"{found} and type {array.dtype}, so it is not images. Give plain numbers: (n, height, width), "
-            "with channels first or last, or one flat row each."
-        )
+        wanted = "(n, height, width), with channels first or last, or one flat row each"
+        raise ValueError(f"{found} and type {array.dtype}, so it is not images. Give numbers: {wanted}.")
     if array.ndim == 2:
         if folded := folded_shape(array.shape[1], shape):
             if shape is None and folded[2] > 1:

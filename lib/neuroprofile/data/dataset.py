@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Rows, ValueRange, as_many_as_fit, evenly, require_finite
+from neuroprofile.arrays import Array, Rows, ValueRange, as_many_as_fit, evenly, extremes, require_finite
 from neuroprofile.display import Summarised
 from neuroprofile.files import legible
 
@@ -19,7 +19,7 @@ class ImageSet(Summarised):
     """`images` is (n, height, width, channels), and `class_names[label]` names a label.
 
     `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
-    `levels` says how 16-bit pictures were read, and `caution` why the images may have been misread.
+    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong.
     """
 
     images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
@@ -28,6 +28,11 @@ class ImageSet(Summarised):
     sources: list[str] | None = None
     levels: str | None = None
     caution: str | None = None
+
+    def split(self) -> "Split":
+        """All of it. Images without labels get 0."""
+        rows = np.arange(len(self.images))
+        return Split(self.images, 0 * rows if self.labels is None else self.labels, rows)
 
     def _summary(self) -> dict[str, str]:
         size = " x ".join(map(str, self.images.shape[1:]))
@@ -102,6 +107,12 @@ class Split:
         places = np.arange(len(self))[chosen]
         return Split(Rows(self.images, places), self.labels[places], self.rows[places])
 
+    def evenly_by_class(self, size: int, seed: int) -> "Split":
+        """`size` of the images, in order, with as many of each class as can be, so that a rare one is not lost."""
+        order = np.lexsort((np.random.default_rng(seed).random(len(self)), self.labels))
+        ranks = np.arange(len(self)) - np.searchsorted(self.labels[order], self.labels[order])
+        return self[np.sort(order[np.argsort(ranks, kind="stable")[:size]])]
+
     def examples(self, most: int = 10) -> "Split":
         """The first image of each class, or of `most` classes from the first to the last."""
         return self[evenly(np.unique(self.labels, return_index=True)[1], most)]
@@ -115,22 +126,24 @@ def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
 def pixel_range_of(images: Array) -> tuple[float, float]:
     """A usual range of which the images fill over half, and otherwise their own."""
     sample = pixel_sample(images)
-    low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 1.0)
+    low, high = ValueRange.of(sample)[:2] if sample.size else (0.0, 1.0)
     for start, end in _USUAL_RANGES:
         if start <= low and high <= end and high - low > (end - start) / 2:
             return start, end
     return (low, high) if high > low else (min(low, 0.0), max(high, 1.0))
 
 
-def scale_caution(images: Array, known: Sequence[float], owner: str) -> str | None:
-    """A warning for images whose pixels span far less, or more, than from `known[0]` to `known[1]`."""
-    sample = pixel_sample(images, 64)
-    if sample.size == 0 or 0.05 * np.ptp(known) < np.ptp(sample) < 2 * np.ptp(known):
+def scale_problem(images: Array, known: Sequence[float], owner: str) -> str | None:
+    """If the pixels are on another scale than from `known[0]` to `known[1]`. Dark or bright images are not."""
+    if not (sample := pixel_sample(images, 64)).size:
         return None
-    return (
-        f"These pixels run from {sample.min():g} to {sample.max():g}, and not from {known[0]:g} to {known[1]:g}. "
-        f"Give images on the scale of {owner}."
-    )
+    (lows, highs, whole), usual = extremes(sample), np.ptp(known)
+    span, are_bytes = highs.max() - lows.min(), whole and lows.min() >= 0 and highs.max() <= 255
+    is_near_1 = 0 < span < min(6, usual / 10) and (not whole or len(sample) >= 10)
+    if not (is_near_1 or 128 <= span < usual / 20 or (span >= 2 * usual and not (are_bytes and usual >= 64))):
+        return None
+    found = f"from {lows.min():g} to {highs.max():g}, and not from {known[0]:g} to {known[1]:g}"
+    return f"These pixels run {found}. Give images on the scale of {owner}."
 
 
 def pixel_sample(images: Array, most: int = 1000) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def encode_labels(
             f"numbers from 0 to {count - 1:,}, or give class names that cover every label."
         )
     return numbers.astype(np.int64), class_names
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """A name that several classes have gets each one's number: ImageNet has two cranes."""
+    counts = Counter(names := list(names))
+    return [f"{name} ({k})" if counts[name] > 1 else name for k, name in enumerate(names)]
 
 
 def as_numbers(texts: Iterable[str]) -> np.ndarray:

@@ -36,7 +36,8 @@ def load_images(
     A `Preprocess` resizes and crops the images instead, if it says how. With `lazy`, pictures and large
     arrays are read only when `images` is sliced.
     """
-    data = _load(path, class_names, shape, preprocess, lazy)
+    if (data := _load(path, class_names, shape, preprocess, lazy)).caution:
+        warnings.warn(data.caution, stacklevel=2)
     if lazy or isinstance(data.images, np.ndarray):
         return data
     arrays.check_unpacked_size(path, math.prod(data.images.shape) * data.images.dtype.itemsize)
@@ -62,7 +63,9 @@ def load_for_shape(
         channels = sides.pop(ends[0])
     fallback: Any = (*sides, channels or 1) if len(sides) == 2 and all(sides) else None
     if _holds_pictures(path):
-        return _load(path, class_names, shape or fallback, preprocess, True, channels)
+        if (data := _load(path, class_names, shape or fallback, preprocess, True, channels)).caution:
+            raise ValueError(data.caution)
+        return data
     try:
         return _load(path, class_names, shape or None, preprocess, True)
     except arrays.ShapeNeeded as error:
@@ -108,8 +111,6 @@ def _load(
         if error.errno == errno.ENOMEM:
             raise MemoryError(f"{source} does not fit") from error
         raise ValueError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from error
-    if data.caution:
-        warnings.warn(data.caution, stacklevel=3)
     return data
 
 

@@ -14,6 +14,7 @@ from neuroprofile.arrays import Array, Made, as_images, evenly, for_each_batch, 
 from neuroprofile.data.arrays import GIVE_SHAPE, MAX_IMAGE_PIXELS, ShapeNeeded
 from neuroprofile.data.dataset import ImageSet
 from neuroprofile.data.labels import index_by_name
+from neuroprofile.display import listed
 from neuroprofile.files import PathLike, deeper, legible
 
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming", "keras")
@@ -21,7 +22,7 @@ INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming",
 _FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
 # These count as pictures, so that a folder's are reported and not passed over like a stray README.
 _UNREADABLE = {".avif", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".psd", ".svg"}
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_SETS = r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev|holdout)(?![a-z])"
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _TAGS = ExifTags.Base
 
@@ -264,8 +265,10 @@ def load_pictures(path: Path, classes: list[str] | None, channels: int | None, f
     if folders := [source.partition("/")[0] for source in sources if "/" in source]:
         if len(folders) < len(sources):
             raise ValueError(f"{path} has {sources[0]} outside its class folders. Move it into one.")
-        if len(found := sorted(set(folders))) > 1 and {name.lower() for name in found} <= _SPLITS:
-            raise ValueError(f"{path} holds the sets {', '.join(found)}, not classes. Name one of them.")
+        found, inner = sorted(set(folders)), {name.split("/")[1] for name in sources if name.count("/") > 1}
+        are_sets = all(re.search(_SETS if inner else f"^{_SETS}$", name.lower()) for name in found)
+        if (are_sets and (inner or found[1:])) or (inner and inner <= set(classes or ()) - set(found)):
+            raise ValueError(f"{path} holds the sets {listed(found)}, not classes. Name one of them.")
         # An empty folder keeps its place among the classes, as it does in Keras.
         classes = classes or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
         labels = index_by_name(folders, classes, path)
@@ -275,9 +278,8 @@ def load_pictures(path: Path, classes: list[str] | None, channels: int | None, f
         if not framing.bits and 0 < images.top < 2**14:
             bits = max(8, (images.top.bit_length() + 1) // 2 * 2)
             caution = (
-                f"The 16-bit pictures in {folder.name or 'this folder'} are dark: they have {levels}, but those "
-                f"tried reach only {images.top}. If they use {bits} bits, give --bits {bits} "
-                f"(in Python, Preprocess(bits={bits}))."
+                f"The 16-bit pictures in {folder.name or 'this folder'} have {levels}, but reach only {images.top}. "
+                f"If they use {bits} bits, give --bits {bits} (in Python, Preprocess(bits={bits})), and else 16."
             )
     return ImageSet(images, labels, classes, sources, levels, caution)
 

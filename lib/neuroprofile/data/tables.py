@@ -23,6 +23,7 @@ _SEPARATORS = "\t;|, "  # best first, since a comma may be a decimal mark
 _LABELS = ("label", "labels", "labelid", "class", "classid", "target", "y", "category", "digit", "classname")
 _IDENTIFIER = re.compile(r"|unnamed\d+|(image|img|sample|row|file)?(id|idx|index|name|path)|file|image|row")
 _COLOUR = re.compile(r"(?<![a-z])(red|green|blue|r|g|b)(?![a-z])")
+_PICTURE = re.compile(r"(?i)\.(png|jpe?g|bmp|tiff?|webp|gif)\b")
 _COORDINATES = re.compile(r"\d+(x\d+){1,2}|pixel_\d+_\d+|r(ow)?_?\d+_?c(ol)?_?\d+")
 
 
@@ -38,6 +39,12 @@ def load_table(path: Path, class_names: list[str] | None, shape: Shape | None) -
     for line, fields in table.rows():
         rows.append(_pixel_values(pixels_in(fields), table.separator, f"{path}, line {line}"))
         labels += [] if label is None else [fields[label]]
+    if (
+        len(rows) > 3
+        and rows[-1].any()
+        and np.allclose(rows[-1], np.sum(rows[:-1], axis=0, dtype=float), 1e-3)
+    ):
+        rows, labels = rows[:-1], labels[:-1]  # a spreadsheet's row of totals
     images = np.array(rows)
     if table.header:
         images = _ordered(images, [table.header[column] for column in pixels], shape)
@@ -75,6 +82,8 @@ class _Table:
         numbered = enumerate(read_text(path).splitlines(), 1)
         self.path, self.lines = path, {n: line for n, line in numbered if line.strip(f'{_SEPARATORS}"\x1a')}
         first = list(self.lines.items())[:50]
+        if first and _PICTURE.search(last := first[-1][1]) and len(re.findall(r"\d+", last)) < 16:
+            raise ValueError(f"{path} lists file names, not pixels. Put the pictures in a folder per class.")
         # Only what follows a digit counts, so that punctuation in names and titles does not mislead.
         marks = ["".join(re.findall(rf'\d"?([{_SEPARATORS}]+)', line.strip())) for _, line in first]
         no_rows = ValueError(f"{path} has no rows of pixels. Write one image a line, separated by commas.")

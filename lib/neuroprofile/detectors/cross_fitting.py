@@ -195,7 +195,7 @@ class CrossFit:
         self.wrong = self._own.logits.argmax(axis=1) != held.labels
         self.unchanged = held.families == UNCHANGED
         numbers = (np.random.default_rng(seed).permutation(held.n_sources) % FOLDS)[held.sources]
-        self._folds = [numbers == fold for fold in range(FOLDS)]
+        self._folds = [numbers == fold for fold in np.unique(numbers)]
         self._widths = [len(each.centre) for each in held.extractor.embeddings]
         self._by_fold = [Moments.of(held, rows) for rows in self._folds]
         of_training = [Moments.of(train, np.ones(len(train.labels), bool))] if train else []

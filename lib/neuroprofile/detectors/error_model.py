@@ -16,7 +16,8 @@ from neuroprofile.changes.families import Family
 from neuroprofile.changes.geometric import Fill, fill_for, require_fill
 from neuroprofile.checks import output_indices, require_count, require_number
 from neuroprofile.data.arrays import MAX_CHANNELS
-from neuroprofile.data.dataset import Split, pixel_range_of, scale_caution
+from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
+from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.detectors import features
 from neuroprofile.detectors.calibration import Accuracy, RiskCalibration
 from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate, with_copies
@@ -104,7 +105,7 @@ class ErrorModel(Summarised):
         """
         if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
             raise ValueError("train must be a pair: (images, labels).")
-        if len(images := self._as_inputs(images)) < FOLDS:
+        if len(images := self._as_inputs(images)) < FOLDS and not traced:
             raise ValueError(f"An error model needs at least {FOLDS} held-out images, not {len(images)}.")
         net = with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net
         shape, traced = images.shape[1:], traced or {}
@@ -115,8 +116,13 @@ class ErrorModel(Summarised):
         extractor = Extractor.fit(net, sample, fill, self.seed)
         families = {name: family.suited(images) for name, family in self.changes.items()}
         size, held = self.size or as_many_as_fit(shape, _USUAL_SIZE), _labelled(images, labels, sample)
+        training = _labelled(self._as_inputs(train[0], shape), train[1], sample) if train else None
+        if not traced:
+            for text in left_out(found := originals(held, training)):
+                warnings.warn(text, stacklevel=3)
+            held = held[found == held.rows]
         own = with_copies(extractor, held, families, size, child_seed(self.seed, "held-out images"), traced)
-        if not train or not (training := _labelled(self._as_inputs(train[0], shape), train[1], sample)):
+        if not training:
             return own, None
         # Training images add little beside many held-out ones, so they get a small share of the passes.
         rows, seed = sample_rows(training.rows, 2 * size, self.seed), child_seed(self.seed, "training images")
@@ -222,8 +228,8 @@ class ErrorModel(Summarised):
     def _weigh_all(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         extractor = self._fitted().extractor
         images = self._as_inputs(images, self._shape)
-        if caution := scale_caution(images, self._pixels, "the held-out ones"):
-            warnings.warn(caution, stacklevel=3)
+        if problem := scale_problem(images, self._pixels, "the held-out ones"):
+            raise ValueError(problem)
         risks, distances = np.empty(len(images)), np.empty((len(images), len(extractor.embeddings)))
         for part in extractor.signature.batches(images.shape):
             arrays.require_finite(batch := images[part], "Images", part.start)

@@ -23,6 +23,7 @@ FINALS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "log_softmax": partial(log_softmax, axis=1),
     "sigmoid": expit,
 }
+ASK_TRUST = "If you trust its source, pass --trust-model (in Python, trust=True)."
 _TINY = float(np.finfo(np.float32).tiny)
 _ROW_VALUES = 128
 
@@ -116,7 +117,10 @@ class Model(ABC):
     keeps_buffers = False  # for each size of batch that it meets
     reference: str | None = None  # the name to open it by again, if it cannot be saved
     preprocess: Preprocess | None = None  # if it brings its own
+    preprocess_problem = ""  # why `Preprocess` cannot do what it brings
     class_names: list[str] | None = None
+    graph_hash = ""  # of all that a fixed graph computes with, beyond its weights
+    is_altered_by_taps = False  # or may be, on images that the self-check does not see
 
     @abstractmethod
     def layer_names(self) -> list[str]: ...
@@ -127,6 +131,10 @@ class Model(ABC):
 
     @abstractmethod
     def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]: ...
+
+    @abstractmethod
+    def untouched(self, plan: Plan) -> Callable[[np.ndarray], Any]:
+        """From a batch to the model's own scores, with nothing tapped."""
 
     @abstractmethod
     def weights(self) -> Iterable[tuple[str, np.ndarray]]: ...

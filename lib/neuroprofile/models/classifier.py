@@ -57,6 +57,8 @@ class Classifier(Summarised):
             raise ValueError("Give input_scale or preprocess, not both. Preprocess has a scale of its own.")
         self.backend = open_model(model, trust=trust)
         self.model = self.backend.native
+        if self.backend.preprocess_problem and not preprocess:
+            raise ValueError(f"{self.backend.preprocess_problem} Give the whole preprocessing yourself.")
         own = self.backend.preprocess if input_scale == 1 else None
         self.preprocess = preprocess or own or Preprocess(scale=input_scale)
         self.input_shape, self.class_names = self.backend.input_shape, self.backend.class_names
@@ -111,7 +113,8 @@ class Classifier(Summarised):
         for _, weight in self.backend.weights():
             values = np.ascontiguousarray(weight)
             total.update(repr(values.shape).encode() + values.tobytes())
-        identity = total.hexdigest() + _fingerprint(self.backend, self._probe_shapes())
+        fingerprint = _fingerprint(self.backend, self._probe_shapes())
+        identity = f"{total.hexdigest()}-{self.backend.graph_hash}:{fingerprint}"
         self._identities[self.layer, self.preprocess] = self.backend.sample_weights(), identity
         return identity
 
@@ -150,8 +153,8 @@ class Classifier(Summarised):
 
 def known_identity(net: Classifier) -> str:
     """`net.identity()`, which is slow, made again only if it had no fingerprint or the weights are seen to change."""
-    sample, identity = net._identities.get((net.layer, net.preprocess), (None, ""))
-    return identity if "-" in identity and sample == net.backend.sample_weights() else net.identity()
+    sample, identity = net._identities.get((net.layer, net.preprocess), (None, ";"))
+    return identity if identity[-1] != ";" and sample == net.backend.sample_weights() else net.identity()
 
 
 def with_preprocess(net: Classifier, preprocess: Preprocess) -> Classifier:
@@ -187,9 +190,9 @@ def as_inputs(net: Classifier, images: Any) -> Array:
     return framed(array, net.preprocess.framing)
 
 
-def output_caveat(net: Classifier, image_shape: Shape) -> str | None:
-    """A warning, where a trace's probabilities are not the model's own."""
-    return net._reader(image_shape).caveat
+def has_sigmoids(net: Classifier, image_shape: Shape) -> bool:
+    """Whether it gives one sigmoid for each class, whose inputs are then the logits."""
+    return net._reader(image_shape).has_sigmoids
 
 
 def loss_gradient(net: Classifier, image_shape: Shape) -> Gradient | None:
@@ -285,5 +288,5 @@ def _fingerprint(model: Model, shapes: list[Shape]) -> str:
         projections = values @ np.random.default_rng(0).uniform(-1, 1, (values.shape[1], 4))
         rounding = max(seen.rounding for seen in (output, *survey.taps.values()))
         rows = np.column_stack([1e-6 + (2e-3 + 10 * rounding) * norms, norms, projections])
-        return f"-{'x'.join(map(str, shape))};" + ";".join(",".join(f"{x:.5g}" for x in row) for row in rows)
-    return ""
+        return f"{'x'.join(map(str, shape))};" + ";".join(",".join(f"{x:.5g}" for x in row) for row in rows)
+    return ";"

@@ -1,15 +1,14 @@
 """What ONNX and TFLite share: a fixed graph whose tensors have names, and may be quantised."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from neuroprofile.models.base import Layout, Model, Plan, Readout, Spot, summarised
-from neuroprofile.models.survey import HALF_PRECISION, WEIGHTED, Operation, Seen, ShapeMismatch, Survey, Tap
+from neuroprofile.models.survey import WEIGHTED, Operation, Seen, ShapeMismatch, Survey, Tap, rounding_of
 
 Session = Callable[[np.ndarray], list[np.ndarray]]
-_QUANTISED_ROUNDING = 2 / 256
 
 
 class GraphModel(Model):
@@ -22,6 +21,7 @@ class GraphModel(Model):
     quantised: dict[str, tuple[float, int]]  # scale and zero point
     fixed_batch: int | None
     convolves_channels_first: bool
+    titles: Mapping[str, str] = {}  # of outputs whose tensors have other names
 
     @abstractmethod
     def session(self, tensors: Sequence[str]) -> Session:
@@ -45,8 +45,7 @@ class GraphModel(Model):
         scaled = {name for name in found if found[name].dtype.kind == "f" or name in self.quantised}
 
         def seen(name: str, channels_first: bool | None = None) -> Seen:
-            half = HALF_PRECISION * (found[name].itemsize == 2)
-            rounding = _QUANTISED_ROUNDING if name in self.quantised else half
+            rounding = rounding_of(found[name].itemsize, name in self.quantised)
             return Seen(name, self._real(name, found[name]), rounding, channels_first)
 
         weighted = {name for name, op in writers.items() if op.is_a(WEIGHTED) and len(op.inputs) == 1}
@@ -57,7 +56,7 @@ class GraphModel(Model):
                 taps[Tap(name, "input")] = seen(str(feeding), first)
             taps[Tap(name, "output")] = seen(name, first)
         outputs = {name: seen(name) for name in self.outputs if name in scaled}
-        return Survey(self.image, self.operations, taps, outputs, weighted)
+        return Survey(self.image, self.operations, taps, outputs, weighted, self.titles)
 
     def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
         writers, scores = self._writers(), plan.scores
@@ -74,6 +73,10 @@ class GraphModel(Model):
             return Readout(profile, logits, real[scores.name], layers)
 
         return read
+
+    def untouched(self, plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
+        run = self._runner([name := plan.scores.name], plan.layout)
+        return lambda batch: self._real(name, run(batch)[name])
 
     def _writers(self) -> dict[str, Operation]:
         return {str(name): each for each in self.operations for name in each.outputs if name}

@@ -1,42 +1,50 @@
 """timm and transformers classifiers, from the Hugging Face Hub or from a folder in its form."""
 
-import warnings
-from collections import Counter
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
+from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.pictures import framed
 from neuroprofile.files import read_json
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.torch import TorchModel
 
-Loaded = tuple[Any, Preprocess, list[str] | None]
+Loaded = tuple[Any, Preprocess, str, list[str] | None]  # the third is why the second will not do, if so
 _CONVNEXT_STOPS_CROPPING = 384  # pixels
 
 
 class HubModel(TorchModel):
-    """`place` is OWNER/NAME or a folder."""
+    """`place` is OWNER/NAME, OWNER/NAME@REVISION or a folder."""
 
     def __init__(self, place: str, *, trust: bool) -> None:
         try:
             config = read_json(_file(place, "config.json"))
             load = _from_timm if "architecture" in config else _from_transformers
-            module, self.preprocess, names = load(place, trust)
+            module, self.preprocess, self.preprocess_problem, names = load(place, trust)
         except ModuleNotFoundError:
             raise
         except Exception as error:  # three libraries and an HTTP client
             raise ValueError(f"hf:{place} cannot be loaded: {' '.join(str(error).split())[:400]}") from error
         super().__init__(module, trust=trust)
-        counts = Counter(names)  # ImageNet has two cranes
-        self.class_names = names and [f"{n} ({k})" if counts[n] > 1 else n for k, n in enumerate(names)]
+        self.class_names = names and distinct_names(names)
+
+
+def _split(place: str) -> tuple[str, str | None]:
+    repository, _, revision = (place, "", "") if Path(place).is_dir() else place.partition("@")
+    return repository, revision or None
 
 
 def _file(place: str, name: str) -> Path:
-    return Path(Path(place, name) if Path(place).is_dir() else hf_hub_download(place, name)).resolve(True)
+    repository, revision = _split(place)
+    path = Path(place, name) if Path(place).is_dir() else hf_hub_download(repository, name, revision=revision)
+    return Path(path).resolve(True)
 
 
 def _from_timm(place: str, trust: bool) -> Loaded:
@@ -51,10 +59,8 @@ def _from_timm(place: str, trust: bool) -> Loaded:
     config = resolve_model_data_config(model)
     size = config["input_size"][1:]
     larger = [int(side / config["crop_pct"]) for side in size]
-    if config["crop_mode"] == "border":
-        raise ValueError("it pads its pictures, which Preprocess cannot do. Pad them, and pass the module.")
-    if config["crop_mode"] != "squash" and size[0] != size[1]:
-        warnings.warn(f"timm would keep a picture's proportions, but we resize it to {larger}.", stacklevel=2)
+    fits = config["crop_mode"] == "squash" or (config["crop_mode"] != "border" and size[0] == size[1])
+    problem = "" if fits else "timm pads its pictures or fits them to an oblong, which Preprocess cannot do."
     preprocess = Preprocess(
         scale=1 / 255,
         mean=config["mean"],
@@ -66,21 +72,23 @@ def _from_timm(place: str, trust: bool) -> Loaded:
     names = model.pretrained_cfg.get("label_names")
     if not names and (subset := infer_imagenet_subset(model)):
         names = list(map(ImageNetInfo(subset).index_to_description, range(model.num_classes)))
-    return model, preprocess, names if isinstance(names, list) else None
+    return model, preprocess, problem, names if isinstance(names, list) else None
 
 
 def _from_transformers(place: str, trust: bool) -> Loaded:
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-    model, loading = AutoModelForImageClassification.from_pretrained(
-        place, trust_remote_code=trust, use_safetensors=None if trust else True, output_loading_info=True
-    )
+    repository, revision = _split(place)
+    options = {"revision": revision or "main", "trust_remote_code": trust}
+    # Or transformers would post the name of a model without safetensors to a service that converts it.
+    with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+        model, loading = AutoModelForImageClassification.from_pretrained(
+            repository, use_safetensors=None if trust else True, output_loading_info=True, **options
+        )
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
-    processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=trust)
-    preprocess = _as_preprocess(processor.to_dict())
-    _compare(preprocess, processor)
-    return model, preprocess, [model.config.id2label[k] for k in range(model.config.num_labels)]
+    names = [model.config.id2label[k] for k in range(model.config.num_labels)]
+    return model, *_imitating(AutoImageProcessor.from_pretrained(repository, **options)), names
 
 
 def _as_preprocess(config: dict[str, Any]) -> Preprocess:
@@ -106,11 +114,24 @@ def _as_preprocess(config: dict[str, Any]) -> Preprocess:
     )
 
 
-def _compare(preprocess: Preprocess, processor: Any) -> None:
-    """Some processors have steps that their configuration does not show. A smooth picture forgives a pixel's shift."""
+def _imitating(processor: Any) -> tuple[Preprocess, str]:
+    """Some processors have steps that their configuration does not show, so it is checked against their pixels."""
     y, x = np.indices((300, 400))
-    picture = np.stack([x * 255 / 400, y * 255 / 300, (x + y) / 6], axis=-1).astype(np.uint8)
-    own = np.moveaxis(np.asarray(processor(Image.fromarray(picture))["pixel_values"][0]), 0, -1)
-    ours = preprocess.normalised(np.asarray(framed(picture[None], preprocess.framing), np.float32))[0]
-    if ours.shape != own.shape or abs(ours - own).mean() > 0.02 * np.ptp(own):
-        warnings.warn(f"The model's processor differs from {preprocess}. Pass your own.", stacklevel=2)
+    smooth = np.stack([x * 255 / 400, y * 255 / 300, (x + y) / 6], axis=-1).astype(np.uint8)
+    pictures = np.stack([0 * smooth, 0 * smooth + 255, smooth])
+    own = np.stack([processor(Image.fromarray(x))["pixel_values"][0] for x in pictures]).transpose(0, 2, 3, 1)
+
+    def miss(preprocess: Preprocess, rows: slice) -> float:
+        ours = preprocess.normalised(np.asarray(framed(pictures[rows], preprocess.framing), np.float32))
+        return abs(ours - own[rows]).mean() / np.ptp(own) if ours.shape[1:] == own.shape[1:] else np.inf
+
+    stated = _as_preprocess(processor.to_dict())
+    if miss(stated, slice(2)) > 1e-4:  # black and white show any arithmetic
+        black, white = own[:2].mean(axis=(1, 2), dtype=float).round(6)
+        stated = replace(stated, scale=1 / 255, mean=black / (black - white), std=1 / (white - black))
+    options = [stated]
+    if isinstance(stated.resize, int):  # as LeViT's enlarges it
+        options.append(replace(stated, resize=int(256 / 224 * stated.resize)))
+    best = min(options, key=lambda each: miss(each, slice(2, 3)) * (1 if each is stated else 2))
+    is_same = miss(best, slice(2, 3)) < 0.75 / min(own.shape[1:3])  # its crop may lie a pixel from ours
+    return best, "" if is_same else f"The model's processor gives other pixels than {best}."

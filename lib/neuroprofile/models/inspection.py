@@ -102,10 +102,8 @@ class Anatomy:
             if self.head.side != "output" or not between:
                 return self.head
             problem = f"No layer is the head, and {between[0].kind} follows the last, {self.head.layer!r}."
-        raise ValueError(
-            f"{problem} Make the head a layer, or name the layer to profile, with --layer (in Python, layer=), "
-            f"from: {', '.join(names) or 'none'}."
-        )
+        remedy = "Make the head a layer, or name the layer to profile, with --layer (in Python, layer=)"
+        raise ValueError(f"{problem} {remedy}, from: {', '.join(names) or 'none'}.")
 
     def hidden_layers(self) -> list[str]:
         """The weighted layers before the head."""
@@ -153,25 +151,33 @@ class Anatomy:
 
 
 def classifying_output(survey: Survey) -> str:
-    """Of several, the one named logits; else one that no other is computed from, as logits are from features."""
-    outputs = survey.outputs
-    flat = {name: seen for name, seen in outputs.items() if not is_matrix(seen.shape)}
-    if not flat:
-        shapes = " and ".join(str(seen.shape) for seen in outputs.values())
+    """Of several, the one named logits. Else the deepest of those that no other is computed from."""
+    outputs, titles = survey.outputs, {name: survey.titles.get(name, name) for name in survey.outputs}
+    flows = {name: Flow(survey.operations, survey.image, seen.tensor) for name, seen in outputs.items()}
+
+    def is_ranked(flow: Flow) -> bool:
+        after_head = takewhile(lambda each: not each.is_a(_WEIGHING), reversed(flow.operations))
+        return any(each.is_a("topk|sort") for each in after_head)
+
+    if not (names := [n for n in outputs if not is_matrix(outputs[n].shape) and not is_ranked(flows[n])]):
+        shapes = " and ".join(f"{x.shape}{', ranked' * is_ranked(flows[n])}" for n, x in outputs.items())
         gives = f"an output of shape {shapes}" if shapes else "no floating-point output"
         raise ValueError(f"The model gives {gives} for an image. It must give one score per class.")
-    if "logits" in flat:
-        return "logits"
-    flat = {name: seen for name, seen in flat.items() if seen.values.shape[1] > 1} or flat  # not a confidence
-    flows = {seen.tensor: Flow(survey.operations, survey.image, seen.tensor) for seen in flat.values()}
-    behind = {tensor for output, flow in flows.items() for tensor in flow.tensors - {output}}
-    last = [name for name, seen in flat.items() if seen.tensor not in behind]
-    if len({flat[name].values.shape for name in last}) > 1:
-        raise ValueError(
-            f"The model has {len(outputs)} outputs ({', '.join(outputs)}), and it is not clear which classifies. "
-            "Return that one alone, or name it logits."
-        )
-    return last[0]
+    names = [name for name in names if titles[name] == "logits"] or names
+    names = [name for name in names if outputs[name].values.shape[1] > 1] or names  # not a confidence
+    names = [name for name in names if "aux" not in titles[name].lower()] or names
+    behind = {tensor for name in names for tensor in flows[name].tensors - {outputs[name].tensor}}
+    last = [name for name in names if outputs[name].tensor not in behind]
+    heads = {name: [tuple(x.outputs) for x in flows[name].operations if x.is_a(WEIGHTED)] for name in last}
+    best = max(last, key=lambda name: len(heads[name]))
+    for name in last:
+        is_rival = len(heads[name]) == len(heads[best]) and heads[name] != heads[best]
+        if is_rival or outputs[name].values.shape != outputs[best].values.shape:
+            raise ValueError(
+                f"The model has {len(outputs)} outputs ({', '.join(titles.values())}), and it is not clear which "
+                "classifies. Return that one alone, or name it logits."
+            )
+    return best
 
 
 def read_scores(name: str, output: Seen, head: Seen, taps: dict[Tap, Seen], flow: Flow) -> Scores:

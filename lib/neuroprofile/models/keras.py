@@ -8,6 +8,7 @@ import copy
 import json
 import math
 import os
+import shutil
 import sys
 import zipfile
 from collections import Counter
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import FunctionType
 from typing import Any, Self
 
@@ -23,8 +25,8 @@ import numpy as np
 
 from neuroprofile.arrays import evenly
 from neuroprofile.files import written_whole
-from neuroprofile.models.base import Gradient, Layout, Model, Plan, Readout, Spot, TrainingBatches
-from neuroprofile.models.survey import HALF_PRECISION, Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix
+from neuroprofile.models.base import ASK_TRUST, Gradient, Layout, Model, Plan, Readout, Spot, TrainingBatches
+from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
 
 # These are read only at import.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -92,7 +94,7 @@ class KerasModel(Model):
             if result.shape[:1] == (len(images),) and result.dtype.is_floating:
                 flattens = isinstance(layers.get(tap.layer), keras.layers.Flatten)  # in either data format
                 said = None if flattens else getattr(layers.get(tap.layer), "data_format", None)
-                rounding = HALF_PRECISION * (result.dtype.size == 2)
+                rounding = rounding_of(result.dtype.size)
                 seen[tap] = Seen(tensor.name, result.numpy(), rounding, said and said == "channels_first")
         ops = traced.graph.get_operations()
         operations = [Operation(o.type, [x.name for x in o.inputs], [x.name for x in o.outputs]) for o in ops]
@@ -108,7 +110,10 @@ class KerasModel(Model):
             layers = [_summarised(tensors[spot.tap], spot) for spot in plan.layers.values()]
             return Readout(tf.reshape(profile, (-1, plan.profile.width)), logits, output, layers)
 
-        return tf.function(read, input_signature=[tf.TensorSpec((None, *plan.image_shape))], autograph=False)
+        return tf.function(read, **_taking(plan))
+
+    def untouched(self, plan: Plan) -> Callable[[np.ndarray], Any]:
+        return tf.function(lambda batch: tf.cast(self._call(batch, plan.layout), tf.float32), **_taking(plan))
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         return ((weight.path, weight.numpy()) for weight in self.native.weights)
@@ -143,7 +148,7 @@ class KerasModel(Model):
                 odds = tf.reduce_logsumexp(others, axis=1) - tf.gather(logits, labels, batch_dims=1)
             return tape.gradient(odds, images)
 
-        return _on_labelled_batches(gradient, plan) if self._gradient_reaches(plan) else None
+        return tf.function(gradient, **_taking(plan, labels=True)) if self._gradient_reaches(plan) else None
 
     def can_fine_tune(self, plan: Plan) -> bool:
         try:
@@ -167,7 +172,7 @@ class KerasModel(Model):
                 loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
             optimizer.apply(tape.gradient(loss, weights, unconnected_gradients="zero"), weights)
 
-        step = _on_labelled_batches(learn, plan)
+        step = tf.function(learn, **_taking(plan, labels=True))
         for images, labels in batches:
             step(images, labels)
         return tuned
@@ -223,9 +228,10 @@ class FusedAdam(keras.optimizers.Adam):
         )
 
 
-def _on_labelled_batches(function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
-    signature = [tf.TensorSpec((None, *plan.image_shape)), tf.TensorSpec((None,), tf.int64)]
-    return tf.function(function, input_signature=signature, autograph=False)
+def _taking(plan: Plan, labels: bool = False) -> dict[str, Any]:
+    """The options of a `tf.function` on batches of any size."""
+    specs = [tf.TensorSpec((None, *plan.image_shape)), tf.TensorSpec((None,), tf.int64)]
+    return {"input_signature": specs[: 1 + labels], "autograph": False}
 
 
 def _summarised(tensor: tf.Tensor, spot: Spot) -> tf.Tensor:
@@ -289,14 +295,31 @@ def _loaded(path: Path, *, trust: bool) -> keras.Model:
         raise ValueError(f"{path} holds weights only. Build the model, load the weights and {_RESAVE}.")
     parts = list(_objects(config | {"compile_config": None}))  # the loss and the metrics are never loaded
     if not trust and any(part["class_name"] in ("Lambda", "__lambda__") for part in parts):
-        raise ValueError(
-            f"{path} holds a Lambda layer, and loading it runs code from the file. If you trust its source, "
-            "pass --trust-model (in Python, trust=True)."
-        )
+        raise ValueError(f"{path} holds a Lambda layer, and loading it runs code from the file. {ASK_TRUST}")
     try:
-        return keras.saving.load_model(path, compile=False, safe_mode=not trust)
+        with TemporaryDirectory() as scratch:
+            is_keras_2 = path.suffix != ".keras" and str(saved_by).startswith("2.")
+            source = _modernised(path, config, parts, Path(scratch)) if is_keras_2 else path
+            return keras.saving.load_model(source, compile=False, safe_mode=not trust)
     except Exception as error:  # Keras raises many kinds for a file that it cannot rebuild
         raise ValueError(f"{path} {_why_unreadable(parts, saved_by, error)}") from error
+
+
+def _modernised(path: Path, config: dict[str, Any], parts: list[dict[str, Any]], folder: Path) -> Path:
+    """A copy of Keras 2's file, without what Keras 3 trips over. `parts` are the objects within `config`."""
+    for kind, own in ((part["class_name"], part.get("config")) for part in parts):
+        if (
+            kind in ("DepthwiseConv2D", "SeparableConv2D", "Conv2DTranspose")
+            and own
+            and own.get("groups") == 1
+        ):
+            del own["groups"]
+        for end in ("input_layers", "output_layers") if kind in ("Functional", "Model") and own else ():
+            if own and isinstance(own[end], list) and len(own[end]) == 1:
+                own[end] = own[end][0]
+    with h5py.File(copied := shutil.copyfile(path, folder / "model.h5"), "r+") as stored:
+        stored.attrs["model_config"] = json.dumps(config)
+    return copied
 
 
 def _stored_config(path: Path) -> tuple[dict[str, Any] | None, str]:
@@ -338,6 +361,8 @@ def _why_unreadable(parts: list[dict[str, Any]], saved_by: str, error: Exception
     if own := {part["class_name"] for part in foreign}:
         return f"uses classes whose code is not in the file: {', '.join(sorted(own))}. {_AS_OBJECT}"
     said = f"Keras {keras.__version__} said: {' '.join(str(error).split())[-300:]}"
+    if "Unknown layer" in said:
+        return f"has a layer or an operation that Keras cannot rebuild from HDF5: {_RESAVE}. {said}"
     if saved_by == keras.__version__ or isinstance(error, OSError):
         return f"is damaged or incomplete. Copy or save it again. {said}"
     return f"was saved by Keras {saved_by}. Save its weights there, rebuild it here and {_RESAVE}. {said}"

@@ -1,15 +1,21 @@
 """The `Model` interface for ONNX, on onnxruntime."""
 
+import ast
+import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import external_data_helper as external
 from onnx import helper, numpy_helper
 
 from neuroprofile.arrays import usable_cores
+from neuroprofile.data.labels import distinct_names
 from neuroprofile.models.graphs import GraphModel, Session
 from neuroprofile.models.survey import Operation, downstream
 
@@ -24,7 +30,7 @@ class OnnxModel(GraphModel):
     def __init__(self, source: Any, *, trust: bool) -> None:
         self._providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
         try:
-            self.native = onnx.load(source)  # with any weights in files beside it
+            self.native = _loaded(Path(source))
             self._started(self.native)
         except Exception as error:  # protobuf, the checker and the runtime each have their own
             raise ValueError(
@@ -33,8 +39,12 @@ class OnnxModel(GraphModel):
             ) from error
         self.batch_values = 2**26 if len(self._providers) > 1 else 2**20  # more on a GPU
         graph, stored = self.native.graph, dict(self.weights())
-        inputs = {each.name: each.type.tensor_type for each in graph.input if each.name not in stored}
+        constants = {each.name for each in graph.initializer}
+        inputs = {each.name: each.type.tensor_type for each in graph.input if each.name not in constants}
         self.image, self.outputs = self._only_one([*inputs], "inputs"), [each.name for each in graph.output]
+        self.outputs += [node.input[0] for node in graph.node if node.op_type == "ZipMap"]  # scores, by name
+        self.class_names, parts = _class_names(self.native), (graph, *self.native.functions)
+        self.graph_hash = hashlib.sha256(b"".join(x.SerializeToString() for x in parts)).hexdigest()[:16]
         self.image_type = helper.tensor_dtype_to_np_dtype(inputs[self.image].elem_type)
         sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in inputs[self.image].shape.dim]
         self.fixed_batch, self.input_shape = (sizes[0], tuple(sizes[1:])) if sizes else (None, None)
@@ -42,23 +52,25 @@ class OnnxModel(GraphModel):
             self.fixed_batch = self.fixed_batch or 1  # or its scales would follow the other images
         self.channels_first = not self.native.producer_name.startswith(("tf", "keras"))
         operations = (Operation(node.op_type, list(_reads(node)), list(node.output)) for node in graph.node)
-        self.operations = downstream(operations, self.image)
+        self.operations = downstream(_in_order(operations), self.image)
         self.quantised = _quantised(graph.node, stored)
+        # The runtime fuses nodes across these, but not where we read a tensor between them.
+        self.is_altered_by_taps = any("quantize" in node.op_type.lower() for node in graph.node)
 
     def session(self, tensors: Sequence[str]) -> Session:
         model = onnx.ModelProto()
         model.CopyFrom(self.native)
-        model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in tensors if n not in self.outputs)
+        given = {each.name for each in model.graph.output}
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in given)
         session = self._started(model)
         return lambda batch: session.run(list(tensors), {self.image: batch})
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
-        graph = self.native.graph
-        for tensor in graph.initializer:
-            yield tensor.name, numpy_helper.to_array(tensor)
-        for node in graph.node:
+        tensors = [(tensor.name, tensor) for tensor in self.native.graph.initializer]
+        for node in self.native.graph.node:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
-                yield node.output[0], numpy_helper.to_array(node.attribute[0].t)
+                tensors.append((node.output[0], node.attribute[0].t))
+        return ((name, numpy_helper.to_array(x)) for name, x in tensors if x.data_type != x.STRING)
 
     def save(self, path: Path) -> None:
         onnx.save(self.native, path)
@@ -70,12 +82,50 @@ class OnnxModel(GraphModel):
         return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=self._providers)
 
 
+def _loaded(path: Path) -> Any:
+    """Weights in other files may be links, as in the Hub's cache, but only to where the model or its link lies."""
+    model, homes = onnx.load(path, load_external_data=False), (path.parent.resolve(), path.resolve().parent)
+    for tensor in filter(external.uses_external_data, external._get_all_tensors(model)):
+        place = external.ExternalDataInfo(tensor)
+        if not any(map((file := (path.parent / place.location).resolve()).is_relative_to, homes)):
+            raise ValueError(f"{place.location} leads outside the model's folder. Copy it there.")
+        tensor.raw_data = np.fromfile(file, np.uint8, place.length or -1, offset=place.offset or 0).tobytes()
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return model
+
+
+def _class_names(model: Any) -> list[str] | None:
+    """Those of a ZipMap node, or those that Ultralytics puts in the metadata."""
+    for attribute in (
+        each for node in model.graph.node if node.op_type == "ZipMap" for each in node.attribute
+    ):
+        if attribute.strings:
+            return distinct_names(name.decode(errors="replace") for name in attribute.strings)
+    with suppress(KeyError, TypeError, ValueError, SyntaxError):
+        names = ast.literal_eval({each.key: each.value for each in model.metadata_props}["names"])
+        return distinct_names(str(names[k]) for k in range(len(names)))
+    return None
+
+
+def _in_order(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """Each after those that it reads from. The runtime takes any order, and a sound one stays as it is."""
+    waiting = deque(operations)
+    unwritten = {tensor for each in waiting for tensor in each.outputs}
+    while waiting:
+        if unwritten.isdisjoint((operation := waiting.popleft()).inputs):
+            unwritten.difference_update(operation.outputs)
+            yield operation
+        else:
+            waiting.append(operation)
+
+
 def _reads(node: Any) -> Iterator[str]:
-    """A branch or a loop also reads the tensors that its body names."""
+    """A branch or a loop also reads the tensors that its body takes from outside."""
     yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
+    for body in (attribute.g for attribute in node.attribute):
+        own = {name for inner in body.node for name in inner.output} | {each.name for each in body.input}
+        yield from (name for inner in body.node for name in _reads(inner) if name not in own)
 
 
 def _quantised(nodes: Sequence[Any], stored: dict[str, np.ndarray]) -> dict[str, tuple[float, int]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroprofile.checks import needing
-from neuroprofile.models.base import Model
+from neuroprofile.models.base import ASK_TRUST, Model
 
 HUB_PREFIX = "hf:"
 # For each extra, its `Model`, and the files and classes that this opens.
@@ -25,6 +25,7 @@ FRAMEWORKS = {
 }
 _TORCH_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".bin", ".pkl", ".pt2", ".ts", ".safetensors")
 _WEIGHT_SUFFIXES = (*_TORCH_SUFFIXES, ".data", ".onnx_data", ".h5", ".keras")
+_HELPERS: list[str] = []  # the modules that the last function imported from its own folder
 
 
 def open_model(source: Any, *, trust: bool) -> Model:
@@ -131,14 +132,14 @@ def _torch_advice(path: Path) -> str:
 def _built_by(path: Path, function: str, *, trust: bool) -> Any:
     """The code runs in the file's folder and can import from there, since notebooks have a directory of their own."""
     if not trust:
-        raise ValueError(
-            f"Opening {path}:{function} runs the code in that file. If you trust its source, pass --trust-model "
-            "(in Python, trust=True)."
-        )
+        raise ValueError(f"Opening {path}:{function} runs the code in that file. {ASK_TRUST}")
     file = path.absolute()
     module = types.ModuleType(f"neuroprofile_model_{uuid.uuid4().hex}")
     module.__file__, sys.modules[module.__name__] = str(file), module
+    while _HELPERS:  # which may have been edited since, or belong to another model
+        sys.modules.pop(_HELPERS.pop(), None)
     sys.path.insert(0, str(file.parent))
+    known = set(sys.modules)
     try:
         # Standard output may be a table on its way to a file.
         with chdir(file.parent), redirect_stdout(sys.stderr):
@@ -152,4 +153,9 @@ def _built_by(path: Path, function: str, *, trust: bool) -> Any:
         raise ValueError(f"{path}:{function} failed{place}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(str(file.parent))
+        for name in sys.modules.keys() - known:
+            if str(getattr(sys.modules[name], "__file__", "")).startswith(
+                str(file.parent / name.split(".")[0])
+            ):
+                _HELPERS.append(name)
     raise ValueError(f"{path} has no function named {function!r}. Name one that returns the model.")

@@ -2,6 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from neuroprofile.models.survey import Shape, ShapeMismatch, Survey, probe_image
 
 Layers = str | list[str] | None  # "auto", names, or none
 _FEWEST = 4  # images in a batch, where memory allows: fewer leave the last layers waiting for their weights
+_COMPARED = 4  # images on which the tapped model must give what the untouched one does
 _CONVERT = "Pictures are converted to another size or number of channels by shape= (--set image_shape=H,W,C)."
 # Shares of a tensor's largest value. Another batch size may bring other kernels, and on a GPU coarser ones.
 _SAME_CALL, _OTHER_BATCH = 1e-4, 1e-2
@@ -44,13 +48,18 @@ class Reader:
         largest = max(4 * math.prod(image_shape), *(math.prod(seen.shape) for seen in survey.taps.values()))
         self.batch_size = max(1, model.batch_values // largest, min(_FEWEST, MOST_VALUES_HELD // largest))
         self._model, self._read, self._checked = model, model.reader(self.plan), False
-        self.caveat = _SIGMOIDS if scores.final == "sigmoid" and scores.count > 1 else None
-        if self.caveat:
-            warnings.warn(self.caveat, stacklevel=4)
+        self._untouched: Callable[[np.ndarray], Any] | None = None
+        self.has_sigmoids = scores.final == "sigmoid" and scores.count > 1
+        if self.has_sigmoids:
+            warnings.warn(_SIGMOIDS, stacklevel=4)
 
     def read(self, batch: np.ndarray) -> Readout:
         if not self._checked:
             self._check(np.concatenate([batch[:2], probe_images(self.plan.image_shape)[:1]]))
+            untouched, few = self._model.untouched(self.plan), batch[:_COMPARED]
+            if self._model.is_altered_by_taps or _differ(self._read(few).output, untouched(few)).any():
+                self._untouched = untouched
+            self._checked = True
         readout = self._read_padded(batch) if self._model.keeps_buffers else self._read(batch)
         if (scores := self.plan.scores).final:
             own = np.asarray(readout.output, np.float64).reshape(-1, scores.count)
@@ -62,7 +71,12 @@ class Reader:
                     f"{np.nanmax(abs(ours - own)):.3g} from one. Make it return its logits, or end it in a plain "
                     "softmax or sigmoid."
                 )
-        return readout
+        if not self._untouched:
+            return readout
+        own = np.asarray(self._untouched(batch), np.float32)
+        worked_back = replace(scores, before=None).logits(own, np)
+        logits = np.where(_differ(readout.output, own)[:, None], worked_back, readout.logits)
+        return readout._replace(logits=logits, output=own)
 
     def _read_padded(self, batch: np.ndarray) -> Readout:
         """With images repeated up to a round number, of which there are four for each doubling."""
@@ -102,7 +116,12 @@ class Reader:
                 f"The model's answer for an image depends on the others in its batch, first {where}. Is a batch "
                 "normalisation forced into training mode, or a softmax taken along the batch? Mend that layer."
             )
-        self._checked = True
+
+
+def _differ(tapped: Any, own: Any) -> np.ndarray:
+    """A flag for each image whose outputs lie further apart than another order of summing explains."""
+    tapped, own = (np.asarray(each, np.float64).reshape(len(own), -1) for each in (tapped, own))
+    return abs(tapped - own).max(axis=1) > _SAME_CALL * abs(own).max(axis=1)
 
 
 def surveyed(model: Model, image_shape: Shape) -> tuple[Layout, Survey]:

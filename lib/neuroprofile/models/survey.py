@@ -1,13 +1,12 @@
 """What one watched call of a model shows, in terms that suit every framework."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 Shape = tuple[int, ...]
-HALF_PRECISION = 2e-3  # about how far a probability may be off
 _MOST_VALUES = 2**15  # kept for each image, of a tensor that has positions
 # Kinds of operation, by their names in TensorFlow, PyTorch, ONNX and TFLite, in lower case without underscores.
 WEIGHTED = (
@@ -60,6 +59,12 @@ class Survey(NamedTuple):
     taps: dict[Tap, Seen]
     outputs: dict[str, Seen]
     weighted: set[str]
+    titles: Mapping[str, str] = {}  # by which a user knows an output, where that is not its key
+
+
+def rounding_of(itemsize: int, is_quantised: bool = False) -> float:
+    """About how far a probability may be off, after a tensor of such numbers."""
+    return 2 / 256 if is_quantised else 2e-3 * (itemsize == 2)
 
 
 def probe_images(image_shape: Shape) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The `Model` interface for PyTorch."""
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from neuroprofile.arrays import evenly
 from neuroprofile.models.base import Gradient, Layout, Model, Plan, Readout, Spot, summarised
-from neuroprofile.models.survey import HALF_PRECISION, Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix
+from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
 
 Note = Callable[[Tap, torch.Tensor], None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
@@ -78,6 +79,14 @@ class TorchModel(Model):
 
         return read
 
+    def untouched(self, plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
+        def call(batch: np.ndarray) -> np.ndarray:
+            with torch.no_grad(), self._watching((), lambda tap, tensor: None):
+                result = self._module(self._as_input(torch.from_numpy(batch), plan.layout))
+            return _on_host(_tensors_in(result)[plan.scores.name])
+
+        return call
+
     def gradient(self, plan: Plan) -> Gradient | None:
         def gradient(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
             with torch.enable_grad():
@@ -112,11 +121,11 @@ class TorchModel(Model):
         recorder, taps = _Recorder(), {}
 
         def seen(tensor: torch.Tensor, channels_first: bool | None = None) -> Seen:
-            rounding = HALF_PRECISION * (tensor.element_size() == 2)
+            rounding = rounding_of(tensor.element_size(), tensor.is_quantized)
             return Seen(recorder.name(tensor), _on_host(tensor), rounding, channels_first)
 
         def has_rows(tensor: torch.Tensor) -> bool:
-            return tensor.shape[:1] == (len(images),) and tensor.is_floating_point()
+            return tensor.shape[:1] == (len(images),) and (tensor.is_floating_point() or tensor.is_quantized)
 
         def note(tap: Tap, tensor: torch.Tensor) -> None:
             if has_rows(tensor):
@@ -136,13 +145,13 @@ class TorchModel(Model):
         before = []
 
         def note_logits_too(tap: Tap, tensor: torch.Tensor) -> None:
-            note(tap, tensor)
+            note(tap, tensor := _real(tensor))
             if tap == plan.scores.before:
                 before.append(tensor.float().clone())
 
         with self._watching({tap.layer for tap in plan.taps}, note_logits_too):
             result = self._module(self._as_input(batch, plan.layout))
-        output = _tensors_in(result)[plan.scores.name].float().reshape(len(batch), -1)
+        output = _real(_tensors_in(result)[plan.scores.name]).float().reshape(len(batch), -1)
         return plan.scores.logits(before[0] if before else output, torch), output
 
     def _as_input(self, batch: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -166,15 +175,32 @@ class TorchModel(Model):
                 calls[name, side] += 1
 
         with _ONE_CALL_AT_A_TIME, ExitStack() as stack:
-            if training := [each for each in (self._module, *self._layers.values()) if each.training]:
-                for module in training:
-                    stack.callback(setattr, module, "training", True)
-                self._module.eval()
+            if "torch._dynamo" in sys.modules:  # a compiled part would trace our hooks
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if any(each.training for each in (self._module, *self._layers.values())):
+                stack.enter_context(_evaluating(self._module))
             for name in names:
                 before, after = (partial(passing, name, side) for side in ("input", "output"))
                 stack.enter_context(self._layers[name].register_forward_pre_hook(before, with_kwargs=True))
                 stack.enter_context(self._layers[name].register_forward_hook(after))
             yield
+
+
+@contextmanager
+def _evaluating(root: nn.Module) -> Iterator[None]:
+    """A `train` method of a layer's own may move its weights, as LoRA's does, and not quite move them back."""
+    modes = {module: module.training for module in root.modules()}
+    own = (module for module in modes if type(module).train is not nn.Module.train)
+    weights = [(weight, weight.data.clone()) for module in own for weight in module.parameters(recurse=False)]
+    root.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():  # each before its children
+            if module.training != mode:
+                module.train(mode)
+        for weight, before in weights:
+            weight.data.copy_(before)
 
 
 class _Recorder(TorchFunctionMode):
@@ -222,12 +248,17 @@ def _tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
 
 def _is_weighted(module: nn.Module) -> bool:
     own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-    return isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or any(is_matrix(each.shape) for each in own)
+    is_packed = hasattr(module, "_packed_params") and callable(getattr(module, "weight", None))  # quantised
+    is_usual = isinstance(module, (nn.Linear, *_CONVOLUTIONS))
+    return is_usual or is_packed or any(is_matrix(each.shape) for each in own)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor
 
 
 def _on_host(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    tensor = _real(tensor.detach().cpu())
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

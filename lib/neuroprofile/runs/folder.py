@@ -5,6 +5,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -143,8 +144,10 @@ class Run:
             model = self.folder / saved if saved else self._place_of("model")
         if model is None:
             raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
-        net = model if isinstance(model, Classifier) else Classifier(model, trust=self.trust)
-        net = with_layer(with_preprocess(net, preprocess_of(self.dataset)), layer)
+        preprocess = preprocess_of(self.dataset)
+        if not isinstance(net := model, Classifier):
+            net = Classifier(model, trust=self.trust, preprocess=preprocess)
+        net = with_layer(with_preprocess(net, preprocess), layer)
         if not same_model(net.identity(), identity):
             name, command = model if isinstance(model, str | Path) else "That", self.manifest.kind.command
             raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
@@ -231,7 +234,7 @@ class Outputs:
         for relative in self._hashes:
             if (waiting := self._side / relative).is_file():
                 (self._folder / relative).parent.mkdir(exist_ok=True)
-                waiting.replace(self._folder / relative)
+                _move(waiting, self._folder / relative)
         finished, seconds = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic() - self._began
         facts = {"files": dict(sorted(self._hashes.items())), "finished": finished}
         manifest.records[self._stage] = record | facts | {"seconds": round(seconds, 1)} | software()
@@ -263,6 +266,20 @@ def trace_into(path_of: Callable[[str], Path], net: Traceable, images: Array, ba
                 array[part] = values
             bar.update(part.stop - part.start)
     return trace_from(arrays, list(empty.layers), empty.identity)
+
+
+def _move(source: Path, target: Path) -> None:
+    """An array may still be mapped, and Windows renames no such file. Nor does it remove one, until later."""
+    if source.suffix != ".npy":
+        source.replace(target)
+    elif not (target.exists() and target.samefile(source)):
+        target.unlink(missing_ok=True)
+        try:
+            target.hardlink_to(source)
+        except OSError:  # a file system without links
+            shutil.copyfile(source, target)
+        with suppress(OSError):
+            source.unlink()
 
 
 def _table_path(name: str) -> str:

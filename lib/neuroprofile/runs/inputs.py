@@ -1,35 +1,34 @@
 """A user's model and images, checked against each other before any long work, and kept in the folder."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
 
-from neuroprofile.arrays import Rows, ValueRange, sample_rows
+from neuroprofile.arrays import sample_rows
 from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails
 from neuroprofile.data.loading import load_for_shape
+from neuroprofile.data.repeats import left_out, originals
+from neuroprofile.display import listed
 from neuroprofile.files import legible
-from neuroprofile.models.classifier import Classifier, output_caveat, with_preprocess
+from neuroprofile.models.classifier import Classifier, with_preprocess
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.runs.folder import Outputs
 from neuroprofile.runs.settings import preprocess_under
 
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_CAFFE = {"mean": (103.939, 116.779, 123.68), "bgr": True}
-_PLAIN: dict[str, Any] = {"mean": None, "std": None, "bgr": False}
-_CLEAR = 2.5  # standard errors of a paired difference
-_LEVEL = 0.02  # accuracies this near are told apart by their loss
-
 
 def users_model(model: Any, settings: Any, trust: bool, preprocess: Preprocess | None = None) -> Classifier:
     """Preprocessed as `settings` say, or else as `preprocess` does, or else as the model itself does."""
-    net = model if isinstance(model, Classifier) else Classifier(model, trust=trust)
+    net = model if isinstance(model, Classifier) else Classifier(model, trust=trust, preprocess=Preprocess())
+    if not isinstance(model, Classifier) and not preprocess:
+        if net.backend.preprocess_problem and not (settings.input_scale or settings.resize):
+            raise ValueError(f"{net.backend.preprocess_problem} Give --resize, --input-scale and the others.")
+        preprocess = net.backend.preprocess
     return with_preprocess(net, preprocess_under(vars(settings), preprocess or net.preprocess))
 
 
@@ -48,46 +47,63 @@ def users_images(
         if data.labels is None:
             raise ValueError(f"{name} has no labels. Add a label column or array, or use a folder per class.")
         if data.class_names != first.class_names:
-            raise ValueError(
-                f"{name} names its classes, but {first_name} numbers them. List the names in the order of the "
-                "numbers with --classes."
-            )
-    return sets
+            remedy = "List the names in the order of the numbers with --classes."
+            raise ValueError(f"{name} names its classes, but {first_name} numbers them. {remedy}")
+    return [replace(data, labels=data.split().labels + (settings.label_offset or 0)) for data in sets]
 
 
 def checked_names(settings: Any, net: Any, sets: list[ImageSet], n_outputs: int | None) -> list[str]:
     """A name for each class, if the labels and the names fit the model's outputs."""
-    names = settings.classes or sets[0].class_names or (net.class_names if net else None)
+    own = net.class_names if net and len(net.class_names or ()) == n_outputs else None
+    names = settings.classes or sets[0].class_names or own
     labels = np.concatenate([data.labels for data in sets if data.labels is not None])
     low, high = int(labels.min()), int(labels.max())
     n_classes = n_outputs or (len(names) if names else high + 1)
+    within = {Path(source).parent for source in sets[-1].sources or () if source.count("/") > 1}
+    if len({each.parts[1] for each in within}) == n_outputs != len(names or ()):
+        raise ValueError(f"The classes lie one level down, as in {min(within)}. Name the folder above them.")
     if names and len(names) != n_classes:
         raise ValueError(
             f"The model has {n_classes} outputs, but there are {len(names)} classes ({', '.join(names[:12])}). "
-            "Name one class for each output, in order, with --classes."
+            "Name one class for each output, in order and with any background class, with --classes."
         )
-    if high >= n_classes:
+    if low < 0 or high >= n_classes:
         found = f"The labels run from {low} to {high}, but the model has {n_classes} outputs."
-        raise ValueError(f"{found} Number them from 0 to {n_classes - 1}.")
+        raise ValueError(f"{found} Number them from 0 to {n_classes - 1}, or shift them with --label-offset.")
     if low == high:
         raise ValueError("All the images have one label. A classifier needs at least two classes.")
     return list(names or map(str, range(n_classes)))
 
 
-def keep_split(to: Outputs, name: str, data: ImageSet, size: int | None, seed: int, on_file: bool) -> Split:
-    """A seeded sample. It is copied into the folder now, so that pictures are decoded only once.
+def sample_of(data: ImageSet, size: int | None, seed: int) -> Split:
+    return data.split()[sample_rows(np.arange(len(data.images)), size, seed)]
 
-    Large images stay where they are, if they are `on_file`.
-    """
-    rows = sample_rows(np.arange(len(data.images)), size, seed)
-    split = Split(Rows(data.images, rows), np.asarray(data.labels)[rows], rows)
-    to.write_array(f"data/{name}_labels", split.labels)
-    to.write_array(f"data/{name}_rows", rows)
+
+def repeats_in(test: Split, train: ImageSet | None, settings: Any) -> tuple[np.ndarray, list[str]]:
+    """As `repeats.originals`, and what to tell the user."""
+    if "repeats" in (settings.despite or ()):
+        said = "You chose to go on, with --despite repeats. Repeated and training images count as tests."
+        return np.arange(len(test)), [said]
+    found = originals(test, train.split() if train else None)
+    return found, left_out(found)
+
+
+def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
+    """A sentence on the classes that have no test image, if there are any."""
+    if not (names := [dataset.class_names[k] for k in np.setdiff1d(range(dataset.n_classes), labels)]):
+        return []
+    return [f"There is no test image of {listed(names)}, so no figure or threshold holds for such answers."]
+
+
+def keep_split(outputs: Outputs, name: str, split: Split, data: ImageSet, *, on_file: bool) -> Split:
+    """Some of `data`, copied into the folder now. Large images stay where they are, if they are `on_file`."""
+    outputs.write_array(f"data/{name}_labels", split.labels)
+    outputs.write_array(f"data/{name}_rows", split.rows)
     if data.sources and name == "test":
-        to.write("data/test_files", {"names": [*map(legible, data.sources)]})
+        outputs.write("data/test_files", {"names": [*map(legible, data.sources)]})
     if on_file and not are_thumbnails(split.images.shape[1:]):
         return split
-    return replace(split, images=mapped_images(to.write_array(f"data/{name}_images", split.images)))
+    return replace(split, images=mapped_images(outputs.write_array(f"data/{name}_images", split.images)))
 
 
 def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
@@ -96,96 +112,3 @@ def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
     if not net.backend.reference:
         with suppress(ValueError):
             outputs.write_with(net.backend.save, f"model{net.backend.suffix}")
-
-
-def order_warnings(dataset: Dataset) -> Iterator[str]:
-    if misplaced := [(k, n) for k, n in enumerate(dataset.class_names) if n.isdigit() and int(n) != k]:
-        yield (
-            f"The class named {misplaced[-1][1]} is output {misplaced[-1][0]}: names are sorted as text, as Keras "
-            "sorts them. If the model or the test labels count differently, give the order with --classes."
-        )
-
-
-def model_warnings(net: Classifier, sample: Split, kind: str, dataset: Dataset) -> Iterator[str]:
-    """Whether another usual preprocessing fits the model better, or it does no better than chance."""
-    if caveat := output_caveat(net, dataset.shape):
-        yield caveat
-    images, labels, named = sample.images[:], sample.labels, f"{len(sample)} {kind} images"
-    given = fit_of(net, net.preprocess, images, labels)
-    about_chance = 1.2 / dataset.n_classes
-    if (best := better_fit(net, given, images, labels)) and best.right.mean() >= about_chance:
-        flags, used = as_flags(best.preprocess, net.preprocess), as_flags(net.preprocess)
-        yield (
-            f"{flags} fits this model better than {used if used.count('--') > 1 else used.split()[1]}: on "
-            f"{named}, accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}, "
-            f"and loss {best.losses.mean():.3g} against {given.losses.mean():.3g}."
-        )
-    elif given.right.mean() < about_chance:
-        yield (
-            f"The model gets only {given.right.mean():.0%} of {named} right, which is about "
-            "chance or less. Are the classes in the order of its outputs (--classes), and the pixels as it wants them "
-            "(--input-scale, --mean, --std)?"
-        )
-
-
-class Fit(NamedTuple):
-    """Of a preprocessing, with a loss and a flag for each image."""
-
-    preprocess: Preprocess
-    losses: np.ndarray
-    right: np.ndarray
-
-
-def fit_of(net: Classifier, preprocess: Preprocess, images: np.ndarray, labels: np.ndarray) -> Fit:
-    try:
-        trace = with_preprocess(net, preprocess).trace(images)
-    except ValueError:  # the logits overflowed
-        return Fit(preprocess, np.full(len(labels), np.inf), np.zeros(len(labels), bool))
-    losses = -log_softmax(trace.logits, axis=1)[np.arange(len(labels)), labels]
-    return Fit(preprocess, losses, trace.predictions == labels)
-
-
-def better_fit(net: Classifier, given: Fit, images: np.ndarray, labels: np.ndarray) -> Fit | None:
-    others = dict.fromkeys(_usual(given.preprocess, ValueRange.of(images), images.shape[-1] == 3))
-    fits = [fit_of(net, other, images, labels) for other in others if other != given.preprocess]
-    better = [fit for fit in fits if _clearly_better(fit, given)]
-    top = max((fit.right.mean() for fit in better), default=0)
-    level = [fit for fit in better if fit.right.mean() >= top - _LEVEL]
-    return min(level, key=lambda fit: fit.losses.mean(), default=None)
-
-
-def as_flags(preprocess: Preprocess, instead_of: Preprocess | None = None) -> str:
-    """With those that take back what `instead_of` has."""
-    scale = preprocess.scale
-    words = [f"--input-scale {'1/255' if math.isclose(scale, 1 / 255) else format(scale, 'g')}"]
-    for name, neutral in (("mean", 0), ("std", 1)):
-        if (values := getattr(preprocess, name)) or getattr(instead_of, name, None):
-            words.append(f"--{name} {','.join(f'{value:g}' for value in values or [neutral])}")
-    if preprocess.bgr or getattr(instead_of, "bgr", False):
-        words.append("--bgr" if preprocess.bgr else "--no-bgr")
-    return " ".join(words)
-
-
-def _usual(given: Preprocess, values: ValueRange, colour: bool) -> Iterator[Preprocess]:
-    unit, full = (1 / 255, 1.0) if values.high > 2 else (1.0, 255.0)
-    recipes: list[dict[str, Any]] = [{"scale": scale} for scale in (1.0, 1 / 255, 255.0) if scale <= full]
-    recipes.append({"scale": unit, "mean": 0.5, "std": 0.5})
-    if colour:
-        recipes += [{"scale": unit, **_IMAGENET}, {"scale": full, **_CAFFE}]
-        recipes += [{"scale": unit, "bgr": True}, {"scale": full, "bgr": True}]
-    yield from (replace(given, **_PLAIN | recipe) for recipe in recipes)
-    if given.mean or given.std:
-        yield replace(given, scale=unit)
-    if colour:
-        yield replace(given, bgr=not given.bgr)
-
-
-def _clearly_better(fit: Fit, given: Fit) -> bool:
-    won, lost = (fit.right & ~given.right).sum(), (given.right & ~fit.right).sum()
-    if won - lost > _CLEAR * math.sqrt(won + lost):
-        return True
-    # Accuracy barely moves when a network of ReLUs gets pixels 255 times too large, but the loss does. A larger
-    # scale always lowers the loss of a model that makes no errors, so that must also mend some.
-    gain, ratio = (won - lost) / len(fit.right), fit.preprocess.scale / given.preprocess.scale
-    mended = (ratio > 10 and gain > 0.01) or (ratio < 0.1 and gain >= -0.05)
-    return mended and fit.losses.mean() < 0.8 * given.losses.mean()

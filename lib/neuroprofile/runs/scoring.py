@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.checks import require_number
-from neuroprofile.data.dataset import ImageSet, file_names, scale_caution
+from neuroprofile.data.dataset import ImageSet, file_names, scale_problem
 from neuroprofile.data.loading import images_for
 from neuroprofile.detectors.calibration import UNSEEN, Calibration
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import listed
 from neuroprofile.runs.folder import Run
+from neuroprofile.runs.inputs import untested
 from neuroprofile.runs.manifest import AUDIT
 from neuroprofile.trace import Trace
 
@@ -32,19 +33,24 @@ class Scorer:
         self.profiles = run.profiles() if profiled else None
         self.monitor = run.monitor() if monitored else None
         self.errors = run.errors(self.net) if self._is_audit or run.manifest.stands("10_errors") else None
+        self._checks_pixels = "pixels" not in (run.settings_of(run.manifest.kind.first).despite or ())
+        self.tested: Any = run.array("data/test_labels")
+        if classes := self._is_audit and run.facts("audit").get("classes"):  # after leaving some images out
+            self.tested = [k for k, name in enumerate(self.dataset.class_names) if classes[name]["n"]]
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
             distances, classes = test.distance.to_numpy(float), test.prediction.to_numpy(int)
             self._held_out = Calibration(distances, classes, self.dataset.n_classes, 0)
 
     def read(self, images: Any, false_alarm_rate: float, warn: Callable[[str], None]) -> ImageSet:
-        """The images in the model's shape, with a warning of whatever will make their scores mislead."""
+        """The images in the model's shape, if they are on its scale."""
         require_number("The false-alarm rate", false_alarm_rate, above=0, at_most=1)
         data = images_for(images, self.dataset.shape, self.net.preprocess)
         owner = "the test set" if self._is_audit else "the training set"
-        unflaggable = cannot_flag(self.monitor, false_alarm_rate, self.dataset.titles)
-        for text in filter(None, [scale_caution(data.images, self.dataset.values[:2], owner), unflaggable]):
-            warn(text)
+        if self._checks_pixels and (problem := scale_problem(data.images, self.dataset.values[:2], owner)):
+            raise ValueError(problem)
+        if unflaggable := cannot_flag(self.monitor, false_alarm_rate, self.dataset.titles):
+            warn(unflaggable)
         return data
 
     def caveats(self) -> Iterator[str]:
@@ -55,13 +61,14 @@ class Scorer:
             yield "Only confidence and risk are given, because this audit had too few images of a class for the rest."
         else:
             yield "p_value, flagged and novelty are empty, because this run has no monitor. Run its stage 08_monitor."
+        yield from untested(np.asarray(self.tested), self.dataset)
         if not self.errors:
             yield "risk is empty, because this run has no error model. Run its stage 10_errors."
         elif self.errors.fallback_:
             yield self.errors.fallback_
 
-    def batches(self, data: ImageSet, false_alarm_rate: float) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
-        """For each batch, a row for each image, and the layers' distances that an estimate of accuracy needs."""
+    def batches(self, data: ImageSet, false_alarm_rate: float) -> Iterator[tuple[pd.DataFrame, Any]]:
+        """For each batch, a row for each image, and what an estimate of accuracy needs."""
         images, signature = data.images, self.net.trace(data.images[:0]).signature
         for part in signature.batches(images.shape) if len(images) else [slice(0, 0)]:
             batch, rows = images[part], np.arange(part.start, part.stop)
@@ -69,7 +76,7 @@ class Scorer:
             if self.errors and len(rows):
                 risk, layer_distances = self.errors.weigh(batch, trace, part.start)
             sources = rows if data.sources is None else np.array(file_names(data.sources, rows), object)
-            yield self._table(sources, trace, risk, false_alarm_rate), layer_distances
+            yield self._table(sources, trace, risk, false_alarm_rate), (risk, layer_distances)
 
     def _table(self, sources: np.ndarray, trace: Trace, risk: np.ndarray, rate: float) -> pd.DataFrame:
         predictions, nothing = trace.predictions, np.full(len(trace), np.nan)
@@ -83,7 +90,7 @@ class Scorer:
             percentile=self._held_out.percentile(distances, predictions) if profiles else nothing,
             p_value=pd.array(p_values, "Float64"),
             flagged=pd.array(p_values, "Float64") <= rate,
-            risk=risk,
+            risk=np.where(np.isin(predictions, self.tested), risk, np.nan),
             novelty=np.where(novelty < UNSEEN, novelty, np.nan),
         )
 
@@ -93,16 +100,15 @@ def score_images(scorer: Scorer, images: Any, rate: float, say: Callable) -> Ite
     data = scorer.read(images, rate, lambda text: say(f"Warning: {text}"))
     for text in scorer.caveats():
         say(f"Warning: {text}")
-    risks, layer_distances, unscored = [], [], 0
-    for table, distances in scorer.batches(data, rate):
-        risks.append(table.risk.to_numpy(copy=True))
-        layer_distances.append(distances)
+    weighed, unscored = [], 0
+    for table, evidence in scorer.batches(data, rate):
+        weighed.append(evidence)
         unscored += table.distance.isna().sum()
         yield table
     if unscored and scorer.profiles:
         say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
     if scorer.errors:
-        value, low, high = scorer.errors.accuracy_from(np.concatenate(risks), np.concatenate(layer_distances))
+        value, low, high = scorer.errors.accuracy_from(*map(np.concatenate, zip(*weighed, strict=True)))
         say(f"Estimated accuracy: {value:.1%} (95% interval {low:.1%} to {high:.1%}).")
 
 
@@ -123,10 +129,8 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str]) -> str 
     ranked_among = np.where(held.counts < held.min_class_size, held.counts.sum(), held.counts)
     if not len(classes := np.flatnonzero(1 / (ranked_among + 1) > rate)):
         return None
-    return (
-        f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}: that takes "
-        f"{math.ceil(1 / rate) - 1:,} calibration images."
-    )
+    needed = f"{_named(classes, titles)}: that takes {math.ceil(1 / rate) - 1:,} calibration images"
+    return f"At a false-alarm rate of {rate:g}, nothing can be flagged for {needed}."
 
 
 def _named(classes: np.ndarray, titles: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Every setting of a run and of an audit, and the presets. The flags and docs/settings.md are made from these."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from neuroprofile.changes.catalogue import NATURAL, combination
 from neuroprofile.changes.families import Rotation
 from neuroprofile.checks import require_choice
+from neuroprofile.data.labels import distinct_names
+from neuroprofile.data.tables import read_text
 from neuroprofile.models.opening import absolute_name
 from neuroprofile.models.preprocess import Preprocess
 
@@ -21,7 +24,7 @@ Values = dict[str, Any]
 SOURCES = ("model", "train", "test")
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
 PREPROCESSING = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
-LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers")
+LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers", "despite")
 
 
 def _numeric(value: Any) -> Any:
@@ -36,8 +39,14 @@ def _numeric(value: Any) -> Any:
 
 
 def _names(value: Any) -> list[str]:
-    names = _separated(value)
-    if len(names) < 2 or "" in names or len(set(names)) < len(names):
+    """From a list, from text with commas, or from a file with one a line, which may begin with its number."""
+    if isinstance(value, Path) or (isinstance(value, str) and "," not in value):
+        if not (path := Path(value).expanduser()).is_file():
+            raise ValueError("is no file that exists, nor names separated by commas")
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        numbered = [re.fullmatch(rf"{k}[\s:,;]+(.+)", line) for k, line in enumerate(lines)]
+        value = distinct_names([found[1] for found in numbered if found] if all(numbered) else lines)
+    if len(names := _separated(value)) < 2 or "" in names or len(set(names)) < len(names):
         raise ValueError("should be two or more different names, separated by commas")
     return names
 
@@ -77,6 +86,8 @@ Words = Annotated[list[Text], BeforeValidator(_separated)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
 Families = Annotated[list[str], BeforeValidator(_families)]
+Sign = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
+Signs = Annotated[list[Sign], BeforeValidator(_separated)]
 Gates = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
@@ -88,7 +99,9 @@ class SharedSettings(BaseModel):
     """Those that a run and an audit both take."""
 
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
-    classes: Names | None = setting(None, "Class names in the order of the model's outputs: `A,B,...`")
+    classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
+    label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
+    despite: Signs | None = setting(None, "Go on despite these [signs of misreading](audit.md#what-stops-it)")
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
     train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
     test: Place | None = setting(None, "Your labelled images that the model was not trained on")
@@ -102,17 +115,10 @@ class SharedSettings(BaseModel):
     bgr: bool | None = setting(None, "Reverse the channels first, for your model")
     resize: Sides | None = setting(None, "Resize images so that the shorter side is `N` pixels, or to `H,W`")
     crop: Sides | None = setting(None, "Then keep the centre, `N` pixels square or `H,W`")
-    interpolation: Text | None = setting(
-        None,
-        "For resizing: `bilinear` unless an `hf:` model says otherwise, `bicubic`, `nearest`, `lanczos` or `keras`",
-    )
+    interpolation: Text | None = setting(None, "`bilinear` or [another](image-files.md#resizing)")
     bits: Count | None = setting(None, "The bits that [16-bit pictures](image-files.md#depth) use", le=16)
     layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
-    layers: Words = setting(
-        ["auto"],
-        "More layers for the monitor and the error model: `auto` for the ends of blocks, `none`, or "
-        "names separated by commas",
-    )
+    layers: Words = setting(["auto"], "[More layers](models.md#layers) to read: `auto`, `none` or `A,B,...`")
     max_rotation: Number = setting(30.0, "Degrees either way", le=180)
     max_shift: Number | None = setting(None, "Pixels along each axis. Without it, 3 in every 28")
     min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
@@ -191,17 +197,9 @@ class Settings(SharedSettings):
     baselines: Literal["all", "fast"] = setting("all", "`fast` leaves out the two surprise scores")
     evasion_size: Whole = setting(500, "Images to attack; 0 skips the search")
     evasion_budget: Count = setting(1000, "Geometric candidates for each")
-    sensitivity_size: Count = setting(
-        5000,
-        "Noise images and rotations for each variant. It uses up to twice as many test images, and twelve times "
-        "as many training images",
-    )
+    sensitivity_size: Count = setting(5000, "Noise images and rotations for each variant; more real ones")
     errors_size: Count = setting(2000, "Changed images of each family, to learn from and to be judged on")
-    sweep: Place | None = setting(
-        None,
-        "The sweep that `variability` reads. Without it, the reference sweep, which a study of your own model or "
-        "images leaves out",
-    )
+    sweep: Place | None = setting(None, "The sweep that `variability` reads. Without it, the reference one")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from neuroprofile.arrays import ValueRange, as_many_as_fit
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.builtin import is_fashion_mnist, load_digits, load_fashion_mnist
-from neuroprofile.data.dataset import Dataset, ImageSet, Split, scale_caution
+from neuroprofile.data.dataset import Dataset, ImageSet, Split
 from neuroprofile.data.pictures import framed
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.report.theme import undrawable
-from neuroprofile.runs import inputs
+from neuroprofile.runs import inputs, misreading
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import preprocess_under
 from neuroprofile.study.stage import Stage
@@ -40,7 +42,9 @@ def load_inputs(stage: Stage) -> Inputs:
         raise ValueError("--mean, --std and --bgr describe a model of your own. Give one with --model.")
     preprocess = net.preprocess if net else preprocess_under(vars(settings), Preprocess())
     name, sets = _load_data(settings, net, preprocess)
-    train, test = (_split(stage, part, data) for part, data in zip(("train", "test"), sets, strict=True))
+    train = inputs.sample_of(sets[0], settings.train_size, stage.seed("train subset"))
+    test = inputs.sample_of(sets[1], settings.test_size, stage.seed("test subset"))
+    train = inputs.keep_split(stage.outputs, "train", train, sets[0], on_file=bool(settings.train))
     shape, values = train.images.shape[1:], ValueRange.of(train.images)
     if test.images.shape[1:] != shape:
         raise ValueError(f"Training images have shape {shape}, but the test images {test.images.shape[1:]}.")
@@ -63,12 +67,18 @@ def load_inputs(stage: Stage) -> Inputs:
     if layer := stage.manifest.settings["layer"]:
         named = net or Classifier(Recipe.of(settings, seed=0).untrained(dataset))
         with_layer(named, layer).trace(train.images[:1])
-    cautions = [*(data.caution for data in sets), *inputs.order_warnings(dataset)]
-    cautions += [undrawable(dataset.class_names), scale_caution(test.images, values[:2], "the training set")]
+    signs = [*misreading.in_pixels({"training": train, "test": test}, values)]
     if net:
-        sample = stage.sample(train, max(128, as_many_as_fit(shape, 512, 2**23)), "input check")
-        cautions += inputs.model_warnings(net, sample, "training", dataset)
-    for text in filter(None, cautions):
+        sample = train.evenly_by_class(max(128, as_many_as_fit(shape, 512, 2**23)), stage.seed("input check"))
+        signs += misreading.in_answers(net, sample, net.trace(sample.images), dataset, False)
+    said = misreading.overruled(signs, settings.despite)
+    if settings.train and not dataset.is_paper_data:
+        found, notes = inputs.repeats_in(test, sets[0], settings)
+        test, said = test[found == np.arange(len(test))], said + notes
+    test = inputs.keep_split(stage.outputs, "test", test, sets[1], on_file=bool(settings.train))
+    for text in filter(
+        None, [*said, *inputs.untested(test.labels, dataset), undrawable(dataset.class_names)]
+    ):
         stage.warn(text)
     return Inputs(train, test, dataset, net, _network_caches(stage))
 
@@ -95,8 +105,3 @@ def _load_data(settings: Any, net: Classifier | None, preprocess: Preprocess) ->
     sets = load_digits() if digits else load_fashion_mnist(settings.data_dir)
     name = "scikit-learn's digits" if digits else "Fashion-MNIST"
     return name, [replace(each, images=framed(each.images, preprocess.framing)) for each in sets]
-
-
-def _split(stage: Stage, name: str, data: ImageSet) -> Split:
-    size, seed = getattr(stage.settings, f"{name}_size"), stage.seed(f"{name} subset")
-    return inputs.keep_split(stage.outputs, name, data, size, seed, on_file=bool(stage.settings.train))

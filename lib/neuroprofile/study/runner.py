@@ -44,7 +44,8 @@ def run_study(
         manifest.save()
         for name in stages:
             facts, began = {"preset": preset}, time.monotonic()
-            if reason := manifest.why_run(name, settings) or _model_change(Run(folder, trust=trust), name):
+            reason = manifest.why_run(name, settings)
+            if reason := reason or model_change(Run(folder, trust=trust), name, settings["model"]):
                 say(f"{name}: running ({reason})")
                 given = {each: settings[each] for each in settings_taken(name) if settings[each] is not None}
                 facts["stamp"] = manifest.stamp(name, settings)
@@ -67,9 +68,8 @@ def run_study(
             say(f"Report: {write_report(Run(folder))}")
 
 
-def _model_change(run: Run, stage: str) -> str | None:
+def model_change(run: Run, stage: str, model: str | None) -> str | None:
     """A function or an ONNX file may read other weights than before, and a repository may have new ones."""
-    model = run.manifest.settings["model"]
     if stage != RUN.first or not model or model.endswith((".keras", ".h5", ".tflite")):
         return None
     try:
@@ -94,8 +94,6 @@ def _with_earlier_inputs(manifest: Manifest, settings: Values, stages: list[str]
             raise ValueError(f"{later} needs {name}, which is missing or out of date. Add it to --stages.")
         different = manifest.different_settings(name, settings) + manifest.different_sources(name, settings)
         if different:
-            raise ValueError(
-                f"{name} was run with other values of {', '.join(different)}. Repeat the preset and settings that "
-                "it had, or add it to --stages."
-            )
+            remedy = "Repeat the preset and settings that it had, or add it to --stages."
+            raise ValueError(f"{name} was run with other values of {', '.join(different)}. {remedy}")
     return settings | {name: first["settings"][name] for name in forgotten}

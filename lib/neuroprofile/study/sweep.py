@@ -18,7 +18,8 @@ import pandas as pd
 
 from neuroprofile.checks import StageFailed, needing, require_choice
 from neuroprofile.files import read_table, write_json, write_table
-from neuroprofile.models.opening import absolute_name
+from neuroprofile.models.opening import HUB_PREFIX, absolute_name
+from neuroprofile.runs.folder import Run
 from neuroprofile.runs.manifest import DamagedManifest, Manifest, locked, source_files
 from neuroprofile.runs.settings import LISTS, PLACES, SOURCES, Settings, Values, changed, preset_settings
 from neuroprofile.runs.stages import PER_IMAGE_TABLES, needs, select_stages, settings_taken
@@ -28,10 +29,11 @@ with needing("sweep"):
     import yaml
 
     from neuroprofile.study.cluster import spread
-    from neuroprofile.study.runner import run_study
+    from neuroprofile.study.runner import model_change, run_study
 
 JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")
 SUMMARISED = [f"tables/{name}.csv" for name in ("accuracy", "claims", "tests", *JOINED)]
+DESCRIBING = ("manifest.json", "data/dataset.json")
 CLAIM_COLUMNS = ["cell", "claim", "set", "statement", "ours", "verdict"]
 DELTA_COLUMNS = ["cell", "set", "class", "class_name", "n_other", "cliffs_delta", "delta_low", "delta_high"]
 SMALL_TABLE_BYTES = 200_000
@@ -87,7 +89,7 @@ def run_cell(cell: Cell, threads: int, scratch: str) -> dict[str, bytes]:
             run_study(folder, cell.preset, settings, cell.stages, log=log, environment=limits)
             tables = [path for path in folder.glob("tables/*.csv") if path.stem not in PER_IMAGE_TABLES]
             kept = [path for path in tables if path.stat().st_size <= SMALL_TABLE_BYTES]
-            kept += filter(Path.exists, (folder / each for each in ("manifest.json", *SUMMARISED)))
+            kept += filter(Path.exists, (folder / each for each in (*DESCRIBING, *SUMMARISED)))
         except (StageFailed, ValueError) as failure:
             message = str(failure).partition(f"\nSee {folder}")[0]  # that folder is about to go
             files["error.txt"], kept = f"{message}\n".encode(), list(folder.glob("notebooks/*.failed.ipynb"))
@@ -230,10 +232,14 @@ def _has_finished(out: Path, cell: Cell) -> bool:
     tables = [file for record in manifest.records.values() for file in record["files"] if file in SUMMARISED]
     # A file that only the workers have cannot be compared.
     here = cell.settings | {name: None for name in SOURCES if not Path(cell.settings[name] or ".").exists()}
+    is_here = here["model"] or str(cell.settings["model"]).startswith(HUB_PREFIX)
     return (
         all(n in manifest.records and not manifest.different_settings(n, cell.settings) for n in cell.stages)
         and all(map(manifest.is_intact, tables))
         and not manifest.different_sources(cell.stages[0], here)
+        and not model_change(
+            Run(manifest.folder), cell.stages[0], cell.settings["model"] if is_here else None
+        )
     )
 
 
