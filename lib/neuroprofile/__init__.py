@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from neuroprofile.models.preprocess import Preprocess
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
-    from neuroprofile.trace import Trace
+    from neuroprofile.trace import Trace, same_model
 
 # Each name is imported on first use, so that a program pays only for what it uses.
 _NAMES = {
@@ -35,7 +35,7 @@ _NAMES = {
     "models.preprocess": ["Preprocess"],
     "stats.effect_sizes": ["cliffs_delta"],
     "stats.two_sample": ["compare"],
-    "trace": ["Trace"],
+    "trace": ["Trace", "same_model"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted(_HOMES)

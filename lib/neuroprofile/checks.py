@@ -53,10 +53,8 @@ def output_indices(labels: Any, n_rows: int, n_classes: int) -> np.ndarray:
     known = np.isin(array, np.arange(n_classes)) if array.dtype.kind in "biuf" else np.zeros(n_rows, bool)
     if not known.all():
         row = int(np.argmin(known))
-        raise ValueError(
-            f"Labels must be the network's output indices, 0 to {n_classes - 1}, but row {row} has "
-            f"{array[row : row + 1].tolist()[0]!r}. Renumber the labels, or name the classes in output order."
-        )
+        found = f"0 to {n_classes - 1}, but row {row} has {array[row : row + 1].tolist()[0]!r}"
+        raise ValueError(f"Labels must be the network's output indices, {found}. Renumber them.")
     return array.astype(np.int64)
 
 

@@ -43,10 +43,8 @@ class Signature(NamedTuple):
     def require(self, given: "Signature", owner: str) -> None:
         """More layers than were fitted on do no harm."""
         if (given.neurons, given.classes) != (self.neurons, self.classes):
-            raise ValueError(
-                f"This trace has {given.neurons} neurons and {given.classes} classes, but {owner} was fitted on "
-                f"{self.neurons} and {self.classes}. Use the same model and layer."
-            )
+            found = f"{given.neurons} neurons and {given.classes} classes, but {owner} was fitted on"
+            raise ValueError(f"This trace has {found} {self.neurons} and {self.classes}. Trace alike.")
         self.require_identity(given.identity, owner)
         for name, width in self.layers.items():
             if given.layers.get(name) != width:

@@ -11,7 +11,7 @@ import pytest
 from neuroprofile import Audit
 from neuroprofile.cli import main
 from neuroprofile.files import digest
-from neuroprofile.runs.misreading import in_predictions
+from neuroprofile.runs.misreading import in_labels
 
 
 def refusal(done):
@@ -38,6 +38,10 @@ def test_a_user_who_means_it_says_so_and_it_is_no_baseline(held, command):
     done = command(held[:2], "--mean", "0.9", "--std", "0.1", "--despite", "preprocessing", out="first")
     assert done.status == 0 and "You chose to go on, with --despite preprocessing" in done.verdict
     assert "first is no baseline" in refusal(command(held[:2], "--against", "first"))
+    assert (
+        "first is no baseline"
+        in command(held[:2], "--against", "first", "--despite", "preprocessing").verdict
+    )
 
 
 def test_a_stored_audit_that_only_warned_or_kept_quiet_is_no_baseline(audited, held, command):
@@ -68,13 +72,16 @@ def test_a_weak_model_is_not_taken_for_a_misread_one():
         generator = np.random.default_rng(seed)
         labels = generator.integers(n := generator.choice([2, 5, 30]), size=256)
         predictions = np.where(generator.random(256) < 0.4, labels, generator.integers(n, size=256))
-        assert list(in_predictions(predictions, labels, [*map(str, range(n))])) == []
+        assert list(in_labels(predictions, labels, [*map(str, range(n))], 0)) == []
 
 
-def test_a_background_class_first(audited, held, command):
+def test_a_background_class_first(audited, held, command, folders):
     model = with_outputs(audited.model, "background", lambda x: np.insert(x, 0, -9 * (x.ndim == 1), axis=-1))
     assert "--label-offset 1" in refusal(command(held[:2], model=model))
     assert command(held[:2], "--label-offset", "1", model=model).figures["accuracy"] == held[2].mean()
+    named = folders(held[0], np.array(list("abcdefghij"))[held[1]]), "--classes", "a,b,c,d,e,f,g,h,i,j,none"
+    assert "give --classes none,a,b" in command(*named, model=model).said
+    assert "labels that are numbers" in command(*named, "--label-offset", "1", model=model).said
 
 
 def test_12_bits_in_16(held, command, folders):
@@ -120,10 +127,11 @@ def test_one_folder_too_high(held, command, folders, place):
     assert place in said and "--classes" not in said
 
 
-def test_class_files_as_people_save_them(held, command, folders):
+@pytest.mark.parametrize("start", [0, 1])
+def test_class_files_as_people_save_them(held, command, folders, start):
     names = list("jihgfedcba")
     assert "no file that exists" in refusal(command(held[:2], "--classes", "labels.txt"))
-    Path("labels.txt").write_text("".join(f"{k} {name}\n" for k, name in enumerate(names)))
+    Path("labels.txt").write_text("".join(f"{k} {name}\n" for k, name in enumerate(names, start)))
     done = command(folders(held[0], np.array(names)[held[1]]), "--classes", "labels.txt")
     assert done.figures["accuracy"] == held[2].mean() and list(done.figures["classes"]) == names
     Path("labels.txt").write_text("\n".join(["crane", *names[1:9], "crane"]))
@@ -136,3 +144,8 @@ def test_sets_side_by_side_and_a_list_of_files_are_told_what_they_are(held, comm
     assert "not classes" in refusal(command("data"))
     Path("labels.csv").write_text("file,label\nIMG_1.JPG,cat\nIMG_2.JPG,dog\n")
     assert "lists file names" in refusal(command("labels.csv"))
+
+
+def test_one_dark_picture_is_scored_after_an_audit_of_bright_deep_ones(held, command, folders):
+    assert command(folders(held[0].astype(np.uint16) * 250, held[1])).status == 0
+    assert len(Audit.load("out").score(folders(held[0][:1].astype(np.uint16) * 50, [0], "dark"))) == 1

@@ -1,6 +1,7 @@
 """`Audit.run` on what a program has in hand: live models and arrays."""
 
 import gc
+import json
 import sys
 from collections import Counter
 from pathlib import Path
@@ -157,3 +158,8 @@ def test_scoring_one_picture_opens_it_once_and_crosses_few_files(audited, monkey
         sys.setprofile(None)
     ours = {file for file in files if Path(file).is_relative_to(Path(neuroprofile.__file__).parent)}
     assert len(opened) == 1 and 10 < len(ours) <= 22, sorted(ours)
+
+
+def test_a_classifier_keeps_its_layers_and_a_pair_may_be_a_list(audited, held_out):
+    audit = Audit.run(Classifier(audited.model.path, layers=["a"]), list(held_out), **QUICK)
+    assert json.loads((audit.folder / "traces/network.json").read_text())["layers"] == ["a"]

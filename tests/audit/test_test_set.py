@@ -78,6 +78,10 @@ def test_different_images_stay_however_alike_their_class_is(audited):
     generator, labels = np.random.default_rng(0), np.arange(40) % 2
     parts = generator.uniform(50, 200, (2, 96, 96, 3))[labels] + generator.normal(0, 4, (40, 96, 96, 3))
     assert originals(split(parts, labels), None).tolist() == list(range(40))
+    # One scene under ever-changing light: each frame has a near neighbour, and only an equal one repeats it.
+    frames = parts[0] * generator.uniform(0.5, 1.2, (200, 1, 1, 1)) + generator.normal(0, 3, (200, 96, 96, 3))
+    found = originals(split(frames[[*range(100), 7]], [0] * 101), split(frames[99:], [0] * 101))
+    assert found.tolist() == [*range(99), IN_TRAINING, 7]
 
 
 def test_an_error_model_leaves_repeats_out_too(audited, held):
@@ -91,7 +95,7 @@ def test_an_error_model_leaves_repeats_out_too(audited, held):
 def test_a_class_without_test_images_is_named_and_promised_nothing(held, command):
     images, labels, _ = held
     done = command((images[labels != 7], labels[labels != 7]), "--require", "classes.7.accuracy>=0")
-    assert done.status == 1 and "There is no test image of 7" in done.verdict
+    assert done.status == 1 and "No test image is of class 7" in done.verdict
     scores = Audit.load("out").score(images)
     assert scores.risk.isna().equals(scores.prediction == 7) and scores.risk.isna().any()
 

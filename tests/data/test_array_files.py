@@ -304,3 +304,15 @@ def test_limits(tmp_path, monkeypatch, limit):
 def test_importing_stays_light():
     code = "import sys, neuroprofile.data; sys.exit(bool({'tensorflow', 'sklearn'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "names", ["imgs labels", "image label", "inputs targets", "xtest ytest", "x classes"]
+)
+def test_usual_names_for_images_and_labels(tmp_path, names):
+    arrays = dict(zip(names.split(), (np.ones((2, 9, 9)), [1, 0]), strict=True))
+    np.savez(tmp_path / "both.npz", **arrays)
+    for name, values in arrays.items():
+        np.save(tmp_path / name, values)
+    for file in ("both.npz", f"{names.split()[0]}.npy"):
+        assert load_images(tmp_path / file).labels.tolist() == [1, 0]

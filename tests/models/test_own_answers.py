@@ -80,7 +80,7 @@ EYE = numpy_helper.from_array(np.eye(4, dtype=np.float32), "eye")
 @pytest.mark.parametrize(
     "give",
     [
-        lambda logits, early, twin: (early, logits),
+        lambda logits, early, twin: (logits, early),
         lambda logits, early, twin: (*logits.softmax(1).topk(3), logits.softmax(1)),
         lambda logits, early, twin: (logits.softmax(1), logits.log_softmax(1)),
     ],
@@ -93,8 +93,9 @@ def test_side_heads_and_rankings_are_not_the_classes(give, as_onnx, tmp_path):
 def test_two_heads_alike_go_by_their_names_or_are_refused():
     named = Forked(lambda logits, early, twin: {"aux_logits": twin, "out": logits})
     assert Classifier(named).trace(IMAGES).probabilities == pytest.approx(OWN, abs=1e-5)
-    with pytest.raises(ValueError, match="which classifies"):
-        Classifier(Forked(lambda logits, early, twin: (twin, logits))).trace(IMAGES)
+    for give in (lambda logits, early, twin: (twin, logits), lambda logits, early, twin: (early, logits)):
+        with pytest.raises(ValueError, match="which classifies"):
+            Classifier(Forked(give)).trace(IMAGES)
     with pytest.raises(ValueError, match="ranked"):
         Classifier(Forked(lambda logits, *_: logits.topk(3))).trace(IMAGES)
 

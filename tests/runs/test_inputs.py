@@ -117,7 +117,7 @@ def test_the_right_scale_gives_no_warning(checked, model):
     [
         ({}, 1, "--input-scale 1/255 fits this model better than --input-scale 1:"),
         ({"x": IMAGES / 255}, "1/255", "--input-scale 1 fits this model better"),
-        ({"y": (LABELS + 3) % 10}, "1/255", "--classes 3,4,5,6"),
+        ({"y": (LABELS + 3) % 10}, "1/255", "outputs stand for 3,4,5,6"),
     ],
 )
 def test_a_misread_model_stops_a_run_too(checked, model, change, scale, message):

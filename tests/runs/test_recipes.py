@@ -31,7 +31,7 @@ def test_the_recipe_that_made_the_labels_is_advised_and_no_other(flags, toy_data
     labels = net.predict(IMAGES)
     for given in (*RECIPES.values(), Preprocess()):
         other, sample = Classifier(module, preprocess=given), Split(IMAGES, labels, labels)
-        toy = replace(toy_dataset, image_shape=[2, 2, 3])
-        signs = [text for _, text in in_answers(other, sample, other.trace(IMAGES), toy, True)]
+        toy = replace(toy_dataset, image_shape=[2, 2, 3], class_names=list("abcd"))
+        signs = [text for _, text in in_answers(other, sample, other.trace(IMAGES), toy, 0)]
         assert len(signs) == (given != RECIPES[flags])
         assert all(set(flags.split()) <= set(text.split(" fits")[0].split()) for text in signs)

@@ -92,8 +92,8 @@ class Audit(Summarised):
         named |= {"classes": classes, "require": require} | ({} if changes is None else {"changes": changes})
         values = changed({}, named | settings, AuditSettings)
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
-        if before := _finished(values["against"]) if values["against"] else None:
-            require_sound(before, values["despite"])
+        before = _finished(values["against"]) if values["against"] else None
+        on_baseline = require_sound(before, values["despite"]) if before else []
         asked = [*values["changes"], *(name for name in given if given[name] is not None)]
         for gate in gates:
             if reason := why_not_asked_for(gate.key, asked):
@@ -110,6 +110,7 @@ class Audit(Summarised):
                 manifest.save()  # which claims the folder before any step writes to it
             working.callback((outputs := Outputs(folder, AUDIT, AUDIT.first)).discard)
             subject = open_subject(given, SimpleNamespace(**values), preprocess, trust, outputs)
+            subject.notes.extend(on_baseline)
             for kind, *name in (parts_of(gate.key) for gate in gates):
                 if kind == "classes":
                     require_choice("A gate's class", name[0], subject.dataset.class_names)

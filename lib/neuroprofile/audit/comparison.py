@@ -8,7 +8,7 @@ import pandas as pd
 from neuroprofile.audit.inputs import Subject
 from neuroprofile.display import listed
 from neuroprofile.runs.folder import Run
-from neuroprofile.runs.misreading import in_predictions, overruled
+from neuroprofile.runs.misreading import in_labels, overruled
 from neuroprofile.stats.estimates import paired_difference
 from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED
 
@@ -17,13 +17,13 @@ _WARNED_OF |= {"16-bit pictures in": "pixels", "of the test set has pixels": "pi
 _CASE = ["change", "source", "how"]
 
 
-def require_sound(audit: Run, despite: list[str] | None) -> None:
+def require_sound(audit: Run, despite: list[str] | None) -> list[str]:
     """Any model would seem better than one that was misread. Older audits only warned of that, if at all."""
     rows, said = audit.table("outcomes").query("change == 'unchanged'"), audit.facts("audit")["warnings"]
     signs = [(kind, text) for text in said for words, kind in _WARNED_OF.items() if words in text]
-    signs += in_predictions(rows.prediction.to_numpy(), rows.label.to_numpy(), audit.dataset.class_names)
+    signs += in_labels(rows.prediction.to_numpy(), rows.label.to_numpy(), audit.dataset.class_names, 0)
     start = f"{audit.folder} is no baseline, since its model seems misread. Audit that one again."
-    overruled([(kind, f"{start} {text}") for kind, text in signs], despite)
+    return overruled([(kind, f"{start} {text}") for kind, text in signs], despite)
 
 
 class Earlier:
@@ -51,7 +51,8 @@ class Earlier:
     def paired(self, outcomes: pd.DataFrame) -> pd.DataFrame:
         """Those of `outcomes` that the earlier model met too, with its answer. Either may have left images out."""
         tables = self._outcomes.fillna({"how": ""}), outcomes
-        then, now = (x.set_index([*_CASE, x.groupby(_CASE).cumcount()]).right for x in tables)
+        places = [x.groupby("change").cumcount().where(x.change != UNCHANGED, 0) for x in tables]
+        then, now = (x.set_index([*_CASE, place]).right for x, place in zip(tables, places, strict=True))
         both = outcomes.assign(earlier_right=then.reindex(now.index).to_numpy())
         both = both.dropna(subset="earlier_right")
         if set(both.change) != set(outcomes.change):

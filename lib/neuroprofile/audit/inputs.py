@@ -20,8 +20,8 @@ from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, 
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.repeats import IN_TRAINING
 from neuroprofile.files import legible
-from neuroprofile.models.classifier import Classifier, with_layer, with_layers
-from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
+from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
 from neuroprofile.runs import inputs, misreading
 from neuroprofile.runs.folder import Outputs
 from neuroprofile.runs.settings import layers_of
@@ -119,7 +119,8 @@ def open_subject(
 ) -> Subject:
     """`given` has the model and the sets of images. What scoring needs of them goes to `outputs`."""
     net = inputs.users_model(given["model"], settings, trust, preprocess)
-    net = with_layers(with_layer(net, settings.layer or net.layer), layers_of(settings))
+    net, layers = with_layer(net, settings.layer or net.layer), layers_of(settings)
+    net = with_some_layers(net) if layers == "auto" else with_layers(net, layers)
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
     *training, testing = sets = inputs.users_images(labelled, settings, net, net.preprocess)
     seed = partial(child_seed, settings.seed)
@@ -131,7 +132,7 @@ def open_subject(
     for data in training:
         splits["train"] = _held(data.split().evenly_by_class(sizes.train_size, seed("train subset")))
     if given["unfamiliar"] is not None:
-        options = {"shape": settings.image_shape, "preprocess": net.preprocess}
+        options = {"shape": settings.image_shape, "preprocess": preprocess_for_files(dataset)}
         data = load_for_shape(given["unfamiliar"], dataset.shape, **options)
         splits["unfamiliar"] = _held(inputs.sample_of(data, sizes.unfamiliar_size, seed("unfamiliar")))
         files["unfamiliar"] = data.sources
@@ -140,10 +141,11 @@ def open_subject(
             raise ValueError(f"The {name} images have shape {shape}, but the test images {dataset.shape}.")
 
     sample = test.evenly_by_class(sizes.check_size, seed("input check"))
-    trace, labels_known = net.trace(sample.images), bool(settings.against)
-    in_answers = misreading.in_answers(net, sample, trace, dataset, labels_known)
-    signs = chain(misreading.in_pixels(splits, dataset.values), in_answers)
-    warnings = misreading.overruled(signs, settings.despite)
+    trace, offset = net.trace(sample.images), None if testing.labels_are_names else settings.label_offset or 0
+    vouched = ("classes", "chance") if settings.against else ()  # by the earlier audit, which is sound
+    signs: Any = misreading.in_answers(net, sample, trace, dataset, offset)
+    signs = chain(misreading.in_pixels(splits, dataset.values), signs)
+    warnings = misreading.overruled((each for each in signs if each[0] not in vouched), settings.despite)
     found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
     if len(kept := np.flatnonzero(found == np.arange(len(test)))) < _FEWEST_DIFFERENT:
         raise ValueError(f"The test set has only {len(kept)} different images.")

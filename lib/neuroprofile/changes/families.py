@@ -114,10 +114,8 @@ class Scaling(Family):
         require_number("high", self.high, above=0)
         require_number("step", self.step, above=0)
         if not (self.factors() != 1).any():
-            raise ValueError(
-                f"No factor other than 1 lies between low={self.low:g} and high={self.high:g} in steps of "
-                f"{self.step:g} from 1. Widen the range or shorten the step."
-            )
+            steps = f"between low={self.low:g} and high={self.high:g} in steps of {self.step:g} from 1"
+            raise ValueError(f"No factor other than 1 lies {steps}. Widen the range or shorten the step.")
 
     def factors(self) -> np.ndarray:
         down, up = _multiples(self.step, 1 - self.low), _multiples(self.step, self.high - 1)

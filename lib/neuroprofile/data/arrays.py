@@ -15,7 +15,7 @@ import numpy as np
 
 from neuroprofile.arrays import Array, Made, batches, require_finite
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.labels import IMAGES_WORD, encode_labels, labels_among, labels_beside
+from neuroprofile.data.labels import IMAGES_WORD, as_numbers, encode_labels, labels_among, labels_beside
 from neuroprofile.files import PathLike, writing
 
 MAX_FILE_BYTES = 256 * 2**30
@@ -59,11 +59,12 @@ def image_set(
     images = _channels_last(array, origin, shape)
     if images.shape[1] * images.shape[2] > MAX_IMAGE_PIXELS:
         raise ValueError(f"An image in {origin} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink it.")
+    named = labels is not None and labels.size and np.isnan(as_numbers([str(labels.flat[0])])[0])
     if labels is not None:
         if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
             raise ValueError(f"{origin}: {len(images):,} images, but labels of shape {labels.shape}.")
         labels, class_names = encode_labels(labels, class_names, origin)
-    return ImageSet(as_pixels(images, origin, lazy), labels, class_names)
+    return ImageSet(as_pixels(images, origin, lazy), labels, class_names, labels_are_names=bool(named))
 
 
 def _channels_last(array: np.ndarray, origin: PathLike, shape: Shape | None) -> np.ndarray:
@@ -75,10 +76,8 @@ def _channels_last(array: np.ndarray, origin: PathLike, shape: Shape | None) -> 
     if array.ndim == 2:
         if folded := folded_shape(array.shape[1], shape):
             if shape is None and folded[2] > 1:
-                raise OrderNeeded(
-                    f"{found}: flat colour rows. {GIVE_SHAPE} Write it as H,W,3 if they run pixel by pixel "
-                    "(RGBRGB...), and as 3,H,W if plane by plane (RR...GG...BB...)."
-                )
+                orders = "H,W,3 if they run pixel by pixel (RGBRGB...), and as 3,H,W if plane by plane"
+                raise OrderNeeded(f"{found}: flat colour rows. {GIVE_SHAPE} Write it as {orders}.")
             images = array.reshape(-1, *folded)
             return np.moveaxis(images, 1, -1) if folded[0] <= MAX_CHANNELS < folded[2] else images
         readings, likely = [array[None, ..., None]], []
@@ -152,10 +151,8 @@ class _OnDisk(Made):
 
 def check_unpacked_size(origin: PathLike, size: float) -> None:
     if size > MAX_UNPACKED_BYTES:
-        raise ValueError(
-            f"The content of {origin} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB. Use fewer or smaller "
-            "images, or a plain .npy file of uint8 or float32, which stays on disk."
-        )
+        found = f"The content of {origin} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB."
+        raise ValueError(f"{found} Use less, or a plain .npy file of uint8 or float32, which stays on disk.")
 
 
 @contextmanager

@@ -28,6 +28,7 @@ class ImageSet(Summarised):
     sources: list[str] | None = None
     levels: str | None = None
     caution: str | None = None
+    labels_are_names: bool = False
 
     def split(self) -> "Split":
         """All of it. Images without labels get 0."""

@@ -13,7 +13,7 @@ from neuroprofile.display import listed
 from neuroprofile.files import PathLike, legible
 
 MAX_CLASSES = 1_000_000
-IMAGES_WORD = re.compile(r"images|data|(?<![a-z0-9])x(?![a-z])")
+IMAGES_WORD = re.compile(r"images?|imgs?|data|features|inputs|(?<![a-z0-9])x(?=train|test|val|[^a-z]|$)")
 
 
 def encode_labels(
@@ -80,12 +80,12 @@ def labels_beside(path: Path) -> Path | None:
 
 
 def labels_among(images_name: str, names: Iterable[str]) -> str | None:
-    """The name that has `labels` or `y` where `images_name` has `images`, `data` or `x`."""
+    """The name that has a word such as `labels` or `y` where `images_name` has one such as `images` or `x`."""
     name, by_key = images_name.lower(), {_key(other): other for other in sorted(names)}
     partners = [
         _key(name[: found.start()] + word + name[found.end() :])
         for found in IMAGES_WORD.finditer(name)
-        for word in ("labels", "y")
+        for word in ("labels", "y", "label", "targets", "target", "classes")
     ]
     return next((by_key[partner] for partner in partners if partner in by_key), None)
 

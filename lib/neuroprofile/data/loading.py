@@ -121,7 +121,8 @@ def _holds_pictures(source: Any) -> bool:
 
 def _load_arrays(source: Any, names: list[str] | None, shape: arrays.Shape | None, lazy: bool) -> ImageSet:
     if not isinstance(source, str | os.PathLike):
-        images, labels = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+        is_pair = isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[1]) < 3
+        images, labels = source if is_pair else (source, None)
         if labels is not None:
             labels = np.asarray(as_array(labels, "Labels") if hasattr(labels, "detach") else labels)
         images = np.asarray(as_array(images, "The images given"))

@@ -279,9 +279,9 @@ def load_pictures(path: Path, classes: list[str] | None, channels: int | None, f
             bits = max(8, (images.top.bit_length() + 1) // 2 * 2)
             caution = (
                 f"The 16-bit pictures in {folder.name or 'this folder'} have {levels}, but reach only {images.top}. "
-                f"If they use {bits} bits, give --bits {bits} (in Python, Preprocess(bits={bits})), and else 16."
+                f"If they use {bits} bits, audit with --bits {bits} (in Python, Preprocess(bits={bits})), else 16."
             )
-    return ImageSet(images, labels, classes, sources, levels, caution)
+    return ImageSet(images, labels, classes, sources, levels, caution, labels_are_names=True)
 
 
 def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:

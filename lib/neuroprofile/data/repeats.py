@@ -20,7 +20,7 @@ IN_TRAINING = -1
 _SIDE, _FEWEST_FOR_A_SPREAD, _MOST_FOR_A_SPREAD = 16, 8, 100
 # As shares of the upper quartile of a label's distances. A few different images are alike by chance, so the
 # wide limit is for sets in which more than that share are alike without being equal.
-_EQUAL, _NARROW, _ALIKE, _WIDE, _BY_CHANCE = 0.01, 0.08, 0.15, 0.19, 0.01
+_EQUAL, _NARROW, _ALIKE, _WIDE, _FAR, _BY_CHANCE, _IN_A_CHAIN = 0.001, 0.08, 0.15, 0.19, 0.4, 0.01, 0.2
 
 
 def originals(test: Split, train: Split | None) -> np.ndarray:
@@ -40,8 +40,17 @@ def originals(test: Split, train: Split | None) -> np.ndarray:
             for k in classes.keys() & set(train.labels[part]):
                 apart = _distances(own[classes[k]], thumbnails[train.labels[part] == k]) / spreads[k]
                 gaps[2, classes[k]] = np.minimum(gaps[2, classes[k]], apart.min(axis=1))
-    alike = ((gaps > _EQUAL) & (gaps <= _ALIKE)).sum(axis=1) > 2 + _BY_CHANCE * n
-    linked = gaps <= np.where(alike[:, None], _WIDE, _NARROW)
+    # Frames of one scene may form a chain of near neighbours. Likeness then says nothing, and only equals count.
+    firsts, is_chain = _firsts(nearest, gaps <= [[_WIDE], [_WIDE], [-1]]), np.zeros(n, bool)
+    for k, rows in classes.items():
+        stretch = np.diag(_distances(own[few := evenly(rows, _MOST_FOR_A_SPREAD)], own[firsts[few]]))
+        is_chain[rows] = (stretch > _FAR * spreads[k]).mean() > _IN_A_CHAIN
+    is_common = ((gaps > _EQUAL) & (gaps <= _ALIKE) & ~is_chain).sum(axis=1)[:, None] > 2 + _BY_CHANCE * n
+    return _firsts(nearest, gaps <= np.where(is_chain, _EQUAL, np.where(is_common, _WIDE, _NARROW)))
+
+
+def _firsts(nearest: np.ndarray, linked: np.ndarray) -> np.ndarray:
+    n = nearest.shape[1]
     links = coo_array((np.ones(linked.sum()), (np.nonzero(linked)[1], nearest[linked])), (n + 1, n + 1))
     groups = connected_components(links, directed=False)[1]
     return np.where(groups == groups[n], IN_TRAINING, np.unique(groups, True)[1][groups])[:n]
@@ -52,7 +61,7 @@ def left_out(found: np.ndarray) -> list[str]:
     trained, all_of_them = (found == IN_TRAINING).sum(), (found != np.arange(len(found))).sum()
     if trained > len(found) - min(len(found), 10):
         seen = f"Of {len(found):,} test images, {trained:,} are also training images"
-        raise ValueError(f"{seen}. Test on images that the model was not trained on.")
+        raise ValueError(f"{seen}. Test on others, or if they only look alike add --despite repeats.")
     counts = {"is also a training image": trained, "repeats another": all_of_them - trained}
     return [f"Left out: {counted(n, 'test image')}, as each {why}." for why, n in counts.items() if n]
 

@@ -168,10 +168,8 @@ def _named_columns(header: list[str], path: Path) -> tuple[list[int], int | None
     best = next((name for name in _LABELS if name in names), None)
     doubtful = [k for k, name in enumerate(names) if name == best] if best else sorted({*rest} - {*pixels})
     if len(doubtful) > bool(best):
-        raise ValueError(
-            f"{path} has the columns {[header[k] for k in doubtful[:20]]} beside its pixels. In the header, "
-            "name only the one with the labels `label`, or remove them."
-        )
+        found = f"{path} has the columns {[header[k] for k in doubtful[:20]]} beside its pixels."
+        raise ValueError(f"{found} In the header, name only the one with the labels `label`, or remove them.")
     return pixels, names.index(best) if best else None
 
 
@@ -208,10 +206,8 @@ def _pixel_values(texts: tuple[str, ...], separator: str, place: str) -> np.ndar
         # Between commas, "1,234" may well mean thousands.
         values = as_numbers("" if separator in text else text for text in texts).astype(np.float32)
     if not (finite := np.isfinite(values)).all():
-        raise ValueError(
-            f"{place}: a pixel must be a finite number, not {texts[finite.argmin()][:40]!r}. Repair or remove "
-            "that line. If the column holds the labels, name it `label` in a header."
-        )
+        found = f"{place}: a pixel must be a finite number, not {texts[finite.argmin()][:40]!r}."
+        raise ValueError(f"{found} Repair or remove that line, or if it is a label, name its column `label`.")
     return values
 
 

@@ -1,15 +1,15 @@
 """The paper's model: a histogram for each class and neuron, and the distance that they give an input."""
 
 import json
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Rows, as_array, batches, for_each_batch, for_kernels, require_finite
+from neuroprofile import arrays
+from neuroprofile.arrays import Array, Rows, as_array, batches, compiled, for_kernels, require_finite
 from neuroprofile.checks import BadInput, one_label_per_row, require_choice, require_number
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors.bins import Bins, class_moments, count_into, locate, sum_slots
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, opened_archive, save_archive
@@ -18,6 +18,20 @@ from neuroprofile.trace import Trace
 FORMAT, FORMAT_VERSION = "neuroprofile profiles", 1
 MAX_BINS = 2**26
 _OPTIONS = ("c", "floor", "normalization", "spread", "binning", "constant_neurons")
+
+
+class Bins(NamedTuple):
+    """Arrays of shape (classes, neurons). A `width` of 0 marks a constant neuron; `first` is its value.
+
+    All histograms lie end to end in one flat table. A neuron owns `size + 1` slots from its `offset`: one for
+    each bin from `first`, then one for everything outside them.
+    """
+
+    width: np.ndarray
+    first: np.ndarray
+    size: np.ndarray
+    offset: np.ndarray
+    truncate: bool
 
 
 class ProfileModel(Summarised):
@@ -112,9 +126,9 @@ class ProfileModel(Summarised):
 
     def save(self, path: PathLike) -> None:
         self._require_fitted()
-        arrays = {"classes": self.classes_, "class_sizes": self.class_sizes_, "counts": self.counts_}
-        arrays |= {"width": self.bins_.width, "first": self.bins_.first, "size": self.bins_.size}
-        save_archive(path, FORMAT, FORMAT_VERSION, {"options": json.dumps(options_of(self)), **arrays})
+        stored = {"classes": self.classes_, "class_sizes": self.class_sizes_, "counts": self.counts_}
+        stored |= {"width": self.bins_.width, "first": self.bins_.first, "size": self.bins_.size}
+        save_archive(path, FORMAT, FORMAT_VERSION, {"options": json.dumps(options_of(self)), **stored})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -180,7 +194,7 @@ class ProfileModel(Summarised):
         def score(part: slice) -> None:
             totals[part] = sum_slots(table, for_kernels(activations[part]), index[part], self.bins_)
 
-        for_each_batch(activations.shape, score)
+        arrays.for_each_batch(activations.shape, score)
         if (broken := np.isnan(totals)).any():
             row = int(broken.argmax())
             require_finite(activations[row : row + 1], "Activations", row)
@@ -190,19 +204,15 @@ class ProfileModel(Summarised):
         self._require_fitted()
         activations = _as_profiles(activations)
         if activations.shape[1] != self.widths_.shape[1]:
-            raise ValueError(
-                f"These activations have {activations.shape[1]} neurons, but the profiles were fitted on "
-                f"{self.widths_.shape[1]}. Use the same model and layer."
-            )
+            found = f"{activations.shape[1]} neurons, but the profiles were fitted on {self.widths_.shape[1]}"
+            raise ValueError(f"These activations have {found}. Use the same model and layer.")
         return activations, self._class_index(one_label_per_row(classes, len(activations)))
 
     def _class_index(self, classes: np.ndarray) -> np.ndarray:
         index = pd.Index(self.classes_).get_indexer(pd.Index(classes))
         if (index < 0).any():
-            raise ValueError(
-                f"There is no profile for class {classes[index < 0][:1].tolist()[0]!r}: no fitted row had that "
-                "label. Fit with examples of it, or leave its rows out."
-            )
+            found = f"There is no profile for class {classes[index < 0][:1].tolist()[0]!r}"
+            raise ValueError(f"{found}: no fitted row had that label. Fit with some, or leave its rows out.")
         return index
 
     def _require_fitted(self) -> None:
@@ -278,3 +288,92 @@ def _scorable(density: Density, trace: Trace) -> tuple[np.ndarray, Rows, np.ndar
     predictions = trace.predictions
     rows = np.flatnonzero(np.isin(predictions, density.classes_))
     return rows, Rows(trace.activations, rows), predictions[rows]
+
+
+@compiled(error_model="numpy")
+def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
+    """Fill `slots` for one profile, and say whether it is finite. No branches, so that it vectorises."""
+    width, first, size, offset = bins.width[k], bins.first[k], bins.size[k], bins.offset[k]
+    broken = 0
+    for j in range(len(row)):
+        value = np.float64(row[j])
+        broken += value - value != 0  # true of NaN and infinity
+        ratio = value / width[j]
+        number = np.trunc(ratio) if bins.truncate else np.floor(ratio)
+        same = 0.0 if value == first[j] else -1.0
+        place = number - first[j] if width[j] > 0 else same
+        outside = np.float64(size[j])
+        slots[j] = offset[j] + np.int32(place if (place >= 0) & (place < outside) else outside)
+    return broken == 0
+
+
+@compiled()
+def locate(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+    """The slot of each activation, (rows, neurons)."""
+    slots = np.empty(batch.shape, np.uint32)
+    for i in range(len(batch)):
+        _locate(batch[i], classes[i], bins, slots[i])
+    return slots
+
+
+@compiled()
+def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> None:
+    slots = np.empty(batch.shape[1], np.uint32)
+    for i in range(len(batch)):
+        _locate(batch[i], classes[i], bins, slots)
+        for slot in slots:
+            counts[slot] += 1
+
+
+@compiled()
+def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+    """Each row's sum of `table` over its slots; NaN for a row that is not finite."""
+    totals = np.empty(len(batch))
+    n = batch.shape[1]
+    slots = np.empty(n, np.uint32)
+    for i in range(len(batch)):
+        finite = _locate(batch[i], classes[i], bins, slots)
+        a = b = c = d = 0.0  # four chains, since one would wait for each addition
+        for j in range(0, n - 3, 4):
+            a += table[slots[j]]
+            b += table[slots[j + 1]]
+            c += table[slots[j + 2]]
+            d += table[slots[j + 3]]
+        for j in range(n - n % 4, n):
+            a += table[slots[j]]
+        totals[i] = (a + b) + (c + d) if finite else np.nan
+    return totals
+
+
+def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tuple[np.ndarray, ...]:
+    """The minimum, maximum and standard deviation of each neuron within each class, all (classes, neurons)."""
+    shape = (n_classes, activations.shape[1])
+    low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
+    total, squares = np.zeros(shape), np.zeros(shape)
+    for part in batches(activations.shape):
+        batch = for_kernels(activations[part])
+        require_finite(batch, "Activations", part.start)
+        _extend(batch, classes[part], low, high, total)
+    sizes = np.bincount(classes, minlength=n_classes)[:, None]
+    mean = total / sizes
+    # A power of two near the range: dividing by it is exact, and keeps the squares from overflowing.
+    unit = np.ldexp(1.0, np.frexp(high - low)[1])
+    for part in batches(activations.shape):
+        _add_squares(for_kernels(activations[part]), classes[part], mean, unit, squares)
+    return low, high, np.where(low == high, 0.0, np.sqrt(squares / sizes) * unit)
+
+
+@compiled()
+def _extend(batch: Any, classes: Any, low: Any, high: Any, total: Any) -> None:
+    for i, k in enumerate(classes):
+        for j in range(batch.shape[1]):
+            low[k, j] = min(low[k, j], batch[i, j])
+            high[k, j] = max(high[k, j], batch[i, j])
+            total[k, j] += batch[i, j]
+
+
+@compiled(error_model="numpy")
+def _add_squares(batch: Any, classes: Any, mean: Any, unit: Any, squares: Any) -> None:
+    for i, k in enumerate(classes):
+        for j in range(batch.shape[1]):
+            squares[k, j] += ((batch[i, j] - mean[k, j]) / unit[k, j]) ** 2

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroprofile.arrays import evenly
+from neuroprofile.display import listed
 from neuroprofile.models.base import FINALS, Scores, Spot, agree
 from neuroprofile.models.survey import WEIGHTED, Operation, Seen, Shape, Survey, Tap, downstream, is_matrix
 
@@ -40,6 +41,11 @@ class Flow:
 
     def after(self, tensor: Hashable) -> list[Operation]:
         return downstream(self.operations, tensor)
+
+    def is_ranked(self) -> bool:
+        """Whether the output has only the top scores, in order."""
+        last = takewhile(lambda each: not each.is_a(f"{_WEIGHING}|mean|pool"), reversed(self.operations))
+        return any(each.is_a("topk|sort") for each in last)
 
     def narrows(self) -> dict[Hashable, int]:
         """The tensors that no path goes round, each with the number of weighted operations before it."""
@@ -151,16 +157,12 @@ class Anatomy:
 
 
 def classifying_output(survey: Survey) -> str:
-    """Of several, the one named logits. Else the deepest of those that no other is computed from."""
+    """Of several, the one named logits. Else the first that no other is computed from, if it is the deepest."""
     outputs, titles = survey.outputs, {name: survey.titles.get(name, name) for name in survey.outputs}
     flows = {name: Flow(survey.operations, survey.image, seen.tensor) for name, seen in outputs.items()}
 
-    def is_ranked(flow: Flow) -> bool:
-        after_head = takewhile(lambda each: not each.is_a(_WEIGHING), reversed(flow.operations))
-        return any(each.is_a("topk|sort") for each in after_head)
-
-    if not (names := [n for n in outputs if not is_matrix(outputs[n].shape) and not is_ranked(flows[n])]):
-        shapes = " and ".join(f"{x.shape}{', ranked' * is_ranked(flows[n])}" for n, x in outputs.items())
+    if not (names := [n for n in outputs if not is_matrix(outputs[n].shape) and not flows[n].is_ranked()]):
+        shapes = " and ".join(f"{x.shape}{', ranked' * flows[n].is_ranked()}" for n, x in outputs.items())
         gives = f"an output of shape {shapes}" if shapes else "no floating-point output"
         raise ValueError(f"The model gives {gives} for an image. It must give one score per class.")
     names = [name for name in names if titles[name] == "logits"] or names
@@ -169,15 +171,12 @@ def classifying_output(survey: Survey) -> str:
     behind = {tensor for name in names for tensor in flows[name].tensors - {outputs[name].tensor}}
     last = [name for name in names if outputs[name].tensor not in behind]
     heads = {name: [tuple(x.outputs) for x in flows[name].operations if x.is_a(WEIGHTED)] for name in last}
-    best = max(last, key=lambda name: len(heads[name]))
-    for name in last:
-        is_rival = len(heads[name]) == len(heads[best]) and heads[name] != heads[best]
-        if is_rival or outputs[name].values.shape != outputs[best].values.shape:
-            raise ValueError(
-                f"The model has {len(outputs)} outputs ({', '.join(titles.values())}), and it is not clear which "
-                "classifies. Return that one alone, or name it logits."
-            )
-    return best
+    for name in last[1:]:
+        is_rival = len(heads[name]) >= len(heads[last[0]]) and heads[name] != heads[last[0]]
+        if is_rival or outputs[name].values.shape != outputs[last[0]].values.shape:
+            found = f"It is not clear which classifies, of the model's outputs {listed(titles.values())}."
+            raise ValueError(f"{found} Return that one alone, or name it logits.")
+    return last[0]
 
 
 def read_scores(name: str, output: Seen, head: Seen, taps: dict[Tap, Seen], flow: Flow) -> Scores:

@@ -61,10 +61,8 @@ class Preprocess:
     def normalised(self, batch: np.ndarray) -> np.ndarray:
         """The arithmetic, on a float32 batch."""
         if self.channels and (batch.ndim != 4 or batch.shape[3] != self.channels):
-            raise ValueError(
-                f"This preprocessing is for images of {self.channels} channels, last, but these have the shape "
-                f"{batch.shape[1:]}. Convert them, or give one mean and one std."
-            )
+            found = f"images of {self.channels} channels, last, but these have the shape {batch.shape[1:]}"
+            raise ValueError(f"This preprocessing is for {found}. Convert them, or give one mean and std.")
         batch = (batch[..., ::-1] if self.bgr else batch) * self.scale
         if self.mean:
             batch = batch - _along_a_row(self.mean, batch)
@@ -78,6 +76,12 @@ class Preprocess:
 
 def preprocess_of(dataset: Dataset) -> Preprocess:
     return replace(Preprocess(**dataset.preprocess), scale=dataset.input_scale)
+
+
+def preprocess_for_files(dataset: Dataset) -> Preprocess:
+    """For further pictures. Beside deep ones that were bright, a dark one is no sign of fewer bits."""
+    own = preprocess_of(dataset)
+    return own if own.bits or dataset.values.whole else replace(own, bits=16)
 
 
 def _along_a_row(values: tuple[float, ...], batch: Any) -> Any:

@@ -107,10 +107,8 @@ class Reader:
             return "after its last layer"
 
         if where := difference(images, _SAME_CALL, None):
-            raise ValueError(
-                f"The model gives one image different answers on two calls, first {where}. Is dropout or an "
-                "augmentation forced on? Let it follow the model's inference mode."
-            )
+            found = f"The model gives one image different answers on two calls, first {where}."
+            raise ValueError(f"{found} Is dropout or an augmentation forced on? Mend that layer.")
         if where := difference(images[[0] * len(images)], _OTHER_BATCH + 30 * self.plan.scores.rounding, 1):
             raise ValueError(
                 f"The model's answer for an image depends on the others in its batch, first {where}. Is a batch "

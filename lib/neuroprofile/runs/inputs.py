@@ -39,13 +39,15 @@ def users_images(
     load = partial(load_for_shape, shape=settings.image_shape, preprocess=preprocess)
     (first_name, source), *others = given.items()
     wanted, known = (net.input_shape, net.class_names) if net else (None, None)
-    first = load(source, wanted, class_names=settings.classes)
+    first = load(source, wanted, class_names=None if settings.label_offset else settings.classes)
     if known and not settings.classes and set(first.class_names or ()) <= set(known):
         first = load(source, wanted, class_names=known)
     sets = [first, *(load(each, first.images.shape[1:], class_names=first.class_names) for _, each in others)]
     for name, data in zip(given, sets, strict=True):
         if data.labels is None:
             raise ValueError(f"{name} has no labels. Add a label column or array, or use a folder per class.")
+        if settings.label_offset and data.labels_are_names:
+            raise ValueError("--label-offset is for labels that are numbers. Order names with --classes.")
         if data.class_names != first.class_names:
             remedy = "List the names in the order of the numbers with --classes."
             raise ValueError(f"{name} names its classes, but {first_name} numbers them. {remedy}")
@@ -92,7 +94,7 @@ def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
     """A sentence on the classes that have no test image, if there are any."""
     if not (names := [dataset.class_names[k] for k in np.setdiff1d(range(dataset.n_classes), labels)]):
         return []
-    return [f"There is no test image of {listed(names)}, so no figure or threshold holds for such answers."]
+    return [f"No test image is of class {listed(names)}, so no figure or threshold holds for such answers."]
 
 
 def keep_split(outputs: Outputs, name: str, split: Split, data: ImageSet, *, on_file: bool) -> Split:

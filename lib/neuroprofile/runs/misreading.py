@@ -50,8 +50,8 @@ def in_pixels(sets: dict[str, Split], values: ValueRange) -> Iterator[Sign]:
             yield "pixels", f"Row {own.rows[row]} of the {first} set has pixels {seen}. Is it an image?"
 
 
-def in_answers(net: Classifier, sample: Split, trace: Trace, data: Dataset, trusted: bool) -> Iterator[Sign]:
-    """In the model's `trace` of some images. Their labels are `trusted` if another model has borne them out."""
+def in_answers(net: Classifier, sample: Split, trace: Trace, data: Dataset, offset: Any) -> Iterator[Sign]:
+    """In the model's `trace` of some labelled images. `offset` is as for `in_labels`."""
     labels, several = sample.labels, ((trace.logits > 0).sum(axis=1) > 1).mean()
     if has_sigmoids(net, data.shape) and several > _MOST_WITH_TWO_LABELS:
         seen = f"The model has independent sigmoids, and gives {several:.0%} of the images several labels."
@@ -62,15 +62,18 @@ def in_answers(net: Classifier, sample: Split, trace: Trace, data: Dataset, trus
         seen = f"accuracy is {best.right.mean():.1%} against {given.right.mean():.1%}"
         losses = f"loss {best.loss:.3g} against {given.loss:.3g}"
         yield "preprocessing", f"{flags} fits this model better than {used}: {seen}, and {losses}."
-    elif not trusted:
-        yield from in_predictions(trace.predictions, labels, data.class_names)
+    else:
+        yield from in_labels(trace.predictions, labels, data.class_names, offset)
 
 
-def in_predictions(predictions: np.ndarray, labels: np.ndarray, names: list[str]) -> Iterator[Sign]:
-    """Whether the labels fit when they are counted otherwise, or else the accuracy is near chance."""
+def in_labels(predictions: np.ndarray, labels: np.ndarray, names: list[str], offset: Any) -> Iterator[Sign]:
+    """Whether the labels fit when they are counted otherwise, or else the accuracy is near chance.
+
+    `offset` is what was added to the labels, or None if they were names.
+    """
     right = predictions == labels
-    readings = {f"give --label-offset {by}": labels + by for by in (1, -1)}
-    if all(name.isdecimal() for name in names):
+    readings = {} if offset is None else {f"give --label-offset {offset + by}": labels + by for by in (1, -1)}
+    if offset is None and all(name.isdecimal() for name in names):
         order = sorted(names, key=int)
         readings[f"give --classes {','.join(order)}"] = np.array([*map(order.index, names)])[labels]
     # Each half of the images is renumbered as suits the other half, or any model would seem to gain.
@@ -78,7 +81,8 @@ def in_predictions(predictions: np.ndarray, labels: np.ndarray, names: list[str]
     for half in (halves, ~halves):
         matched[half] = _matching(predictions[~half], labels[~half], len(names))[labels[half]]
     order = [names[k] for k in np.argsort(_matching(predictions, labels, len(names)))]
-    readings[f"renumber them, or for names give --classes {','.join(order)[:500]}"] = matched
+    advice = "give --classes" if offset is None else "renumber the labels, since its outputs stand for"
+    readings[f"{advice} {','.join(order)}"] = matched
     remedy = max(readings, key=lambda each: (predictions == readings[each]).sum())
     seen, best = f"The model gets {right.mean():.1%} of {len(labels)} images right", readings[remedy]
     if _wins(predictions == best, right) and not _is_near_chance(predictions, best):

@@ -14,6 +14,7 @@ from neuroprofile.detectors.calibration import UNSEEN, Calibration
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import listed
+from neuroprofile.models.preprocess import preprocess_for_files
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.inputs import untested
 from neuroprofile.runs.manifest import AUDIT
@@ -45,7 +46,7 @@ class Scorer:
     def read(self, images: Any, false_alarm_rate: float, warn: Callable[[str], None]) -> ImageSet:
         """The images in the model's shape, if they are on its scale."""
         require_number("The false-alarm rate", false_alarm_rate, above=0, at_most=1)
-        data = images_for(images, self.dataset.shape, self.net.preprocess)
+        data = images_for(images, self.dataset.shape, preprocess_for_files(self.dataset))
         owner = "the test set" if self._is_audit else "the training set"
         if self._checks_pixels and (problem := scale_problem(data.images, self.dataset.values[:2], owner)):
             raise ValueError(problem)

@@ -44,8 +44,10 @@ def _names(value: Any) -> list[str]:
         if not (path := Path(value).expanduser()).is_file():
             raise ValueError("is no file that exists, nor names separated by commas")
         lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-        numbered = [re.fullmatch(rf"{k}[\s:,;]+(.+)", line) for k, line in enumerate(lines)]
-        value = distinct_names([found[1] for found in numbered if found] if all(numbered) else lines)
+        for start in (0, 1):
+            numbered = [re.match(rf"{k}[\s:,;]+(.+)", line) for k, line in enumerate(lines, start)]
+            lines = [found[1] for found in numbered if found] if all(numbered) else lines
+        value = distinct_names(lines)
     if len(names := _separated(value)) < 2 or "" in names or len(set(names)) < len(names):
         raise ValueError("should be two or more different names, separated by commas")
     return names

@@ -77,10 +77,8 @@ def _existing(address: str) -> Client:
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        raise ValueError(
-            f"Cannot reach a Dask scheduler at {address} ({error}). Check that it is running and that the "
-            "address looks like tcp://HOST:8786, or leave out --scheduler to use this machine."
-        ) from error
+        remedy = "Check that it runs at tcp://HOST:8786 or the like, or leave out --scheduler."
+        raise ValueError(f"Cannot reach a Dask scheduler at {address} ({error}). {remedy}") from error
     if not client.nthreads():
         print(f"The scheduler at {address} has no workers yet. Waiting for one.", file=sys.stderr)
     return client

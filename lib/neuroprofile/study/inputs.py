@@ -70,7 +70,8 @@ def load_inputs(stage: Stage) -> Inputs:
     signs = [*misreading.in_pixels({"training": train, "test": test}, values)]
     if net:
         sample = train.evenly_by_class(max(128, as_many_as_fit(shape, 512, 2**23)), stage.seed("input check"))
-        signs += misreading.in_answers(net, sample, net.trace(sample.images), dataset, False)
+        offset = None if sets[0].labels_are_names else settings.label_offset or 0
+        signs += misreading.in_answers(net, sample, net.trace(sample.images), dataset, offset)
     said = misreading.overruled(signs, settings.despite)
     if settings.train and not dataset.is_paper_data:
         found, notes = inputs.repeats_in(test, sets[0], settings)

@@ -84,10 +84,8 @@ def _with_earlier_inputs(manifest: Manifest, settings: Values, stages: list[str]
     first = manifest.records.get(RUN.first, {"sources": {}})
     forgotten = [name for name in SOURCES if name in first["sources"] and not settings[name]]
     if forgotten and RUN.first in stages:
-        raise ValueError(
-            f"{manifest.folder} holds a study made with --{' --'.join(forgotten)}, and this command would "
-            "replace it. Repeat those flags, or choose another --out."
-        )
+        found = f"{manifest.folder} holds a study made with --{' --'.join(forgotten)}"
+        raise ValueError(f"{found}, which this would replace. Repeat those flags, or choose another --out.")
     unselected = {name: later for later in stages for name in needs(later) if name not in stages}
     for name, later in unselected.items():
         if not manifest.stands(name):
