@@ -42,7 +42,7 @@ def test_the_first_broken_row_is_counted_from_the_whole_array():
 
 @pytest.mark.parametrize("shape", [(28, 28), (2, 0, 28, 1), (2, 3, 4, 5, 6)])
 def test_what_is_no_batch_of_images_is_refused(shape):
-    with pytest.raises(ValueError, match="Images must have the shape"):
+    with pytest.raises(ValueError, match="Images need the shape"):
         as_images(np.zeros(shape))
 
 

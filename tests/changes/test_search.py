@@ -170,7 +170,7 @@ def test_bad_input_names_its_cause(toy):
         (lambda: find_failures(net, images, labels.astype(str), Rotation()), "output indices"),
         (lambda: find_failures(object(), images, labels, Rotation()), "trace"),
         (lambda: find_failures(net, images, labels, Rotation), "such as Rotation"),
-        (lambda: find_failures(*toy, Perturbation(lambda batch, _: batch[:, 1:], [1])), "same shape"),
+        (lambda: find_failures(*toy, Perturbation(lambda batch, _: batch[:, 1:], [1])), "keep their shape"),
         (lambda: Rotation(step=0), "step must be"),
         (lambda: Rotation(direction="left"), "both, ccw, cw"),
         (lambda: Rotation(step=1e-9).grid((28, 28)), "larger step"),

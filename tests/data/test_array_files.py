@@ -194,7 +194,7 @@ def test_npz_by_its_usual_keys(tmp_path, arrays):
         ({"x": GREY, "y": LABELS + 0.5}, "'2.5' in row 0"),
         ({"x": GREY, "y": np.ones((6, 3))}, "one-hot"),
         ({"x": GREY[:0]}, "not images"),
-        ({"x": GREY.astype(complex)}, "plain numbers"),
+        ({"x": GREY.astype(complex)}, "Give numbers"),
         ({}, "without NumPy arrays"),
     ],
 )

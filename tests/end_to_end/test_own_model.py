@@ -59,6 +59,7 @@ def test_score_and_replay_need_no_flags(own, capsys):
 def test_damaged_traces_are_refused_and_then_mended(own, neuroprofile, tmp_path):
     run = shutil.copytree(own.folder / "run", tmp_path / "run")
     np.load(run / "traces/train_activations.npy", mmap_mode="r+")[250:] = 0
+    (run / "notebooks/03_density.ipynb").unlink()
     said = neuroprofile("run", *own.flags, "--out", run, "--stages", "03", status=2).stderr
     assert "train_activations.npy is not the file that 02_extract wrote" in said
     neuroprofile("run", *own.flags, "--out", run, "--stages", "01-03")

@@ -134,7 +134,18 @@ def test_a_hub_model_needs_no_flags_and_orders_the_folders_itself(
     neuroprofile, small_transformer, photographs, tmp_path
 ):
     data = ["--train", photographs / "train", "--test", photographs / "test"]
-    neuroprofile("run", "--model", f"hf:{small_transformer}", *data, "--out", tmp_path, "--stages", "01")
+    neuroprofile(
+        "run",
+        "--model",
+        f"hf:{small_transformer}",
+        *data,
+        "--out",
+        tmp_path,
+        "--stages",
+        "01",
+        "--despite",
+        "classes,chance,preprocessing",
+    )
     run = Run(tmp_path)
     assert run.split("test").labels.tolist() == [3] * 20 + [0] * 20
     assert (run.dataset.shape, run.dataset.preprocess["std"]) == ((8, 8, 3), [0.2, 0.3, 0.4])
