@@ -26,9 +26,9 @@ dependencies:
   - latex2mathml>=3.77
   - matplotlib-base>=3.9
   - nbformat>=5.10
-  - numba>=0.61
+  - numba>=0.61.2
   - numpy>=2.2
-  - pandas>=2.2
+  - pandas>=2.2.3
   - papermill>=2.6
   - pillow>=11
   - platformdirs>=4

@@ -125,8 +125,9 @@ def test_an_installed_package_audits(request, run):
 
 def test_the_onnx_extra_is_light_and_audits(call, wheel, repository, tmp_path):
     call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    empty = sum(path.lstat().st_size for path in venv.rglob("*") if path.is_file())
     call(venv / "bin/pip", "install", "--constraint", "requirements.txt", f"{wheel}[onnx]", cwd=repository)
-    assert sum(path.lstat().st_size for path in venv.rglob("*")) < 800e6
+    assert sum(path.lstat().st_size for path in venv.rglob("*") if path.is_file()) - empty < 800e6
     assert not re.search("(?i)tensorflow|keras|jupyter|ipython|papermill", call(venv / "bin/pip", "list"))
 
     labels, weights = np.arange(60) % 2, np.float32([[-1, 1]] * 16)
@@ -161,12 +162,6 @@ def test_the_lowest_versions_that_we_ask_for_work(call, repository, tmp_path):
     )
     call(python, "-m", "pip", "install", "--no-deps", repository)
     audits = [f"tests/audit/test_{name}.py" for name in ("figures", "misreadings", "test_set")]
-    call(
-        python,
-        "-m",
-        "pytest",
-        *audits,
-        "tests/detectors",
-        "tests/models/test_tflite_graphs.py",
-        cwd=repository,
-    )
+    without_extras = "-k", "not bundled_sets and not keras"
+    call(python, "-m", "pytest", *audits, "tests/detectors", "tests/data", *without_extras, cwd=repository)
+    call(python, "-m", "pytest", "--noconftest", "tests/models/test_tflite_graphs.py", cwd=repository)

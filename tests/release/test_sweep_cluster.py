@@ -55,6 +55,7 @@ def kill_midway(worker, scratch):
     """Kill the worker once its cell has finished the first stage, and see that it leaves nothing running."""
     wait_for(lambda: any(scratch.rglob("notebooks/01_train.ipynb")), "a cell", PATIENCE)
     [folder] = (path.parent for path in scratch.rglob("manifest.json"))
+    wait_for(psutil.Process(worker.pid).children, "the next stage's kernel", 30)
     descendants = psutil.Process(worker.pid).children(recursive=True)
     assert any(process.cwd() == str(folder / "notebooks") for process in descendants)
     assert not (folder / "tables/claims.csv").exists()

@@ -63,7 +63,8 @@ def read_text(path: Path) -> str:
             arrays.check_unpacked_size(path, len(content))
     # Given every encoding, the library takes a short Western file for Chinese or Arabic.
     likely = ["utf_16_le", "utf_16_be"] if 0 in content[:8] else ["utf_8", "cp1252"]
-    found = charset_normalizer.from_bytes(content, threshold=9, cp_isolation=[*likely, "utf_16", "utf_32"])
+    likely += ["utf_16", "utf_32"]
+    found = charset_normalizer.from_bytes(bytes(content), threshold=9, cp_isolation=likely)
     # It may also rank Windows-1252 above valid UTF-8.
     best = next((each for each in found if each.encoding == "utf_8"), found.best())
     if best is None or "\0" in (text := str(best)):
