@@ -205,10 +205,10 @@ def _finished(folder: PathLike, trust: bool = False) -> Run:
 
 def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier | None) -> dict[str, Any]:
     """Take every step, in order. Returns the content of audit.json, but for its gates."""
+    for text in subject.warnings + subject.notes:
+        warnings.warn(text, stacklevel=3)
     with progress("Auditing", count_steps(subject), "steps") as bar:
         steps = Steps(folder, subject, bar)
-        for text in subject.warnings + subject.notes:
-            warnings.warn(text, stacklevel=3)
         measures = Measures(subject, steps, outputs)
         measures.accuracy()
         failures, errors = measures.mildest_failures(), measures.risk()
