@@ -10,6 +10,7 @@ from scipy.stats import binomtest
 
 from neuroprofile import Audit, Classifier, ErrorModel, GaussianNoise
 from neuroprofile.arrays import ValueRange
+from neuroprofile.data import load_fashion_mnist
 from neuroprofile.data.dataset import Split
 from neuroprofile.data.repeats import IN_TRAINING, originals
 
@@ -82,6 +83,15 @@ def test_different_images_stay_however_alike_their_class_is(audited):
     frames = parts[0] * generator.uniform(0.5, 1.2, (200, 1, 1, 1)) + generator.normal(0, 3, (200, 96, 96, 3))
     found = originals(split(frames[[*range(100), 7]], [0] * 101), split(frames[99:], [0] * 101))
     assert found.tolist() == [*range(99), IN_TRAINING, 7]
+
+
+def test_close_neighbours_in_a_large_training_set_are_no_repeats():
+    train, test = load_fashion_mnist()
+    images = np.concatenate([saved_again(train.images[:50], "jpeg"), test.images[:500]])
+    found = (
+        originals(split(images, np.r_[train.labels[:50], test.labels[:500]]), train.split()) == IN_TRAINING
+    )
+    assert found[:50].all() and found[50:].mean() < 0.02
 
 
 def test_an_error_model_leaves_repeats_out_too(audited, held):

@@ -229,10 +229,8 @@ def _chosen_keys(keys: list[str], path: Path) -> tuple[str, str | None]:
     images = [key for key in keys if key.lower() in ("x", "images")]
     images = images or [key for key in keys if IMAGES_WORD.search(key.lower())]
     if len(images) != 1:
-        raise ValueError(
-            f"{path} holds the arrays {', '.join(keys[:20])}, and it is not clear which are the images. Save "
-            "each set in a file of its own: np.savez('train.npz', x=images, y=labels)."
-        )
+        found = f"{path} holds the arrays {', '.join(keys[:20])}, and it is not clear which are the images."
+        raise ValueError(f"{found} Save each set in a file of its own: np.savez(name, x=images, y=labels).")
     plain = (key for key in keys if key.lower().removesuffix("s") in ("y", "label", "target"))
     return images[0], labels_among(images[0], keys) or next(plain, None)
 

@@ -61,10 +61,8 @@ def index_by_name(labels: Sequence[str], class_names: list[str], origin: PathLik
     """The position of each label among the class names."""
     positions = {_composed(name): position for position, name in enumerate(class_names)}
     if unknown := sorted(label for label in set(labels) if _composed(label) not in positions):
-        raise ValueError(
-            f"The labels of {origin} include {listed(map(repr, unknown))}, which are not among the class names "
-            f"{listed(map(repr, class_names), 20)}. Correct the labels or the class names."
-        )
+        found = f"{listed(map(repr, unknown))}, which are not among the class names"
+        raise ValueError(f"The labels of {origin} include {found} {listed(map(repr, class_names), 20)}.")
     return np.array([positions[_composed(label)] for label in labels], np.int64)
 
 

@@ -17,6 +17,7 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.display import counted
 
 IN_TRAINING = -1
+_CROWD, _STANDING_OUT = 25, 0.4
 _SIDE, _FEWEST_FOR_A_SPREAD, _MOST_FOR_A_SPREAD = 16, 8, 100
 # As shares of the upper quartile of a label's distances. A few different images are alike by chance, so the
 # wide limit is for sets in which more than that share are alike without being equal.
@@ -29,22 +30,31 @@ def originals(test: Split, train: Split | None) -> np.ndarray:
     spreads = _spreads(own, classes := pd.Series(test.labels).groupby(test.labels).indices)
     # To the nearest earlier test image, the nearest later one, and the nearest training image, which is node n.
     nearest, gaps = np.full((3, n), n), np.full((3, n), np.inf)
-    for k, rows in classes.items():
+    crowds = np.full((2, n, _CROWD), np.inf)  # the smallest gaps to test images, and to training images
+
+    def measured(pool: int, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        apart = _distances(own[rows], others) / spreads[test.labels[rows[0]]]
+        crowds[pool, rows] = np.partition(np.hstack([crowds[pool, rows], apart]), _CROWD)[:, :_CROWD]
+        return apart
+
+    for rows in classes.values():
         for some in (rows[part] for part in batches((len(rows), len(rows)))):
-            apart = _distances(own[some], own[rows]) / spreads[k]
+            apart = measured(0, some, own[rows])
             for side, allowed in enumerate((rows < some[:, None], rows > some[:, None])):
                 masked = np.where(allowed, apart, np.inf)
                 nearest[side, some], gaps[side, some] = rows[masked.argmin(axis=1)], masked.min(axis=1)
     if train:
         for part, thumbnails in _thumbnails(train.images):
             for k in classes.keys() & set(train.labels[part]):
-                apart = _distances(own[classes[k]], thumbnails[train.labels[part] == k]) / spreads[k]
-                gaps[2, classes[k]] = np.minimum(gaps[2, classes[k]], apart.min(axis=1))
+                measured(1, classes[k], thumbnails[train.labels[part] == k])
+    gaps[2] = crowds[1].min(axis=1)
     # Frames of one scene may form a chain of near neighbours. Likeness then says nothing, and only equals count.
     firsts, is_chain = _firsts(nearest, gaps <= [[_WIDE], [_WIDE], [-1]]), np.zeros(n, bool)
     for k, rows in classes.items():
         stretch = np.diag(_distances(own[few := evenly(rows, _MOST_FOR_A_SPREAD)], own[firsts[few]]))
         is_chain[rows] = (stretch > _FAR * spreads[k]).mean() > _IN_A_CHAIN
+    # In a large set every image has close neighbours, but a repeat stands out from them.
+    gaps[gaps > np.maximum(_EQUAL, _STANDING_OUT * crowds.max(axis=2)[[0, 0, 1]])] = np.inf
     is_common = ((gaps > _EQUAL) & (gaps <= _ALIKE) & ~is_chain).sum(axis=1)[:, None] > 2 + _BY_CHANCE * n
     return _firsts(nearest, gaps <= np.where(is_chain, _EQUAL, np.where(is_common, _WIDE, _NARROW)))
 

@@ -112,10 +112,10 @@ class _Table:
         for number, line in self.lines.items():
             fields = self._fields(line)
             if not len(_trimmed(fields)) <= self.width <= len(fields):
-                raise ValueError(
-                    f"{self.path}, line {number}: {len(_trimmed(fields))} values, where the table has {self.width} "
-                    "columns. Repair or remove that line; if it is the last, the file may be cut short."
+                found = (
+                    f"line {number}: {len(_trimmed(fields))} values, where the table has {self.width} columns"
                 )
+                raise ValueError(f"{self.path}, {found}. Repair or remove it. Is the file cut short?")
             yield number, fields[: self.width]
 
     def _fields(self, line: str) -> list[str]:

@@ -33,10 +33,10 @@ class OnnxModel(GraphModel):
             self.native = _loaded(Path(source))
             self._started(self.native)
         except Exception as error:  # protobuf, the checker and the runtime each have their own
-            raise ValueError(
-                f"{source} cannot be run as an ONNX model. It may be damaged, over 2 GB, or without the file that "
-                f"holds its weights: {' '.join(str(error).split())[:300]}"
-            ) from error
+            causes = (
+                f"It may be damaged, over 2 GB, or without its weights: {' '.join(str(error).split())[:300]}"
+            )
+            raise ValueError(f"{source} cannot be run as an ONNX model. {causes}") from error
         self.batch_values = 2**26 if len(self._providers) > 1 else 2**20  # more on a GPU
         graph, stored = self.native.graph, dict(self.weights())
         constants = {each.name for each in graph.initializer}

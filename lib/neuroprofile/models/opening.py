@@ -85,10 +85,8 @@ def _opened(source: Any, kinds: set[str], trust: bool) -> Model:
     if isinstance(source, Path):
         names = ".keras, .h5, .onnx or .tflite file, file.py:function, or hf:OWNER/NAME"
         raise ValueError(f"{source} is not a model that can be opened. Name a {names}.")
-    raise ValueError(
-        f"Classifier takes a keras.Model, a torch.nn.Module or the name of a model, not a {type(source).__name__}. "
-        "For another framework, give your model a trace method that returns a neuroprofile.Trace."
-    )
+    takes = f"a keras.Model, a torch.nn.Module or the name of a model, not a {type(source).__name__}"
+    raise ValueError(f"Classifier takes {takes}. Or give yours a trace method that returns a Trace.")
 
 
 def _kind_of_file(path: Path) -> str:

@@ -110,9 +110,9 @@ class Reader:
             found = f"The model gives one image different answers on two calls, first {where}."
             raise ValueError(f"{found} Is dropout or an augmentation forced on? Mend that layer.")
         if where := difference(images[[0] * len(images)], _OTHER_BATCH + 30 * self.plan.scores.rounding, 1):
+            found = f"The model's answer for an image depends on the others in its batch, first {where}."
             raise ValueError(
-                f"The model's answer for an image depends on the others in its batch, first {where}. Is a batch "
-                "normalisation forced into training mode, or a softmax taken along the batch? Mend that layer."
+                f"{found} Is a batch normalisation still training, or a softmax along the batch?"
             )
 
 

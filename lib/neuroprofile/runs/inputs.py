@@ -65,10 +65,8 @@ def checked_names(settings: Any, net: Any, sets: list[ImageSet], n_outputs: int 
     if len({each.parts[1] for each in within}) == n_outputs != len(names or ()):
         raise ValueError(f"The classes lie one level down, as in {min(within)}. Name the folder above them.")
     if names and len(names) != n_classes:
-        raise ValueError(
-            f"The model has {n_classes} outputs, but there are {len(names)} classes ({', '.join(names[:12])}). "
-            "Name one class for each output, in order and with any background class, with --classes."
-        )
+        found = f"{n_classes} outputs, but there are {len(names)} classes ({', '.join(names[:12])})"
+        raise ValueError(f"The model has {found}. Name each in order, any background too, with --classes.")
     if low < 0 or high >= n_classes:
         found = f"The labels run from {low} to {high}, but the model has {n_classes} outputs."
         raise ValueError(f"{found} Number them from 0 to {n_classes - 1}, or shift them with --label-offset.")
