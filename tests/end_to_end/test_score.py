@@ -69,12 +69,12 @@ def test_images_of_another_shape_are_refused(quick_run, images, capsys):
     assert "(20, 28, 1), but the model was tested on (28, 28, 1)" in capsys.readouterr().err
 
 
-def test_images_on_another_scale_are_scored_with_a_warning(quick_run, images, capsys):
+def test_images_on_another_scale_are_refused(quick_run, images, capsys):
     np.save(images, np.load(images)[:5] / 255)
-    assert main(["score", str(quick_run), str(images)]) == 0
+    assert main(["score", str(quick_run), str(images)]) == 2
     printed = capsys.readouterr()
-    assert len(printed.out.splitlines()) == 1 + 5
-    assert "Give images on the scale of the training set" in printed.err
+    assert not printed.out
+    assert "run from 0 to 1, and not from 0 to 255" in printed.err
 
 
 def test_a_folder_without_a_run_names_the_command_that_makes_one(tmp_path, capsys):
