@@ -205,8 +205,7 @@ def _replay(options: argparse.Namespace) -> int:
 
 def _sweep(options: argparse.Namespace) -> int:
     """Run a grid of settings, on a local or an existing Dask cluster."""
-    with needing("sweep"):
-        from neuroprofile.study.sweep import run_sweep
+    from neuroprofile.study.sweep import run_sweep
 
     folder = options.out or Path("runs", options.file.stem)
     return STAGE_FAILED if run_sweep(options.file, folder, scheduler=options.scheduler) else DONE
@@ -214,8 +213,7 @@ def _sweep(options: argparse.Namespace) -> int:
 
 def _explore(options: argparse.Namespace) -> int:
     """Open a finished run or audit in JupyterLab."""
-    with needing("study"):
-        from neuroprofile.runs.exploring import open_explorer
+    from neuroprofile.runs.exploring import open_explorer
 
     return open_explorer(options.run_dir, trust=options.trust_model)
 

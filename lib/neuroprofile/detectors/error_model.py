@@ -126,8 +126,9 @@ class ErrorModel(Summarised):
             return own, None
         # Training images add little beside many held-out ones, so they get a small share of the passes.
         rows, seed = sample_rows(training.rows, 2 * size, self.seed), child_seed(self.seed, "training images")
-        traced = {UNCHANGED: Copies.unchanged(training[rows], train_trace and train_trace[rows])}
-        return own, with_copies(extractor, training[rows], families, (size + 1) // 2, seed, traced)
+        chosen = training[rows]
+        traced = {UNCHANGED: Copies.unchanged(chosen, train_trace and train_trace[rows])}
+        return own, with_copies(extractor, chosen, families, (size + 1) // 2, seed, traced)
 
     def learn(self, held: Examples, train: Examples | None) -> Self:
         """The second half of `fit`."""

@@ -268,10 +268,10 @@ def _write_tables(out: Path, cells: list[Cell], status: dict[str, str]) -> None:
             (out / f"{name}.csv").unlink(missing_ok=True)
         else:
             write_table(out / f"{name}.csv", table)
-    table = describe_cells(cells)
+    table, accuracies = describe_cells(cells), joined("accuracy")
     table.insert(4, "status", list(status.values()))
     for size, accuracy in (("n_train", "train_accuracy"), ("n_test", "test_accuracy")):
-        rows = joined("accuracy").reindex(columns=["cell", size, accuracy])
+        rows = accuracies.reindex(columns=["cell", size, accuracy])
         sums = rows.assign(right=(rows[size] * rows[accuracy]).round()).groupby("cell").sum()
         table.insert(4, accuracy, table["cell"].map(dict(sums["right"] / sums[size])))
     write_table(out / "cells.csv", table)
