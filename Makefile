@@ -61,10 +61,10 @@ settings-page: $(INSTALLED)
 	$(BIN)/python scripts/settings_page.py
 
 release-check: env $(FRAMEWORKS) $(if $(NEUROPROFILE_REAL),real-check)
-	$(BIN)/pytest -m release --verbose --numprocesses 2 --dist loadfile --ignore tests/release/test_real_models.py
+	$(BIN)/pytest -m release --verbose --numprocesses 2 --dist loadfile --ignore-glob 'tests/release/test_real_*.py'
 
 real-check: $(VISION)/installed
-	$(VISION)/bin/pytest -m release --verbose tests/release/test_real_models.py
+	$(VISION)/bin/pytest -m release --verbose --capture no tests/release/test_real_*.py
 
 real-benchmark: $(VISION)/installed
 	@for script in $(REAL_BENCHMARKS); do echo "$$script"; $(VISION)/bin/python "$$script" || exit 1; done
@@ -91,6 +91,6 @@ $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
 
 $(VISION)/installed: $(INSTALLED)
 	$(PYTHON) -m venv $(VISION)
-	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[study,hf,onnx,tflite]' \
-		onnxscript psutil pytest pytorch-ood==0.4.0
+	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[study,hf,onnx,tflite,parquet]' \
+		albumentations cleanlab datasets onnxscript psutil pytest pytorch-ood==0.4.0
 	touch $@

@@ -5,11 +5,14 @@ import runpy
 from pathlib import Path
 from typing import Any
 
-from neuroprofile import Preprocess
+from neuroprofile import Classifier, Preprocess
 
 IMAGENET: dict[str, Any] = {"scale": 1 / 255, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 PHOTOGRAPHS = Preprocess(**IMAGENET, resize=256, crop=224)
 RESNET_8 = "tiny/benchmark/training/image_classification/trained_models"
+PACS = "Homework3-PACS/PACS"
+DOMAINS = ("photo", "art_painting", "cartoon", "sketch")
+SMALL_PHOTOGRAPHS = Preprocess(**IMAGENET, resize=112, crop=112)
 
 
 def place(relative: str) -> Path:
@@ -30,3 +33,16 @@ def resnet_20() -> Any:
     ]
     model.load_state_dict({name.removeprefix("module."): weight for name, weight in stored.items()})
     return model.eval()
+
+
+def with_head_for(images: Any, labels: Any, preprocess: Preprocess) -> Classifier:
+    """ImageNet's ResNet-18, with a new linear head that is fitted on these."""
+    import torch
+    from sklearn.linear_model import LogisticRegression
+
+    backbone = Classifier("hf:timm/resnet18.a1_in1k", preprocess=preprocess)
+    fitted = LogisticRegression(max_iter=1000).fit(backbone.trace(images).activations, labels)
+    model = backbone.model
+    model.reset_classifier(len(fitted.classes_))
+    model.fc.load_state_dict({"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)})
+    return Classifier(model, preprocess=preprocess, layers="auto")

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from _real import IMAGENET, RESNET_8, place, resnet_20
-from sklearn.linear_model import LogisticRegression
+from _real import IMAGENET, RESNET_8, place, resnet_20, with_head_for
 
 from neuroprofile import Classifier, Preprocess, load_images
 from neuroprofile.arrays import ValueRange
@@ -58,7 +56,7 @@ def subjects(options: argparse.Namespace) -> Iterator[Subject]:
             blocks = [net.model.layer1, net.model.layer2, net.model.layer3]
         train = pictures(folder.format("train"), net.preprocess)
         test = pictures(folder.format("val" if name == "flowers" else "test"), net.preprocess)
-        net = with_head_for(train, net) if name == "flowers" else net
+        net = with_head_for(train.images, train.labels, net.preprocess) if name == "flowers" else net
         yield Subject(name, net, train, *halves(test, options.design), blocks)
 
 
@@ -94,11 +92,3 @@ def halves(split: Split, design: bool) -> tuple[Split, Split]:
 def keep(table: pd.DataFrame, name: str, subject: Subject, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     table.to_csv(folder / f"{subject.name}_{name}.csv", index=False)
-
-
-def with_head_for(train: Split, backbone: Classifier) -> Classifier:
-    fitted = LogisticRegression(max_iter=1000).fit(backbone.trace(train.images).activations, train.labels)
-    model = backbone.model
-    model.reset_classifier(len(fitted.classes_))
-    model.fc.load_state_dict({"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)})
-    return Classifier(model, preprocess=backbone.preprocess, layers="auto")

@@ -84,8 +84,10 @@ def _parser() -> argparse.ArgumentParser:
             add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting")
         return add
 
-    shared = "test", "train", "classes", "label_offset", "despite", "layer", *PREPROCESSING
-    add = command(_audit, (*shared, "unfamiliar", "changes", "search_size", "against", "require"), "test")
+    shared = "test", "train", "classes", "label_column", "label_offset", "despite", "layer", *PREPROCESSING
+    add = command(
+        _audit, (*shared, "unfamiliar", "by", "group", "changes", "search_size", "against", "require"), "test"
+    )
     add("model", metavar="MODEL", help="A .keras, .h5, .onnx or .tflite file, file.py:function or hf:NAME")
     add("--out", type=Path, default="runs/audit", metavar="DIR", help="The folder (default: runs/audit)")
     add("--junit", type=Path, metavar="FILE", help="Also write the gates as JUnit XML")

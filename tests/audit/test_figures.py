@@ -11,7 +11,6 @@ from scipy import ndimage, stats
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Audit
-from neuroprofile.audit.gates import KEYS
 from neuroprofile.cli import main
 from neuroprofile.files import read_table
 
@@ -37,8 +36,8 @@ def test_accuracy_is_the_models_own_with_wilsons_interval(audited, figures):
 
 def test_every_figure_lies_in_its_interval(figures):
     flat = pd.json_normalize(figures).iloc[0]
-    keys = [key for key in KEYS if f"{key}_low" in KEYS and flat.get(key) is not None]
-    assert len(keys) == 2 + 2 * 3 + 4 + 3
+    keys = [key for key in flat.index if f"{key}_low" in flat and flat[key] is not None]
+    assert len(keys) == 2 + 10 + 2 * 3 + 4 + 3
     for key in keys:
         assert flat[f"{key}_low"] <= flat[key] <= flat[f"{key}_high"]
 

@@ -94,7 +94,7 @@ def test_other_images_or_changes_are_refused_before_any_step(audited, tmp_path, 
     ("flags", "cause"),
     [
         (["--require", "acuracy>=0.9"], "Did you mean accuracy"),
-        (["--require", "changes.fog.accuracy>=0.9"], "no figure named"),
+        (["--require", "changes.fog.accuracy>=0.9"], "must be one of rotation"),
         (["--require", "changes>=0.9"], "no figure named"),
         (["--require", "accuracy"], "Quote it"),
         (["--require", "accuracy>=nan"], "a number"),

@@ -143,7 +143,7 @@ def test_sets_side_by_side_and_a_list_of_files_are_told_what_they_are(held, comm
         folders(held[0][:4], held[1][:4] % 2, f"data/{name}")
     assert "not classes" in refusal(command("data"))
     Path("labels.csv").write_text("file,label\nIMG_1.JPG,cat\nIMG_2.JPG,dog\n")
-    assert "lists file names" in refusal(command("labels.csv"))
+    assert "2 missing pictures" in refusal(command("labels.csv"))
 
 
 def test_one_dark_picture_is_scored_after_an_audit_of_bright_deep_ones(held, command, folders):

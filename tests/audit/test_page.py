@@ -13,13 +13,13 @@ def page(audited):
 
 def test_it_is_short_with_its_tables_folded_and_names_no_folder(audited, page):
     assert [section["id"] for section in page.select("main > section")] == [
-        *("verdict", "breaks", "telling", "slips", "strangers", "against")
+        *("verdict", "breaks", "slices", "telling", "slips", "labels", "strangers", "against")
     ]
     assert str(audited.home) not in str(page) and len(str(page)) < 3e6
     assert page.select("details table") == page.select("table")
     for fold in page.select("details"):
         fold.decompose()
-    assert len(page.body.get_text(" ").split()) < 1200
+    assert len(page.body.get_text(" ").split()) < 1500
 
 
 def test_the_verdict_words_the_figures(audited, page):

@@ -73,7 +73,8 @@ def test_losing_a_rare_class_fails_the_gate_by_class(audited, held, command):
     assert [gate["passed"] for gate in done.figures["gates"]] == [True, False]
     assert done.figures["against"]["worst_class"] == -1 and "Check St. <g>" in done.verdict
     assert (
-        "A gate's class must be one of" in command((images, labels), "--require", "classes.z.accuracy>0").said
+        "under classes in a gate must be one of"
+        in command((images, labels), "--require", "classes.z.accuracy>0").said
     )
 
 

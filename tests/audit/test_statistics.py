@@ -40,7 +40,7 @@ def test_a_sample_of_easy_images_does_not_flatter_a_change():
     unchanged = pd.DataFrame({"change": "unchanged", "right": [True, False] * 10, "strength": 0.0})
     changed = pd.DataFrame({"change": "blur", "was_right": [True] * 8 + [False] * 2, "strength": 1.0})
     changed["right"] = [True] * 6 + [False] * 4
-    outcomes = pd.concat([unchanged.assign(was_right=unchanged.right), changed]).reset_index(names="source")
+    outcomes = pd.concat([unchanged.assign(was_right=unchanged.right), changed]).reset_index(names="group")
     outcomes = outcomes.assign(label=0, prediction=1 - outcomes.right)
     assert robustness.by_strength(outcomes).accuracy.tolist() == [0.5, 0.375]
     assert robustness.by_class(outcomes)[["accuracy", "blur", "taken_for"]].iloc[0].tolist() == [

@@ -276,7 +276,7 @@ def test_errors_name_the_images_given(labels):
         {"shape": (0, 5)},
         {"shape": "5,5"},
         {"class_names": "ab"},
-        {"class_names": ["a", "a"]},
+        {"class_names": []},
     ],
 )
 def test_bad_arguments(npy, arguments):

@@ -107,7 +107,7 @@ def test_a_threshold_worked_by_hand():
     # 0.9^29 is the first power under 0.05. With one error among them, it takes 46 images.
     def threshold(wrong_at, n):
         return RiskCalibration(
-            np.arange(1, n + 1) / 100, np.arange(n) == wrong_at, *np.zeros((4, 1))
+            np.arange(1, n + 1) / 100, np.arange(n) == wrong_at, *np.zeros((4, 1)), np.arange(n)
         ).threshold(0.1)
 
     assert [threshold(-1, 28), threshold(-1, 29), threshold(35, 45), threshold(35, 46)] == [
@@ -224,7 +224,7 @@ def test_four_grey_images_without_a_channel_axis_are_enough_to_fit(world, change
 def test_a_risk_does_not_depend_on_its_batch(world, errors):
     images = world.images(30, 5)[0]
     one_by_one = (errors.weigh(image, world.trace(image)) for image in images[:, None])
-    risks, distances = map(np.concatenate, zip(*one_by_one, strict=True))
+    risks, distances, _ = map(np.concatenate, zip(*one_by_one, strict=True))
     assert risks == pytest.approx(errors.risk(images), rel=1e-3)
     assert errors.accuracy_from(risks, distances) == pytest.approx(errors.accuracy(images), abs=1e-4)
     assert errors.risk(images[:0]).shape == (0,)

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from html import escape
@@ -15,15 +15,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from threadpoolctl import ThreadpoolController
 
 from neuroprofile.audit.comparison import Earlier, require_sound
-from neuroprofile.audit.gates import Gate, parts_of, why_not_asked_for
+from neuroprofile.audit.gates import Gate, name_in, why_not_asked_for
 from neuroprofile.audit.inputs import Subject, open_subject
 from neuroprofile.audit.measures import Measures, count_steps
 from neuroprofile.audit.steps import Steps
+from neuroprofile.changes.catalogue import NATURAL
+from neuroprofile.changes.families import Family
+from neuroprofile.changes.own import named_families
 from neuroprofile.checks import require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import Summarised, progress
@@ -60,7 +62,9 @@ class Audit(Summarised):
         out: PathLike | None = None,
         preprocess: Preprocess | None = None,
         classes: Iterable[str] | PathLike | None = None,
-        changes: Iterable[str] | None = None,
+        changes: Iterable[str] | Mapping[str, Family | None] | None = None,
+        by: Iterable[str] = (),
+        group: str | None = None,
         against: "PathLike | Audit | None" = None,
         require: Iterable[str] = (),
         trust: bool = False,
@@ -70,16 +74,19 @@ class Audit(Summarised):
 
         Args:
             model: a `Classifier`, or anything that one takes, a live object included.
-            test: labelled images that it was not trained on: a path, or `(images, labels)`.
+            test: labelled images that it was not trained on: a path, a DataFrame that lists files, a data set
+                object, or `(images, labels)`.
             train: its training images, likewise. They sharpen the monitor and the risk.
-            unfamiliar: images of none of its classes: a path or an array.
+            unfamiliar: images of none of its classes, likewise.
             out: the folder, in which a killed audit goes on. By default one that lasts as long as the result.
             preprocess: how images become the model's input.
             classes: the names of the model's outputs, in order, or a file of them.
-            changes: the names of the families of changes; by default all nine.
+            changes: names of our families, by default all nine, or file.py:function; or families by name.
+            by: columns of the test set, each value of which is a slice with figures of its own.
+            group: a column, such as the patient, whose images stay together and count as one.
             against: an earlier audit of the same images, or its folder.
             require: gates, such as "accuracy>=0.9". `passed` says whether all hold.
-            trust: let the model run code from its file.
+            trust: let the model, or a change, run code from its file.
             settings: any others of docs/settings.md, such as `search_size=20`.
         """
         if model is None or test is None:
@@ -89,12 +96,16 @@ class Audit(Summarised):
         given = {"model": model, "test": test, "train": train, "unfamiliar": unfamiliar}
         given["against"] = against.folder if isinstance(against, Audit) else against
         named: dict[str, Any] = {name: x for name, x in given.items() if isinstance(x, str | os.PathLike)}
-        named |= {"classes": classes, "require": require} | ({} if changes is None else {"changes": changes})
+        named |= {"classes": classes, "require": require, "by": by or None, "group": group}
+        named |= {} if changes is None or isinstance(changes, Mapping) else {"changes": changes}
         values = changed({}, named | settings, AuditSettings)
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
+        families = named_families(changes if isinstance(changes, Mapping) else values["changes"], trust)
+        values["changes"] = [*families]
         before = _finished(values["against"]) if values["against"] else None
         on_baseline = require_sound(before, values["despite"]) if before else []
-        asked = [*values["changes"], *(name for name in given if given[name] is not None)]
+        asked = [*values["changes"], *(name for name in given if given[name] is not None), *["by"] * bool(by)]
+        _require_named(gates, {"changes": NATURAL | families})
         for gate in gates:
             if reason := why_not_asked_for(gate.key, asked):
                 warnings.warn(f"The gate {gate} will fail. {reason}", stacklevel=2)
@@ -109,14 +120,19 @@ class Audit(Summarised):
             if not manifest.path.exists():
                 manifest.save()  # which claims the folder before any step writes to it
             working.callback((outputs := Outputs(folder, AUDIT, AUDIT.first)).discard)
-            subject = open_subject(given, SimpleNamespace(**values), preprocess, trust, outputs)
+            subject = open_subject(given, families, SimpleNamespace(**values), preprocess, trust, outputs)
             subject.notes.extend(on_baseline)
-            for kind, *name in (parts_of(gate.key) for gate in gates):
-                if kind == "classes":
-                    require_choice("A gate's class", name[0], subject.dataset.class_names)
+            known = [
+                f"{name}.{value}" for name, values in subject.slices.items() for value in values.unique()
+            ]
+            _require_named(
+                gates, {"classes": subject.dataset.class_names} | ({"slices": known} if by else {})
+            )
             # The training images are known by the pixels of those that are used.
             sources = source_hashes({name: values[name] for name in ("model", "test")})
-            design = outputs.write("data/design", subject.design(sources.get("test")))
+            design = outputs.write(
+                "data/design", subject.design(sources.get("test pictures", sources.get("test")))
+            )
             earlier = Earlier(before, subject, design) if before else None
             document = _measured(subject, folder, outputs, earlier)
             outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
@@ -156,7 +172,8 @@ class Audit(Summarised):
     def score(self, images: Any, *, false_alarm_rate: float = FALSE_ALARM_RATE) -> pd.DataFrame:
         """The table of `neuroprofile score`, with a row for each image. Any thread may call it.
 
-        `images` is an array of one image or of many, a Pillow picture, a path, or a list of those.
+        `images` is an array of one image or of many, a Pillow picture, an upload's bytes or file, a path, a list of
+        those, a DataFrame that lists files, or a data set object.
         """
         # A framework spreads one call over the cores, so taking turns costs little.
         with self._one_call_at_a_time:
@@ -197,6 +214,12 @@ def gate_cases(audit: Audit) -> list[Case]:
     return cases
 
 
+def _require_named(gates: list[Gate], known: Mapping[str, Collection[str]]) -> None:
+    for kind, name in (name_in(gate.key) for gate in gates):
+        if kind in known:
+            require_choice(f"A name under {kind} in a gate", name, known[kind])
+
+
 def _finished(folder: PathLike, trust: bool = False) -> Run:
     audit = Run(folder, trust=trust, kind=AUDIT)
     audit.require()
@@ -212,6 +235,9 @@ def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier
         measures = Measures(subject, steps, outputs)
         measures.accuracy()
         failures, errors = measures.mildest_failures(), measures.risk()
+        measures.slices()
+        measures.weak_spots()
+        measures.labels()
         monitor, profiles = measures.detectors()
         measures.slips(monitor)
         if subject.unfamiliar:
@@ -224,7 +250,4 @@ def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier
     outputs.write("figures", measures.figures.table())
     facts = {"model": subject.dataset.model_name, "test": subject.dataset.name, "warnings": subject.warnings}
     facts |= {"compared_with": earlier.dataset.model_name} if earlier else {}
-    document, names = measures.figures.document(), subject.dataset.class_names
-    for name, n in zip(names, np.bincount(subject.test.labels, minlength=len(names)).tolist(), strict=True):
-        document["classes"][name]["n"] = n
-    return document | facts | {"notes": notes, "fallback": errors.fallback_}
+    return measures.figures.document() | facts | {"notes": notes, "fallback": errors.fallback_}

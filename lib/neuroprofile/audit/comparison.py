@@ -37,12 +37,19 @@ class Earlier:
         same_files = then["files"] == now["files"] and np.array_equal(rows, subject.given.rows)
         if then["pixels"] != now["pixels"] and not same_files:
             raise self._other("test images", "Give the same --test, test_size and seed.")
+        # The same pictures may be listed in another order.
+        self._outcomes["source"] = self._outcomes.source.map(dict(zip(rows, subject.given.rows, strict=True)))
         now_named = np.take(subject.dataset.class_names, subject.given.labels)
         names = now_named, np.take(self.dataset.class_names, labels)
         if not np.array_equal(labels, subject.given.labels) and not np.array_equal(*names):
             raise self._other("labels for the test images", "Give the same labels and --classes.")
         both = [design["changes"] | design["draws"] for design in (then, now)]
-        if different := [name for name in both[0] | both[1] if both[0].get(name) != both[1].get(name)]:
+        different = [name for name in both[0] | both[1] if both[0].get(name) != both[1].get(name)]
+        for name, effect in now["effects"].items():
+            before = then.get("effects", {}).get(name, [])
+            if effect and len(effect) == len(before) and not np.allclose(effect, before, 0.01):
+                different.append(name)
+        if different:
             remedy = "Give both the same --changes and --set."
             if self.dataset.shape != subject.dataset.shape:
                 remedy = f"Changes go by the images' size, which was {self.dataset.shape}. Give both that."
@@ -63,11 +70,21 @@ class Earlier:
         return ValueError(f"{self._folder} cannot be compared, since it used other {what}. {remedy}")
 
 
+def slice_differences(paired: pd.DataFrame, columns: pd.DataFrame) -> pd.DataFrame:
+    """This model's accuracy minus the earlier one's in each slice, the greatest fall first."""
+    unchanged, table = paired[paired.change == UNCHANGED], []
+    for column in columns:
+        for value, rows in unchanged.groupby(unchanged.source.map(columns[column])):
+            lead = paired_difference(rows.right, rows.earlier_right, rows.group)
+            table.append({"column": column, "slice": value, "n": len(rows), **lead.columns("difference")})
+    return pd.DataFrame(table).sort_values("difference", kind="stable", ignore_index=True)
+
+
 def differences(paired: pd.DataFrame) -> pd.DataFrame:
     """This model's accuracy minus the earlier one's, on the unchanged images and under each family."""
     table = []
     for name, rows in paired.groupby("change", sort=False):
-        lead = paired_difference(rows.right, rows.earlier_right, rows.source)
+        lead = paired_difference(rows.right, rows.earlier_right, rows.group)
         accuracies = {"earlier": rows.earlier_right.mean(), "accuracy": rows.right.mean()}
         broken, mended = rows.earlier_right & ~rows.right, rows.right & ~rows.earlier_right
         key = "against.accuracy" if name == UNCHANGED else f"against.changes.{name}.accuracy"
@@ -80,6 +97,9 @@ def class_differences(paired: pd.DataFrame) -> pd.DataFrame:
     """The same on the unchanged images of each class that has enough, the greatest fall first."""
     unchanged = paired[paired.change == UNCHANGED]
     classes = [(k, rows) for k, rows in unchanged.groupby("label") if len(rows) >= FEWEST_IN_A_CLASS]
-    table = [(k, len(rows), *paired_difference(rows.right, rows.earlier_right)[:3]) for k, rows in classes]
+    table = [
+        (k, len(rows), *paired_difference(rows.right, rows.earlier_right, rows.group)[:3])
+        for k, rows in classes
+    ]
     columns = ["class", "n", "difference", "difference_low", "difference_high"]
     return pd.DataFrame(table, columns=columns).sort_values("difference", kind="stable", ignore_index=True)

@@ -6,36 +6,56 @@ import operator
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.stats.estimates import Estimate
 from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS
+from neuroprofile.stats.slices import MEASURES
 
 FORMAT_VERSION = 1
-_OF_A_FAMILY = "changes.{}.accuracy changes.{}.drop changes.{}.failure_rate against.changes.{}.accuracy"
+_OF_A_FAMILY = (
+    "changes.NAME.accuracy changes.NAME.drop changes.NAME.failure_rate against.changes.NAME.accuracy"
+)
 _FIGURES = (
     *("accuracy", "worst_class", "classes.NAME.accuracy"),
-    *(key.format(name) for name in NATURAL for key in _OF_A_FAMILY.split()),
+    *_OF_A_FAMILY.split(),
+    *("worst_slice", "against.worst_slice", "against.slices.NAME.accuracy"),
+    *(f"slices.NAME.{measure}" for measure in MEASURES),
     *(f"errors.{kind}{score}auroc" for kind in ("", "changed_") for score in ("", "confidence_")),
     *("novelty.auroc", "novelty.confidence_auroc", "novelty.flagged"),
     *("against.accuracy", "against.newly_wrong", "against.worst_class"),
 )
 KEYS = ("format_version", *(f"{key}{end}" for key in _FIGURES for end in ("", "_low", "_high")))
-_TOO_FEW = f"It takes {FEWEST_IN_A_CLASS} test images of a class."
+_TOO_FEW = f"It takes {FEWEST_IN_A_CLASS} test images of a class or slice."
+_NONE_IN_A_SLICE = "There is no threshold, or the slice has no such images."
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_NAMED = re.compile(r"(?s)^(|against\.)(classes|changes|slices)\.(.+)\.(\w+)")
 _DIGITS = 12  # so that 88 of 100 less 90 of 100 is -0.02, and not a hair under
 
 
 class Figures(dict[str, Estimate]):
-    """Each figure with its interval, by its key in audit.json."""
+    """Each figure with its interval, by its key in audit.json. `facts` are counts and names, by their paths."""
 
-    def add(self, table: pd.DataFrame, key: str, column: str) -> None:
-        """A figure for each row, from `column` and its interval. Braces in `key` name other columns."""
+    def __init__(self) -> None:
+        self.facts: dict[tuple[str, ...], Any] = {}
+        self._paths: dict[str, tuple[str, ...]] = {}
+
+    def put(self, path: tuple[str, ...], figure: Estimate) -> None:
+        """For a key with a user's names, which may hold dots."""
+        self._paths[".".join(path)], self[".".join(path)] = path, figure
+
+    def add(self, table: pd.DataFrame, key: str, column: str, otherwise: str = "") -> None:
+        """A figure for each row, from `column` and its interval. Braces in `key` name other columns.
+
+        Without a `key`, each row has its own.
+        """
         for row in table.to_dict("records"):
-            self[key.format(**row)] = Estimate(row[column], row[f"{column}_low"], row[f"{column}_high"])
+            figure = Estimate(row[column], row[f"{column}_low"], row[f"{column}_high"])
+            path = tuple(part.format(**row) for part in (key or row["key"]).split("."))
+            self.put(path, Estimate(left_out=otherwise) if math.isnan(figure.value) else figure)
 
     def add_aurocs(self, aurocs: pd.DataFrame, otherwise: str) -> None:
         """From `acceptance.aurocs`. Those that it lacks are left out, for this reason."""
@@ -46,13 +66,22 @@ class Figures(dict[str, Estimate]):
 
     def add_classes(self, by_class: pd.DataFrame, names: list[str]) -> None:
         """From `robustness.by_class`, with the column class_name."""
-        self.update({f"classes.{name}.accuracy": Estimate(left_out=_TOO_FEW) for name in names})
+        for name in names:
+            self.put(("classes", name, "accuracy"), Estimate(left_out=_TOO_FEW))
         self.add(by_class, "classes.{class_name}.accuracy", "accuracy")
         self.add_worst(by_class, "worst_class", "accuracy")
 
-    def add_worst(self, by_class: pd.DataFrame, key: str, column: str) -> None:
+    def add_slices(self, slices: pd.DataFrame) -> None:
+        """From `slices.by_slice`."""
+        for name in MEASURES:
+            self.add(slices, f"slices.{{column}}.{{slice}}.{name}", name, _NONE_IN_A_SLICE)
+        self.facts |= {("slices", row.column, row.slice, "n"): row.n for row in slices.itertuples()}
+        self.add_worst(slices, "worst_slice", "accuracy")
+
+    def add_worst(self, table: pd.DataFrame, key: str, column: str) -> None:
+        """Among the classes or slices with enough images."""
         self[key] = Estimate(left_out=_TOO_FEW)
-        self.add(by_class.sort_values(column, kind="stable").head(1), key, column)
+        self.add(table[table.n >= FEWEST_IN_A_CLASS].sort_values(column, kind="stable").head(1), key, column)
 
     def table(self) -> pd.DataFrame:
         return pd.DataFrame([(key, *each) for key, each in self.items()], columns=["key", *Estimate._fields])
@@ -60,29 +89,46 @@ class Figures(dict[str, Estimate]):
     def document(self) -> dict[str, Any]:
         """Nested by the parts of each key. A figure that is left out is null, with its reason under "left_out"."""
         document: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        entries: dict[tuple[str, ...], Any] = {}
         for key, figure in self.items():
-            *parents, name = parts_of(key)
-            node = document
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node |= {end: None if math.isnan(x) else float(x) for end, x in figure.columns(name).items()}
+            *parents, name = self._paths.get(key) or key.split(".")
+            entries |= {
+                (*parents, end): None if math.isnan(x) else float(x)
+                for end, x in figure.columns(name).items()
+            }
+        for (*parents, name), value in (entries | self.facts).items():
+            reduce(lambda node, parent: node.setdefault(parent, {}), parents, document)[name] = value
         return document | {"left_out": {key: each.left_out for key, each in self.items() if each.left_out}}
 
 
-def parts_of(key: str) -> list[str]:
-    """The path of a key in audit.json. A class's name may hold dots."""
-    of_a_class = re.fullmatch(r"(?s)(classes)\.(.+)\.(\w+)", key)
-    return [*of_a_class.groups()] if of_a_class else key.split(".")
+def flattened(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The content of audit.json, by whole keys."""
+    flat: dict[str, Any] = {}
+    for name, value in document.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def name_in(key: str) -> tuple[str, str]:
+    """What a key is about (classes, changes or slices) and which one, or two empty texts."""
+    found = _NAMED.fullmatch(key)
+    return (found[2], found[3]) if found else ("", "")
 
 
 def why_not_asked_for(key: str, given: Collection[str]) -> str | None:
     """If a figure is ruled out from the start. `given` names the audit's inputs and families."""
-    parts = parts_of(key)
-    if (needed := {"novelty": "unfamiliar", "against": "against"}.get(parts[0])) and needed not in given:
+    kind, name = name_in(key)
+    if (
+        needed := {"novelty": "unfamiliar", "against": "against"}.get(key.split(".")[0])
+    ) and needed not in given:
         return f"It needs --{needed}."
-    if "changes" in parts[:-2] and parts[-2] not in given:
-        return f"It needs {parts[-2]} among --changes."
-    return None
+    if kind == "changes" and name not in given:
+        return f"It needs {name} among --changes."
+    return (
+        "It needs --by."
+        if key.removeprefix("against.").startswith(("slices", "worst_slice")) and "by" not in given
+        else None
+    )
 
 
 class Gate(NamedTuple):
@@ -99,7 +145,7 @@ class Gate(NamedTuple):
         if not math.isfinite(bound):
             form = f"A gate is a key, one of >= <= > < and a number, such as 'accuracy>=0.9', not {text!r}."
             raise ValueError(form + " Quote it, or the shell takes > for a redirection." * (not sign))
-        if re.sub(r"(?s)^classes\..+\.", "classes.NAME.", key := key.strip()) not in KEYS:
+        if re.sub(f"{_NAMED.pattern}$", r"\1\2.NAME.\4", key := key.strip()) not in KEYS:
             close = difflib.get_close_matches(key, KEYS, n=1)
             hint = f"Did you mean {close[0]}?" if close else "docs/audit.md lists the keys."
             raise ValueError(f"An audit has no figure named {key!r}. {hint}")
@@ -110,10 +156,7 @@ class Gate(NamedTuple):
 
     def judged(self, document: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
         """As audit.json lists it. A figure that could not be computed fails."""
-        value: Any = document
-        for part in parts_of(self.key):
-            value = (value or {}).get(part)
-        if value is None:
+        if (value := flattened(document).get(self.key)) is None:
             figure = re.sub("_(low|high)$", "", self.key)
             reason = why_not_asked_for(figure, given) or document["left_out"].get(figure, "")
             passed, said = False, f"{self.key} could not be computed. {reason}".strip()

@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from neuroprofile import arrays
 from neuroprofile.arrays import ValueRange, as_many_as_fit, child_seed
+from neuroprofile.audit import slices
 from neuroprofile.audit.gates import Gate
 from neuroprofile.changes.catalogue import FAMILIES, Scope
-from neuroprofile.changes.families import Family
+from neuroprofile.changes.families import Family, Perturbation
 from neuroprofile.changes.geometric import REFLECT, Fill, fill_for
+from neuroprofile.changes.own import Remembered
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names, pixel_range_of
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.repeats import IN_TRAINING
+from neuroprofile.display import counted
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
@@ -67,6 +71,7 @@ class Subject:
 
     `test` is what remains of the test images `given`, without repeats and training images. `stand_ins` has a
     place in it for each one given: copies are drawn from those, so that leaving some out moves no other's.
+    `groups` numbers the group of each image of `test`, and `slices` has the columns `by`, indexed by source.
     """
 
     net: Classifier
@@ -84,6 +89,9 @@ class Subject:
     settings: Any
     warnings: list[str]
     notes: list[str]
+    groups: np.ndarray
+    slices: pd.DataFrame
+    picture_sizes: np.ndarray | None
     answers: str  # a hash of the logits of some test images
 
     def seed(self, use: str) -> int:
@@ -108,6 +116,7 @@ class Subject:
             "changes": {
                 name: [len(each), *each.agg(["min", "max"]).values.ravel()] for name, each in grids.items()
             },
+            "effects": {name: getattr(family, "effect", []) for name, family in self.families.items()},
             "units": {name: family.unit for name, family in self.families.items()},
             "draws": {"seed": self.settings.seed, "copies": self.sizes.copies, "border": self.fill},
             "sizes": self.sizes._asdict() | {"train": len(self.train or ()), "approximate": self.approximate},
@@ -115,7 +124,12 @@ class Subject:
 
 
 def open_subject(
-    given: Mapping[str, Any], settings: Any, preprocess: Preprocess | None, trust: bool, outputs: Outputs
+    given: Mapping[str, Any],
+    changes: Mapping[str, Family | None],
+    settings: Any,
+    preprocess: Preprocess | None,
+    trust: bool,
+    outputs: Outputs,
 ) -> Subject:
     """`given` has the model and the sets of images. What scoring needs of them goes to `outputs`."""
     net = inputs.users_model(given["model"], settings, trust, preprocess)
@@ -123,7 +137,8 @@ def open_subject(
     net = with_some_layers(net) if layers == "auto" else with_layers(net, layers)
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
     *training, testing = sets = inputs.users_images(labelled, settings, net, net.preprocess)
-    seed = partial(child_seed, settings.seed)
+    seed, columns = partial(child_seed, settings.seed), slices.slice_columns(testing, settings.by)
+    groups = slices.groups_of(testing, settings.group) if settings.group else np.arange(len(testing.images))
     test = inputs.sample_of(testing, settings.test_size, seed("test subset"))
     test = _held(inputs.keep_split(outputs, "test", test, testing, on_file=bool(settings.test)))
     dataset = _dataset(settings, net, sets, test)
@@ -147,6 +162,20 @@ def open_subject(
     signs = chain(misreading.in_pixels(splits, dataset.values), signs)
     warnings = misreading.overruled((each for each in signs if each[0] not in vouched), settings.despite)
     found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
+    if (
+        settings.group
+        and (
+            shared := slices.in_training(groups[test.rows], training[0] if training else None, settings)
+        ).any()
+    ):
+        found = np.where(shared | shared[found], IN_TRAINING, found)
+        notes.append(
+            f"Left out: {counted(shared.sum(), 'test image')}, as each one's {settings.group} is in the training set."
+        )
+    groups = pd.factorize(groups[test.rows][found == np.arange(len(test))])[0]
+    if settings.group and len(set(groups)) < slices.FEWEST_GROUPS:
+        seen = f"The test set has {len(set(groups))} values of {settings.group} that no training image has"
+        raise ValueError(f"{seen}, and --group needs {slices.FEWEST_GROUPS}. Use --by, or --despite repeats.")
     if len(kept := np.flatnonzero(found == np.arange(len(test)))) < _FEWEST_DIFFERENT:
         raise ValueError(f"The test set has only {len(kept)} different images.")
     stand_ins = np.where(found == IN_TRAINING, np.arange(len(test)) % len(kept), np.searchsorted(kept, found))
@@ -154,18 +183,31 @@ def open_subject(
     inputs.keep_model(outputs, net, dataset)
     tracing = {"layer": net.layer, "layers": [*trace.layers], "identity": trace.identity}
     outputs.write("traces/network", tracing)
-    families: Any = {name: FAMILIES[name](Scope(net, dataset, settings, seed)) for name in settings.changes}
+    families: Any = {}
+    for name, family in changes.items():
+        if isinstance(family, Perturbation):
+            family = Remembered(family, test.images[:6], dataset)
+        families[name] = (
+            family.suited(test.images) if family else FAMILIES[name](Scope(net, dataset, settings, seed))
+        )
     fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
     hashes = {name: arrays.content_hash(split.images) for name, split in splits.items()}
     images = test, test[kept], stand_ins, splits.get("train"), splits.get("unfamiliar"), files, hashes
     said = warnings, notes + inputs.untested(test.labels[kept], dataset)
     answers = arrays.content_hash(trace.logits)
-    return Subject(net, dataset, *images, families, fill, sizes, settings, *said, answers)
+    return Subject(
+        net, dataset, *images, families, fill, sizes, settings, *said, groups, columns, testing.sizes, answers
+    )
 
 
-def from_each_class(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """A mask that holds this share of every class, as nearly as can be."""
+def from_each_class(
+    labels: np.ndarray, share: float, seed: int, groups: np.ndarray | None = None
+) -> np.ndarray:
+    """A mask that holds this share of every class, as nearly as can be. A group goes whole, by its first label."""
+    if groups is not None:
+        _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
+        return from_each_class(labels[firsts], share, seed)[places]
     order = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
     places = (np.arange(math.ceil(share * len(labels))) / share).astype(int).clip(max=len(labels) - 1)
     return np.isin(np.arange(len(labels)), order[places])

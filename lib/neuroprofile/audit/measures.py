@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, end_to_end
-from neuroprofile.audit.comparison import Earlier, class_differences, differences
+from neuroprofile.arrays import Array, batches, end_to_end, evenly
+from neuroprofile.audit.comparison import Earlier, class_differences, differences, slice_differences
 from neuroprofile.audit.gates import Figures
 from neuroprofile.audit.inputs import Subject, from_each_class
+from neuroprofile.audit.slices import traits
 from neuroprofile.audit.steps import Arrays, Steps
 from neuroprofile.changes.copies import Copies, in_words
 from neuroprofile.changes.search import Failures, search
@@ -18,15 +19,16 @@ from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.detectors.error_model import ErrorModel
-from neuroprofile.detectors.features import doubt
+from neuroprofile.detectors.features import AS_GIVEN, Embedding, doubt
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import thumbnail
 from neuroprofile.runs.folder import Outputs
-from neuroprofile.stats import acceptance, robustness
+from neuroprofile.stats import acceptance, robustness, slices
 from neuroprofile.stats.acceptance import FEWEST_OF_A_KIND
 from neuroprofile.stats.detection import contest
 from neuroprofile.stats.estimates import Estimate, share
+from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
 
 _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
@@ -57,20 +59,22 @@ class Measures:
         self._training = steps.trace("training", subject.hashes["train"], train.images) if train else None
         self._images = end_to_end([copies.images for copies in self._sets.values()])
         fitted_share = min(0.5, _MOST_FITTED_ON / len(test))
-        self._fitting = from_each_class(test.labels, fitted_share, subject.seed("parts"))
+        self._fitting = from_each_class(test.labels, fitted_share, subject.seed("parts"), subject.groups)
         self._right = self._traces[UNCHANGED].predictions == test.labels
         self.outcomes = pd.concat(map(self._outcomes_of, self._sets), ignore_index=True)
         self._unchanged = self.outcomes.head(len(test))
 
     def accuracy(self) -> None:
         """Unchanged and under change: by family, by strength and by class."""
-        self.figures["accuracy"] = share(self._right)
+        self.figures["accuracy"] = share(self._right, self.subject.groups)
         self._by_family = self._keep("changes", robustness.by_family(self.outcomes))
         for name in ("accuracy", "drop"):
             self.figures.add(self._by_family, f"changes.{{change}}.{name}", name)
         self._keep("strengths", robustness.by_strength(self.outcomes))
         by_class = self._keep_rows("classes", robustness.by_class(self.outcomes))
-        self.figures.add_classes(by_class, self.subject.dataset.class_names)
+        self.figures.add_classes(by_class, names := self.subject.dataset.class_names)
+        counts = np.bincount(self.subject.test.labels, minlength=len(names)).tolist()
+        self.figures.facts |= {("classes", name, "n"): n for name, n in zip(names, counts, strict=True)}
         wrong = self._unchanged[~self._right].sort_values("doubt", kind="stable")
         sure = wrong[wrong.confidence >= acceptance.CONFIDENT]
         self._keep_rows("confident_errors", sure[["source", "file", "label", "prediction", "confidence"]])
@@ -83,7 +87,9 @@ class Measures:
         places = np.sort(shuffled[self._right[shuffled]][: subject.sizes.search_size])
         found = {name: self._search(name, places) for name in self._by_family.change}
         for name in subject.families:
-            rate = share(found[name].failed, otherwise="The model gets no test image right.")
+            rate = share(
+                found[name].failed, subject.groups[places], otherwise="The model gets no test image right."
+            )
             self.figures[f"changes.{name}.failure_rate"] = rate
         tables = [x.table.assign(change=name, how=in_words(x.table, x.family)) for name, x in found.items()]
         failures = pd.concat(tables, ignore_index=True)
@@ -99,7 +105,8 @@ class Measures:
         """An error model learns from part of the images and their copies, and is judged on the rest."""
         errors = self._keep("errors", self._error_model())
         given = [self._steps.keys[name] for name in ("error model", *self._sets)]
-        self.outcomes["risk"] = self._steps.arrays("risks", given, lambda: self._risks(errors))["risks"]
+        weighed = self._steps.arrays("risks", given, lambda: self._risks(errors))
+        self.outcomes["risk"], self._logits[~self._fitting] = weighed["risks"], weighed["logits"]
         judged = self.outcomes[~self.outcomes.fitted_on]
         aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
         self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
@@ -110,6 +117,44 @@ class Measures:
         self._keep("calibration", acceptance.calibration(judged))
         return errors
 
+    def slices(self) -> None:
+        """Those that the user named, at the threshold for 2% errors, or else for 5%."""
+        if len(self.subject.slices):
+            max_error = 0.02 if self._limits[0.02] else 0.05
+            table = slices.by_slice(self.outcomes, self.subject.slices, self._limits[max_error])
+            self.figures.add_slices(self._keep("slices", table.assign(max_error=max_error)))
+
+    def weak_spots(self) -> None:
+        """Found on half of the images, and confirmed on the other half."""
+        subject, profiles, seed = (
+            self.subject,
+            self._traces[UNCHANGED].activations,
+            self.subject.seed("spots"),
+        )
+        finding = from_each_class(subject.test.labels, 0.5, seed, subject.groups)
+        embedding = Embedding.fit(profiles[evenly(range(len(profiles)), 500)], seed)
+        embedded = np.vstack([embedding.of(profiles[part]) for part in batches(profiles.shape)])
+        masks = slices.candidates(
+            traits(subject.test, subject.picture_sizes, subject.dataset), embedded, finding, seed
+        )
+        spots, members = slices.weak_spots(self._unchanged, [*masks], finding)
+        self._keep("weak_spots", spots)
+        parts = [self._unchanged[mask].assign(spot=k) for k, mask in enumerate(members, 1)]
+        rows = pd.concat(parts or [self._unchanged.head(0).assign(spot=0)])
+        self._keep_rows("weak_spot_images", rows[["spot", "source", "file", "label", "prediction", "right"]])
+        for k, own in rows[~rows.right].groupby("spot"):
+            self._keep_gallery(f"weak_spot_{k}", own.loc[evenly(own.index, _IN_A_GALLERY)], self._images)
+
+    def labels(self) -> None:
+        """All test images, those with the most doubtful labels first."""
+        rows = self._unchanged[["source", "file", "label"]].join(
+            doubtful_labels(self._logits, self.subject.test.labels)
+        )
+        rows = rows.sort_values("suspicion", ascending=False, kind="stable")
+        self._keep_rows("doubtful_labels", rows)
+        shown = rows[rows.suspicion > 0.5].head(2 * _IN_A_GALLERY)
+        self._keep_gallery("most_doubtful", shown.assign(prediction=shown.likelier, how=""), self._images)
+
     def detectors(self) -> tuple[Monitor | None, ProfileModel | None]:
         """They learn from the training images, or else from most of those fitted on. None where these are too few."""
         test, own, train = self.subject.test, self._traces[UNCHANGED], self.subject.train
@@ -118,7 +163,9 @@ class Measures:
             trace, labels = self._training, train.labels
         else:
             labels = test.labels[self._fitting]
-            learning = from_each_class(labels, _TO_LEARN_FROM, self.subject.seed("calibration"))
+            learning = from_each_class(
+                labels, _TO_LEARN_FROM, self.subject.seed("calibration"), self.subject.groups[self._fitting]
+            )
             trace, labels, held_out = held_out[learning], labels[learning], held_out[~learning]
         if len(labels) < fewest:
             return None, None
@@ -161,26 +208,31 @@ class Measures:
         others = others.assign(set="unfamiliar", novelty=novelty, doubt=doubt(trace.logits), p_value=p_values)
         own = self.outcomes.assign(set="test", novelty=self._novelty).iloc[np.flatnonzero(~self._fitting)]
         scores = self._keep("novelties", pd.concat([own[others.columns], others]))
+        groups = np.append(own.group, len(self.outcomes) + np.arange(len(others)))
         table = contest(
-            scores.assign(source=np.arange(len(scores)), confidence=scores.doubt),
+            scores.assign(source=groups, confidence=scores.doubt),
             detectors=["novelty", "confidence"],
             negatives={"unfamiliar": "test"},
             mean_of=[],
             reference="novelty",
             seed=self.subject.seed("bootstrap"),
         ).assign(key=["novelty.auroc", "novelty.confidence_auroc"])
-        self.figures.add(self._keep("strangers", table), "{key}", "auroc")
+        self.figures.add(self._keep("strangers", table), "", "auroc")
         why_not, flagged = why_no_flags(monitor), share(p_values <= FALSE_ALARM_RATE)
         self.figures["novelty.flagged"] = Estimate(left_out=why_not) if why_not else flagged
 
     def against(self, earlier: Earlier) -> None:
         """Answer by answer, so that only the images on which the two models disagree widen the intervals."""
         paired = earlier.paired(self.outcomes)
-        self.figures.add(self._keep("against", differences(paired)), "{key}", "difference")
+        self.figures.add(self._keep("against", differences(paired)), "", "difference")
         falls = self._keep_rows("against_classes", class_differences(paired))
         self.figures.add_worst(falls, "against.worst_class", "difference")
-        newly_wrong = paired.earlier_right & ~paired.right
-        self.figures["against.newly_wrong"] = share(newly_wrong[paired.change == UNCHANGED])
+        if len(self.subject.slices):
+            falls = self._keep("against_slices", slice_differences(paired, self.subject.slices))
+            self.figures.add(falls, "against.slices.{column}.{slice}.accuracy", "difference")
+            self.figures.add_worst(falls, "against.worst_slice", "difference")
+        newly_wrong, unchanged = paired.earlier_right & ~paired.right, paired.change == UNCHANGED
+        self.figures["against.newly_wrong"] = share(newly_wrong[unchanged], paired.group[unchanged])
         broken = paired[newly_wrong].sort_values(["images", "doubt"], ascending=[False, True])
         broken = broken[["change", "how", "source", "file", "label", "prediction", "confidence"]]
         self._keep_rows("newly_wrong", broken)
@@ -203,6 +255,7 @@ class Measures:
     def _outcomes_of(self, name: str) -> pd.DataFrame:
         (places, _, changes, _), trace, test = self._sets[name], self._traces[name], self.subject.test
         return pd.DataFrame({"change": name, **self.subject.names("test", test.rows[places])}).assign(
+            group=self.subject.groups[places],
             label=test.labels[places],
             prediction=trace.predictions,
             right=trace.predictions == test.labels[places],
@@ -241,27 +294,34 @@ class Measures:
             seed = subject.seed("errors")
             model = ErrorModel(subject.net, changes=subject.families, fill=subject.fill, seed=seed, **options)
             known: Any = {"traced": traced, "train_trace": self._training}
-            model.learn(*model.examples(held.images, held.labels, train=train, **known))
-            model.save(folder / "errors.npz")
+            examples, training = model.examples(held.images, held.labels, train=train, **known)
+            examples.groups = pd.factorize(subject.groups[self._fitting])[0]
+            model.learn(examples, training).save(folder / "errors.npz")
+            seen = [examples.features(view).logits[: len(held)] for view in (AS_GIVEN, *model.views_)]
+            np.save(folder / "logits.npy", np.mean(seen, axis=0))
 
         sources = [self._steps.keys.get(name) for name in (*self._sets, "training")]
         folder = self._steps.folder("error model", (options, sources, train and train[1]), write)
+        self._logits = np.empty(self._traces[UNCHANGED].logits.shape, np.float32)  # averaged over the views
+        self._logits[self._fitting] = np.load(folder / "logits.npy")
         return ErrorModel.load(folder / "errors.npz", subject.net)
 
     def _risks(self, errors: ErrorModel) -> Arrays:
-        """NaN for the images that it was fitted on."""
-        risks = []
+        """NaN for the images that it was fitted on. The logits are those of the other unchanged ones."""
+        risks, logits = [], []
         for name, copies in self._sets.items():
             rows, trace = np.flatnonzero(~self._fitting[copies.places]), self._traces[name]
             risks.append(np.full(len(trace), np.nan))
             for part in trace.signature.batches((len(rows), *self.subject.dataset.shape)):
-                risks[-1][rows[part]] = errors.weigh(copies.images[rows[part]], trace[rows[part]])[0]
-        return {"risks": np.concatenate(risks)}
+                weighed = errors.weigh(copies.images[rows[part]], trace[rows[part]])
+                risks[-1][rows[part]] = weighed.risks
+                logits += [weighed.logits] * (name == UNCHANGED)
+        return {"risks": np.concatenate(risks), "logits": np.vstack(logits)}
 
     def _keep_rows(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
         """With the name of each class beside its number."""
         rows, names = rows.copy(), dict(enumerate(self.subject.dataset.class_names))
-        for column in rows.columns.intersection(["class", "taken_for", "label", "prediction"]):
+        for column in rows.columns.intersection(["class", "taken_for", "label", "prediction", "likelier"]):
             rows.insert(rows.columns.get_loc(column) + 1, f"{column}_name", rows[column].map(names))
         return self._keep(name, rows)
 

@@ -32,6 +32,7 @@ _FEWEST_IN_A_BIN = 10
 def write_page(audit: Run) -> Path:
     environment, names = new_environment(), audit.dataset.class_names
     environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy}
+    environment.filters["brief"] = lambda text: short(printable(text), _LONGEST_NAME)
     environment.filters["class_name"] = lambda k: _brief(names[int(k)])
 
     @cache
@@ -80,7 +81,7 @@ def _cells(table: pd.DataFrame, headings: dict[str, str], formats: Any, csv: str
     shown = table.head(_MOST_ROWS).copy()
     if "image" in headings:
         shown["image"] = [_file_name(row) for row in shown.to_dict("records")]
-    for column in shown.columns.intersection(["class", "taken_for", "label", "prediction"]):
+    for column in shown.columns.intersection(["class", "taken_for", "label", "prediction", "likelier"]):
         shown[column] = shown[column].map(dict(enumerate(map(printable, names))))
     formats = {heading: formats for heading in headings} if isinstance(formats, str) else formats
     formats = {headings[c]: spec for c, spec in formats.items() if pd.api.types.is_float_dtype(shown[c])}

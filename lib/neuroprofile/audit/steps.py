@@ -28,7 +28,12 @@ class Steps:
     def __init__(self, folder: Path, subject: Subject, bar: tqdm) -> None:
         self._folder, self._net, self._bar = folder / "traces", subject.net, bar
         self._signature = subject.net.trace(subject.test.images[:0]).signature
-        test = subject.hashes["test"], subject.test.labels.tolist(), subject.stand_ins.tolist()
+        test = (
+            subject.hashes["test"],
+            subject.test.labels.tolist(),
+            subject.stand_ins.tolist(),
+            subject.groups.tolist(),
+        )
         model = self._signature, subject.answers
         self._shared = hash_of(library_hash(), model, subject.settings.seed, subject.fill, test)
         self.kept: list[str] = []

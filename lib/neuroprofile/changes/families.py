@@ -192,14 +192,14 @@ class Perturbation(Ladder):
             raise ValueError(f"strengths must be a list of at least one number, not {strengths!r}.")
         for strength in values:
             require_number("Each strength", strength)
-        super().__init__(self._checked, values, Ladder.unit)
+        super().__init__(lambda batch, strength: self.changed(batch.images, strength), values, Ladder.unit)
         self.function = function
 
-    def _checked(self, batch: Batch, strength: float) -> np.ndarray:
+    def changed(self, images: np.ndarray, strength: float) -> np.ndarray:
         # A float copy: the function may work in place, and uint8 would wrap around.
-        changed = np.asarray(self.function(batch.images.astype(np.float32), strength), np.float32)
-        if changed.shape != batch.images.shape:
-            shapes = f"{batch.images.shape} into {changed.shape}"
+        changed = np.asarray(self.function(images.astype(np.float32), strength), np.float32)
+        if changed.shape != images.shape:
+            shapes = f"{images.shape} into {changed.shape}"
             raise ValueError(f"The function turned images of shape {shapes}. It must keep their shape.")
         require_finite(changed, f"At strength {strength:g} the function's images")
         return changed

@@ -19,7 +19,8 @@ class ImageSet(Summarised):
     """`images` is (n, height, width, channels), and `class_names[label]` names a label.
 
     `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
-    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong.
+    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong. `columns` has a listing's or a
+    data set's other columns, as text. `sizes` is (n, 2): each picture's own height and width, once it has been read.
     """
 
     images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
@@ -29,11 +30,17 @@ class ImageSet(Summarised):
     levels: str | None = None
     caution: str | None = None
     labels_are_names: bool = False
+    columns: pd.DataFrame | None = None
+    sizes: np.ndarray | None = None
 
     def split(self) -> "Split":
-        """All of it. Images without labels get 0."""
+        """All of it. Images without labels get 0. Listed files are in a folder's order, so that no draw differs."""
         rows = np.arange(len(self.images))
-        return Split(self.images, 0 * rows if self.labels is None else self.labels, rows)
+        whole = Split(self.images, 0 * rows if self.labels is None else self.labels, rows)
+        if self.columns is None or not self.sources:
+            return whole
+        paths = [(name.split("/")[:-1], name) for name in self.sources]
+        return whole[sorted(rows, key=paths.__getitem__)]
 
     def _summary(self) -> dict[str, str]:
         size = " x ".join(map(str, self.images.shape[1:]))

@@ -3,16 +3,21 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from neuroprofile.data.dataset import ImageSet
 from neuroprofile.display import listed
 from neuroprofile.files import PathLike, legible
 
 MAX_CLASSES = 1_000_000
+# The headings of a column of labels, the likeliest first.
+LABELS = ("label", "labels", "labelid", "class", "classid", "target", "y", "category", "digit", "classname")
+_TRUE_LABELS = ("truelabel", "trueclass", "groundtruth", "gt")
 IMAGES_WORD = re.compile(r"images?|imgs?|data|features|inputs|(?<![a-z0-9])x(?=train|test|val|[^a-z]|$)")
 
 
@@ -57,13 +62,58 @@ def as_numbers(texts: Iterable[str]) -> np.ndarray:
     return np.asarray(pd.to_numeric([text.replace(",", ".") for text in texts], errors="coerce"), float)
 
 
+def bare(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def column_named(wanted: str, columns: Iterable[str], origin: object) -> str:
+    """In any letter case and spacing."""
+    found = [name for name in columns if name == wanted] or [x for x in columns if bare(x) == bare(wanted)]
+    if len(found) != 1:
+        raise ValueError(f"There is no column {wanted!r} in {origin}. It has: {listed(columns, 20)}.")
+    return found[0]
+
+
+def label_among(columns: list[str], wanted: str | None, origin: object) -> str | None:
+    """The column of labels: `wanted`, or else one with a usual heading. A `wanted` of "" asks for none."""
+    if wanted is not None:
+        return wanted and column_named(wanted, columns, origin)
+    usual = [name for heading in (*_TRUE_LABELS, *LABELS) for name in columns if bare(name) == heading]
+    return usual[0] if usual else None
+
+
 def index_by_name(labels: Sequence[str], class_names: list[str], origin: PathLike) -> np.ndarray:
-    """The position of each label among the class names."""
-    positions = {_composed(name): position for position, name in enumerate(class_names)}
-    if unknown := sorted(label for label in set(labels) if _composed(label) not in positions):
-        found = f"{listed(map(repr, unknown))}, which are not among the class names"
-        raise ValueError(f"The labels of {origin} include {found} {listed(map(repr, class_names), 20)}.")
-    return np.array([positions[_composed(label)] for label in labels], np.int64)
+    """The position of each label among the class names, or else of the one class with such a synonym or synset."""
+    exact, loose = {_composed(name): k for k, name in enumerate(class_names)}, dict[str, set[int]]()
+    for name, k in exact.items():
+        for synonym in (name, *re.split(r",|(?<=^n\d{8}) | \(\d+\)$", name)):
+            loose.setdefault(_loosely(synonym), set()).add(k)
+    found = {
+        x: {exact[y]} if (y := _composed(x)) in exact else loose.get(_loosely(y), set()) for x in set(labels)
+    }
+    if shared := next((label for label in sorted(found) if len(found[label]) > 1), None):
+        meant = listed(repr(class_names[k]) for k in sorted(found[shared]))
+        raise ValueError(
+            f"The label {shared!r} of {origin} fits the classes {meant}. Write it as one of those."
+        )
+    if unknown := sorted(label for label in found if not found[label]):
+        said = f"{listed(map(repr, unknown))}, which are not among the class names"
+        raise ValueError(f"The labels of {origin} include {said} {listed(map(repr, class_names), 20)}.")
+    return np.array([min(found[label]) for label in labels], np.int64)
+
+
+def renamed(
+    data: ImageSet, class_names: list[str], origin: PathLike = "the set", synsets: Mapping[str, str] = {}
+) -> ImageSet:
+    """A set whose labels are names, numbered by these. `synsets` has the class name for such as n01440764."""
+    assert data.labels is not None and data.class_names
+    used, places = np.unique(data.labels, return_inverse=True)
+    names = [synsets.get(data.class_names[k], data.class_names[k]) for k in used]
+    return replace(data, labels=index_by_name(names, class_names, origin)[places], class_names=class_names)
+
+
+def _loosely(name: str) -> str:
+    return " ".join(name.lower().replace("_", " ").split())
 
 
 def _composed(name: str) -> str:

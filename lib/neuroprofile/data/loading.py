@@ -1,4 +1,4 @@
-"""One way in for every kind of images: files, folders, and arrays or pictures in memory."""
+"""One way in for every kind of images: files, folders, listings, data sets, and arrays or pictures in memory."""
 
 import errno
 import math
@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,31 @@ from PIL import Image
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
 from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.pictures import Framing, framed, is_picture, load_pictures, pixels_of
+from neuroprofile.data.labels import distinct_names
+from neuroprofile.data.listing import is_listing, load_listing
+from neuroprofile.data.objects import is_data_set, load_data_set
+from neuroprofile.data.pictures import Framing, decoded, framed, is_picture, load_pictures, pixels_of
 from neuroprofile.data.tables import load_table
-from neuroprofile.files import PathLike
 
 
 def load_images(
-    path: PathLike,
+    path: Any,
     *,
     class_names: Iterable[str] | None = None,
     shape: Sequence[int] | None = None,
     preprocess: Any = None,
     lazy: bool = False,
+    label_column: str | None = None,
 ) -> ImageSet:
-    """Read an IDX, .npy, .npz, CSV or picture file, or a folder of pictures. Values are not rescaled.
+    """Read an IDX, .npy, .npz, CSV or picture file, a folder, a listing or a data set. Values are not rescaled.
 
     Text labels and folder names follow `class_names`, or else sorted order; integer labels stay as they are.
     `shape` is (height, width) or (height, width, channels). It folds flat rows and settles ambiguous
     layouts, and pictures are converted to it. `ShapeNeeded` is raised where giving it would help.
     A `Preprocess` resizes and crops the images instead, if it says how. With `lazy`, pictures and large
-    arrays are read only when `images` is sliced.
+    arrays are read only when `images` is sliced. `label_column` names a listing's column of labels.
     """
-    if (data := _load(path, class_names, shape, preprocess, lazy)).caution:
+    if (data := _load(path, class_names, shape, preprocess, lazy, None, label_column)).caution:
         warnings.warn(data.caution, stacklevel=2)
     if lazy or isinstance(data.images, np.ndarray):
         return data
@@ -52,8 +56,9 @@ def load_for_shape(
     shape: Sequence[int] | None = None,
     class_names: list[str] | None = None,
     preprocess: Any = None,
+    label_column: str | None = "",
 ) -> ImageSet:
-    """Lazily load a path, an array of images or a tuple (images, labels), for a model whose input is `wanted`.
+    """Lazily load a set, an array of images or a tuple (images, labels), for a model whose input is `wanted`.
 
     Pictures are converted to `wanted`; arrays and tables use it only if they cannot be read without it.
     An explicit `shape` wins. Of `wanted`, only a whole (height, width) and a number of channels count.
@@ -63,7 +68,8 @@ def load_for_shape(
         channels = sides.pop(ends[0])
     fallback: Any = (*sides, channels or 1) if len(sides) == 2 and all(sides) else None
     if _holds_pictures(path):
-        if (data := _load(path, class_names, shape or fallback, preprocess, True, channels)).caution:
+        data = _load(path, class_names, shape or fallback, preprocess, True, channels, label_column)
+        if data.caution:
             raise ValueError(data.caution)
         return data
     try:
@@ -75,14 +81,14 @@ def load_for_shape(
 
 
 def images_for(given: Any, shape: tuple[int, ...], preprocess: Any) -> ImageSet:
-    """A path, Pillow picture or array, or a list of them, as images of `shape` (height, width, channels)."""
-    if isinstance(given, str | os.PathLike):
-        data, origin = load_for_shape(given, shape, preprocess=preprocess), f"The images in {given}"
-    elif isinstance(given, Image.Image):
-        framing = preprocess.framing or replace(preprocess.framing, resize=shape[:2])
-        data, origin = ImageSet(pixels_of(given, shape[2], framing)[0][None]), "The pictures"
+    """A set, picture, upload or array, or a list of them, as images of `shape` (height, width, channels)."""
+    if _is_picture_object(given):
+        data, origin = ImageSet(_pixels_of_object(given, shape, preprocess.framing)[None]), "The pictures"
+    elif (is_path := isinstance(given, str | os.PathLike)) or _holds_pictures(given):
+        data = load_for_shape(given, shape, preprocess=preprocess)
+        origin = f"The images in {given}" if is_path else "These images"
     elif isinstance(given, list | tuple) and all(
-        isinstance(each, str | os.PathLike | Image.Image) or getattr(each, "ndim", 0) > 1 for each in given
+        isinstance(x, str | os.PathLike) or _is_picture_object(x) or getattr(x, "ndim", 0) > 1 for x in given
     ):
         return _joined([images_for(each, shape, preprocess) for each in given], given, shape)
     else:
@@ -92,8 +98,25 @@ def images_for(given: Any, shape: tuple[int, ...], preprocess: Any) -> ImageSet:
     return data
 
 
+def _is_picture_object(given: Any) -> bool:
+    return isinstance(given, Image.Image | bytes | bytearray | memoryview) or hasattr(given, "read")
+
+
+def _pixels_of_object(given: Any, shape: tuple[int, ...], framing: Framing) -> np.ndarray:
+    """The caller's picture stays as it was, and so does a file's position."""
+    read = partial(pixels_of, channels=shape[2], framing=framing or replace(framing, resize=shape[:2]))
+    if isinstance(given, Image.Image):
+        if given.format != "TIFF" or not given.tile or given.tell():  # type: ignore[attr-defined]
+            return read(given)[0]
+        given = given.fp  # type: ignore[attr-defined]  # decoding would turn it, and drop its orientation
+    if hasattr(file := getattr(given, "file", given), "read"):  # a web framework's upload has one
+        position = file.tell() if getattr(file, "seekable", bool)() else None
+        given = file.read() if position is None else (file.seek(0), file.read(), file.seek(position))[1]
+    return decoded(given, "The upload", read)[0]
+
+
 def _load(
-    source: Any, classes: Any, shape: Any, preprocess: Any, lazy: bool, channels: int | None = None
+    source: Any, classes: Any, shape: Any, preprocess: Any, lazy: bool, channels: Any = None, label: Any = ""
 ) -> ImageSet:
     """Pictures are always read lazily, and get `channels` unless `shape` has another number."""
     names, lengths = _checked_names(classes), _checked_shape(shape)
@@ -103,7 +126,12 @@ def _load(
             channels = lengths[2] if lengths and lengths[2:] else channels
             channels = channels or (preprocess.channels if preprocess else None)
             framing = framing or replace(framing, resize=lengths and lengths[:2])
-            data = load_pictures(Path(source).expanduser(), names, channels, framing)
+            if _is_picture_path(source):
+                data = load_pictures(Path(source).expanduser(), names, channels, framing)
+            elif is_listing(source):
+                data = load_listing(source, names, channels, framing, label)
+            else:
+                data = load_data_set(source, names, channels, framing, label, preprocess)
         else:
             data = _load_arrays(source, names, lengths, lazy)
             data = replace(data, images=framed(data.images, framing))
@@ -115,6 +143,10 @@ def _load(
 
 
 def _holds_pictures(source: Any) -> bool:
+    return _is_picture_path(source) or is_listing(source) or is_data_set(source)
+
+
+def _is_picture_path(source: Any) -> bool:
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     return path is not None and (path.is_dir() or (is_picture(path) and path.is_file()))
 
@@ -136,9 +168,9 @@ def _load_arrays(source: Any, names: list[str] | None, shape: arrays.Shape | Non
 
 
 def _checked_names(class_names: Iterable[str] | None) -> list[str] | None:
-    names = [] if class_names is None else [str(name) for name in class_names]
-    if class_names is not None and (isinstance(class_names, str) or not 0 < len(names) == len(set(names))):
-        raise ValueError(f"class_names must be a list of distinct names, not {class_names!r}.")
+    names = [] if class_names is None else distinct_names(map(str, class_names))
+    if class_names is not None and (isinstance(class_names, str) or not names):
+        raise ValueError(f"class_names must be a list of names, not {class_names!r}.")
     return names or None
 
 
@@ -159,7 +191,7 @@ def _joined(sets: list[ImageSet], given: Sequence[Any], shape: tuple[int, ...]) 
     sources = [
         os.path.join(path, name) if os.path.isdir(path) else os.fspath(path)  # noqa: PTH112, PTH118
         for path, data in zip(given, sets, strict=True)
-        for name in data.sources or ()
+        for name in (data.sources or () if data.columns is None else ())
     ]
     return ImageSet(images, sources=sources if 0 < len(sources) == len(images) else None)
 

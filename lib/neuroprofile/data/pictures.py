@@ -1,7 +1,9 @@
 """Picture files and folders of them, decoded by Pillow, and resized as torchvision or Keras does it."""
 
+import io
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -197,6 +199,24 @@ def _may_be_deep(path: str) -> bool:
     return kind in ("TIFF", "PPM", "JPEG2000")
 
 
+def decoded(file: Any, name: object, read: Callable[[Image.Image], Any]) -> Any:
+    """What `read` makes of the picture in some bytes or a binary file. Errors call it `name`."""
+    try:
+        file = file if hasattr(file, "read") else io.BytesIO(file)
+        picture: Any = Image.open(file, formats=sorted(set(_formats().values())))
+        if picture.height * picture.width > MAX_IMAGE_PIXELS:
+            raise ValueError(f"It is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
+        if picture.format == "TIFF" and picture.n_frames > 1:
+            raise ValueError("It has several pages. Save each in a file of its own.")
+        return read(picture)
+    except MemoryError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as a picture: {error}") from error
+    except Exception as error:  # each decoder has kinds of its own
+        raise ValueError(f"{name} cannot be read ({error}). Save it again as PNG or JPEG.") from error
+
+
 class _Pictures(Made):
     """The files `names` under `folder`, decoded when sliced. Without `channels`, grey unless one has colour.
 
@@ -205,8 +225,9 @@ class _Pictures(Made):
 
     def __init__(self, folder: Path, names: list[str], channels: int | None, framing: Framing) -> None:
         self._folder, self._names, self._channels, self._framing = folder, names, channels, framing
+        self.sizes = np.zeros((len(names), 2), np.int32)
         self._first = self._decode(0)
-        deep = [0, *(row for row in range(1, len(names)) if _may_be_deep(f"{folder}/{names[row]}"))]
+        deep = [0, *(row for row in range(1, len(names)) if _may_be_deep(os.path.join(folder, names[row])))]  # noqa: PTH118
         floats = any(self._read(row)[0].dtype.kind == "f" for row in deep)
         channels = channels or (3 if any(self._read(row)[0].shape[2] > 1 for row in range(len(names))) else 1)
         tops = [self._read(row)[1] for row in evenly(deep, 32 * floats)]
@@ -235,33 +256,24 @@ class _Pictures(Made):
         return self._decode(row) if row else self._first
 
     def _decode(self, row: int) -> tuple[np.ndarray, int | None]:
-        path = self._folder / self._names[row]
+        def pixels(picture: Image.Image) -> tuple[np.ndarray, int | None]:
+            result = pixels_of(picture, self._channels, self._framing)
+            is_turned = picture.getexif().get(_TAGS.Orientation) in (5, 6, 7, 8)
+            self.sizes[row] = picture.size if is_turned else picture.size[::-1]
+            return result
+
         # From a stream, since Pillow maps an uncompressed TIFF file without regard to its orientation.
-        with path.open("rb") as file:
-            try:
-                picture: Any = Image.open(file, formats=sorted(set(_formats().values())))
-                if picture.height * picture.width > MAX_IMAGE_PIXELS:
-                    raise ValueError(f"It is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
-                if picture.format == "TIFF" and picture.n_frames > 1:
-                    raise ValueError("It has several pages. Save each in a file of its own.")
-                return pixels_of(picture, self._channels, self._framing)
-            except MemoryError:
-                raise
-            except ValueError as error:
-                raise ValueError(f"{path} cannot be read as a picture: {error}") from error
-            except Exception as error:  # each decoder has kinds of its own
-                raise ValueError(f"{path} cannot be read ({error}). Save it again as PNG or JPEG.") from error
+        with (path := self._folder / self._names[row]).open("rb") as file:
+            return decoded(file, path, pixels)
 
 
 def load_pictures(path: Path, classes: list[str] | None, channels: int | None, framing: Framing) -> ImageSet:
     """One picture, a flat folder or a folder per class, to be decoded when `images` is sliced."""
-    if channels not in (None, *_MODES):
-        raise ValueError(f"{path} cannot be converted to {channels} channels. Give a shape with 1 to 4.")
     folder = path if path.is_dir() else path.parent
     sources = _pictures_under(path, "", ()) if path.is_dir() else [path.name]
     if not sources:
         raise ValueError(f"{path} holds no pictures. Name a folder of them, or the file of images itself.")
-    labels, levels, caution = None, None, None
+    labels = None
     if folders := [source.partition("/")[0] for source in sources if "/" in source]:
         if len(folders) < len(sources):
             raise ValueError(f"{path} has {sources[0]} outside its class folders. Move it into one.")
@@ -272,7 +284,19 @@ def load_pictures(path: Path, classes: list[str] | None, channels: int | None, f
         # An empty folder keeps its place among the classes, as it does in Keras.
         classes = classes or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
         labels = index_by_name(folders, classes, path)
-    images = _Pictures(folder, sources, channels, framing)
+    facts = {"labels": labels, "class_names": classes, "labels_are_names": True}
+    return picture_set(folder, sources, channels, framing, **facts)
+
+
+def picture_set(
+    folder: Path, files: list[str], channels: int | None, framing: Framing, **facts: Any
+) -> ImageSet:
+    """`facts` are further fields of the ImageSet."""
+    if channels not in (None, *_MODES):
+        raise ValueError(
+            f"Pictures in {folder} cannot be converted to {channels} channels. Give a shape with 1 to 4."
+        )
+    images, levels, caution = _Pictures(folder, files, channels, framing), None, None
     if images.top is not None:
         levels = f"0 to {2 ** (framing.bits or 16) - 1} read as 0 to 255"
         if not framing.bits and 0 < images.top < 2**14:
@@ -281,7 +305,7 @@ def load_pictures(path: Path, classes: list[str] | None, channels: int | None, f
                 f"The 16-bit pictures in {folder.name or 'this folder'} have {levels}, but reach only {images.top}. "
                 f"If they use {bits} bits, audit with --bits {bits} (in Python, Preprocess(bits={bits})), else 16."
             )
-    return ImageSet(images, labels, classes, sources, levels, caution, labels_are_names=True)
+    return ImageSet(images, sources=files, levels=levels, caution=caution, sizes=images.sizes, **facts)
 
 
 def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:

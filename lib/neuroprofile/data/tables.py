@@ -1,14 +1,17 @@
 """Tables of images, one a row: CSV and its like, gzipped or not."""
 
+import ast
 import csv
 import json
 import math
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from statistics import mode
+from typing import Any
 
 import charset_normalizer
 import numpy as np
@@ -16,14 +19,12 @@ import numpy as np
 from neuroprofile.data import arrays
 from neuroprofile.data.arrays import GIVE_SHAPE, Shape, ShapeNeeded, folded_shape
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.labels import as_numbers
+from neuroprofile.data.labels import LABELS, as_numbers, bare
 
 MAX_LINE_BYTES = 64 * 2**20
 _SEPARATORS = "\t;|, "  # best first, since a comma may be a decimal mark
-_LABELS = ("label", "labels", "labelid", "class", "classid", "target", "y", "category", "digit", "classname")
 _IDENTIFIER = re.compile(r"|unnamed\d+|(image|img|sample|row|file)?(id|idx|index|name|path)|file|image|row")
 _COLOUR = re.compile(r"(?<![a-z])(red|green|blue|r|g|b)(?![a-z])")
-_PICTURE = re.compile(r"(?i)\.(png|jpe?g|bmp|tiff?|webp|gif)\b")
 _COORDINATES = re.compile(r"\d+(x\d+){1,2}|pixel_\d+_\d+|r(ow)?_?\d+_?c(ol)?_?\d+")
 
 
@@ -72,6 +73,17 @@ def read_text(path: Path) -> str:
     return text
 
 
+def read_names(path: Path) -> Any:
+    """A file of class names: JSON, or one a line. If each line begins with its number, a dict by those."""
+    if (text := read_text(path).strip()).startswith(("{", "[")):
+        with suppress(ValueError, SyntaxError):
+            return json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    numbered = {found[1]: found[2] for line in lines if (found := re.fullmatch(r"(\d+)[\s:,;.]+(.+)", line))}
+    counts_up = len(numbered) == len(lines) and _counts_up(np.sort(as_numbers(numbered)))
+    return {k: name.strip('"') for k, name in numbered.items()} if counts_up else lines
+
+
 class _Table:
     """A table's `header` (in lower case, or empty), `width` and rows, without its titles and blank rows."""
 
@@ -83,8 +95,6 @@ class _Table:
         numbered = enumerate(read_text(path).splitlines(), 1)
         self.path, self.lines = path, {n: line for n, line in numbered if line.strip(f'{_SEPARATORS}"\x1a')}
         first = list(self.lines.items())[:50]
-        if first and _PICTURE.search(last := first[-1][1]) and len(re.findall(r"\d+", last)) < 16:
-            raise ValueError(f"{path} lists file names, not pixels. Put the pictures in a folder per class.")
         # Only what follows a digit counts, so that punctuation in names and titles does not mislead.
         marks = ["".join(re.findall(rf'\d"?([{_SEPARATORS}]+)', line.strip())) for _, line in first]
         no_rows = ValueError(f"{path} has no rows of pixels. Write one image a line, separated by commas.")
@@ -160,13 +170,13 @@ def _is_header(fields: list[str]) -> bool:
 
 def _named_columns(header: list[str], path: Path) -> tuple[list[int], int | None]:
     """The columns of pixels, which are those named alike, and the column of labels."""
-    names = [re.sub(r"[\W_]", "", name) for name in header]
-    rest = [k for k, name in enumerate(names) if name not in _LABELS and not _IDENTIFIER.fullmatch(name)]
+    names = [*map(bare, header)]
+    rest = [k for k, name in enumerate(names) if name not in LABELS and not _IDENTIFIER.fullmatch(name)]
     patterns = {k: re.sub(r"\d+", "#", _COLOUR.sub("r", header[k])) for k in rest}
     usual = mode(patterns.values() or [""])
     alike = [k for k in rest if patterns[k] == usual]
     pixels = alike if 2 * len(alike) > len(rest) else rest
-    best = next((name for name in _LABELS if name in names), None)
+    best = next((name for name in LABELS if name in names), None)
     doubtful = [k for k, name in enumerate(names) if name == best] if best else sorted({*rest} - {*pixels})
     if len(doubtful) > bool(best):
         found = f"{path} has the columns {[header[k] for k in doubtful[:20]]} beside its pixels."

@@ -71,7 +71,8 @@ class RiskCalibration(NamedTuple):
 
     `risks` and `wrong` belong to the unchanged images, and `usual` is their mean distance in each layer, with
     deviation `spread`. `curve` is (2, points): mean risks of batches, and the error rates that went with them.
-    `slip` is how far a batch's error rate lay from that curve, for each unit of `drift`.
+    `slip` is how far a batch's error rate lay from that curve, for each unit of `drift`. Unchanged images with the
+    same number in `groups` count as one.
     """
 
     risks: np.ndarray
@@ -80,15 +81,25 @@ class RiskCalibration(NamedTuple):
     spread: np.ndarray
     curve: np.ndarray
     slip: np.ndarray
+    groups: np.ndarray
 
     @classmethod
-    def fit(cls, risks: np.ndarray, wrong: np.ndarray, distances: np.ndarray, families: list[Any]) -> Self:
+    def fit(
+        cls,
+        risks: np.ndarray,
+        wrong: np.ndarray,
+        distances: np.ndarray,
+        families: list[Any],
+        groups: np.ndarray,
+    ) -> Self:
         """`families` has the rows of each, from the mildest change on. All other rows are unchanged images."""
         own = np.setdiff1d(np.arange(len(risks)), np.concatenate([[], *families]))
         spans = [rows for family in families for rows in np.array_split(family, _SPANS) if len(rows)]
         batches = np.array([(risks[rows].mean(), wrong[rows].mean()) for rows in (own, *spans)])
         spread, curve = np.maximum(distances[own].std(axis=0), 1e-6), _curve(batches[0], batches[1:])
-        fitted = cls(risks[own], wrong[own], distances[own].mean(axis=0), spread, curve, np.array(1.0))
+        fitted = cls(
+            risks[own], wrong[own], distances[own].mean(axis=0), spread, curve, np.array(1.0), groups
+        )
         if not spans:
             return fitted
         misses = batches[1:, 1] - np.interp(batches[1:, 0], *curve)
@@ -109,7 +120,7 @@ class RiskCalibration(NamedTuple):
         normal, n = stats.norm.ppf((1 + SURE) / 2), len(self.risks)
         in_batch = (risks * (1 - risks)).sum() / len(risks) ** 2
         # One more error than was seen, or a model that was never wrong would be known exactly.
-        in_held_out = (((self.wrong - self.risks) ** 2).sum() + 1) / n**2
+        in_held_out = ((np.bincount(self.groups, self.wrong - self.risks) ** 2).sum() + 1) / n**2
         by_chance = normal * math.sqrt(in_batch + in_held_out)
         half = math.hypot(by_chance, self.slip * self.drift(risks, distances))
         value, half = 1 - float(np.interp(risks.mean(), *self.curve)), half + 0.5 / len(risks)
@@ -117,7 +128,7 @@ class RiskCalibration(NamedTuple):
 
     def threshold(self, max_error: float) -> float:
         """The greatest risk under which the errors seen are few enough; else 0."""
-        return safe_threshold(self.risks, self.wrong, max_error) or 0.0
+        return safe_threshold(self.risks, self.wrong, max_error, self.groups) or 0.0
 
 
 def _curve(unchanged: np.ndarray, changed: np.ndarray) -> np.ndarray:

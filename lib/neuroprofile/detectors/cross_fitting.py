@@ -44,6 +44,7 @@ class Examples:
         self, extractor: Extractor, labels: np.ndarray, sets: Sequence[tuple[str, Copies]], trial_size: int
     ) -> None:
         self.extractor, self.n_sources = extractor, len(labels)
+        self.groups = np.arange(len(labels))  # of the sources, numbered from 0. No fold parts one
         self.sources = np.concatenate([copies.places for _, copies in sets])
         self.labels = labels[self.sources]
         self.families = np.concatenate([np.full(len(copies.places), name) for name, copies in sets])
@@ -119,7 +120,7 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
         risks = folds.unseen_risk(columns, learn_from)
     mildest_first = np.argsort(held.strengths, kind="stable")
     families = [mildest_first[held.families[mildest_first] == name] for name in names[1:]]
-    calibration = RiskCalibration.fit(risks, wrong, distances, families)
+    calibration = RiskCalibration.fit(risks, wrong, distances, families, held.groups)
     weights = folds.weights(columns, learn_from)
     return Fitted(held.extractor, views, folds.probes(), weights, calibration, validation, fallback)
 
@@ -194,7 +195,9 @@ class CrossFit:
         self._own, self._views = held.features(), [held.features(view) for view in views]
         self.wrong = self._own.logits.argmax(axis=1) != held.labels
         self.unchanged = held.families == UNCHANGED
-        numbers = (np.random.default_rng(seed).permutation(held.n_sources) % FOLDS)[held.sources]
+        numbers = (np.random.default_rng(seed).permutation(held.groups.max() + 1) % FOLDS)[
+            held.groups[held.sources]
+        ]
         self._folds = [numbers == fold for fold in np.unique(numbers)]
         self._widths = [len(each.centre) for each in held.extractor.embeddings]
         self._by_fold = [Moments.of(held, rows) for rows in self._folds]

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -29,13 +29,21 @@ from neuroprofile.models.classifier import Classifier, as_inputs, with_some_laye
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.trace import Signature, Trace, Traceable, joined, require_traceable
 
-FORMAT, FORMAT_VERSION = "neuroprofile error model", 2
+FORMAT, FORMAT_VERSION = "neuroprofile error model", 3
 Pair = tuple[Any, Any]  # images and labels
 _USUAL_SIZE, _MOST_FOR_EMBEDDINGS = 2000, 500
 
 
 class FallbackWarning(UserWarning):
     """The error model could not beat the network's confidence, so its risk is that confidence, calibrated."""
+
+
+class Weighed(NamedTuple):
+    """A row for each image: its risk, each layer's distance to the nearest class, and its logits over the views."""
+
+    risks: np.ndarray
+    distances: np.ndarray
+    logits: np.ndarray
 
 
 class ErrorModel(Summarised):
@@ -149,12 +157,15 @@ class ErrorModel(Summarised):
         risks, distances = self._weigh_all(images)
         return risks, self.accuracy_from(risks, distances)
 
-    def weigh(self, batch: np.ndarray, trace: Trace, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The risks of a batch that is traced already, and its layers' distances. Only the views cost passes."""
+    def weigh(self, batch: np.ndarray, trace: Trace, first_row: int = 0) -> Weighed:
+        """A batch that is traced already. Only the views cost passes."""
         fit = self._fitted()
         views = [fit.extractor.of_images(batch, view, first_row) for view in fit.views]
-        columns = features.predictors(fit.extractor.of_trace(trace, first_row), views, fit.probes)
-        return features.logistic_risk(fit.weights, columns), features.layer_distances(columns)
+        columns = features.predictors(own := fit.extractor.of_trace(trace, first_row), views, fit.probes)
+        logits = np.mean([each.logits for each in (own, *views)], axis=0)
+        return Weighed(
+            features.logistic_risk(fit.weights, columns), features.layer_distances(columns), logits
+        )
 
     def accuracy_from(self, risks: np.ndarray, distances: np.ndarray) -> Accuracy:
         """From what `weigh` gave."""
@@ -222,6 +233,7 @@ class ErrorModel(Summarised):
             )
             extractor = Extractor(net, signature, embeddings, facts["fill"])
             rules = Probes(stored["repair"], stored["probe"], gaussians), stored["learner_weights"]
+            stored = {"record_groups": np.arange(len(stored["record_risks"])), **stored}  # new in version 3
             checks = fields_from(stored, RiskCalibration, "record"), pd.DataFrame(facts["validation"])
             model._fit = Fitted(extractor, facts["views"], *rules, *checks, facts["fallback"])
         return model
@@ -234,7 +246,7 @@ class ErrorModel(Summarised):
         risks, distances = np.empty(len(images)), np.empty((len(images), len(extractor.embeddings)))
         for part in extractor.signature.batches(images.shape):
             arrays.require_finite(batch := images[part], "Images", part.start)
-            risks[part], distances[part] = self.weigh(batch, extractor.net.trace(batch), part.start)
+            risks[part], distances[part], _ = self.weigh(batch, extractor.net.trace(batch), part.start)
         return risks, distances
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:

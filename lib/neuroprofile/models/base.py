@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -119,6 +119,7 @@ class Model(ABC):
     preprocess: Preprocess | None = None  # if it brings its own
     preprocess_problem = ""  # why `Preprocess` cannot do what it brings
     class_names: list[str] | None = None
+    synsets: Mapping[str, str] = {}  # the name of the class that each of ImageNet's folders stands for
     graph_hash = ""  # of all that a fixed graph computes with, beyond its weights
     is_altered_by_taps = False  # or may be, on images that the self-check does not see
 

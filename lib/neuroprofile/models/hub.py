@@ -34,6 +34,18 @@ class HubModel(TorchModel):
             raise ValueError(f"hf:{place} cannot be loaded: {' '.join(str(error).split())[:400]}") from error
         super().__init__(module, trust=trust)
         self.class_names = names and distinct_names(names)
+        self.synsets = _synsets(self.class_names or [])
+
+
+def _synsets(names: list[str]) -> dict[str, str]:
+    """If the last classes are ImageNet's 1,000, in order. Some models have a background class before them."""
+    if len(names) not in (1000, 1001):
+        return {}
+    from timm.data import ImageNetInfo
+
+    info, own = ImageNetInfo("imagenet-1k"), names[-1000:]
+    alike = [info.index_to_description(k).lower()[:3] == name.lower()[:3] for k, name in enumerate(own)]
+    return dict(zip(info.label_names(), own, strict=True)) if np.mean(alike) > 0.9 else {}
 
 
 def _split(place: str) -> tuple[str, str | None]:

@@ -7,6 +7,7 @@ import traceback
 import types
 import uuid
 import zipfile
+from collections.abc import Callable
 from contextlib import chdir, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def open_model(source: Any, *, trust: bool) -> Model:
     elif not path.exists():
         raise ValueError(f"The model file {path} does not exist.")
     elif function:
-        model = open_model(_built_by(path, function, trust=trust), trust=trust)
+        model = open_model(from_file(name, lambda found: found(), trust=trust), trust=trust)
     else:
         return _opened(path, {_kind_of_file(path)}, trust)
     model.reference = f"{path.absolute()}:{function}" if function else absolute_name(name)
@@ -127,8 +128,12 @@ def _torch_advice(path: Path) -> str:
     )
 
 
-def _built_by(path: Path, function: str, *, trust: bool) -> Any:
-    """The code runs in the file's folder and can import from there, since notebooks have a directory of their own."""
+def from_file(name: str, use: Callable[[Any], Any], *, trust: bool) -> Any:
+    """What `use` makes of the thing that file.py:function names.
+
+    The code runs in the file's folder and can import from there, since notebooks have a directory of their own.
+    """
+    path, function = _split_function(name)
     if not trust:
         raise ValueError(f"Opening {path}:{function} runs the code in that file. {ASK_TRUST}")
     file = path.absolute()
@@ -142,8 +147,8 @@ def _built_by(path: Path, function: str, *, trust: bool) -> Any:
         # Standard output may be a table on its way to a file.
         with chdir(file.parent), redirect_stdout(sys.stderr):
             exec(compile(file.read_bytes(), file, "exec"), vars(module))
-            if callable(found := getattr(module, function, None)):
-                return found()
+            if (found := vars(module).get(function or "")) is not None:
+                return use(found)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(file)]
@@ -156,4 +161,4 @@ def _built_by(path: Path, function: str, *, trust: bool) -> Any:
                 str(file.parent / name.split(".")[0])
             ):
                 _HELPERS.append(name)
-    raise ValueError(f"{path} has no function named {function!r}. Name one that returns the model.")
+    raise ValueError(f"{path} has no function named {function!r}.")

@@ -1,5 +1,6 @@
 """From pictures to what a model takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -67,6 +68,20 @@ class Preprocess:
         if self.mean:
             batch = batch - _along_a_row(self.mean, batch)
         return batch / _along_a_row(self.std, batch) if self.std else batch
+
+    def undoing(self, sample: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray] | None:
+        """What turns a data set's float images back into pixels, if they are already scaled, or normalised too."""
+        low, high = min(x.min() for x in sample), max(x.max() for x in sample)
+
+        def unnormalised(image: np.ndarray) -> np.ndarray:
+            pixels = (image * np.float32(self.std or 1) + np.float32(self.mean or 0)) / self.scale
+            return pixels[..., ::-1] if self.bgr else pixels
+
+        if low >= -0.1 * high:  # bicubic resizing overshoots a little
+            return (lambda image: image / self.scale) if high < 1.5 and self.scale < 1 else None
+        # Signed pixels that are still to be normalised, such as a CT scan's, lie far beyond this.
+        reach = max(abs(unnormalised(x)).max() for x in sample)
+        return unnormalised if reach < 2 * max(255, 1 / self.scale) else None
 
     def gradient_before(self, gradient: np.ndarray) -> np.ndarray:
         """The direction among pixels of a gradient at the model's input. `scale` only changes its length."""

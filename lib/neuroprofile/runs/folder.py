@@ -31,7 +31,7 @@ from neuroprofile.files import PathLike, digest, writing
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
-from neuroprofile.runs.manifest import AUDIT, SAVED_MODELS, Kind, Manifest, software
+from neuroprofile.runs.manifest import AUDIT, SAVED_MODELS, Kind, Manifest, software, source_hashes
 from neuroprofile.runs.settings import preset_settings
 from neuroprofile.trace import Trace, Traceable, same_model
 
@@ -162,7 +162,8 @@ class Run:
     def _images_outside(self, name: str) -> Array:
         if name not in self._outside:
             path, record = self._place_of(name), self.manifest.records[self.manifest.kind.first]
-            if not Path(path).exists() or digest(Path(path)) != record["sources"][name]:
+            now = source_hashes({name: path}) if Path(path).exists() else {name: None}
+            if any(record["sources"].get(key, found) != found for key, found in now.items()):
                 raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
             options = {"shape": record["settings"]["image_shape"], "preprocess": preprocess_of(self.dataset)}
             self._outside[name] = load_for_shape(path, self.dataset.shape, **options).images

@@ -1,9 +1,9 @@
 """A user's model and images, checked against each other before any long work, and kept in the folder."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from neuroprofile.arrays import sample_rows
 from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails
+from neuroprofile.data.labels import renamed
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.display import listed
@@ -20,6 +21,8 @@ from neuroprofile.models.classifier import Classifier, with_preprocess
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.runs.folder import Outputs
 from neuroprofile.runs.settings import preprocess_under
+
+_BACKGROUND = re.compile(r"(?i)_*(background|dummy|\?+)_*")
 
 
 def users_model(model: Any, settings: Any, trust: bool, preprocess: Preprocess | None = None) -> Classifier:
@@ -36,28 +39,61 @@ def users_images(
     given: Mapping[str, Any], settings: Any, net: Classifier | None, preprocess: Preprocess
 ) -> list[ImageSet]:
     """Labelled sets, which all get the shape and the classes of the first. `given` has each by its name."""
-    load = partial(load_for_shape, shape=settings.image_shape, preprocess=preprocess)
-    (first_name, source), *others = given.items()
-    wanted, known = (net.input_shape, net.class_names) if net else (None, None)
-    first = load(source, wanted, class_names=None if settings.label_offset else settings.classes)
-    if known and not settings.classes and set(first.class_names or ()) <= set(known):
-        first = load(source, wanted, class_names=known)
-    sets = [first, *(load(each, first.images.shape[1:], class_names=first.class_names) for _, each in others)]
-    for name, data in zip(given, sets, strict=True):
+    options = {"shape": settings.image_shape, "preprocess": preprocess, "label_column": settings.label_column}
+    classes, sets = None if settings.label_offset else settings.classes, dict[str, ImageSet]()
+    wanted = net.input_shape if net else None
+    for name, source in given.items():
+        data = sets[name] = load_for_shape(source, wanted, class_names=classes, **options)
+        wanted = next(iter(sets.values())).images.shape[1:]
         if data.labels is None:
-            raise ValueError(f"{name} has no labels. Add a label column or array, or use a folder per class.")
-        if settings.label_offset and data.labels_are_names:
-            raise ValueError("--label-offset is for labels that are numbers. Order names with --classes.")
-        if data.class_names != first.class_names:
+            remedy = "Add a label column or array, or use a folder per class."
+            if data.columns is not None:
+                remedy = f"Name their column with --label-column: it has {listed(data.columns, 20)}."
+            raise ValueError(f"{name} has no labels. {remedy}")
+    result: Any = [*sets.values()] if classes else _in_one_numbering(sets, net)
+    if settings.label_offset and any(data.labels_are_names for data in result):
+        raise ValueError("--label-offset is for labels that are numbers. Order names with --classes.")
+    offset = settings.label_offset or 0
+    names = settings.classes or [""]
+    if net and _BACKGROUND.fullmatch(names[0]) and len(names) == _n_outputs(net, result[0]) + 1:
+        result = [replace(x, labels=x.labels - x.labels_are_names, class_names=names[1:]) for x in result]
+    return [replace(data, labels=data.labels + offset) for data in result]
+
+
+def _in_one_numbering(sets: dict[str, ImageSet], net: Classifier | None) -> list[ImageSet]:
+    """Names follow the model's own if they are among those, and else the first set's."""
+    first_name, first = next(iter(sets.items()))
+    names, synsets = first.class_names, net.backend.synsets if net else {}
+    if net and names and net.class_names:
+        try:
+            renamed(first, net.class_names, first_name, synsets)
+            names = net.class_names
+        except ValueError:
+            if len(names) != len(net.class_names) and not all(map(str.isdecimal, names)):
+                raise
+    if net and names and all(map(str.isdecimal, names)) and len(names) < _n_outputs(net, first):
+        names = None  # folders 0, 217 and 482 are some of the outputs
+    result = []
+    for name, data in sets.items():
+        if data.class_names and names:
+            data = renamed(data, names, name, synsets if names != first.class_names else {})
+        elif data.class_names and all(map(str.isdecimal, data.class_names)):
+            data = replace(data, labels=np.array(data.class_names, int)[data.labels], labels_are_names=False)
+        elif data.class_names:
             remedy = "List the names in the order of the numbers with --classes."
             raise ValueError(f"{name} names its classes, but {first_name} numbers them. {remedy}")
-    return [replace(data, labels=data.split().labels + (settings.label_offset or 0)) for data in sets]
+        result.append(replace(data, class_names=names))
+    return result
+
+
+def _n_outputs(net: Classifier, data: ImageSet) -> int:
+    return net.trace(data.images[:0]).logits.shape[1]
 
 
 def checked_names(settings: Any, net: Any, sets: list[ImageSet], n_outputs: int | None) -> list[str]:
     """A name for each class, if the labels and the names fit the model's outputs."""
     own = net.class_names if net and len(net.class_names or ()) == n_outputs else None
-    names = settings.classes or sets[0].class_names or own
+    names = sets[0].class_names or settings.classes or own
     labels = np.concatenate([data.labels for data in sets if data.labels is not None])
     low, high = int(labels.min()), int(labels.max())
     n_classes = n_outputs or (len(names) if names else high + 1)
@@ -69,7 +105,8 @@ def checked_names(settings: Any, net: Any, sets: list[ImageSet], n_outputs: int 
         raise ValueError(f"The model has {found}. Name each in order, any background too, with --classes.")
     if low < 0 or high >= n_classes:
         found = f"The labels run from {low} to {high}, but the model has {n_classes} outputs."
-        raise ValueError(f"{found} Number them from 0 to {n_classes - 1}, or shift them with --label-offset.")
+        offset = (settings.label_offset or 0) - (low if low < 0 else high - n_classes + 1)
+        raise ValueError(f"{found} Number them from 0 to {n_classes - 1}, or give --label-offset {offset}.")
     if low == high:
         raise ValueError("All the images have one label. A classifier needs at least two classes.")
     return list(names or map(str, range(n_classes)))

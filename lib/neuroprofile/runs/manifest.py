@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from neuroprofile.arrays import usable_cores
 from neuroprofile.data.labels import labels_beside
+from neuroprofile.data.listing import is_listing, listed_files
 from neuroprofile.data.pictures import is_picture
 from neuroprofile.files import digest, hash_of, read_json, require_readable, write_json
 from neuroprofile.models.opening import model_file
@@ -256,14 +257,17 @@ def source_files(settings: Values, names: Iterable[str] = SOURCES) -> dict[str, 
 def source_hashes(settings: Values) -> dict[str, str]:
     """Of the files outside the folder that a stage with these settings reads."""
     paths = source_files(settings)
+    further = {"model": ""} if settings.get("model") else {}  # a repository is known by its identity alone
     for name, path in list(paths.items()):
         if name != "model" and path.is_file() and (labels := labels_beside(path)):
             paths[f"{name} labels"] = labels
+        if name != "model" and is_listing(path):
+            folder, files, _ = listed_files(path)
+            further[f"{name} pictures"] = hash_of([digest(folder / file) for file in files])
     if "sweep" in settings:
         folder = Path(settings["sweep"] or stages.REFERENCE_SWEEP)
         paths |= {f"sweep/{path.name}": path for path in (*folder.glob("*.csv"), *folder.glob("sweep.json"))}
-    repository = {"model": ""} if settings.get("model") else {}  # which is known by its identity alone
-    return repository | {key: digest(path) for key, path in paths.items()}
+    return further | {key: digest(path) for key, path in paths.items()}
 
 
 @contextmanager

@@ -75,7 +75,7 @@ class Scorer:
             batch, rows = images[part], np.arange(part.start, part.stop)
             trace, risk, layer_distances = self.net.trace(batch), np.full(len(rows), np.nan), np.empty(0)
             if self.errors and len(rows):
-                risk, layer_distances = self.errors.weigh(batch, trace, part.start)
+                risk, layer_distances, _ = self.errors.weigh(batch, trace, part.start)
             sources = rows if data.sources is None else np.array(file_names(data.sources, rows), object)
             yield self._table(sources, trace, risk, false_alarm_rate), (risk, layer_distances)
 

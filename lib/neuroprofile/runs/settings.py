@@ -1,6 +1,7 @@
 """Every setting of a run and of an audit, and the presets. The flags and docs/settings.md are made from these."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -9,13 +10,14 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from neuroprofile.changes.catalogue import NATURAL, combination
 from neuroprofile.changes.families import Rotation
 from neuroprofile.checks import require_choice
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.data.tables import read_text
+from neuroprofile.data.tables import read_names
 from neuroprofile.models.opening import absolute_name
 from neuroprofile.models.preprocess import Preprocess
 
@@ -39,18 +41,32 @@ def _numeric(value: Any) -> Any:
 
 
 def _names(value: Any) -> list[str]:
-    """From a list, from text with commas, or from a file with one a line, which may begin with its number."""
-    if isinstance(value, Path) or (isinstance(value, str) and "," not in value):
+    """From a list, text with commas, a map between numbers and names, or a file of one of those."""
+    if isinstance(value, Path) or (isinstance(value, str) and ("," not in value or os.path.isfile(value))):  # noqa: PTH113
         if not (path := Path(value).expanduser()).is_file():
             raise ValueError("is no file that exists, nor names separated by commas")
-        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-        for start in (0, 1):
-            numbered = [re.match(rf"{k}[\s:,;]+(.+)", line) for k, line in enumerate(lines, start)]
-            lines = [found[1] for found in numbered if found] if all(numbered) else lines
-        value = distinct_names(lines)
-    if len(names := _separated(value)) < 2 or "" in names or len(set(names)) < len(names):
+        value = read_names(path)
+    if isinstance(value, Mapping):
+        value = _in_order(value.get("id2label", value))
+    names = _separated(value)
+    if (
+        len(names := names if isinstance(value, str) else distinct_names(names)) < 2
+        or "" in names
+        or len(set(names)) < len(names)
+    ):
         raise ValueError("should be two or more different names, separated by commas")
     return names
+
+
+def _in_order(names: Mapping[Any, Any]) -> list[str]:
+    """From numbers to names, from names to numbers, or from synsets to names. Keras gives both for a number."""
+    if all(re.fullmatch(r"n\d{8}", str(key)) for key in names):
+        return [f"{synset} {name}" for synset, name in sorted(names.items())]
+    for pairs in (names.items(), [(k, name) for name, k in names.items()]):
+        by_number = {int(k): name for k, name in pairs if str(k).isdecimal()}
+        if sorted(by_number) in ([*range(len(names))], [*range(1, len(names) + 1)]):
+            return [" ".join(map(str, np.ravel(by_number[k]))) for k in sorted(by_number)]
+    raise ValueError("should number the classes from 0 or 1, without a gap")
 
 
 def _separated(value: Any) -> list[str]:
@@ -59,10 +75,11 @@ def _separated(value: Any) -> list[str]:
 
 
 def _families(value: Any) -> list[str]:
-    names = _separated(value)
-    if not names or set(names) - set(NATURAL) or isinstance(value, Mapping):
-        raise ValueError(f"should be one or more of {', '.join(NATURAL)}")
-    return [name for name in NATURAL if name in names]
+    """Ours in their usual order, and then those that file.py:function names."""
+    own = [absolute_name(name) for name in _separated(value) if ".py:" in name]
+    if not (names := _separated(value)) or any(".py:" not in name for name in set(names) - set(NATURAL)):
+        raise ValueError(f"should be one or more of {', '.join(NATURAL)}, or file.py:function")
+    return [name for name in NATURAL if name in names] + own
 
 
 def _sizes(value: Any) -> Any:
@@ -102,6 +119,9 @@ class SharedSettings(BaseModel):
 
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
     classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
+    label_column: Text | None = setting(
+        None, "The column of a [listing](image-files.md#listings) with the labels"
+    )
     label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
     despite: Signs | None = setting(None, "Go on despite these [signs of misreading](audit.md#what-stops-it)")
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
@@ -215,7 +235,15 @@ class AuditSettings(SharedSettings):
     unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
     against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
     require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
-    changes: Families = setting(list(NATURAL), "Families of changes. Leave out any that would alter a label")
+    changes: Families = setting(
+        list(NATURAL), "Ours, or [your own](audit.md#changes-of-your-own) as `file.py:function`"
+    )
+    by: Words | None = setting(
+        None, "Columns of the test set's listing, whose values are [slices](slices.md)"
+    )
+    group: Text | None = setting(
+        None, "A column whose images [count as one](slices.md#groups), such as patient"
+    )
     border: Literal["auto", "fill", "reflect"] = setting(
         "auto",
         "What a geometric change brings in from outside: the lowest pixel value (`fill`), the image (`reflect`), "

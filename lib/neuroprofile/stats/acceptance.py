@@ -1,8 +1,10 @@
 """Accepting the surer predictions and passing on the rest, by the risk or by plain confidence.
 
-Each function takes rows with the columns images ("unchanged" or "changed"), source, right, confidence, doubt
+Each function takes rows with the columns images ("unchanged" or "changed"), group, right, confidence, doubt
 (the log odds against the prediction) and risk.
 """
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,10 +21,16 @@ _FEWEST_IN_A_RATE = 10
 _BINS = [0, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1]
 
 
-def safe_threshold(scores: np.ndarray, wrong: np.ndarray, max_error: float) -> float | None:
+def safe_threshold(
+    scores: np.ndarray, wrong: np.ndarray, max_error: float, groups: Any = None
+) -> float | None:
     """The greatest score under which the errors seen are few enough, by Clopper and Pearson's bound."""
     order = np.argsort(scores, kind="stable")
     scores, errors, n = scores[order], np.cumsum(wrong[order]), np.arange(1, len(order) + 1)
+    if groups is not None:  # each counts as one, as in `effective_size`
+        earlier = pd.Series(0, np.asarray(groups)[order]).groupby(level=0).cumcount().to_numpy()
+        size = n**2 // np.cumsum(2 * earlier + 1)
+        errors, n = -(-errors * size // n), size
     shown = stats.binom.cdf(errors, n, max_error) <= 1 - SURE
     shown &= np.append(scores[1:] > scores[:-1], True)  # a threshold cannot part equal scores
     return float(scores[shown][-1]) if shown.any() else None
@@ -37,7 +45,7 @@ def aurocs(rows: pd.DataFrame, *, seed: int) -> pd.DataFrame:
     """Of each score on each kind of images that has enough wrong and right predictions, with the risk's lead."""
     enough = rows.groupby("images").right.transform(lambda right: min(right.sum(), (~right).sum()))
     rows = rows[enough >= FEWEST_OF_A_KIND]
-    scores = rows.assign(set=rows.images, wrong=~rows.right, confidence=rows.doubt)
+    scores = rows.assign(set=rows.images, source=rows.group, wrong=~rows.right, confidence=rows.doubt)
     table = wrong_or_right(scores, detectors=["risk", "confidence"], mean_of=[], reference="risk", seed=seed)
     return table.rename(columns={"detector": "score", "set": "images", "n": "errors"})
 
@@ -60,13 +68,15 @@ def thresholds(rows: pd.DataFrame, fitted_on: pd.DataFrame, risks: dict[float, f
     """
     table = []
     for max_error, risk in risks.items():
-        least = safe_threshold(-fitted_on.confidence.to_numpy(), ~fitted_on.right.to_numpy(), max_error)
+        least = safe_threshold(
+            -fitted_on.confidence.to_numpy(), ~fitted_on.right.to_numpy(), max_error, fitted_on.group
+        )
         for score, limit, sign in (("risk", risk or None, 1), ("confidence", least, -1)):
             if limit is None:
                 continue
             for images, own in rows.groupby("images", sort=False):
                 accepted = sign * own[score] <= limit
-                wrong = share(~own.right[accepted], own.source[accepted])
+                wrong = share(~own.right[accepted], own.group[accepted])
                 table.append((max_error, score, sign * limit, images, accepted.mean(), *wrong[:3]))
     columns = ["max_error", "score", "threshold", "images", "accepted", "wrong", "wrong_low", "wrong_high"]
     return pd.DataFrame(table, columns=columns)

@@ -23,13 +23,19 @@ class Estimate(NamedTuple):
 
 
 def share(flags: Any, sources: Any = None, *, otherwise: str = _NO_ROWS) -> Estimate:
-    """The share of true flags, with Wilson's interval. Copies of one source count once, which errs on the wide side."""
+    """The share of true flags, with Wilson's interval. Rows of one source count as one, which errs on the wide side."""
     if len(flags) == 0:
         return Estimate(left_out=otherwise)
-    value, n = float(np.mean(flags)), len(flags if sources is None else np.unique(sources))
+    value, n = float(np.mean(flags)), len(flags) if sources is None else int(effective_size(sources))
     low = binomtest(math.floor(value * n + 1e-9), n).proportion_ci(method="wilson").low
     high = binomtest(math.ceil(value * n - 1e-9), n).proportion_ci(method="wilson").high
     return Estimate(value, min(value, float(low)), max(value, float(high)))
+
+
+def effective_size(sources: Any) -> float:
+    """How many sources there are, or fewer if some have many more rows than others (Kish's measure)."""
+    counts = np.unique(sources, return_counts=True)[1].astype(float)
+    return float(counts.sum() ** 2 / (counts @ counts))
 
 
 def paired_difference(first: Any, second: Any, sources: Any = None) -> Estimate:

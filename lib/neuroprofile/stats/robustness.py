@@ -1,13 +1,13 @@
 """Accuracy under change: by family, by strength and by class. Each function takes a table of outcomes.
 
-That has a row for each test image, unchanged or changed, with the columns change, source, label, prediction,
-right, was_right (before the change) and strength.
+That has a row for each test image, unchanged or changed, with the columns change, source, group (rows of
+which count as one), label, prediction, right, was_right (before the change) and strength.
 """
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.stats.estimates import paired_difference, share
+from neuroprofile.stats.estimates import Estimate, paired_difference, share
 
 UNCHANGED = "unchanged"
 FEWEST_IN_A_CLASS = 5
@@ -18,8 +18,8 @@ def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
     """The worst first. `drop` is the accuracy that the same images had before the change, less that after it."""
     table = []
     for name, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
-        drop = paired_difference(rows.was_right, rows.right, rows.source)
-        accuracy = share(rows.right, rows.source)
+        drop = paired_difference(rows.was_right, rows.right, rows.group)
+        accuracy = share(rows.right, rows.group)
         table.append({"change": name, "n": len(rows), **accuracy.columns("accuracy"), **drop.columns("drop")})
     return pd.DataFrame(table).sort_values("drop", ascending=False, kind="stable", ignore_index=True)
 
@@ -27,7 +27,7 @@ def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
 def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
     """A few bins of strength for each family, and strength 0 for the unchanged images."""
     unchanged, table = outcomes[outcomes.change == UNCHANGED], list[tuple]()
-    before = share(unchanged.right)
+    before = share(unchanged.right, unchanged.group)
     for name, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
         table.append((name, 0.0, len(unchanged), *before[:3]))
         sides = [side for _, side in rows.groupby(rows.strength > 0)]
@@ -36,9 +36,7 @@ def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
             count = np.clip(len(side) // _FEWEST_IN_A_BIN, 1, min(len(levels), _MOST_BINS // len(sides)))
             for span in np.array_split(levels, count):
                 some = side[side.strength.isin(span)]
-                value, (seen, low, high, _) = _scaled(some, before.value), share(some.right, some.source)
-                ends = np.clip([low - seen + value, high - seen + value], 0, 1)
-                table.append((name, some.strength.mean(), len(some), value, *ends))
+                table.append((name, some.strength.mean(), len(some), *reweighted(some, before.value)[:3]))
     curves = pd.DataFrame(table, columns=["change", "strength", "n", "accuracy", "low", "high"])
     return pd.concat([rows.sort_values("strength") for _, rows in curves.groupby("change", sort=False)])
 
@@ -50,7 +48,7 @@ def by_class(outcomes: pd.DataFrame) -> pd.DataFrame:
     for k, rows in outcomes[outcomes.change == UNCHANGED].groupby("label"):
         if len(rows) < FEWEST_IN_A_CLASS:
             continue
-        before, mistakes = share(rows.right), rows.prediction[~rows.right].mode()
+        before, mistakes = share(rows.right, rows.group), rows.prediction[~rows.right].mode()
         own = changed.iloc[copies.get(k, [])]
         groups = {"changed": own} | dict(list(own.groupby("change")))
         under = {name: _scaled(x, before.value) for name, x in groups.items() if len(x) >= FEWEST_IN_A_CLASS}
@@ -71,6 +69,14 @@ def mildest(failures: pd.DataFrame, confidences: pd.Series) -> np.ndarray:
         row = rows.index[np.lexsort((-sureness, shown, rows.strength.abs()))[0]]
         chosen[row] = rows.source[row]
     return np.array(list(chosen), np.int64)
+
+
+def reweighted(rows: pd.DataFrame, accuracy_before: float) -> Estimate:
+    """The accuracy of changed copies as `_scaled` gives it, with their interval moved along."""
+    if (seen := share(rows.right, rows.group)).left_out:
+        return seen
+    value = _scaled(rows, accuracy_before)
+    return Estimate(value, *np.clip([seen.low - seen.value + value, seen.high - seen.value + value], 0, 1))
 
 
 def _scaled(rows: pd.DataFrame, accuracy_before: float) -> float:

@@ -1,0 +1,60 @@
+"""What the test images are sliced by: the columns of their listing, and what can be seen in each picture."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.ndimage import laplace
+
+from neuroprofile.arrays import batches
+from neuroprofile.data.dataset import Dataset, ImageSet, Split
+from neuroprofile.data.labels import column_named
+
+MOST_SLICES, FEWEST_GROUPS = 100, 10
+BLANK = "(blank)"
+
+
+def slice_columns(data: ImageSet, by: list[str] | None) -> pd.DataFrame:
+    """The columns `by`, with a row for each image of the set."""
+    columns = pd.DataFrame({name: _column(data, name, "--by").replace("", BLANK) for name in by or ()})
+    for name, count in columns.nunique().items():
+        if count > MOST_SLICES:
+            found = f"The column {name} has {count:,} values, and --by takes at most {MOST_SLICES}."
+            raise ValueError(f"{found} Put them in ranges, or if they name patients or scenes, use --group.")
+    return columns
+
+
+def groups_of(data: ImageSet, name: str) -> np.ndarray:
+    if (blank := (values := _column(data, name, "--group")) == "").any():
+        raise ValueError(f"The column {name} is blank in row {blank.argmax()}. Give every image its group.")
+    return values.to_numpy(object)
+
+
+def in_training(groups: np.ndarray, train: ImageSet | None, settings: Any) -> np.ndarray:
+    """A flag for each of these groups, if the training set's listing has it too."""
+    known = set() if train is None or train.columns is None else {name.lower() for name in train.columns}
+    if train is None or settings.group.lower() not in known or "repeats" in (settings.despite or ()):
+        return np.zeros(len(groups), bool)
+    return pd.Series(groups).isin(set(_column(train, settings.group, "--group"))).to_numpy()
+
+
+def traits(test: Split, sizes: np.ndarray | None, dataset: Dataset) -> pd.DataFrame:
+    """A row for each image. The first three are shares of the pixel range; `sizes` is as in an ImageSet."""
+    parts = []
+    for part in batches(test.images.shape):
+        grey = (test.images[part].mean(axis=3, dtype=np.float32) - dataset.values.low) / dataset.values.span
+        edges = abs(laplace(grey, axes=(1, 2))).mean(axis=(1, 2))
+        parts.append(np.column_stack([grey.mean(axis=(1, 2)), grey.std(axis=(1, 2)), edges]))
+    table = pd.DataFrame(np.vstack(parts).astype(float), columns=["brightness", "contrast", "sharpness"])
+    if sizes is None:
+        return table
+    height, width = sizes[test.rows].T.astype(float)
+    return table.assign(size=np.sqrt(height * width), shape=width / height)
+
+
+def _column(data: ImageSet, name: str, flag: str) -> pd.Series:
+    if data.columns is None:
+        raise ValueError(
+            f"{flag} needs a test set with columns: a table that lists the files, or a data set."
+        )
+    return data.columns[column_named(name, data.columns, "the set")]
