@@ -42,10 +42,8 @@ def _timed(model: Any) -> Any:
 
 
 if __name__ == "__main__":
-    from _subjects import pictures, with_head_for
+    from _subjects import pictures
 
-    from neuroprofile import Classifier
-
-    train = pictures("flower_photos/dataset/train", _real.PHOTOGRAPHS, lazy=True)
-    net = with_head_for(train[::3], Classifier(BACKBONE, preprocess=_real.PHOTOGRAPHS))
+    train = pictures("flower_photos/dataset/train", _real.PHOTOGRAPHS, lazy=True)[::3]
+    net = _real.with_head_for(train.images, train.labels, _real.PHOTOGRAPHS)
     torch.save(net.model.state_dict(), FOLDER / "flowers.pt")

@@ -28,8 +28,11 @@ OUTCOMES = {
     "README": lambda n: n["audit"].figures["accuracy"] > 0.8,
     "audit": lambda n: n["scores"].prediction.tolist() == n["test_labels"][:1].tolist(),
     "errors": lambda n: n["low"] < n["value"] < n["high"] and len(n["accepted"]) == len(n["new_images"]),
-    "image-files": lambda n: n["test"].images.shape[1:] == (8, 8, 1) and len(n["train"].labels) == 1200,
+    "image-files": lambda n: (
+        n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
+    ),
     "monitor": lambda n: np.array_equal(n["flagged"], n["p_values"] <= 0.05) and n["flagged"].mean() < 0.2,
+    "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,
 }
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -74,9 +77,11 @@ def test_the_examples_of_a_page(followed, page, monkeypatch):
     folder, guide = followed[0], followed[1][-2]
     monkeypatch.chdir(folder)
     images, labels = guide["test"].images, guide["test"].labels
-    for row in range(5):
+    for row in range(60):
         Path(f"test/{labels[row]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(images[row, ..., 0]).save(f"test/{labels[row]}/{row}.png")
+    rows = [f"test/{labels[k]}/{k}.png,{labels[k]},{'AB'[k % 2]},{k // 2}" for k in range(60)]
+    Path("listing.csv").write_text("\n".join(["file,label,camera,patient", *rows]))
     names = {
         "model": guide["module" if page == "monitor" else "model"],
         "net": Classifier("mine.keras", input_scale=1 / 255),

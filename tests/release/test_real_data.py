@@ -24,6 +24,13 @@ SMALL = {"changes": ["brightness"], "search_size": 2, "copies": 40, "errors_size
 HUB = "timm/resnet18.a1_in1k"
 
 
+def linked(paths, folder):
+    for path in paths:
+        (folder / path.parent.name).mkdir(exist_ok=True)
+        (folder / path.parent.name / path.name).symlink_to(path)
+    return folder
+
+
 def timms_accuracy(paths, labels):
     import timm
     import torch
@@ -45,11 +52,11 @@ def test_the_nips_set_from_its_own_table():
     assert audit.figures["accuracy"] == timms_accuracy(paths, table.TrueLabel - 1)
 
 
-def test_imagewoofs_synset_folders():
+def test_imagewoofs_synset_folders(tmp_path):
     from timm.data import ImageNetInfo
 
-    paths, synsets = [*place("imagewoof/val").glob("*/*")], ImageNetInfo().label_names()
-    audit = Audit.run(f"hf:{HUB}", place("imagewoof/val"), **SMALL)
+    paths, synsets = [*place("imagewoof/val").glob("*/ILSVRC2012_val_*")], ImageNetInfo().label_names()
+    audit = Audit.run(f"hf:{HUB}", linked(paths, tmp_path), **SMALL)
     assert audit.figures["accuracy"] == timms_accuracy(paths, [synsets.index(x.parent.name) for x in paths])
     assert sum(bool(each["n"]) for each in audit.figures["classes"].values()) == 10
 
@@ -63,7 +70,7 @@ def test_pacs_leads_with_its_worst_domain_and_finds_the_sketches_unasked(monkeyp
     net, table = with_head_for(train.images, train.labels, SMALL_PHOTOGRAPHS), table[~trained].reset_index()
     searched, search = [], slices.weak_spots
     monkeypatch.setattr(slices, "weak_spots", lambda *given: searched.append(given) or search(*given))
-    audit = Audit.run(net, table, by=["domain"], out=os.environ.get("PACS_AUDIT"), **SMALL)
+    audit = Audit.run(net, table, by=["domain"], **SMALL)
     by_domain = {name: figures["accuracy"] for name, figures in audit.figures["slices"]["domain"].items()}
     assert (
         f"<b>domain = {min(by_domain, key=by_domain.get)}</b></a> the model"
@@ -91,7 +98,7 @@ def test_swapped_labels_are_ranked_at_least_as_well_as_by_cleanlab(kind):
     others = np.take([8, 9, 4, 5, 7, 3, 2, 4, 0, 1], true)
     others = (true + generator.integers(1, 10, 5000)) % 10 if kind == "at random" else others
     labels, net = np.where(swapped, others, true), Classifier(resnet_20(), preprocess=Preprocess(**IMAGENET))
-    ranked = Audit.run(net, (images, labels), **SMALL | {"errors_size": 300}).table("doubtful_labels")
+    ranked = Audit.run(net, (images, labels), search_size=2).table("doubtful_labels")
     ours, swapped = ranked.suspicion, swapped[ranked.source]
     probabilities, methods = net.trace(images).probabilities, ("self_confidence", "normalized_margin")
     theirs = [-get_label_quality_scores(labels, probabilities, method=x)[ranked.source] for x in methods]
@@ -103,18 +110,16 @@ def test_swapped_labels_are_ranked_at_least_as_well_as_by_cleanlab(kind):
 def test_real_data_set_objects_and_transforms(tmp_path):
     import albumentations
     import datasets
+    import torch
     from torch.utils.data import DataLoader
     from torchvision import transforms
     from torchvision.datasets import ImageFolder
 
     paths = sorted(place("CIFAR-10-dataset/test").glob("*/*"))[::25]
-    for path in paths:
-        (tmp_path / path.parent.name).mkdir(exist_ok=True)
-        (tmp_path / path.parent.name / path.name).symlink_to(path)
     steps = transforms.Compose(
         [transforms.ToTensor(), transforms.Normalize(IMAGENET["mean"], IMAGENET["std"])]
     )
-    folder = ImageFolder(tmp_path, steps)
+    folder = ImageFolder(linked(paths, tmp_path), steps)
     features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=folder.classes))
     hugging = datasets.Dataset.from_dict({"image": [*map(str, paths)], "label": folder.targets}, features)
     net = Classifier(resnet_20(), preprocess=Preprocess(**IMAGENET))
@@ -122,9 +127,8 @@ def test_real_data_set_objects_and_transforms(tmp_path):
     first, *others = (Audit.run(net, each, **SMALL).figures | {"test": ""} for each in sets)
     assert others == [first] * 4
 
-    def fog(images, strength):
-        transform = albumentations.RandomFog(fog_coef_range=(strength, strength), p=1)
-        return [transform(image=image.astype("uint8"))["image"] for image in images]
-
-    audit = Audit.run(net, folder, **SMALL | {"changes": {"fog": Perturbation(fog, [0.5, 1])}})
-    assert audit.figures["changes"]["fog"]["drop"] > 0
+    page = (Path(__file__).parents[2] / "docs/audit.md").read_text()
+    names = {"A": albumentations, "F": transforms.functional, "torch": torch, "Perturbation": Perturbation}
+    exec(page.partition("```py\n")[2].partition("```")[0], names)
+    audit = Audit.run(net, folder, **SMALL | {"changes": {name: names[name] for name in ("sharp", "fog")}})
+    assert all(audit.figures["changes"][name]["drop"] > 0 for name in ("sharp", "fog"))

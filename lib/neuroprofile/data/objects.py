@@ -143,11 +143,13 @@ def _is_indexed(source: Any) -> bool:
 
 
 def _items(source: Any) -> Iterator[Item]:
+    in_batches = False  # which the first shows, and a last one of one image may not
     for element in map(source.__getitem__, range(len(source))) if _is_indexed(source) else source:
-        yield from _split(element)
+        yield from (items := [*_split(element, in_batches)])
+        in_batches = in_batches or len(items) > 1
 
 
-def _split(element: Any) -> Iterator[Item]:
+def _split(element: Any, in_batches: bool = False) -> Iterator[Item]:
     """The one or more images of a tuple (image, label, ...), a dict, or a bare image or batch."""
     if not isinstance(element, Mapping):
         parts = element if isinstance(element, tuple | list) else [element]
@@ -161,7 +163,9 @@ def _split(element: Any) -> Iterator[Item]:
     image = fields[pictures[0]]
     others = {name: x for name, x in fields.items() if name != pictures[0] and not isinstance(x, Image.Image)}
     grey_batch = any(x.shape == np.shape(image)[:1] and x.sum() != 1 for x in others.values() if x.ndim == 1)
-    if isinstance(image, Image.Image) or not (image.ndim == 4 or (image.ndim == 3 and grey_batch)):
+    if isinstance(image, Image.Image) or not (
+        in_batches or image.ndim == 4 or (image.ndim == 3 and grey_batch)
+    ):
         image, others = [image], {name: x[None] for name, x in others.items()}
     for k, each in enumerate(image):
         if isinstance(each, np.ndarray):

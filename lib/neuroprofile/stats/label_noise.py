@@ -8,7 +8,7 @@ from scipy.special import softmax
 from neuroprofile.arrays import batches
 
 _CANDIDATES, _ROUNDS, _FIRST_GUESS = 10, 6, 0.03
-_PRIOR = 500  # imaginary images of each class, whose wrong labels go to all other classes alike
+_PRIOR = 3000  # imaginary images of each class, whose wrong labels go to all other classes alike
 
 
 def doubtful_labels(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
