@@ -25,7 +25,6 @@ from neuroprofile.detectors.features import (
     FROM_LOGITS,
     Features,
     doubt,
-    layer_distances,
     logistic_risk,
     odds_against,
     predictors,
@@ -44,7 +43,8 @@ class Without(Examples):
 
     def __init__(self, whole: Examples, family: str) -> None:
         self._whole, self._kept = whole, whole.families != family
-        self.extractor, self.n_sources = whole.extractor, whole.n_sources
+        self.extractor, self.n_sources, self.groups = whole.extractor, whole.n_sources, whole.groups
+        self.images, self.originals = whole.images, whole.originals
         for name in ("sources", "labels", "families", "strengths", "trial"):
             setattr(self, name, getattr(whole, name)[self._kept])
 
@@ -97,7 +97,7 @@ def _ours(
     predictions = logits.argmax(axis=1)
     for views, fit in fits.items():
         columns = _predictors(fit, judged, rows)
-        scores[f"risk, views={views}"] = logistic_risk(fit.weights, columns)
+        scores[f"risk, views={views}"] = fit.evidence(columns, predictions).risks
         seen = np.array([judged.features(view).logits[rows] for view in (AS_GIVEN, *fit.views)], float)
         if views:
             scores[f"mean confidence, views={views}"] = doubt(*seen)
@@ -139,8 +139,8 @@ def _estimates(
                 value = thresholded_accuracy(sureness(logits[batch]), sureness(known), 1 - known_wrong.mean())
                 yield facts | {"method": name, "value": value}
             for views, own in columns.items():
-                estimate = fits[views].calibration.accuracy(
-                    logistic_risk(fits[views].weights, own[batch]), layer_distances(own[batch])
+                estimate = fits[views].baseline.accuracy(
+                    fits[views].evidence(own[batch], logits[batch].argmax(axis=1))
                 )
                 yield facts | {"method": f"risk, views={views}"} | estimate._asdict()
 
@@ -182,11 +182,11 @@ def _aurocs(scores: pd.DataFrame, judged: Examples) -> pd.DataFrame:
 
 def _thresholds(fit: Fitted, judged: Examples) -> Iterator[dict[str, Any]]:
     every, unchanged = np.ones(len(judged.labels), bool), judged.families == UNCHANGED
-    risks = logistic_risk(fit.weights, _predictors(fit, judged, every))
+    risks = fit.evidence(_predictors(fit, judged, every), judged.labels).risks
     wrong = judged.features().logits.argmax(axis=1) != judged.labels
     for max_error in (0.01, 0.02, 0.05):
         for images, rows in {UNCHANGED: unchanged, "changed": ~unchanged}.items():
-            accepted = risks[rows] <= fit.calibration.threshold(max_error)
+            accepted = risks[rows] <= fit.baseline.threshold(max_error)
             facts = {
                 "accepted": accepted.mean(),
                 "wrong": wrong[rows][accepted].sum() / max(1, accepted.sum()),

@@ -11,10 +11,11 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from neuroprofile.checks import StageFailed, needing
+from neuroprofile.checks import StageFailed, needing, require_number
 from neuroprofile.display import printable
 from neuroprofile.files import csv_text, write_text, writing, written_whole
 from neuroprofile.junit import junit_xml, remove_earlier
@@ -103,6 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="Where the folder's model is now, if it has moved")
     add("--out", type=Path, metavar="CSV", help="Where to write (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
+    add("--max-error", type=float, metavar="X", help="The share of accepted answers that may be wrong (0.02)")
+    add("--require", metavar="'accuracy>=X'", help="Exit 1 unless the low end of the estimate holds")
 
     add = command(_replay, ("model", *PREPROCESSING), "model")
     add("suite", type=Path, metavar="SUITE")
@@ -154,21 +157,39 @@ def _run(options: argparse.Namespace) -> int:
 
 def _score(options: argparse.Namespace) -> int:
     """Score new images against a run or an audit."""
+    from neuroprofile.audit.gates import Gate
     from neuroprofile.runs.folder import Run
     from neuroprofile.runs.scoring import Scorer, score_images
 
+    if (gate := options.require and Gate.parse(options.require)) and (gate.key, gate.sign[0]) != (
+        "accuracy",
+        ">",
+    ):
+        raise ValueError(f"score can only require 'accuracy>=X', not {options.require!r}.")
+    if options.max_error is not None:
+        require_number("--max-error", options.max_error, above=0, at_most=1)
     run = Run(options.run_dir, trust=options.trust_model)
     named = run.manifest.records.get(run.manifest.kind.first, {}).get("settings", {}).get("model")
     require_spare("--out", options.out, [options.images, *model_files(options.model, named)])
-    tables = score_images(Scorer(run, options.model), options.images, options.false_alarm_rate, _say)
+    if not (scorer := Scorer(run, options.model)).errors and gate:
+        raise ValueError("--require needs an error model. Run the stage 10_errors.")
     with ExitStack() as stack:
         stream = sys.stdout
         if options.out:
             scratch = stack.enter_context(written_whole(options.out))
             stream = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
-        for number, table in enumerate(tables):
+        written = count()
+
+        def write(table: Any) -> None:
             with writing(options.out or "The standard output"):
-                print(csv_text(table, header=number == 0), end="", file=stream, flush=True)
+                print(csv_text(table, header=not next(written)), end="", file=stream, flush=True)
+
+        accuracy = score_images(
+            scorer, options.images, options.false_alarm_rate, options.max_error, write, _say
+        )
+    if gate and accuracy and not gate.judged({"accuracy": accuracy.low}, ())["passed"]:
+        _say(f"Gate {gate} FAILED: accuracy may be as low as {accuracy.low:.4g}.")
+        return GATE_FAILED
     return DONE
 
 

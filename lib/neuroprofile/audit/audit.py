@@ -28,13 +28,14 @@ from neuroprofile.changes.families import Family
 from neuroprofile.changes.own import named_families
 from neuroprofile.checks import require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
+from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import Summarised, progress
 from neuroprofile.files import PathLike
 from neuroprofile.junit import Case
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.runs.folder import Outputs, Run
 from neuroprofile.runs.manifest import AUDIT, Manifest, locked, source_files, source_hashes
-from neuroprofile.runs.scoring import Scorer
+from neuroprofile.runs.scoring import MAX_ERROR, Scorer
 from neuroprofile.runs.settings import AuditSettings, changed
 from neuroprofile.runs.stages import default_run_folder, require_parameters
 
@@ -181,8 +182,12 @@ class Audit(Summarised):
             tables = [table for table, _ in self._scorer.batches(data, false_alarm_rate)]
             return pd.concat(tables, ignore_index=True)
 
-    def threshold(self, *, max_error: float = 0.02) -> float:
-        """Accept predictions whose risk is at most this. See `ErrorModel.threshold`."""
+    def watch(self, *, max_error: float = MAX_ERROR) -> Watch:
+        """A new watch on a stream of images, which keeps the errors among those that it accepts near `max_error`."""
+        return self._scorer.watch(max_error, self.score)
+
+    def threshold(self, *, max_error: float = MAX_ERROR) -> float:
+        """A fixed limit on the risk. It holds only while images are like the test images: in use, take a `watch`."""
         assert self._scorer.errors, "every audit has an error model"
         return self._scorer.errors.threshold(max_error=max_error)
 
@@ -235,6 +240,7 @@ def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier
         measures = Measures(subject, steps, outputs)
         measures.accuracy()
         failures, errors = measures.mildest_failures(), measures.risk()
+        measures.watched(errors)
         measures.slices()
         measures.weak_spots()
         measures.labels()

@@ -22,6 +22,7 @@ from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.features import AS_GIVEN, Embedding, doubt
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.detectors.watch import WINDOW, Watch, replayed
 from neuroprofile.display import thumbnail
 from neuroprofile.runs.folder import Outputs
 from neuroprofile.stats import acceptance, robustness, slices
@@ -106,23 +107,52 @@ class Measures:
         errors = self._keep("errors", self._error_model())
         given = [self._steps.keys[name] for name in ("error model", *self._sets)]
         weighed = self._steps.arrays("risks", given, lambda: self._risks(errors))
-        self.outcomes["risk"], self._logits[~self._fitting] = weighed["risks"], weighed["logits"]
+        self.outcomes[["risk", "unfamiliarity"]], self._logits[~self._fitting] = (
+            weighed["scores"],
+            weighed["logits"],
+        )
         judged = self.outcomes[~self.outcomes.fitted_on]
         aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
         self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
         with warnings.catch_warnings(action="ignore"):  # a threshold that cannot be shown gets no row
             self._limits = {each: errors.threshold(max_error=each) for each in acceptance.MAX_ERRORS}
+        self._max_error = 0.02 if self._limits[0.02] else 0.05
         self._keep("thresholds", acceptance.thresholds(judged, self._unchanged[self._fitting], self._limits))
         self._keep("acceptance", acceptance.curves(judged))
         self._keep("calibration", acceptance.calibration(judged))
         return errors
 
+    def watched(self, errors: ErrorModel) -> None:
+        """Each family's copies as a stream that follows unchanged images: the fixed threshold, and a watch."""
+        judged = self.outcomes[~self.outcomes.fitted_on].sample(
+            frac=1, random_state=self.subject.seed("streams")
+        )
+        usual, tested, table = judged[judged.change == UNCHANGED], [True] * self.subject.dataset.n_classes, []
+        for name in (UNCHANGED, *self._by_family.change) if self._limits[self._max_error] else ():
+            if (stream := judged[judged.change == name]).empty:
+                continue
+            watch = Watch(errors.baseline_, self._max_error, tested, pd.DataFrame)
+            accepted, rung = replayed(watch, usual.head(WINDOW * (name != UNCHANGED)), stream)
+            fixed = stream.risk <= self._limits[self._max_error]
+            shares = [x for taken in (fixed, accepted) for x in (taken.mean(), (~stream.right[taken]).mean())]
+            table.append((self._max_error, name, len(stream), *shares, rung))
+        columns = [
+            "max_error",
+            "change",
+            "n",
+            "fixed_accepted",
+            "fixed_wrong",
+            "accepted",
+            "wrong",
+            "alarm_after",
+        ]
+        self._keep("watch", pd.DataFrame(table, columns=columns).astype({"alarm_after": "Int64"}))
+
     def slices(self) -> None:
         """Those that the user named, at the threshold for 2% errors, or else for 5%."""
         if len(self.subject.slices):
-            max_error = 0.02 if self._limits[0.02] else 0.05
-            table = slices.by_slice(self.outcomes, self.subject.slices, self._limits[max_error])
-            self.figures.add_slices(self._keep("slices", table.assign(max_error=max_error)))
+            table = slices.by_slice(self.outcomes, self.subject.slices, self._limits[self._max_error])
+            self.figures.add_slices(self._keep("slices", table.assign(max_error=self._max_error)))
 
     def weak_spots(self) -> None:
         """Found on half of the images, and confirmed on the other half."""
@@ -308,15 +338,15 @@ class Measures:
 
     def _risks(self, errors: ErrorModel) -> Arrays:
         """NaN for the images that it was fitted on. The logits are those of the other unchanged ones."""
-        risks, logits = [], []
+        scores, logits = [], []
         for name, copies in self._sets.items():
             rows, trace = np.flatnonzero(~self._fitting[copies.places]), self._traces[name]
-            risks.append(np.full(len(trace), np.nan))
+            scores.append(np.full((len(trace), 2), np.nan))
             for part in trace.signature.batches((len(rows), *self.subject.dataset.shape)):
-                weighed = errors.weigh(copies.images[rows[part]], trace[rows[part]])
-                risks[-1][rows[part]] = weighed.risks
-                logits += [weighed.logits] * (name == UNCHANGED)
-        return {"risks": np.concatenate(risks), "logits": np.vstack(logits)}
+                evidence, averaged = errors.weigh(copies.images[rows[part]], trace[rows[part]])
+                scores[-1][rows[part]] = np.transpose(evidence[:2])
+                logits += [averaged] * (name == UNCHANGED)
+        return {"scores": np.vstack(scores), "logits": np.vstack(logits)}
 
     def _keep_rows(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
         """With the name of each class beside its number."""

@@ -15,6 +15,7 @@ from neuroprofile.changes.families import Batch, Ladder
 from neuroprofile.changes.geometric import REFLECT, transform
 from neuroprofile.checks import require_count, require_number
 from neuroprofile.data.dataset import are_thumbnails, pixel_range_of
+from neuroprofile.data.pictures import Framing
 from neuroprofile.models.base import Gradient
 
 
@@ -211,3 +212,15 @@ def in_range(changed: np.ndarray, original: np.ndarray, values: ValueRange) -> n
     original = original.astype(np.float32, copy=False)
     low, high = np.minimum(original, values.low), np.maximum(original, values.high)
     return changed.clip(low, high).astype(np.float32)
+
+
+def without_content(
+    shape: tuple[int, ...], count: int, pixel_range: tuple[float, float], seed: int
+) -> np.ndarray:
+    """Images of no class, whatever the classes are: blank frames, and noise from coarse to fine, grey or coloured."""
+    generator, images = np.random.default_rng(seed), np.empty((count, *(*shape, 1)[:3]), np.float32)
+    for image in images:
+        side = round(max(shape[:2]) ** generator.choice([0, generator.random(), 1], p=[0.2, 0.5, 0.3]))
+        cells = generator.uniform(*pixel_range, (side, side, generator.choice([1, image.shape[2]])))
+        image[:] = Framing(resize=shape[:2]).of_array(cells.astype(np.float32))
+    return images.reshape(count, *shape)

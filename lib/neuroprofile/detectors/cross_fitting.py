@@ -11,13 +11,14 @@ from scipy.linalg import solve
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax
 
-from neuroprofile.arrays import Rows, child_seed, end_to_end, evenly
+from neuroprofile.arrays import Rows, as_many_as_fit, child_seed, end_to_end, evenly
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family
-from neuroprofile.data.dataset import Split
+from neuroprofile.changes.photometric import without_content
+from neuroprofile.data.dataset import Split, pixel_range_of
 from neuroprofile.detectors import features
-from neuroprofile.detectors.calibration import FEWEST_WRONG, RiskCalibration
 from neuroprofile.detectors.features import AS_GIVEN, CONFIDENCE, Extractor, Features, Gaussians, Probes
+from neuroprofile.detectors.shift import FEWEST_WRONG, Baseline, Evidence
 from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -31,6 +32,8 @@ _WEIGHT_OF_A_SOURCE, _UNCHANGED_SHARE = 5, 0.25
 _RIDGE, _RIDGE_FLOOR = 0.1, 1e-3
 # The precision of the regression's prior: on the constant and the first column, and on each standardised other.
 _LOOSE, _FIRM = 0.2, 10.0
+# The most made strangers and their most pixel values; what the examples weigh beside them; the least AUROC of use.
+_STRANGERS, _BESIDE_STRANGERS, _STRANGERS_STAND_OUT = (200, 10_000_000), 4000, 0.95
 
 
 class Examples:
@@ -50,6 +53,7 @@ class Examples:
         self.families = np.concatenate([np.full(len(copies.places), name) for name, copies in sets])
         self.strengths = np.concatenate([copies.changes.strength.abs() for _, copies in sets])
         self.images = end_to_end([copies.images for _, copies in sets])
+        self.originals = sets[0][1].images
         self.trial = np.isin(np.arange(len(self.labels)), evenly(range(len(self.labels)), trial_size))
         own = [extractor.of_trace(x.trace) if x.trace else extractor.of_images(x.images) for _, x in sets]
         self._features, self._tried = {AS_GIVEN: Features.joined(own)}, dict[str, Features]()
@@ -88,15 +92,30 @@ def with_copies(
 
 
 class Fitted(NamedTuple):
-    """All that an error model has learnt. `fallback` is why the risk is only calibrated confidence, or empty."""
+    """All that an error model has learnt. `fallback` is why the risk is only calibrated confidence, or empty.
+
+    `weights` give the chance of an error, and `strangers` that of an image of no class. `usual` is the mean and
+    deviation of the profile's distance on the held-out images.
+    """
 
     extractor: Extractor
     views: list[str]
     probes: Probes
     weights: np.ndarray
-    calibration: RiskCalibration
+    strangers: np.ndarray
+    usual: np.ndarray
+    baseline: Baseline
     validation: pd.DataFrame
     fallback: str
+
+    def evidence(self, columns: np.ndarray, predictions: np.ndarray) -> Evidence:
+        """From the `predictors` of some images."""
+        risks = features.logistic_risk(self.weights, columns)
+        if self.strangers.size:
+            risks = features.either(risks, features.logistic_risk(self.strangers, columns))
+        return Evidence(
+            risks, (features.profile_distances(columns) - self.usual[0]) / self.usual[1], predictions
+        )
 
 
 def fit_and_validate(held: Examples, train: Examples | None, most_views: int, seed: int) -> Fitted:
@@ -104,7 +123,7 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
     views = _helpful_views(held, most_views)
     folds, names = CrossFit(held, train, views, seed), list(dict.fromkeys(held.families.tolist()))
     columns, learn_from = folds.predictors(), np.ones(len(held.labels), bool)
-    risks, distances = folds.unseen_risk(columns, learn_from), features.layer_distances(columns)
+    risks = folds.unseen_risk(columns, learn_from)
     for name in names[1:]:
         rows = held.families == name
         risks[rows] = folds.unseen_risk(folds.predictors(without=name), ~rows)[rows]
@@ -113,16 +132,29 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
         aurocs = [auroc(each[rows & ~wrong], each[rows & wrong]) for each in (risks, columns[:, CONFIDENCE])]
         table.append((name, int(rows.sum()), wrong[rows].mean(), risks[rows].mean(), *aurocs))
     validation = pd.DataFrame(table, columns=_VALIDATION_COLUMNS)
+    learnt = columns
     if fallback := _why_fall_back(validation, len(np.unique(held.sources[wrong]))):
-        if views:
-            distances = features.layer_distances(CrossFit(held, train, [], seed).predictors())
-        views, columns, learn_from = [], columns[:, [CONFIDENCE]], folds.unchanged
-        risks = folds.unseen_risk(columns, learn_from)
+        views, learnt, learn_from = [], columns[:, [CONFIDENCE]], folds.unchanged
+        risks, folds = folds.unseen_risk(learnt, learn_from), CrossFit(held, train, [], seed)
+        columns = folds.predictors()
+    probes, (pixels, shape) = folds.probes(), (pixel_range_of(held.originals), held.images.shape[1:])
+    made = without_content(shape, as_many_as_fit(shape, *_STRANGERS), pixels, seed)
+    own, *seen = (held.extractor.of_images(made, view) for view in (AS_GIVEN, *views))
+    strangers, chances = folds.strangers(columns, features.predictors(own, seen, probes))
+    distances = features.profile_distances(columns)
+    usual = np.array([distances[folds.unchanged].mean(), max(distances[folds.unchanged].std(), 1e-6)])
+    evidence = Evidence(features.either(risks, chances), (distances - usual[0]) / usual[1], folds.predictions)
     mildest_first = np.argsort(held.strengths, kind="stable")
     families = [mildest_first[held.families[mildest_first] == name] for name in names[1:]]
-    calibration = RiskCalibration.fit(risks, wrong, distances, families, held.groups)
-    weights = folds.weights(columns, learn_from)
-    return Fitted(held.extractor, views, folds.probes(), weights, calibration, validation, fallback)
+    rules = probes, folds.weights(learnt, learn_from), strangers, usual
+    return Fitted(
+        held.extractor,
+        views,
+        *rules,
+        Baseline.fit(evidence, wrong, families, held.groups),
+        validation,
+        fallback,
+    )
 
 
 class Moments(NamedTuple):
@@ -193,7 +225,8 @@ class CrossFit:
     def __init__(self, held: Examples, train: Examples | None, views: Sequence[str], seed: int) -> None:
         self._held, self._examples = held, [held, train] if train else [held]
         self._own, self._views = held.features(), [held.features(view) for view in views]
-        self.wrong = self._own.logits.argmax(axis=1) != held.labels
+        self.predictions = self._own.logits.argmax(axis=1)
+        self.wrong = self.predictions != held.labels
         self.unchanged = held.families == UNCHANGED
         numbers = (np.random.default_rng(seed).permutation(held.groups.max() + 1) % FOLDS)[
             held.groups[held.sources]
@@ -232,6 +265,27 @@ class CrossFit:
         for rows in self._folds:
             risk[rows] = features.logistic_risk(self.weights(columns, learn_from & ~rows), columns[rows])
         return risk
+
+    def strangers(self, columns: np.ndarray, made: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights that tell the predictors of `made` strangers from the examples', and each example's chance
+        by a fit without its fold. There are none where noise looks like the examples themselves."""
+        from sklearn.linear_model import LogisticRegression  # here, since it is slow to import
+
+        centre, spread = columns.mean(axis=0), np.vstack([columns, made]).std(axis=0) + 1e-3
+
+        def weights(rows: np.ndarray) -> np.ndarray:
+            is_made = np.arange(rows.sum() + len(made)) >= rows.sum()
+            counts = np.where(is_made, _STRANGERS[0] / len(made), _BESIDE_STRANGERS / rows.sum())
+            design = (np.vstack([columns[rows], made]) - centre) / spread
+            fit = LogisticRegression(solver="newton-cholesky").fit(design, is_made, counts)
+            return np.append(fit.intercept_ - fit.coef_[0] @ (centre / spread), fit.coef_[0] / spread)
+
+        chances, whole = np.zeros(len(columns)), weights(np.ones(len(columns), bool))
+        for rows in self._folds:
+            chances[rows] = features.logistic_risk(weights(~rows), columns[rows])
+        if auroc(chances[self.unchanged], features.logistic_risk(whole, made)) < _STRANGERS_STAND_OUT:
+            return np.empty(0), 0 * chances
+        return whole, chances
 
 
 def fit_logistic(columns: np.ndarray, wrong: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -3,13 +3,14 @@
 import json
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from dataclasses import asdict, fields
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from neuroprofile import arrays, display
-from neuroprofile.arrays import Array, Rows, as_many_as_fit, child_seed, sample_rows
+from neuroprofile.arrays import Array, as_many_as_fit, child_seed, sample_rows
 from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family
@@ -19,13 +20,14 @@ from neuroprofile.data.arrays import MAX_CHANNELS
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
 from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.detectors import features
-from neuroprofile.detectors.calibration import Accuracy, RiskCalibration
 from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate, with_copies
 from neuroprofile.detectors.features import Embedding, Extractor, Gaussians, Probes
+from neuroprofile.detectors.shift import Accuracy, Baseline, Evidence
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
 from neuroprofile.models import classifier
 from neuroprofile.models.classifier import Classifier, as_inputs, with_some_layers
+from neuroprofile.stats.acceptance import images_needed
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.trace import Signature, Trace, Traceable, joined, require_traceable
 
@@ -36,14 +38,6 @@ _USUAL_SIZE, _MOST_FOR_EMBEDDINGS = 2000, 500
 
 class FallbackWarning(UserWarning):
     """The error model could not beat the network's confidence, so its risk is that confidence, calibrated."""
-
-
-class Weighed(NamedTuple):
-    """A row for each image: its risk, each layer's distance to the nearest class, and its logits over the views."""
-
-    risks: np.ndarray
-    distances: np.ndarray
-    logits: np.ndarray
 
 
 class ErrorModel(Summarised):
@@ -141,12 +135,12 @@ class ErrorModel(Summarised):
     def learn(self, held: Examples, train: Examples | None) -> Self:
         """The second half of `fit`."""
         self._fit, self._shape = fit_and_validate(held, train, self.views, self.seed), held.images.shape[1:]
-        self._pixels = pixel_range_of(Rows(held.images, np.arange(held.n_sources)))
+        self._pixels = pixel_range_of(held.originals)
         return self
 
     def risk(self, images: Any) -> np.ndarray:
-        """(images,): the probability that each prediction is wrong."""
-        return self._weigh_all(images)[0]
+        """(images,): the probability that each prediction is wrong. For an image of no class, any is."""
+        return self._weigh_all(images).risks
 
     def accuracy(self, images: Any) -> Accuracy:
         """The share of these images that the network gets right, without their labels: value, low and high."""
@@ -154,39 +148,39 @@ class ErrorModel(Summarised):
 
     def assess(self, images: Any) -> tuple[np.ndarray, Accuracy]:
         """`risk` and `accuracy`, for the price of one."""
-        risks, distances = self._weigh_all(images)
-        return risks, self.accuracy_from(risks, distances)
+        if not len((evidence := self._weigh_all(images)).risks):
+            raise ValueError("There are no images, so they have no accuracy.")
+        return evidence.risks, self.baseline_.accuracy(evidence)
 
-    def weigh(self, batch: np.ndarray, trace: Trace, first_row: int = 0) -> Weighed:
-        """A batch that is traced already. Only the views cost passes."""
+    def weigh(self, batch: np.ndarray, trace: Trace, first_row: int = 0) -> tuple[Evidence, np.ndarray]:
+        """For a batch that is traced already, and its logits averaged over the views. Only those cost passes."""
         fit = self._fitted()
         views = [fit.extractor.of_images(batch, view, first_row) for view in fit.views]
         columns = features.predictors(own := fit.extractor.of_trace(trace, first_row), views, fit.probes)
-        logits = np.mean([each.logits for each in (own, *views)], axis=0)
-        return Weighed(
-            features.logistic_risk(fit.weights, columns), features.layer_distances(columns), logits
-        )
-
-    def accuracy_from(self, risks: np.ndarray, distances: np.ndarray) -> Accuracy:
-        """From what `weigh` gave."""
-        if len(risks) == 0:
-            raise ValueError("There are no images, so they have no accuracy.")
-        return self._fitted().calibration.accuracy(risks, distances)
+        return fit.evidence(columns, trace.predictions), np.mean([x.logits for x in (own, *views)], axis=0)
 
     def threshold(self, *, max_error: float = 0.02) -> float:
         """Accept predictions whose risk is at most this, and at most `max_error` of those will be wrong.
 
-        That holds for images like the held-out ones. It is 0, with a warning, if they are too few to show it.
+        That holds only for images like the held-out ones. It is 0, with a warning, if they are too few to show it.
         """
         require_number("max_error", max_error, above=0, at_most=1)
-        held_out = self._fitted().calibration
-        if not (threshold := held_out.threshold(max_error)):
+        if not (threshold := (held := self.baseline_).threshold(max_error)):
+            needed = images_needed(held.risks, held.wrong, max_error)
+            needed = needed and round(needed * len(held.risks) / held.size)
+            remedy = "Even the surest are wrong too often"
+            if needed:
+                remedy = f"It would take about {needed:,}, or an audit of {2 * needed:,} test images"
             warnings.warn(
-                f"The {len(held_out.risks):,} held-out images cannot show an error rate of {max_error:g} or less at "
-                "any threshold, so nothing is accepted. Fit on more images, or allow more errors.",
+                f"The {len(held.risks):,} held-out images cannot show an error rate of {max_error:g} or less at "
+                f"any threshold, so nothing is accepted. {remedy}. Or allow more errors.",
                 stacklevel=2,
             )
         return threshold
+
+    @property
+    def baseline_(self) -> Baseline:
+        return self._fitted().baseline
 
     @property
     def views_(self) -> list[str]:
@@ -206,16 +200,18 @@ class ErrorModel(Summarised):
 
     def save(self, path: PathLike) -> None:
         """An .npz file, whose arrays docs/errors.md lists."""
-        extractor, views, probes, weights, calibration, validation, fallback = self._fitted()
+        extractor, views, probes, weights, strangers, usual, baseline, validation, fallback = self._fitted()
         options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
         facts: dict[str, Any] = {"signature": extractor.signature, "fill": extractor.fill, "views": views}
         facts |= {"fallback": fallback, "validation": validation.to_dict("list")}
         stored: dict[str, Any] = {"options": json.dumps(options), "facts": json.dumps(facts)}
         stored |= {"shape": self._shape, "pixels": self._pixels}
         stored |= {"repair": probes.repair, "probe": probes.classifier, "learner_weights": weights}
+        stored |= {"stranger_weights": strangers, "usual": usual}
+        record = {f"record_{name}": values for name, values in asdict(baseline).items()}
         for k, layer in enumerate(zip(extractor.embeddings, probes.gaussians, strict=True)):
             stored |= fields_of(layer[0], f"layer_{k}") | fields_of(layer[1], f"layer_{k}")
-        save_archive(path, FORMAT, FORMAT_VERSION, stored | fields_of(calibration, "record"))
+        save_archive(path, FORMAT, FORMAT_VERSION, stored | record)
 
     @classmethod
     def load(cls, path: PathLike, net: Traceable) -> Self:
@@ -232,22 +228,27 @@ class ErrorModel(Summarised):
                 for kind in (Embedding, Gaussians)
             )
             extractor = Extractor(net, signature, embeddings, facts["fill"])
-            rules = Probes(stored["repair"], stored["probe"], gaussians), stored["learner_weights"]
-            stored = {"record_groups": np.arange(len(stored["record_risks"])), **stored}  # new in version 3
-            checks = fields_from(stored, RiskCalibration, "record"), pd.DataFrame(facts["validation"])
-            model._fit = Fitted(extractor, facts["views"], *rules, *checks, facts["fallback"])
+            rules: Any = Probes(stored["repair"], stored["probe"], gaussians), stored["learner_weights"]
+            if stored["format_version"] < 3:
+                usual = np.array([stored["record_usual"][-1], stored["record_spread"][-1]])
+                later: Any = np.empty(0), usual, Baseline.from_version_2(stored)
+            else:
+                baseline = Baseline(*(stored[f"record_{each.name}"] for each in fields(Baseline)))
+                later = stored["stranger_weights"], stored["usual"], baseline
+            validation = pd.DataFrame(facts["validation"])
+            model._fit = Fitted(extractor, facts["views"], *rules, *later, validation, facts["fallback"])
         return model
 
-    def _weigh_all(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _weigh_all(self, images: Any) -> Evidence:
         extractor = self._fitted().extractor
         images = self._as_inputs(images, self._shape)
         if problem := scale_problem(images, self._pixels, "the held-out ones"):
             raise ValueError(problem)
-        risks, distances = np.empty(len(images)), np.empty((len(images), len(extractor.embeddings)))
+        parts = [Evidence(np.empty(0), np.empty(0), np.empty(0, int))]
         for part in extractor.signature.batches(images.shape):
             arrays.require_finite(batch := images[part], "Images", part.start)
-            risks[part], distances[part], _ = self.weigh(batch, extractor.net.trace(batch), part.start)
-        return risks, distances
+            parts.append(self.weigh(batch, extractor.net.trace(batch), part.start)[0])
+        return Evidence.joined(parts)
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:
         images = arrays.as_images(as_inputs(self.net, images) if isinstance(self.net, Classifier) else images)
@@ -270,7 +271,7 @@ class ErrorModel(Summarised):
             "risk": "calibrated confidence" if self.fallback_ else "learnt",
             "views": ", ".join(self.views_) or "none",
             "layers": f"{len(self._fit.extractor.embeddings):,}",
-            "held-out images": f"{len(self._fit.calibration.risks):,}",
+            "held-out images": f"{len(self._fit.baseline.risks):,}",
             "changed copies": f"{self._fit.validation.n[1:].sum():,}",
         }
 

@@ -27,7 +27,7 @@ VIEWS = {
 # Columns of `predictors`: the plain confidence, how many use only logits, and the first of those that use none.
 CONFIDENCE, FROM_LOGITS, FROM_LAYERS = 1, 5, 6
 # Stored models are scored with these: a change needs a new format version.
-_STEPS_PER_SIDE, _SOFTENING, _SUREST, _LEAST_RISK = 32, 2.0, 30.0, 1e-12
+_STEPS_PER_SIDE, _SOFTENING, _SUREST, LEAST_RISK = 32, 2.0, 30.0, 1e-12
 _MOST_FEATURES = 128  # of a layer
 
 
@@ -160,14 +160,19 @@ def predictors(own: Features, views: Sequence[Features], probes: Probes) -> np.n
     return np.column_stack([*from_logits, *sizes, np.vstack(probed)])
 
 
-def layer_distances(columns: np.ndarray) -> np.ndarray:
-    """(inputs, layers): those of the `predictors` that hold each layer's distance to its nearest class."""
-    return np.hsplit(columns[:, FROM_LAYERS + 1 :], 2)[0]
+def profile_distances(columns: np.ndarray) -> np.ndarray:
+    """That of the `predictors` which holds the profile's distance to its nearest class."""
+    return np.hsplit(columns[:, FROM_LAYERS + 1 :], 2)[0][:, -1]
+
+
+def either(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The chance that a prediction is wrong, or else that its image is of no class."""
+    return (first + (1 - first) * second).clip(max=1 - LEAST_RISK)
 
 
 def logistic_risk(weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The log odds are `weights[0]`, plus the other weights times the first so many `predictors`."""
-    return expit(weights[0] + columns[:, : len(weights) - 1] @ weights[1:]).clip(_LEAST_RISK, 1 - _LEAST_RISK)
+    return expit(weights[0] + columns[:, : len(weights) - 1] @ weights[1:]).clip(LEAST_RISK, 1 - LEAST_RISK)
 
 
 def odds_against(logits: np.ndarray, predictions: np.ndarray) -> np.ndarray:

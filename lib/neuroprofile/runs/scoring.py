@@ -1,6 +1,8 @@
 """New images against a finished run or audit."""
 
 import math
+import pickle
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,12 +15,16 @@ from neuroprofile.data.loading import images_for
 from neuroprofile.detectors.calibration import UNSEEN, Calibration
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.detectors.shift import Accuracy, Evidence
+from neuroprofile.detectors.watch import LOGGED, Watch
 from neuroprofile.display import listed
 from neuroprofile.models.preprocess import preprocess_for_files
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.inputs import untested
 from neuroprofile.runs.manifest import AUDIT
 from neuroprofile.trace import Trace
+
+MAX_ERROR = 0.02
 
 
 class Scorer:
@@ -34,6 +40,8 @@ class Scorer:
         self.profiles = run.profiles() if profiled else None
         self.monitor = run.monitor() if monitored else None
         self.errors = run.errors(self.net) if self._is_audit or run.manifest.stands("10_errors") else None
+        remedy = "Repeat the audit" if self._is_audit else "Run its stage 10_errors"
+        self._why_no_watch = f"{run.folder} lacks what a watch needs, which is new in version 0.2. {remedy}."
         self._checks_pixels = "pixels" not in (run.settings_of(run.manifest.kind.first).despite or ())
         self.tested: Any = run.array("data/test_labels")
         if classes := self._is_audit and run.facts("audit").get("classes"):  # after leaving some images out
@@ -65,19 +73,35 @@ class Scorer:
         yield from untested(np.asarray(self.tested), self.dataset)
         if not self.errors:
             yield "risk is empty, because this run has no error model. Run its stage 10_errors."
+        elif not self.can_watch:
+            yield f"Nothing is marked as accepted. {self._why_no_watch}"
         elif self.errors.fallback_:
             yield self.errors.fallback_
 
-    def batches(self, data: ImageSet, false_alarm_rate: float) -> Iterator[tuple[pd.DataFrame, Any]]:
+    @property
+    def can_watch(self) -> bool:
+        return bool(self.errors and self.errors.baseline_.predictions.size)
+
+    def watch(self, max_error: float, score: Callable[..., pd.DataFrame]) -> Watch:
+        if not (self.errors and self.can_watch):
+            raise ValueError(self._why_no_watch)
+        self.errors.threshold(max_error=max_error)  # which warns if nothing can be accepted
+        return Watch(
+            self.errors.baseline_, max_error, np.isin(range(self.dataset.n_classes), self.tested), score
+        )
+
+    def batches(self, data: ImageSet, false_alarm_rate: float) -> Iterator[tuple[pd.DataFrame, Evidence]]:
         """For each batch, a row for each image, and what an estimate of accuracy needs."""
         images, signature = data.images, self.net.trace(data.images[:0]).signature
         for part in signature.batches(images.shape) if len(images) else [slice(0, 0)]:
             batch, rows = images[part], np.arange(part.start, part.stop)
-            trace, risk, layer_distances = self.net.trace(batch), np.full(len(rows), np.nan), np.empty(0)
+            trace = self.net.trace(batch)
+            evidence = Evidence(unknown := np.full(len(rows), np.nan), unknown, trace.predictions)
             if self.errors and len(rows):
-                risk, layer_distances, _ = self.errors.weigh(batch, trace, part.start)
+                evidence = self.errors.weigh(batch, trace, part.start)[0]
             sources = rows if data.sources is None else np.array(file_names(data.sources, rows), object)
-            yield self._table(sources, trace, risk, false_alarm_rate), (risk, layer_distances)
+            table = self._table(sources, trace, evidence.risks, false_alarm_rate)
+            yield (table.assign(unfamiliarity=evidence.unfamiliarity) if self.can_watch else table), evidence
 
     def _table(self, sources: np.ndarray, trace: Trace, risk: np.ndarray, rate: float) -> pd.DataFrame:
         predictions, nothing = trace.predictions, np.full(len(trace), np.nan)
@@ -96,21 +120,43 @@ class Scorer:
         )
 
 
-def score_images(scorer: Scorer, images: Any, rate: float, say: Callable) -> Iterator[pd.DataFrame]:
-    """`neuroprofile score`: its table a batch at a time, and at the end the accuracy of all the images."""
+def score_images(
+    scorer: Scorer, images: Any, rate: float, max_error: float | None, write: Callable, say: Callable
+) -> Accuracy | None:
+    """`neuroprofile score`: writes its table a batch at a time, and returns the accuracy of all the images.
+
+    A watch judges them in one call, since a folder's order is not that of time. The rows wait on disk meanwhile.
+    """
+    watch = scorer.watch(max_error or MAX_ERROR, pd.DataFrame) if scorer.can_watch or max_error else None
     data = scorer.read(images, rate, lambda text: say(f"Warning: {text}"))
     for text in scorer.caveats():
         say(f"Warning: {text}")
-    weighed, unscored = [], 0
-    for table, evidence in scorer.batches(data, rate):
-        weighed.append(evidence)
-        unscored += table.distance.isna().sum()
-        yield table
+    weighed, logged, unscored = [], [], 0
+    with tempfile.TemporaryFile() as waiting:
+        for table, evidence in scorer.batches(data, rate):
+            weighed.append(evidence)
+            logged.append(table.filter(LOGGED).copy())
+            unscored += table.distance.isna().sum()
+            pickle.dump(table, waiting)
+        if watch:
+            watch.add(pd.concat(logged))
+        waiting.seek(0)
+        for _ in weighed:
+            table = pickle.load(waiting)
+            write(table.assign(accepted=table.risk <= watch.status().threshold) if watch else table)
     if unscored and scorer.profiles:
         say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
-    if scorer.errors:
-        value, low, high = scorer.errors.accuracy_from(*map(np.concatenate, zip(*weighed, strict=True)))
-        say(f"Estimated accuracy: {value:.1%} (95% interval {low:.1%} to {high:.1%}).")
+    if not scorer.errors:
+        return None
+    accuracy = (
+        watch.status().accuracy if watch else scorer.errors.baseline_.accuracy(Evidence.joined(weighed))
+    )
+    estimate = "{:.1%} (95% interval {:.1%} to {:.1%}).".format(*accuracy)
+    say(f"Estimated accuracy: {estimate if accuracy.high - accuracy.low < 1 else 'cannot tell.'}")
+    if watch:
+        alarm, _, threshold, accepted = watch.status()
+        say(f"Accepted: {accepted:.1%}, at a risk up to {threshold:.3g}. Alarm: {alarm or 'none.'}")
+    return accuracy
 
 
 def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:

@@ -24,21 +24,41 @@ _BINS = [0, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1]
 def safe_threshold(
     scores: np.ndarray, wrong: np.ndarray, max_error: float, groups: Any = None
 ) -> float | None:
-    """The greatest score under which the errors seen are few enough, by Clopper and Pearson's bound."""
+    """A score under which the true error rate is within `max_error`, with a chance of `SURE`, if one can be shown.
+
+    Learn then Test, with Wiens's fallback procedure: exact binomial tests run from the strictest threshold on. The
+    chance of a mistake is dealt out to a few of them beforehand, passes on while tests succeed, and is lost at a
+    failure. So one wrong label among the surest images does not end the search. Rows of a group count as one.
+    """
     order = np.argsort(scores, kind="stable")
     scores, errors, n = scores[order], np.cumsum(wrong[order]), np.arange(1, len(order) + 1)
-    if groups is not None:  # each counts as one, as in `effective_size`
+    if groups is not None:  # as in `effective_size`
         earlier = pd.Series(0, np.asarray(groups)[order]).groupby(level=0).cumcount().to_numpy()
         size = n**2 // np.cumsum(2 * earlier + 1)
         errors, n = -(-errors * size // n), size
-    shown = stats.binom.cdf(errors, n, max_error) <= 1 - SURE
-    shown &= np.append(scores[1:] > scores[:-1], True)  # a threshold cannot part equal scores
-    return float(scores[shown][-1]) if shown.any() else None
+    ends = np.flatnonzero(np.append(scores[1:] > scores[:-1], True))  # a threshold cannot part equal scores
+    sizes, p_values = np.maximum.accumulate(n[ends]), stats.binom.cdf(errors[ends], n[ends], max_error)
+    count = 1 + int(np.log2(max(1, sizes[-1] / 2 / fewest_to_show(max_error))))
+    starts = fewest_to_show(max_error) * 2.0 ** np.arange(count > 1, count + (count > 1))
+    shares = np.bincount(sizes.searchsorted(starts), minlength=len(ends)) * (1 - SURE) / count
+    best, level = None, 0.0
+    for end, p_value, part in zip(ends, p_values, shares, strict=False):
+        best, level = (float(scores[end]), level + part) if p_value < level + part else (best, 0.0)
+    return best
 
 
 def fewest_to_show(max_error: float) -> int:
     """Accepted images, none of them wrong."""
     return int(np.ceil(np.log(1 - SURE) / np.log1p(-max_error)))
+
+
+def images_needed(risks: Any, wrong: Any, max_error: float) -> int | None:
+    """About how many images like these would show a threshold. None if even the surest err too often."""
+    order, n = np.argsort(np.asarray(risks)), np.arange(1, len(risks) + 1)
+    margins = max_error - (np.asarray(risks)[order] + np.asarray(wrong)[order]).cumsum() / 2 / n
+    accepted = np.maximum(2 * fewest_to_show(max_error), 2.5**2 * max_error / margins.clip(1e-9) ** 2)
+    needed = max((accepted * len(n) / n).min(), 1.5 * len(n))
+    return int(float(f"{needed:.2g}")) if margins.max() > 0 else None
 
 
 def aurocs(rows: pd.DataFrame, *, seed: int) -> pd.DataFrame:

@@ -1,0 +1,168 @@
+"""A watch on a stream of predictions: a threshold that follows it, and an alarm. docs/watch.md has the method."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.detectors.features import LEAST_RISK
+from neuroprofile.detectors.shift import Accuracy, Baseline, Evidence
+from neuroprofile.display import Summarised
+
+WINDOW, STEP = 200, 25
+LOGGED = ("risk", "unfamiliarity", "prediction")
+# Shorter windows, which count when their ranks lie this many standard errors above the whole one's.
+_RECENT, _SUDDEN = (STEP, 3 * STEP), 2.5
+_MOST_ROWS = 1000  # of the history
+# Each of three tests may ring by chance once in 600,000 images: together, in 5% of streams of 10,000.
+_RINGS, _BET, _MEMORY = math.log(3 * 10_000 / 0.05), 1.5, 100
+_REASONS = (
+    "Risks have risen.",
+    "The inputs are unfamiliar.",
+    "The predicted classes' shares have moved.",
+)
+
+
+class Status(NamedTuple):
+    """`alarm` is "" or its reasons. `accuracy` and the share `accepted` are those of the last 200 images or so."""
+
+    alarm: str
+    accuracy: Accuracy
+    threshold: float
+    accepted: float
+
+
+class Watch(Summarised):
+    """Keeps the errors among accepted predictions near `max_error` when the images change. Any thread may call it.
+
+    Made by `Audit.watch`. It needs no labels, keeps no image, and its memory does not grow.
+    """
+
+    def __init__(
+        self, baseline: Baseline, max_error: float, tested: Any, score: Callable[..., pd.DataFrame]
+    ) -> None:
+        self.max_error, self._baseline, self._score = max_error, baseline, score
+        self._lock, self._alarm = threading.Lock(), _Alarm(baseline, len(tested))
+        self._fixed, self._n_classes = baseline.threshold(max_error), len(tested)
+        # A class without test images gets no risk. Such predictions count as they did on the held-out images.
+        untested = baseline.risks[~np.asarray(tested)[baseline.predictions]]
+        self._stand_in = float(untested.mean()) if len(untested) else 0.5
+        self._window, self._accepted = Evidence(np.empty(0), np.empty(0), np.empty(0, int)), np.empty(0, bool)
+        self._status = Status("", Accuracy(math.nan, 0.0, 1.0), self._fixed, math.nan)
+        self._seen, self._rows = 0, list[tuple[Any, ...]]()
+
+    def score(self, images: Any, **options: Any) -> pd.DataFrame:
+        """The table of `Audit.score`, with the column `accepted`."""
+        return self.add(self._score(images, **options))
+
+    def add(self, scores: Any) -> pd.DataFrame:
+        """The same from logged scores: a table or a dict with the columns risk, unfamiliarity and prediction."""
+        table = _as_table(scores, self._n_classes)
+        risks = table.risk.to_numpy(float)
+        known = np.nan_to_num(risks, nan=self._stand_in).clip(LEAST_RISK, 1 - LEAST_RISK)
+        batch = Evidence(known, table.unfamiliarity.to_numpy(float), table.prediction.to_numpy(int))
+        with self._lock:
+            return table.assign(accepted=self._judge(batch, risks) if len(table) else np.empty(0, bool))
+
+    def status(self) -> Status:
+        return self._status
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The status after every 25 images or more. Of a long stream, ever fewer of the older rows are kept."""
+        with self._lock:
+            columns = ["images", "alarm", "accuracy", "low", "high", "threshold", "accepted"]
+            return pd.DataFrame(self._rows, columns=columns)
+
+    def _judge(self, batch: Evidence, risks: np.ndarray) -> np.ndarray:
+        recent = slice(-max(WINDOW, len(risks)), None)
+        window = Evidence.joined([self._window, batch]).some(recent)
+        threshold = min(
+            [self._fixed, *(self._baseline.following(x, self.max_error) for x in self._views(window))]
+        )
+        accepted = np.append(self._accepted, risks <= threshold)[recent]
+        alarm, accuracy = self._alarm.after(batch), self._baseline.accuracy(window)
+        self._status = Status(alarm, accuracy, threshold, float(accepted.mean()))
+        last = np.arange(len(accepted))[-WINDOW:]  # a copy, so that a large call is let go
+        self._window, self._accepted, self._seen = window.some(last), accepted[last], self._seen + len(risks)
+        if len(self._rows) > 1 and self._rows[-1][0] - self._rows[-2][0] < STEP:
+            self._rows.pop()
+        self._rows.append((self._seen, alarm, *accuracy, *self._status[2:]))
+        if len(self._rows) > _MOST_ROWS:
+            del self._rows[: _MOST_ROWS // 2 : 2]
+        return accepted[-len(risks) :]
+
+    def _views(self, window: Evidence) -> list[Evidence]:
+        """The window, once it says more than chance would, and its end if that shows a sudden shift."""
+        views = [window] if len(window.risks) >= WINDOW / 2 or self._baseline.shift(window) else []
+        ranks = self._baseline.ranks(window)
+        for n in _RECENT if len(window.risks) <= WINDOW else ():
+            if (ranks[:, -n:].mean(axis=1) - ranks.mean(axis=1)).max() > _SUDDEN * math.sqrt(1 / 12 / n):
+                views.append(window.some(slice(-n, None)))
+        return views
+
+    def _summary(self) -> dict[str, str]:
+        alarm, (value, low, high), threshold, accepted = self._status
+        facts = {"images": f"{self._seen:,}", "alarm": alarm or "none", "threshold": f"{threshold:.3g}"}
+        shares = {"accepted": f"{accepted:.0%}", "accuracy": f"{value:.0%} ({low:.0%} to {high:.0%})"}
+        return facts | (shares if self._seen else {})
+
+
+class _Alarm:
+    """Three CUSUM tests by betting. Each stakes on every image, and rings when its winnings are beyond chance.
+
+    Two bet that an image ranks high in its predicted class, by risk and by unfamiliarity. The third bets on the
+    classes that were predicted lately. The odds allow for the held-out images being only a sample.
+    """
+
+    def __init__(self, baseline: Baseline, n_classes: int) -> None:
+        counts, self._baseline = np.bincount(baseline.predictions, minlength=n_classes), baseline
+        in_class = (counts * baseline.size / counts.sum() + 10) ** -0.5
+        self._fair = 0.5 + math.sqrt(1 / 12) * (2 / math.sqrt(baseline.size) + in_class)
+        self._usual = (counts + 0.5) / (counts + 0.5).sum()
+        self._lately, self._toll = self._usual.copy(), 0.02 + n_classes / baseline.size
+        self._logs, self._ringing = np.zeros(3), np.zeros(3, bool)
+
+    def after(self, batch: Evidence) -> str:
+        """The reasons that stand at its end. For a batch that is larger than a window, those at any point of it."""
+        gains = np.log1p(_BET * (self._baseline.ranks(batch) - self._fair[batch.predictions]).clip(-0.66)).T
+        rang = np.zeros(3, bool)
+        for row, (k, gain) in enumerate(zip(batch.predictions, gains, strict=True)):
+            by_class = math.log(0.1 + 0.9 * self._lately[k] / self._usual[k]) - self._toll
+            self._lately *= 1 - 1 / _MEMORY
+            self._lately[k] += 1 / _MEMORY
+            # Capped, so that a long alarm ends as soon as a short one.
+            self._logs = (self._logs + np.append(gain, by_class)).clip(0, 1.25 * _RINGS)
+            self._ringing = self._logs > np.where(self._ringing, _RINGS / 2, _RINGS)
+            rang |= self._ringing & (row >= WINDOW)
+        return " ".join(reason for reason, on in zip(_REASONS, rang | self._ringing, strict=True) if on)
+
+
+def _as_table(scores: Any, n_classes: int) -> pd.DataFrame:
+    if missing := [name for name in LOGGED if name not in getattr(scores, "keys", tuple)()]:
+        raise ValueError(
+            f"A watch needs the columns {', '.join(LOGGED)}, and these scores lack {missing[0]}."
+        )
+    if not isinstance(table := scores, pd.DataFrame):
+        table = pd.DataFrame(
+            {name: np.ravel(x) for name, x in scores.items() if np.ndim(x) < 2 or name in LOGGED}
+        )
+    risk, unfamiliarity, prediction = table[list(LOGGED)].to_numpy(float).T
+    sound = ~(abs(risk - 0.5) > 0.5) & np.isfinite(unfamiliarity) & np.isin(prediction, range(n_classes))
+    if not sound.all():
+        wanted = f"a risk from 0 to 1, a finite unfamiliarity and a prediction from 0 to {n_classes - 1}"
+        raise ValueError(f"Row {sound.argmin()} of these scores is not from this audit: each needs {wanted}.")
+    return table
+
+
+def replayed(watch: Watch, before: pd.DataFrame, stream: pd.DataFrame) -> tuple[np.ndarray, int | None]:
+    """What a new watch accepts of a `stream` that follows the scores `before`, and when its alarm first rings."""
+    watch.add(before)
+    accepted, rung = [], None
+    for start in range(0, len(stream), STEP):
+        accepted += [*watch.add(stream.iloc[start : start + STEP]).accepted]
+        rung = rung or (len(accepted) if watch.status().alarm else None)
+    return np.array(accepted, bool), rung
