@@ -88,11 +88,14 @@ def cifar() -> tuple[pd.DataFrame, dict[str, float]]:
     sets["noise"] = logged(errors, np.random.default_rng(1).integers(256, size=(1000, 32, 32, 3)), -1)[0]
     for name in (*STRANGE, "CIFAR-100"):  # thinned with usual images, until accuracy falls by just that much
         if (share := FALL / (sets[name].wrong.mean() - usual.wrong.mean())) <= 1:
-            parts = sets[name].head(round(1000 * share)), usual.head(round(1000 * (1 - share)))
+            parts = (
+                x.sample(round(2000 * part), random_state=0)
+                for x, part in ((sets[name], share), (usual, 1 - share))
+            )
             sets[f"some {name}"] = pd.concat(parts, ignore_index=True)
     table = pd.DataFrame({name: streamed(errors, 0.02, usual, rows) for name, rows in sets.items()}).T
     long = (usual.sample(10_000, replace=True, random_state=seed) for seed in range(LONG_STREAMS))
-    facts = {
+    facts: dict[str, Any] = {
         "false alarms": np.mean([bool(replayed(new_watch(errors, 0.02), usual[:0], x)[1]) for x in long])
     }
     watch, said = new_watch(errors, 0.02), set()

@@ -40,7 +40,9 @@ def defaults_shown(stage):
 
 
 def test_every_numbered_notebook_is_a_stage():
-    assert [name for name in NOTEBOOKS if name not in ("audit", "explore", "tutorial")] == list(STAGES)
+    assert [name for name in NOTEBOOKS if name not in ("audit", "drift", "explore", "tutorial")] == list(
+        STAGES
+    )
 
 
 def test_the_audits_parameters_are_its_settings_with_their_defaults():
@@ -50,7 +52,7 @@ def test_the_audits_parameters_are_its_settings_with_their_defaults():
     assert values == {"run_dir": None, "trust_model": False, **defaults}
 
 
-@pytest.mark.parametrize("name", ["audit", "tutorial"])
+@pytest.mark.parametrize("name", ["audit", "drift", "tutorial"])
 def test_a_users_notebook_has_public_names_alone(name):
     lines = ast.walk(ast.parse("\n".join(cell.source for cell in code_cells(name))))
     imports = [line for line in lines if isinstance(line, ast.ImportFrom) and "neuroprofile" in line.module]

@@ -84,14 +84,18 @@ def test_groups_stay_together_and_slices_are_compared_in_any_order(audited, team
     assert outcomes.groupby(shuffled.patient.to_numpy()[outcomes.source]).fitted_on.nunique().max() == 1
     low = binomtest(int(audit.figures["accuracy"] * 299), 299).proportion_ci(method="wilson").low
     assert audit.figures["accuracy_low"] == pytest.approx(low)
-    gains = (outcomes.right.to_numpy(int) - table.right).groupby(table.camera).mean()
+    gains = (
+        (outcomes.set_index(shuffled.index[outcomes.source]).right.astype(int) - table.right)
+        .groupby(table.camera)
+        .mean()
+    )
     assert audit.figures["against"]["worst_slice"] == pytest.approx(gains.min())
 
 
 def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):
     table = team[0].assign(file=[team[1] / name for name in team[0].file])
-    audit = Audit.run(audited.model.path, table[401:700], train=table[:401], group="patient", **SMALL)
-    assert "1 test image, as each one's patient is in the training set" in " ".join(audit.figures["notes"])
+    audit = Audit.run(audited.model.path, table[401:700], train=table[:401], group="Patient_", **SMALL)
+    assert "1 test image, as each one's Patient_ is in the training set" in " ".join(audit.figures["notes"])
     assert audit.table("outcomes").source.min() > 0
 
 
@@ -160,7 +164,7 @@ def test_a_change_from_a_file_needs_trust_and_is_not_compared_once_edited(audite
     assert [*audited.model.logits(glared).argmax(axis=1)] == [*rows.prediction]
     again = command(held[:2], *flags, "--trust-model", "--against", "out", out="next")
     assert again.figures["against"]["changes"]["glare"]["accuracy"] == 0
-    (tmp_path / "mine.py").write_text(code.format(20))
+    (tmp_path / "mine.py").write_text(code.format(-20))
     assert "differ in glare" in command(held[:2], *flags, "--trust-model", "--against", "out", out="x").said
     assert command(held[:2], *flags, "--trust-model").status == 1
 

@@ -16,7 +16,7 @@ def test_it_is_short_with_its_tables_folded_and_names_no_folder(audited, page):
         *("verdict", "breaks", "slices", "telling", "slips", "labels", "strangers", "against")
     ]
     assert str(audited.home) not in str(page) and len(str(page)) < 3e6
-    assert page.select("details table") == page.select("table")
+    assert page.select("details table") == page.select(".wide:not(#table-watch) table")
     for fold in page.select("details"):
         fold.decompose()
     assert len(page.body.get_text(" ").split()) < 1500

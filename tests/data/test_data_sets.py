@@ -46,6 +46,10 @@ SAME = {
     "a loader with a sampler": lambda: DataLoader(tensors(NORMALISED), 5, sampler=range(23)),
     "tf": lambda: sliced(np.float32(IMAGES)),
     "tf in batches, one-hot": lambda: sliced(NORMALISED, np.eye(3)[LABELS]).batch(4),
+    "a mask first": lambda: tf.data.Dataset.from_tensor_slices(
+        {"a_mask": 0 * IMAGES, "image": IMAGES, "label": LABELS}
+    ),
+    "labels in a dict": lambda: sliced(IMAGES, {"label": LABELS}).batch(5),
     "rows": Rows,
 }
 
@@ -61,6 +65,14 @@ def test_without_a_preprocessing_tensors_stay_as_they_are_and_so_do_signed_pixel
     assert np.array_equal(load_images(tensors(NORMALISED), preprocess=Preprocess()).images, NORMALISED)
     scans = np.float32(IMAGES) * 10 - 1000
     assert np.array_equal(load_images(tensors(scans), preprocess=Preprocess(mean=40, std=400)).images, scans)
+
+
+@pytest.mark.parametrize(("mean", "std", "darkest"), [(0.05, 0.1, 0), (0.5, 0.5, 128)])
+def test_normalised_tensors_without_low_values_are_known(mean, std, darkest):
+    images, preprocess = IMAGES.clip(darkest), Preprocess(scale=1 / 255, mean=mean, std=std)
+    assert np.array_equal(
+        load_images(tensors(np.float32((images / 255 - mean) / std)), preprocess=preprocess).images, images
+    )
 
 
 def test_grey_batches_are_not_taken_for_one_image():
@@ -79,6 +91,7 @@ def test_its_class_names_and_columns_are_kept():
         (lambda: DataLoader(tensors(IMAGES), 5, sampler=SubsetRandomSampler(range(20))), "shuffles"),
         (lambda: Rows(lambda image: np.random.default_rng().permutation(image)), "augments"),
         (lambda: iter(zip(IMAGES, LABELS, strict=True)), "only once"),
+        (lambda: sliced(IMAGES).batch(5, drop_remainder=True), "drop_remainder"),
         (lambda: sliced(IMAGES).repeat(), "for ever"),
         (lambda: DataLoader(tensors(IMAGES), 5, sampler=range(23), drop_last=True), "drop_last"),
     ],

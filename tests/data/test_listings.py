@@ -43,6 +43,10 @@ SAVED = {
     "an unusual heading": CLEAN.replace("file", "scan"),
     "numbers and addresses": TABLE.assign(url="https://x/y.jpg", x1=0, y1=0, x2=1, y2=1).to_csv(index=False),
     "many numbers": TABLE.join(pd.DataFrame(np.ones((4, 64))).add_prefix("f")).to_csv(index=False),
+    "an id that names other files": TABLE.assign(id=["007"] * 4)
+    .rename(columns={"file": "scan"})
+    .to_csv(index=False),
+    "JSON": TABLE.to_json(orient="records"),
     "gzip": gzip.compress(CLEAN.encode()),
     "JSON Lines": "\n".join(map(json.dumps, TABLE.to_dict("records"))),
     "Parquet": TABLE.to_parquet(),
@@ -78,9 +82,16 @@ def test_the_true_label_is_told_from_other_columns(folder):
     [
         (
             CLEAN.replace("/d.", "/x.").replace("007", "7"),
-            "2 missing pictures among 4: 'images/7.png' and 'images/x",
+            "2 missing pictures among 4: 'images/7.png' .row 0. and 'images/x",
         ),
         ("id,x1,y1,x2,y2,label\n1,0,0,1,1,0\n2,0,0,1,1,1\n", "2 missing pictures"),
+        ("images/x\nimages/y\nimages/d\n", "2 missing pictures among 3"),
+        ("scan,label\nx,1\nd,0\n007,0\n", "1 missing picture among 3"),
+        ("domain,file,label\nphoto,x.png,a\nsketch,y.png,b\n", "'x.png'"),
+        (
+            TABLE.join(pd.DataFrame(np.ones((4, 16))).add_prefix("f")).to_csv().replace("ages", ""),
+            "4 missing",
+        ),
         (CLEAN.replace("a.b", "a,b"), "more values than columns"),
         (CLEAN.replace("a.b", '"a.b'), "stray quote"),
         (CLEAN.replace(",cat,a", ",,a"), "lack one in row 1"),
@@ -91,6 +102,13 @@ def test_the_true_label_is_told_from_other_columns(folder):
 def test_a_bad_listing_names_the_cause(folder, content, cause):
     with pytest.raises(ValueError, match=cause):
         loaded(folder, content)
+
+
+def test_a_table_of_pixels_is_no_listing_whatever_its_title_or_labels(folder):
+    table = pd.DataFrame(IMAGES[:, :4, :4, 0].reshape(4, -1)).add_prefix("pixel").assign(label=FILES[3:] * 4)
+    assert np.array_equal(
+        loaded(folder, "Images of digits\n" + table.to_csv(index=False)).images, IMAGES[:, :4, :4, :1]
+    )
 
 
 def test_a_name_that_two_pictures_fit_is_refused(folder):

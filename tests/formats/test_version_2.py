@@ -45,16 +45,18 @@ def test_score(home, capsys, name):
     assert main(["score", str(home / name), str(home / ("first.npy" if name == "run" else "later.npy"))]) == 0
     said = capsys.readouterr()
     assert_as_then(pd.read_csv(io.StringIO(said.out)), name)
-    assert ANSWERS[name] in said.err
+    assert ANSWERS[name].partition("(")[0] in said.err and "lacks what a watch needs" in said.err
 
 
 def test_an_audit_in_python(home):
     audit = Audit.load(home / "audit")
     assert audit.figures == json.loads((home / "audit/audit.json").read_text())
     assert_as_then(audit.score(np.load(home / "later.npy")), "audit")
-    assert {key: audit.threshold(max_error=float(key)) for key in ANSWERS["thresholds"]} == ANSWERS[
-        "thresholds"
-    ]
+    for max_error, then in ANSWERS["thresholds"].items():  # by a rule that held less often than it said
+        assert audit.threshold(max_error=float(max_error)) <= then
+    assert audit.threshold(max_error=0.05) > 0
+    with pytest.raises(ValueError, match="Repeat the audit"):
+        audit.watch()
 
 
 def test_replay(home, capsys):

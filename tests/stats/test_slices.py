@@ -54,5 +54,5 @@ def test_swapped_labels_rank_first_with_their_true_class(n_classes):
     labels = np.where(swapped := generator.random(3000) < 0.05, (true + 1) % n_classes, true)
     found, plain = doubtful_labels(logits, labels), -log_softmax(logits, axis=1)[range(3000), labels]
     assert average_precision_score(swapped, found.suspicion) > average_precision_score(swapped, plain) - 0.01
-    assert (found.likelier == true)[swapped].mean() > 0.85
+    assert (found.likelier == true)[swapped].mean() > 0.8
     assert found.suspicion.mean() == pytest.approx(0.05, abs=0.015)

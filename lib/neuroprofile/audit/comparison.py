@@ -47,7 +47,9 @@ class Earlier:
         different = [name for name in both[0] | both[1] if both[0].get(name) != both[1].get(name)]
         for name, effect in now["effects"].items():
             before = then.get("effects", {}).get(name, [])
-            if effect and len(effect) == len(before) and not np.allclose(effect, before, 0.01):
+            if name not in different and (
+                len(effect) != len(before) or not np.allclose(effect, before, 0.01, 1e-4)
+            ):
                 different.append(name)
         if different:
             remedy = "Give both the same --changes and --set."

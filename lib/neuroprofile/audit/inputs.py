@@ -22,7 +22,7 @@ from neuroprofile.changes.own import Remembered
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names, pixel_range_of
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.repeats import IN_TRAINING
-from neuroprofile.display import counted
+from neuroprofile.display import counted, listed
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
@@ -178,6 +178,10 @@ def open_subject(
         raise ValueError(f"{seen}, and --group needs {slices.FEWEST_GROUPS}. Use --by, or --despite repeats.")
     if len(kept := np.flatnonzero(found == np.arange(len(test)))) < _FEWEST_DIFFERENT:
         raise ValueError(f"The test set has only {len(kept)} different images.")
+    if gone := [
+        f"{x} = {value}" for x in columns for value in {*columns[x]} - {*columns[x][test.rows[kept]]}
+    ]:
+        notes.append(f"No test image is left of {listed(sorted(gone))}, so no figure holds there.")
     stand_ins = np.where(found == IN_TRAINING, np.arange(len(test)) % len(kept), np.searchsorted(kept, found))
 
     inputs.keep_model(outputs, net, dataset)

@@ -8,7 +8,7 @@ from scipy.ndimage import laplace
 
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, ImageSet, Split
-from neuroprofile.data.labels import column_named
+from neuroprofile.data.labels import bare, column_named
 
 MOST_SLICES, FEWEST_GROUPS = 100, 10
 BLANK = "(blank)"
@@ -32,8 +32,8 @@ def groups_of(data: ImageSet, name: str) -> np.ndarray:
 
 def in_training(groups: np.ndarray, train: ImageSet | None, settings: Any) -> np.ndarray:
     """A flag for each of these groups, if the training set's listing has it too."""
-    known = set() if train is None or train.columns is None else {name.lower() for name in train.columns}
-    if train is None or settings.group.lower() not in known or "repeats" in (settings.despite or ()):
+    known = {*map(bare, train.columns)} if train and train.columns is not None else ()
+    if not train or bare(settings.group) not in known or "repeats" in (settings.despite or ()):
         return np.zeros(len(groups), bool)
     return pd.Series(groups).isin(set(_column(train, settings.group, "--group"))).to_numpy()
 

@@ -52,7 +52,7 @@ def _family(found: Any) -> Any:
 class Remembered(Ladder):
     """A Perturbation whose results go to a temporary file, since a random one would not give them again.
 
-    `effect` is how far it moves some fixed images at each strength, and is empty if that varies from call to call.
+    `effect` has projections of how it moves some fixed images, and is empty if that varies from call to call.
     """
 
     def __init__(self, family: Perturbation, images: np.ndarray, dataset: Dataset) -> None:
@@ -62,12 +62,14 @@ class Remembered(Ladder):
         weakref.finalize(self, self._file.close)
         probes = np.random.default_rng(0).uniform(*dataset.values[:2], (2, *dataset.shape)).astype(np.float32)
         both = np.concatenate([probes.round() if dataset.values.whole else probes, images])
-        total, self.effect, is_random = hashlib.sha256(), [], False
+        total, self.effect, is_random = hashlib.sha256(), list[float](), False
+        directions = np.random.default_rng(1).standard_normal((3, probes.size))
         for strength in self.strengths:
             changed = family.changed(both, strength)
             is_random |= not np.allclose(changed, family.changed(both[::-1], strength)[::-1], atol=1e-4)
             total.update(changed.tobytes())
-            self.effect.append(float(abs(changed[:2] - both[:2]).mean()))
+            moved = (changed[:2] - both[:2]).ravel() / dataset.values.span
+            self.effect += (directions @ moved / moved.size**0.5).tolist()
         self.effect, self._key = ([], uuid.uuid4().hex) if is_random else (self.effect, total.hexdigest())
 
     def __repr__(self) -> str:

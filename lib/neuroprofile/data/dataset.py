@@ -40,6 +40,13 @@ class ImageSet(Summarised):
         if self.columns is None or not self.sources:
             return whole
         paths = [(name.split("/")[:-1], name) for name in self.sources]
+        if all(folders == paths[0][0] for folders, _ in paths):  # as if each class had a folder
+            names = (
+                np.take(self.class_names, whole.labels, mode="clip")
+                if self.labels_are_names and self.class_names
+                else whole.labels
+            )
+            paths = [([str(label)], name) for label, name in zip(names, self.sources, strict=True)]
         return whole[sorted(rows, key=paths.__getitem__)]
 
     def _summary(self) -> dict[str, str]:

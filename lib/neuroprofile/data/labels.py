@@ -38,6 +38,8 @@ def encode_labels(
         raise ValueError(f"The labels of {origin} lack one in row {blank.argmax()}. Label or remove it.")
     numbers = as_numbers(texts)
     is_name = np.isnan(numbers)
+    if class_names and numbers.max() >= len(class_names) and set(texts) <= set(class_names):
+        is_name[:] = True
     # A few words among numbers are more likely "NA" or "Total" than classes.
     if is_name.any() and (class_names or len(set(texts[is_name])) > len(set(texts[~is_name]))):
         class_names = class_names or sorted(set(texts.tolist()))

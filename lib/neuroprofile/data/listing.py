@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,16 @@ import pandas as pd
 from neuroprofile.checks import needing
 from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.labels import as_numbers, bare, encode_labels, label_among
+from neuroprofile.data.labels import LABELS, as_numbers, bare, encode_labels, label_among
 from neuroprofile.data.pictures import Framing, is_picture, picture_set
 from neuroprofile.data.tables import read_text
 from neuroprofile.display import counted, listed
 
 _FILE = re.compile(r"(image|img|picture|photo)?(file)?(name|path|id)?s?")
 _PIXEL = re.compile(r"(pix[a-z]*|px?|[rgb]|\d+x|r\d+c)?\d+")
-_SAMPLE, _MOST_NUMBERS = 50, 15  # rows that show a table's layout; numbers in a row beside a missing file
+_SAMPLE = 50  # rows that show a table's layout
+# A table whose files are not found is one of pixels if a row has this many numbers: beside an id, or a file name.
+_BESIDE_AN_ID, _BESIDE_A_NAME = 16, 64
 
 
 class _Finder:
@@ -70,31 +73,40 @@ def is_listing(source: Any) -> bool:
     with arrays.unzipped(path) as stream:
         start = stream.read(2**16)
     text = start.decode(json.detect_encoding(start), "replace")
-    return text.lstrip().startswith(("PAR1", "{")) or _layout(text, _Finder(path.parent)) is not None
+    if text.lstrip().startswith(("PAR1", "{", "[")):
+        return True
+    separator, first, header = _layout(text, finder := _Finder(path.parent))
+    rows = [*islice(_rows(text, separator), first, first + _SAMPLE)] or [[]]
+    numbers = len(rows[0]) - np.isnan(as_numbers(rows[0])).sum()
+    numbers += _BESIDE_A_NAME * (sum(bool(_PIXEL.fullmatch(bare(name))) for name in header) >= 4)
+    for k, name in enumerate(header[:_SAMPLE]):
+        values = [row[k] for row in rows if len(row) > k] or [""]
+        is_found, _, is_named, is_text, _, is_headed = _likeness(name, values, finder)
+        if (is_found and (is_text or numbers < _BESIDE_AN_ID)) or (is_headed and numbers < _BESIDE_AN_ID):
+            return True
+        if is_named and numbers < _BESIDE_A_NAME:
+            return True
+    return False
 
 
 def listed_files(source: Any) -> tuple[Path, list[str], pd.DataFrame]:
     """The folder that paths count from, each row's file, and the other columns as text. All files must exist."""
     path = None if isinstance(source, pd.DataFrame) else Path(source).expanduser()
     finder, origin = _Finder(path.parent if path else Path()), path or "The DataFrame"
-    table = as_texts(_read(path, finder) if path else source.reset_index(drop=not source.index.name))
+    table = as_texts(
+        _read(path, finder) if path else source.reset_index(drop=source.index.name in (None, *source))
+    )
     sample = table.iloc[:: max(1, len(table) // _SAMPLE)]
-    places = {
-        name: finder.places(values) for name in table if _may_name_files(name, values := [*sample[name]])
-    }
-    columns = [name for name in places if places[name]]
-    columns = columns or [
-        name for name in places if _is_file_heading(name) or is_picture(sample[name].iloc[0])
-    ]
-    chosen = [*filter(_is_file_heading, columns)] or columns
-    if len(chosen := [name for name in chosen if not bare(name).endswith("id")] or chosen) != 1:
+    likeness = {name: _likeness(name, [*sample[name]], finder) for name in table}
+    chosen, *others = [name for name in table if likeness[name] == max(likeness.values())]
+    if others:
         raise ValueError(f"{origin} has the columns {listed(table, 20)}. Name the one with the files `file`.")
-    names, options = table.pop(chosen[0]), places[chosen[0]] or [""]
+    names, options = table.pop(chosen), finder.places([*sample[chosen]]) or [""]
     options = [each for each in options if path and each.lower() == f"{path.stem.lower()}/"] or options
     if len(options) > 1:
         raise ValueError(f"The files of {origin} may be in {listed(options)}. List each with its folder.")
     files: Any = [finder.find(name, options[0]) for name in names]
-    if missing := [repr(name) for name, file in zip(names, files, strict=True) if not file]:
+    if missing := [f"{names[k][:80]!r} (row {k})" for k, file in enumerate(files) if not file]:
         found = f"{origin} lists {counted(len(missing), 'missing picture')} among {len(files):,}"
         raise ValueError(f"{found}: {listed(missing, 10)}. Paths count from {finder.folder.absolute()}.")
     return finder.folder, files, table
@@ -137,12 +149,15 @@ def _read(path: Path, finder: _Finder) -> pd.DataFrame:
         return pd.DataFrame(parquet.read_table(path).to_pydict(), dtype=object)
     text = read_text(path).rstrip("\x1a")
     try:
-        if text.lstrip().startswith("{"):
-            return pd.DataFrame([json.loads(line) for line in text.split("\n") if line.strip()], dtype=object)
-        separator, first, header = _layout(text, finder) or (",", 0, [])
+        if (start := text.lstrip()[0]) in "{[":
+            records = (
+                json.loads(text) if start == "[" else map(json.loads, filter(str.strip, text.split("\n")))
+            )
+            return pd.DataFrame([*map(dict, records)], dtype=object)
+        separator, first, header = _layout(text, finder)
         rows = [*islice(_rows(text, separator, strict=True), first, None)]
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path} is not JSON Lines, or has a stray quote: {error}.") from error
+    except (ValueError, TypeError, csv.Error) as error:
+        raise ValueError(f"{path} is not JSON records, or has a stray quote: {error}.") from error
     if long := next((row for row in rows if any(row[len(header) :])), None):
         raise ValueError(
             f"{path} has more values than columns in the row {long}. Quote those with {separator!r}."
@@ -159,47 +174,55 @@ def _rows(text: str, separator: str, strict: bool = False) -> Iterable[list[str]
     return ([field.strip() for field in row] for row in rows if any(map(str.strip, row)))
 
 
-def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]] | None:
-    """The separator under which a column names pictures, the first row of those, and the columns' names."""
-    for exists in (True, False):
-        for separator in (*sorted("\t;|,", key=text[:4096].count, reverse=True)[:2], " "):
-            rows = [row[:200] for row in islice(_rows(text[: 2**16], separator), _SAMPLE)]
-            if found := _header(rows, finder if exists else None):
-                return separator, *found
-    return None
+def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]]:
+    """The separator, the first row of data, and the columns' names. Titles are narrower than the rows."""
+    tables = {x: [*islice(_rows(text[: 2**16], x), _SAMPLE)] or [[""]] for x in "\t;|, "}
+    separator = max("\t;|,", key=lambda x: (sum(len(row) > 1 for row in tables[x]), len(tables[x][-1])))
+    if (
+        len(tables[separator][-1]) == 1
+        and not finder.places(last := tables[separator][-1])
+        and not is_picture(last[0])
+    ):
+        separator = " "
+    rows = tables[separator]
+    widths = [max((n + 1 for n, cell in enumerate(row) if cell), default=0) for row in rows]
+    top = next(n for n, width in enumerate(widths) if width >= mode(reversed(widths)))
+    cells = rows[top][:_SAMPLE]
+    is_path = [is_picture(x) or "/" in x.replace("\\", "/") or bool(finder.places([x])) for x in cells]
+    is_header = not any(is_path) and np.isnan(as_numbers(cells[:2])).all()
+    if (
+        is_header
+        or (any(map(_is_file_heading, cells)) and not any(map(is_picture, cells)))
+        or bare(cells[-1]) in LABELS
+    ):
+        return separator, top + 1, rows[top]
+    names = [f"column {n + 1}" for n in range(max(widths[top:]))]
+    return (
+        separator,
+        top,
+        names
+        if len(names) != 2
+        else ["label", "file"]
+        if is_path[:2] == [False, True]
+        else ["file", "label"],
+    )
 
 
-def _header(rows: list[list[str]], finder: _Finder | None) -> tuple[int, list[str]] | None:
-    """Without a `finder`, it is enough that a column looks like file names."""
-    for k in range(max(map(len, rows), default=0)):
-        cells = [row[k] if k < len(row) else "" for row in rows]
-        top = next((n for n, cell in enumerate(cells) if _is_file_heading(cell)), None)
-        heading, names = ("", cells) if top is None else (cells[top], cells[top + 1 :])
-        numbers = len(rows[-1]) - np.isnan(as_numbers(rows[-1])).sum()
-        of_pixels = top is not None and sum(bool(_PIXEL.fullmatch(bare(x))) for x in rows[top]) >= 4
-        is_narrow = numbers <= _MOST_NUMBERS and not of_pixels
-        if not _may_name_files(heading if is_narrow else "", names):
-            continue
-        if not (finder.places(names) if finder else is_narrow and (heading or is_picture(cells[-1]))):
-            continue
-        if top is not None:
-            return top + 1, rows[top]
-        first = next(n for n, x in enumerate(cells) if is_picture(x) or (finder and finder.places([x])))
-        width = max(n + 1 for row in rows[first:] for n, cell in enumerate(row) if cell)
-        above = [n for n in range(first) if sum(map(bool, rows[n])) >= max(2, width - 1)]
-        if above:
-            return above[-1] + 1, rows[above[-1]]
-        return first, [
-            "file" if n == k else "label" if width == 2 else f"column {n + 1}" for n in range(width)
-        ]
-    return None
+def _likeness(heading: str, values: list[str], finder: _Finder) -> tuple[bool, ...]:
+    """How much a column is like one of files, the weightiest sign first. A label of 3 is not the file 3.png."""
+    values, is_headed = [value[:1024] for value in values if value] or [""], _is_file_heading(heading)
+    is_text = bare(heading) not in LABELS and np.isnan(as_numbers(values)).mean() > 0.5
+    is_found = (is_text or is_headed) and bool(finder.places(values))
+    is_id = bare(heading).endswith("id")
+    return (
+        is_found,
+        bare(heading) == "file",
+        is_picture(values[-1]),
+        is_found and is_text,
+        is_headed and not is_id,
+        is_headed,
+    )
 
 
 def _is_file_heading(name: str) -> bool:
     return bool(bare(name) and _FILE.fullmatch(bare(name)))
-
-
-def _may_name_files(heading: str, values: list[str]) -> bool:
-    """Numbers do only under such a heading: a label of 3 is not the file 3.png."""
-    values = [value for value in values if value and len(value) < 1024]
-    return bool(values) and (_is_file_heading(heading) or np.isnan(as_numbers(values)).mean() > 0.5)

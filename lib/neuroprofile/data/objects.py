@@ -1,6 +1,7 @@
 """The data set objects of PyTorch, TensorFlow and Hugging Face, known by how they behave and never imported."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -63,21 +64,19 @@ def load_data_set(
         stored = source if indexed else np.memmap(spool, pixels.dtype, "r", shape=shape)
     images = _Indexed(source, pixels, shape, whole) if indexed else arrays.as_pixels(stored, _ORIGIN, True)
     table = pd.DataFrame(rows)
-    files = [
-        os.path.relpath(path, source.root) for path, _ in getattr(source, "imgs", ())
-    ]  # an ImageFolder's
-    facts: dict[str, Any] = {"sources": files or None, "sizes": np.array(sizes)}
-    facts["columns"] = as_texts(table.assign(row=table.index))
+    is_folder = any(kind.__name__ == "DatasetFolder" for kind in type(source).__mro__)  # torchvision's
+    files = [os.path.relpath(path, source.root) for path, _ in source.samples] if is_folder else []
+    facts: dict[str, Any] = {"sources": files if len(files) == len(rows) else None, "sizes": np.array(sizes)}
+    named = {x: table[x].map(dict(enumerate(names))) for x in table if (names := _names_in(source, x))}
+    facts["columns"] = as_texts(table.assign(**named, row=table.index))
     if not (name := label_among([*table], label_column, _ORIGIN)):
         return ImageSet(images, **facts)
-    own, given = _class_names(source, name), np.array(table[name].tolist())
-    named = bool(own) or given.dtype.kind in "US"
-    data = ImageSet(images, *encode_labels(given, own or classes, _ORIGIN), labels_are_names=named, **facts)
-    if own and classes:
-        with suppress(ValueError):  # the caller's names are then others for the same numbers
-            return renamed(data, classes)
-        return ImageSet(images, *encode_labels(given, classes, _ORIGIN), **facts)
-    return data
+    own, given = _names_in(source, name) or _class_names(source), np.array(table[name].tolist())
+    if own and classes and not {*own} & {*classes}:
+        own = None  # the caller's names are others for the same numbers
+    facts["labels_are_names"] = bool(own) or given.dtype.kind in "US"
+    data = ImageSet(images, *encode_labels(given, own or classes, _ORIGIN), **facts)
+    return renamed(data, classes, _ORIGIN) if own and classes else data
 
 
 class _Pixels:
@@ -123,6 +122,10 @@ def _unwrapped(source: Any) -> Any:
     """A DataLoader that only shuffles and batches gives way to its Dataset."""
     if hasattr(source, "cardinality") and source.cardinality() == _TF_INFINITE:
         raise ValueError("The data set repeats for ever. Give it without .repeat().")
+    if re.search(
+        r"shape=\(\d+(, \w+){3}\)", str(getattr(source, "element_spec", ""))
+    ):  # a fixed size of batch
+        raise ValueError("The data set may leave out its last images. Batch it without drop_remainder.")
     if not hasattr(source, "collate_fn"):
         return source
     sampler = getattr(source.batch_sampler, "sampler", None)
@@ -143,7 +146,7 @@ def _is_indexed(source: Any) -> bool:
 
 
 def _items(source: Any) -> Iterator[Item]:
-    in_batches = False  # which the first shows, and a last one of one image may not
+    in_batches = getattr(source, "batch_sampler", None) is not None  # else the first shows it
     for element in map(source.__getitem__, range(len(source))) if _is_indexed(source) else source:
         yield from (items := [*_split(element, in_batches)])
         in_batches = in_batches or len(items) > 1
@@ -153,16 +156,23 @@ def _split(element: Any, in_batches: bool = False) -> Iterator[Item]:
     """The one or more images of a tuple (image, label, ...), a dict, or a bare image or batch."""
     if not isinstance(element, Mapping):
         parts = element if isinstance(element, tuple | list) else [element]
-        element = dict(zip(("image", "label"), parts, strict=False))
+        pair = dict(zip(("image", "label"), parts, strict=False))
+        element = {
+            k: x
+            for key, part in pair.items()
+            for k, x in (part if isinstance(part, Mapping) else {key: part}).items()
+        }
     fields = {str(name): _plain(value) for name, value in element.items()}
     pictures = [name for name, x in fields.items() if isinstance(x, Image.Image) or x.ndim > 1]
-    if not pictures:
+    if not (pictures := [name for name in pictures if name in ("image", "img", "pixel_values")] or pictures):
         raise ValueError(
-            f"The data set's items have no image, but {list(fields)}. Give (image, label) pairs."
+            f"The data set's items have no image, but {list(fields)}. Give (image, label) pairs, or paths in a list."
         )
     image = fields[pictures[0]]
     others = {name: x for name, x in fields.items() if name != pictures[0] and not isinstance(x, Image.Image)}
-    grey_batch = any(x.shape == np.shape(image)[:1] and x.sum() != 1 for x in others.values() if x.ndim == 1)
+    label = others.get("label", np.array(0))
+    is_one_hot = label.ndim == 1 and label.dtype.kind == "f" and label.sum() == 1
+    grey_batch = label.shape[:1] == np.shape(image)[:1] != (1,) and not is_one_hot
     if isinstance(image, Image.Image) or not (
         in_batches or image.ndim == 4 or (image.ndim == 3 and grey_batch)
     ):
@@ -186,13 +196,24 @@ def _plain(value: Any) -> Any:
     return np.array("")
 
 
-def _class_names(source: Any, column: str) -> list[str] | None:
-    """Those of a ClassLabel, a Keras directory or an ImageFolder."""
-    while hasattr(source, "dataset"):  # a Subset or a DataLoader
-        source = source.dataset
-    features = getattr(source, "features", None)
+def _names_in(source: Any, column: str) -> list[str] | None:
+    """Those of a column that is a ClassLabel."""
+    features = getattr(_innermost(source), "features", None)
     names = getattr(features.get(column), "names", None) if isinstance(features, Mapping) else None
-    if not getattr(source, "target_transform", None):
-        names = names or getattr(source, "class_names", None) or getattr(source, "class_to_idx", None)
+    return distinct_names(names) if names else None
+
+
+def _class_names(source: Any) -> list[str] | None:
+    """Those of a Keras directory or an ImageFolder."""
+    names = getattr(source := _innermost(source), "class_names", None) or getattr(
+        source, "class_to_idx", None
+    )
     names = sorted(names, key=names.__getitem__) if isinstance(names, Mapping) else names
-    return distinct_names(map(str, names)) if names else None
+    return (
+        distinct_names(map(str, names)) if names and not getattr(source, "target_transform", None) else None
+    )
+
+
+def _innermost(source: Any) -> Any:
+    """The data set in a Subset or a DataLoader."""
+    return _innermost(source.dataset) if hasattr(source, "dataset") else source

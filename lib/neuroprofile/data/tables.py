@@ -79,7 +79,9 @@ def read_names(path: Path) -> Any:
         with suppress(ValueError, SyntaxError):
             return json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    numbered = {found[1]: found[2] for line in lines if (found := re.fullmatch(r"(\d+)[\s:,;.]+(.+)", line))}
+    numbered = {
+        found[1]: found[2] for line in lines if (found := re.fullmatch(r"(\d+)(?:\.?[\s:,;])+(.+)", line))
+    }
     counts_up = len(numbered) == len(lines) and _counts_up(np.sort(as_numbers(numbered)))
     return {k: name.strip('"') for k, name in numbered.items()} if counts_up else lines
 

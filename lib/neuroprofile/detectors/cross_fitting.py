@@ -32,8 +32,9 @@ _WEIGHT_OF_A_SOURCE, _UNCHANGED_SHARE = 5, 0.25
 _RIDGE, _RIDGE_FLOOR = 0.1, 1e-3
 # The precision of the regression's prior: on the constant and the first column, and on each standardised other.
 _LOOSE, _FIRM = 0.2, 10.0
-# The most made strangers and their most pixel values; what the examples weigh beside them; the least AUROC of use.
-_STRANGERS, _BESIDE_STRANGERS, _STRANGERS_STAND_OUT = (200, 10_000_000), 4000, 0.95
+# The most made strangers and their most pixel values, and what the examples weigh beside them.
+_STRANGERS, _BESIDE_STRANGERS = (200, 10_000_000), 4000
+_USUAL_ODDS = -7.0  # of being a stranger, as a logarithm: 95% of usual images stay under this
 
 
 class Examples:
@@ -268,7 +269,7 @@ class CrossFit:
 
     def strangers(self, columns: np.ndarray, made: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights that tell the predictors of `made` strangers from the examples', and each example's chance
-        by a fit without its fold. There are none where noise looks like the examples themselves."""
+        by a fit without its fold."""
         from sklearn.linear_model import LogisticRegression  # here, since it is slow to import
 
         centre, spread = columns.mean(axis=0), np.vstack([columns, made]).std(axis=0) + 1e-3
@@ -280,12 +281,13 @@ class CrossFit:
             fit = LogisticRegression(solver="newton-cholesky").fit(design, is_made, counts)
             return np.append(fit.intercept_ - fit.coef_[0] @ (centre / spread), fit.coef_[0] / spread)
 
-        chances, whole = np.zeros(len(columns)), weights(np.ones(len(columns), bool))
+        odds = np.zeros(len(columns))
         for rows in self._folds:
-            chances[rows] = features.logistic_risk(weights(~rows), columns[rows])
-        if auroc(chances[self.unchanged], features.logistic_risk(whole, made)) < _STRANGERS_STAND_OUT:
-            return np.empty(0), 0 * chances
-        return whole, chances
+            own = weights(~rows)
+            odds[rows] = own[0] + columns[rows] @ own[1:]
+        # Where strangers hardly stand out, this keeps their chance from drowning the risks of usual images.
+        sharpness = max(1, _USUAL_ODDS / min(np.quantile(odds[self.unchanged], 0.95), -1))
+        return sharpness * weights(np.ones(len(columns), bool)), expit(sharpness * odds)
 
 
 def fit_logistic(columns: np.ndarray, wrong: np.ndarray, counts: np.ndarray) -> np.ndarray:

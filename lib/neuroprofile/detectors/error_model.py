@@ -236,7 +236,9 @@ class ErrorModel(Summarised):
                 baseline = Baseline(*(stored[f"record_{each.name}"] for each in fields(Baseline)))
                 later = stored["stranger_weights"], stored["usual"], baseline
             validation = pd.DataFrame(facts["validation"])
-            model._fit = Fitted(extractor, facts["views"], *rules, *later, validation, facts["fallback"])
+            model._fit = Fitted._make(
+                [extractor, facts["views"], *rules, *later, validation, facts["fallback"]]
+            )
         return model
 
     def _weigh_all(self, images: Any) -> Evidence:

@@ -23,7 +23,7 @@ _CLASS_PRIOR = 10  # imaginary images of each class, like all others
 # A mean rank up to the first above one half may come from other class shares. At the second, it is a shift.
 _INNOCENT, _SHIFTED = 0.03, 0.1
 _LEAST_REACH = (0.05, 0.3)  # in risk and in unfamiliarity
-_STRANGERS = 1.25  # for each sure image that is missing, since some strangers seem sure
+_STRANGERS_EXCESS = 0.5  # at least 70% of them are taken to lie in the riskiest fifth
 _FLATTENING = 0.35  # of the log odds, for each unit by which the error rate has risen
 
 
@@ -124,11 +124,10 @@ class Baseline:
         )
         half = math.hypot(by_chance, self.slip * _drift(rise)) + 0.5 / n
         half += self._beyond(batch)
-        # Images of no class look like changed ones, so all that is missing of the surer half may be such.
-        missing = 1 - 2 * (self.ranks(batch)[0] < 0.5).mean() - 2 * math.sqrt(1 / n + 1 / self.size)
-        low = min(
-            1 - error - half, (1 - self.wrong.mean()) * (1 - _STRANGERS * missing) if missing > 0 else 1
-        )
+        # Images of no class look like changed ones, so any excess in the riskiest fifth may be such.
+        excess, low = (self.ranks(batch)[0] > 0.8).mean() - 0.2, 1 - error - half
+        if excess > math.sqrt(1 / n + 1 / self.size):  # 2.5 standard errors
+            low = min(low, (1 - self.wrong.mean()) * (1 - excess / _STRANGERS_EXCESS))
         return Accuracy(1 - error, max(0.0, float(low)), min(1.0, float(1 - innocent + half)))
 
     def following(self, batch: Evidence, max_error: float) -> float:
@@ -157,7 +156,8 @@ class Baseline:
         if not self.predictions.size:
             return innocent, innocent
         length = 1 + max(self.predictions.max(), batch.predictions.max())
-        usual = np.bincount(self.predictions, ~self.wrong, length) * n / len(self.wrong)
+        # One more than was seen, since among many classes most were hardly seen at all.
+        usual = (np.bincount(self.predictions, ~self.wrong, length) + 1) * n / len(self.wrong)
         excess = (np.bincount(batch.predictions, 1 - batch.risks, length) - usual - 0.5).clip(0).sum() / n
         return innocent + self.shift(batch) * max(0, mean + excess - innocent), innocent
 

@@ -18,7 +18,11 @@ LOGGED = ("risk", "unfamiliarity", "prediction")
 _RECENT, _SUDDEN = (STEP, 3 * STEP), 2.5
 _MOST_ROWS = 1000  # of the history
 # Each of three tests may ring by chance once in 600,000 images: together, in 5% of streams of 10,000.
-_RINGS, _BET, _MEMORY = math.log(3 * 10_000 / 0.05), 1.5, 100
+_RINGS = math.log(3 * 10_000 / 0.05)
+# An alarm ends when its evidence, which is capped, has fallen this far. So a long one ends as soon as a short one.
+_CAP, _ENDS = _RINGS + 1, _RINGS - 4
+_POWER, _BET = 6, 1.2  # the payoff is a power of the rank, since errors gather at the top
+_MEMORY = 100  # images, for the classes that were predicted lately
 _REASONS = (
     "Risks have risen.",
     "The inputs are unfamiliar.",
@@ -120,23 +124,25 @@ class _Alarm:
 
     def __init__(self, baseline: Baseline, n_classes: int) -> None:
         counts, self._baseline = np.bincount(baseline.predictions, minlength=n_classes), baseline
-        in_class = (counts * baseline.size / counts.sum() + 10) ** -0.5
-        self._fair = 0.5 + math.sqrt(1 / 12) * (2 / math.sqrt(baseline.size) + in_class)
+        spread = math.sqrt(1 / (2 * _POWER + 1) - 1 / (_POWER + 1) ** 2)
+        self._fair = 1 / (_POWER + 1) + 2 * spread / math.sqrt(baseline.size)
+        self._in_class = spread / np.sqrt(counts * baseline.size / counts.sum() + 10)
         self._usual = (counts + 0.5) / (counts + 0.5).sum()
         self._lately, self._toll = self._usual.copy(), 0.02 + n_classes / baseline.size
         self._logs, self._ringing = np.zeros(3), np.zeros(3, bool)
 
     def after(self, batch: Evidence) -> str:
         """The reasons that stand at its end. For a batch that is larger than a window, those at any point of it."""
-        gains = np.log1p(_BET * (self._baseline.ranks(batch) - self._fair[batch.predictions]).clip(-0.66)).T
+        payoffs = self._baseline.ranks(batch).T ** _POWER - self._fair
         rang = np.zeros(3, bool)
-        for row, (k, gain) in enumerate(zip(batch.predictions, gains, strict=True)):
+        for row, (k, payoff) in enumerate(zip(batch.predictions, payoffs, strict=True)):
             by_class = math.log(0.1 + 0.9 * self._lately[k] / self._usual[k]) - self._toll
             self._lately *= 1 - 1 / _MEMORY
             self._lately[k] += 1 / _MEMORY
-            # Capped, so that a long alarm ends as soon as a short one.
-            self._logs = (self._logs + np.append(gain, by_class)).clip(0, 1.25 * _RINGS)
-            self._ringing = self._logs > np.where(self._ringing, _RINGS / 2, _RINGS)
+            # While a few classes fill the stream, their own few held-out images are all that there is to go by.
+            gains = np.log1p(_BET * (payoff - self._ringing[2] * 1.5 * self._in_class[k]).clip(-0.8))
+            self._logs = (self._logs + np.append(gains, by_class)).clip(0, _CAP)
+            self._ringing = self._logs > np.where(self._ringing, _ENDS, _RINGS)
             rang |= self._ringing & (row >= WINDOW)
         return " ".join(reason for reason, on in zip(_REASONS, rang | self._ringing, strict=True) if on)
 

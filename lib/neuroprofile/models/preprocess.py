@@ -77,11 +77,15 @@ class Preprocess:
             pixels = (image * np.float32(self.std or 1) + np.float32(self.mean or 0)) / self.scale
             return pixels[..., ::-1] if self.bgr else pixels
 
-        if low >= -0.1 * high:  # bicubic resizing overshoots a little
-            return (lambda image: image / self.scale) if high < 1.5 and self.scale < 1 else None
+        pixels = np.concatenate([unnormalised(x).ravel()[:: 1 + x.size // 1000] for x in sample])
         # Signed pixels that are still to be normalised, such as a CT scan's, lie far beyond this.
-        reach = max(abs(unnormalised(x)).max() for x in sample)
-        return unnormalised if reach < 2 * max(255, 1 / self.scale) else None
+        fits = abs(pixels).max() < 2 * max(255, 1 / self.scale)
+        are_bytes = all(np.array_equal(x, x.round()) for x in sample)
+        if fits and not are_bytes and abs(pixels - pixels.round()).max() < 0.01:
+            return unnormalised
+        if low > -0.1 and high < 1.1:  # bicubic resizing overshoots a little
+            return (lambda image: image / self.scale) if self.scale < 1 else None
+        return unnormalised if fits and low < 0 else None
 
     def gradient_before(self, gradient: np.ndarray) -> np.ndarray:
         """The direction among pixels of a gradient at the model's input. `scale` only changes its length."""

@@ -62,11 +62,12 @@ def _in_order(names: Mapping[Any, Any]) -> list[str]:
     """From numbers to names, from names to numbers, or from synsets to names. Keras gives both for a number."""
     if all(re.fullmatch(r"n\d{8}", str(key)) for key in names):
         return [f"{synset} {name}" for synset, name in sorted(names.items())]
-    for pairs in (names.items(), [(k, name) for name, k in names.items()]):
-        by_number = {int(k): name for k, name in pairs if str(k).isdecimal()}
-        if sorted(by_number) in ([*range(len(names))], [*range(1, len(names) + 1)]):
-            return [" ".join(map(str, np.ravel(by_number[k]))) for k in sorted(by_number)]
-    raise ValueError("should number the classes from 0 or 1, without a gap")
+    if all(isinstance(k, int) for k in names.values()) or not all(str(k).isdecimal() for k in names):
+        names = {str(k): name for name, k in names.items()}
+    by_number = {int(k): name for k, name in names.items() if str(k).isdecimal()}
+    if sorted(by_number) not in ([*range(len(names))], [*range(1, len(names) + 1)]):
+        raise ValueError("should number the classes from 0 or 1, without a gap")
+    return [" ".join(map(str, np.ravel(by_number[k]))) for k in sorted(by_number)]
 
 
 def _separated(value: Any) -> list[str]:

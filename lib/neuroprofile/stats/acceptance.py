@@ -34,10 +34,10 @@ def safe_threshold(
     scores, errors, n = scores[order], np.cumsum(wrong[order]), np.arange(1, len(order) + 1)
     if groups is not None:  # as in `effective_size`
         earlier = pd.Series(0, np.asarray(groups)[order]).groupby(level=0).cumcount().to_numpy()
-        size = n**2 // np.cumsum(2 * earlier + 1)
+        size = np.maximum.accumulate(n**2 // np.cumsum(2 * earlier + 1))
         errors, n = -(-errors * size // n), size
     ends = np.flatnonzero(np.append(scores[1:] > scores[:-1], True))  # a threshold cannot part equal scores
-    sizes, p_values = np.maximum.accumulate(n[ends]), stats.binom.cdf(errors[ends], n[ends], max_error)
+    sizes, p_values = n[ends], stats.binom.cdf(errors[ends], n[ends], max_error)
     count = 1 + int(np.log2(max(1, sizes[-1] / 2 / fewest_to_show(max_error))))
     starts = fewest_to_show(max_error) * 2.0 ** np.arange(count > 1, count + (count > 1))
     shares = np.bincount(sizes.searchsorted(starts), minlength=len(ends)) * (1 - SURE) / count

@@ -35,7 +35,7 @@ def share(flags: Any, sources: Any = None, *, otherwise: str = _NO_ROWS) -> Esti
 def effective_size(sources: Any) -> float:
     """How many sources there are, or fewer if some have many more rows than others (Kish's measure)."""
     counts = np.unique(sources, return_counts=True)[1].astype(float)
-    return float(counts.sum() ** 2 / (counts @ counts))
+    return float(len(counts) if np.ptp(counts) <= 1 else counts.sum() ** 2 / (counts @ counts))
 
 
 def paired_difference(first: Any, second: Any, sources: Any = None) -> Estimate:

@@ -27,9 +27,10 @@ def by_slice(outcomes: pd.DataFrame, columns: pd.DataFrame, threshold: float) ->
             taken = judged[judged.risk <= threshold]
             inside = (values == value)[outcomes.change == UNCHANGED].to_numpy()
             row = {"column": column, "slice": value, "n": len(own)}
-            row["p_value"] = _p_worse(
-                outcomes.head(len(inside)), inside, 1 - outcomes.right[: len(inside)].mean()
-            )
+            sides = [
+                _errors(outcomes.head(len(inside))[mask]) for mask in (inside, ~inside) if not inside.all()
+            ]
+            row["p_value"] = stats.fisher_exact([(k, n - k) for k, n in sides], "greater")[1] if sides else 1
             figures = (
                 accuracy,
                 reweighted(changed, accuracy.value),
@@ -80,7 +81,8 @@ def weak_spots(
         usual = (by_class.transform("sum") + _CLASS_PRIOR * some.mean()) / (
             by_class.transform("size") + _CLASS_PRIOR
         )
-        return _p_worse(rows[among], inside, usual[inside].mean())
+        errors, n = _errors(rows[among][inside])
+        return float(stats.binom.sf(errors - 1, n, usual[inside].mean()))
 
     while masks and len(chosen) < _MOST_SPOTS:
         p_values = [p_value(mask, left) for _, mask in masks]
@@ -88,27 +90,19 @@ def weak_spots(
             break
         chosen.append(masks[np.argmin(p_values)])
         left &= ~chosen[-1][1]
-    table, members, left = list[Any](), [], ~finding
+    table, members, left = list[Any](), [], np.ones(len(rows), bool)
     for facts, mask in chosen:
-        if p_value(mask, left) <= _BY_CHANCE / len(chosen):
-            inside, rest = rows[mask & ~finding], rows[~mask & ~finding]
-            table.append(
-                (
-                    len(table) + 1,
-                    *facts,
-                    mask.sum(),
-                    *share(inside.right, inside.group)[:3],
-                    rest.right.mean(),
-                )
-            )
-            members.append(mask)
-        left &= ~mask
+        if p_value(mask, left & ~finding) <= _BY_CHANCE / len(chosen):
+            members.append(mask & left)
+            left = left & ~mask
+            inside, rest = rows[members[-1] & ~finding], rows[left & ~finding]
+            accuracy = share(inside.right, inside.group)[:3]
+            table.append((len(members), *facts, members[-1].sum(), *accuracy, rest.right.mean()))
     columns = ["spot", "trait", "side", "limit", "n", "accuracy", "accuracy_low", "accuracy_high", "others"]
     return pd.DataFrame(table, columns=columns), members
 
 
-def _p_worse(rows: pd.DataFrame, inside: np.ndarray, usual: float) -> float:
-    """The chance of so many errors inside, at the error rate `usual`. A group counts as one."""
-    n = int(effective_size(rows.group[inside]))
-    errors = int((~rows.right[inside]).mean() * n + 1e-9)
-    return float(stats.binom.sf(errors - 1, n, usual))
+def _errors(rows: pd.DataFrame) -> tuple[int, int]:
+    """How many are wrong, and of how many, where a group counts as one."""
+    n = int(effective_size(rows.group))
+    return round((~rows.right).mean() * n), n
