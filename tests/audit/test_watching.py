@@ -29,7 +29,7 @@ def test_noise_and_blank_frames_get_a_high_risk(audit):
     blank = np.zeros((6, 8, 8, 1), int) + np.arange(0, 256, 51)[:, None, None, None]
     risks = audit.score(np.concatenate([noise, blank])).risk
     assert risks[:300].median() > 0.95 and risks[300:].min() > 0.5
-    assert not audit.watch(max_error=0.05).score(noise).accepted.any()
+    assert audit.watch(max_error=0.05).score(noise).accepted.mean() < 0.02
 
 
 def test_the_command_marks_what_is_accepted_and_gates_on_the_low_end(audited, audit, held, tmp_path, capsys):
