@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 FRAMEWORKS := .venv/frameworks
 # timm needs torchvision, and that a build of PyTorch of several GB, so it has an environment of its own.
 VISION := .venv/vision
-REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py benchmarks/watch.py
+REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py benchmarks/watch.py benchmarks/serving.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% benchmarks/study.py $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
 # Container images often set this, and each of the tests' many processes would then compile its imports again.
@@ -91,6 +91,6 @@ $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
 
 $(VISION)/installed: $(INSTALLED)
 	$(PYTHON) -m venv $(VISION)
-	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[study,hf,onnx,tflite,parquet]' \
-		albumentations cleanlab datasets onnxscript psutil pytest pytorch-ood==0.4.0
+	$(VISION)/bin/pip install --quiet --constraint requirements.txt --editable '.[study,hf,onnx,tflite,parquet,export,bulk]' \
+		albumentations cleanlab datasets playwright psutil pytest pytorch-ood==0.4.0
 	touch $@

@@ -33,8 +33,8 @@ def logged(errors: ErrorModel, images: Any, labels: Any) -> tuple[pd.DataFrame, 
     """What a server would log, with the truth beside it."""
     tables, traces = [], []
     for part in batches(images.shape):
-        traces.append(errors.net.trace(batch := images[part]))
-        evidence, logits = errors.weigh(batch, traces[-1])
+        evidence, logits, trace = errors.weigh(images[part])
+        traces.append(trace)
         tables.append(pd.DataFrame(dict(zip(LOGGED, evidence, strict=True))))
         tables[-1]["mean logits"] = odds_against(logits, evidence.predictions)
     table = pd.concat(tables, ignore_index=True).assign(label=labels)

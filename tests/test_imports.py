@@ -18,12 +18,12 @@ CONFINED = {
     "tensorflow": {"models.keras"},
     "keras": {"models.keras"},
     "torch": {"models.torch"},
-    "onnx": {"models.onnx"},
-    "onnxruntime": {"models.onnx"},
+    "onnx": {"models.onnx", "models.onnx_graph", "audit.export"},
+    "onnxruntime": {"models.onnx", "audit.export"},
     "ai_edge_litert": {"models.tflite"},
     "timm": {"models.hub"},
     "transformers": {"models.hub"},
-    "distributed": {"study.cluster"},
+    "distributed": {"runs.cluster"},
 }
 
 
@@ -87,7 +87,7 @@ print(sorted(heavy & set(sys.modules)))
     [
         ("papermill", "runs.execution", "run", "study"),
         ("ipywidgets", "explore.panels", "explore folder", "study"),
-        ("distributed", "study.cluster", "sweep file.yml", "sweep"),
+        ("distributed", "runs.cluster", "sweep file.yml", "sweep"),
         ("tensorflow", "models.keras", "audit m.keras --test m.keras", "keras"),
         ("onnx", "models.onnx", "audit m.onnx --test m.onnx", "onnx"),
         ("ai_edge_litert", "models.tflite", "audit m.tflite --test m.tflite", "tflite"),

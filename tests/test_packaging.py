@@ -28,7 +28,7 @@ def test_requirements_are_exact_versions_without_addresses():
 
 def test_each_dependency_is_pinned_within_its_range_and_for_its_platforms():
     pinned = pins()
-    for wanted in declared(*STUDY, "test", "torch", "onnx", "tflite", "parquet"):
+    for wanted in declared(*STUDY, "test", "torch", "onnx", "tflite", "parquet", "export", "bulk"):
         pin = pinned[canonicalize_name(wanted.name)]
         (exact,) = pin.specifier
         assert exact.version in wanted.specifier, wanted

@@ -7,11 +7,13 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 BATCH_VALUES = 2**22
+FEW_ROWS = 64  # NumPy serves for so many, so that a server neither imports numba nor waits for it to compile
 # Changed images are float32. More than this many values of them are made again whenever they are read.
 MOST_VALUES_HELD = 2**25
 
@@ -186,16 +188,30 @@ def for_each_batch(shape: tuple[int, ...], work: Callable[[slice], None], values
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator for inner loops: numba's, without the GIL, and kept on disk where that can be done."""
-    import numba
+    """A decorator for inner loops: numba's from the first call on, without the GIL, and kept on disk if it can be."""
+    return lambda function: _Kernel(function, options)
 
-    def decorate(function: Callable[..., Any]) -> Any:
+
+class _Kernel:
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._function, self._options = function, options
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._compiled(*arguments)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """By which one kernel may call another."""
+        return self._compiled._numba_type_
+
+    @cached_property
+    def _compiled(self) -> Any:
+        import numba
+
         try:
-            return numba.njit(nogil=True, cache=True, **options)(function)
+            return numba.njit(nogil=True, cache=True, **self._options)(self._function)
         except RuntimeError:  # no folder is writable, as in a read-only container
-            return numba.njit(nogil=True, **options)(function)
-
-    return decorate
+            return numba.njit(nogil=True, **self._options)(self._function)
 
 
 def child_seed(master: int, use: str) -> int:

@@ -15,11 +15,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from neuroprofile.checks import StageFailed, needing, require_number
-from neuroprofile.display import printable
+from neuroprofile.checks import StageFailed, needing, require_count, require_number
+from neuroprofile.display import counted, printable
 from neuroprofile.files import csv_text, write_text, writing, written_whole
 from neuroprofile.junit import junit_xml, remove_earlier
-from neuroprofile.models.opening import model_files
+from neuroprofile.models.opening import absolute_name, model_files
 from neuroprofile.runs.manifest import require_spare
 from neuroprofile.runs.settings import PREPROCESSING, AuditSettings, changed, preset_settings
 from neuroprofile.runs.stages import concerns, select_stages
@@ -105,7 +105,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="CSV", help="Where to write (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
     add("--max-error", type=float, metavar="X", help="The share of accepted answers that may be wrong (0.02)")
-    add("--require", metavar="'accuracy>=X'", help="Exit 1 unless the low end of the estimate holds")
+    add(
+        "--require",
+        action="append",
+        default=[],
+        metavar="'accuracy>=X'",
+        help="Exit 1 unless the low end of the estimate holds",
+    )
+    add("--workers", type=int, metavar="N", help="Spread the pictures over so many processes")
+    add("--scheduler", metavar="ADDRESS", help="Or over the workers of an existing Dask scheduler")
+
+    add = command(_export)
+    add("audit", type=Path, metavar="AUDIT")
+    add("--out", type=Path, required=True, metavar="FILE.onnx", help="Where to write")
+    add("--max-error", type=float, default=0.02, metavar="X", help="For the file's own threshold (0.02)")
+    add("--model", help="Where the audit's model is now, if it has moved")
 
     add = command(_replay, ("model", *PREPROCESSING), "model")
     add("suite", type=Path, metavar="SUITE")
@@ -158,20 +172,23 @@ def _run(options: argparse.Namespace) -> int:
 def _score(options: argparse.Namespace) -> int:
     """Score new images against a run or an audit."""
     from neuroprofile.audit.gates import Gate
+    from neuroprofile.runs.bulk import Job, batches_of, write_scores
     from neuroprofile.runs.folder import Run
-    from neuroprofile.runs.scoring import Scorer, score_images
+    from neuroprofile.runs.scoring import Scorer
 
-    if (gate := options.require and Gate.parse(options.require)) and (gate.key, gate.sign[0]) != (
-        "accuracy",
-        ">",
-    ):
-        raise ValueError(f"score can only require 'accuracy>=X', not {options.require!r}.")
+    gates = [*map(Gate.parse, options.require)]
+    if any((gate.key, gate.sign[0]) != ("accuracy", ">") for gate in gates):
+        raise ValueError("score can only require 'accuracy>=X'.")
     if options.max_error is not None:
         require_number("--max-error", options.max_error, above=0, at_most=1)
+    if options.workers is not None:
+        require_count("--workers", options.workers)
+        if options.scheduler:
+            raise ValueError("Give --workers or --scheduler, not both.")
     run = Run(options.run_dir, trust=options.trust_model)
     named = run.manifest.records.get(run.manifest.kind.first, {}).get("settings", {}).get("model")
     require_spare("--out", options.out, [options.images, *model_files(options.model, named)])
-    if not (scorer := Scorer(run, options.model)).errors and gate:
+    if not (scorer := Scorer(run, options.model)).errors and gates:
         raise ValueError("--require needs an error model. Run the stage 10_errors.")
     with ExitStack() as stack:
         stream = sys.stdout
@@ -184,12 +201,28 @@ def _score(options: argparse.Namespace) -> int:
             with writing(options.out or "The standard output"):
                 print(csv_text(table, header=not next(written)), end="", file=stream, flush=True)
 
-        accuracy = score_images(
-            scorer, options.images, options.false_alarm_rate, options.max_error, write, _say
+        spread = (
+            Job.of(run, options.model and absolute_name(options.model)),
+            options.workers,
+            options.scheduler,
         )
-    if gate and accuracy and not gate.judged({"accuracy": accuracy.low}, ())["passed"]:
-        _say(f"Gate {gate} FAILED: accuracy may be as low as {accuracy.low:.4g}.")
-        return GATE_FAILED
+        batches = batches_of(scorer, options.images, options.false_alarm_rate, warnings.warn, *spread)
+        accuracy, unreadable = write_scores(scorer, batches, options.max_error, write, _say)
+    if unreadable:
+        raise ValueError(f"The table is written, but lacks {counted(unreadable, 'unreadable picture')}.")
+    failed = [x for x in gates if accuracy and not x.judged({"accuracy": accuracy.low}, ())["passed"]]
+    for gate in gates:
+        _say(f"Gate {gate} {'FAILED' if gate in failed else 'passed'}, at the interval's low end.")
+    return GATE_FAILED if failed else DONE
+
+
+def _export(options: argparse.Namespace) -> int:
+    """Write the audited model and its risk as one ONNX file."""
+    from neuroprofile.audit.audit import Audit
+
+    require_spare("--out", options.out, model_files(options.model))
+    audit = Audit.load(options.audit, trust=options.trust_model, model=options.model)
+    _say(f"Checked and written: {audit.export(options.out, max_error=options.max_error)}")
     return DONE
 
 

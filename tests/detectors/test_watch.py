@@ -55,7 +55,7 @@ def test_it_closes_and_rings_on_a_shift_and_opens_again():
     own, stream = watch(), scores(2000, 2, harder=2.5)
     accepted, rung = replayed(own, scores(200, 1), stream)
     assert stream.wrong[stream.risk <= USUAL.threshold(0.02)].mean() > 0.03
-    assert rung <= 100 and stream.wrong[accepted].mean() < 0.025 and accepted.mean() > 0.1
+    assert rung <= 100 and stream.wrong[accepted].mean() < 0.025 and accepted.mean() > 0.04
     assert own.status().alarm == "Risks have risen."
     replayed(own, stream[:0], scores(300, 3))
     assert own.status().alarm == "" and own.status().accepted > 0.6
@@ -68,6 +68,25 @@ def test_sure_and_wrong_answers_are_caught_by_their_company():
     alarm, (value, low, high), *_ = own.status()
     assert "unfamiliar" in alarm and "shares" in alarm
     assert (low, high) == (0, 1) and value == pytest.approx(1 - stream.wrong.mean(), abs=0.15)
+
+
+def test_a_few_unfamiliar_images_are_not_accepted_however_sure_they_seem():
+    odd = scores(200, 2, harder=-2, stranger=5).assign(wrong=True)
+    stream = pd.concat([scores(1800, 1), odd]).sample(frac=1, random_state=0)
+    accepted = replayed(watch(), scores(200, 3), stream)[0]
+    assert stream.wrong[accepted].mean() < 0.03 and accepted.mean() > 0.5
+
+
+def test_many_classes_that_differ_may_come_one_after_another():
+    def by_class(n, seed):
+        table, offsets = scores(n, seed), np.random.default_rng(0).normal(0, 1.5, 100)
+        table["prediction"] = np.random.default_rng([seed, 1]).integers(100, size=n)
+        return table.assign(unfamiliarity=table.unfamiliarity + offsets[table.prediction])
+
+    held = Baseline.fit(evidence(table := by_class(500, 1)), table.wrong.to_numpy(), [], np.arange(500))
+    own = Watch(held, 0.05, [True] * 100, pd.DataFrame)
+    replayed(own, table[:0], by_class(5000, 2).sort_values("prediction"))
+    assert not own.history.alarm.str.contains("Risks|unfamiliar").any() and own.history.accuracy.min() > 0.75
 
 
 def test_one_hard_class_is_no_loss_of_accuracy():
@@ -98,11 +117,12 @@ def test_the_interval_holds_on_usual_images_and_allows_for_strangers_among_them(
 def test_threads_lose_no_image_and_memory_does_not_grow(monkeypatch):
     monkeypatch.setattr("neuroprofile.detectors.watch._MOST_ROWS", 20)
     own, sizes = watch(), []
+    own.add(scores(200, 0, harder=5))
     for count in (40, 200):
         with ThreadPoolExecutor(4) as pool:
             assert sum(map(len, pool.map(own.add, (scores(25, seed) for seed in range(count))))) == 25 * count
         sizes.append(len(pickle.dumps({name: x for name, x in vars(own).items() if name != "_lock"})))
-    assert own.history.images.iloc[-1] == 6000 and sizes[1] < sizes[0] + 500
+    assert own.history.images.iloc[-1] == 6200 and own.history.alarm[0] and sizes[1] < sizes[0] + 500
 
 
 def test_logged_scores_are_checked_and_a_missing_risk_is_not_accepted():
@@ -119,7 +139,7 @@ def test_a_threshold_worked_by_hand():
         return safe_threshold(np.arange(1, n + 1), np.arange(1, n + 1) == wrong_at, 0.1)
 
     # 0.9^29 is the first power under 0.05. One error takes 46 images, so the tests stop before an earlier one.
-    assert [threshold(0, 28), threshold(0, 29), threshold(36, 60), threshold(46, 60)] == [None, 29, 35, 60]
+    assert [threshold(0, 28), threshold(0, 29), threshold(36, 57), threshold(46, 57)] == [None, 29, 35, 57]
     assert threshold(1, 120) == 120  # more images get later starts
 
 

@@ -26,7 +26,7 @@ BLOCKS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text i
 # What must be true of the names that a page's examples leave.
 OUTCOMES = {
     "README": lambda n: n["audit"].figures["accuracy"] > 0.8,
-    "audit": lambda n: n["scores"].prediction.tolist() == n["test_labels"][:1].tolist(),
+    "audit": lambda n: n["audit"].figures["changes"].keys() == {"glare", "blur"},
     "errors": lambda n: n["low"] < n["value"] < n["high"] and len(n["accepted"]) == len(n["new_images"]),
     "image-files": lambda n: (
         n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
@@ -72,7 +72,7 @@ def test_the_guides_model_from_another_framework(followed):
 
 
 @pytest.mark.parametrize(
-    "page", [n for n in BLOCKS if BLOCKS[n] and n not in ("your-own-model", "contributing")]
+    "page", [n for n in BLOCKS if BLOCKS[n] and n not in ("your-own-model", "contributing", "serving")]
 )
 def test_the_examples_of_a_page(followed, page, monkeypatch):
     folder, guide = followed[0], followed[1][-2]
@@ -120,7 +120,7 @@ def test_each_call_in_the_library_reference_has_those_arguments():
 
 
 def test_each_flag_in_the_docs_belongs_to_a_command(capsys):
-    for command in ("audit", "run", "score", "replay", "sweep", "explore"):
+    for command in ("audit", "run", "score", "export", "replay", "sweep", "explore"):
         with pytest.raises(SystemExit):
             main([command, "--help"])
     ours = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))

@@ -12,7 +12,7 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from neuroprofile.files import read_table
-from neuroprofile.study.cluster import local_layout
+from neuroprofile.runs.cluster import local_layout
 
 pytestmark = pytest.mark.release
 

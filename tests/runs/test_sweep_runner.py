@@ -12,9 +12,10 @@ import pytest
 from neuroprofile import Classifier
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.files import read_table
+from neuroprofile.runs import cluster
 from neuroprofile.runs.manifest import RUN, locked, source_hashes
 from neuroprofile.runs.settings import PRESETS
-from neuroprofile.study import cluster, sweep
+from neuroprofile.study import sweep
 from neuroprofile.study.sweep import run_sweep
 
 TABLES = {

@@ -3,8 +3,8 @@ import json
 import pytest
 from distributed import LocalCluster
 
+from neuroprofile.runs import cluster
 from neuroprofile.runs.settings import changed, preset_settings
-from neuroprofile.study import cluster
 from neuroprofile.study.sweep import Cell, run_cell
 
 SETTINGS = changed(preset_settings("quick"), {"seed": 3, "train_size": None, "classes": ["a b", "-c=d"]})

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Mapping
@@ -26,15 +25,16 @@ from neuroprofile.audit.steps import Steps
 from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.own import named_families
-from neuroprofile.checks import require_choice
+from neuroprofile.checks import needing, require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import Summarised, progress
 from neuroprofile.files import PathLike
 from neuroprofile.junit import Case
+from neuroprofile.models.opening import model_files
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.runs.folder import Outputs, Run
-from neuroprofile.runs.manifest import AUDIT, Manifest, locked, source_files, source_hashes
+from neuroprofile.runs.manifest import AUDIT, Manifest, locked, require_spare, source_files, source_hashes
 from neuroprofile.runs.scoring import MAX_ERROR, Scorer
 from neuroprofile.runs.settings import AuditSettings, changed
 from neuroprofile.runs.stages import default_run_folder, require_parameters
@@ -49,7 +49,7 @@ class Audit(Summarised):
     """
 
     def __init__(self, run: Run, model: Any) -> None:
-        self._run, self._scorer, self._one_call_at_a_time = run, Scorer(run, model), threading.Lock()
+        self._run, self._scorer = run, Scorer(run, model)
         self.folder, self.figures = run.folder, run.facts("audit")
 
     @classmethod
@@ -176,11 +176,8 @@ class Audit(Summarised):
         `images` is an array of one image or of many, a Pillow picture, an upload's bytes or file, a path, a list of
         those, a DataFrame that lists files, or a data set object.
         """
-        # A framework spreads one call over the cores, so taking turns costs little.
-        with self._one_call_at_a_time:
-            data = self._scorer.read(images, false_alarm_rate, partial(warnings.warn, stacklevel=3))
-            tables = [table for table, _ in self._scorer.batches(data, false_alarm_rate)]
-            return pd.concat(tables, ignore_index=True)
+        data = self._scorer.read(images, false_alarm_rate, partial(warnings.warn, stacklevel=3))
+        return self._scorer.table(data.images, data.sources, false_alarm_rate)
 
     def watch(self, *, max_error: float = MAX_ERROR) -> Watch:
         """A new watch on a stream of images, which keeps the errors among those that it accepts near `max_error`."""
@@ -190,6 +187,20 @@ class Audit(Summarised):
         """A fixed limit on the risk. It holds only while images are like the test images: in use, take a `watch`."""
         assert self._scorer.errors, "every audit has an error model"
         return self._scorer.errors.threshold(max_error=max_error)
+
+    def export(self, path: PathLike, *, max_error: float = MAX_ERROR) -> Path:
+        """Write the model and its risk as one ONNX file, if that gives the answers of `score`. See docs/serving.md."""
+        settings, path = self._run.manifest.records[AUDIT.first]["settings"], Path(path).expanduser()
+        inputs = [
+            *model_files(settings["model"], self._scorer.net.backend.reference),
+            *filter(None, [settings["test"]]),
+        ]
+        for file in (path, path.with_name(f"{path.name}.data")):
+            require_spare("The export", file, map(Path, inputs))
+        with needing("export"):
+            from neuroprofile.audit.export import export
+        export(self._run, self._scorer, path.resolve(), max_error)
+        return path
 
     def _summary(self) -> dict[str, str]:
         figures = self.figures

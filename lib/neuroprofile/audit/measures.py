@@ -343,7 +343,7 @@ class Measures:
             rows, trace = np.flatnonzero(~self._fitting[copies.places]), self._traces[name]
             scores.append(np.full((len(trace), 2), np.nan))
             for part in trace.signature.batches((len(rows), *self.subject.dataset.shape)):
-                evidence, averaged = errors.weigh(copies.images[rows[part]], trace[rows[part]])
+                evidence, averaged, _ = errors.weigh(copies.images[rows[part]], trace[rows[part]])
                 scores[-1][rows[part]] = np.transpose(evidence[:2])
                 logits += [averaged] * (name == UNCHANGED)
         return {"scores": np.vstack(scores), "logits": np.vstack(logits)}

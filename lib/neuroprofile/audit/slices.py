@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import laplace
+import scipy
 
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, ImageSet, Split
@@ -43,7 +43,7 @@ def traits(test: Split, sizes: np.ndarray | None, dataset: Dataset) -> pd.DataFr
     parts = []
     for part in batches(test.images.shape):
         grey = (test.images[part].mean(axis=3, dtype=np.float32) - dataset.values.low) / dataset.values.span
-        edges = abs(laplace(grey, axes=(1, 2))).mean(axis=(1, 2))
+        edges = abs(scipy.ndimage.laplace(grey, axes=(1, 2))).mean(axis=(1, 2))
         parts.append(np.column_stack([grey.mean(axis=(1, 2)), grey.std(axis=(1, 2)), edges]))
     table = pd.DataFrame(np.vstack(parts).astype(float), columns=["brightness", "contrast", "sharpness"])
     if sizes is None:

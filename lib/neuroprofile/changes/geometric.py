@@ -3,7 +3,7 @@
 from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from neuroprofile.arrays import Array, as_images, batches, require_finite
 from neuroprofile.checks import require_number
@@ -110,7 +110,7 @@ def _offsets(height: int, width: int) -> np.ndarray:
     return np.stack([x - (width - 1) / 2, y - (height - 1) / 2])
 
 
-def _sampling_matrix(change: Change, height: int, width: int, *, reflect: bool) -> sparse.csr_array:
+def _sampling_matrix(change: Change, height: int, width: int, *, reflect: bool) -> Any:
     """Four weights a pixel. The extra last column stands for everything outside the image."""
     offsets = _offsets(height, width) - [[change.shift_x], [change.shift_y]]
     source = np.linalg.inv(change.linear_part()) @ offsets + [[(width - 1) / 2], [(height - 1) / 2]]
@@ -124,7 +124,9 @@ def _sampling_matrix(change: Change, height: int, width: int, *, reflect: bool) 
     inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
     index = np.where(inside, row * width + column, pixels).astype(np.int32)
     starts = np.arange(0, 4 * pixels + 1, 4, dtype=np.int32)
-    return sparse.csr_array((weights.astype(np.float32).ravel(), index.ravel(), starts), (pixels, pixels + 1))
+    return scipy.sparse.csr_array(
+        (weights.astype(np.float32).ravel(), index.ravel(), starts), (pixels, pixels + 1)
+    )
 
 
 def _mirrored(places: np.ndarray, length: int) -> np.ndarray:
@@ -132,7 +134,7 @@ def _mirrored(places: np.ndarray, length: int) -> np.ndarray:
     return np.minimum(places, 2 * length - 1 - places)
 
 
-def _resample(matrix: sparse.csr_array, batch: np.ndarray, fill: Fill) -> np.ndarray:
+def _resample(matrix: Any, batch: np.ndarray, fill: Fill) -> np.ndarray:
     pixels = matrix.shape[0]
     flat = batch.reshape(len(batch), pixels, -1)
     columns = np.empty((pixels + 1, len(batch), flat.shape[2]), np.float32)

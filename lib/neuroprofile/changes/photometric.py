@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 
 from neuroprofile.arrays import Array, ValueRange
 from neuroprofile.changes.families import Batch, Ladder
@@ -88,7 +88,7 @@ class Blur(PixelFamily):
         return round(math.sqrt(min(shape[:2])) / 5, 1)
 
     def _changed(self, images: np.ndarray, strength: float, values: ValueRange, rows: np.ndarray) -> Any:
-        return gaussian_filter(images, strength, mode="reflect", axes=(1, 2))
+        return scipy.ndimage.gaussian_filter(images, strength, mode="reflect", axes=(1, 2))
 
 
 class GaussianNoise(SeededFamily):

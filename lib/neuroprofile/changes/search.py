@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.interpolate import RBFInterpolator
+import scipy
 
 from neuroprofile.arrays import MOST_VALUES_HELD, Array, as_images, batches
 from neuroprofile.changes.copies import Changed
@@ -187,7 +187,7 @@ class _Walk:
         start = label_margin(self.logits, self.batch.labels)
         known = np.column_stack([start, np.nan_to_num(margins, nan=0.0)])
         nodes = np.vstack([np.zeros(points.shape[1]), points[coarse]])
-        weights = RBFInterpolator(nodes, np.eye(len(nodes)), kernel="linear")(points)
+        weights = scipy.interpolate.RBFInterpolator(nodes, np.eye(len(nodes)), kernel="linear")(points)
         slack = _SLACK * np.median(start[self.correct]) if self.correct.any() else 0.0
         fine = np.setdiff1d(np.arange(len(points)), coarse)
         self._run(fine, lambda step: (self.chosen.max(axis=0) > step) & (known @ weights[step] < slack))

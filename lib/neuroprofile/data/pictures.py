@@ -270,9 +270,7 @@ class _Pictures(Made):
 def load_pictures(path: Path, classes: list[str] | None, channels: int | None, framing: Framing) -> ImageSet:
     """One picture, a flat folder or a folder per class, to be decoded when `images` is sliced."""
     folder = path if path.is_dir() else path.parent
-    sources = _pictures_under(path, "", ()) if path.is_dir() else [path.name]
-    if not sources:
-        raise ValueError(f"{path} holds no pictures. Name a folder of them, or the file of images itself.")
+    sources = pictures_in(path) if path.is_dir() else [path.name]
     labels = None
     if folders := [source.partition("/")[0] for source in sources if "/" in source]:
         if len(folders) < len(sources):
@@ -306,6 +304,12 @@ def picture_set(
                 f"If they use {bits} bits, audit with --bits {bits} (in Python, Preprocess(bits={bits})), else 16."
             )
     return ImageSet(images, sources=files, levels=levels, caution=caution, sizes=images.sizes, **facts)
+
+
+def pictures_in(folder: Path) -> list[str]:
+    if not (names := _pictures_under(folder, "", ())):
+        raise ValueError(f"{folder} holds no pictures. Name a folder of them, or the file of images itself.")
+    return names
 
 
 def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import laplace
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from neuroprofile.arrays import Array, batches, evenly
 from neuroprofile.data.dataset import Split
@@ -61,8 +59,10 @@ def originals(test: Split, train: Split | None) -> np.ndarray:
 
 def _firsts(nearest: np.ndarray, linked: np.ndarray) -> np.ndarray:
     n = nearest.shape[1]
-    links = coo_array((np.ones(linked.sum()), (np.nonzero(linked)[1], nearest[linked])), (n + 1, n + 1))
-    groups = connected_components(links, directed=False)[1]
+    links = scipy.sparse.coo_array(
+        (np.ones(linked.sum()), (np.nonzero(linked)[1], nearest[linked])), (n + 1, n + 1)
+    )
+    groups = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     return np.where(groups == groups[n], IN_TRAINING, np.unique(groups, True)[1][groups])[:n]
 
 
@@ -96,7 +96,7 @@ def _spreads(own: np.ndarray, classes: dict[int, np.ndarray]) -> dict[int, float
 def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Between each pair, less what blur explains: a blur adds some multiple of the image's Laplacian."""
     (a, curved_a), (b, curved_b) = (
-        (x.reshape(len(x), -1), laplace(x, axes=(1, 2)).reshape(len(x), -1))
+        (x.reshape(len(x), -1), scipy.ndimage.laplace(x, axes=(1, 2)).reshape(len(x), -1))
         for x in (first.astype(float), second.astype(float))
     )
     squares = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * a @ b.T

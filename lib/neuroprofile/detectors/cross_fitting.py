@@ -6,9 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.linalg import solve
-from scipy.optimize import minimize, minimize_scalar
+import scipy
 from scipy.special import expit, log_softmax
 
 from neuroprofile.arrays import Rows, as_many_as_fit, child_seed, end_to_end, evenly
@@ -180,7 +178,7 @@ class Moments(NamedTuple):
         drifts, n_classes = logits[examples.sources[chosen]] - logits[chosen], logits.shape[1]
 
         def sums(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            members = sparse.eye_array(n_classes, dtype=x.dtype, format="csr")[y].T
+            members = scipy.sparse.eye_array(n_classes, dtype=x.dtype, format="csr")[y].T
             return np.bincount(y, minlength=n_classes), (members @ x).astype(float), (x.T @ x).astype(float)
 
         of_drifts = drifts.sum(axis=0, dtype=float), (x.T @ drifts).astype(float)
@@ -202,9 +200,13 @@ class Moments(NamedTuple):
 
         # A layer's variances are about 1. The constant holds a channel that is silent in every example.
         ridge = np.diag(share(len(centre)) * (np.diag(covariance).clip(0) + 0.05))
-        repair = solve(covariance + ridge, self.by_drift / n - np.outer(centre, drift), assume_a="sym")
+        repair = scipy.linalg.solve(
+            covariance + ridge, self.by_drift / n - np.outer(centre, drift), assume_a="sym"
+        )
         means = (self.by_class + centre) / (self.counts + 1)[:, None] - centre
-        lda = solve(covariance - (means.T * self.counts / n) @ means + ridge, means.T, assume_a="sym")
+        lda = scipy.linalg.solve(
+            covariance - (means.T * self.counts / n) @ means + ridge, means.T, assume_a="sym"
+        )
         counts, sums, squares = self[-3:]
         gaussians = [
             Gaussians.fit(counts, sums[:, part], squares[part, part], np.full(width, share(width)))
@@ -315,7 +317,9 @@ def fit_logistic(columns: np.ndarray, wrong: np.ndarray, counts: np.ndarray) -> 
         risk = expit(design @ weights)
         return (design.T * (counts * risk * (1 - risk))) @ design + np.diag(precision)
 
-    found = minimize(cost, np.zeros(len(prior)), jac=True, hess=curvature, method="trust-exact").x
+    found = scipy.optimize.minimize(
+        cost, np.zeros(len(prior)), jac=True, hess=curvature, method="trust-exact"
+    ).x
     if len(found) == 2:
         found[1] = max(found[1], 1e-3)  # a calibration keeps the order
     return np.append(found[0] - found[1:] @ (centre / spread), found[1:] / spread)
@@ -341,7 +345,7 @@ def _loss(logits: np.ndarray, labels: np.ndarray) -> float:
     def at(sharpness: float) -> float:
         return float(-log_softmax(logits * np.exp(sharpness), axis=1)[np.arange(len(labels)), labels].mean())
 
-    return float(minimize_scalar(at, bounds=(-3, 4), options={"xatol": 0.02}).fun)
+    return float(scipy.optimize.minimize_scalar(at, bounds=(-3, 4), options={"xatol": 0.02}).fun)
 
 
 def _why_fall_back(validation: pd.DataFrame, n_wrong: int) -> str:

@@ -21,7 +21,7 @@ from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
 from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.detectors import features
 from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate, with_copies
-from neuroprofile.detectors.features import Embedding, Extractor, Gaussians, Probes
+from neuroprofile.detectors.features import Embedding, Extractor, Features, Gaussians, Probes
 from neuroprofile.detectors.shift import Accuracy, Baseline, Evidence
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
@@ -152,12 +152,20 @@ class ErrorModel(Summarised):
             raise ValueError("There are no images, so they have no accuracy.")
         return evidence.risks, self.baseline_.accuracy(evidence)
 
-    def weigh(self, batch: np.ndarray, trace: Trace, first_row: int = 0) -> tuple[Evidence, np.ndarray]:
-        """For a batch that is traced already, and its logits averaged over the views. Only those cost passes."""
-        fit = self._fitted()
-        views = [fit.extractor.of_images(batch, view, first_row) for view in fit.views]
-        columns = features.predictors(own := fit.extractor.of_trace(trace, first_row), views, fit.probes)
-        return fit.evidence(columns, trace.predictions), np.mean([x.logits for x in (own, *views)], axis=0)
+    def weigh(self, batch: np.ndarray, trace: Trace | None = None) -> tuple[Evidence, np.ndarray, Trace]:
+        """With the batch's logits averaged over the views, and its own trace. It calls the network once."""
+        fit, n = self.fitted_, len(batch)
+        images = [batch] * (trace is None) + [
+            features.viewed(batch, view, fit.extractor.fill) for view in fit.views
+        ]
+        traces: Any = [trace] * (trace is not None) + [
+            fit.extractor.net.trace(np.concatenate(images)) for _ in images[:1]
+        ]
+        seen = Features.joined([*map(fit.extractor.of_trace, traces)])
+        own, *views = (seen.some(slice(start, start + n)) for start in range(0, len(seen.logits), n))
+        trace = traces[0][:n]
+        evidence = fit.evidence(features.predictors(own, views, fit.probes), trace.predictions)
+        return evidence, np.mean([each.logits for each in (own, *views)], axis=0), trace
 
     def threshold(self, *, max_error: float = 0.02) -> float:
         """Accept predictions whose risk is at most this, and at most `max_error` of those will be wrong.
@@ -180,27 +188,27 @@ class ErrorModel(Summarised):
 
     @property
     def baseline_(self) -> Baseline:
-        return self._fitted().baseline
+        return self.fitted_.baseline
 
     @property
     def views_(self) -> list[str]:
         """Those that helped on the held-out images."""
-        return list(self._fitted().views)
+        return list(self.fitted_.views)
 
     @property
     def validation_(self) -> pd.DataFrame:
         """A row for each family, judged by a fit that saw neither it nor the source image, but to choose views."""
-        return self._fitted().validation.copy()
+        return self.fitted_.validation.copy()
 
     @property
     def fallback_(self) -> str | None:
         """Why the risk is only calibrated confidence, if it is."""
-        reason = self._fitted().fallback
+        reason = self.fitted_.fallback
         return f"The error model falls back to calibrated confidence. {reason}." if reason else None
 
     def save(self, path: PathLike) -> None:
         """An .npz file, whose arrays docs/errors.md lists."""
-        extractor, views, probes, weights, strangers, usual, baseline, validation, fallback = self._fitted()
+        extractor, views, probes, weights, strangers, usual, baseline, validation, fallback = self.fitted_
         options = {"views": self.views, "seed": self.seed, "size": self.size, "fill": self.fill}
         facts: dict[str, Any] = {"signature": extractor.signature, "fill": extractor.fill, "views": views}
         facts |= {"fallback": fallback, "validation": validation.to_dict("list")}
@@ -242,14 +250,14 @@ class ErrorModel(Summarised):
         return model
 
     def _weigh_all(self, images: Any) -> Evidence:
-        extractor = self._fitted().extractor
+        extractor = self.fitted_.extractor
         images = self._as_inputs(images, self._shape)
         if problem := scale_problem(images, self._pixels, "the held-out ones"):
             raise ValueError(problem)
         parts = [Evidence(np.empty(0), np.empty(0), np.empty(0, int))]
         for part in extractor.signature.batches(images.shape):
             arrays.require_finite(batch := images[part], "Images", part.start)
-            parts.append(self.weigh(batch, extractor.net.trace(batch), part.start)[0])
+            parts.append(self.weigh(batch)[0])
         return Evidence.joined(parts)
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:
@@ -261,7 +269,8 @@ class ErrorModel(Summarised):
             raise ValueError(f"These images have the shape {given}, but the held-out ones have {shape}.")
         return images
 
-    def _fitted(self) -> Fitted:
+    @property
+    def fitted_(self) -> Fitted:
         if not hasattr(self, "_fit"):
             raise ValueError("This ErrorModel is not fitted. Call fit(images, labels) first.")
         return self._fit

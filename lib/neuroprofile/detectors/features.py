@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
 from neuroprofile.arrays import Array, batches, require_finite
-from neuroprofile.changes.geometric import Fill, transform
+from neuroprofile.changes.geometric import REFLECT, Fill
 from neuroprofile.trace import Signature, Trace, Traceable
 
 # A view is a copy so slightly changed that the answer should be the same: whether it is mirrored left to right,
@@ -27,7 +27,7 @@ VIEWS = {
 # Columns of `predictors`: the plain confidence, how many use only logits, and the first of those that use none.
 CONFIDENCE, FROM_LOGITS, FROM_LAYERS = 1, 5, 6
 # Stored models are scored with these: a change needs a new format version.
-_STEPS_PER_SIDE, _SOFTENING, _SUREST, LEAST_RISK = 32, 2.0, 30.0, 1e-12
+_STEPS_PER_SIDE, SOFTENING, SUREST, LEAST_RISK = 32, 2.0, 30.0, 1e-12
 _MOST_FEATURES = 128  # of a layer
 
 
@@ -35,9 +35,16 @@ def viewed(images: np.ndarray, view: str, fill: Fill) -> np.ndarray:
     if view == AS_GIVEN:
         return images
     mirrored, right, down = VIEWS[view]
-    images = np.ascontiguousarray(images[:, :, ::-1]) if mirrored else images
     step = max(1, round(min(images.shape[1:3]) / _STEPS_PER_SIDE))
-    return transform(images, shift=(right * step, down * step), fill=fill) if right or down else images
+    images = np.asarray(images[:, :, ::-1] if mirrored else images, np.float32)
+    margins = [(0, 0), (step, step), (step, step), (0, 0)][: images.ndim]
+    padded = (
+        np.pad(images, margins, "symmetric")
+        if fill == REFLECT
+        else np.pad(images, margins, constant_values=fill)
+    )
+    top, left = step * (1 - down), step * (1 - right)
+    return np.ascontiguousarray(padded[:, top : top + images.shape[1], left : left + images.shape[2]])
 
 
 class Features(NamedTuple):
@@ -141,7 +148,7 @@ class Probes(NamedTuple):
         """(inputs, 2 + 2 layers): the first two rules' odds, each layer's least distance, and each one's margin."""
         logits, layers = features
         repaired, classified = (layers @ rule[:-1] + rule[-1] for rule in (self.repair, self.classifier))
-        odds = [odds_against(scores / _SOFTENING, predictions) for scores in (logits + repaired, classified)]
+        odds = [odds_against(scores / SOFTENING, predictions) for scores in (logits + repaired, classified)]
         nearest, margins, widths = [], [], [len(each.whitening) for each in self.gaussians]
         for gaussians, columns in zip(self.gaussians, columns_of(widths), strict=True):
             distances = gaussians.distances(layers[:, columns])
@@ -181,7 +188,7 @@ def odds_against(logits: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     others[rows, predictions] = -np.inf
     top = others.max(axis=1)
     odds = top + np.log(np.exp(others - top[:, None]).sum(axis=1)) - logits[rows, predictions]
-    return _SUREST * np.arcsinh(odds / _SUREST)
+    return SUREST * np.arcsinh(odds / SUREST)
 
 
 def doubt(*logits: np.ndarray) -> np.ndarray:

@@ -192,7 +192,8 @@ class ProfileModel(Summarised):
         totals = np.empty(len(activations))
 
         def score(part: slice) -> None:
-            totals[part] = sum_slots(table, for_kernels(activations[part]), index[part], self.bins_)
+            add = sum_slots if len(activations) > arrays.FEW_ROWS else _sum_few_slots
+            totals[part] = add(table, for_kernels(activations[part]), index[part], self.bins_)
 
         arrays.for_each_batch(activations.shape, score)
         if (broken := np.isnan(totals)).any():
@@ -343,6 +344,16 @@ def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: B
             a += table[slots[j]]
         totals[i] = (a + b) + (c + d) if finite else np.nan
     return totals
+
+
+def _sum_few_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+    """`sum_slots` in NumPy."""
+    width, first, size, offset = (each[classes] for each in bins[:4])
+    with np.errstate(all="ignore"):
+        numbers = (np.trunc if bins.truncate else np.floor)(batch / width)
+    places = np.where(width > 0, numbers - first, (batch == first) - 1.0)
+    slots = offset + np.where((places >= 0) & (places < size), places, size).astype(np.int32)
+    return np.where(np.isfinite(batch).all(axis=1), table[slots].sum(axis=1), np.nan)
 
 
 def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tuple[np.ndarray, ...]:

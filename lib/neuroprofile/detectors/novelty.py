@@ -100,7 +100,14 @@ class ClassScorer:
 
     def measure(self, batch: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For some rows: the best group, its cost over the pooled cost, and the length of the residual."""
-        binned, weighted = sum_active(batch, rows, self.bins, self.by_bin, self.by_value)
+        if len(batch) > arrays.FEW_ROWS:
+            binned, weighted = sum_active(batch, rows, self.bins, self.by_bin, self.by_value)
+        else:
+            moved = batch[rows].astype(np.float64) - self.bins.rest
+            unit = (moved * (1 / np.sqrt(np.vecdot(moved, moved)).clip(1e-300))[:, None]).astype(np.float32)
+            numbers = (unit[..., None] > self.bins.edges[:, 1:ACTIVE_BINS]).sum(axis=2)
+            costs = self.by_bin[np.arange(unit.shape[1]), numbers]
+            binned, weighted = ((unit != 0).astype(np.float32)[:, None] @ costs)[:, 0], unit @ self.by_value
         costs = binned + self.at_rest
         # A profile has length 1, unless every neuron is at rest.
         length = weighted.any(axis=1) | binned.any(axis=1)
@@ -289,7 +296,7 @@ def _direction(row: np.ndarray, rest: np.ndarray, out: np.ndarray) -> None:
         out[j] = (np.float64(row[j]) - rest[j]) * scale
 
 
-@compiled(inline="always")
+@compiled(forceinline=True)
 def _active_bin(value: np.float32, edges: np.ndarray, neuron: int) -> int:
     number = 0
     for edge in range(1, ACTIVE_BINS):

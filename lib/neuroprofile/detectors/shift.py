@@ -10,20 +10,19 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import stats
-from scipy.optimize import brentq
-from scipy.special import expit, logit
+import scipy
+from scipy.special import expit, logit, ndtri
 
 from neuroprofile.stats.acceptance import SURE, safe_threshold
 from neuroprofile.stats.estimates import effective_size
 
 FEWEST_WRONG = 10  # to tell anything from luck
 _SPANS = 3  # into which a family's examples are cut by strength
-_CLASS_PRIOR = 10  # imaginary images of each class, like all others
 # A mean rank up to the first above one half may come from other class shares. At the second, it is a shift.
 _INNOCENT, _SHIFTED = 0.03, 0.1
 _LEAST_REACH = (0.05, 0.3)  # in risk and in unfamiliarity
 _STRANGERS_EXCESS = 0.5  # at least 70% of them are taken to lie in the riskiest fifth
+_FEARED = 0.4  # the part of those that a threshold reckons with
 _FLATTENING = 0.35  # of the log odds, for each unit by which the error rate has risen
 
 
@@ -83,7 +82,7 @@ class Baseline:
         rises = np.array([fitted._rise(evidence.some(rows)) for rows in spans])
         drifts = np.array([*map(_drift, rises)])
         # Chance is left in the misses. With few examples it widens the interval, as it should.
-        quantile = stats.t.ppf((1 + SURE) / 2, len(families))
+        quantile = scipy.stats.t.ppf((1 + SURE) / 2, len(families))
         slip = quantile * math.sqrt(misses @ misses / max(drifts @ drifts, 1e-6))
         # A model that hardly erred has not shown how its risk misses.
         slip = max(min(slip, 10), FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))
@@ -94,13 +93,15 @@ class Baseline:
         """It kept only the mean and deviation of the unfamiliarity, and nothing of its reach."""
         risks, wrong, curve, slip = (stored[f"record_{name}"] for name in ("risks", "wrong", "curve", "slip"))
         rows = np.arange(len(risks))
-        return cls(
-            risks, stats.norm.ppf((rows + 0.5) / len(rows)), rows[:0], wrong, rows, curve, np.zeros(2), slip
-        )
+        return cls(risks, ndtri((rows + 0.5) / len(rows)), rows[:0], wrong, rows, curve, np.zeros(2), slip)
 
     def threshold(self, max_error: float) -> float:
         """The greatest risk that is shown to be safe on images like the held-out ones; else 0."""
-        return safe_threshold(self.risks, self.wrong, max_error, self.groups) or 0.0
+        # A good model has errors to spare, but noise must not get in on that account.
+        rows = self.risks <= max(0.5, max_error)
+        return (
+            rows.any() and safe_threshold(self.risks[rows], self.wrong[rows], max_error, self.groups[rows])
+        ) or 0.0
 
     def ranks(self, batch: Evidence) -> np.ndarray:
         """(2, images), from 0 to 1: each risk and unfamiliarity among the held-out ones of its predicted class.
@@ -119,15 +120,11 @@ class Baseline:
         in_held_out = ((np.bincount(self.groups, self.wrong - self.risks) ** 2).sum() + 1) / len(
             self.risks
         ) ** 2
-        by_chance = stats.norm.ppf((1 + SURE) / 2) * math.sqrt(
-            batch.risks @ (1 - batch.risks) / n**2 + in_held_out
-        )
+        by_chance = ndtri((1 + SURE) / 2) * math.sqrt(batch.risks @ (1 - batch.risks) / n**2 + in_held_out)
         half = math.hypot(by_chance, self.slip * _drift(rise)) + 0.5 / n
         half += self._beyond(batch)
-        # Images of no class look like changed ones, so any excess in the riskiest fifth may be such.
-        excess, low = (self.ranks(batch)[0] > 0.8).mean() - 0.2, 1 - error - half
-        if excess > math.sqrt(1 / n + 1 / self.size):  # 2.5 standard errors
-            low = min(low, (1 - self.wrong.mean()) * (1 - excess / _STRANGERS_EXCESS))
+        strangers = self._strangers(batch)
+        low = min(1 - error - half, (1 - self.wrong.mean()) * (1 - strangers) if strangers else 1)
         return Accuracy(1 - error, max(0.0, float(low)), min(1.0, float(1 - innocent + half)))
 
     def following(self, batch: Evidence, max_error: float) -> float:
@@ -136,11 +133,19 @@ class Baseline:
         All log odds are moved until they add up to the batch's estimated errors, and flattened as those rise.
         """
         (error, _), risks = self._error(batch), np.sort(batch.risks)
+        error = max(error, self.wrong.mean() + _FEARED * self._strangers(batch))
         rise, error = max(0, error - self.wrong.mean()), float(np.clip(error, 1e-6, 1 - 1e-6))
         odds = logit(risks) * (1 - _FLATTENING * rise)
-        chances = expit(odds + brentq(lambda offset: expit(odds + offset).mean() - error, -60, 60))
+        chances = expit(
+            odds + scipy.optimize.brentq(lambda offset: expit(odds + offset).mean() - error, -60, 60)
+        )
         within = np.flatnonzero(chances.cumsum() <= max_error * np.arange(1, len(risks) + 1))
         return 1.0 if len(within) == len(risks) else float(risks[within[-1]]) if len(within) else 0.0
+
+    def most_unfamiliar(self, batch: Evidence) -> float:
+        """The limit of the usual 99%, if clearly more than 1% of the batch is beyond it: such may well seem sure."""
+        limit = float(np.quantile(self.unfamiliarity, 0.99))
+        return limit if (batch.unfamiliarity > limit).mean() > 0.01 + 0.3 * self._noise(batch) else np.inf
 
     @cached_property
     def size(self) -> float:
@@ -158,14 +163,27 @@ class Baseline:
         length = 1 + max(self.predictions.max(), batch.predictions.max())
         # One more than was seen, since among many classes most were hardly seen at all.
         usual = (np.bincount(self.predictions, ~self.wrong, length) + 1) * n / len(self.wrong)
-        excess = (np.bincount(batch.predictions, 1 - batch.risks, length) - usual - 0.5).clip(0).sum() / n
+        excess = (np.bincount(batch.predictions, 1 - batch.risks, length) - np.maximum(usual + 0.5, 2)).clip(
+            0
+        ).sum() / n
         return innocent + self.shift(batch) * max(0, mean + excess - innocent), innocent
 
     def shift(self, batch: Evidence) -> float:
         """From 0, where only the class shares may have changed, to 1."""
-        by_chance = 2 * math.sqrt((1 / len(batch.risks) + 1 / self.size) / 12)
+        by_chance = 2 * self._noise(batch) / math.sqrt(12)
         rise = self.ranks(batch).mean(axis=1).max() - 0.5 - by_chance
         return float(np.interp(rise, [_INNOCENT, _SHIFTED], [0, 1]))
+
+    def _strangers(self, batch: Evidence) -> float:
+        """The share that may be of no class. They look like changed images: an excess in the riskiest fifth."""
+        excess = (self.ranks(batch)[0] > 0.8).mean() - 0.2
+        return min(1, excess / _STRANGERS_EXCESS) if excess > self._noise(batch) else 0  # 2.5 standard errors
+
+    def _noise(self, batch: Evidence) -> float:
+        """A mean's standard error, in deviations. A batch of few classes rests on their few held-out images."""
+        classes, counts = np.unique(batch.predictions if self.predictions.size else 0, return_counts=True)
+        held = np.bincount(self._classes, minlength=classes[-1] + 1)[classes] * self.size / len(self.risks)
+        return math.sqrt(1 / len(batch.risks) + ((counts / counts.sum()) ** 2 / (held + 1)).sum())
 
     def _beyond(self, batch: Evidence) -> float:
         """From 0, within what validation has seen, to 1 at twice as far."""
@@ -191,13 +209,17 @@ class Baseline:
     @cached_property
     def _by_class(self) -> np.ndarray:
         """(mean and deviation, the two scores, classes). The last class stands for any that was never predicted."""
-        counts, facts = np.append(np.bincount(self._classes), 0) + _CLASS_PRIOR, []
+        counts, facts = np.append(np.bincount(self._classes), 0), []
         for values in (logit(self.risks), self.unfamiliarity):
-            centres = (
-                np.bincount(self._classes, values, len(counts)) + _CLASS_PRIOR * values.mean()
-            ) / counts
-            squares = np.bincount(self._classes, (values - centres[self._classes]) ** 2, len(counts))
-            facts.append((centres, np.sqrt((squares + _CLASS_PRIOR * values.var()) / counts) + 1e-9))
+            sums = np.bincount(self._classes, values, len(counts))
+            squares = np.bincount(
+                self._classes, (values - (sums / counts.clip(1))[self._classes]) ** 2, len(counts)
+            )
+            within = (squares.sum() + values.var()) / (len(values) - np.count_nonzero(counts) + 1)
+            # Imaginary images draw a class towards the others: the more, the less that classes differ.
+            prior = 1e-9 + within / max(values.var() - within, values.var() / 50, 1e-18)
+            spreads = np.sqrt((squares + 10 * within) / (counts + 9))
+            facts.append(((sums + prior * values.mean()) / (counts + prior), spreads + 1e-9))
         return np.swapaxes(facts, 0, 1)
 
     @cached_property

@@ -87,7 +87,8 @@ class Watch(Summarised):
         threshold = min(
             [self._fixed, *(self._baseline.following(x, self.max_error) for x in self._views(window))]
         )
-        accepted = np.append(self._accepted, risks <= threshold)[recent]
+        is_usual = batch.unfamiliarity <= self._baseline.most_unfamiliar(window)
+        accepted = np.append(self._accepted, (risks <= threshold) & is_usual)[recent]
         alarm, accuracy = self._alarm.after(batch), self._baseline.accuracy(window)
         self._status = Status(alarm, accuracy, threshold, float(accepted.mean()))
         last = np.arange(len(accepted))[-WINDOW:]  # a copy, so that a large call is let go
@@ -96,7 +97,10 @@ class Watch(Summarised):
             self._rows.pop()
         self._rows.append((self._seen, alarm, *accuracy, *self._status[2:]))
         if len(self._rows) > _MOST_ROWS:
-            del self._rows[: _MOST_ROWS // 2 : 2]
+            pairs = zip(*[iter(self._rows[: _MOST_ROWS // 2])] * 2, strict=True)
+            self._rows[: _MOST_ROWS // 2] = [
+                max(pair, key=lambda row: len(row[1])) for pair in pairs
+            ]  # an alarm stays
         return accepted[-len(risks) :]
 
     def _views(self, window: Evidence) -> list[Evidence]:
@@ -126,7 +130,7 @@ class _Alarm:
         counts, self._baseline = np.bincount(baseline.predictions, minlength=n_classes), baseline
         spread = math.sqrt(1 / (2 * _POWER + 1) - 1 / (_POWER + 1) ** 2)
         self._fair = 1 / (_POWER + 1) + 2 * spread / math.sqrt(baseline.size)
-        self._in_class = spread / np.sqrt(counts * baseline.size / counts.sum() + 10)
+        self._in_class = spread / np.sqrt(counts * baseline.size / counts.sum() + 2)
         self._usual = (counts + 0.5) / (counts + 0.5).sum()
         self._lately, self._toll = self._usual.copy(), 0.02 + n_classes / baseline.size
         self._logs, self._ringing = np.zeros(3), np.zeros(3, bool)

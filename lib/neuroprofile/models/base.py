@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
-from neuroprofile.arrays import compiled
+from neuroprofile.arrays import FEW_ROWS, compiled
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.survey import Shape, Survey, Tap
 
@@ -88,9 +88,12 @@ class Plan(NamedTuple):
     layers: dict[str, Spot]
 
     @property
+    def spots(self) -> list[Spot]:
+        return [self.profile, *self.layers.values()]
+
+    @property
     def taps(self) -> set[Tap]:
-        spots = (self.profile, *self.layers.values())
-        return {spot.tap for spot in spots} | ({self.scores.before} if self.scores.before else set())
+        return {spot.tap for spot in self.spots} | ({self.scores.before} if self.scores.before else set())
 
 
 class Readout(NamedTuple):
@@ -100,6 +103,19 @@ class Readout(NamedTuple):
     logits: Any
     output: Any
     layers: list[Any]
+
+
+class Exported(NamedTuple):
+    """A network as an ONNX `model`, which takes images in its plan's layout.
+
+    `tensors` names its output, that from which the logits come, the profile's, and those of the plan's layers.
+    """
+
+    model: Any
+    tensors: list[str]
+    quantised: Mapping[str, tuple[float, int]] = {}
+    fixed_batch: int | None = None
+    is_altered_by_taps: bool = False
 
 
 class Model(ABC):
@@ -114,6 +130,7 @@ class Model(ABC):
     input_shape: tuple[int | None, ...] | None = None
     channels_first = False  # the framework's habit
     batch_values: int  # in the largest tensor of a batch
+    is_thread_safe = False
     keeps_buffers = False  # for each size of batch that it meets
     reference: str | None = None  # the name to open it by again, if it cannot be saved
     preprocess: Preprocess | None = None  # if it brings its own
@@ -147,6 +164,18 @@ class Model(ABC):
         """Write a file that opens without the caller's code, or raise ValueError."""
         raise ValueError(f"{self.name} cannot be kept as a file, since it needs its own code.")
 
+    def as_onnx(self, plan: Plan) -> Exported:
+        raise ValueError(
+            f"A {self.name} cannot be exported. Audit the model that it was made from, or an ONNX copy."
+        )
+
+    def after_fork(self) -> None:
+        """Make it usable in a child process, which has none of its parent's threads."""
+        raise ValueError(
+            f"{self.name} was opened before this process forked, and its framework would hang. Load the audit in each "
+            "worker (without gunicorn's --preload), or serve the file of `neuroprofile export`."
+        )
+
     def use_gpu(self) -> None:  # noqa: B027
         """Move a model that is ours to move, if its framework does not do so unasked."""
 
@@ -177,6 +206,13 @@ def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
     if not spot.axes:
         return values.reshape(len(values), -1).astype(np.float32)
     values = values.astype(np.float32) if values.dtype == np.float16 else values
+    if len(values) <= FEW_ROWS:
+        places = np.moveaxis(values, spot.axes, range(-len(spot.axes), 0)).reshape(
+            len(values), spot.width, -1
+        )
+        means = places @ np.full(places.shape[2], 1 / places.shape[2], np.float32)
+        offsets = places - means[..., None]
+        return np.hstack([means, np.sqrt(np.vecdot(offsets, offsets) / places.shape[2])])
     over_rows, over_columns = _kernels()
     summary = np.empty((len(values), 2, spot.width), np.float32)
     channels_last = values if 1 in spot.axes else values.transpose(0, *spot.axes, 1)

@@ -4,7 +4,10 @@ import copy
 import hashlib
 import math
 import os
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from itertools import islice
 from typing import Any
 
@@ -15,7 +18,7 @@ from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.pictures import framed
 from neuroprofile.display import Summarised, progress
-from neuroprofile.models.base import Gradient, Model, TrainingBatches
+from neuroprofile.models.base import Exported, Gradient, Model, Plan, TrainingBatches
 from neuroprofile.models.inspection import classifying_output
 from neuroprofile.models.opening import open_model
 from neuroprofile.models.preprocess import Preprocess
@@ -65,6 +68,7 @@ class Classifier(Summarised):
         self.layer = None if layer is None else resolved_layer(self.backend, layer)
         self._layers = _resolved_layers(self.backend, layers)
         self._readers: dict[Shape, Reader] = {}
+        self._process = os.getpid()
         # Copies share these two. An identity is kept by layer and preprocessing, with a sample of the weights.
         self._identities: dict[tuple[str | None, Preprocess], tuple[Any, str]] = {}
         self._first_traced: list[Shape] = []
@@ -135,6 +139,9 @@ class Classifier(Summarised):
         return [*declared, *usual, *self._first_traced] if getattr(self.model, "built", True) else []
 
     def _reader(self, image_shape: Shape) -> Reader:
+        if self._process != os.getpid():
+            self.backend.after_fork()
+            self._process, self._readers = os.getpid(), {}
         shape = tuple(image_shape)
         if shape not in self._readers:
             self._readers[shape] = Reader(self.backend, shape, self.layer, self._layers)
@@ -188,6 +195,21 @@ def as_inputs(net: Classifier, images: Any) -> Array:
     if array.ndim < 4 and _is_one_image(net, array.shape):
         raise ValueError(f"{array.shape} is one image: the batch axis is missing. Pass image[None].")
     return framed(array, net.preprocess.framing)
+
+
+def as_onnx(net: Classifier, image_shape: Shape) -> tuple[Exported, Plan]:
+    """Through its framework's own exporter."""
+    plan = net._reader(image_shape).plan
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            return net.backend.as_onnx(plan), plan
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # an exporter may raise anything
+        cause = " ".join(str(error.__cause__ or error).split())[:400]
+        raise ValueError(
+            f"{net.backend.name} cannot be exported ({cause}). Audit an ONNX file of it."
+        ) from error
 
 
 def has_sigmoids(net: Classifier, image_shape: Shape) -> bool:

@@ -58,9 +58,15 @@ class GraphModel(Model):
         outputs = {name: seen(name) for name in self.outputs if name in scaled}
         return Survey(self.image, self.operations, taps, outputs, weighted, self.titles)
 
+    def tensors_at(self, plan: Plan) -> dict[Tap, str]:
+        writers = self._writers()
+        return {t: str(writers[t.layer].inputs[0]) if t.side == "input" else t.layer for t in plan.taps}
+
+    def after_fork(self) -> None:
+        """Nothing but the readers has threads, and those are made again."""
+
     def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
-        writers, scores = self._writers(), plan.scores
-        names = {t: str(writers[t.layer].inputs[0]) if t.side == "input" else t.layer for t in plan.taps}
+        names, scores = self.tensors_at(plan), plan.scores
         profiled, before = names[plan.profile.tap], names[scores.before] if scores.before else scores.name
         run = self._runner(sorted({*names.values(), scores.name} - {self.image}), plan.layout)
 

@@ -24,8 +24,19 @@ import h5py
 import numpy as np
 
 from neuroprofile.arrays import evenly
+from neuroprofile.checks import needing
 from neuroprofile.files import written_whole
-from neuroprofile.models.base import ASK_TRUST, Gradient, Layout, Model, Plan, Readout, Spot, TrainingBatches
+from neuroprofile.models.base import (
+    ASK_TRUST,
+    Exported,
+    Gradient,
+    Layout,
+    Model,
+    Plan,
+    Readout,
+    Spot,
+    TrainingBatches,
+)
 from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
 
 # These are read only at import.
@@ -114,6 +125,18 @@ class KerasModel(Model):
 
     def untouched(self, plan: Plan) -> Callable[[np.ndarray], Any]:
         return tf.function(lambda batch: tf.cast(self._call(batch, plan.layout), tf.float32), **_taking(plan))
+
+    def as_onnx(self, plan: Plan) -> Exported:
+        def forward(batch: tf.Tensor) -> list[tf.Tensor]:
+            _, output, tensors = self._forward(plan._replace(layout=Layout(plan.layout.shape)), batch)
+            before = tensors[plan.scores.before] if plan.scores.before else output
+            return [*map(tf.identity, (output, before, *(tensors[spot.tap] for spot in plan.spots)))]
+
+        with needing("export"):
+            import tf2onnx
+        signature = [tf.TensorSpec((None, *plan.layout.shape))]
+        model = tf2onnx.convert.from_function(tf.function(forward, autograph=False), signature, opset=17)[0]
+        return Exported(model, [each.name for each in model.graph.output])
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         return ((weight.path, weight.numpy()) for weight in self.native.weights)

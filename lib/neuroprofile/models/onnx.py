@@ -1,7 +1,11 @@
 """The `Model` interface for ONNX, on onnxruntime."""
 
 import ast
+import copy
+import ctypes
 import hashlib
+import os
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,16 +20,18 @@ from onnx import helper, numpy_helper
 
 from neuroprofile.arrays import usable_cores
 from neuroprofile.data.labels import distinct_names
+from neuroprofile.models.base import Exported, Plan
 from neuroprofile.models.graphs import GraphModel, Session
 from neuroprofile.models.survey import Operation, downstream
 
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 _KEEP_SCALE = ("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool")
+_SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class OnnxModel(GraphModel):
     name, suffix = "ONNX graph", ".onnx"
-    convolves_channels_first = True
+    convolves_channels_first = is_thread_safe = True
 
     def __init__(self, source: Any, *, trust: bool) -> None:
         self._providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
@@ -51,7 +57,7 @@ class OnnxModel(GraphModel):
         if any(node.op_type.startswith("DynamicQuantize") for node in graph.node):
             self.fixed_batch = self.fixed_batch or 1  # or its scales would follow the other images
         self.channels_first = not self.native.producer_name.startswith(("tf", "keras"))
-        operations = (Operation(node.op_type, list(_reads(node)), list(node.output)) for node in graph.node)
+        operations = (Operation(node.op_type, list(reads(node)), list(node.output)) for node in graph.node)
         self.operations = downstream(_in_order(operations), self.image)
         self.quantised = _quantised(graph.node, stored)
         # The runtime fuses nodes across these, but not where we read a tensor between them.
@@ -64,6 +70,14 @@ class OnnxModel(GraphModel):
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in given)
         session = self._started(model)
         return lambda batch: session.run(list(tensors), {self.image: batch})
+
+    def as_onnx(self, plan: Plan) -> Exported:
+        names, scores = self.tensors_at(plan), plan.scores
+        tensors = [scores.name, names[scores.before] if scores.before else scores.name]
+        tensors += [names[spot.tap] for spot in plan.spots]
+        return Exported(
+            copy.deepcopy(self.native), tensors, self.quantised, self.fixed_batch, self.is_altered_by_taps
+        )
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         tensors = [(tensor.name, tensor) for tensor in self.native.graph.initializer]
@@ -79,7 +93,20 @@ class OnnxModel(GraphModel):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # frees cores between batches
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=self._providers)
+        _SESSIONS.add(
+            session := onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers)
+        )
+        return session
+
+
+def _abandon_sessions() -> None:
+    """Freeing one in a child process would wait for ever for threads that only its parent has."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def _loaded(path: Path) -> Any:
@@ -120,12 +147,12 @@ def _in_order(operations: Iterable[Operation]) -> Iterator[Operation]:
             waiting.append(operation)
 
 
-def _reads(node: Any) -> Iterator[str]:
+def reads(node: Any) -> Iterator[str]:
     """A branch or a loop also reads the tensors that its body takes from outside."""
     yield from filter(None, node.input)
     for body in (attribute.g for attribute in node.attribute):
         own = {name for inner in body.node for name in inner.output} | {each.name for each in body.input}
-        yield from (name for inner in body.node for name in _reads(inner) if name not in own)
+        yield from (name for inner in body.node for name in reads(inner) if name not in own)
 
 
 def _quantised(nodes: Sequence[Any], stored: dict[str, np.ndarray]) -> dict[str, tuple[float, int]]:

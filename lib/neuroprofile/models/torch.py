@@ -15,7 +15,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from neuroprofile.arrays import evenly
-from neuroprofile.models.base import Gradient, Layout, Model, Plan, Readout, Spot, summarised
+from neuroprofile.checks import needing
+from neuroprofile.models.base import Exported, Gradient, Layout, Model, Plan, Readout, Spot, summarised
 from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
 
 Note = Callable[[Tap, torch.Tensor], None]
@@ -86,6 +87,37 @@ class TorchModel(Model):
             return _on_host(_tensors_in(result)[plan.scores.name])
 
         return call
+
+    def as_onnx(self, plan: Plan) -> Exported:
+        def forward(batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            tensors.clear()
+            calls.clear()
+            output = _tensors_in(self._module(batch))[plan.scores.name]
+            before = tensors[plan.scores.before] if plan.scores.before else output.clone()
+            return (
+                output,
+                before,
+                *(tensors[spot.tap].reshape(-1, *spot.shape).clone() for spot in plan.spots),
+            )
+
+        def note(tap: Tap, tensor: torch.Tensor) -> None:
+            tensors[tap] = tensor.clone()  # since a later operation may work in place
+
+        tensors: dict[Tap, torch.Tensor] = {}
+        tapped = nn.ModuleList([self._module])
+        tapped.forward, tapped.training = forward, False
+        example = self._as_input(torch.zeros(2, *plan.image_shape), plan.layout).contiguous()
+        with needing("export"):
+            import onnxscript  # noqa: F401
+        with self._watching({tap.layer for tap in plan.taps}, note) as calls, torch.no_grad():
+            options = {"dynamic_shapes": ({0: torch.export.Dim("n")},), "opset_version": 18, "verbose": False}
+            model = torch.onnx.export(tapped, (example,), dynamo=True, **options).model_proto
+        return Exported(model, [each.name for each in model.graph.output])
+
+    def after_fork(self) -> None:
+        if self._first_weight().is_cuda:
+            super().after_fork()
+        torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has
 
     def gradient(self, plan: Plan) -> Gradient | None:
         def gradient(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -165,7 +197,7 @@ class TorchModel(Model):
         return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
 
     @contextmanager
-    def _watching(self, names: Iterable[str], note: Note) -> Iterator[None]:
+    def _watching(self, names: Iterable[str], note: Note) -> Iterator[Counter[tuple[str, str]]]:
         """In evaluation mode, with hooks on these layers. Afterwards the module is as it was."""
         calls: Counter[tuple[str, str]] = Counter()
 
@@ -183,7 +215,7 @@ class TorchModel(Model):
                 before, after = (partial(passing, name, side) for side in ("input", "output"))
                 stack.enter_context(self._layers[name].register_forward_pre_hook(before, with_kwargs=True))
                 stack.enter_context(self._layers[name].register_forward_hook(after))
-            yield
+            yield calls
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 from scipy.special import log_softmax
 
 from neuroprofile.arrays import ValueRange, extremes
@@ -98,7 +98,7 @@ def _matching(predictions: np.ndarray, labels: np.ndarray, n_classes: int) -> np
     seen, places = np.unique([labels, predictions], return_inverse=True)
     counts, outputs = np.eye(len(seen)) / (len(seen) + 1), np.arange(n_classes)
     np.add.at(counts, tuple(places.reshape(2, -1)), 1)
-    outputs[seen] = seen[linear_sum_assignment(counts, maximize=True)[1]]
+    outputs[seen] = seen[scipy.optimize.linear_sum_assignment(counts, maximize=True)[1]]
     return outputs
 
 

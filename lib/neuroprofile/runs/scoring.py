@@ -1,30 +1,36 @@
 """New images against a finished run or audit."""
 
 import math
-import pickle
-import tempfile
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import require_finite
 from neuroprofile.checks import require_number
 from neuroprofile.data.dataset import ImageSet, file_names, scale_problem
 from neuroprofile.data.loading import images_for
-from neuroprofile.detectors.calibration import UNSEEN, Calibration
+from neuroprofile.data.pictures import picture_set
+from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
+from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.detectors.shift import Accuracy, Evidence
-from neuroprofile.detectors.watch import LOGGED, Watch
+from neuroprofile.detectors.shift import Evidence
+from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import listed
 from neuroprofile.models.preprocess import preprocess_for_files
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.inputs import untested
 from neuroprofile.runs.manifest import AUDIT
-from neuroprofile.trace import Trace
 
 MAX_ERROR = 0.02
+Scored = tuple[pd.DataFrame, Evidence]  # the second is for an estimate of accuracy
 
 
 class Scorer:
@@ -43,9 +49,15 @@ class Scorer:
         remedy = "Repeat the audit" if self._is_audit else "Run its stage 10_errors"
         self._why_no_watch = f"{run.folder} lacks what a watch needs, which is new in version 0.2. {remedy}."
         self._checks_pixels = "pixels" not in (run.settings_of(run.manifest.kind.first).despite or ())
-        self.tested: Any = run.array("data/test_labels")
+        self.tested = np.isin(range(self.dataset.n_classes), run.array("data/test_labels"))
         if classes := self._is_audit and run.facts("audit").get("classes"):  # after leaving some images out
-            self.tested = [k for k, name in enumerate(self.dataset.class_names) if classes[name]["n"]]
+            self.tested = np.array([classes[name]["n"] > 0 for name in self.dataset.class_names])
+        self._names, self._turns = np.array(self.dataset.class_names, object), dict[int, Any]()
+        self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
+        self._preprocess = preprocess_for_files(self.dataset)
+        self._framing = self._preprocess.framing or replace(
+            self._preprocess.framing, resize=self.dataset.shape[:2]
+        )
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
             distances, classes = test.distance.to_numpy(float), test.prediction.to_numpy(int)
@@ -54,13 +66,31 @@ class Scorer:
     def read(self, images: Any, false_alarm_rate: float, warn: Callable[[str], None]) -> ImageSet:
         """The images in the model's shape, if they are on its scale."""
         require_number("The false-alarm rate", false_alarm_rate, above=0, at_most=1)
-        data = images_for(images, self.dataset.shape, preprocess_for_files(self.dataset))
+        data = images_for(images, self.dataset.shape, self._preprocess)
         owner = "the test set" if self._is_audit else "the training set"
         if self._checks_pixels and (problem := scale_problem(data.images, self.dataset.values[:2], owner)):
             raise ValueError(problem)
         if unflaggable := cannot_flag(self.monitor, false_alarm_rate, self.dataset.titles):
             warn(unflaggable)
         return data
+
+    def pictures(self, folder: Path, files: list[str]) -> tuple[ImageSet | None, list[str]]:
+        """Those of the files that can be read, in memory, and why each of the others cannot."""
+
+        def read(names: list[str]) -> ImageSet:
+            data = picture_set(folder, names, self.dataset.shape[2], self._framing)
+            return replace(data, images=data.images[:])
+
+        with suppress(ValueError, OSError):
+            return read(files), []
+        faults = {}
+        for name in files:
+            try:
+                read([name])
+            except (ValueError, OSError) as error:
+                faults[name] = str(error)
+        readable = [name for name in files if name not in faults]
+        return read(readable) if readable else None, [*faults.values()]
 
     def caveats(self) -> Iterator[str]:
         """What this folder cannot give, whatever the images."""
@@ -70,7 +100,7 @@ class Scorer:
             yield "Only confidence and risk are given, because this audit had too few images of a class for the rest."
         else:
             yield "p_value, flagged and novelty are empty, because this run has no monitor. Run its stage 08_monitor."
-        yield from untested(np.asarray(self.tested), self.dataset)
+        yield from untested(np.flatnonzero(self.tested), self.dataset)
         if not self.errors:
             yield "risk is empty, because this run has no error model. Run its stage 10_errors."
         elif not self.can_watch:
@@ -82,81 +112,60 @@ class Scorer:
     def can_watch(self) -> bool:
         return bool(self.errors and self.errors.baseline_.predictions.size)
 
-    def watch(self, max_error: float, score: Callable[..., pd.DataFrame]) -> Watch:
+    def watchable(self) -> ErrorModel:
         if not (self.errors and self.can_watch):
             raise ValueError(self._why_no_watch)
-        self.errors.threshold(max_error=max_error)  # which warns if nothing can be accepted
-        return Watch(
-            self.errors.baseline_, max_error, np.isin(range(self.dataset.n_classes), self.tested), score
+        return self.errors
+
+    def watch(self, max_error: float, score: Callable[..., pd.DataFrame]) -> Watch:
+        self.watchable().threshold(max_error=max_error)  # which warns if nothing can be accepted
+        return Watch(self.watchable().baseline_, max_error, self.tested, score)
+
+    def parts(self, n: int) -> list[slice]:
+        """The batches in which so many images are scored, wherever that is done."""
+        return [*self._signature.batches((n, *self.dataset.shape))] or [slice(0, 0)]
+
+    def table(
+        self, images: Any, sources: Sequence[str] | None = None, rate: float = FALSE_ALARM_RATE
+    ) -> pd.DataFrame:
+        """A row for each image."""
+        tables = [self.scored(images[part], sources, part, rate)[0] for part in self.parts(len(images))]
+        return pd.concat(tables, ignore_index=True) if tables[1:] else tables[0]
+
+    def scored(self, batch: np.ndarray, sources: Sequence[str] | None, part: slice, rate: float) -> Scored:
+        """`batch` is that `part` of a set, whose files are `sources`."""
+        require_finite(batch, "Images", part.start)
+        rows, nothing = np.arange(part.start, part.stop), np.full(len(batch), np.nan)
+        # A framework spreads one call over the cores, so taking turns costs little. A lock does not survive a fork.
+        with (
+            nullcontext() if self.net.backend.is_thread_safe else self._turns.setdefault(os.getpid(), Lock())
+        ):
+            if self.errors and len(batch):
+                evidence, _, trace = self.errors.weigh(batch)
+            else:
+                evidence = Evidence(nothing, nothing, (trace := self.net.trace(batch)).predictions)
+        predictions, profiles, monitor = (
+            evidence.predictions,
+            len(batch) and self.profiles,
+            len(batch) and self.monitor,
         )
-
-    def batches(self, data: ImageSet, false_alarm_rate: float) -> Iterator[tuple[pd.DataFrame, Evidence]]:
-        """For each batch, a row for each image, and what an estimate of accuracy needs."""
-        images, signature = data.images, self.net.trace(data.images[:0]).signature
-        for part in signature.batches(images.shape) if len(images) else [slice(0, 0)]:
-            batch, rows = images[part], np.arange(part.start, part.stop)
-            trace = self.net.trace(batch)
-            evidence = Evidence(unknown := np.full(len(rows), np.nan), unknown, trace.predictions)
-            if self.errors and len(rows):
-                evidence = self.errors.weigh(batch, trace, part.start)[0]
-            sources = rows if data.sources is None else np.array(file_names(data.sources, rows), object)
-            table = self._table(sources, trace, evidence.risks, false_alarm_rate)
-            yield (table.assign(unfamiliarity=evidence.unfamiliarity) if self.can_watch else table), evidence
-
-    def _table(self, sources: np.ndarray, trace: Trace, risk: np.ndarray, rate: float) -> pd.DataFrame:
-        predictions, nothing = trace.predictions, np.full(len(trace), np.nan)
-        profiles, monitor = (self.profiles, self.monitor) if len(trace) else (None, None)
         distances = distance_of(profiles, trace) if profiles else nothing
         p_values, novelty = monitor.assess(trace) if monitor else (nothing, nothing)
-        return pd.DataFrame({"source": sources, "prediction": predictions}).assign(
-            class_name=np.array(self.dataset.class_names, object)[predictions],
-            confidence=trace.probabilities.max(axis=1),
-            distance=distances,
-            percentile=self._held_out.percentile(distances, predictions) if profiles else nothing,
-            p_value=pd.array(p_values, "Float64"),
-            flagged=pd.array(p_values, "Float64") <= rate,
-            risk=np.where(np.isin(predictions, self.tested), risk, np.nan),
-            novelty=np.where(novelty < UNSEEN, novelty, np.nan),
-        )
-
-
-def score_images(
-    scorer: Scorer, images: Any, rate: float, max_error: float | None, write: Callable, say: Callable
-) -> Accuracy | None:
-    """`neuroprofile score`: writes its table a batch at a time, and returns the accuracy of all the images.
-
-    A watch judges them in one call, since a folder's order is not that of time. The rows wait on disk meanwhile.
-    """
-    watch = scorer.watch(max_error or MAX_ERROR, pd.DataFrame) if scorer.can_watch or max_error else None
-    data = scorer.read(images, rate, lambda text: say(f"Warning: {text}"))
-    for text in scorer.caveats():
-        say(f"Warning: {text}")
-    weighed, logged, unscored = [], [], 0
-    with tempfile.TemporaryFile() as waiting:
-        for table, evidence in scorer.batches(data, rate):
-            weighed.append(evidence)
-            logged.append(table.filter(LOGGED).copy())
-            unscored += table.distance.isna().sum()
-            pickle.dump(table, waiting)
-        if watch:
-            watch.add(pd.concat(logged))
-        waiting.seek(0)
-        for _ in weighed:
-            table = pickle.load(waiting)
-            write(table.assign(accepted=table.risk <= watch.status().threshold) if watch else table)
-    if unscored and scorer.profiles:
-        say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
-    if not scorer.errors:
-        return None
-    accuracy = (
-        watch.status().accuracy if watch else scorer.errors.baseline_.accuracy(Evidence.joined(weighed))
-    )
-    estimate = "{:.1%} (95% interval {:.1%} to {:.1%}).".format(*accuracy)
-    say(f"Estimated accuracy: {estimate if accuracy.high - accuracy.low < 1 else 'cannot tell.'}")
-    if watch:
-        alarm, _, threshold, accepted = watch.status()
-        say(f"Accepted: {accepted:.1%}, at a risk up to {threshold:.3g}. Alarm: {alarm or 'none.'}")
-    return accuracy
+        columns = {
+            "source": rows if sources is None else np.array(file_names(sources, rows), object),
+            "prediction": predictions,
+            "class_name": self._names[predictions],
+            "confidence": trace.probabilities.max(axis=1),
+            "distance": distances,
+            "percentile": self._held_out.percentile(distances, predictions) if profiles else nothing,
+            "p_value": pd.arrays.FloatingArray(p_values, np.isnan(p_values)),
+            "flagged": pd.arrays.BooleanArray(p_values <= rate, np.isnan(p_values)),
+            "risk": np.where(self.tested[predictions], evidence.risks, np.nan),
+            "novelty": np.where(novelty < UNSEEN, novelty, np.nan),
+        }
+        return pd.DataFrame(
+            columns | ({"unfamiliarity": evidence.unfamiliarity} if self.can_watch else {})
+        ), evidence
 
 
 def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:

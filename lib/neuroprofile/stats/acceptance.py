@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from neuroprofile.stats.detection import wrong_or_right
 from neuroprofile.stats.estimates import share
@@ -28,7 +28,7 @@ def safe_threshold(
 
     Learn then Test, with Wiens's fallback procedure: exact binomial tests run from the strictest threshold on. The
     chance of a mistake is dealt out to a few of them beforehand, passes on while tests succeed, and is lost at a
-    failure. So one wrong label among the surest images does not end the search. Rows of a group count as one.
+    failure. With enough images, a wrong label among the surest does not end the search. Rows of a group count as one.
     """
     order = np.argsort(scores, kind="stable")
     scores, errors, n = scores[order], np.cumsum(wrong[order]), np.arange(1, len(order) + 1)
@@ -37,9 +37,9 @@ def safe_threshold(
         size = np.maximum.accumulate(n**2 // np.cumsum(2 * earlier + 1))
         errors, n = -(-errors * size // n), size
     ends = np.flatnonzero(np.append(scores[1:] > scores[:-1], True))  # a threshold cannot part equal scores
-    sizes, p_values = n[ends], stats.binom.cdf(errors[ends], n[ends], max_error)
-    count = 1 + int(np.log2(max(1, sizes[-1] / 2 / fewest_to_show(max_error))))
-    starts = fewest_to_show(max_error) * 2.0 ** np.arange(count > 1, count + (count > 1))
+    sizes, p_values = n[ends], scipy.special.bdtr(errors[ends], n[ends], max_error)
+    count = 1 + int(np.log2(max(1, sizes[-1] / fewest_to_show(max_error))))
+    starts = np.minimum(fewest_to_show(max_error, count) * 2 ** np.arange(count), sizes[-1])
     shares = np.bincount(sizes.searchsorted(starts), minlength=len(ends)) * (1 - SURE) / count
     best, level = None, 0.0
     for end, p_value, part in zip(ends, p_values, shares, strict=False):
@@ -47,9 +47,9 @@ def safe_threshold(
     return best
 
 
-def fewest_to_show(max_error: float) -> int:
+def fewest_to_show(max_error: float, starts: int = 1) -> int:
     """Accepted images, none of them wrong."""
-    return int(np.ceil(np.log(1 - SURE) / np.log1p(-max_error)))
+    return int(np.ceil(np.log((1 - SURE) / starts) / np.log1p(-min(max_error, 0.999))))
 
 
 def images_needed(risks: Any, wrong: Any, max_error: float) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from neuroprofile.arrays import Array, batches, child_seed
 from neuroprofile.stats.effect_sizes import cliffs_delta, cohens_d, delta_size
@@ -56,7 +56,7 @@ def benjamini_hochberg(p: Any) -> np.ndarray:
     """P-values adjusted for the false discovery rate. NaN marks a test that could not be made, and stays NaN."""
     adjusted = np.array(p, dtype=np.float64)
     if (made := ~np.isnan(adjusted)).any():
-        adjusted[made] = stats.false_discovery_control(adjusted[made])
+        adjusted[made] = scipy.stats.false_discovery_control(adjusted[made])
     return adjusted
 
 
@@ -163,9 +163,9 @@ def _describe(activations: Array, rows: np.ndarray) -> tuple[float, ...]:
         if (varying := span[:, 0] > 0).any():
             # Shape ignores location and scale, and on 0..1 fourth powers neither overflow nor cancel.
             scaled = (values[varying] - low[varying]) / span[varying]
-            skews.extend(stats.skew(scaled, axis=1))
+            skews.extend(scipy.stats.skew(scaled, axis=1))
             if n >= MIN_IMAGES_FOR_NORMALITY:
-                rejected.extend(stats.normaltest(scaled, axis=1).pvalue < NORMALITY_LEVEL)
+                rejected.extend(scipy.stats.normaltest(scaled, axis=1).pvalue < NORMALITY_LEVEL)
     median_skew = float(np.median(skews)) if skews else math.nan
     non_normal = float(np.mean(rejected)) if rejected else math.nan
     return n, neurons, neurons - len(skews), zeros / (n * neurons), median_skew, non_normal

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.signal import convolve
-from scipy.stats import betabinom
+import scipy
 
 from neuroprofile.arrays import batches
 from neuroprofile.stats.effect_sizes import as_sample, cliffs_delta
@@ -142,7 +141,7 @@ def false_alarm_table(
         laws = [_flag_law(n if own[k] else counts.sum(), checked[k], rate) for k, n in enumerate(counts)]
         # The pooled classes share one threshold, so they count as one group.
         pooled = _flag_law(counts.sum(), borrowing, rate)
-        overall = reduce(convolve, [laws[k] for k in np.flatnonzero(own)], pooled)
+        overall = reduce(scipy.signal.convolve, [laws[k] for k in np.flatnonzero(own)], pooled)
         rows.append((rate, ALL_CLASSES, *_judged(overall, flagged.sum(), MISS_CHANCE), borrowing == 0))
         for k, law in enumerate(laws):
             rows.append((rate, k, *_judged(law, flagged[k], MISS_CHANCE / len(counts)), bool(own[k])))
@@ -161,7 +160,7 @@ def _flag_law(n_calibration: int, n_checked: int, rate: float) -> np.ndarray:
     flags = np.arange(n_checked + 1)
     if k in (0, ranks):
         return (flags == (n_checked if k else 0)).astype(float)
-    return betabinom.pmf(flags, n_checked, k, ranks - k)
+    return scipy.stats.betabinom.pmf(flags, n_checked, k, ranks - k)
 
 
 def _judged(law: np.ndarray, flagged: int, miss_chance: float) -> tuple[int, int, float, int, int, bool]:

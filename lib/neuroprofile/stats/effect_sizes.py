@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.stats import norm
+import scipy
 
 from neuroprofile.arrays import as_array, require_finite
 
 SIZE_LIMITS = {"negligible": 0.147, "small": 0.33, "medium": 0.474, "large": math.inf}
-Z_95 = float(norm.ppf(0.975))
+Z_95 = float(scipy.special.ndtri(0.975))
 
 
 def cliffs_delta(a: Any, b: Any) -> float:

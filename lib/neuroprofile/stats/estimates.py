@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binomtest, norm
+import scipy
 
 _NO_ROWS = "There are no such images."
 
@@ -27,8 +27,8 @@ def share(flags: Any, sources: Any = None, *, otherwise: str = _NO_ROWS) -> Esti
     if len(flags) == 0:
         return Estimate(left_out=otherwise)
     value, n = float(np.mean(flags)), len(flags) if sources is None else int(effective_size(sources))
-    low = binomtest(math.floor(value * n + 1e-9), n).proportion_ci(method="wilson").low
-    high = binomtest(math.ceil(value * n - 1e-9), n).proportion_ci(method="wilson").high
+    low = scipy.stats.binomtest(math.floor(value * n + 1e-9), n).proportion_ci(method="wilson").low
+    high = scipy.stats.binomtest(math.ceil(value * n - 1e-9), n).proportion_ci(method="wilson").high
     return Estimate(value, min(value, float(low)), max(value, float(high)))
 
 
@@ -52,5 +52,5 @@ def paired_difference(first: Any, second: Any, sources: Any = None) -> Estimate:
     sums = np.append(np.bincount(numbers, differences), [counts.mean(), -counts.mean()])
     counts = np.append(counts, [counts.mean()] * 2)
     value, centre = float(differences.mean()), sums.sum() / counts.sum()
-    half = norm.ppf(0.975) * np.linalg.norm(sums - centre * counts) / counts.sum()
+    half = scipy.stats.norm.ppf(0.975) * np.linalg.norm(sums - centre * counts) / counts.sum()
     return Estimate(value, max(-1, min(value, centre - half)), min(1, max(value, centre + half)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import minimize_scalar
+import scipy
 from scipy.special import softmax
 
 from neuroprofile.arrays import batches
@@ -35,7 +35,9 @@ def doubtful_labels(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
 
     mix_ups = evenly(_FIRST_GUESS)
     for _ in range(_ROUNDS):
-        chances = joint(minimize_scalar(lambda x: -np.log(joint(x).sum(axis=1)).sum(), bounds=(-3, 4)).x)
+        chances = joint(
+            scipy.optimize.minimize_scalar(lambda x: -np.log(joint(x).sum(axis=1)).sum(), bounds=(-3, 4)).x
+        )
         chances /= chances.sum(axis=1, keepdims=True)
         seen, of_class = (np.bincount(x.ravel(), chances.ravel())[x] for x in (pairs, classes))
         rate = max(chances[:, 1:].sum() / len(labels), 1e-6)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from neuroprofile.stats.estimates import effective_size, share
 from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED, reweighted
@@ -30,7 +30,9 @@ def by_slice(outcomes: pd.DataFrame, columns: pd.DataFrame, threshold: float) ->
             sides = [
                 _errors(outcomes.head(len(inside))[mask]) for mask in (inside, ~inside) if not inside.all()
             ]
-            row["p_value"] = stats.fisher_exact([(k, n - k) for k, n in sides], "greater")[1] if sides else 1
+            row["p_value"] = (
+                scipy.stats.fisher_exact([(k, n - k) for k, n in sides], "greater")[1] if sides else 1
+            )
             figures = (
                 accuracy,
                 reweighted(changed, accuracy.value),
@@ -82,7 +84,7 @@ def weak_spots(
             by_class.transform("size") + _CLASS_PRIOR
         )
         errors, n = _errors(rows[among][inside])
-        return float(stats.binom.sf(errors - 1, n, usual[inside].mean()))
+        return float(scipy.stats.binom.sf(errors - 1, n, usual[inside].mean()))
 
     while masks and len(chosen) < _MOST_SPOTS:
         p_values = [p_value(mask, left) for _, mask in masks]

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import stats
-from scipy.sparse import csr_array
+import scipy
 
 from neuroprofile.arrays import batches
 from neuroprofile.display import Summarised
@@ -91,7 +90,7 @@ def compare(train: Any, other: Any, *, seed: int = 0, draws: int = DRAWS) -> Com
     varies = min(a.min(), b.min()) < max(a.max(), b.max())
     with warnings.catch_warnings(record=True, action="always") as caught:
         figures = _tests(a, b, notes, draws=draws, seed=seed) if varies else {}
-        figures["ks_p"] = float(stats.ks_2samp(a, b).pvalue)
+        figures["ks_p"] = float(scipy.stats.ks_2samp(a, b).pvalue)
     for warning in caught:
         notes += [note for start, note in _NOTES.items() if str(warning.message).startswith(start)]
     figures["cohens_d"] = cohens_d(a, b)
@@ -110,23 +109,23 @@ def _tests(a: np.ndarray, b: np.ndarray, notes: list[str], *, draws: int, seed: 
     """All but Kolmogorov-Smirnov, by the fields of `Comparison`. One that cannot be made adds to `notes`."""
     # Mann-Whitney's form of the rank-sum test, because `scipy.stats.ranksums` does not correct for ties.
     method = "auto" if max(len(a), len(b)) <= EXACT_RANKSUM_UP_TO else "asymptotic"
-    figures = {"ranksum_p": float(stats.mannwhitneyu(a, b, method=method).pvalue)}
+    figures = {"ranksum_p": float(scipy.stats.mannwhitneyu(a, b, method=method).pvalue)}
     smaller = min(len(a), len(b))
     needs = {
         "5 values in each sample": smaller >= 5,
-        "an interquartile range above zero": stats.iqr(np.concatenate([a, b])) > 0,
+        "an interquartile range above zero": scipy.stats.iqr(np.concatenate([a, b])) > 0,
         "a sample that varies": np.ptp(a) > 0 or np.ptp(b) > 0,
     }
     if unmet := [need for need, met in needs.items() if not met]:
         notes.append(f"Epps-Singleton needs {unmet[0]}.")
     else:
-        statistic, p = map(float, stats.epps_singleton_2samp(a, b))
+        statistic, p = map(float, scipy.stats.epps_singleton_2samp(a, b))
         valid = permutation_p_value(a, b, draws=draws, seed=seed) if smaller < PERMUTE_UNDER else p
         figures |= {"es_statistic": statistic, "es_p": p, "es_p_valid": valid}
     if len(a) + len(b) < 4:
         notes.append("Anderson-Darling needs 4 values in all.")
     else:
-        figures["ad_p"] = float(np.clip(stats.anderson_ksamp([a, b]).pvalue, AD_FLOOR, AD_CAP))
+        figures["ad_p"] = float(np.clip(scipy.stats.anderson_ksamp([a, b]).pvalue, AD_FLOOR, AD_CAP))
     return figures
 
 
@@ -153,7 +152,7 @@ class SplitStatistic:
     """
 
     def __init__(self, pooled: np.ndarray) -> None:
-        angles = np.outer((pooled - np.median(pooled)) / (stats.iqr(pooled) / 2), FREQUENCIES)
+        angles = np.outer((pooled - np.median(pooled)) / (scipy.stats.iqr(pooled) / 2), FREQUENCIES)
         waves = np.hstack([np.cos(angles), np.sin(angles)])
         waves -= waves.mean(axis=0)
         self.terms = np.hstack([waves, waves[:, PAIRS[0]] * waves[:, PAIRS[1]]])
@@ -165,7 +164,10 @@ class SplitStatistic:
         n = len(self.terms)
         rest = n - size
         starts = np.arange(splits + 1) * size
-        sums = csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n)) @ self.terms
+        sums = (
+            scipy.sparse.csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n))
+            @ self.terms
+        )
         mean, error = _mean_and_its_covariance(sums, size)
         rest_mean, rest_error = _mean_and_its_covariance(self.totals - sums, rest)
         gap = mean - rest_mean

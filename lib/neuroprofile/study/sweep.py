@@ -28,7 +28,7 @@ from neuroprofile.study.variability import DONE, FORMAT, FORMAT_VERSION, read_sh
 with needing("sweep"):
     import yaml
 
-    from neuroprofile.study.cluster import spread
+    from neuroprofile.runs.cluster import spread
     from neuroprofile.study.runner import model_change, run_study
 
 JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")

@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -39,6 +40,17 @@ def spread(work: Callable, tasks: list, scheduler: str | None) -> Generator[tupl
             yield futures[future], result
 
 
+def in_order(work: Callable, tasks: Iterable, workers: int | None, scheduler: str | None) -> Iterator[Any]:
+    """`map(work, tasks)`, with only a few results waiting. Dask does a lost worker's tasks again."""
+    with _existing(scheduler) if scheduler else _local(workers or 1) as client:
+        ahead, waiting = 4 * max(1, sum(client.nthreads().values())), deque[Any]()
+        for task in tasks:
+            waiting.append(client.submit(work, task, pure=False))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
 def local_layout(cores: int, memory_bytes: int) -> tuple[int, int]:
     """How many workers fit on a machine, and the threads for each."""
     workers = max(1, min(cores, memory_bytes // TASK_BYTES))
@@ -56,7 +68,7 @@ def _on_worker(work: Callable, threads: int | None, task: Any) -> Any:
 @contextmanager
 def _local(workers: int) -> Iterator[Client]:
     with (
-        TemporaryDirectory(prefix="neuroprofile-sweep-", ignore_cleanup_errors=True) as scratch,
+        TemporaryDirectory(prefix="neuroprofile-workers-", ignore_cleanup_errors=True) as scratch,
         patch.dict(os.environ),  # Dask sets thread variables in this process before it spawns a worker
         LocalCluster(
             n_workers=workers,

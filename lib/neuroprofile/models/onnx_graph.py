@@ -1,0 +1,208 @@
+"""Writing an ONNX graph around a network: from images as loaded, to the tensors of its trace."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, inliner, numpy_helper, version_converter
+
+from neuroprofile.models.base import Exported, Plan, Spot
+from neuroprofile.models.onnx import reads
+from neuroprofile.models.preprocess import Preprocess
+
+FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
+_OLDEST_OPSET, _MOST_BYTES_INSIDE, _TINY = 13, 2 * 10**9, np.finfo(np.float32).tiny
+
+
+class Graph:
+    """`graph.Add(x, 1.0)` adds that node and returns its output's name. Numbers and arrays become constants.
+
+    It takes over the network's own model, so that the weights are not copied.
+    """
+
+    def __init__(self, network: Exported) -> None:
+        model = inliner.inline_local_functions(network.model) if network.model.functions else network.model
+        if (
+            opset := max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
+        ) < _OLDEST_OPSET:
+            model = version_converter.convert_version(model, opset := _OLDEST_OPSET)
+        self.model, self._network, self._opset, self._numbers = model, network, opset, count()
+        constants = {each.name for each in model.graph.initializer}
+        (self._input,) = (each for each in model.graph.input if each.name not in constants)
+        self._inner, self._nodes = [*model.graph.node], list[Any]()
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        return partial(self.node, kind)
+
+    def node(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+        # Later opsets take these as an input.
+        if "axes" in attributes and (self._opset >= 18 or kind in ("ReduceSum", "Unsqueeze")):
+            inputs = (*inputs, attributes.pop("axes"))
+        names = [self._name() for _ in range(outputs)]
+        self._nodes.append(helper.make_node(kind, map(self._tensor, inputs), names, **attributes))
+        return names[0] if outputs == 1 else names
+
+    def trace(self, images: str, plan: Plan, preprocess: Preprocess) -> tuple[str, list[str]]:
+        """The logits of float images, and the summary of each of the plan's layers and then the profile."""
+        images = (
+            self.Gather(images, [*range(plan.image_shape[2])][::-1], axis=3) if preprocess.bgr else images
+        )
+        images = self.Mul(images, preprocess.scale)
+        images = self.Sub(images, preprocess.mean) if preprocess.mean else images
+        images = self.Div(images, preprocess.std) if preprocess.std else images
+        images = self.Transpose(images, perm=[0, 3, 1, 2]) if plan.layout.channels_moved else images
+        images = self.Reshape(images, [-1, *plan.layout.shape])
+        if size := self._network.fixed_batch:
+            logits, *layers = self._in_batches_of(size, images, plan)
+        else:
+            logits, *layers = self._read(images, plan)
+        return logits, layers
+
+    def save(
+        self, path: Path, inputs: list[Any], outputs: dict[str, tuple[str, int, list[Any]]]
+    ) -> list[Path]:
+        """`outputs` has each one's tensor, type and shape. Returns the files: large weights get one of their own."""
+        graph = self.model.graph
+        self._nodes += [
+            helper.make_node("Identity", [tensor], [name]) for name, (tensor, *_) in outputs.items()
+        ]
+        needed = {name for node in self._nodes for name in reads(node)}
+        for k in reversed(range(len(graph.initializer))):
+            if graph.initializer[k].name not in needed:
+                del graph.initializer[k]
+        for name, content in {
+            "node": self._nodes,
+            "input": inputs,
+            "output": [helper.make_tensor_value_info(name, *rest) for name, (_, *rest) in outputs.items()],
+            "value_info": [],
+        }.items():
+            graph.ClearField(name)
+            getattr(graph, name).extend(content)
+        self.model.ClearField("opset_import")
+        self.model.opset_import.append(helper.make_opsetid("", self._opset))
+        self.model.ir_version = max(7, min(self.model.ir_version, 10))
+        is_large = sum(len(each.raw_data) for each in graph.initializer) > _MOST_BYTES_INSIDE
+        onnx.save(self.model, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data")
+        onnx.checker.check_model(path)
+        return [path.with_name(f"{path.name}.data")] * is_large + [path]
+
+    def _read(self, images: str, plan: Plan) -> list[str]:
+        network, scores = self._network, plan.scores
+        if (kind := self._input.type.tensor_type.elem_type) not in (
+            FLOAT,
+            TensorProto.FLOAT16,
+            TensorProto.DOUBLE,
+        ):
+            scale, zero = network.quantised.get(self._input.name, (1.0, 0))
+            limits = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))
+            images = self.Clip(
+                self.Add(self.Round(self.Div(images, scale)), float(zero)),
+                float(limits.min),
+                float(limits.max),
+            )
+        images = self.Cast(images, to=kind)
+        output, before, profile, *layers = self._call(images, network.tensors)
+        logits = self._logits(before, scores)
+        if network.is_altered_by_taps:
+            # Its own answer comes from a second call, on a copy of the input that the runtime cannot see through.
+            (own,) = self._call(self.Max(images, images), network.tensors[:1])
+            apart, size = (
+                self.ReduceMax(self.Abs(self.Reshape(x, [-1, scores.count])), axes=[1])
+                for x in (self.Sub(output, own), own)
+            )
+            differs = self.Greater(apart, self.Mul(size, 1e-5))
+            logits = self.Where(differs, self._logits(own, replace(scores, before=None)), logits)
+        summaries = map(self._summary, layers, plan.layers.values())
+        return [logits, *summaries, self._summary(profile, plan.profile, deviations=False)]
+
+    def _call(self, images: str, tensors: Sequence[str]) -> list[str]:
+        """A copy of those nodes of the network that these tensors need, under new names. They come as floats."""
+        writers = {name: k for k, node in enumerate(self._inner) for name in node.output if name}
+        names, waiting, order = {self._input.name: images}, [(name, False) for name in tensors], []
+        while waiting:  # depth first, so that each comes after what it reads
+            name, is_ready = waiting.pop()
+            if name in writers and name not in names:
+                node = self._inner[writers[name]]
+                if is_ready:
+                    names |= {each: self._name() for each in node.output if each}
+                    order.append(node)
+                else:
+                    waiting += [(name, True), *((each, False) for each in reads(node))]
+        for node in order:
+            if node.domain not in ("", "ai.onnx"):
+                found = f"The model uses {node.domain}'s operator {node.op_type}, which is not standard ONNX."
+                raise ValueError(
+                    f"{found} Export it without that runtime's optimisations, and audit that file."
+                )
+            self._nodes.append(_renamed(node, names))
+        reals = [self.Cast(names[name], to=FLOAT) for name in tensors]
+        for k, name in enumerate(tensors):
+            if (quantised := self._network.quantised.get(name)) is not None:
+                reals[k] = self.Mul(self.Sub(reals[k], float(quantised[1])), quantised[0])
+        return reals
+
+    def _logits(self, values: str, scores: Any) -> str:
+        """As `Scores.logits`."""
+        values = self.Reshape(values, [-1, scores.count])
+        if scores.before or scores.final not in ("softmax", "sigmoid"):
+            return self.Pad(values, [0, 1, 0, 0]) if scores.count == 1 else values
+        yes, no = (self.Log(self.Clip(chance, _TINY, 1.0)) for chance in (values, self.Sub(1.0, values)))
+        if scores.count == 1:
+            return self.Concat(no, yes, axis=1)
+        return self.Sub(yes, no) if scores.final == "sigmoid" else yes
+
+    def _summary(self, values: str, spot: Spot, deviations: bool = True) -> str:
+        """As `summarised`."""
+        if not spot.axes:
+            return self.Reshape(values, [-1, spot.width])
+        axes, positions = list(spot.axes), np.prod(spot.shape) / spot.width
+        is_pooling = spot.axes == (2, 3) and len(spot.shape) == 3  # which the runtime does in its own layout
+        parts = [self.GlobalAveragePool(values) if is_pooling else self.ReduceMean(values, axes=axes)]
+        if deviations:
+            parts.append(self.Mul(self.ReduceL2(self.Sub(values, parts[0]), axes=axes), positions**-0.5))
+        return self.Concat(*(self.Reshape(each, [-1, spot.width]) for each in parts), axis=1)
+
+    def _in_batches_of(self, size: int, images: str, plan: Plan) -> list[str]:
+        """For a network that takes no other size of batch. The last one is filled up with repeats."""
+        n = self.Gather(self.Shape(images), 0)
+        rows = self.Mod(self.Range(0, self.Mul(self.Div(self.Add(n, size - 1), size), size), 1), n)
+        batches, outer, batch = self.Gather(images, self.Reshape(rows, [-1, size])), self._nodes, self._name()
+        self._nodes = []
+        results = self._read(batch, plan)
+        ends = (
+            [helper.make_tensor_value_info(name, FLOAT, None) for name in names]
+            for names in ([batch], results)
+        )
+        body, self._nodes = helper.make_graph(self._nodes, "a batch", *ends), outer
+        stacked = self.Scan(batches, outputs=len(results), body=body, num_scan_inputs=1)
+        return [self.Gather(self.Flatten(each, axis=2), self.Range(0, n, 1)) for each in stacked]
+
+    def _name(self) -> str:
+        return f"neuroprofile_{next(self._numbers)}"
+
+    def _tensor(self, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        self.model.graph.initializer.append(numpy_helper.from_array(array, name := self._name()))
+        return name
+
+
+def _renamed(original: Any, names: dict[str, str]) -> Any:
+    """A copy of a node, also within its branches and loops."""
+    node = onnx.NodeProto()
+    node.CopyFrom(original)
+    node.name, node.domain = "", ""
+    node.input[:], node.output[:] = (
+        [names.get(name, name) for name in x] for x in (original.input, original.output)
+    )
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        for inner in body.node:
+            inner.CopyFrom(_renamed(inner, names))
+    return node

@@ -1,0 +1,136 @@
+"""`neuroprofile score`: a whole folder, listing or file of images, in this process or on Dask workers."""
+
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import evenly
+from neuroprofile.checks import needing
+from neuroprofile.data.listing import is_listing, listed_files
+from neuroprofile.data.pictures import pictures_in
+from neuroprofile.detectors.shift import Accuracy, Evidence
+from neuroprofile.detectors.watch import LOGGED
+from neuroprofile.display import printable
+from neuroprofile.files import digest
+from neuroprofile.runs.folder import Run
+from neuroprofile.runs.scoring import MAX_ERROR, Scored, Scorer
+
+Batch = tuple[Scored | None, list[str]]  # with why some pictures could not be read
+_LOADING = threading.Lock()
+
+
+class Job(NamedTuple):
+    """What a worker needs to load the audit. `version` keeps one that outlives a job from using an older audit."""
+
+    folder: Path
+    trust: bool
+    model: str | None
+    version: str
+
+    @classmethod
+    def of(cls, run: Run, model: str | None) -> "Job":
+        return cls(run.folder, run.trust, model, digest(run.manifest.path))
+
+    def scorer(self) -> Scorer:
+        with _LOADING:
+            return _loaded(self)
+
+
+@lru_cache(1)
+def _loaded(job: Job) -> Scorer:
+    return Scorer(Run(job.folder, trust=job.trust), job.model)
+
+
+def batches_of(
+    scorer: Scorer,
+    images: Path,
+    rate: float,
+    warn: Callable,
+    job: Job,
+    workers: int | None,
+    scheduler: str | None,
+) -> Iterator[Batch]:
+    """In order. They are cut alike however many processes score them, so that the table is the same."""
+    images = images.expanduser().absolute()
+    if not (images.is_dir() or is_listing(images)):
+        if workers or scheduler:
+            raise ValueError(
+                "Workers take a folder or a listing of pictures. Score a file of arrays without them."
+            )
+        data = scorer.read(images, rate, warn)
+        for part in scorer.parts(len(data.images)):
+            yield scorer.scored(data.images[part], data.sources, part, rate), []
+        return
+    folder, files = (images, pictures_in(images)) if images.is_dir() else listed_files(images)[:2]
+    if sample := scorer.pictures(folder, evenly(files, 64))[0]:
+        if sample.caution:
+            raise ValueError(sample.caution)
+        scorer.read(sample.images, rate, warn)
+    tasks = (files[part] for part in scorer.parts(len(files)))
+    if not (workers or scheduler):
+        yield from (_score_files(scorer, folder, rate, task) for task in tasks)
+        return
+    with needing("bulk"):
+        from neuroprofile.runs.cluster import in_order
+    yield from in_order(partial(_score_files, job, folder, rate), tasks, workers, scheduler)
+
+
+def _score_files(scorer: Scorer | Job, folder: Path, rate: float, files: list[str]) -> Batch:
+    scorer = scorer.scorer() if isinstance(scorer, Job) else scorer
+    data, faults = scorer.pictures(folder, files)
+    return scorer.scored(
+        data.images, data.sources, slice(0, len(data.images)), rate
+    ) if data else None, faults
+
+
+def write_scores(
+    scorer: Scorer, batches: Iterator[Batch], max_error: float | None, write: Callable, say: Callable
+) -> tuple[Accuracy | None, int]:
+    """Writes the table a batch at a time. Returns the accuracy of all the images, and how many were unreadable.
+
+    A watch judges them in one call, since a folder's order is not that of time. The rows wait on disk meanwhile.
+    """
+    watch = scorer.watch(max_error or MAX_ERROR, pd.DataFrame) if scorer.can_watch or max_error else None
+    for text in scorer.caveats():
+        say(f"Warning: {text}")
+    weighed, logged, unscored, unreadable = [], [], 0, 0
+    with tempfile.TemporaryFile() as waiting:
+        for scored, faults in batches:
+            for fault in faults:
+                say(f"neuroprofile: {printable(fault)}")
+            unreadable += len(faults)
+            if not scored:
+                continue
+            table, evidence = scored
+            weighed.append(evidence)
+            logged.append(table.filter(LOGGED).copy())
+            unscored += table.distance.isna().sum()
+            pickle.dump(table, waiting)
+        if not weighed:
+            raise ValueError("None of the pictures can be read.")
+        accepted = watch.add(pd.concat(logged)).accepted.to_numpy() if watch else np.empty(0)
+        waiting.seek(0)
+        for _ in weighed:
+            table = pickle.load(waiting)
+            write(table.assign(accepted=accepted[: len(table)]) if watch else table)
+            accepted = accepted[len(table) :]
+    if unscored and scorer.profiles:
+        say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
+    if not scorer.errors:
+        return None, unreadable
+    accuracy = (
+        watch.status().accuracy if watch else scorer.errors.baseline_.accuracy(Evidence.joined(weighed))
+    )
+    estimate = "{:.1%} (95% interval {:.1%} to {:.1%}).".format(*accuracy)
+    say(f"Estimated accuracy: {estimate if accuracy.high - accuracy.low < 1 else 'cannot tell.'}")
+    if watch:
+        alarm, _, threshold, share = watch.status()
+        say(f"Accepted: {share:.1%}, at a risk up to {threshold:.3g}. Alarm: {alarm or 'none.'}")
+    return accuracy, unreadable

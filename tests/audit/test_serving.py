@@ -1,0 +1,152 @@
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from fastapi.testclient import TestClient
+
+from neuroprofile import Audit
+from neuroprofile.changes.geometric import transform
+from neuroprofile.cli import main
+from neuroprofile.detectors.features import VIEWS, viewed
+
+SERVICE, FILE = re.findall(
+    r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/serving.md").read_text()
+)
+FORKING = """
+import os, sys, numpy as np
+from neuroprofile import Audit
+images, labels = np.load("set.npz").values()
+{make}
+expected = audit.score(images[:70]).risk
+for scores in (False, True):
+    if not os.fork():
+        assert not scores or np.allclose(audit.score(images[:70]).risk, expected, atol=1e-4)
+        sys.exit()
+    print(os.wait()[1])
+"""
+LIVE = "audit = Audit.run(model, (images, labels), changes=['noise'], despite='chance,preprocessing,classes')"
+MODELS = {
+    "onnx": "audit = Audit.load(sys.argv[1])",
+    "torch": "from torch.nn import *\nmodel = Sequential(Conv2d(1, 64, 3), ReLU(), Flatten(), Linear(2304, 10))\n"
+    + LIVE,
+    "keras": "from keras import Sequential, layers\n"
+    "model = Sequential([layers.Input((8, 8, 1)), layers.Flatten(), layers.Dense(9), layers.Dense(10)])\n"
+    + LIVE,
+}
+
+
+def test_the_service_and_the_file_of_the_docs(audited, held, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(audited.folder, "audits/first")
+    exec(SERVICE, names := {"new_images": held[0]})
+    paths = [audited.home / "test" / name for name in audited.files][:60]
+    with TestClient(names["app"]) as client, ThreadPoolExecutor(6) as pool:
+        uploads = [b"no picture", *(path.read_bytes() for path in paths)]
+        refusal, *answers = pool.map(lambda upload: client.post("/classify", content=upload), uploads)
+        assert client.get("/status").json()["alarm"] == ""
+    assert refusal.status_code == 400 and "cannot be read" in refusal.json()["detail"]
+    assert [answer.json()["class"] for answer in answers] == [
+        *Audit.load("audits/first").score(paths).class_name
+    ]
+    assert names["watch"].history.images.iloc[-1] == 60
+    exec(FILE, names)
+    assert names["accepted"].mean() == names["later"].status().accepted > 0.5
+
+
+def test_one_image_at_a_time_gets_the_table_of_a_large_batch(audited, held):
+    audit = Audit.load(audited.folder)
+    images = np.concatenate([held[0][:100], 0 * held[0][:1], 255 - held[0][:20]])
+    whole, single = audit.score(images), pd.concat(map(audit.score, images), ignore_index=True)
+    same = [
+        name for name in whole if name not in ("source", "percentile")
+    ]  # in which these images tie with themselves
+    pd.testing.assert_frame_equal(single[same], whole[same], atol=1e-3, rtol=0.01)
+
+
+@pytest.mark.parametrize("fill", [7.0, "reflect"])
+def test_a_view_is_a_flip_and_a_shift(fill):
+    images = np.random.default_rng(0).integers(256, size=(2, 50, 70, 3), dtype=np.uint8)
+    for view, (mirrored, right, down) in VIEWS.items():
+        expected = transform(
+            images[:, :, ::-1] if mirrored else images, shift=(2 * right, 2 * down), fill=fill
+        )
+        assert np.array_equal(viewed(images, view, fill), expected)
+
+
+def test_a_first_answer_needs_no_compiler_and_no_heavy_import(audited):
+    script = "import sys, neuroprofile\nneuroprofile.Audit.load(sys.argv[1]).score(sys.argv[2])\nprint(*sys.modules)"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        audited.folder,
+        audited.home / "test" / next(iter(audited.files)),
+    ]
+    modules = set(subprocess.check_output(command, text=True).split())
+    assert "onnxruntime" in modules and not modules & {"numba", "scipy.stats", "sklearn", "matplotlib"}
+
+
+@pytest.mark.parametrize(
+    "kind", ["onnx", *(pytest.param(x, marks=pytest.mark.release) for x in ("torch", "keras"))]
+)
+def test_a_forked_server_works_or_says_what_to_do(audited, held, tmp_path, kind):
+    np.savez(tmp_path / "set.npz", *held[:2])
+    command = [sys.executable, "-c", FORKING.format(make=MODELS[kind]), audited.folder]
+    options = {"cwd": tmp_path, "env": os.environ | {"OMP_NUM_THREADS": "2"}, "timeout": 90}
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.stdout.split() == ["0", "256" if kind == "keras" else "0"], done.stderr
+    assert ("without gunicorn's --preload" in done.stderr) == (kind == "keras")
+
+
+@pytest.fixture
+def pictures(audited, tmp_path, monkeypatch):
+    """A folder whose first picture and one more are damaged, to be scored in batches of 40."""
+    folder = shutil.copytree(audited.home / "test", tmp_path / "pictures")
+    for name in ("0.png", "cat/5.png"):
+        (folder / name).write_text("damaged")
+    parts = lambda _, n: [slice(k, min(n, k + 40)) for k in range(0, n, 40)]  # noqa: E731
+    monkeypatch.setattr("neuroprofile.runs.scoring.Scorer.parts", parts)
+    return ["score", str(audited.folder), str(folder), "--max-error", "0.05"]
+
+
+def test_workers_give_the_same_table_and_name_what_is_unreadable(audited, pictures, capsys):
+    (status, alone), (spread_status, spread) = (
+        (main(x), capsys.readouterr()) for x in (pictures, [*pictures, "--workers", "2"])
+    )
+    assert (status, spread_status) == (2, 2) and spread.out == alone.out
+    assert sorted(pd.read_csv(io.StringIO(alone.out)).source.str.lstrip("'")) == sorted(audited.files)
+    assert "pictures/0.png cannot be read" in spread.err and "lacks 2 unreadable pictures" in spread.err
+
+
+@pytest.mark.release
+def test_a_killed_worker_loses_nothing(pictures, capsys):
+    main(pictures)
+    alone, killed = capsys.readouterr().out, []
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        processes = client.run(os.getpid)
+
+        def kill():
+            while not (busy := [name for name, tasks in client.processing().items() if tasks]):
+                pass
+            killed.append(os.kill(processes[busy[0]], signal.SIGKILL))
+
+        threading.Thread(target=kill, daemon=True).start()
+        main([*pictures, "--scheduler", cluster.scheduler_address])
+    assert killed and capsys.readouterr().out == alone
