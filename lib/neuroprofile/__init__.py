@@ -1,5 +1,6 @@
 """When a neural network gets an input wrong, did its inner activity give that away?"""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace, same_model
 
+# onnxruntime would report to its makers, from a thread that also hangs a forked process as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Each name is imported on first use, so that a program pays only for what it uses.
 _NAMES = {
     "audit.audit": ["Audit"],
