@@ -128,7 +128,7 @@ def as_array(values: Any, name: str) -> Array:
         values = values.detach().cpu()
         values = values.float() if "bfloat16" in str(values.dtype) else values
     array = values if isinstance(values, Rows) else np.asarray(values)
-    if array.dtype.name == "bfloat16":
+    if array.dtype.kind not in "biu" and array.dtype.type.__name__ == "bfloat16":
         return np.asarray(array, np.float32)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be numbers, not {array.dtype}.")
@@ -145,7 +145,7 @@ def as_images(values: Any) -> Array:
 
 def batches(shape: tuple[int, ...], values: int = BATCH_VALUES) -> Iterator[slice]:
     """Slices over the first axis of an array of this shape, each of about `values` values."""
-    size = max(1, values // max(1, int(np.prod(shape[1:]))))
+    size = max(1, values // max(1, math.prod(shape[1:])))
     for start in range(0, shape[0], size):
         yield slice(start, min(start + size, shape[0]))
 

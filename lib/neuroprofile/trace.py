@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from neuroprofile.display import Summarised
 _IDENTITY = re.compile(r"([0-9a-f]{64})-(\w*):([0-9x]*);(.*)")
 
 
+@lru_cache(16)
 def same_model(a: str, b: str) -> bool:
     """Whether two identities have the same hashes, and fingerprints that agree if they are of one shape of probe."""
     first, second = _IDENTITY.fullmatch(a), _IDENTITY.fullmatch(b)

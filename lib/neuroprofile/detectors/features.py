@@ -4,7 +4,7 @@ docs/errors.md gives the reasoning. All that scoring needs is here, and all that
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -148,28 +148,32 @@ class Probes(NamedTuple):
         """(inputs, 2 + 2 layers): the first two rules' odds, each layer's least distance, and each one's margin."""
         logits, layers = features
         repaired, classified = (layers @ rule[:-1] + rule[-1] for rule in (self.repair, self.classifier))
-        odds = [odds_against(scores / SOFTENING, predictions) for scores in (logits + repaired, classified)]
-        nearest, margins, widths = [], [], [len(each.whitening) for each in self.gaussians]
-        for gaussians, columns in zip(self.gaussians, columns_of(widths), strict=True):
-            distances = gaussians.distances(layers[:, columns])
-            nearest.append(np.log1p(distances.min(axis=1)))
-            margins.append(odds_against(-distances / 2, predictions))
-        return np.column_stack([*odds, *nearest, *margins])
+        places = columns_of([len(each.whitening) for each in self.gaussians])
+        distances = np.array(
+            [x.distances(layers[:, part]) for x, part in zip(self.gaussians, places, strict=True)]
+        )
+        odds = odds_against(
+            np.array([(logits + repaired) / SOFTENING, classified / SOFTENING, *-distances / 2]), predictions
+        )
+        return np.vstack([odds[:2], np.log1p(distances.min(axis=2)), odds[2:]]).T
 
 
 def predictors(own: Features, views: Sequence[Features], probes: Probes) -> np.ndarray:
     """A row for each input: what the logits say, averaged over the views and alone, and then what the probes say."""
     mean = Features(*(sum(parts[1:], parts[0]) / len(parts) for parts in zip(own, *views, strict=True)))
     predictions = own.logits.argmax(axis=1)
-    from_logits = [odds_against(logits, predictions) for logits in (mean.logits, own.logits, mean.logits / 3)]
+    from_logits = odds_against(np.array([mean.logits, own.logits, mean.logits / 3]), predictions)
     sizes = [mean.logits.std(axis=1), mean.logits[np.arange(len(predictions)), predictions]]
-    probed = [probes.of(mean.some(part), predictions[part]) for part in batches(mean.logits.shape)]
+    probed = [
+        probes.of(mean.some(part), predictions[part])
+        for part in batches((*mean.logits.shape, len(probes.gaussians)))
+    ]
     return np.column_stack([*from_logits, *sizes, np.vstack(probed)])
 
 
 def profile_distances(columns: np.ndarray) -> np.ndarray:
     """That of the `predictors` which holds the profile's distance to its nearest class."""
-    return np.hsplit(columns[:, FROM_LAYERS + 1 :], 2)[0][:, -1]
+    return columns[:, (FROM_LAYERS + columns.shape[1] - 1) // 2]
 
 
 def either(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -183,11 +187,14 @@ def logistic_risk(weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 
 def odds_against(logits: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-    """The log odds of all other classes against the predicted one, tamed where they are extreme."""
-    others, rows = logits.astype(np.float64), np.arange(len(logits))
-    others[rows, predictions] = -np.inf
-    top = others.max(axis=1)
-    odds = top + np.log(np.exp(others - top[:, None]).sum(axis=1)) - logits[rows, predictions]
+    """The log odds of all other classes against the predicted one, tamed where they are extreme.
+
+    `logits` are (inputs, classes), or a stack of such.
+    """
+    others, chosen = logits.astype(np.float64), (..., np.arange(len(predictions)), predictions)
+    others[chosen] = -np.inf
+    top = others.max(axis=-1)
+    odds = top + np.log(np.exp(others - top[..., None]).sum(axis=-1)) - logits[chosen]
     return SUREST * np.arcsinh(odds / SUREST)
 
 
@@ -199,7 +206,7 @@ def doubt(*logits: np.ndarray) -> np.ndarray:
 
 def columns_of(widths: Sequence[int]) -> list[slice]:
     """Where each of some layers lies, when they stand side by side."""
-    return [slice(*ends) for ends in pairwise(np.cumsum([0, *widths]))]
+    return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
 
 
 def _projected_roots(values: np.ndarray, projection: np.ndarray) -> np.ndarray:

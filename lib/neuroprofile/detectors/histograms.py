@@ -171,7 +171,7 @@ class ProfileModel(Summarised):
 
     def _adopt(self, classes: np.ndarray, sizes: np.ndarray, bins: Bins, counts: np.ndarray) -> Self:
         self.classes_, self.class_sizes_, self.bins_, self.counts_ = classes, sizes, bins, counts
-        self.widths_ = bins.width
+        self.widths_, self._places = bins.width, {label: k for k, label in enumerate(classes.tolist())}
         # Which slots belong to neurons that take part.
         self._counted = np.repeat(bins.width > 0, bins.size.ravel() + 1) | (self.constant_neurons == "exact")
         self._in_sample_costs = self._costs(left_out=0)
@@ -210,7 +210,7 @@ class ProfileModel(Summarised):
         return activations, self._class_index(one_label_per_row(classes, len(activations)))
 
     def _class_index(self, classes: np.ndarray) -> np.ndarray:
-        index = pd.Index(self.classes_).get_indexer(pd.Index(classes))
+        index = np.array([self._places.get(label, -1) for label in classes.tolist()], np.int64)
         if (index < 0).any():
             found = f"There is no profile for class {classes[index < 0][:1].tolist()[0]!r}"
             raise ValueError(f"{found}: no fitted row had that label. Fit with some, or leave its rows out.")

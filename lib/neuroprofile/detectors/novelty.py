@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp
 from threadpoolctl import threadpool_limits
 
 from neuroprofile import arrays
@@ -177,7 +176,8 @@ class LayerModel:
         return model
 
     def novelty(self, trace: Trace) -> np.ndarray:
-        return np.nan_to_num(self.scales.novelty(*self._measure(trace)[1:]), nan=UNSEEN)
+        novelty = self.scales.novelty(*self._measure(trace)[1:])
+        return np.where(np.isnan(novelty), UNSEEN, novelty)
 
     def contributions(self, trace: Trace) -> np.ndarray:
         best, scales = self._measure(trace)[0], self.scales
@@ -242,11 +242,14 @@ class LayerModel:
             batch = for_kernels(trace.activations[part])
             require_finite(batch, "Activations", part.start)
             # A class at a time, so that its tables stay in the processor's cache.
-            for k in self._scorers.keys() & set(np.unique(predictions[part]).tolist()):
-                rows = np.flatnonzero(predictions[part] == k)
+            for k in self._scorers.keys() & set(predictions[part].tolist()):
+                (rows,) = (predictions[part] == k).nonzero()
                 places = rows + part.start
                 best[places], ratio[places], residual[places] = self._scorers[k].measure(batch, rows)
 
+        if 0 < len(trace) <= arrays.FEW_ROWS:
+            measure(slice(0, len(trace)))
+            return best, ratio, residual
         # Large batches use the cache best, but each core should get one.
         share = max(_FEWEST_VALUES, -(-len(trace) // arrays.usable_cores()) * shape[1])
         arrays.for_each_batch(shape, measure, min(share, arrays.BATCH_VALUES))
@@ -282,7 +285,7 @@ def _narrowness(logits: np.ndarray, temperature: float) -> np.ndarray:
     """How narrowly the top logit beats a soft maximum of the others, on a log scale."""
     behind = np.sort(logits.astype(np.float64), axis=1)
     behind = (behind[:, :-1] - behind[:, -1:]) / temperature
-    lead = temperature * (np.log(behind.shape[1]) - logsumexp(behind, axis=1))
+    lead = temperature * (np.log(behind.shape[1]) - np.logaddexp.reduce(behind, axis=1))
     return -np.log1p(np.maximum(lead, 0))
 
 

@@ -207,9 +207,8 @@ def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
         return values.reshape(len(values), -1).astype(np.float32)
     values = values.astype(np.float32) if values.dtype == np.float16 else values
     if len(values) <= FEW_ROWS:
-        places = np.moveaxis(values, spot.axes, range(-len(spot.axes), 0)).reshape(
-            len(values), spot.width, -1
-        )
+        places = values.reshape(len(values), *((-1, spot.width) if 1 in spot.axes else (spot.width, -1)))
+        places = places.swapaxes(1, 2) if 1 in spot.axes else places
         means = places @ np.full(places.shape[2], 1 / places.shape[2], np.float32)
         offsets = places - means[..., None]
         return np.hstack([means, np.sqrt(np.vecdot(offsets, offsets) / places.shape[2])])

@@ -52,7 +52,7 @@ class Scorer:
         self.tested = np.isin(range(self.dataset.n_classes), run.array("data/test_labels"))
         if classes := self._is_audit and run.facts("audit").get("classes"):  # after leaving some images out
             self.tested = np.array([classes[name]["n"] > 0 for name in self.dataset.class_names])
-        self._names, self._turns = np.array(self.dataset.class_names, object), dict[int, Any]()
+        self._names, self._turns = pd.Series(self.dataset.class_names).array, dict[int, Any]()
         self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
         self._preprocess = preprocess_for_files(self.dataset)
         self._framing = self._preprocess.framing or replace(
