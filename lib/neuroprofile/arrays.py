@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -175,6 +176,14 @@ def usable_cores() -> int:
     if limit.isdigit() and int(limit) > 0:
         return int(limit)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def lock_for_a_module() -> Any:
+    """One that a fork waits for. A child would otherwise inherit it as held, by a thread that it does not have."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 def for_each_batch(shape: tuple[int, ...], work: Callable[[slice], None], values: int = BATCH_VALUES) -> None:

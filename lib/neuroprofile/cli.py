@@ -220,7 +220,6 @@ def _export(options: argparse.Namespace) -> int:
     """Write the audited model and its risk as one ONNX file."""
     from neuroprofile.audit.audit import Audit
 
-    require_spare("--out", options.out, model_files(options.model))
     audit = Audit.load(options.audit, trust=options.trust_model, model=options.model)
     _say(f"Checked and written: {audit.export(options.out, max_error=options.max_error)}")
     return DONE

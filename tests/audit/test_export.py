@@ -75,7 +75,7 @@ def test_a_file_that_answers_otherwise_is_not_written(exported, tmp_path, monkey
 
 
 def test_it_is_not_written_over_the_model(audited, exported):
-    for path in (audited.model.path, audited.folder / "model.onnx"):
+    for path in (audited.model.path, audited.folder / "model.onnx", audited.home / "train.npz"):
         with pytest.raises(ValueError, match="Choose another file"):
             exported[0].export(path)
 
@@ -119,7 +119,9 @@ def test_a_pytorch_model_that_works_in_place(audited, held, tmp_path, monkeypatc
     torch.manual_seed(0)
     nn, images = torch.nn, torch.tensor(COLOUR.normalised(np.float32(in_colour(audited.images[:900]))))
     blocks = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Conv2d(8, 16, 3), nn.ReLU(True)
-    model = nn.Sequential(*blocks, nn.Flatten(), nn.Dropout(0.1), nn.Linear(256, 10))
+    flatten = nn.Flatten()
+    flatten.forward = lambda x: x.reshape(len(x), -1)  # which fixes the size of the exported batch
+    model = nn.Sequential(*blocks, flatten, nn.Dropout(0.1), nn.Linear(256, 10))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(25):
         optimizer.zero_grad()
@@ -137,7 +139,7 @@ def test_a_pytorch_model_that_works_in_place(audited, held, tmp_path, monkeypatc
 def test_a_keras_model_with_one_sigmoid_and_its_tflite_copy(audited, held, tmp_path):
     keras.utils.set_random_seed(0)
     layers = [
-        keras.layers.Conv2D(6, 3, activation="relu"),
+        keras.layers.Conv2D(6, 3, activation="gelu"),
         keras.layers.Flatten(),
         keras.layers.Dense(1, "sigmoid"),
     ]

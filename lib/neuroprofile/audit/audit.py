@@ -50,6 +50,7 @@ class Audit(Summarised):
 
     def __init__(self, run: Run, model: Any) -> None:
         self._run, self._scorer = run, Scorer(run, model)
+        self._model_name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self.folder, self.figures = run.folder, run.facts("audit")
 
     @classmethod
@@ -191,15 +192,20 @@ class Audit(Summarised):
     def export(self, path: PathLike, *, max_error: float = MAX_ERROR) -> Path:
         """Write the model and its risk as one ONNX file, if that gives the answers of `score`. See docs/serving.md."""
         settings, path = self._run.manifest.records[AUDIT.first]["settings"], Path(path).expanduser()
-        inputs = [
-            *model_files(settings["model"], self._scorer.net.backend.reference),
-            *filter(None, [settings["test"]]),
-        ]
+        inputs = [Path(settings[name]) for name in ("test", "train", "unfamiliar") if settings[name]]
         for file in (path, path.with_name(f"{path.name}.data")):
-            require_spare("The export", file, map(Path, inputs))
+            require_spare("The export", file, [*inputs, *model_files(settings["model"], self._model_name)])
         with needing("export"):
             from neuroprofile.audit.export import export
-        export(self._run, self._scorer, path.resolve(), max_error)
+        try:
+            export(self._run, self._scorer, path.resolve(), max_error)
+        except (ValueError, OSError, MemoryError):
+            raise
+        except Exception as error:  # exporters, the checker and the runtime each have kinds of their own
+            cause = " ".join(str(error.__cause__ or error).split())[:400]
+            raise ValueError(
+                f"The model cannot be exported ({cause}). Audit a float32 ONNX file of it."
+            ) from error
         return path
 
     def _summary(self) -> dict[str, str]:

@@ -48,7 +48,7 @@ def export(run: Run, scorer: Scorer, path: Path, max_error: float) -> None:
     )
     kind = TensorProto.UINT8 if are_bytes else FLOAT
     inputs = [("images", kind, ["n", *dataset.shape]), ("threshold", FLOAT, [])]
-    facts = {"classes": dataset.class_names, "threshold": threshold, "max_error": max_error}
+    facts = {"classes": dataset.class_names, "threshold": threshold, "max_error": float(max_error)}
     facts |= {name: getattr(preprocess, name) for name in ("crop", "interpolation")}
     facts |= {"resize": preprocess.resize or (None if preprocess.crop else dataset.shape[:2])}
     facts |= {"model": dataset.weights, "audit": digest(run.file("errors.npz"))}
@@ -62,6 +62,7 @@ def export(run: Run, scorer: Scorer, path: Path, max_error: float) -> None:
             )
             _require_same(files[-1], images, scorer.table(images))
             for file in files:
+                file.chmod(files[-1].stat().st_mode)  # onnx makes the weights' file private
                 file.replace(path.with_name(file.name))
 
 

@@ -1,13 +1,13 @@
 """A watch on a stream of predictions: a threshold that follows it, and an alarm. docs/watch.md has the method."""
 
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import lock_for_a_module
 from neuroprofile.detectors.features import LEAST_RISK
 from neuroprofile.detectors.shift import Accuracy, Baseline, Evidence
 from neuroprofile.display import Summarised
@@ -16,6 +16,7 @@ WINDOW, STEP = 200, 25
 LOGGED = ("risk", "unfamiliarity", "prediction")
 # Shorter windows, which count when their ranks lie this many standard errors above the whole one's.
 _RECENT, _SUDDEN = (STEP, 3 * STEP), 2.5
+_ONE_AT_A_TIME = lock_for_a_module()
 _MOST_ROWS = 1000  # of the history
 # Each of three tests may ring by chance once in 600,000 images: together, in 5% of streams of 10,000.
 _RINGS = math.log(3 * 10_000 / 0.05)
@@ -49,7 +50,7 @@ class Watch(Summarised):
         self, baseline: Baseline, max_error: float, tested: Any, score: Callable[..., pd.DataFrame]
     ) -> None:
         self.max_error, self._baseline, self._score = max_error, baseline, score
-        self._lock, self._alarm = threading.Lock(), _Alarm(baseline, len(tested))
+        self._alarm = _Alarm(baseline, len(tested))
         self._fixed, self._n_classes = baseline.threshold(max_error), len(tested)
         # A class without test images gets no risk. Such predictions count as they did on the held-out images.
         untested = baseline.risks[~np.asarray(tested)[baseline.predictions]]
@@ -68,7 +69,7 @@ class Watch(Summarised):
         risks = table.risk.to_numpy(float)
         known = np.nan_to_num(risks, nan=self._stand_in).clip(LEAST_RISK, 1 - LEAST_RISK)
         batch = Evidence(known, table.unfamiliarity.to_numpy(float), table.prediction.to_numpy(int))
-        with self._lock:
+        with _ONE_AT_A_TIME:
             return table.assign(accepted=self._judge(batch, risks) if len(table) else np.empty(0, bool))
 
     def status(self) -> Status:
@@ -77,7 +78,7 @@ class Watch(Summarised):
     @property
     def history(self) -> pd.DataFrame:
         """The status after every 25 images or more. Of a long stream, ever fewer of the older rows are kept."""
-        with self._lock:
+        with _ONE_AT_A_TIME:
             columns = ["images", "alarm", "accuracy", "low", "high", "threshold", "accepted"]
             return pd.DataFrame(self._rows, columns=columns)
 

@@ -200,16 +200,8 @@ def as_inputs(net: Classifier, images: Any) -> Array:
 def as_onnx(net: Classifier, image_shape: Shape) -> tuple[Exported, Plan]:
     """Through its framework's own exporter."""
     plan = net._reader(image_shape).plan
-    try:
-        with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
-            return net.backend.as_onnx(plan), plan
-    except (ValueError, MemoryError):
-        raise
-    except Exception as error:  # an exporter may raise anything
-        cause = " ".join(str(error.__cause__ or error).split())[:400]
-        raise ValueError(
-            f"{net.backend.name} cannot be exported ({cause}). Audit an ONNX file of it."
-        ) from error
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        return net.backend.as_onnx(plan), plan
 
 
 def has_sigmoids(net: Classifier, image_shape: Shape) -> bool:

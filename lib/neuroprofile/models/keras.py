@@ -135,7 +135,8 @@ class KerasModel(Model):
         with needing("export"):
             import tf2onnx
         signature = [tf.TensorSpec((None, *plan.layout.shape))]
-        model = tf2onnx.convert.from_function(tf.function(forward, autograph=False), signature, opset=17)[0]
+        function, further = tf.function(forward, autograph=False), {"Erfc": (_one_less_erf, [])}
+        model = tf2onnx.convert.from_function(function, signature, opset=17, custom_op_handlers=further)[0]
         return Exported(model, [each.name for each in model.graph.output])
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
@@ -249,6 +250,16 @@ class FusedAdam(keras.optimizers.Adam):
             epsilon=self.epsilon,
             grad=tf.cast(tf.convert_to_tensor(gradient), variable.dtype),
         )
+
+
+def _one_less_erf(graph: Any, node: Any, *_: Any, **__: Any) -> None:
+    """GELU needs Erfc, which tf2onnx lacks."""
+    one, erf = (
+        graph.make_const(f"{node.name}/one", np.ones((), np.float32)),
+        graph.make_node("Erf", node.input[:1]),
+    )
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def _taking(plan: Plan, labels: bool = False) -> dict[str, Any]:

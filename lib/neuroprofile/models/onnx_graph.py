@@ -135,9 +135,9 @@ class Graph:
                     waiting += [(name, True), *((each, False) for each in reads(node))]
         for node in order:
             if node.domain not in ("", "ai.onnx"):
-                found = f"The model uses {node.domain}'s operator {node.op_type}, which is not standard ONNX."
+                found = f"The model uses {node.domain}'s operator {node.op_type}, which is not among ONNX's default ones."
                 raise ValueError(
-                    f"{found} Export it without that runtime's optimisations, and audit that file."
+                    f"{found} Export it without that, or without a runtime's optimisations, and audit that."
                 )
             self._nodes.append(_renamed(node, names))
         reals = [self.Cast(names[name], to=FLOAT) for name in tensors]

@@ -1,7 +1,6 @@
 """The `Model` interface for PyTorch."""
 
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from neuroprofile.arrays import evenly
+from neuroprofile.arrays import evenly, lock_for_a_module
 from neuroprofile.checks import needing
 from neuroprofile.models.base import Exported, Gradient, Layout, Model, Plan, Readout, Spot, summarised
 from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
@@ -23,7 +22,7 @@ Note = Callable[[Tap, torch.Tensor], None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 _CHANNELS_FIRST = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.GroupNorm, nn.MaxPool2d, nn.AvgPool2d)
 # Hooks and modes belong to the module, which several classifiers may share.
-_ONE_CALL_AT_A_TIME = threading.RLock()
+_ONE_CALL_AT_A_TIME = lock_for_a_module()
 
 
 class TorchModel(Model):
@@ -112,7 +111,8 @@ class TorchModel(Model):
         with self._watching({tap.layer for tap in plan.taps}, note) as calls, torch.no_grad():
             options = {"dynamic_shapes": ({0: torch.export.Dim("n")},), "opset_version": 18, "verbose": False}
             model = torch.onnx.export(tapped, (example,), dynamo=True, **options).model_proto
-        return Exported(model, [each.name for each in model.graph.output])
+        size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value  # which len(batch) fixes
+        return Exported(model, [each.name for each in model.graph.output], fixed_batch=size or None)
 
     def after_fork(self) -> None:
         if self._first_weight().is_cuda:

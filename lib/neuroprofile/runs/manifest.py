@@ -227,8 +227,13 @@ def require_spare(flag: str, output: Path | None, inputs: Iterable[Path], folder
     if output.is_dir():
         raise ValueError(f"{output} is a folder. Name a file to write.")
     for given in map(Path.expanduser, inputs):
-        files = filter(None, [given, labels_beside(given)] if given.is_file() and output.exists() else [])
+        files: Any = filter(
+            None, [given, labels_beside(given)] if given.is_file() and output.exists() else []
+        )
         among_pictures = is_picture(output) and output.resolve().is_relative_to(given.resolve())
+        if output.exists() and is_picture(output) and is_listing(given):
+            root, names, _ = listed_files(given)
+            files = (root / name for name in names)
         if among_pictures or any(map(output.samefile, files)):
             raise ValueError(f"{flag} {output} would write over the input {given}. Choose another file.")
     for parent in filter(None, [folder, *filter(made_by, output.resolve().parents)]):
