@@ -31,7 +31,7 @@ def test_200_images_without_training_ones_and_a_kill_on_the_way(audited, tmp_pat
     kept = set(said.partition("Kept from an earlier audit: ")[2].strip(".\n").split(", "))
     assert kept == {"unchanged", "brightness", "rotation search", "brightness search"}
     assert figures["novelty"]["auroc"] > 0.8 and figures["changes"]["rotation"]["accuracy"] > 0.5
-    assert "For 1% errors: left out, since showing so low a rate takes at least 598 test images" in text
+    assert "For 1% errors: no threshold is shown to be that safe, which would take about" in text
 
 
 def test_two_classes_and_no_error(audited, tmp_path):

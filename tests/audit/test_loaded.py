@@ -22,7 +22,7 @@ def audit(audited, tmp_path_factory):
 
 def test_it_gives_the_table_of_the_command(audited, audit, capsys):
     assert main(["score", str(audited.folder), str(audited.home / "test")]) == 0
-    table, written = audit.score(audited.home / "test"), capsys.readouterr().out
+    table, written = audit.watch().score(audited.home / "test"), capsys.readouterr().out
     assert csv_text(table) == written
     assert not pd.read_csv(io.StringIO(written)).isna().any(axis=None)
     own = softmax(audited.model.logits(audited.images[table.source.map(audited.files)]), axis=1)

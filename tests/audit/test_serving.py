@@ -68,10 +68,8 @@ def test_one_image_at_a_time_gets_the_table_of_a_large_batch(audited, held):
     audit = Audit.load(audited.folder)
     images = np.concatenate([held[0][:100], 0 * held[0][:1], 255 - held[0][:20]])
     whole, single = audit.score(images), pd.concat(map(audit.score, images), ignore_index=True)
-    same = [
-        name for name in whole if name not in ("source", "percentile")
-    ]  # in which these images tie with themselves
-    pd.testing.assert_frame_equal(single[same], whole[same], atol=1e-3, rtol=0.01)
+    ranks = ["percentile", "p_value"]  # in which these images tie with themselves
+    pd.testing.assert_frame_equal(*(x.drop(columns=["source", *ranks]) for x in (single, whole)), atol=1e-3)
 
 
 @pytest.mark.parametrize("fill", [7.0, "reflect"])

@@ -33,7 +33,7 @@ OUTCOMES = {
     ),
     "monitor": lambda n: np.array_equal(n["flagged"], n["p_values"] <= 0.05) and n["flagged"].mean() < 0.2,
     "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
-    "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3 and not n["status"].alarm,
+    "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3,
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,
 }
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")

@@ -347,13 +347,16 @@ def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: B
 
 
 def _sum_few_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
-    """`sum_slots` in NumPy."""
+    """`sum_slots` in NumPy, adding in the same order."""
     width, first, size, offset = (each[classes] for each in bins[:4])
     with np.errstate(all="ignore"):
         numbers = (np.trunc if bins.truncate else np.floor)(batch / width)
     places = np.where(width > 0, numbers - first, (batch == first) - 1.0)
     slots = offset + np.where((places >= 0) & (places < size), places, size).astype(np.int32)
-    return np.where(np.isfinite(batch).all(axis=1), table[slots].sum(axis=1), np.nan)
+    costs, end = table[slots], slots.shape[1] // 4 * 4
+    chains = [np.hstack([0 * costs[:, :1], costs[:, k:end:4], costs[:, end:] * (k == 0)]) for k in range(4)]
+    a, b, c, d = (chain.cumsum(axis=1)[:, -1] for chain in chains)
+    return np.where(np.isfinite(batch).all(axis=1), (a + b) + (c + d), np.nan)
 
 
 def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tuple[np.ndarray, ...]:

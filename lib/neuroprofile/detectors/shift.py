@@ -125,7 +125,7 @@ class Baseline:
         half += self._beyond(batch)
         strangers = self._strangers(batch)
         low = min(1 - error - half, (1 - self.wrong.mean()) * (1 - strangers) if strangers else 1)
-        return Accuracy(1 - error, max(0.0, float(low)), min(1.0, float(1 - innocent + half)))
+        return Accuracy(float(1 - error), max(0.0, float(low)), min(1.0, float(1 - innocent + half)))
 
     def following(self, batch: Evidence, max_error: float) -> float:
         """The greatest risk under which this batch's errors should stay within `max_error`; else 0.

@@ -135,7 +135,7 @@ class KerasModel(Model):
         with needing("export"):
             import tf2onnx
         signature = [tf.TensorSpec((None, *plan.layout.shape))]
-        function, further = tf.function(forward, autograph=False), {"Erfc": (_one_less_erf, [])}
+        function, further = tf.function(forward, autograph=False), {"Erfc": (_one_less_erf, list[str]())}
         model = tf2onnx.convert.from_function(function, signature, opset=17, custom_op_handlers=further)[0]
         return Exported(model, [each.name for each in model.graph.output])
 

@@ -135,10 +135,8 @@ class Graph:
                     waiting += [(name, True), *((each, False) for each in reads(node))]
         for node in order:
             if node.domain not in ("", "ai.onnx"):
-                found = f"The model uses {node.domain}'s operator {node.op_type}, which is not among ONNX's default ones."
-                raise ValueError(
-                    f"{found} Export it without that, or without a runtime's optimisations, and audit that."
-                )
+                found = f"The model uses {node.domain}'s operator {node.op_type}, which is no default one."
+                raise ValueError(f"{found} Audit an export without it, or without a runtime's optimisations.")
             self._nodes.append(_renamed(node, names))
         reals = [self.Cast(names[name], to=FLOAT) for name in tensors]
         for k, name in enumerate(tensors):

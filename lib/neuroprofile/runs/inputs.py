@@ -98,7 +98,7 @@ def checked_names(settings: Any, net: Any, sets: list[ImageSet], n_outputs: int 
     low, high = int(labels.min()), int(labels.max())
     n_classes = n_outputs or (len(names) if names else high + 1)
     within = {Path(source).parent for source in sets[-1].sources or () if source.count("/") > 1}
-    if len({each.parts[1] for each in within}) == n_outputs != len(names or ()):
+    if sets[-1].columns is None and len({each.parts[1] for each in within}) == n_outputs != len(names or ()):
         raise ValueError(f"The classes lie one level down, as in {min(within)}. Name the folder above them.")
     if names and len(names) != n_classes:
         found = f"{n_classes} outputs, but there are {len(names)} classes ({', '.join(names[:12])})"
