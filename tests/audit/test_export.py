@@ -133,6 +133,13 @@ def test_a_pytorch_model_that_works_in_place(audited, held, tmp_path, monkeypatc
         model, (in_colour(held[0]), held[1]), preprocess=COLOUR, views=2, border="reflect", **SMALL
     )
     assert_as_scored(audit, audit.export(tmp_path / "g.onnx"), in_colour(audited.images[1000:1040]))
+    # Where the quick pooling is too coarse, the check fails, and the exact one is taken.
+    monkeypatch.setattr(
+        "neuroprofile.models.onnx_graph.Graph.GlobalAveragePool",
+        lambda g, x: g.node("GlobalMaxPool", x),
+        raising=False,
+    )
+    assert_as_scored(audit, audit.export(tmp_path / "g.onnx"), in_colour(audited.images[1000:1040]))
     assert model.training and not model[0]._forward_hooks
 
 

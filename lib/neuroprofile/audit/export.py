@@ -29,13 +29,24 @@ _TOLERANCES = {"prediction": 0, "risk": 0.002, "unfamiliarity": 0.02}
 _CHECKED = (100, 5_000_000)  # the most unchanged images, and pixel values among them; as many are changed
 
 
+class _AnswersDiffer(ValueError):
+    pass
+
+
 def export(run: Run, scorer: Scorer, path: Path, max_error: float) -> None:
+    try:
+        _export(run, scorer, path, max_error, exact=False)
+    except _AnswersDiffer:
+        _export(run, scorer, path, max_error, exact=True)
+
+
+def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool) -> None:
     errors, dataset = scorer.watchable(), scorer.dataset
     fit, threshold, preprocess = errors.fitted_, errors.threshold(max_error=max_error), scorer.net.preprocess
     are_bytes = dataset.values.whole and 0 <= dataset.values.low <= dataset.values.high <= 255
     images = _to_check_on(run.split("test"), fit, are_bytes)
     network, plan = as_onnx(scorer.net, dataset.shape)
-    graph = Graph(network)
+    graph = Graph(network, exact)
     pixels = graph.Cast("images", to=FLOAT)
     views = [_viewed(graph, pixels, view, dataset.shape, fit.extractor.fill) for view in fit.views]
     logits, layers = graph.trace(graph.Concat(pixels, *views, axis=0), plan, preprocess)
@@ -155,7 +166,7 @@ def _require_same(file: Path, images: np.ndarray, expected: pd.DataFrame) -> Non
     for (name, tolerance), found in zip(_TOLERANCES.items(), map(np.concatenate, outputs), strict=True):
         if (off := ~np.isclose(found, expected[name], 0, tolerance, equal_nan=True)).any():
             seen = f"{found[off][0]:.4g} where the audit gives {expected[name][off].iloc[0]:.4g}"
-            raise ValueError(
+            raise _AnswersDiffer(
                 f"The exported graph's {name} is off for {off.sum()} of {len(off)} images, such as {seen}, so nothing "
                 "was written. Export the model to ONNX yourself, in float32, and audit that file."
             )

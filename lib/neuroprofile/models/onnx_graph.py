@@ -22,10 +22,11 @@ _OLDEST_OPSET, _MOST_BYTES_INSIDE, _TINY = 13, 2 * 10**9, np.finfo(np.float32).t
 class Graph:
     """`graph.Add(x, 1.0)` adds that node and returns its output's name. Numbers and arrays become constants.
 
-    It takes over the network's own model, so that the weights are not copied.
+    It takes over the network's own model, so that the weights are not copied. Unless `exact`, deviations come from
+    mean squares, which the runtime pools in its own layout, but in which a large mean may drown a small deviation.
     """
 
-    def __init__(self, network: Exported) -> None:
+    def __init__(self, network: Exported, exact: bool) -> None:
         model = inliner.inline_local_functions(network.model) if network.model.functions else network.model
         if (
             opset := max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
@@ -34,7 +35,7 @@ class Graph:
         self.model, self._network, self._opset, self._numbers = model, network, opset, count()
         constants = {each.name for each in model.graph.initializer}
         (self._input,) = (each for each in model.graph.input if each.name not in constants)
-        self._inner, self._nodes = [*model.graph.node], list[Any]()
+        self._inner, self._nodes, self._exact = [*model.graph.node], list[Any](), exact
 
     def __getattr__(self, kind: str) -> Callable[..., Any]:
         return partial(self.node, kind)
@@ -53,8 +54,9 @@ class Graph:
             self.Gather(images, [*range(plan.image_shape[2])][::-1], axis=3) if preprocess.bgr else images
         )
         images = self.Mul(images, preprocess.scale)
-        images = self.Sub(images, preprocess.mean) if preprocess.mean else images
-        images = self.Div(images, preprocess.std) if preprocess.std else images
+        for kind, values in (("Sub", preprocess.mean), ("Div", preprocess.std)):
+            if values:  # repeated across the width, since an axis of three is slow to broadcast along
+                images = self.node(kind, images, np.broadcast_to(values, plan.image_shape[1:]))
         images = self.Transpose(images, perm=[0, 3, 1, 2]) if plan.layout.channels_moved else images
         images = self.Reshape(images, [-1, *plan.layout.shape])
         if size := self._network.fixed_batch:
@@ -159,8 +161,12 @@ class Graph:
         if not spot.axes:
             return self.Reshape(values, [-1, spot.width])
         axes, positions = list(spot.axes), np.prod(spot.shape) / spot.width
-        is_pooling = spot.axes == (2, 3) and len(spot.shape) == 3  # which the runtime does in its own layout
-        parts = [self.GlobalAveragePool(values) if is_pooling else self.ReduceMean(values, axes=axes)]
+        if spot.axes == (2, 3) and len(spot.shape) == 3 and deviations and not self._exact:
+            mean, squares = (
+                self.Flatten(self.GlobalAveragePool(x)) for x in (values, self.Mul(values, values))
+            )
+            return self.Concat(mean, self.Sqrt(self.Relu(self.Sub(squares, self.Mul(mean, mean)))), axis=1)
+        parts = [self.ReduceMean(values, axes=axes)]
         if deviations:
             parts.append(self.Mul(self.ReduceL2(self.Sub(values, parts[0]), axes=axes), positions**-0.5))
         return self.Concat(*(self.Reshape(each, [-1, spot.width]) for each in parts), axis=1)
