@@ -51,6 +51,16 @@ def test_usual_images_get_nearly_the_fixed_threshold():
     assert accepted.mean() > 0.95 * (stream.risk <= USUAL.threshold(0.02)).mean() > 0.5
 
 
+def test_easier_images_get_the_fixed_threshold():
+    (own := watch()).add(scores(2000, 1, harder=-1))
+    assert own.status().threshold == USUAL.threshold(0.02)
+
+
+def test_the_order_within_a_large_call_rings_no_alarm():
+    (own := watch()).add(scores(3000, 1).sort_values("risk"))
+    assert own.status().alarm == ""
+
+
 def test_it_closes_and_rings_on_a_shift_and_opens_again():
     own, stream = watch(), scores(2000, 2, harder=2.5)
     accepted, rung = replayed(own, scores(200, 1), stream)

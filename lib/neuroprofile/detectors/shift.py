@@ -133,7 +133,8 @@ class Baseline:
         All log odds are moved until they add up to the batch's estimated errors, and flattened as those rise.
         """
         (error, _), risks = self._error(batch), np.sort(batch.risks)
-        error = max(error, self.wrong.mean() + _FEARED * self._strangers(batch))
+        if strangers := self._strangers(batch):
+            error = max(error, self.wrong.mean() + _FEARED * strangers)
         rise, error = max(0, error - self.wrong.mean()), float(np.clip(error, 1e-6, 1 - 1e-6))
         odds = logit(risks) * (1 - _FLATTENING * rise)
         chances = expit(

@@ -137,7 +137,12 @@ class _Alarm:
         self._logs, self._ringing = np.zeros(3), np.zeros(3, bool)
 
     def after(self, batch: Evidence) -> str:
-        """The reasons that stand at its end. For a batch that is larger than a window, those at any point of it."""
+        """The reasons that stand at its end. For a batch that is larger than a window, those at any point of it.
+
+        Such a batch is shuffled first: a folder's order puts like with like, which would pass for a shift.
+        """
+        if len(batch.risks) > WINDOW:
+            batch = batch.some(np.random.default_rng(0).permutation(len(batch.risks)))
         payoffs = self._baseline.ranks(batch).T ** _POWER - self._fair
         rang = np.zeros(3, bool)
         for row, (k, payoff) in enumerate(zip(batch.predictions, payoffs, strict=True)):

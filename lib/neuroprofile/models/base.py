@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -26,6 +27,7 @@ FINALS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 ASK_TRUST = "If you trust its source, pass --trust-model (in Python, trust=True)."
 _TINY = float(np.finfo(np.float32).tiny)
 _ROW_VALUES = 128
+IMAGES_IN_THE_CALL = ContextVar("images", default=0)  # of which a reader sees only one batch
 
 
 class Layout(NamedTuple):
@@ -206,7 +208,7 @@ def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
     if not spot.axes:
         return values.reshape(len(values), -1).astype(np.float32)
     values = values.astype(np.float32) if values.dtype == np.float16 else values
-    if len(values) <= FEW_ROWS:
+    if IMAGES_IN_THE_CALL.get() <= FEW_ROWS:
         places = values.reshape(len(values), *((-1, spot.width) if 1 in spot.axes else (spot.width, -1)))
         places = places.swapaxes(1, 2) if 1 in spot.axes else places
         means = places @ np.full(places.shape[2], 1 / places.shape[2], np.float32)

@@ -18,7 +18,7 @@ from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.pictures import framed
 from neuroprofile.display import Summarised, progress
-from neuroprofile.models.base import Exported, Gradient, Model, Plan, TrainingBatches
+from neuroprofile.models.base import IMAGES_IN_THE_CALL, Exported, Gradient, Model, Plan, TrainingBatches
 from neuroprofile.models.inspection import classifying_output
 from neuroprofile.models.opening import open_model
 from neuroprofile.models.preprocess import Preprocess
@@ -85,6 +85,7 @@ class Classifier(Summarised):
         images = as_inputs(self, images)
         reader = self._reader(images.shape[1:])
         plan = reader.plan
+        IMAGES_IN_THE_CALL.set(len(images))
         widths = [plan.profile.width, max(2, plan.scores.count)]
         widths += [spot.width * (2 if spot.axes else 1) for spot in plan.layers.values()]
         results = [np.empty((len(images), width), np.float32) for width in widths]
