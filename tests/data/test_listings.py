@@ -67,6 +67,7 @@ def test_a_data_frame_counts_from_the_working_folder(folder):
 
 def test_listings_without_a_header(folder):
     assert [*loaded(folder, "images/d.png 3\nimages/007.png 1\n").labels] == [3, 1]
+    assert loaded(folder, "images/d,y\nimages/007,n\n").class_names == ["n", "y"]
     data = loaded(folder, "\n".join(TABLE.file))
     assert data.labels is None and np.array_equal(data.images, IMAGES)
 
@@ -86,6 +87,7 @@ def test_the_true_label_is_told_from_other_columns(folder):
         ),
         ("id,x1,y1,x2,y2,label\n1,0,0,1,1,0\n2,0,0,1,1,1\n", "2 missing pictures"),
         ("images/x\nimages/y\nimages/d\n", "2 missing pictures among 3"),
+        ("x\nd\n007\n", "1 missing picture among 3"),
         ("scan,label\nx,1\nd,0\n007,0\n", "1 missing picture among 3"),
         ("domain,file,label\nphoto,x.png,a\nsketch,y.png,b\n", "'x.png'"),
         (

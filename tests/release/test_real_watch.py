@@ -35,6 +35,7 @@ def pacs():
 def test_unchanged_images_are_accepted_without_alarms(cifar):
     table, facts = cifar
     assert table.accepted["unchanged"] >= 0.8 and table.wrong["unchanged"] <= 0.02
+    assert table.high["unchanged"] - table.low["unchanged"] <= 0.02
     assert facts["false alarms"] <= 0.05 and facts["other alarms, class by class"] == 0
 
 

@@ -162,16 +162,12 @@ def open_subject(
     signs = chain(misreading.in_pixels(splits, dataset.values), signs)
     warnings = misreading.overruled((each for each in signs if each[0] not in vouched), settings.despite)
     found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
-    if (
-        settings.group
-        and (
-            shared := slices.in_training(groups[test.rows], training[0] if training else None, settings)
-        ).any()
-    ):
-        found = np.where(shared | shared[found], IN_TRAINING, found)
-        notes.append(
-            f"Left out: {counted(shared.sum(), 'test image')}, as each one's {settings.group} is in the training set."
+    if training and (shared := slices.in_training(groups[test.rows], training[0], settings)).any():
+        found, count = (
+            np.where(shared | shared[found], IN_TRAINING, found),
+            counted(shared.sum(), "test image"),
         )
+        notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
     groups = pd.factorize(groups[test.rows][found == np.arange(len(test))])[0]
     if settings.group and len(set(groups)) < slices.FEWEST_GROUPS:
         seen = f"The test set has {len(set(groups))} values of {settings.group} that no training image has"

@@ -30,10 +30,10 @@ def groups_of(data: ImageSet, name: str) -> np.ndarray:
     return values.to_numpy(object)
 
 
-def in_training(groups: np.ndarray, train: ImageSet | None, settings: Any) -> np.ndarray:
+def in_training(groups: np.ndarray, train: ImageSet, settings: Any) -> np.ndarray:
     """A flag for each of these groups, if the training set's listing has it too."""
-    known = {*map(bare, train.columns)} if train and train.columns is not None else ()
-    if not train or bare(settings.group) not in known or "repeats" in (settings.despite or ()):
+    known = {*map(bare, train.columns)} if settings.group and train.columns is not None else ()
+    if not known or bare(settings.group) not in known or "repeats" in (settings.despite or ()):
         return np.zeros(len(groups), bool)
     return pd.Series(groups).isin(set(_column(train, settings.group, "--group"))).to_numpy()
 

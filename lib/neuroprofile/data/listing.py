@@ -189,23 +189,15 @@ def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]]:
     top = next(n for n, width in enumerate(widths) if width >= mode(reversed(widths)))
     cells = rows[top][:_SAMPLE]
     is_path = [is_picture(x) or "/" in x.replace("\\", "/") or bool(finder.places([x])) for x in cells]
-    is_header = not any(is_path) and np.isnan(as_numbers(cells[:2])).all()
-    if (
-        is_header
-        or (any(map(_is_file_heading, cells)) and not any(map(is_picture, cells)))
-        or bare(cells[-1]) in LABELS
-    ):
-        return separator, top + 1, rows[top]
-    names = [f"column {n + 1}" for n in range(max(widths[top:]))]
-    return (
-        separator,
-        top,
-        names
-        if len(names) != 2
-        else ["label", "file"]
-        if is_path[:2] == [False, True]
-        else ["file", "label"],
+    are_words = len(cells) > 1 and not any(is_path) and np.isnan(as_numbers(cells[:2])).all()
+    are_usual = any(_is_file_heading(x) or bare(x) in LABELS for x in cells) and not any(
+        map(is_picture, cells)
     )
+    if are_words or (are_usual and not is_path[0]) or _is_file_heading(cells[0]):
+        return separator, top + 1, rows[top]
+    if (width := max(widths[top:])) == 2:
+        return separator, top, ["label", "file"] if is_path[:2] == [False, True] else ["file", "label"]
+    return separator, top, [f"column {n + 1}" for n in range(width)]
 
 
 def _likeness(heading: str, values: list[str], finder: _Finder) -> tuple[bool, ...]:

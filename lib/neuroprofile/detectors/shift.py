@@ -98,10 +98,9 @@ class Baseline:
     def threshold(self, max_error: float) -> float:
         """The greatest risk that is shown to be safe on images like the held-out ones; else 0."""
         # A good model has errors to spare, but noise must not get in on that account.
-        rows = self.risks <= max(0.5, max_error)
-        return (
-            rows.any() and safe_threshold(self.risks[rows], self.wrong[rows], max_error, self.groups[rows])
-        ) or 0.0
+        if not (rows := self.risks <= max(0.5, max_error)).any():
+            return 0.0
+        return safe_threshold(self.risks[rows], self.wrong[rows], max_error, self.groups[rows]) or 0.0
 
     def ranks(self, batch: Evidence) -> np.ndarray:
         """(2, images), from 0 to 1: each risk and unfamiliarity among the held-out ones of its predicted class.
@@ -117,9 +116,8 @@ class Baseline:
         """The interval allows for chance in this batch and in the held-out images, and for the batch's shift."""
         (error, innocent), n, rise = self._error(batch), len(batch.risks), self._rise(batch)
         # One more error than was seen, or a model that was never wrong would be known exactly.
-        in_held_out = ((np.bincount(self.groups, self.wrong - self.risks) ** 2).sum() + 1) / len(
-            self.risks
-        ) ** 2
+        misses = np.bincount(self.groups, self.wrong - self.risks)
+        in_held_out = (misses @ misses + 1) / len(self.risks) ** 2
         by_chance = ndtri((1 + SURE) / 2) * math.sqrt(batch.risks @ (1 - batch.risks) / n**2 + in_held_out)
         half = math.hypot(by_chance, self.slip * _drift(rise)) + 0.5 / n
         half += self._beyond(batch)
@@ -164,9 +162,8 @@ class Baseline:
         length = 1 + max(self.predictions.max(), batch.predictions.max())
         # One more than was seen, since among many classes most were hardly seen at all.
         usual = (np.bincount(self.predictions, ~self.wrong, length) + 1) * n / len(self.wrong)
-        excess = (np.bincount(batch.predictions, 1 - batch.risks, length) - np.maximum(usual + 0.5, 2)).clip(
-            0
-        ).sum() / n
+        claimed = np.bincount(batch.predictions, 1 - batch.risks, length)
+        excess = (claimed - np.maximum(usual + 0.5, 2)).clip(0).sum() / n
         return innocent + self.shift(batch) * max(0, mean + excess - innocent), innocent
 
     def shift(self, batch: Evidence) -> float:
