@@ -152,16 +152,16 @@ class ErrorModel(Summarised):
             raise ValueError("There are no images, so they have no accuracy.")
         return evidence.risks, self.baseline_.accuracy(evidence)
 
-    def weigh(self, batch: np.ndarray, trace: Trace | None = None) -> tuple[Evidence, np.ndarray, Trace]:
-        """With the batch's logits averaged over the views, and its own trace. It calls the network once."""
+    def weigh(
+        self, batch: np.ndarray, trace: Trace | None = None, first_row: int = 0
+    ) -> tuple[Evidence, np.ndarray, Trace]:
+        """With the batch's logits averaged over the views, and its own trace. It calls the network at most once."""
         fit, n = self.fitted_, len(batch)
-        images = [batch] * (trace is None) + [
-            features.viewed(batch, view, fit.extractor.fill) for view in fit.views
-        ]
-        traces: Any = [trace] * (trace is not None) + [
-            fit.extractor.net.trace(np.concatenate(images)) for _ in images[:1]
-        ]
-        seen = Features.joined([*map(fit.extractor.of_trace, traces)])
+        untraced = [features.viewed(batch, view, fit.extractor.fill) for view in fit.views]
+        untraced, traces = ([batch, *untraced], []) if trace is None else (untraced, [trace])
+        if untraced:
+            traces.append(fit.extractor.net.trace(np.concatenate(untraced)))
+        seen = Features.joined([fit.extractor.of_trace(each, first_row) for each in traces])
         own, *views = (seen.some(slice(start, start + n)) for start in range(0, len(seen.logits), n))
         trace = traces[0][:n]
         evidence = fit.evidence(features.predictors(own, views, fit.probes), trace.predictions)
@@ -257,7 +257,7 @@ class ErrorModel(Summarised):
         parts = [Evidence(np.empty(0), np.empty(0), np.empty(0, int))]
         for part in extractor.signature.batches(images.shape):
             arrays.require_finite(batch := images[part], "Images", part.start)
-            parts.append(self.weigh(batch)[0])
+            parts.append(self.weigh(batch, first_row=part.start)[0])
         return Evidence.joined(parts)
 
     def _as_inputs(self, images: Any, shape: tuple[int, ...] | None = None) -> Array:

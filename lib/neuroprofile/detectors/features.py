@@ -95,11 +95,11 @@ class Extractor(NamedTuple):
         layers = _layers_in(sample, sample.signature, 0)
         return cls(net, sample.signature, [Embedding.fit(values, seed) for values in layers], fill)
 
-    def of_images(self, images: Array, view: str = AS_GIVEN, first_row: int = 0) -> Features:
+    def of_images(self, images: Array, view: str = AS_GIVEN) -> Features:
         parts = []
         for part in self.signature.batches(images.shape):
-            require_finite(batch := images[part], "Images", row := first_row + part.start)
-            parts.append(self.of_trace(self.net.trace(viewed(batch, view, self.fill)), row))
+            require_finite(batch := images[part], "Images", part.start)
+            parts.append(self.of_trace(self.net.trace(viewed(batch, view, self.fill)), part.start))
         return Features.joined(parts)
 
     def of_trace(self, trace: Trace, first_row: int = 0) -> Features:

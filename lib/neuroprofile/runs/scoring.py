@@ -141,7 +141,7 @@ class Scorer:
             nullcontext() if self.net.backend.is_thread_safe else self._turns.setdefault(os.getpid(), Lock())
         ):
             if self.errors and len(batch):
-                evidence, _, trace = self.errors.weigh(batch)
+                evidence, _, trace = self.errors.weigh(batch, first_row=part.start)
             else:
                 evidence = Evidence(nothing, nothing, (trace := self.net.trace(batch)).predictions)
         predictions, profiles, monitor = (
