@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, batches, end_to_end, evenly
+from neuroprofile.arrays import Array, Rows, batches, end_to_end, evenly
 from neuroprofile.audit.comparison import Earlier, class_differences, differences, slice_differences
 from neuroprofile.audit.gates import Figures
 from neuroprofile.audit.inputs import Subject, from_each_class
@@ -58,7 +58,8 @@ class Measures:
             self._sets[name] = Copies.drawn(test, family, count, subject.fill, seed, subject.stand_ins)
             self._traces[name] = steps.trace(name, family, self._sets[name].images)
         self._training = steps.trace("training", subject.hashes["train"], train.images) if train else None
-        self._images = end_to_end([copies.images for copies in self._sets.values()])
+        places = np.concatenate([copies.places for copies in self._sets.values()])
+        self._pairs = Rows(test.images, places), end_to_end([each.images for each in self._sets.values()])
         fitted_share = min(0.5, _MOST_FITTED_ON / len(test))
         self._fitting = from_each_class(test.labels, fitted_share, subject.seed("parts"), subject.groups)
         self._right = self._traces[UNCHANGED].predictions == test.labels
@@ -79,7 +80,7 @@ class Measures:
         wrong = self._unchanged[~self._right].sort_values("doubt", kind="stable")
         sure = wrong[wrong.confidence >= acceptance.CONFIDENT]
         self._keep_rows("confident_errors", sure[["source", "file", "label", "prediction", "confidence"]])
-        self._keep_gallery("surest_errors", sure.head(_IN_A_GALLERY).assign(change=""), self._images)
+        self._keep_gallery("surest_errors", sure.head(_IN_A_GALLERY))
 
     def mildest_failures(self) -> dict[str, Failures]:
         """The worst case, for some of the images that the model gets right."""
@@ -127,7 +128,9 @@ class Measures:
         judged = self.outcomes[~self.outcomes.fitted_on].sample(
             frac=1, random_state=self.subject.seed("streams")
         )
-        usual, tested, table = judged[judged.change == UNCHANGED], [True] * self.subject.dataset.n_classes, []
+        tested = np.isin(range(self.subject.dataset.n_classes), self.subject.test.labels)
+        judged = judged.assign(risk=judged.risk.where(tested[judged.prediction]))
+        usual, table = judged[judged.change == UNCHANGED], []
         for name in (UNCHANGED, *self._by_family.change) if self._limits[self._max_error] else ():
             if (stream := judged[judged.change == name]).empty:
                 continue
@@ -136,17 +139,10 @@ class Measures:
             fixed = stream.risk <= self._limits[self._max_error]
             shares = [x for taken in (fixed, accepted) for x in (taken.mean(), (~stream.right[taken]).mean())]
             table.append((self._max_error, name, len(stream), *shares, rung))
-        columns = [
-            "max_error",
-            "change",
-            "n",
-            "fixed_accepted",
-            "fixed_wrong",
-            "accepted",
-            "wrong",
-            "alarm_after",
-        ]
-        self._keep("watch", pd.DataFrame(table, columns=columns).astype({"alarm_after": "Int64"}))
+        columns = ["max_error", "change", "n", "fixed_accepted", "fixed_wrong", "accepted", "wrong"]
+        self._keep(
+            "watch", pd.DataFrame(table, columns=[*columns, "alarm_after"]).astype({"alarm_after": "Int64"})
+        )
 
     def slices(self) -> None:
         """Those that the user named, at the threshold for 2% errors, or else for 5%."""
@@ -173,7 +169,7 @@ class Measures:
         rows = pd.concat(parts or [self._unchanged.head(0).assign(spot=0)])
         self._keep_rows("weak_spot_images", rows[["spot", "source", "file", "label", "prediction", "right"]])
         for k, own in rows[~rows.right].groupby("spot"):
-            self._keep_gallery(f"weak_spot_{k}", own.loc[evenly(own.index, _IN_A_GALLERY)], self._images)
+            self._keep_gallery(f"weak_spot_{k}", own.loc[evenly(own.index, _IN_A_GALLERY)])
 
     def labels(self) -> None:
         """All test images, those with the most doubtful labels first."""
@@ -183,7 +179,7 @@ class Measures:
         rows = rows.sort_values("suspicion", ascending=False, kind="stable")
         self._keep_rows("doubtful_labels", rows)
         shown = rows[rows.suspicion > 0.5].head(2 * _IN_A_GALLERY)
-        self._keep_gallery("most_doubtful", shown.assign(prediction=shown.likelier, how=""), self._images)
+        self._keep_gallery("most_doubtful", shown.assign(prediction=shown.likelier, how=""))
 
     def detectors(self) -> tuple[Monitor | None, ProfileModel | None]:
         """They learn from the training images, or else from most of those fitted on. None where these are too few."""
@@ -222,7 +218,7 @@ class Measures:
         slipped = slips[slips.unflagged].sort_values("doubt", kind="stable").drop(columns=checks)
         self._keep_rows("slipped", slipped)
         shown = slipped[slipped.was_right].drop_duplicates("source").head(_IN_A_GALLERY)
-        self._keep_gallery("slipped_most", shown, self._images)
+        self._keep_gallery("slipped_most", shown)
         self._keep_rows("outcomes", self.outcomes)
 
     def strangers(self, monitor: Monitor | None, unfamiliar: Split) -> None:
@@ -267,7 +263,7 @@ class Measures:
         broken = broken[["change", "how", "source", "file", "label", "prediction", "confidence"]]
         self._keep_rows("newly_wrong", broken)
         shown = broken.drop_duplicates("source").head(_IN_A_GALLERY)
-        self._keep_gallery("newly_wrong_most", shown, self._images)
+        self._keep_gallery("newly_wrong_most", shown)
 
     def suite(self, found: dict[str, Failures], profiles: ProfileModel | None) -> list[str]:
         """The searched failures, for `neuroprofile replay`. Returns a warning if they are too many to keep."""
@@ -356,10 +352,10 @@ class Measures:
         return self._keep(name, rows)
 
     def _keep_gallery(self, name: str, cases: pd.DataFrame, *images: Array) -> None:
-        """A few rows, and from each of `images` the pictures that their index names."""
+        """A few rows, and the pictures that their index names, before and after the change."""
         if len(cases):
             rows, values = cases.index.to_numpy(), self.subject.dataset.values[:2]
-            pictures = [[thumbnail(image, values) for image in each[rows]] for each in images]
+            pictures = [[thumbnail(image, values) for image in each[rows]] for each in images or self._pairs]
             self._outputs.write_array(f"figures/{name}", np.array(pictures))
             self._keep_rows(name, cases)
 

@@ -1,6 +1,7 @@
 """An audit's report.html: one offline page, worded by the templates from the audit's tables, and its charts."""
 
 from collections.abc import Callable, Iterator, Mapping
+from decimal import ROUND_DOWN, Context
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from neuroprofile.report.theme import panels, unless_empty
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.scoring import cannot_flag, pooled_classes
 from neuroprofile.stats import acceptance, robustness
+from neuroprofile.stats.estimates import clearly_first
 
 _MOST_ROWS = 40  # of a table on the page; its file has them all
 _LONGEST_NAME, _MOST_WORDS = 32, 3  # of a class, outside the tables
@@ -31,7 +33,7 @@ _FEWEST_IN_A_BIN = 10
 
 def write_page(audit: Run) -> Path:
     environment, names = new_environment(), audit.dataset.class_names
-    environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy}
+    environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy, "limit": _limit}
     environment.filters["brief"] = lambda text: short(printable(text), _LONGEST_NAME)
     environment.filters["class_name"] = lambda k: _brief(names[int(k)])
 
@@ -54,6 +56,7 @@ def write_page(audit: Run) -> Path:
         gallery=partial(_gallery, audit),
         plots={plot.__name__: plot for plot in charts},
         acceptance=acceptance,
+        clearly_first=clearly_first,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
         no_monitor=why_no_flags(monitor),
         caveats=list(filter(None, caveats)),
@@ -70,6 +73,12 @@ def _brief(name: str) -> str:
 
 def _points(share: float, sign: str = "") -> str:
     return f"{100 * share:{sign}.1f}".replace("-", "\N{MINUS SIGN}")
+
+
+def _limit(threshold: float, score: str = "risk") -> str:
+    """Three digits, rounded so as to accept no more. A confidence counts from 1, or they would all be nines."""
+    gap = Context(3, ROUND_DOWN).create_decimal(str(threshold if score == "risk" else 1 - threshold))
+    return f"≤ {gap:g}" if score == "risk" else f"≥ 1 \N{MINUS SIGN} {gap:g}"
 
 
 def _file_name(row: Any) -> str:
@@ -100,16 +109,16 @@ def _chart(figure: Figure | None) -> str:
 
 
 def _gallery(audit: Run, name: str) -> list[dict[str, Any]]:
-    """The rows of a gallery's table, each with its "pictures"."""
+    """The rows of a gallery's table, each with its "pictures": for a change, before, after and the difference."""
     if not audit.manifest.has(f"figures/{name}.npy"):
         return []
-    pictures, exact = audit.array(f"figures/{name}").swapaxes(0, 1), are_thumbnails(audit.dataset.shape)
-
-    def encoded(picture: np.ndarray) -> str:
-        return inline(Image.fromarray(picture).save, "webp", lossless=exact, quality=92)
-
-    rows = audit.table(name).to_dict("records")
-    return [row | {"pictures": [*map(encoded, own)]} for row, own in zip(rows, pictures, strict=True)]
+    rows, exact = audit.table(name).to_dict("records"), are_thumbnails(audit.dataset.shape)
+    for row, before, after in zip(rows, *audit.array(f"figures/{name}"), strict=True):
+        moved = abs(after.astype(int) - before).max(axis=2)
+        difference = 255 - (255 * moved // max(1, moved.max())).astype(np.uint8)
+        shown = map(Image.fromarray, [before, after, difference] if pd.notna(row["how"]) else [after])
+        row["pictures"] = [inline(each.save, "webp", lossless=exact, quality=92) for each in shown]
+    return rows
 
 
 def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float | None = None) -> Figure:

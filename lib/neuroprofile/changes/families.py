@@ -215,7 +215,7 @@ def change_text(row: Any) -> str:
     """A row's change in a few short lines, to go under its picture."""
     if (change := Change.of(row)) == Change() and row.strength:
         return f"{row.strength:.3g}"
-    return str(change).replace("; ", "\n").replace("scale ", "x")
+    return str(change).replace(", ", "\n")
 
 
 def _multiples(step: float, limit: float) -> np.ndarray:

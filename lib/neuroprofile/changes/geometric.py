@@ -43,11 +43,14 @@ class Change(NamedTuple):
 
     def __str__(self) -> str:
         parts = [
-            f"{self.rotate:+g}°" if self.rotate else "",
-            f"shift {self.shift_x:g}, {self.shift_y:g}" if self.shift_x or self.shift_y else "",
-            f"scale {self.scale_x:g}, {self.scale_y:g}" if (self.scale_x, self.scale_y) != (1, 1) else "",
+            (self.rotate, "°", "anticlockwise", "clockwise"),
+            (self.shift_x, " px", "right", "left"),
+            (self.shift_y, " px", "down", "up"),
+            (100 * (self.scale_x - 1), "%", "wider", "narrower"),
+            (100 * (self.scale_y - 1), "%", "taller", "shorter"),
         ]
-        return "; ".join(filter(None, parts)) or "unchanged"
+        words = (f"{abs(x):.4g}{unit} {more if x > 0 else less}" for x, unit, more, less in parts if x)
+        return ", ".join(words) or "unchanged"
 
 
 def transform(

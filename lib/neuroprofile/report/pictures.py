@@ -29,7 +29,7 @@ def image_sheet(cells: Sequence[Cell], value_range: tuple[float, float], *, colu
     margin = 1.25 if any(table.row) else 0.05
     pitch = (WIDTH - margin) / columns
     side = min(pitch * 0.9, 0.9)
-    texts = [_wrapped(text, pitch * 0.94, 7.5) for text in table.text]
+    texts = [_wrapped(text, pitch * 0.94, 7.7) for text in table.text]
     rows = list(table.assign(text=texts).groupby("row", sort=False))
     row_heights = [side + 0.12 + 0.135 * (group.text.str.count("\n").max() + 1) for _, group in rows]
     figure = Figure(figsize=(WIDTH, sum(row_heights) + 0.05))
@@ -44,7 +44,7 @@ def image_sheet(cells: Sequence[Cell], value_range: tuple[float, float], *, colu
             x = margin + (column + 0.5) * pitch
             extent = (x - half_width, x + half_width, y + half_height, y - half_height)
             ax.imshow(for_display(image, value_range), extent=extent, interpolation="none", aspect="auto")
-            ax.text(x, top + side + 0.03, text, ha="center", va="top", size=7.5)
+            ax.text(x, top + side + 0.03, text, ha="center", va="top", size=7.7)  # 6 points on A4
     return figure
 
 

@@ -63,11 +63,11 @@ def _plainly(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{name: table[name].map(plain, na_action="ignore") for name in columns})
 
 
-def _letters(note: dict[str, Any], whole: bool = False) -> int:
-    """The least width of a table, whose cells wrap between words unless they stay `whole`."""
+def _letters(note: dict[str, Any]) -> int:
+    """The least width of a table, whose cells wrap between words."""
     total = 0
     for heading, kind, *cells in zip(note["columns"], note["kinds"], *note["rows"], strict=True):
-        words = ["x" * _PROSE_LETTERS] if kind == "prose" else cells if whole else " ".join(cells).split()
+        words = ["x" * _PROSE_LETTERS] if kind == "prose" else " ".join(cells).split()
         total += 1 + max(map(len, ["", *heading.split(), *words]))
     return total
 

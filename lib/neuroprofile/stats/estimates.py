@@ -54,3 +54,9 @@ def paired_difference(first: Any, second: Any, sources: Any = None) -> Estimate:
     value, centre = float(differences.mean()), sums.sum() / counts.sum()
     half = scipy.stats.norm.ppf(0.975) * np.linalg.norm(sums - centre * counts) / counts.sum()
     return Estimate(value, max(-1, min(value, centre - half)), min(1, max(value, centre + half)))
+
+
+def clearly_first(low: Any, high: Any) -> int:
+    """How many of these intervals, the greatest value first, must be named together to lie above all the others."""
+    apart = np.minimum.accumulate(np.array(low))[:-1] > np.maximum.accumulate(np.array(high)[::-1])[-2::-1]
+    return int(np.append(apart, True).argmax()) + 1

@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pygments
 from latex2mathml.converter import convert
@@ -31,6 +32,7 @@ from neuroprofile.study.variability import OtherSeeds
 _OF_NETWORK = ("network", "width", "activation", "batch_norm")
 _OF_TRAINING = (*_OF_NETWORK, "epochs", "batch_size", "learning_rate", "network_cache")
 _NARROW_INCHES = 5  # a phone shows so wide a figure whole
+_PAGE_SHAPE = 1.3  # height over width of what A4 leaves for a figure
 Body = Callable[[], str]
 
 
@@ -116,6 +118,14 @@ def _code_that_ran(run: Run, stage: str) -> Markup | None:
     return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))
 
 
+def _strips(image: Image.Image) -> list[Image.Image]:
+    """A tall figure is cut where it has least ink, so that it prints over pages and is not shrunk to fit one."""
+    if image.height <= (most := int(_PAGE_SHAPE * image.width)):
+        return [image]
+    cut = most - int(np.asarray(image)[most : most // 2 : -1].sum(axis=(1, 2)).argmax())
+    return [image.crop((0, 0, image.width, cut)), *_strips(image.crop((0, cut, *image.size)))]
+
+
 class Pieces:
     """One stage's part of a page. `parts` has the macros that set each kind of piece.
 
@@ -142,11 +152,16 @@ class Pieces:
             return ""
         stored = self.stored["figures"][key] if self.stored else None
         note = stored or {"caption": tidy(caller()), "alt": alt, "table": table}
-        # Lossless WebP takes a third of the size of the PNG.
         with Image.open(self.run.file(f"figures/{key}.png")) as image:
-            source = inline(image.convert("RGB").save, "webp", lossless=True, quality=25, method=1)
-        narrow = image.width / image.info["dpi"][0] <= _NARROW_INCHES
-        return self.parts.figure(key, next(self.numbers), note, source, image.size, narrow)
+            narrow, strips = (
+                image.width / image.info["dpi"][0] <= _NARROW_INCHES,
+                _strips(image.convert("RGB")),
+            )
+        # Lossless WebP takes a third of the size of the PNG.
+        sources = [
+            (inline(each.save, "webp", lossless=True, quality=25, method=1), each.size) for each in strips
+        ]
+        return self.parts.figure(key, next(self.numbers), note, sources, narrow)
 
     def table(self, key: str, caller: Body) -> str:
         """The body is `cells(...)`, then the caption. A table without rows is left out."""

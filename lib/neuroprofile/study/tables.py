@@ -199,8 +199,13 @@ class Agreement(NamedTuple):
     verdict: str
 
 
+def has_papers(ranges: pd.DataFrame) -> pd.Series:
+    """Whether each row of `delta_ranges` holds the paper's value, at the three decimals that both are shown with."""
+    shown = ranges[["lowest", "highest", "paper"]].map(lambda value: round(float(value), 3))
+    return shown.paper.between(shown.lowest, shown.highest)
+
+
 def rotation_agreement(ranges: pd.DataFrame) -> Agreement:
     """In how many classes Table VIII's delta lies within one network's rows of `delta_ranges`."""
-    rows = ranges[(ranges["set"] == "rotation") & (ranges.runs > 1)].dropna(subset="paper")
-    within = rows.paper.between(rows.lowest, rows.highest)
+    within = has_papers(ranges[(ranges["set"] == "rotation") & (ranges.runs > 1)].dropna(subset="paper"))
     return Agreement(int(within.sum()), len(within), across_classes(within, "", "").verdict)

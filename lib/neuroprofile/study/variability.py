@@ -204,6 +204,10 @@ class OtherSeeds:
         rows = self._claims[(self._claims.claim == claim) & (self._claims["set"] == name)]
         return f"{rows.holds.sum()} of {rows.judged.sum()}"
 
+    def noise_deltas(self, k: int) -> list[dict[str, Any]]:
+        """The row of `delta_ranges` for the noise that class `k` takes, if there is one."""
+        return self._deltas.query("set == 'noise' and `class` == @k").to_dict("records") if self.n else []
+
     def agreement(self) -> Agreement | None:
         found = rotation_agreement(self._deltas) if self.n else None
         return found if found and found.classes else None
