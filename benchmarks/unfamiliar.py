@@ -9,9 +9,13 @@ from _rivals import Inputs, tuned_rivals
 from _subjects import Subject, arguments, keep, subjects, unfamiliar
 
 from neuroprofile import Monitor, Trace
-from neuroprofile.arrays import end_to_end
+from neuroprofile.arrays import Array, end_to_end
+from neuroprofile.changes.geometric import REFLECT
 from neuroprofile.data.dataset import Split
+from neuroprofile.detectors.features import doubt
+from neuroprofile.detectors.tuning import TuningSet
 from neuroprofile.stats.detection import auroc, contest
+from neuroprofile.study.contest import logits_of_views
 
 FAMILIAR, _TUNING_IMAGES = "familiar", 500
 
@@ -26,11 +30,17 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
 
     rivals = tuned_rivals(subject, train, sample, mean_auroc)
     names, inputs = _traced(subject, {name: pair[1] for name, pair in sets.items()})
-    ours = {"monitor": Monitor().fit(train, labels)}
-    ours["monitor, no layers"] = Monitor().fit(Trace(train.activations, train.logits), labels)
-    ours["monitor, no logits"] = copy.copy(ours["monitor"])
-    ours["monitor, no logits"].use_logits = False
-    scores = {name: monitor.score(inputs.trace) for name, monitor in ours.items()}
+    untuned, examples = Monitor().fit(train, labels), TuningSet.of(subject.held_out, 0)
+    traced = subject.net.trace(examples.images)
+    monitor = copy.copy(untuned).learn(examples, traced, _in_view(subject, examples.images, traced))
+    viewed = _in_view(subject, inputs.images, inputs.trace)
+    scores = {
+        "monitor": monitor.score(inputs.trace, viewed),
+        "monitor, no view": copy.copy(untuned).learn(examples, traced).score(inputs.trace),
+        "monitor, untuned": untuned.score(inputs.trace),
+        "confidence in the view": doubt(viewed),
+    }
+    ours = [*scores][:3]
     scores |= {name: score(inputs) for name, score in rivals.items()}
     results = contest(
         pd.DataFrame(scores).assign(set=names, source=range(len(names))),
@@ -44,8 +54,13 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
     table = results.pivot(index="detector", columns="set", values="auroc").sort_values(
         "mean", ascending=False
     )
-    best = results[results.detector.isin(rivals)].sort_values("auroc").groupby("set").tail(1)
+    best = results[~results.detector.isin(ours)].sort_values("auroc").groupby("set").tail(1)
     print(subject.name, table.round(4).to_string(), best.round(4).to_string(index=False), sep="\n\n")
+
+
+def _in_view(subject: Subject, images: Array, trace: Trace) -> np.ndarray:
+    """The logits, averaged with those of the view that an audit usually takes."""
+    return (trace.logits + logits_of_views(subject.net, images, ["flip and shift"], REFLECT)[0]) / 2
 
 
 def _traced(subject: Subject, sets: dict[str, Split]) -> tuple[np.ndarray, Inputs]:

@@ -105,8 +105,8 @@ def test_assess_gives_p_values_and_novelty(monitor):
 
 @pytest.mark.parametrize("call", ["calibrate", "assess", "p_value", "explain"])
 def test_a_call_computes_each_layers_novelty_once(monitor, call, monkeypatch):
-    novelty, computed = LayerModel.novelty, []
-    monkeypatch.setattr(LayerModel, "novelty", lambda *arguments: computed.append(1) or novelty(*arguments))
+    novelty, computed = LayerModel.terms, []
+    monkeypatch.setattr(LayerModel, "terms", lambda *arguments: computed.append(1) or novelty(*arguments))
     getattr(copy.copy(monitor), call)(inputs(600, 5)[0])
     assert len(computed) == len(WIDTHS)
 

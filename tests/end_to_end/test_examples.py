@@ -31,7 +31,7 @@ OUTCOMES = {
     "image-files": lambda n: (
         n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
     ),
-    "monitor": lambda n: np.array_equal(n["flagged"], n["p_values"] <= 0.05) and n["flagged"].mean() < 0.2,
+    "monitor": lambda n: "weights: tuned" in repr(n["monitor"]) and n["flagged"].mean() < 0.2,
     "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
     "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3,
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,

@@ -16,17 +16,14 @@ from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS
 from neuroprofile.stats.slices import MEASURES
 
 FORMAT_VERSION = 1
-_OF_A_FAMILY = (
-    "changes.NAME.accuracy changes.NAME.drop changes.NAME.failure_rate against.changes.NAME.accuracy"
-)
 _FIGURES = (
     *("accuracy", "worst_class", "classes.NAME.accuracy"),
-    *_OF_A_FAMILY.split(),
+    *(f"changes.NAME.{measure}" for measure in ("accuracy", "drop", "failure_rate")),
     *("worst_slice", "against.worst_slice", "against.slices.NAME.accuracy"),
     *(f"slices.NAME.{measure}" for measure in MEASURES),
     *(f"errors.{kind}{score}auroc" for kind in ("", "changed_") for score in ("", "confidence_")),
-    *("novelty.auroc", "novelty.confidence_auroc", "novelty.flagged"),
-    *("against.accuracy", "against.newly_wrong", "against.worst_class"),
+    *("novelty.auroc", "novelty.monitor_auroc", "novelty.confidence_auroc", "novelty.flagged"),
+    *("against.accuracy", "against.newly_wrong", "against.worst_class", "against.changes.NAME.accuracy"),
 )
 KEYS = ("format_version", *(f"{key}{end}" for key in _FIGURES for end in ("", "_low", "_high")))
 _TOO_FEW = f"It takes {FEWEST_IN_A_CLASS} test images of a class or slice."
@@ -92,10 +89,8 @@ class Figures(dict[str, Estimate]):
         entries: dict[tuple[str, ...], Any] = {}
         for key, figure in self.items():
             *parents, name = self._paths.get(key) or key.split(".")
-            entries |= {
-                (*parents, end): None if math.isnan(x) else float(x)
-                for end, x in figure.columns(name).items()
-            }
+            for end, value in figure.columns(name).items():
+                entries[*parents, end] = None if math.isnan(value) else float(value)
         for (*parents, name), value in (entries | self.facts).items():
             reduce(lambda node, parent: node.setdefault(parent, {}), parents, document)[name] = value
         return document | {"left_out": {key: each.left_out for key, each in self.items() if each.left_out}}
@@ -118,17 +113,13 @@ def name_in(key: str) -> tuple[str, str]:
 def why_not_asked_for(key: str, given: Collection[str]) -> str | None:
     """If a figure is ruled out from the start. `given` names the audit's inputs and families."""
     kind, name = name_in(key)
-    if (
-        needed := {"novelty": "unfamiliar", "against": "against"}.get(key.split(".")[0])
-    ) and needed not in given:
+    needed = {"novelty": "unfamiliar", "against": "against"}.get(key.split(".")[0])
+    if needed and needed not in given:
         return f"It needs --{needed}."
     if kind == "changes" and name not in given:
         return f"It needs {name} among --changes."
-    return (
-        "It needs --by."
-        if key.removeprefix("against.").startswith(("slices", "worst_slice")) and "by" not in given
-        else None
-    )
+    is_of_a_slice = key.removeprefix("against.").startswith(("slices", "worst_slice"))
+    return "It needs --by." if is_of_a_slice and "by" not in given else None
 
 
 class Gate(NamedTuple):

@@ -1,6 +1,7 @@
 """What an audit measures. Nearly all follows from one table of outcomes, with a row for each image, changed or not."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.features import AS_GIVEN, Embedding, doubt
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.detectors.tuning import TuningSet
 from neuroprofile.detectors.watch import WINDOW, Watch, replayed
 from neuroprofile.display import thumbnail
 from neuroprofile.runs.folder import Outputs
@@ -31,15 +33,18 @@ from neuroprofile.stats.detection import contest
 from neuroprofile.stats.estimates import Estimate, share
 from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
+from neuroprofile.trace import Trace
 
 _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
 _TO_LEARN_FROM = 0.7  # the monitor's share of the images fitted on, where there are no training images
+_TO_TUNE_ON, _FEWEST_TO_TUNE, _MOST_TO_TUNE_ON = 0.3, 400, 600  # of those that are then left to calibrate on
 _TOO_FEW = f"The monitor needs {_FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
+_NONE_RIGHT = "The model gets no test image right."
 _NO_STRANGERS = f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
 
 
 def count_steps(subject: Subject) -> int:
-    return 4 + 2 * len(subject.families) + bool(subject.train) + bool(subject.unfamiliar)
+    return 4 + 2 * len(subject.families) + bool(subject.train) + 2 * bool(subject.unfamiliar)
 
 
 class Measures:
@@ -89,9 +94,7 @@ class Measures:
         places = np.sort(shuffled[self._right[shuffled]][: subject.sizes.search_size])
         found = {name: self._search(name, places) for name in self._by_family.change}
         for name in subject.families:
-            rate = share(
-                found[name].failed, subject.groups[places], otherwise="The model gets no test image right."
-            )
+            rate = share(found[name].failed, subject.groups[places], otherwise=_NONE_RIGHT)
             self.figures[f"changes.{name}.failure_rate"] = rate
         tables = [x.table.assign(change=name, how=in_words(x.table, x.family)) for name, x in found.items()]
         failures = pd.concat(tables, ignore_index=True)
@@ -106,12 +109,15 @@ class Measures:
     def risk(self) -> ErrorModel:
         """An error model learns from part of the images and their copies, and is judged on the rest."""
         errors = self._keep("errors", self._error_model())
-        given = [self._steps.keys[name] for name in ("error model", *self._sets)]
-        weighed = self._steps.arrays("risks", given, lambda: self._risks(errors))
-        self.outcomes[["risk", "unfamiliarity"]], self._logits[~self._fitting] = (
-            weighed["scores"],
-            weighed["logits"],
-        )
+        judged, parts = ~self.outcomes.fitted_on, []
+        for name, copies in self._sets.items():
+            rows = np.flatnonzero(~self._fitting[copies.places])
+            parts.append((Rows(copies.images, rows), self._traces[name][rows]))
+        self._errors, self._judged = errors, [trace for _, trace in parts]
+        weighed = self._weighed("risks", [*self._sets], parts)
+        self.outcomes.loc[judged, ["risk", "unfamiliarity"]] = weighed["scores"]
+        self._viewed = weighed["logits"]
+        self._logits[~self._fitting] = self._viewed[: len(self._judged[0])]
         judged = self.outcomes[~self.outcomes.fitted_on]
         aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
         self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
@@ -125,9 +131,8 @@ class Measures:
 
     def watched(self, errors: ErrorModel) -> None:
         """Each family's copies as a stream that follows unchanged images: the fixed threshold, and a watch."""
-        judged = self.outcomes[~self.outcomes.fitted_on].sample(
-            frac=1, random_state=self.subject.seed("streams")
-        )
+        seed = self.subject.seed("streams")
+        judged = self.outcomes[~self.outcomes.fitted_on].sample(frac=1, random_state=seed)
         tested = np.isin(range(self.subject.dataset.n_classes), self.subject.test.labels)
         judged = judged.assign(risk=judged.risk.where(tested[judged.prediction]))
         usual, table = judged[judged.change == UNCHANGED], []
@@ -140,9 +145,8 @@ class Measures:
             shares = [x for taken in (fixed, accepted) for x in (taken.mean(), (~stream.right[taken]).mean())]
             table.append((self._max_error, name, len(stream), *shares, rung))
         columns = ["max_error", "change", "n", "fixed_accepted", "fixed_wrong", "accepted", "wrong"]
-        self._keep(
-            "watch", pd.DataFrame(table, columns=[*columns, "alarm_after"]).astype({"alarm_after": "Int64"})
-        )
+        streams = pd.DataFrame(table, columns=[*columns, "alarm_after"])
+        self._keep("watch", streams.astype({"alarm_after": "Int64"}))
 
     def slices(self) -> None:
         """Those that the user named, at the threshold for 2% errors, or else for 5%."""
@@ -152,17 +156,13 @@ class Measures:
 
     def weak_spots(self) -> None:
         """Found on half of the images, and confirmed on the other half."""
-        subject, profiles, seed = (
-            self.subject,
-            self._traces[UNCHANGED].activations,
-            self.subject.seed("spots"),
-        )
+        subject, seed = self.subject, self.subject.seed("spots")
+        profiles = self._traces[UNCHANGED].activations
         finding = from_each_class(subject.test.labels, 0.5, seed, subject.groups)
         embedding = Embedding.fit(profiles[evenly(range(len(profiles)), 500)], seed)
         embedded = np.vstack([embedding.of(profiles[part]) for part in batches(profiles.shape)])
-        masks = slices.candidates(
-            traits(subject.test, subject.picture_sizes, subject.dataset), embedded, finding, seed
-        )
+        seen = traits(subject.test, subject.picture_sizes, subject.dataset)
+        masks = slices.candidates(seen, embedded, finding, seed)
         spots, members = slices.weak_spots(self._unchanged, [*masks], finding)
         self._keep("weak_spots", spots)
         parts = [self._unchanged[mask].assign(spot=k) for k, mask in enumerate(members, 1)]
@@ -173,9 +173,8 @@ class Measures:
 
     def labels(self) -> None:
         """All test images, those with the most doubtful labels first."""
-        rows = self._unchanged[["source", "file", "label"]].join(
-            doubtful_labels(self._logits, self.subject.test.labels)
-        )
+        doubts = doubtful_labels(self._logits, self.subject.test.labels)
+        rows = self._unchanged[["source", "file", "label"]].join(doubts)
         rows = rows.sort_values("suspicion", ascending=False, kind="stable")
         self._keep_rows("doubtful_labels", rows)
         shown = rows[rows.suspicion > 0.5].head(2 * _IN_A_GALLERY)
@@ -183,20 +182,29 @@ class Measures:
 
     def detectors(self) -> tuple[Monitor | None, ProfileModel | None]:
         """They learn from the training images, or else from most of those fitted on. None where these are too few."""
-        test, own, train = self.subject.test, self._traces[UNCHANGED], self.subject.train
-        fewest, held_out = _FEWEST_PER_CLASS * len(set(test.labels)), own[self._fitting]
-        if train and self._training and len(train) >= fewest:
-            trace, labels = self._training, train.labels
+        subject, own, held_out = self.subject, self._traces[UNCHANGED], np.flatnonzero(self._fitting)
+        test, fewest = subject.test, _FEWEST_PER_CLASS * len(set(subject.test.labels))
+
+        def parted(rows: np.ndarray, share: float, use: str) -> tuple[np.ndarray, np.ndarray]:
+            chosen = from_each_class(test.labels[rows], share, subject.seed(use), subject.groups[rows])
+            return rows[chosen], rows[~chosen]
+
+        if subject.train and self._training and len(subject.train) >= fewest:
+            trace, labels = self._training, subject.train.labels
         else:
-            labels = test.labels[self._fitting]
-            learning = from_each_class(
-                labels, _TO_LEARN_FROM, self.subject.seed("calibration"), self.subject.groups[self._fitting]
-            )
-            trace, labels, held_out = held_out[learning], labels[learning], held_out[~learning]
+            learning, held_out = parted(held_out, _TO_LEARN_FROM, "calibration")
+            trace, labels = own[learning], test.labels[learning]
         if len(labels) < fewest:
             return None, None
+        monitor = Monitor(seed=subject.seed("monitor")).fit(trace, labels)
+        if self._right[held_out].sum() >= _FEWEST_TO_TUNE:
+            tuning, held_out = parted(held_out, min(_TO_TUNE_ON, _MOST_TO_TUNE_ON / len(held_out)), "tuning")
+            examples = TuningSet.of(test[tuning], monitor.seed)
+            self._steps.bar.total += 2
+            traced = self._steps.trace("monitor tuning", tuning.tolist(), examples.images)
+            monitor.learn(examples, traced, self._in_views("monitor tuning", examples.images, traced))
         with warnings.catch_warnings(action="ignore"):  # the page names the classes that are pooled
-            monitor = Monitor(seed=self.subject.seed("monitor")).fit(trace, labels).calibrate(held_out)
+            monitor.calibrate(own[held_out], viewed=self._logits[held_out])
         profiles, ordinary = None, ~self._fitting & self._right
         if (right := trace.predictions == labels).any():
             profiles = ProfileModel().fit(trace[right].activations, labels[right])
@@ -207,8 +215,8 @@ class Measures:
         """The failures that are confident, have a low risk, and look ordinary inside."""
         judged, scores = ~self.outcomes.fitted_on, np.full((2, len(self.outcomes)), np.nan)
         if monitor:
-            traces = (self._traces[name][~self._fitting[each.places]] for name, each in self._sets.items())
-            scores[:, judged] = np.hstack([monitor.assess(trace) for trace in traces if len(trace)])
+            viewed = np.split(self._viewed, np.cumsum([*map(len, self._judged)]))
+            scores[:, judged] = np.hstack([*map(monitor.assess, self._judged, viewed)])
         self.outcomes["p_value"], self._novelty = scores
         risk_limit = self._limits[0.02] or self._limits[0.05] or 0.5
         slips = acceptance.slipping(self.outcomes[judged], risk_limit, FALSE_ALARM_RATE)
@@ -222,27 +230,27 @@ class Measures:
         self._keep_rows("outcomes", self.outcomes)
 
     def strangers(self, monitor: Monitor | None, unfamiliar: Split) -> None:
-        """How well novelty, and low confidence, tell images of no class from test images."""
+        """How well the monitor, its novelty alone, and low confidence tell images of no class from test images."""
         trace = self._steps.trace("unfamiliar", self.subject.hashes["unfamiliar"], unfamiliar.images)
         if len(trace) < FEWEST_OF_A_KIND or not monitor:
             reason = _NO_STRANGERS if len(trace) < FEWEST_OF_A_KIND else _TOO_FEW
-            for name in ("auroc", "confidence_auroc", "flagged"):
+            for name in ("auroc", "monitor_auroc", "confidence_auroc", "flagged"):
                 self.figures[f"novelty.{name}"] = Estimate(left_out=reason)
             return
-        p_values, novelty = monitor.assess(trace)
+        viewed = self._in_views("unfamiliar", unfamiliar.images, trace)
+        p_values, novelty = monitor.assess(trace, viewed)
         others = pd.DataFrame(self.subject.names("unfamiliar", unfamiliar.rows))
         others = others.assign(set="unfamiliar", novelty=novelty, doubt=doubt(trace.logits), p_value=p_values)
         own = self.outcomes.assign(set="test", novelty=self._novelty).iloc[np.flatnonzero(~self._fitting)]
         scores = self._keep("novelties", pd.concat([own[others.columns], others]))
         groups = np.append(own.group, len(self.outcomes) + np.arange(len(others)))
-        table = contest(
-            scores.assign(source=groups, confidence=scores.doubt),
-            detectors=["novelty", "confidence"],
-            negatives={"unfamiliar": "test"},
-            mean_of=[],
-            reference="novelty",
-            seed=self.subject.seed("bootstrap"),
-        ).assign(key=["novelty.auroc", "novelty.confidence_auroc"])
+        usual = monitor.score(self._judged[0], self._logits[~self._fitting])
+        scores["monitor"], scores["confidence"] = np.append(usual, monitor.score(trace, viewed)), scores.doubt
+        keys = {"monitor": "monitor_auroc", "novelty": "auroc", "confidence": "confidence_auroc"}
+        rules: Any = {"negatives": {"unfamiliar": "test"}, "reference": "monitor", "mean_of": []}
+        seed = self.subject.seed("bootstrap")
+        table = contest(scores.assign(source=groups), detectors=[*keys], seed=seed, **rules)
+        table["key"] = "novelty." + table.detector.map(keys)
         self.figures.add(self._keep("strangers", table), "", "auroc")
         why_not, flagged = why_no_flags(monitor), share(p_values <= FALSE_ALARM_RATE)
         self.figures["novelty.flagged"] = Estimate(left_out=why_not) if why_not else flagged
@@ -332,17 +340,22 @@ class Measures:
         self._logits[self._fitting] = np.load(folder / "logits.npy")
         return ErrorModel.load(folder / "errors.npz", subject.net)
 
-    def _risks(self, errors: ErrorModel) -> Arrays:
-        """NaN for the images that it was fitted on. The logits are those of the other unchanged ones."""
-        scores, logits = [], []
-        for name, copies in self._sets.items():
-            rows, trace = np.flatnonzero(~self._fitting[copies.places]), self._traces[name]
-            scores.append(np.full((len(trace), 2), np.nan))
-            for part in trace.signature.batches((len(rows), *self.subject.dataset.shape)):
-                evidence, averaged, _ = errors.weigh(copies.images[rows[part]], trace[rows[part]])
-                scores[-1][rows[part]] = np.transpose(evidence[:2])
-                logits += [averaged] * (name == UNCHANGED)
-        return {"scores": np.vstack(scores), "logits": np.vstack(logits)}
+    def _weighed(self, step: str, traced_in: list[str], parts: Sequence[tuple[Array, Trace]]) -> Arrays:
+        """The risks and unfamiliarities of images that those steps traced, and their logits averaged over the views."""
+
+        def weigh() -> Arrays:
+            shape, weighed = self.subject.dataset.shape, list[Any]()
+            for images, trace in parts:
+                cuts = trace.signature.batches((len(images), *shape))
+                weighed += [self._errors.weigh(images[at], trace[at])[:2] for at in cuts]
+            evidence, logits = zip(*weighed, strict=True)
+            return {"scores": np.hstack([each[:2] for each in evidence]).T, "logits": np.vstack(logits)}
+
+        given = [self._steps.keys[name] for name in ("error model", *traced_in)]
+        return self._steps.arrays(step, given, weigh)
+
+    def _in_views(self, step: str, images: Array, trace: Trace) -> np.ndarray:
+        return self._weighed(f"{step} in views", [step], [(images, trace)])["logits"]
 
     def _keep_rows(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
         """With the name of each class beside its number."""

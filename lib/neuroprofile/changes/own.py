@@ -18,25 +18,21 @@ from neuroprofile.models.opening import from_file
 
 _STRENGTHS = (0.2, 0.4, 0.6, 0.8, 1)  # for a bare function
 # The audit's own steps and columns have these names.
-_TAKEN = (
-    r"(?i)(un)?changed|training|unfamiliar|risks|failures|n|class|taken_for|error_model|accuracy.*|.*_search"
-)
+_TAKEN = "(?i)(un)?changed|training|unfamiliar|risks|failures|n|class|taken_for|error_model|accuracy.*"
+_TAKEN += "|monitor_tuning|.*_search|.*_in_views"
 
 
 def named_families(changes: Any, trust: bool) -> dict[str, Family | None]:
     """From a mapping, or from names and file.py:function. One of ours is None, since it follows the settings."""
     found: list[tuple[Any, Any]] = [*changes.items()] if isinstance(changes, Mapping) else []
     for name in () if found else changes:
-        found.append(
-            (name.rpartition(":")[2], None if name in NATURAL else from_file(name, _family, trust=trust))
-        )
+        family = None if name in NATURAL else from_file(name, _family, trust=trust)
+        found.append((name.rpartition(":")[2], family))
     for name, family in found:
         if not isinstance(family, Family) and not (family is None and name in NATURAL):
             raise ValueError(f"The change {name!r} must be a family, such as a Perturbation, not {family!r}.")
         if not re.fullmatch(r"[^\W_][\w -]*", str(name)) or re.fullmatch(_TAKEN, name.replace(" ", "_")):
-            raise ValueError(
-                f"A change cannot be called {name!r}. Use another name, of letters, digits, - and _."
-            )
+            raise ValueError(f"A change cannot be called {name!r}. Rename it, in letters, digits, - and _.")
     if not 0 < len({name.lower().replace(" ", "_") for name, _ in found}) == len(found):
         raise ValueError("changes must name one or more families, each with a name of its own.")
     return dict(found)

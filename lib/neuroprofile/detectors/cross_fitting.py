@@ -1,7 +1,7 @@
 """Fitting and validating an error model, so that no example is judged by a rule that has seen its source image."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -112,9 +112,8 @@ class Fitted(NamedTuple):
         risks = features.logistic_risk(self.weights, columns)
         if self.strangers.size:
             risks = features.either(risks, features.logistic_risk(self.strangers, columns))
-        return Evidence(
-            risks, (features.profile_distances(columns) - self.usual[0]) / self.usual[1], predictions
-        )
+        unfamiliarity = (features.profile_distances(columns) - self.usual[0]) / self.usual[1]
+        return Evidence(risks, unfamiliarity, predictions)
 
 
 def fit_and_validate(held: Examples, train: Examples | None, most_views: int, seed: int) -> Fitted:
@@ -146,14 +145,8 @@ def fit_and_validate(held: Examples, train: Examples | None, most_views: int, se
     mildest_first = np.argsort(held.strengths, kind="stable")
     families = [mildest_first[held.families[mildest_first] == name] for name in names[1:]]
     rules = probes, folds.weights(learnt, learn_from), strangers, usual
-    return Fitted(
-        held.extractor,
-        views,
-        *rules,
-        Baseline.fit(evidence, wrong, families, held.groups),
-        validation,
-        fallback,
-    )
+    baseline = Baseline.fit(evidence, wrong, families, held.groups)
+    return Fitted(held.extractor, views, *rules, baseline, validation, fallback)
 
 
 class Moments(NamedTuple):
@@ -200,23 +193,17 @@ class Moments(NamedTuple):
 
         # A layer's variances are about 1. The constant holds a channel that is silent in every example.
         ridge = np.diag(share(len(centre)) * (np.diag(covariance).clip(0) + 0.05))
-        repair = scipy.linalg.solve(
-            covariance + ridge, self.by_drift / n - np.outer(centre, drift), assume_a="sym"
-        )
+        solve = partial(scipy.linalg.solve, assume_a="sym")
+        repair = solve(covariance + ridge, self.by_drift / n - np.outer(centre, drift))
         means = (self.by_class + centre) / (self.counts + 1)[:, None] - centre
-        lda = scipy.linalg.solve(
-            covariance - (means.T * self.counts / n) @ means + ridge, means.T, assume_a="sym"
-        )
+        lda = solve(covariance - (means.T * self.counts / n) @ means + ridge, means.T)
         counts, sums, squares = self[-3:]
         gaussians = [
             Gaussians.fit(counts, sums[:, part], squares[part, part], np.full(width, share(width)))
             for part, width in zip(features.columns_of(widths), widths, strict=True)
         ]
-        return Probes(
-            np.vstack([repair, drift - centre @ repair], dtype=np.float32),
-            np.vstack([lda, -((means / 2 + centre) * lda.T).sum(axis=1)], dtype=np.float32),
-            gaussians,
-        )
+        rules = (repair, drift - centre @ repair), (lda, -((means / 2 + centre) * lda.T).sum(axis=1))
+        return Probes._make([*(np.vstack(rule, dtype=np.float32) for rule in rules), gaussians])
 
 
 class CrossFit:
@@ -231,9 +218,8 @@ class CrossFit:
         self.predictions = self._own.logits.argmax(axis=1)
         self.wrong = self.predictions != held.labels
         self.unchanged = held.families == UNCHANGED
-        numbers = (np.random.default_rng(seed).permutation(held.groups.max() + 1) % FOLDS)[
-            held.groups[held.sources]
-        ]
+        of_groups = np.random.default_rng(seed).permutation(held.groups.max() + 1) % FOLDS
+        numbers = of_groups[held.groups[held.sources]]
         self._folds = [numbers == fold for fold in np.unique(numbers)]
         self._widths = [len(each.centre) for each in held.extractor.embeddings]
         self._by_fold = [Moments.of(held, rows) for rows in self._folds]
@@ -249,9 +235,8 @@ class CrossFit:
         total, left_out, parts = self._total.minus(family), self._held.families == without, []
         for rows, moments in zip(self._folds, self._by_fold, strict=True):
             probes = total.minus(moments).plus(Moments.of(self._held, rows & left_out)).probes(self._widths)
-            parts.append(
-                features.predictors(self._own.some(rows), [x.some(rows) for x in self._views], probes)
-            )
+            views = [view.some(rows) for view in self._views]
+            parts.append(features.predictors(self._own.some(rows), views, probes))
         return np.vstack(parts)[np.argsort(np.concatenate([*map(np.flatnonzero, self._folds)]))]
 
     def weights(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -317,9 +302,7 @@ def fit_logistic(columns: np.ndarray, wrong: np.ndarray, counts: np.ndarray) -> 
         risk = expit(design @ weights)
         return (design.T * (counts * risk * (1 - risk))) @ design + np.diag(precision)
 
-    found = scipy.optimize.minimize(
-        cost, np.zeros(len(prior)), jac=True, hess=curvature, method="trust-exact"
-    ).x
+    found = scipy.optimize.minimize(cost, 0 * prior, jac=True, hess=curvature, method="trust-exact").x
     if len(found) == 2:
         found[1] = max(found[1], 1e-3)  # a calibration keeps the order
     return np.append(found[0] - found[1:] @ (centre / spread), found[1:] / spread)

@@ -179,11 +179,9 @@ class ErrorModel(Summarised):
             remedy = "Even the surest are wrong too often"
             if needed:
                 remedy = f"It would take about {needed:,}, or an audit of {2 * needed:,} test images"
-            warnings.warn(
-                f"The {len(held.risks):,} held-out images cannot show an error rate of {max_error:g} or less at "
-                f"any threshold, so nothing is accepted. {remedy}. Or allow more errors.",
-                stacklevel=2,
-            )
+            found = f"The {len(held.risks):,} held-out images cannot show an error rate of {max_error:g}"
+            remedy = f"so nothing is accepted. {remedy}. Or allow more errors."
+            warnings.warn(f"{found} or less at any threshold, {remedy}", stacklevel=2)
         return threshold
 
     @property
@@ -231,10 +229,9 @@ class ErrorModel(Summarised):
             if isinstance(net, Classifier):
                 signature.require_identity(classifier.known_identity(net), f"the error model in {path}")
                 net = classifier.with_layers(net, [*signature.layers])
-            embeddings, gaussians = (
-                [fields_from(stored, kind, f"layer_{k}") for k in range(len(signature.layers) + 1)]
-                for kind in (Embedding, Gaussians)
-            )
+            layers = [f"layer_{k}" for k in range(len(signature.layers) + 1)]
+            embeddings = [fields_from(stored, Embedding, layer) for layer in layers]
+            gaussians = [fields_from(stored, Gaussians, layer) for layer in layers]
             extractor = Extractor(net, signature, embeddings, facts["fill"])
             rules: Any = Probes(stored["repair"], stored["probe"], gaussians), stored["learner_weights"]
             if stored["format_version"] < 3:
@@ -244,9 +241,8 @@ class ErrorModel(Summarised):
                 baseline = Baseline(*(stored[f"record_{each.name}"] for each in fields(Baseline)))
                 later = stored["stranger_weights"], stored["usual"], baseline
             validation = pd.DataFrame(facts["validation"])
-            model._fit = Fitted._make(
-                [extractor, facts["views"], *rules, *later, validation, facts["fallback"]]
-            )
+            later += validation, facts["fallback"]
+            model._fit = Fitted._make([extractor, facts["views"], *rules, *later])
         return model
 
     def _weigh_all(self, images: Any) -> Evidence:

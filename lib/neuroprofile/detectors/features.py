@@ -1,11 +1,11 @@
 """What the error model reads off an image: its logits and layers, over a few views, and three linear probes.
 
-docs/errors.md gives the reasoning. All that scoring needs is here, and all that fitting needs in cross_fitting.py.
+All that scoring needs is here, and all that fitting needs in cross_fitting.py.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
@@ -38,11 +38,8 @@ def viewed(images: np.ndarray, view: str, fill: Fill) -> np.ndarray:
     step = max(1, round(min(images.shape[1:3]) / _STEPS_PER_SIDE))
     images = np.asarray(images[:, :, ::-1] if mirrored else images, np.float32)
     margins = [(0, 0), (step, step), (step, step), (0, 0)][: images.ndim]
-    padded = (
-        np.pad(images, margins, "symmetric")
-        if fill == REFLECT
-        else np.pad(images, margins, constant_values=fill)
-    )
+    border: Any = {"mode": "symmetric"} if fill == REFLECT else {"constant_values": fill}
+    padded = np.pad(images, margins, **border)
     top, left = step * (1 - down), step * (1 - right)
     return np.ascontiguousarray(padded[:, top : top + images.shape[1], left : left + images.shape[2]])
 
@@ -149,12 +146,9 @@ class Probes(NamedTuple):
         logits, layers = features
         repaired, classified = (layers @ rule[:-1] + rule[-1] for rule in (self.repair, self.classifier))
         places = columns_of([len(each.whitening) for each in self.gaussians])
-        distances = np.array(
-            [x.distances(layers[:, part]) for x, part in zip(self.gaussians, places, strict=True)]
-        )
-        odds = odds_against(
-            np.array([(logits + repaired) / SOFTENING, classified / SOFTENING, *-distances / 2]), predictions
-        )
+        distances = np.array([*map(Gaussians.distances, self.gaussians, (layers[:, at] for at in places))])
+        scores = np.array([(logits + repaired) / SOFTENING, classified / SOFTENING, *-distances / 2])
+        odds = odds_against(scores, predictions)
         return np.vstack([odds[:2], np.log1p(distances.min(axis=2)), odds[2:]]).T
 
 
@@ -164,10 +158,8 @@ def predictors(own: Features, views: Sequence[Features], probes: Probes) -> np.n
     predictions = own.logits.argmax(axis=1)
     from_logits = odds_against(np.array([mean.logits, own.logits, mean.logits / 3]), predictions)
     sizes = [mean.logits.std(axis=1), mean.logits[np.arange(len(predictions)), predictions]]
-    probed = [
-        probes.of(mean.some(part), predictions[part])
-        for part in batches((*mean.logits.shape, len(probes.gaussians)))
-    ]
+    parts = batches((*mean.logits.shape, len(probes.gaussians)))
+    probed = [probes.of(mean.some(part), predictions[part]) for part in parts]
     return np.column_stack([*from_logits, *sizes, np.vstack(probed)])
 
 

@@ -101,7 +101,7 @@ class ProfileModel(Summarised):
         for part in batches(activations.shape):
             batch = for_kernels(activations[part])
             require_finite(batch, "Activations", part.start)
-            shares[part] = self._in_sample_costs[locate(batch, index[part], self.bins_)]
+            shares[part] = self._in_sample_costs[_slots(batch, index[part], self.bins_)]
         return shares
 
     def empty_bins(self, activations: Any, classes: Any, *, leave_one_out: bool = False) -> np.ndarray:
@@ -309,15 +309,6 @@ def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
 
 
 @compiled()
-def locate(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
-    """The slot of each activation, (rows, neurons)."""
-    slots = np.empty(batch.shape, np.uint32)
-    for i in range(len(batch)):
-        _locate(batch[i], classes[i], bins, slots[i])
-    return slots
-
-
-@compiled()
 def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> None:
     slots = np.empty(batch.shape[1], np.uint32)
     for i in range(len(batch)):
@@ -346,14 +337,18 @@ def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: B
     return totals
 
 
-def _sum_few_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
-    """`sum_slots` in NumPy, adding in the same order."""
+def _slots(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+    """`_locate` in NumPy, (rows, neurons)."""
     width, first, size, offset = (each[classes] for each in bins[:4])
     with np.errstate(all="ignore"):
         numbers = (np.trunc if bins.truncate else np.floor)(batch / width)
     places = np.where(width > 0, numbers - first, (batch == first) - 1.0)
-    slots = offset + np.where((places >= 0) & (places < size), places, size).astype(np.int32)
-    costs, end = table[slots], slots.shape[1] // 4 * 4
+    return offset + np.where((places >= 0) & (places < size), places, size).astype(np.int32)
+
+
+def _sum_few_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
+    """`sum_slots` in NumPy, adding in the same order."""
+    costs, end = table[_slots(batch, classes, bins)], batch.shape[1] // 4 * 4
     chains = [np.hstack([0 * costs[:, :1], costs[:, k:end:4], costs[:, end:] * (k == 0)]) for k in range(4)]
     a, b, c, d = (chain.cumsum(axis=1)[:, -1] for chain in chains)
     return np.where(np.isfinite(batch).all(axis=1), (a + b) + (c + d), np.nan)

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Made, evenly
+from neuroprofile.arrays import Made, as_images, evenly
 from neuroprofile.checks import output_indices, require_count
+from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.novelty import LayerModel, ordinary, per_deviation, spare_rows
+from neuroprofile.detectors.tuning import TuningSet, fit_weights
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
-from neuroprofile.trace import Signature, Trace
+from neuroprofile.models.classifier import Classifier, as_inputs
+from neuroprofile.trace import Signature, Trace, Traceable, require_traceable
 
 FORMAT, FORMAT_VERSION = "neuroprofile monitor", 3
 PROFILE = "(profile)"  # its name, where it is none of the trace's layers
@@ -27,12 +30,12 @@ class PooledCalibrationWarning(UserWarning):
 
 
 class Monitor(Summarised):
-    """Scores how suspect an input is, from unchanged training data alone. No training row is kept.
+    """Scores how suspect an input is, by what training inputs did in the network. No training row is kept.
 
     *Novelty* is the profile's cost under the histograms of the best-fitting group in its predicted class,
     relative to its cost under all classes pooled, plus the part of it that the class's main directions leave
     unexplained. Each of `trace.layers` adds a novelty of its own. *Doubt* is how narrowly the top logit won.
-    The score is a soft maximum, so either is enough to raise it.
+    The score is a soft maximum, so either is enough to raise it. `tune` fits its weights to the network.
 
     Args:
         use_logits: False scores by novelty alone.
@@ -40,6 +43,7 @@ class Monitor(Summarised):
     """
 
     calibration_: Calibration | None
+    _viewed: Calibration | None  # for logits that are averaged over views
 
     def __init__(self, *, use_logits: bool = True, components: int = 64, seed: int = 0) -> None:
         require_count("components", components, at_least=0)
@@ -47,7 +51,7 @@ class Monitor(Summarised):
         self.use_logits, self.components, self.seed = bool(use_logits), int(components), int(seed)
 
     def fit(self, trace: Trace, labels: Any) -> Self:
-        """Learn from training inputs under their labels, which are output indices. Drops any calibration."""
+        """Learn from training inputs under their labels, which are output indices. Drops all that came after."""
         _require_trace(trace)
         if 0 in (shape := trace.activations.shape):
             raise ValueError(f"There is nothing to fit: the activations have shape {shape}.")
@@ -69,24 +73,44 @@ class Monitor(Summarised):
             self._order = np.argsort([[*trace.layers, PROFILE].index(name) for name in self._names])
         return self
 
-    def calibrate(self, trace: Trace, *, min_class_size: int = 100) -> Self:
+    def tune(self, net: Traceable, images: Any, labels: Any) -> Self:
+        """Learn the weights of terms and layers from held-out images. Calibrate afterwards, on others."""
+        require_traceable(net)
+        images = as_images(as_inputs(net, images) if isinstance(net, Classifier) else images)
+        labels = output_indices(labels, len(images), self._require_fitted().classes)
+        if not len(images):
+            raise ValueError("There are no held-out images to tune on.")
+        examples = TuningSet.of(Split(images, labels, np.arange(len(images))), self.seed)
+        return self.learn(examples, net.trace(examples.images))
+
+    def learn(self, examples: TuningSet, trace: Trace, viewed: np.ndarray | None = None) -> Self:
+        """The second half of `tune`. `viewed` is as for `assess`."""
+        terms, wrong = self._terms(trace), trace.predictions != examples.labels
+        known = terms[:, -1, 0] < UNSEEN
+        if not (known & ~wrong & (examples.kinds == "unchanged")).any():
+            raise ValueError("The network gets none of these images right, so they show nothing usual.")
+        columns = self._columns(terms, trace.logits if viewed is None else viewed)
+        self._weights = fit_weights(columns[known], examples.kinds[known], wrong[known])
+        self.calibration_ = self._viewed = None
+        return self
+
+    def calibrate(self, trace: Trace, *, min_class_size: int = 100, viewed: np.ndarray | None = None) -> Self:
         """Learn ordinary scores from held-out inputs, right or wrong, by predicted class.
 
-        A class with under `min_class_size` of them is listed in `pooled_classes_`, with a warning.
+        A class with under `min_class_size` of them is listed in `pooled_classes_`, with a warning. `viewed` is as
+        for `assess`.
         """
         require_count("min_class_size", min_class_size)
-        if len(by_layer := self._by_layer(trace)) == 0:
+        if len(terms := self._terms(trace)) == 0:
             raise ValueError("There are no held-out inputs to calibrate on.")
-        scores = self._score(self._novelty(by_layer), trace.logits)
-        self.calibration_ = Calibration(scores, trace.predictions, self._signature.classes, min_class_size)
-        self._limits = _odd_limits(by_layer)
+        by_class = trace.predictions, self._signature.classes, min_class_size
+        self.calibration_ = Calibration(self._score(terms, trace.logits), *by_class)
+        self._viewed = None if viewed is None else Calibration(self._score(terms, viewed), *by_class)
+        self._limits = _odd_limits(terms[..., 0])
         if len(pooled := self.pooled_classes_):
-            warnings.warn(
-                f"Classes {', '.join(map(str, pooled))} have under {min_class_size} held-out inputs, so they are "
-                "calibrated on all inputs pooled and have no false-alarm guarantee of their own.",
-                PooledCalibrationWarning,
-                stacklevel=2,
-            )
+            found = f"Classes {', '.join(map(str, pooled))} have under {min_class_size} held-out inputs"
+            effect = "are calibrated on all inputs pooled and have no false-alarm guarantee of their own."
+            warnings.warn(f"{found}, so they {effect}", PooledCalibrationWarning, stacklevel=2)
         return self
 
     @property
@@ -99,18 +123,23 @@ class Monitor(Summarised):
         self._require_fitted()
         return [self._names[k] for k in self._order] if self._further else []
 
-    def score(self, trace: Trace) -> np.ndarray:
-        """(inputs,); higher is more suspect. It needs no calibration."""
-        return self._score(self._novelty(self._by_layer(trace)), trace.logits)
+    def score(self, trace: Trace, viewed: np.ndarray | None = None) -> np.ndarray:
+        """(inputs,); higher is more suspect. It needs no calibration. `viewed` is as for `assess`."""
+        return self._score(self._terms(trace), trace.logits if viewed is None else viewed)
 
     def p_value(self, trace: Trace) -> np.ndarray:
         """(inputs,). Flagging those at or under r gives a share r of false alarms, on inputs like the held-out."""
         return self.assess(trace)[0]
 
-    def assess(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-        """The p-values and the novelty, each (inputs,), for the price of one."""
-        held_out, novelty = self._calibrated(), self._novelty(self._by_layer(trace))
-        return held_out.p_value(self._score(novelty, trace.logits), trace.predictions), novelty
+    def assess(self, trace: Trace, viewed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The p-values and the novelty, each (inputs,), for the price of one.
+
+        `viewed` are the logits averaged over an error model's views. They count if it was calibrated with such.
+        """
+        held_out, terms, logits = self._calibrated(), self._terms(trace), trace.logits
+        if self._viewed and viewed is not None:
+            held_out, logits = self._viewed, viewed
+        return held_out.p_value(self._score(terms, logits), trace.predictions), self._novelty(terms[..., 0])
 
     def parts(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
         """Novelty and doubt, each (inputs,), in standard deviations of training inputs."""
@@ -155,9 +184,11 @@ class Monitor(Summarised):
             arrays |= fields_of(self._blend, "blend")
         for k, model in enumerate(self._further.values()):
             arrays |= model.arrays(f"layer_{k}_")
-        if held := self.calibration_:
-            arrays |= {"held_scores": held.scores, "held_classes": held.classes}
-            arrays["min_class_size"] = held.min_class_size
+        for name, held in (("held", self.calibration_), ("viewed", self._viewed)):
+            if held:
+                arrays |= {f"{name}_scores": held.scores, f"{name}_classes": held.classes}
+                arrays["min_class_size"] = held.min_class_size
+        arrays["weights"] = self._weights
         save_archive(path, FORMAT, FORMAT_VERSION, arrays)
 
     @classmethod
@@ -177,27 +208,46 @@ class Monitor(Summarised):
                 monitor._names, monitor._order = names, stored["order"]
             # Format 2 always has layers, and its "held" arrays are of the profile alone.
             held = "layers_held" if stored["format_version"] == 2 else "held"
-            if f"{held}_scores" in stored:
-                ranked = stored[f"{held}_scores"], stored[f"{held}_classes"]
-                monitor.calibration_ = Calibration(*ranked, signature.classes, int(stored["min_class_size"]))
+            sizes = signature.classes, int(stored.get("min_class_size", 0))
+            monitor.calibration_, monitor._viewed = (
+                Calibration(stored[f"{x}_scores"], stored[f"{x}_classes"], *sizes)
+                if f"{x}_scores" in stored
+                else None
+                for x in (held, "viewed")
+            )
+            monitor._weights = stored.get("weights", monitor._weights)
         return monitor
 
     def _adopt(self, signature: Signature, profile: LayerModel, further: dict[str, LayerModel]) -> None:
         self._signature = signature._replace(layers={name: signature.layers[name] for name in further})
-        self._profile, self._further, self.calibration_ = profile, further, None
+        self._profile, self._further, self.calibration_, self._viewed = profile, further, None, None
+        self._weights = np.empty(0)
+
+    def _terms(self, trace: Trace) -> np.ndarray:
+        """(inputs, layers, terms): `LayerModel.terms` of each further layer, and last of the profile."""
+        _require_trace(trace)
+        self._require_fitted().require(trace.signature, "the monitor")
+        further = [model.terms(at_layer(trace, name)) for name, model in self._further.items()]
+        return np.stack([*further, self._profile.terms(trace)], axis=1)
 
     def _by_layer(self, trace: Trace) -> np.ndarray:
-        """(inputs, layers): the novelty of each further layer, and last that of the profile."""
-        self._require_fitted()
-        _require_trace(trace)
-        self._signature.require(trace.signature, "the monitor")
-        further = [model.novelty(at_layer(trace, name)) for name, model in self._further.items()]
-        return np.column_stack([*further, self._profile.novelty(trace)])
+        return self._terms(trace)[..., 0]
+
+    def _columns(self, terms: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """What tuning weighs."""
+        second, first = np.partition(logits, -2, axis=1)[:, -2:].T
+        from_logits = np.array([self._profile.scales.doubt(logits), _faintness(logits), second - first])
+        return np.column_stack([*terms[..., 1:].swapaxes(0, 1), from_logits.T * self.use_logits])
 
     def _novelty(self, by_layer: np.ndarray) -> np.ndarray:
         return self._blend.novelty(by_layer) if self._further else by_layer[:, -1]
 
-    def _score(self, novelty: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def _score(self, terms: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        if self._weights.size:
+            columns = self._columns(terms, logits)
+            scores = np.logaddexp(*(_linear(columns, weights) for weights in self._weights))
+            return np.where(terms[:, -1, 0] < UNSEEN, scores, UNSEEN)
+        novelty = self._novelty(terms[..., 0])
         if not self.use_logits:
             return novelty
         doubt = self._profile.scales.doubt(logits)
@@ -224,9 +274,10 @@ class Monitor(Summarised):
             raise ValueError("This Monitor is not calibrated. Call calibrate(held_out_trace) first.")
         return self.calibration_
 
-    def _require_fitted(self) -> None:
+    def _require_fitted(self) -> Signature:
         if not hasattr(self, "_profile"):
             raise ValueError("This Monitor is not fitted. Call fit(train_trace, train_labels) first.")
+        return self._signature
 
     def _summary(self) -> dict[str, str]:
         facts = {"uses logits": "yes" if self.use_logits else "no"}
@@ -238,6 +289,7 @@ class Monitor(Summarised):
             "neurons": f"{self._signature.neurons:,}",
             **({"further layers": ", ".join(self._signature.layers)} if self._further else {}),
             "groups": f"{sum(len(model.counts) for model in models.values()):,}",
+            "weights": "tuned" if self._weights.size else "fixed",
             "calibration inputs": f"{len(held.scores):,}" if held else "none",
             **({"classes without their own guarantee": f"{len(held.pooled_classes):,}"} if held else {}),
         }
@@ -272,7 +324,7 @@ class Blend(NamedTuple):
 
 
 def without_layers(monitor: Monitor) -> Monitor:
-    """What a fit on the profile alone would give, uncalibrated."""
+    """What a fit on the profile alone would give, before any tuning or calibration."""
     other = copy.copy(monitor)
     other._adopt(monitor._signature, monitor._profile, {})
     return other

@@ -21,6 +21,7 @@ _GROUP_PRIOR, _CLASS_PRIOR, _POOLED_PRIOR = 0.2, 0.1, 0.5
 
 _RESTING_SHARE = 0.01
 GROUP_SIZE, MOST_GROUPS, _GROUPING_DIRECTIONS = 45, 128, 64
+_PROTOTYPE_SIZE, _PROTOTYPE_VALUES = 4, 2**17  # the usual rows behind each, and the most values for a class
 _TEMPERATURE = 0.2  # of the soft maximum over the losing logits, as a share of the usual spread of the logits
 # Caps on the rows used for bin edges, for a class, and for the spread of each term: they bound memory.
 _EDGE_ROWS, _CLASS_ROWS, _SPARE_ROWS = 20_000, 8_000, 2_000
@@ -41,7 +42,8 @@ class SharedBins(NamedTuple):
         piled = np.maximum(at_low, at_high) > max(_RESTING_SHARE, 1 / len(sample))
         rest = np.where(piled, np.where(at_low >= at_high, low, high), 0).astype(np.float32)
         edges = np.zeros((len(rest), ACTIVE_BINS + 1), np.float32)
-        for neuron, values in enumerate(np.ascontiguousarray(directions(sample, rest).T)):
+        units = np.hstack([directions(sample[part], rest).T for part in batches(sample.shape)])
+        for neuron, values in enumerate(np.ascontiguousarray(units)):
             if len(active := np.sort(values[values != 0])):
                 edges[neuron] = active[np.linspace(0, len(active) - 1, ACTIVE_BINS + 1).round().astype(int)]
         return cls(rest, edges)
@@ -49,11 +51,15 @@ class SharedBins(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassModel:
-    """`counts` is (groups, neurons, bins), `mean` (neurons,) and `basis` (neurons, directions), orthonormal."""
+    """`counts` is (groups, neurons, bins), `mean` (neurons,) and `basis` (neurons, directions), orthonormal.
+
+    Each row of `prototypes` is the mean of a few profiles that are alike.
+    """
 
     counts: np.ndarray
     mean: np.ndarray
     basis: np.ndarray
+    prototypes: np.ndarray
 
     @classmethod
     def fit(cls, profiles: np.ndarray, bins: SharedBins, components: int, seed: int) -> "ClassModel":
@@ -72,7 +78,7 @@ class ClassModel:
         # With as many directions as neurons or rows, nothing would be left over to measure.
         kept = min(components, min(unit.shape) // 4)
         counts = count_by_group(bin_numbers(unit, bins.edges), groups, n_groups)
-        return cls(counts, mean, axes[:, :kept].copy())
+        return cls(counts, mean, axes[:, :kept].copy(), _prototypes(unit, seed))
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -89,7 +95,8 @@ class ClassScorer:
     """A class's tables, laid out so that scoring reads one short row for each neuron that is not at rest."""
 
     def __init__(self, model: ClassModel, bins: SharedBins, pooled_costs: np.ndarray) -> None:
-        self.bins = bins
+        self.bins, self.prototypes = bins, model.prototypes
+        self.halves = np.vecdot(self.prototypes, self.prototypes) / 2
         group_costs = -np.log(model.group_probabilities(slice(None)))
         costs = np.concatenate([pooled_costs[None], group_costs], dtype=np.float32)
         self.at_rest = costs[:, :, 0].sum(axis=1, dtype=np.float64)
@@ -97,15 +104,13 @@ class ClassScorer:
         self.by_value = np.ascontiguousarray(np.column_stack([model.mean, model.basis]), np.float32)
         self.of_mean = model.mean.astype(np.float64) @ self.by_value
 
-    def measure(self, batch: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For some rows: the best group, its cost over the pooled cost, and the length of the residual."""
+    def measure(self, batch: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For some rows: the best group, its cost over the pooled one, the residual, and the way to a prototype."""
         if len(batch) > arrays.FEW_ROWS:
-            binned, weighted = sum_active(batch, rows, self.bins, self.by_bin, self.by_value)
+            unit, binned, weighted = sum_active(batch, rows, self.bins, self.by_bin, self.by_value)
         else:
-            moved = batch[rows].astype(np.float64) - self.bins.rest
-            unit = (moved * (1 / np.sqrt(np.vecdot(moved, moved)).clip(1e-300))[:, None]).astype(np.float32)
-            numbers = (unit[..., None] > self.bins.edges[:, 1:ACTIVE_BINS]).sum(axis=2)
-            costs = self.by_bin[np.arange(unit.shape[1]), numbers]
+            unit = directions(batch[rows], self.bins.rest)
+            costs = self.by_bin[np.arange(unit.shape[1]), bin_numbers(unit, self.bins.edges).astype(int) - 1]
             binned, weighted = ((unit != 0).astype(np.float32)[:, None] @ costs)[:, 0], unit @ self.by_value
         costs = binned + self.at_rest
         # A profile has length 1, unless every neuron is at rest.
@@ -114,7 +119,8 @@ class ClassScorer:
         explained = ((weighted[:, 1:] - self.of_mean[1:]) ** 2).sum(axis=1)
         best = costs[:, 1:].argmin(axis=1)
         ratio = costs[np.arange(len(rows)), best + 1] / costs[:, 0]
-        return best, ratio, np.sqrt(np.maximum(from_mean - explained, 0))
+        nearest = length - 2.0 * (unit @ self.prototypes.T - self.halves).max(axis=1)
+        return best, ratio, *np.sqrt(np.maximum([from_mean - explained, nearest], 0))
 
 
 class Scales(NamedTuple):
@@ -172,12 +178,15 @@ class LayerModel:
                 fitted = sample_rows(np.setdiff1d(every_row[labels == k], spare), _CLASS_ROWS, seed)
                 classes[k] = ClassModel.fit(for_kernels(values[fitted]), bins, components, seed)
         model, usual = cls(bins, classes), ordinary(trace, spare)
-        model.scales = Scales.fit(*model._measure(usual)[1:], usual.logits, use_residual=components > 0)
+        _, ratio, residual, _ = model._measure(usual)
+        model.scales = Scales.fit(ratio, residual, usual.logits, use_residual=components > 0)
         return model
 
-    def novelty(self, trace: Trace) -> np.ndarray:
-        novelty = self.scales.novelty(*self._measure(trace)[1:])
-        return np.where(np.isnan(novelty), UNSEEN, novelty)
+    def terms(self, trace: Trace) -> np.ndarray:
+        """(inputs, 4): the novelty, the ratio, and the logarithms of the residual and the way to a prototype."""
+        _, ratio, residual, nearest = self._measure(trace)
+        lengths = np.log(np.array([residual * bool(self.scales.residual_weight), nearest]) + 1e-3)
+        return np.nan_to_num(np.array([self.scales.novelty(ratio, residual), ratio, *lengths]).T, nan=UNSEEN)
 
     def contributions(self, trace: Trace) -> np.ndarray:
         best, scales = self._measure(trace)[0], self.scales
@@ -214,16 +223,17 @@ class LayerModel:
     def arrays(self, prefix: str = "") -> dict[str, Any]:
         own = {"classes": list(self.classes), "scales": self.scales, **self.bins._asdict()}
         for k, model in self.classes.items():
-            own |= {f"counts_{k}": model.counts, f"mean_{k}": model.mean, f"basis_{k}": model.basis}
+            own |= {f"{name}_{k}": getattr(model, name) for name in ClassModel.__annotations__}
         return {prefix + name: values for name, values in own.items()}
 
     @classmethod
     def from_arrays(cls, stored: Mapping[str, np.ndarray], prefix: str = "") -> Self:
         bins = SharedBins(stored[f"{prefix}rest"], stored[f"{prefix}edges"])
-        classes = {
-            k: ClassModel(*(stored[f"{prefix}{name}_{k}"] for name in ("counts", "mean", "basis")))
-            for k in stored[f"{prefix}classes"].tolist()
-        }
+        classes = {}
+        for k in stored[f"{prefix}classes"].tolist():
+            counts, mean, basis = (stored[f"{prefix}{name}_{k}"] for name in ("counts", "mean", "basis"))
+            # Files before version 3 have no prototypes, and no weights for them.
+            classes[k] = ClassModel(counts, mean, basis, stored.get(f"{prefix}prototypes_{k}", mean[None]))
         # The compiled loops do not check their indices.
         expected = (len(bins.rest), ACTIVE_BINS + 1)
         shapes = [(m.counts.shape[1:], (len(m.mean), ACTIVE_BINS + 1)) for m in classes.values()]
@@ -233,10 +243,10 @@ class LayerModel:
         model.scales = Scales(*stored[f"{prefix}scales"].tolist())
         return model
 
-    def _measure(self, trace: Trace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _measure(self, trace: Trace) -> tuple[np.ndarray, ...]:
         """`ClassScorer.measure` under each input's predicted class; NaN for a class without a model."""
         predictions, shape = trace.predictions, trace.activations.shape
-        best, (ratio, residual) = np.zeros(len(trace), np.int64), np.full((2, len(trace)), np.nan)
+        found = np.full((4, len(trace)), [[0], [np.nan], [np.nan], [np.nan]])
 
         def measure(part: slice) -> None:
             batch = for_kernels(trace.activations[part])
@@ -244,16 +254,12 @@ class LayerModel:
             # A class at a time, so that its tables stay in the processor's cache.
             for k in self._scorers.keys() & set(predictions[part].tolist()):
                 (rows,) = (predictions[part] == k).nonzero()
-                places = rows + part.start
-                best[places], ratio[places], residual[places] = self._scorers[k].measure(batch, rows)
+                found[:, rows + part.start] = self._scorers[k].measure(batch, rows)
 
-        if 0 < len(trace) <= arrays.FEW_ROWS:
-            measure(slice(0, len(trace)))
-            return best, ratio, residual
         # Large batches use the cache best, but each core should get one.
         share = max(_FEWEST_VALUES, -(-len(trace) // arrays.usable_cores()) * shape[1])
         arrays.for_each_batch(shape, measure, min(share, arrays.BATCH_VALUES))
-        return best, ratio, residual
+        return found[0].astype(np.int64), *found[1:]
 
     def _binned(self, trace: Trace, row: int) -> tuple[np.ndarray, np.ndarray]:
         unit = directions(for_kernels(trace.activations[row : row + 1]), self.bins.rest)
@@ -263,6 +269,18 @@ class LayerModel:
         if k not in self.classes:
             raise ValueError(f"Class {k} had no training rows. That makes its inputs suspect, not a neuron.")
         return self.classes[k]
+
+
+def _prototypes(unit: np.ndarray, seed: int) -> np.ndarray:
+    """Three rounds of k-means. A centre with only one row is dropped, since it would be that row."""
+    count = max(1, min(len(unit) // _PROTOTYPE_SIZE, _PROTOTYPE_VALUES // unit.shape[1]))
+    centres = unit[sample_rows(np.arange(len(unit)), count, seed)]
+    for _ in range(3):
+        nearest = (unit @ centres.T - np.vecdot(centres, centres) / 2).argmax(axis=1)
+        members = np.unique(nearest)[:, None] == nearest
+        centres = members.astype(np.float32) @ unit / members.sum(axis=1, keepdims=True, dtype=np.float32)
+    # With fewer centres than rows, one has several.
+    return centres[members.sum(axis=1) >= min(2, len(unit))]
 
 
 def spare_rows(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -289,73 +307,50 @@ def _narrowness(logits: np.ndarray, temperature: float) -> np.ndarray:
     return -np.log1p(np.maximum(lead, 0))
 
 
-@compiled()
-def _direction(row: np.ndarray, rest: np.ndarray, out: np.ndarray) -> None:
-    squares = 0.0
-    for j in range(len(row)):
-        squares += (np.float64(row[j]) - rest[j]) ** 2
-    scale = 1 / np.sqrt(squares) if squares > 0 else 0.0
-    for j in range(len(row)):
-        out[j] = (np.float64(row[j]) - rest[j]) * scale
-
-
-@compiled(forceinline=True)
-def _active_bin(value: np.float32, edges: np.ndarray, neuron: int) -> int:
-    number = 0
-    for edge in range(1, ACTIVE_BINS):
-        number += value > edges[neuron, edge]
-    return number
-
-
-@compiled()
 def directions(batch: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    result = np.empty(batch.shape, np.float32)
-    for i in range(len(batch)):
-        _direction(batch[i], rest, result[i])
-    return result
+    moved = batch.astype(np.float64) - rest
+    return (moved * (1 / np.sqrt(np.vecdot(moved, moved)).clip(1e-300))[:, None]).astype(np.float32)
 
 
-@compiled()
 def bin_numbers(unit: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    numbers = np.zeros(unit.shape, np.uint8)
-    for i in range(len(unit)):
-        for j in range(unit.shape[1]):
-            if unit[i, j] != 0:
-                numbers[i, j] = 1 + _active_bin(unit[i, j], edges, j)
-    return numbers
+    passed = unit[:, None] > np.ascontiguousarray(edges.T[1:ACTIVE_BINS])
+    return (1 + passed.sum(axis=1, dtype=np.uint8)) * (unit != 0)
 
 
-@compiled()
 def count_by_group(numbers: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    """(groups, neurons, bins)."""
-    counts = np.zeros((n_groups, numbers.shape[1], ACTIVE_BINS + 1), np.uint16)
-    for i, group in enumerate(groups):
-        for j in range(numbers.shape[1]):
-            counts[group, j, numbers[i, j]] += 1
-    return counts
+    shape = n_groups, numbers.shape[1], ACTIVE_BINS + 1
+    places = (groups[:, None] * shape[1] + np.arange(shape[1])) * shape[2] + numbers
+    return np.bincount(places.ravel(), minlength=np.prod(shape)).astype(np.uint16).reshape(shape)
 
 
 @compiled()
 def sum_active(
     batch: np.ndarray, rows: np.ndarray, bins: SharedBins, by_bin: np.ndarray, by_value: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For some rows, two sums over the neurons not at rest, which after a ReLU are few.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For some rows, their directions, and two sums over the neurons not at rest, which after a ReLU are few.
 
     The first adds rows of `by_bin` (neurons, ACTIVE_BINS, any), and the second rows of `by_value` (neurons, any)
     times the neuron's value.
     """
     binned = np.zeros((len(rows), by_bin.shape[2]), np.float32)
     weighted = np.zeros((len(rows), by_value.shape[1]), np.float32)
-    unit = np.empty(batch.shape[1], np.float32)
+    units = np.empty((len(rows), batch.shape[1]), np.float32)
     active, numbers = np.empty(batch.shape[1] + 1, np.uint32), np.empty(batch.shape[1], np.uint32)
     for i, row in enumerate(rows):
-        _direction(batch[row], bins.rest, unit)
-        n = 0
+        unit, squares, n = units[i], 0.0, 0
+        for j in range(len(unit)):
+            squares += (np.float64(batch[row, j]) - bins.rest[j]) ** 2
+        scale = 1 / np.sqrt(squares) if squares > 0 else 0.0
+        for j in range(len(unit)):
+            unit[j] = (np.float64(batch[row, j]) - bins.rest[j]) * scale
         for j in range(len(unit)):  # without a branch, which would be mispredicted a fifth of the time
             active[n] = j
             n += unit[j] != 0
         for a in range(n):
-            numbers[a] = _active_bin(unit[active[a]], bins.edges, active[a])
+            neuron, number = active[a], 0
+            for edge in range(1, ACTIVE_BINS):
+                number += unit[neuron] > bins.edges[neuron, edge]
+            numbers[a] = number
         for a in range(n):
             neuron, number = active[a], numbers[a]
             for column in range(binned.shape[1]):
@@ -363,4 +358,4 @@ def sum_active(
             value = unit[neuron]
             for column in range(weighted.shape[1]):
                 weighted[i, column] += value * by_value[neuron, column]
-    return binned, weighted
+    return units, binned, weighted

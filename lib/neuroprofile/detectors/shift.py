@@ -1,6 +1,6 @@
 """What a batch says as a whole, without labels: how far it has shifted, its accuracy, and a threshold for it.
 
-docs/watch.md gives the reasoning. The constants were chosen on images that no reported figure comes from.
+The constants were chosen on images that no reported figure comes from.
 """
 
 import math
@@ -108,9 +108,8 @@ class Baseline:
         By class, so that a batch of hard classes does not look like a shift.
         """
         pairs = zip(self._standardised(batch), self._usual, strict=True)
-        return np.array(
-            [(y.searchsorted(x) + y.searchsorted(x, "right") + 1) / (2 * len(y) + 2) for x, y in pairs]
-        )
+        twice = np.array([y.searchsorted(x) + y.searchsorted(x, "right") + 1 for x, y in pairs])
+        return twice / (2 * len(self.risks) + 2)
 
     def accuracy(self, batch: Evidence) -> Accuracy:
         """The interval allows for chance in this batch and in the held-out images, and for the batch's shift."""
@@ -135,9 +134,8 @@ class Baseline:
             error = max(error, self.wrong.mean() + _FEARED * strangers)
         rise, error = max(0, error - self.wrong.mean()), float(np.clip(error, 1e-6, 1 - 1e-6))
         odds = logit(risks) * (1 - _FLATTENING * rise)
-        chances = expit(
-            odds + scipy.optimize.brentq(lambda offset: expit(odds + offset).mean() - error, -60, 60)
-        )
+        offset = scipy.optimize.brentq(lambda offset: expit(odds + offset).mean() - error, -60, 60)
+        chances = expit(odds + offset)
         within = np.flatnonzero(chances.cumsum() <= max_error * np.arange(1, len(risks) + 1))
         return 1.0 if len(within) == len(risks) else float(risks[within[-1]]) if len(within) else 0.0
 
@@ -190,9 +188,7 @@ class Baseline:
 
     def _rise(self, batch: Evidence) -> np.ndarray:
         """Of the mean risk and unfamiliarity, less one standard error."""
-        rises = np.array(
-            [x.mean() - y.mean() for x, y in zip(batch[:2], (self.risks, self.unfamiliarity), strict=True)]
-        )
+        rises = np.mean(batch[:2], axis=1) - [self.risks.mean(), self.unfamiliarity.mean()]
         by_chance = np.array([self.risks.std(), 1]) / math.sqrt(len(batch.risks))
         return rises - rises.clip(-by_chance, by_chance)
 
@@ -210,9 +206,8 @@ class Baseline:
         counts, facts = np.append(np.bincount(self._classes), 0), []
         for values in (logit(self.risks), self.unfamiliarity):
             sums = np.bincount(self._classes, values, len(counts))
-            squares = np.bincount(
-                self._classes, (values - (sums / counts.clip(1))[self._classes]) ** 2, len(counts)
-            )
+            offsets = values - (sums / counts.clip(1))[self._classes]
+            squares = np.bincount(self._classes, offsets**2, len(counts))
             within = (squares.sum() + values.var()) / (len(values) - np.count_nonzero(counts) + 1)
             # Imaginary images draw a class towards the others: the more, the less that classes differ.
             prior = 1e-9 + within / max(values.var() - within, values.var() / 50, 1e-18)

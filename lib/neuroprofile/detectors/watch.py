@@ -1,4 +1,4 @@
-"""A watch on a stream of predictions: a threshold that follows it, and an alarm. docs/watch.md has the method."""
+"""A watch on a stream of predictions: a threshold that follows it, and an alarm."""
 
 import math
 from collections.abc import Callable
@@ -24,11 +24,7 @@ _RINGS = math.log(3 * 10_000 / 0.05)
 _CAP, _ENDS = _RINGS + 1, _RINGS - 4
 _POWER, _BET = 6, 1.2  # the payoff is a power of the rank, since errors gather at the top
 _MEMORY = 100  # images, for the classes that were predicted lately
-_REASONS = (
-    "Risks have risen.",
-    "The inputs are unfamiliar.",
-    "The predicted classes' shares have moved.",
-)
+_REASONS = "Risks have risen.", "The inputs are unfamiliar.", "The predicted classes' shares have moved."
 
 
 class Status(NamedTuple):
@@ -85,9 +81,8 @@ class Watch(Summarised):
     def _judge(self, batch: Evidence, risks: np.ndarray) -> np.ndarray:
         recent = slice(-max(WINDOW, len(risks)), None)
         window = Evidence.joined([self._window, batch]).some(recent)
-        threshold = min(
-            [self._fixed, *(self._baseline.following(x, self.max_error) for x in self._views(window))]
-        )
+        following = [self._baseline.following(view, self.max_error) for view in self._views(window)]
+        threshold = min([self._fixed, *following])
         is_usual = batch.unfamiliarity <= self._baseline.most_unfamiliar(window)
         accepted = np.append(self._accepted, (risks <= threshold) & is_usual)[recent]
         alarm, accuracy = self._alarm.after(batch), self._baseline.accuracy(window)
@@ -99,9 +94,8 @@ class Watch(Summarised):
         self._rows.append((self._seen, alarm, *accuracy, *self._status[2:]))
         if len(self._rows) > _MOST_ROWS:
             pairs = zip(*[iter(self._rows[: _MOST_ROWS // 2])] * 2, strict=True)
-            self._rows[: _MOST_ROWS // 2] = [
-                max(pair, key=lambda row: len(row[1])) for pair in pairs
-            ]  # an alarm stays
+            # Of each pair, the one with an alarm stays.
+            self._rows[: _MOST_ROWS // 2] = [max(x, key=lambda row: len(row[1])) for x in pairs]
         return accepted[-len(risks) :]
 
     def _views(self, window: Evidence) -> list[Evidence]:
@@ -159,13 +153,9 @@ class _Alarm:
 
 def _as_table(scores: Any, n_classes: int) -> pd.DataFrame:
     if missing := [name for name in LOGGED if name not in getattr(scores, "keys", tuple)()]:
-        raise ValueError(
-            f"A watch needs the columns {', '.join(LOGGED)}, and these scores lack {missing[0]}."
-        )
+        raise ValueError(f"A watch needs the columns {', '.join(LOGGED)}. These scores lack {missing[0]}.")
     if not isinstance(table := scores, pd.DataFrame):
-        table = pd.DataFrame(
-            {name: np.ravel(x) for name, x in scores.items() if np.ndim(x) < 2 or name in LOGGED}
-        )
+        table = pd.DataFrame({k: np.ravel(x) for k, x in scores.items() if np.ndim(x) < 2 or k in LOGGED})
     risk, unfamiliarity, prediction = table[list(LOGGED)].to_numpy(float).T
     sound = ~(abs(risk - 0.5) > 0.5) & np.isfinite(unfamiliarity) & np.isin(prediction, range(n_classes))
     if not sound.all():

@@ -76,7 +76,7 @@ class Probe:
             activations=trace.activations[0],
             distance=float(self._distances(trace)[0]),
             costs=profiles.contributions(trace.activations, [k])[0] if profiles else None,
-            p_value=float(self.monitor.p_value(trace)[0]) if self.monitor else np.nan,
+            p_value=float(self._p_values(image)[0]),
             novelty_shares=monitor.contributions(trace)[0] if monitor else None,
             risk=float(self.errors.risk(image)[0]) if self.errors else np.nan,
         )
@@ -109,13 +109,15 @@ class Probe:
         """The suites' cases, each with its "image" and "p_value". Those of "evasion_suite" are family "evasion"."""
         tables = []
         for name, suite in suites.items():
-            images, p_values = suite.images[:], np.full(len(suite), np.nan)
-            if self.monitor:
-                for part in batches(images.shape):
-                    p_values[part] = self.monitor.p_value(self.net.trace(images[part]))
-            table = suite.cases.assign(image=list(images), p_value=p_values)
+            images = suite.images[:]
+            p_values = [p for part in batches(images.shape) for p in self._p_values(images[part])]
+            table = suite.cases.assign(image=list(images), p_value=np.array(p_values))
             tables.append(table.assign(family="evasion") if name == "evasion_suite" else table)
         return pd.concat(tables or [pd.DataFrame(columns=[*CASE_COLUMNS, "p_value"])], ignore_index=True)
+
+    def _p_values(self, images: np.ndarray) -> np.ndarray:
+        viewed, trace = self.errors.weigh(images)[1:] if self.errors else (None, self.net.trace(images))
+        return self.monitor.assess(trace, viewed)[0] if self.monitor else np.full(len(images), np.nan)
 
     def _distances(self, trace: Trace) -> np.ndarray:
         return distance_of(self.profiles, trace) if self.profiles else np.full(len(trace), np.nan)

@@ -23,6 +23,7 @@ DETECTORS = {
     "monitor_no_logits": ("monitor without class scores", "The monitor, from the layers alone"),
     "monitor_no_layers": ("monitor without earlier layers", "The monitor, from one layer and the class scores"),
     "monitor_no_residual": ("monitor without the residual", "The monitor, blind to neurons that vary together"),
+    "monitor_untuned": ("monitor with fixed weights", "The monitor, with weights that are the same for all networks"),
     "distance": ("the paper's distance", "How rare each activation is in the predicted class, summed"),
     "max_softmax": ("confidence", "The probability that the network gives its answer"),
     "deep_gini": ("confidence over all classes", "How evenly the probabilities are spread (DeepGini)"),

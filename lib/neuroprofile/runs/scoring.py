@@ -55,9 +55,8 @@ class Scorer:
         self._names, self._turns = pd.Series(self.dataset.class_names).array, dict[int, Any]()
         self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
         self._preprocess = preprocess_for_files(self.dataset)
-        self._framing = self._preprocess.framing or replace(
-            self._preprocess.framing, resize=self.dataset.shape[:2]
-        )
+        framing = self._preprocess.framing
+        self._framing = framing or replace(framing, resize=self.dataset.shape[:2])
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
             distances, classes = test.distance.to_numpy(float), test.prediction.to_numpy(int)
@@ -137,20 +136,17 @@ class Scorer:
         require_finite(batch, "Images", part.start)
         rows, nothing = np.arange(part.start, part.stop), np.full(len(batch), np.nan)
         # A framework spreads one call over the cores, so taking turns costs little. A lock does not survive a fork.
-        with (
-            nullcontext() if self.net.backend.is_thread_safe else self._turns.setdefault(os.getpid(), Lock())
-        ):
+        turn = self._turns.setdefault(os.getpid(), Lock())
+        with nullcontext() if self.net.backend.is_thread_safe else turn:
             if self.errors and len(batch):
-                evidence, _, trace = self.errors.weigh(batch, first_row=part.start)
+                evidence, viewed, trace = self.errors.weigh(batch, first_row=part.start)
             else:
-                evidence = Evidence(nothing, nothing, (trace := self.net.trace(batch)).predictions)
-        predictions, profiles, monitor = (
-            evidence.predictions,
-            len(batch) and self.profiles,
-            len(batch) and self.monitor,
-        )
+                trace, viewed = self.net.trace(batch), None
+                evidence = Evidence(nothing, nothing, trace.predictions)
+        predictions = evidence.predictions
+        profiles, monitor = (self.profiles, self.monitor) if len(batch) else (None, None)
         distances = distance_of(profiles, trace) if profiles else nothing
-        p_values, novelty = monitor.assess(trace) if monitor else (nothing, nothing)
+        p_values, novelty = monitor.assess(trace, viewed) if monitor else (nothing, nothing)
         columns = {
             "source": rows if sources is None else np.array(file_names(sources, rows), object),
             "prediction": predictions,
@@ -163,9 +159,8 @@ class Scorer:
             "risk": np.where(self.tested[predictions], evidence.risks, np.nan),
             "novelty": np.where(novelty < UNSEEN, novelty, np.nan),
         }
-        return pd.DataFrame(
-            columns | ({"unfamiliarity": evidence.unfamiliarity} if self.can_watch else {})
-        ), evidence
+        columns |= {"unfamiliarity": evidence.unfamiliarity} if self.can_watch else {}
+        return pd.DataFrame(columns), evidence
 
 
 def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:
