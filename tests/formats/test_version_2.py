@@ -3,16 +3,18 @@
 Release 0.1.0 made them. Never write them again. Executed notebooks, PDFs and the audit's steps are left out.
 """
 
+import copy
 import io
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 
-from neuroprofile import Audit
+from neuroprofile import Audit, Classifier
 from neuroprofile.cli import main
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.stages import STAGES
@@ -57,6 +59,19 @@ def test_an_audit_in_python(home):
     assert audit.threshold(max_error=0.05) > 0
     with pytest.raises(ValueError, match="Repeat the audit"):
         audit.watch()
+
+
+def test_a_model_with_two_heads_is_still_read_at_its_first(home):
+    model = onnx.load(home / "audit/model.onnx")
+    head = copy.deepcopy([node for node in model.graph.node if node.op_type in ("Gemm", "MatMul")][-1])
+    head.name = head.output[0] = "twin"
+    model.graph.node.append(head)
+    model.graph.output.append(onnx.ValueInfoProto(name="twin", type=model.graph.output[0].type))
+    onnx.save(model, path := home / "two.onnx")
+    images = np.load(home / "later.npy")
+    with pytest.raises(ValueError, match="which classifies"):
+        Classifier(path).trace(images)
+    assert_as_then(Audit.load(home / "audit", model=path).score(images), "audit")
 
 
 def test_replay(home, capsys):

@@ -14,7 +14,7 @@ from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED
 
 _WARNED_OF = {"fits this model better": "preprocessing", "sigmoid": "sigmoids"}
 _WARNED_OF |= {"16-bit pictures in": "pixels", "of the test set has pixels": "pixels"}
-_CASE = ["change", "source", "how"]
+_CASE = ["change", "source", "strength"]
 
 
 def require_sound(audit: Run, despite: list[str] | None) -> list[str]:
@@ -47,9 +47,8 @@ class Earlier:
         different = [name for name in both[0] | both[1] if both[0].get(name) != both[1].get(name)]
         for name, effect in now["effects"].items():
             before = then.get("effects", {}).get(name, [])
-            if name not in different and (
-                len(effect) != len(before) or not np.allclose(effect, before, 0.01, 1e-4)
-            ):
+            is_alike = len(effect) == len(before) and np.allclose(effect, before, 0.01, 1e-4)
+            if name not in different and not is_alike:
                 different.append(name)
         if different:
             remedy = "Give both the same --changes and --set."
@@ -59,7 +58,7 @@ class Earlier:
 
     def paired(self, outcomes: pd.DataFrame) -> pd.DataFrame:
         """Those of `outcomes` that the earlier model met too, with its answer. Either may have left images out."""
-        tables = self._outcomes.fillna({"how": ""}), outcomes
+        tables = self._outcomes, outcomes
         places = [x.groupby("change").cumcount().where(x.change != UNCHANGED, 0) for x in tables]
         then, now = (x.set_index([*_CASE, place]).right for x, place in zip(tables, places, strict=True))
         both = outcomes.assign(earlier_right=then.reindex(now.index).to_numpy())
@@ -99,9 +98,6 @@ def class_differences(paired: pd.DataFrame) -> pd.DataFrame:
     """The same on the unchanged images of each class that has enough, the greatest fall first."""
     unchanged = paired[paired.change == UNCHANGED]
     classes = [(k, rows) for k, rows in unchanged.groupby("label") if len(rows) >= FEWEST_IN_A_CLASS]
-    table = [
-        (k, len(rows), *paired_difference(rows.right, rows.earlier_right, rows.group)[:3])
-        for k, rows in classes
-    ]
+    table = [(k, len(x), *paired_difference(x.right, x.earlier_right, x.group)[:3]) for k, x in classes]
     columns = ["class", "n", "difference", "difference_low", "difference_high"]
     return pd.DataFrame(table, columns=columns).sort_values("difference", kind="stable", ignore_index=True)

@@ -140,6 +140,7 @@ class Model(ABC):
     class_names: list[str] | None = None
     synsets: Mapping[str, str] = {}  # the name of the class that each of ImageNet's folders stands for
     graph_hash = ""  # of all that a fixed graph computes with, beyond its weights
+    first_head_will_do = False  # as it did for what version 0.1 stored
     is_altered_by_taps = False  # or may be, on images that the self-check does not see
 
     @abstractmethod
@@ -167,16 +168,13 @@ class Model(ABC):
         raise ValueError(f"{self.name} cannot be kept as a file, since it needs its own code.")
 
     def as_onnx(self, plan: Plan) -> Exported:
-        raise ValueError(
-            f"A {self.name} cannot be exported. Audit the model that it was made from, or an ONNX copy."
-        )
+        raise ValueError(f"A {self.name} cannot be exported. Audit the model that it was made from.")
 
     def after_fork(self) -> None:
         """Make it usable in a child process, which has none of its parent's threads."""
-        raise ValueError(
-            f"{self.name} was opened before this process forked, and its framework would hang. Load the audit in each "
-            "worker (without gunicorn's --preload), or serve the file of `neuroprofile export`."
-        )
+        found = f"{self.name} was opened before this process forked, and its framework would hang."
+        remedy = "Load the audit in each worker (without gunicorn's --preload)"
+        raise ValueError(f"{found} {remedy}, or serve the file of `neuroprofile export`.")
 
     def use_gpu(self) -> None:  # noqa: B027
         """Move a model that is ours to move, if its framework does not do so unasked."""

@@ -66,10 +66,9 @@ class Anatomy:
     def __init__(self, survey: Survey, output: Seen, habit: bool) -> None:
         self.flow = Flow(survey.operations, survey.image, output.tensor)
         if survey.image not in self.flow.tensors:
-            raise ValueError(
-                "The model's output does not follow from the image by its framework's own operations, so it "
-                "cannot be traced. Give it a trace method that returns a neuroprofile.Trace."
-            )
+            found = "The model's output does not follow from the image by its framework's own operations"
+            remedy = "Give it a trace method that returns a neuroprofile.Trace."
+            raise ValueError(f"{found}, so it cannot be traced. {remedy}")
         self.taps = {tap: seen for tap, seen in survey.taps.items() if seen.tensor in self.flow.tensors}
         self._weighted, self._narrows = survey.weighted, self.flow.narrows()
         self._first = _channels_first(self.taps.values(), self.flow, habit)
@@ -156,7 +155,7 @@ class Anatomy:
         return any(each.is_a(SELECTING) for each in rest) and not any(each.is_a(_WEIGHING) for each in rest)
 
 
-def classifying_output(survey: Survey) -> str:
+def classifying_output(survey: Survey, *, first_will_do: bool = False) -> str:
     """Of several, the one named logits. Else the first that no other is computed from, if it is the deepest."""
     outputs, titles = survey.outputs, {name: survey.titles.get(name, name) for name in survey.outputs}
     flows = {name: Flow(survey.operations, survey.image, seen.tensor) for name, seen in outputs.items()}
@@ -171,7 +170,7 @@ def classifying_output(survey: Survey) -> str:
     behind = {tensor for name in names for tensor in flows[name].tensors - {outputs[name].tensor}}
     last = [name for name in names if outputs[name].tensor not in behind]
     heads = {name: [tuple(x.outputs) for x in flows[name].operations if x.is_a(WEIGHTED)] for name in last}
-    for name in last[1:]:
+    for name in () if first_will_do else last[1:]:
         is_rival = len(heads[name]) >= len(heads[last[0]]) and heads[name] != heads[last[0]]
         if is_rival or outputs[name].values.shape != outputs[last[0]].values.shape:
             found = f"It is not clear which classifies, of the model's outputs {listed(titles.values())}."

@@ -33,7 +33,7 @@ class Reader:
         for name, values in model.weights():  # a ReLU can turn NaN into 0, so the outputs need not show it
             if values.dtype.kind in "fV" and np.isnan(values).any():
                 raise ValueError(f"The model's weight {name} holds NaN. Use an earlier checkpoint.")
-        name = classifying_output(survey)
+        name = classifying_output(survey, first_will_do=model.first_head_will_do)
         anatomy = Anatomy(survey, survey.outputs[name], model.channels_first)
         profile = anatomy.output_of(layer) if layer else anatomy.feeding_head(model.layer_names())
         head = anatomy.taps[anatomy.head or profile]
@@ -66,11 +66,9 @@ class Reader:
             with np.errstate(invalid="ignore"):
                 ours = scores.outputs(np.asarray(readout.logits))
             if not agree(ours, own, scores.rounding):
-                raise ValueError(
-                    f"The model's outputs seemed to come from a {scores.final}, but on these images they are up to "
-                    f"{np.nanmax(abs(ours - own)):.3g} from one. Make it return its logits, or end it in a plain "
-                    "softmax or sigmoid."
-                )
+                found = f"on these images they are up to {np.nanmax(abs(ours - own)):.3g} from one"
+                found = f"The model's outputs seemed to come from a {scores.final}, but {found}."
+                raise ValueError(f"{found} Make it return its logits, or end in a plain softmax or sigmoid.")
         if not self._untouched:
             return readout
         own = np.asarray(self._untouched(batch), np.float32)
@@ -111,9 +109,7 @@ class Reader:
             raise ValueError(f"{found} Is dropout or an augmentation forced on? Mend that layer.")
         if where := difference(images[[0] * len(images)], _OTHER_BATCH + 30 * self.plan.scores.rounding, 1):
             found = f"The model's answer for an image depends on the others in its batch, first {where}."
-            raise ValueError(
-                f"{found} Is a batch normalisation still training, or a softmax along the batch?"
-            )
+            raise ValueError(f"{found} Is a batch normalisation training, or a softmax along the batch?")
 
 
 def _differ(tapped: Any, own: Any) -> np.ndarray:

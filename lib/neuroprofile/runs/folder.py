@@ -49,9 +49,8 @@ class Run:
     def require(self, *stages: str) -> None:
         """Refuse a folder in which these are not finished. An audit is one stage, which stands in for any."""
         self.manifest.require_present()
-        if missing := self.manifest.first_missing(
-            *([AUDIT.first] if self.manifest.kind == AUDIT else stages)
-        ):
+        needed = [AUDIT.first] if self.manifest.kind == AUDIT else stages
+        if missing := self.manifest.first_missing(*needed):
             raise ValueError(f"In {self.folder}, {missing} is missing or out of date. {self._repeat}.")
 
     def file(self, relative: str) -> Path:
@@ -147,6 +146,7 @@ class Run:
         preprocess = preprocess_of(self.dataset)
         if not isinstance(net := model, Classifier):
             net = Classifier(model, trust=self.trust, preprocess=preprocess)
+            net.backend.first_head_will_do = ";" not in identity  # which then has no fingerprint
         net = with_layer(with_preprocess(net, preprocess), layer)
         if not same_model(net.identity(), identity):
             name, command = model if isinstance(model, str | Path) else "That", self.manifest.kind.command
