@@ -21,8 +21,7 @@ def current_text() -> str:
             text += f"\n## {stage}\n\n{_HEADINGS}"
         for name in new:
             others = [other[:2] for other in taken if other != stage and name in taken[other]]
-            others += ["the audit"] * (name in SHARED)
-            text += _row(name, Settings.model_fields[name], f". Also for {', '.join(others)}" * bool(others))
+            text += _row(name, Settings.model_fields[name], f" ({', '.join(others)})" * bool(others))
         listed.update(new)
     text += f"\n## audit\n\nA size that is not given [suits the images](audit.md#sizes).\n\n{_HEADINGS}"
     return text + "".join(_row(*item) for item in AuditSettings.model_fields.items() if item[0] not in SHARED)
@@ -31,7 +30,7 @@ def current_text() -> str:
 def _row(name: str, field: FieldInfo, also: str = "") -> str:
     values = field.default if isinstance(field.default, list) else [field.default]
     default = ", ".join(f"{value:g}" if isinstance(value, float) else str(value).lower() for value in values)
-    return f"| `{name}` | {default or 'none'} | {field.description}{also} |\n"
+    return f"| `{name}`{'†' * (name in SHARED)} | {default or 'none'} | {field.description}{also} |\n"
 
 
 if __name__ == "__main__":
