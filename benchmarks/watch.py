@@ -176,6 +176,7 @@ def _rivals(subject: Subject, held: Any) -> dict[str, Any]:
         return score
 
     return tuned_rivals(subject, train, sample, measure) | {
+        # Cattelan and Silva's, and that of arXiv 2505.15008, both in our own implementation.
         "logit over its p-norm": best(over_norm(p) for p in range(11)),
         "right less wrong": best(right_less_wrong(k, w) for k in (1, 5, 25) for w in (0, 0.01, 0.03, 0.1)),
     }

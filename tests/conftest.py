@@ -162,17 +162,17 @@ def guide():
 
 @pytest.fixture
 def lost_in_print(browser_page):
-    """What a page would hide or clip on A4, whose margins leave 688 by 1,016 pixels."""
+    """What a page would hide, clip or set under 6 points on A4, whose margins leave 688 by 1,016 pixels."""
 
     def lost(path):
         browser_page.set_viewport_size({"width": 688, "height": 1000})
         browser_page.emulate_media(media="print")
         browser_page.goto(path.as_uri())
         return browser_page.evaluate(
-            """[...document.querySelectorAll('table, td, img, pre, math')].filter(part =>
+            """[...document.querySelectorAll('table, td, img, pre, math, code, .file, .code span')].filter(part =>
                 !part.checkVisibility() || part.getBoundingClientRect().right > 689
                 || (part.tagName == 'IMG' && part.height > 1016)
-                || part.scrollWidth > part.clientWidth + 1 || parseFloat(getComputedStyle(part).fontSize) < 7
+                || part.scrollWidth > part.clientWidth + 1 || parseFloat(getComputedStyle(part).fontSize) < 8
             ).map(part => part.closest('[id]').id)"""
         )
 

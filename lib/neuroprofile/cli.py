@@ -86,9 +86,8 @@ def _parser() -> argparse.ArgumentParser:
         return add
 
     shared = "test", "train", "classes", "label_column", "label_offset", "despite", "layer", *PREPROCESSING
-    add = command(
-        _audit, (*shared, "unfamiliar", "by", "group", "changes", "search_size", "against", "require"), "test"
-    )
+    own = "unfamiliar", "by", "group", "changes", "search_size", "against", "require"
+    add = command(_audit, (*shared, *own), "test")
     add("model", metavar="MODEL", help="A .keras, .h5, .onnx or .tflite file, file.py:function or hf:NAME")
     add("--out", type=Path, default="runs/audit", metavar="DIR", help="The folder (default: runs/audit)")
     add("--junit", type=Path, metavar="FILE", help="Also write the gates as JUnit XML")
@@ -105,13 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="CSV", help="Where to write (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
     add("--max-error", type=float, metavar="X", help="The share of accepted answers that may be wrong (0.02)")
-    add(
-        "--require",
-        action="append",
-        default=[],
-        metavar="'accuracy>=X'",
-        help="Exit 1 unless the low end of the estimate holds",
-    )
+    meaning = "Exit 1 unless the low end of the estimate holds"
+    add("--require", action="append", default=[], metavar="'accuracy>=X'", help=meaning)
     add("--workers", type=int, metavar="N", help="Spread the pictures over so many processes")
     add("--scheduler", metavar="ADDRESS", help="Or over the workers of an existing Dask scheduler")
 
@@ -201,11 +195,8 @@ def _score(options: argparse.Namespace) -> int:
             with writing(options.out or "The standard output"):
                 print(csv_text(table, header=not next(written)), end="", file=stream, flush=True)
 
-        spread = (
-            Job.of(run, options.model and absolute_name(options.model)),
-            options.workers,
-            options.scheduler,
-        )
+        job = Job.of(run, options.model and absolute_name(options.model))
+        spread = job, options.workers, options.scheduler
         batches = batches_of(scorer, options.images, options.false_alarm_rate, warnings.warn, *spread)
         accuracy, unreadable = write_scores(scorer, batches, options.max_error, write, _say)
     if unreadable:

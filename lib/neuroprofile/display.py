@@ -87,10 +87,8 @@ class Summarised(ABC):
         return f"<{type(self).__name__} {facts}>"
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td></tr>'
-            for name, value in self._summary().items()
-        )
+        row = '<tr><th>{}</th><td style="text-align:left">{}</td></tr>'
+        rows = "".join(row.format(*map(escape, pair)) for pair in self._summary().items())
         title = f"<caption><b>{type(self).__name__}</b></caption>"
         return f'<table class="tex2jax_ignore mathjax_ignore">{title}{rows}</table>'
 

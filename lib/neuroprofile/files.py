@@ -19,15 +19,8 @@ from numpy.lib import NumpyVersion
 _FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
 # Later versions read floats exactly unasked, and warn of the option.
 _EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
-_NAMES: tuple[str, ...] = (
-    "class_name",
-    "label_name",
-    "prediction_name",
-    "taken_for_name",
-    "likelier_name",
-    "file",
-)
-_NAMES += ("change", "column", "slice")
+_NAMES = [f"{column}_name" for column in ("class", "label", "prediction", "taken_for", "likelier")]
+_NAMES += ["file", "change", "column", "slice"]
 
 PathLike = str | os.PathLike[str]
 MAX_ARCHIVE_BYTES = 32 * 2**30

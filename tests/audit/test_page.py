@@ -1,9 +1,16 @@
 import json
+import re
+from base64 import b64decode
+from io import BytesIO
 
+import numpy as np
 import pytest
 from bs4 import BeautifulSoup
+from PIL import Image
 
+from neuroprofile.audit.page import _limit
 from neuroprofile.files import read_table
+from neuroprofile.stats.estimates import clearly_first
 
 
 @pytest.fixture
@@ -22,20 +29,69 @@ def test_it_is_short_with_its_tables_folded_and_names_no_folder(audited, page):
     assert len(page.body.get_text(" ").split()) < 1500
 
 
+def test_no_sentence_runs_into_the_next(page):
+    assert not [p.text for p in page.select("p") if re.search(r"[a-z%)]\.[A-Z][a-z]", p.text)]
+
+
 def test_the_verdict_words_the_figures(audited, page):
     figures = json.loads((audited.folder / "audit.json").read_text())
-    verdict, weakest = page.select_one("#verdict"), read_table(audited.folder / "tables/classes.csv").iloc[0]
+    verdict = page.select_one("#verdict")
     assert f"{figures['accuracy']:.1%}" in verdict.text and "The gate passed" in verdict.text
     assert f"rotation (−{100 * figures['changes']['rotation']['drop']:.1f} points)" in verdict.text  # noqa: RUF001
-    assert f"weakest on {audited.names[weakest['class']]} ({weakest.accuracy:.0%})" in verdict.text
-    assert 1 <= len(verdict.select("ol li")) <= 3
+    assert "Add training" not in page.text and len(verdict.select("ol li")) <= 2
 
 
-def test_confidence_is_recommended_unless_the_risk_clearly_leads(audited, page):
+def test_the_first_screen_explains_the_risk_and_gives_the_errors_under_change(audited, page):
+    streams, use = read_table(audited.folder / "tables/watch.csv"), page.select_one("#use").text
+    changed = streams[streams.change != "unchanged"]
+    accepted = changed.n * changed.accepted
+    assert f"changed ones, {(accepted * changed.wrong.fillna(0)).sum() / accepted.sum():.1%} wrong" in use
+    assert "risk, its chance of being wrong" in use and "audit.export(" in use
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "count"),
+    [
+        ([5, 1], [6, 2], 1),
+        ([5, 4, 1], [7, 6, 2], 2),
+        ([5, 3, 1], [7, 5, 3], 3),
+        ([5, 3, 1], [6, 4, 9], 3),
+        ([1], [2], 1),
+    ],
+)
+def test_figures_whose_intervals_overlap_are_named_together(low, high, count):
+    assert clearly_first(low, high) == count
+
+
+def test_a_threshold_has_three_digits_and_accepts_no_more(page):
+    assert [_limit(x) for x in (0.0123999, 0.5, 0.123)] == ["≤ 0.0123", "≤ 0.5", "≤ 0.123"]
+    assert _limit(0.99998765, "confidence") == "≥ 1 \N{MINUS SIGN} 0.0000123"
+    assert not re.search(r"[1-9]\d{3}", " ".join(re.findall(r"0\.\d+", page.select_one("#telling").text)))
+
+
+def test_confident_errors_are_counted_out_of_all_and_of_the_judged(audited, page):
+    rows = read_table(audited.folder / "tables/outcomes.csv").query("change == 'unchanged'")
+    sure, judged = ~rows.right & (rows.confidence >= 0.9), ~rows.fitted_on
+    counts = f"{sure.sum()} of all {len(rows)} unchanged images"
+    assert f"{counts}, and on {(sure & judged).sum()} of the {judged.sum()} kept" in page.text
+
+
+def test_a_blamed_change_comes_with_its_original_and_their_difference(page):
+    cases = page.select(".gallery.changed li")
+    assert cases
+    for case in cases:
+        pictures = (Image.open(BytesIO(b64decode(x["src"].partition(",")[2]))) for x in case.select("img"))
+        before, after, difference = (np.asarray(picture.convert("L"), int) for picture in pictures)
+        assert np.array_equal(difference < 255, before != after) and difference.min() == 0
+
+
+def test_the_risk_is_praised_only_where_it_clearly_leads(audited, page):
     lead = read_table(audited.folder / "tables/aurocs.csv").query(
         "score == 'confidence' and images == 'unchanged'"
     )
-    assert ("use confidence" in page.select_one("#telling p").text) == (lead.difference_low.item() <= 0)
+    assert ("not clearly better than plain confidence" in page.select_one("#telling p").text) == (
+        lead.difference_low.item() <= 0
+    )
 
 
 def test_galleries_name_their_files_and_class_names_stay_text(audited, page):
@@ -52,7 +108,7 @@ def test_it_is_offline_fits_the_screen_and_opens_with_the_verdict(audited, brows
     browser_page.on("request", lambda request: requests.append(request.url))
     browser_page.set_viewport_size({"width": width, "height": 700})
     browser_page.goto((audited.folder / "report.html").as_uri())
-    assert browser_page.evaluate("document.querySelector('#verdict ol').getBoundingClientRect().bottom") < 700
+    assert browser_page.evaluate("document.querySelector('#use').getBoundingClientRect().bottom") < 700
     browser_page.evaluate("document.querySelectorAll('details').forEach(part => { part.open = true })")
     assert browser_page.evaluate("document.documentElement.scrollWidth") <= width
     assert browser_page.evaluate("[...document.images].every(image => image.naturalWidth)")

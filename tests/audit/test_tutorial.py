@@ -4,11 +4,12 @@ import sys
 import pytest
 
 from neuroprofile import Audit
+from neuroprofile.files import read_json
 from neuroprofile.runs.stages import code_cells, notebook_path
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_tutorial_ends_with_a_watch_that_does_what_it_says(tmp_path, monkeypatch):
+def test_the_tutorials_watch_and_file_do_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(code_cells("tutorial")), names)
@@ -19,6 +20,13 @@ def test_the_tutorial_ends_with_a_watch_that_does_what_it_says(tmp_path, monkeyp
         and not plain["alarm"]
     )
     assert turned["wrong by fixed"] > 0.5 and turned["watch accepts"] < 0.02 and turned["alarm"]
+    assert names["from_logs"].history.alarm.tolist() == ["", turned["alarm"]]
+
+
+def test_the_tutorial_is_stored_with_its_results():
+    cells = [cell for cell in read_json(notebook_path("tutorial"))["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert "Risks have risen" in str(cells[-1]["outputs"])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:FigureCanvasAgg is non-interactive")

@@ -325,6 +325,9 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
     assert page.request.get(f"{lab.address}/api/contents").status == 403
     page.goto(f"{lab.address}/?token=for-this-test")
     page.get_by_text("(ipykernel) | Idle").wait_for()
+    errors = []
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error.message))
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.get_by_role("menu").get_by_text("Run All Cells", exact=True).click()
 
@@ -351,7 +354,14 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
 
     expect(page.get_by_label("Family", exact=True)).to_have_value("any", **slowly)
     output = page.locator(".jp-OutputArea-output", has=angle_box)
-    expect(output.locator(".bqplot svg").get_by_text("rotation (degrees)")).to_be_visible(**slowly)
+    expect(output.locator(".bqplot.figure")).to_have_count(3, **slowly)
+    for words in ("at or below", "rotation (degrees)", "share of the class"):
+        chart = output.locator(".bqplot.figure", has_text=words)
+        expect(chart.get_by_text(words).first).to_be_visible(**slowly)
+        sizes = "paths => paths.map(path => [path.getBBox().width, path.getBBox().height])"
+        boxes = chart.locator("path.line").evaluate_all(sizes)
+        assert any(min(box) > 10 for box in boxes), words
+    assert errors == []
     assert output.evaluate("box => box.scrollWidth <= box.clientWidth")
     assert_stops_cleanly(lab, signal.SIGINT)
     assert (digest(run.folder), digest(stages.notebook_path("explore"))) == before

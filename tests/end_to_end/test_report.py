@@ -1,5 +1,7 @@
 import re
+import zlib
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -7,6 +9,8 @@ from bs4 import BeautifulSoup
 
 from neuroprofile.runs.folder import Run
 from neuroprofile.study.article import write_report
+
+REFERENCE = Path(__file__).parents[2] / "docs/report.html"
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +24,7 @@ def test_a_quick_run_first_says_that_it_is_not_the_study(report):
 
 def test_every_figure_has_alt_text_and_a_numbered_caption(report):
     figures = report.find_all("figure")
-    assert len(figures) == len(report.find_all("img")) >= 10
+    assert len(figures) == len(report.select("img:not([alt=''])")) >= 10
     for number, figure in enumerate(figures, start=1):
         assert len(figure.img["alt"].split()) >= 3, figure["id"]
         lead, *caption = figure.figcaption.stripped_strings
@@ -100,6 +104,24 @@ def test_the_report_prints_whole(quick_run, lost_in_print):
     assert lost_in_print(quick_run / "report.html") == []
 
 
+def test_the_reference_report_prints_whole(lost_in_print):
+    assert lost_in_print(REFERENCE) == []
+
+
+def test_no_figures_text_prints_under_six_points(quick_run, browser_page):
+    browser_page.set_viewport_size({"width": 688, "height": 1000})
+    browser_page.emulate_media(media="print")
+    browser_page.goto((quick_run / "report.html").as_uri())
+    drawn = "images => images.map(x => [x.closest('figure').id, x.height * x.naturalWidth / x.naturalHeight])"
+    smallest = {}
+    for name, pixels in browser_page.locator("figure img:first-child").evaluate_all(drawn):
+        pdf = (quick_run / f"figures/{name.removeprefix('figure-')}.pdf").read_bytes()
+        points = float(re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", pdf)[1])
+        content = zlib.decompressobj().decompress(pdf.partition(b"stream\n")[2])
+        smallest[name] = min(map(float, re.findall(rb"([\d.]+)\s+Tf", content))) * 0.75 * pixels / points
+    assert len(smallest) > 20 and {name: size for name, size in smallest.items() if size < 6} == {}
+
+
 @pytest.mark.parametrize("width", [1280, 360], ids=["desktop", "phone"])
 def test_the_report_is_one_offline_file_that_fits_the_screen(quick_run, browser_page, width):
     page, address = browser_page, (quick_run / "report.html").as_uri()
@@ -116,9 +138,11 @@ def test_the_report_is_one_offline_file_that_fits_the_screen(quick_run, browser_
     assert page.evaluate("document.images[0].width") <= width
     page.evaluate("document.querySelectorAll('details').forEach(part => { part.open = true })")
     assert page.evaluate(overflow) == 0
-    unhinted = """[...document.querySelectorAll('.wide:not(.broad) > .scroll')]
-        .filter(box => box.scrollWidth > box.clientWidth).map(box => box.parentElement.id)"""
-    assert page.evaluate(unhinted) == []
+    misleading = """[...document.querySelectorAll('.scroll > table')].filter(table =>
+        (table.offsetWidth > table.parentElement.clientWidth)
+        != (parseFloat(getComputedStyle(table, '::before').width) > 0)
+    ).map(table => table.closest('[id]').id)"""
+    assert page.evaluate(misleading) == []
     assert (
         page.evaluate("[...document.images].filter(image => !image.naturalWidth).map(image => image.alt)")
         == []

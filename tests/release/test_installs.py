@@ -1,4 +1,4 @@
-"""Quick runs and audits from a wheel and from a git URL. Made from one source with one seed, they must also agree."""
+"""Quick runs, audits and exports from a wheel and from a git URL. With one seed, they must also agree."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 pytestmark = pytest.mark.release
@@ -66,13 +67,15 @@ def quick_run(call, programs, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def audited(call, programs):
-    """Audit a run's network, into the folder beside it."""
+    """Audit a run's network into the folder beside it, and export that."""
 
     def audit(run):
         test = run.with_name("test.npz")
         np.savez(test, x=np.load(run / "data/test_images.npy"), y=np.load(run / "data/test_labels.npy"))
         flags = ["--input-scale", "1/255", "--test", test, "--size", "20", "--require", "accuracy>0.6"]
         call(programs / "neuroprofile", "audit", run / "model.keras", *flags, cwd=run.parents[1])
+        export = ["export", "runs/audit", "--max-error", "0.1", "--out", "guarded.onnx"]
+        call(programs / "neuroprofile", *export, cwd=run.parents[1])
         return run
 
     return audit
@@ -88,7 +91,7 @@ def wheel(call, repository, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel_run(wheel, install, quick_run, audited):
-    install(f"{wheel}[study]")
+    install(f"{wheel}[study,export]")
     return audited(quick_run())
 
 
@@ -121,6 +124,14 @@ def test_another_seed_gives_other_tables(wheel_run, quick_run):
 @pytest.mark.parametrize("run", ["wheel_run", "git_run"])
 def test_an_installed_package_audits(request, run):
     assert "The gate passed" in (request.getfixturevalue(run).with_name("audit") / "report.html").read_text()
+
+
+@pytest.mark.parametrize("run", ["wheel_run", "git_run"])
+def test_an_installed_package_exports(request, run):
+    folder = request.getfixturevalue(run)
+    session = onnxruntime.InferenceSession(folder.parents[1] / "guarded.onnx")
+    (predictions,) = session.run(["prediction"], {"images": np.load(folder / "data/test_images.npy")})
+    assert np.array_equal(predictions, np.load(folder / "traces/test_logits.npy").argmax(axis=1))
 
 
 def test_the_onnx_extra_is_light_and_audits(call, wheel, repository, tmp_path):

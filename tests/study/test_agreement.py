@@ -26,3 +26,10 @@ def test_table_eight_replicates_where_it_lies_among_the_seeds(within, verdict):
     printed = [-0.5] * within + [-0.9] * (10 - within)
     ranges = pd.DataFrame({"set": "rotation", "runs": 5, "lowest": -0.6, "highest": -0.4, "paper": printed})
     assert rotation_agreement(pd.concat([ranges, ranges.assign(set="noise")])) == (within, 10, verdict)
+
+
+def test_table_eight_is_compared_at_its_own_precision():
+    ranges = pd.DataFrame(
+        {"set": "rotation", "runs": 5, "lowest": -0.999, "highest": [-0.99438, -0.9946], "paper": -0.994}
+    )
+    assert rotation_agreement(ranges) == (1, 2, "partly")

@@ -39,6 +39,7 @@ from neuroprofile.runs.scoring import MAX_ERROR, Scorer
 from neuroprofile.runs.settings import AuditSettings, changed
 from neuroprofile.runs.stages import default_run_folder, require_parameters
 
+_AUDIT_ONNX = "Audit a float32 ONNX file of it."
 _MOST_NAMED = 200  # newly broken images in a JUnit failure
 
 
@@ -124,17 +125,13 @@ class Audit(Summarised):
             working.callback((outputs := Outputs(folder, AUDIT, AUDIT.first)).discard)
             subject = open_subject(given, families, SimpleNamespace(**values), preprocess, trust, outputs)
             subject.notes.extend(on_baseline)
-            known = [
-                f"{name}.{value}" for name, values in subject.slices.items() for value in values.unique()
-            ]
-            _require_named(
-                gates, {"classes": subject.dataset.class_names} | ({"slices": known} if by else {})
-            )
+            known = [f"{name}.{x}" for name, values in subject.slices.items() for x in values.unique()]
+            names = {"classes": subject.dataset.class_names} | ({"slices": known} if by else {})
+            _require_named(gates, names)
             # The training images are known by the pixels of those that are used.
             sources = source_hashes({name: values[name] for name in ("model", "test")})
-            design = outputs.write(
-                "data/design", subject.design(sources.get("test pictures", sources.get("test")))
-            )
+            design = subject.design(sources.get("test pictures", sources.get("test")))
+            outputs.write("data/design", design)
             earlier = Earlier(before, subject, design) if before else None
             document = _measured(subject, folder, outputs, earlier)
             outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
@@ -203,9 +200,7 @@ class Audit(Summarised):
             raise
         except Exception as error:  # exporters, the checker and the runtime each have kinds of their own
             cause = " ".join(str(error.__cause__ or error).split())[:400]
-            raise ValueError(
-                f"The model cannot be exported ({cause}). Audit a float32 ONNX file of it."
-            ) from error
+            raise ValueError(f"The model cannot be exported ({cause}). {_AUDIT_ONNX}") from error
         return path
 
     def _summary(self) -> dict[str, str]:

@@ -51,12 +51,10 @@ def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool)
     views = [_viewed(graph, pixels, view, dataset.shape, fit.extractor.fill) for view in fit.views]
     logits, layers = graph.trace(graph.Concat(pixels, *views, axis=0), plan, preprocess)
     by_name = dict(zip([*plan.layers, None], layers, strict=True))
-    outputs = _scores(
-        graph, logits, [by_name[x] for x in (*fit.extractor.signature.layers, None)], fit, scorer.tested
-    )
-    graph.model.graph.initializer.append(
-        numpy_helper.from_array(np.array(threshold, np.float32), "threshold")
-    )
+    read = [by_name[name] for name in (*fit.extractor.signature.layers, None)]
+    outputs = _scores(graph, logits, read, fit, scorer.tested)
+    default = numpy_helper.from_array(np.array(threshold, np.float32), "threshold")
+    graph.model.graph.initializer.append(default)
     kind = TensorProto.UINT8 if are_bytes else FLOAT
     inputs = [("images", kind, ["n", *dataset.shape]), ("threshold", FLOAT, [])]
     facts = {"classes": dataset.class_names, "threshold": threshold, "max_error": float(max_error)}
@@ -68,9 +66,7 @@ def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            files = graph.save(
-                Path(folder, path.name), [helper.make_tensor_value_info(*x) for x in inputs], outputs
-            )
+            files = graph.save(Path(folder, path.name), inputs, outputs)
             _require_same(files[-1], images, scorer.table(images))
             for file in files:
                 file.chmod(files[-1].stat().st_mode)  # onnx makes the weights' file private
@@ -97,9 +93,8 @@ def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.nd
 
     if any(each.projection.size for each in embeddings):
         parts = zip(map(roots, layers), embeddings, strict=True)
-        embedded = g.Concat(
-            *(g.MatMul(x, each.projection) if each.projection.size else x for x, each in parts), axis=1
-        )
+        projected = (g.MatMul(x, each.projection) if each.projection.size else x for x, each in parts)
+        embedded = g.Concat(*projected, axis=1)
     else:
         embedded = roots(g.Concat(*layers, axis=1))
     embedded = g.ReduceMean(g.Reshape(embedded, [n_views, -1, sum(widths)]), axes=[0], keepdims=0)
@@ -150,9 +145,8 @@ def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.nd
 def _to_check_on(test: Split, fit: Fitted, are_bytes: bool) -> np.ndarray:
     some = test[evenly(range(len(test)), as_many_as_fit(test.images.shape[1:], *_CHECKED))]
     some, count = Split(some.images[:], some.labels, some.rows), -(-len(some) // len(NATURAL))
-    copies = (
-        Copies.drawn(some, x.suited(some.images), count, fit.extractor.fill, 0) for x in NATURAL.values()
-    )
+    families = (family.suited(some.images) for family in NATURAL.values())
+    copies = (Copies.drawn(some, family, count, fit.extractor.fill, 0) for family in families)
     images = np.concatenate([some.images, *(each.images[:] for each in copies)], dtype=np.float32)
     return images.round().clip(0, 255).astype(np.uint8) if are_bytes else images
 

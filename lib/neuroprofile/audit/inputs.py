@@ -113,9 +113,7 @@ class Subject:
         return {
             "pixels": self.hashes["test"],
             "files": test_source or self.hashes["test"],
-            "changes": {
-                name: [len(each), *each.agg(["min", "max"]).values.ravel()] for name, each in grids.items()
-            },
+            "changes": {name: [len(x), *x.agg(["min", "max"]).values.ravel()] for name, x in grids.items()},
             "effects": {name: getattr(family, "effect", []) for name, family in self.families.items()},
             "units": {name: family.unit for name, family in self.families.items()},
             "draws": {"seed": self.settings.seed, "copies": self.sizes.copies, "border": self.fill},
@@ -163,10 +161,8 @@ def open_subject(
     warnings = misreading.overruled((each for each in signs if each[0] not in vouched), settings.despite)
     found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
     if training and (shared := slices.in_training(groups[test.rows], training[0], settings)).any():
-        found, count = (
-            np.where(shared | shared[found], IN_TRAINING, found),
-            counted(shared.sum(), "test image"),
-        )
+        found = np.where(shared | shared[found], IN_TRAINING, found)
+        count = counted(shared.sum(), "test image")
         notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
     groups = pd.factorize(groups[test.rows][found == np.arange(len(test))])[0]
     if settings.group and len(set(groups)) < slices.FEWEST_GROUPS:
@@ -174,31 +170,27 @@ def open_subject(
         raise ValueError(f"{seen}, and --group needs {slices.FEWEST_GROUPS}. Use --by, or --despite repeats.")
     if len(kept := np.flatnonzero(found == np.arange(len(test)))) < _FEWEST_DIFFERENT:
         raise ValueError(f"The test set has only {len(kept)} different images.")
-    if gone := [
-        f"{x} = {value}" for x in columns for value in {*columns[x]} - {*columns[x][test.rows[kept]]}
-    ]:
+    left = columns.reindex(test.rows[kept])
+    if gone := [f"{name} = {value}" for name in columns for value in {*columns[name]} - {*left[name]}]:
         notes.append(f"No test image is left of {listed(sorted(gone))}, so no figure holds there.")
     stand_ins = np.where(found == IN_TRAINING, np.arange(len(test)) % len(kept), np.searchsorted(kept, found))
 
     inputs.keep_model(outputs, net, dataset)
     tracing = {"layer": net.layer, "layers": [*trace.layers], "identity": trace.identity}
     outputs.write("traces/network", tracing)
-    families: Any = {}
+    families, scope = dict[str, Any](), Scope(net, dataset, settings, seed)
     for name, family in changes.items():
         if isinstance(family, Perturbation):
             family = Remembered(family, test.images[:6], dataset)
-        families[name] = (
-            family.suited(test.images) if family else FAMILIES[name](Scope(net, dataset, settings, seed))
-        )
+        families[name] = family.suited(test.images) if family else FAMILIES[name](scope)
     fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
     hashes = {name: arrays.content_hash(split.images) for name, split in splits.items()}
     images = test, test[kept], stand_ins, splits.get("train"), splits.get("unfamiliar"), files, hashes
     said = warnings, notes + inputs.untested(test.labels[kept], dataset)
     answers = arrays.content_hash(trace.logits)
-    return Subject(
-        net, dataset, *images, families, fill, sizes, settings, *said, groups, columns, testing.sizes, answers
-    )
+    made = families, fill, sizes, settings
+    return Subject(net, dataset, *images, *made, *said, groups, columns, testing.sizes, answers)
 
 
 def from_each_class(

@@ -54,7 +54,5 @@ def traits(test: Split, sizes: np.ndarray | None, dataset: Dataset) -> pd.DataFr
 
 def _column(data: ImageSet, name: str, flag: str) -> pd.Series:
     if data.columns is None:
-        raise ValueError(
-            f"{flag} needs a test set with columns: a table that lists the files, or a data set."
-        )
+        raise ValueError(f"{flag} needs a test set with columns: a listing of its files, or a data set.")
     return data.columns[column_named(name, data.columns, "the set")]

@@ -26,14 +26,10 @@ class Steps:
     """
 
     def __init__(self, folder: Path, subject: Subject, bar: tqdm) -> None:
-        self._folder, self._net, self._bar = folder / "traces", subject.net, bar
+        self._folder, self._net, self.bar = folder / "traces", subject.net, bar
         self._signature = subject.net.trace(subject.test.images[:0]).signature
-        test = (
-            subject.hashes["test"],
-            subject.test.labels.tolist(),
-            subject.stand_ins.tolist(),
-            subject.groups.tolist(),
-        )
+        marks = subject.test.labels, subject.stand_ins, subject.groups
+        test = subject.hashes["test"], [each.tolist() for each in marks]
         model = self._signature, subject.answers
         self._shared = hash_of(library_hash(), model, subject.settings.seed, subject.fill, test)
         self.kept: list[str] = []
@@ -41,7 +37,7 @@ class Steps:
 
     def folder(self, name: str, given: Any, write: Callable[[Path], object]) -> Path:
         """The step's folder, written now unless it stands. Its stamp comes last, so half a folder never does."""
-        self._bar.set_postfix_str(name)
+        self.bar.set_postfix_str(name)
         key = self.keys[name] = hash_of(self._shared, given)
         folder = self._folder / name.replace(" ", "_")
         with suppress(ValueError, OSError):
@@ -53,7 +49,7 @@ class Steps:
             with writing(folder):
                 write(folder)
             write_json(folder / ".stamp", [key, digest(folder)])
-        self._bar.update()
+        self.bar.update()
         return folder
 
     def arrays(self, name: str, given: Any, make: Callable[[], Arrays]) -> Arrays:

@@ -77,7 +77,6 @@ class Copies(NamedTuple):
 
 def in_words(changes: pd.DataFrame, family: Family) -> list[str]:
     """Each row's change, as a reader would say it."""
-
     if isinstance(family, Ladder):
         return [*map(family.worded, changes.strength)]
     return [str(Change.of(row)) for row in changes.itertuples()]

@@ -201,9 +201,8 @@ class Perturbation(Ladder):
             changed = np.asarray(self.function(images.astype(np.float32), strength), np.float32)
         except Exception as error:  # the user's code may raise any kind
             name = getattr(self.function, "__name__", "function")
-            raise ValueError(
-                f"{name}(images, {strength:g}) failed: {type(error).__name__}: {error}"
-            ) from error
+            cause = f"{type(error).__name__}: {error}"
+            raise ValueError(f"{name}(images, {strength:g}) failed: {cause}") from error
         if changed.shape != images.shape:
             shapes = f"{images.shape} into {changed.shape}"
             raise ValueError(f"The function turned images of shape {shapes}. It must keep their shape.")

@@ -127,9 +127,8 @@ def _sampling_matrix(change: Change, height: int, width: int, *, reflect: bool) 
     inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
     index = np.where(inside, row * width + column, pixels).astype(np.int32)
     starts = np.arange(0, 4 * pixels + 1, 4, dtype=np.int32)
-    return scipy.sparse.csr_array(
-        (weights.astype(np.float32).ravel(), index.ravel(), starts), (pixels, pixels + 1)
-    )
+    entries = weights.astype(np.float32).ravel(), index.ravel(), starts
+    return scipy.sparse.csr_array(entries, (pixels, pixels + 1))
 
 
 def _mirrored(places: np.ndarray, length: int) -> np.ndarray:

@@ -215,12 +215,13 @@ def in_range(changed: np.ndarray, original: np.ndarray, values: ValueRange) -> n
 
 
 def without_content(
-    shape: tuple[int, ...], count: int, pixel_range: tuple[float, float], seed: int
+    shape: tuple[int, ...], count: int, pixel_range: tuple[float, float], seed: int, finest: float = 0
 ) -> np.ndarray:
-    """Images of no class, whatever the classes are: blank frames, and noise from coarse to fine, grey or coloured."""
+    """Images of no class: blank frames, and noise of up to `finest` cells a side or of single pixels."""
     generator, images = np.random.default_rng(seed), np.empty((count, *(*shape, 1)[:3]), np.float32)
     for image in images:
-        side = round(max(shape[:2]) ** generator.choice([0, generator.random(), 1], p=[0.2, 0.5, 0.3]))
+        power = generator.choice([0, generator.random(), 1], p=[0.2, 0.5, 0.3])
+        side = max(1, round((finest or max(shape[:2])) ** power))
         cells = generator.uniform(*pixel_range, (side, side, generator.choice([1, image.shape[2]])))
         image[:] = Framing(resize=shape[:2]).of_array(cells.astype(np.float32))
     return images.reshape(count, *shape)

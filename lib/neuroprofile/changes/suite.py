@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -85,9 +85,7 @@ class Suite(Summarised):
 
     def save(self, path: PathLike) -> None:
         kinds = {"source": np.int64, "label": np.int64, "prediction": np.int64, "family": str}
-        arrays: dict[str, np.ndarray] = {
-            name: np.array(self.cases[name].tolist(), kinds.get(name, np.float64)) for name in CASE_COLUMNS
-        }
+        arrays: Any = {x: np.array(self.cases[x].tolist(), kinds.get(x, np.float64)) for x in CASE_COLUMNS}
         arrays |= {"images": np.asarray(self.images), "class_names": np.array(self.class_names)}
         arrays["preprocess"] = np.array(json.dumps(self.preprocess.departures()))
         arrays["identity"] = np.array(str(self.identity))
@@ -102,11 +100,9 @@ class Suite(Summarised):
             images, names = stored["images"], stored["class_names"].tolist()
             rows, firsts = np.unique(stored["source"], return_index=True)
             before = stored.get("originals")
-            if (
-                any(stored[name].shape != images.shape[:1] for name in CASE_COLUMNS)
-                or not np.isin(stored["label"], range(len(names))).all()
-                or (before is not None and before.shape != (len(rows), *images.shape[1:]))
-            ):
+            fits = all(stored[name].shape == images.shape[:1] for name in CASE_COLUMNS)
+            fits &= before is None or before.shape == (len(rows), *images.shape[1:])
+            if not fits or not np.isin(stored["label"], range(len(names))).all():
                 raise ValueError(f"{path} is damaged: its images, cases and class names do not match.")
             cases = pd.DataFrame({name: stored[name] for name in CASE_COLUMNS})
             if "files" in stored:
@@ -160,11 +156,9 @@ def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
 def on_originals(right: np.ndarray) -> str:
     """A sentence on the flags of `Suite.originals_right`. It warns if too few are set."""
     if (~right).mean() > _TOLERATED_LOSS:
-        warnings.warn(
-            f"Accuracy on the unchanged images has dropped to {right.mean():.1%}, so fewer failing cases do not show "
-            "a better model. Compare the two with neuroprofile audit --against.",
-            stacklevel=2,
-        )
+        seen = f"Accuracy on the unchanged images has dropped to {right.mean():.1%}, so fewer failing cases"
+        advice = "Compare the two with neuroprofile audit --against."
+        warnings.warn(f"{seen} do not show a better model. {advice}", stacklevel=2)
     images = f"{len(right):,} unchanged source images"
     return f"Accuracy on the {images}: {right.mean():.1%}, where the suite's model had 100%."
 

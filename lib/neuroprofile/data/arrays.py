@@ -242,7 +242,6 @@ def _blaming(path: Path) -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # NumPy parses a header as Python source, so damage raises all kinds
-        raise ValueError(
-            f"{path} is cut short, gzipped, too large or an object array, which could run code ({error}). "
-            "Save it again: images of one size as numbers, and text labels with .astype(str)."
-        ) from error
+        found = f"{path} is cut short, gzipped, too large or an object array, which could run code ({error})."
+        remedy = "Save it again: images of one size as numbers, and text labels with .astype(str)."
+        raise ValueError(f"{found} {remedy}") from error

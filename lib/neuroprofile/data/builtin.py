@@ -92,10 +92,9 @@ def find_or_fetch(folder: PathLike | None, downloads: Sequence[Callable[[Path], 
         except (ValueError, OSError, ImportError, subprocess.SubprocessError) as error:
             failures.append(f"  {error}\n")
     remedy = f"copy them into {cache}, install Debian's package {DEBIAN_PACKAGE}, or connect to the network"
-    raise ValueError(
-        f"Fashion-MNIST was not found:\n{''.join(failures)}Set {FOLDER_VARIABLE} to a folder with its four "
-        f"files, {'or name no folder to have them found or downloaded' if named else remedy}."
-    )
+    remedy = "or name no folder to have them found or downloaded" if named else remedy
+    found = f"Fashion-MNIST was not found:\n{''.join(failures)}"
+    raise ValueError(f"{found}Set {FOLDER_VARIABLE} to a folder with its four files, {remedy}.")
 
 
 def download_official(scratch: Path) -> Path:

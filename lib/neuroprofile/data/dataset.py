@@ -41,11 +41,8 @@ class ImageSet(Summarised):
             return whole
         paths = [(name.split("/")[:-1], name) for name in self.sources]
         if all(folders == paths[0][0] for folders, _ in paths):  # as if each class had a folder
-            names = (
-                np.take(self.class_names, whole.labels, mode="clip")
-                if self.labels_are_names and self.class_names
-                else whole.labels
-            )
+            known = self.class_names if self.labels_are_names else None
+            names = np.take(known, whole.labels, mode="clip") if known else whole.labels
             paths = [([str(label)], name) for label, name in zip(names, self.sources, strict=True)]
         return whole[sorted(rows, key=paths.__getitem__)]
 

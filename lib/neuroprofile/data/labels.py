@@ -46,10 +46,9 @@ def encode_labels(
         return index_by_name(texts.tolist(), class_names, origin), class_names
     count = len(class_names) if class_names else MAX_CLASSES
     if (wrong := ~((numbers >= 0) & (numbers < count) & (numbers == np.rint(numbers)))).any():
-        raise ValueError(
-            f"The labels of {origin} include '{texts[wrong][0]}' in row {wrong.argmax()}. Label with whole "
-            f"numbers from 0 to {count - 1:,}, or give class names that cover every label."
-        )
+        seen = f"The labels of {origin} include '{texts[wrong][0]}' in row {wrong.argmax()}."
+        remedy = "or give class names that cover every label"
+        raise ValueError(f"{seen} Label with whole numbers from 0 to {count - 1:,}, {remedy}.")
     return numbers.astype(np.int64), class_names
 
 
@@ -90,14 +89,11 @@ def index_by_name(labels: Sequence[str], class_names: list[str], origin: PathLik
     for name, k in exact.items():
         for synonym in (name, *re.split(r",|(?<=^n\d{8}) | \(\d+\)$", name)):
             loose.setdefault(_loosely(synonym), set()).add(k)
-    found = {
-        x: {exact[y]} if (y := _composed(x)) in exact else loose.get(_loosely(y), set()) for x in set(labels)
-    }
+    written = {label: _composed(label) for label in set(labels)}
+    found = {x: {exact[y]} if y in exact else loose.get(_loosely(y), set()) for x, y in written.items()}
     if shared := next((label for label in sorted(found) if len(found[label]) > 1), None):
         meant = listed(repr(class_names[k]) for k in sorted(found[shared]))
-        raise ValueError(
-            f"The label {shared!r} of {origin} fits the classes {meant}. Write it as one of those."
-        )
+        raise ValueError(f"The label {shared!r} of {origin} fits the classes {meant}. Write one of those.")
     if unknown := sorted(label for label in found if not found[label]):
         said = f"{listed(map(repr, unknown))}, which are not among the class names"
         raise ValueError(f"The labels of {origin} include {said} {listed(map(repr, class_names), 20)}.")
@@ -132,11 +128,9 @@ def labels_beside(path: Path) -> Path | None:
 def labels_among(images_name: str, names: Iterable[str]) -> str | None:
     """The name that has a word such as `labels` or `y` where `images_name` has one such as `images` or `x`."""
     name, by_key = images_name.lower(), {_key(other): other for other in sorted(names)}
-    partners = [
-        _key(name[: found.start()] + word + name[found.end() :])
-        for found in IMAGES_WORD.finditer(name)
-        for word in ("labels", "y", "label", "targets", "target", "classes")
-    ]
+    words = "labels", "y", "label", "targets", "target", "classes"
+    spans = (found.span() for found in IMAGES_WORD.finditer(name))
+    partners = [_key(name[:start] + word + name[end:]) for start, end in spans for word in words]
     return next((by_key[partner] for partner in partners if partner in by_key), None)
 
 

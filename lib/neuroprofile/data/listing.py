@@ -93,9 +93,8 @@ def listed_files(source: Any) -> tuple[Path, list[str], pd.DataFrame]:
     """The folder that paths count from, each row's file, and the other columns as text. All files must exist."""
     path = None if isinstance(source, pd.DataFrame) else Path(source).expanduser()
     finder, origin = _Finder(path.parent if path else Path()), path or "The DataFrame"
-    table = as_texts(
-        _read(path, finder) if path else source.reset_index(drop=source.index.name in (None, *source))
-    )
+    table = _read(path, finder) if path else source.reset_index(drop=source.index.name in (None, *source))
+    table = as_texts(table)
     sample = table.iloc[:: max(1, len(table) // _SAMPLE)]
     likeness = {name: _likeness(name, [*sample[name]], finder) for name in table}
     chosen, *others = [name for name in table if likeness[name] == max(likeness.values())]
@@ -150,27 +149,22 @@ def _read(path: Path, finder: _Finder) -> pd.DataFrame:
     text = read_text(path).rstrip("\x1a")
     try:
         if (start := text.lstrip()[0]) in "{[":
-            records = (
-                json.loads(text) if start == "[" else map(json.loads, filter(str.strip, text.split("\n")))
-            )
+            lines = filter(str.strip, text.split("\n"))
+            records = json.loads(text) if start == "[" else map(json.loads, lines)
             return pd.DataFrame([*map(dict, records)], dtype=object)
         separator, first, header = _layout(text, finder)
         rows = [*islice(_rows(text, separator, strict=True), first, None)]
     except (ValueError, TypeError, csv.Error) as error:
         raise ValueError(f"{path} is not JSON records, or has a stray quote: {error}.") from error
     if long := next((row for row in rows if any(row[len(header) :])), None):
-        raise ValueError(
-            f"{path} has more values than columns in the row {long}. Quote those with {separator!r}."
-        )
-    return pd.DataFrame(
-        [(row + [""] * len(header))[: len(header)] for row in rows], columns=header, dtype=object
-    )
+        raise ValueError(f"{path} has more values than columns in {long}. Quote those with {separator!r}.")
+    filled = [(row + [""] * len(header))[: len(header)] for row in rows]
+    return pd.DataFrame(filled, columns=header, dtype=object)
 
 
 def _rows(text: str, separator: str, strict: bool = False) -> Iterable[list[str]]:
-    rows = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
-    )
+    stream = io.StringIO(text, newline="")
+    rows = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=strict)
     return ([field.strip() for field in row] for row in rows if any(map(str.strip, row)))
 
 
@@ -178,11 +172,7 @@ def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]]:
     """The separator, the first row of data, and the columns' names. Titles are narrower than the rows."""
     tables = {x: [*islice(_rows(text[: 2**16], x), _SAMPLE)] or [[""]] for x in "\t;|, "}
     separator = max("\t;|,", key=lambda x: (sum(len(row) > 1 for row in tables[x]), len(tables[x][-1])))
-    if (
-        len(tables[separator][-1]) == 1
-        and not finder.places(last := tables[separator][-1])
-        and not is_picture(last[0])
-    ):
+    if len(last := tables[separator][-1]) == 1 and not (finder.places(last) or is_picture(last[0])):
         separator = " "
     rows = tables[separator]
     widths = [max((n + 1 for n, cell in enumerate(row) if cell), default=0) for row in rows]
@@ -190,9 +180,8 @@ def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]]:
     cells = rows[top][:_SAMPLE]
     is_path = [is_picture(x) or "/" in x.replace("\\", "/") or bool(finder.places([x])) for x in cells]
     are_words = len(cells) > 1 and not any(is_path) and np.isnan(as_numbers(cells[:2])).all()
-    are_usual = any(_is_file_heading(x) or bare(x) in LABELS for x in cells) and not any(
-        map(is_picture, cells)
-    )
+    are_usual = any(_is_file_heading(x) or bare(x) in LABELS for x in cells)
+    are_usual &= not any(map(is_picture, cells))
     if are_words or (are_usual and not is_path[0]) or _is_file_heading(cells[0]):
         return separator, top + 1, rows[top]
     if (width := max(widths[top:])) == 2:
@@ -206,14 +195,8 @@ def _likeness(heading: str, values: list[str], finder: _Finder) -> tuple[bool, .
     is_text = bare(heading) not in LABELS and np.isnan(as_numbers(values)).mean() > 0.5
     is_found = (is_text or is_headed) and bool(finder.places(values))
     is_id = bare(heading).endswith("id")
-    return (
-        is_found,
-        bare(heading) == "file",
-        is_picture(values[-1]),
-        is_found and is_text,
-        is_headed and not is_id,
-        is_headed,
-    )
+    by_name = bare(heading) == "file", is_picture(values[-1])
+    return is_found, *by_name, is_found and is_text, is_headed and not is_id, is_headed
 
 
 def _is_file_heading(name: str) -> bool:

@@ -22,13 +22,13 @@ from neuroprofile.files import writing
 
 Item = tuple[Any, dict[str, Any]]  # an image, and what else is known of it
 _ORIGIN, _SAMPLE, _TF_INFINITE = "the data set", 200, -1
+_FIXED_BATCH = r"shape=\(\d+(, \w+){3}\)"
 
 
 def is_data_set(source: Any) -> bool:
-    plain = isinstance(source, str | bytes | os.PathLike | list | tuple | Mapping) or hasattr(
-        source, "__array__"
-    )
-    return not plain and (hasattr(source, "__iter__") or hasattr(source, "__getitem__"))
+    if isinstance(source, str | bytes | os.PathLike | list | tuple | Mapping) or hasattr(source, "__array__"):
+        return False
+    return hasattr(source, "__iter__") or hasattr(source, "__getitem__")
 
 
 def load_data_set(
@@ -122,9 +122,7 @@ def _unwrapped(source: Any) -> Any:
     """A DataLoader that only shuffles and batches gives way to its Dataset."""
     if hasattr(source, "cardinality") and source.cardinality() == _TF_INFINITE:
         raise ValueError("The data set repeats for ever. Give it without .repeat().")
-    if re.search(
-        r"shape=\(\d+(, \w+){3}\)", str(getattr(source, "element_spec", ""))
-    ):  # a fixed size of batch
+    if re.search(_FIXED_BATCH, str(getattr(source, "element_spec", ""))):
         raise ValueError("The data set may leave out its last images. Batch it without drop_remainder.")
     if not hasattr(source, "collate_fn"):
         return source
@@ -157,25 +155,20 @@ def _split(element: Any, in_batches: bool = False) -> Iterator[Item]:
     if not isinstance(element, Mapping):
         parts = element if isinstance(element, tuple | list) else [element]
         pair = dict(zip(("image", "label"), parts, strict=False))
-        element = {
-            k: x
-            for key, part in pair.items()
-            for k, x in (part if isinstance(part, Mapping) else {key: part}).items()
-        }
+        nested = (part if isinstance(part, Mapping) else {key: part} for key, part in pair.items())
+        element = {name: value for part in nested for name, value in part.items()}
     fields = {str(name): _plain(value) for name, value in element.items()}
     pictures = [name for name, x in fields.items() if isinstance(x, Image.Image) or x.ndim > 1]
     if not (pictures := [name for name in pictures if name in ("image", "img", "pixel_values")] or pictures):
-        raise ValueError(
-            f"The data set's items have no image, but {list(fields)}. Give (image, label) pairs, or paths in a list."
-        )
+        remedy = "Give (image, label) pairs, or paths in a list."
+        raise ValueError(f"The data set's items have no image, but {list(fields)}. {remedy}")
     image = fields[pictures[0]]
     others = {name: x for name, x in fields.items() if name != pictures[0] and not isinstance(x, Image.Image)}
     label = others.get("label", np.array(0))
     is_one_hot = label.ndim == 1 and label.dtype.kind == "f" and label.sum() == 1
     grey_batch = label.shape[:1] == np.shape(image)[:1] != (1,) and not is_one_hot
-    if isinstance(image, Image.Image) or not (
-        in_batches or image.ndim == 4 or (image.ndim == 3 and grey_batch)
-    ):
+    axes = getattr(image, "ndim", 0)
+    if not (axes and (in_batches or axes == 4 or (axes == 3 and grey_batch))):
         image, others = [image], {name: x[None] for name, x in others.items()}
     for k, each in enumerate(image):
         if isinstance(each, np.ndarray):
@@ -205,13 +198,11 @@ def _names_in(source: Any, column: str) -> list[str] | None:
 
 def _class_names(source: Any) -> list[str] | None:
     """Those of a Keras directory or an ImageFolder."""
-    names = getattr(source := _innermost(source), "class_names", None) or getattr(
-        source, "class_to_idx", None
-    )
+    source = _innermost(source)
+    names = getattr(source, "class_names", None) or getattr(source, "class_to_idx", None)
     names = sorted(names, key=names.__getitem__) if isinstance(names, Mapping) else names
-    return (
-        distinct_names(map(str, names)) if names and not getattr(source, "target_transform", None) else None
-    )
+    still_hold = names and not getattr(source, "target_transform", None)
+    return distinct_names(map(str, names or ())) if still_hold else None
 
 
 def _innermost(source: Any) -> Any:

@@ -1,5 +1,7 @@
 """Picture files and folders of them, decoded by Pillow, and resized as torchvision or Keras does it."""
 
+# A Path for each of 50,000 small pictures would take seconds.
+# ruff: noqa: PTH118, PTH122, PTH123
 import io
 import os
 import re
@@ -127,7 +129,7 @@ def pixels_of(picture: Any, channels: int | None, framing: Framing) -> tuple[np.
     It has 1 or 3 channels unless `channels` says otherwise, and is uint8, or float32 where that would lose levels.
     """
     tags = getattr(picture, "tag_v2", {})
-    depth, kind = (np.max(tags.get(tag, 0)) for tag in (_TAGS.BitsPerSample, _TAGS.SampleFormat))
+    depth, kind = (np.max(tags[x]) if x in tags else 0 for x in (_TAGS.BitsPerSample, _TAGS.SampleFormat))
     decoder = str(getattr(picture, "tile", ""))  # gone once the picture is decoded
     if picture.mode[0] not in "IF" and (picture.mode, kind) != ("L", 2):
         if picture.mode == "LAB" or depth > 8 or re.search(";16[BLN]", decoder):
@@ -184,7 +186,7 @@ def _formats() -> dict[str, str]:
 
 
 def _suffix(path: PathLike) -> str:
-    return os.path.splitext(path)[1].lower()  # noqa: PTH122
+    return os.path.splitext(path)[1].lower()
 
 
 def is_picture(path: PathLike) -> bool:
@@ -194,7 +196,7 @@ def is_picture(path: PathLike) -> bool:
 def _may_be_deep(path: str) -> bool:
     """Whether a picture may have over 8 bits to a value, as far as its suffix or a PNG's header shows."""
     if (kind := _formats().get(_suffix(path))) == "PNG":
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        with open(path, "rb", buffering=0) as file:
             return file.read(25)[24:] == b"\x10"
     return kind in ("TIFF", "PPM", "JPEG2000")
 
@@ -227,7 +229,7 @@ class _Pictures(Made):
         self._folder, self._names, self._channels, self._framing = folder, names, channels, framing
         self.sizes = np.zeros((len(names), 2), np.int32)
         self._first = self._decode(0)
-        deep = [0, *(row for row in range(1, len(names)) if _may_be_deep(os.path.join(folder, names[row])))]  # noqa: PTH118
+        deep = [0, *(row for row in range(1, len(names)) if _may_be_deep(self._path(row)))]
         floats = any(self._read(row)[0].dtype.kind == "f" for row in deep)
         channels = channels or (3 if any(self._read(row)[0].shape[2] > 1 for row in range(len(names))) else 1)
         tops = [self._read(row)[1] for row in evenly(deep, 32 * floats)]
@@ -242,11 +244,11 @@ class _Pictures(Made):
             for place, row in enumerate(rows[part], part.start):
                 pixels = self._read(row)[0]
                 if pixels.shape[:2] != self.shape[1:3]:
-                    raise ShapeNeeded(
-                        f"{self._folder} has pictures of several sizes: {self._names[0]} is {self.shape[1:3]} and "
-                        f"{self._names[row]} is {pixels.shape[:2]}. {'Add a --crop.' if self._framing else GIVE_SHAPE}"
-                    )
-                require_finite(pixels[None], f"The pixels of {self._folder / self._names[row]}")
+                    first, other = self._names[0], self._names[row]
+                    found = f"several sizes: {first} is {self.shape[1:3]} and {other} is {pixels.shape[:2]}"
+                    remedy = "Add a --crop." if self._framing else GIVE_SHAPE
+                    raise ShapeNeeded(f"{self._folder} has pictures of {found}. {remedy}")
+                require_finite(pixels[None], f"The pixels of {self._path(row)}")
                 result[place] = pixels  # grey among colour is repeated in each channel
 
         for_each_batch(result.shape, fill, 2**17)
@@ -263,8 +265,11 @@ class _Pictures(Made):
             return result
 
         # From a stream, since Pillow maps an uncompressed TIFF file without regard to its orientation.
-        with (path := self._folder / self._names[row]).open("rb") as file:
+        with open(path := self._path(row), "rb") as file:
             return decoded(file, path, pixels)
+
+    def _path(self, row: int) -> str:
+        return os.path.join(self._folder, self._names[row])
 
 
 def load_pictures(path: Path, classes: list[str] | None, channels: int | None, framing: Framing) -> ImageSet:
@@ -291,9 +296,7 @@ def picture_set(
 ) -> ImageSet:
     """`facts` are further fields of the ImageSet."""
     if channels not in (None, *_MODES):
-        raise ValueError(
-            f"Pictures in {folder} cannot be converted to {channels} channels. Give a shape with 1 to 4."
-        )
+        raise ValueError(f"Pictures in {folder} cannot be converted to {channels} channels, only 1 to 4.")
     images, levels, caution = _Pictures(folder, files, channels, framing), None, None
     if images.top is not None:
         levels = f"0 to {2 ** (framing.bits or 16) - 1} read as 0 to 255"
@@ -313,7 +316,7 @@ def pictures_in(folder: Path) -> list[str]:
 
 
 def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:
-    """The pictures at any depth, a folder's own first. Names stay text: 50,000 Path objects take seconds."""
+    """The pictures at any depth, a folder's own first."""
     above, entries = deeper(folder, above), _visible(folder)
     pictures = [prefix + entry.name for entry in entries if not entry.is_dir() and is_picture(entry.name)]
     for child in filter(os.DirEntry.is_dir, entries):

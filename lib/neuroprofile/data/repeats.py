@@ -59,9 +59,8 @@ def originals(test: Split, train: Split | None) -> np.ndarray:
 
 def _firsts(nearest: np.ndarray, linked: np.ndarray) -> np.ndarray:
     n = nearest.shape[1]
-    links = scipy.sparse.coo_array(
-        (np.ones(linked.sum()), (np.nonzero(linked)[1], nearest[linked])), (n + 1, n + 1)
-    )
+    ends = np.nonzero(linked)[1], nearest[linked]
+    links = scipy.sparse.coo_array((np.ones(linked.sum()), ends), (n + 1, n + 1))
     groups = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     return np.where(groups == groups[n], IN_TRAINING, np.unique(groups, True)[1][groups])[:n]
 

@@ -40,11 +40,8 @@ def load_table(path: Path, class_names: list[str] | None, shape: Shape | None) -
     for line, fields in table.rows():
         rows.append(_pixel_values(pixels_in(fields), table.separator, f"{path}, line {line}"))
         labels += [] if label is None else [fields[label]]
-    if (
-        len(rows) > 3
-        and rows[-1].any()
-        and np.allclose(rows[-1], np.sum(rows[:-1], axis=0, dtype=float), 1e-3)
-    ):
+    has_last = len(rows) > 3 and rows[-1].any()
+    if has_last and np.allclose(rows[-1], np.sum(rows[:-1], axis=0, dtype=float), 1e-3):
         rows, labels = rows[:-1], labels[:-1]  # a spreadsheet's row of totals
     images = np.array(rows)
     if table.header:
@@ -79,9 +76,7 @@ def read_names(path: Path) -> Any:
         with suppress(ValueError, SyntaxError):
             return json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    numbered = {
-        found[1]: found[2] for line in lines if (found := re.fullmatch(r"(\d+)(?:\.?[\s:,;])+(.+)", line))
-    }
+    numbered = {x[1]: x[2] for line in lines if (x := re.fullmatch(r"(\d+)(?:\.?[\s:,;])+(.+)", line))}
     counts_up = len(numbered) == len(lines) and _counts_up(np.sort(as_numbers(numbered)))
     return {k: name.strip('"') for k, name in numbered.items()} if counts_up else lines
 
@@ -124,9 +119,7 @@ class _Table:
         for number, line in self.lines.items():
             fields = self._fields(line)
             if not len(_trimmed(fields)) <= self.width <= len(fields):
-                found = (
-                    f"line {number}: {len(_trimmed(fields))} values, where the table has {self.width} columns"
-                )
+                found = f"line {number}: {len(_trimmed(fields))} values, where the table has {self.width}"
                 raise ValueError(f"{self.path}, {found}. Repair or remove it. Is the file cut short?")
             yield number, fields[: self.width]
 

@@ -66,12 +66,7 @@ class DistanceAmong(Chart):
             counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0]
             heights = 0.85 / len(sets) * counts / max(1, counts.max())
             _set_bars(self._ridges[name], edges[:-1], edges[1:], heights, self._bases[name])
-        self._texts.text = [
-            f"{name}: {(values <= distance).mean():.0%} of {len(values):,} at or below"
-            if len(values)
-            else f"{name}: no images"
-            for name, values in sets.items()
-        ]
+        self._texts.text = [f"{name}: {_standing(distance, values)}" for name, values in sets.items()]
         self.mark(np.clip(distance, edges[0], edges[-1]))
 
 
@@ -110,6 +105,10 @@ class NeuronBins(Chart):
         inset = np.where(left == right, -(abs(activation - left[0]) or 1) / 100, (right - left) / 30)
         _set_bars(self._bars, left + inset, right - inset, counts / counts.sum())
         self.mark(activation)
+
+
+def _standing(distance: float, others: np.ndarray) -> str:
+    return f"{(others <= distance).mean():.0%} of {len(others):,} at or below" if len(others) else "no images"
 
 
 def _set_line(line: bq.Lines, x: np.ndarray, y: np.ndarray) -> None:

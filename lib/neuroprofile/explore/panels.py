@@ -170,10 +170,8 @@ class NeuronPanel:
             filling = "It never varied in this class."
         self._bins.show(bins, values[place])
         outside = ", for falling in no filled bin" if np.isclose(cost, -np.log(model.floor)) else ""
-        self.histogram.value = ui.card(
-            ui.heading(f"Neuron {neuron} in {self._titles[k]}"),
-            ui.lines(f"{filling} This image pays {cost:.1f} nats{outside}."),
-        )
+        title, text = f"Neuron {neuron} in {self._titles[k]}", f"This image pays {cost:.1f} nats{outside}."
+        self.histogram.value = ui.card(ui.heading(title), ui.lines(f"{filling} {text}"))
 
 
 def _largest(title: str, shares: np.ndarray | None, pattern: str, why_none: str) -> str:
@@ -222,19 +220,15 @@ class FailurePanel:
     def _redraw(self) -> None:
         cases = self.matches.iloc[(self.page.value - 1) * PAGE_SIZE :].head(PAGE_SIZE)
         count = f"{len(self.matches):,} of {len(self._failures):,} failures match."
-        self.gallery.value = ui.card(
-            ui.lines(f"{count} Page {self.page.value:,} of {self.page.max:,}."),
-            ui.side_by_side([self._tile(case) for case in cases.itertuples()], 120),
-        )
+        tiles = ui.side_by_side([self._tile(case) for case in cases.itertuples()], 120)
+        page = f"Page {self.page.value:,} of {self.page.max:,}."
+        self.gallery.value = ui.card(ui.lines(f"{count} {page}"), tiles)
 
     def _tile(self, case: Any) -> str:
         label, prediction = (short(self._titles[k]) for k in (case.label, case.prediction))
-        caption = [
-            f"{label} → {prediction}",
-            f"test image {case.source}",
-            f"{case.family} {change_text(case)}",
-            *([] if np.isnan(case.distance) else [f"{case.distance:,.0f} nats"]),
-            *([] if np.isnan(case.p_value) else [f"p = {case.p_value:.3g}"]),
-        ]
+        how = f"{case.family} {change_text(case)}"
+        caption = [f"{label} → {prediction}", f"test image {case.source}", how]
+        caption += [] if np.isnan(case.distance) else [f"{case.distance:,.0f} nats"]
+        caption += [] if np.isnan(case.p_value) else [f"p = {case.p_value:.3g}"]
         picture = ui.picture(case.image, self._value_range, 84, f"{label}, taken for {prediction}")
         return f'{picture}<div style="font-size:11.5px">{ui.lines(*caption)}</div>'

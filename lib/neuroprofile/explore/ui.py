@@ -21,21 +21,16 @@ def lines(*texts: str) -> str:
 
 
 def facts(pairs: dict[str, str]) -> str:
-    rows = "".join(
-        f'<tr><th scope="row" style="text-align:left;vertical-align:top;padding-right:8px;white-space:nowrap">'
-        f"{escape(name)}</th><td>{escape(value)}</td></tr>"
-        for name, value in pairs.items()
-    )
+    head = '<th scope="row" style="text-align:left;vertical-align:top;padding-right:8px;white-space:nowrap">'
+    rows = "".join(f"<tr>{head}{escape(name)}</th><td>{escape(x)}</td></tr>" for name, x in pairs.items())
     return f"<table>{rows}</table>"
 
 
 def picture(image: np.ndarray, value_range: tuple[float, float], side: int, alt: str) -> str:
     """An image (height, width, channels), fitted into a square of `side` pixels."""
     source = inline(Image.fromarray(thumbnail(image, value_range, 2 * side)).save, "png", compress_level=1)
-    return (
-        f'<img alt="{escape(alt)}" src="{source}" '
-        f'style="display:block;width:{side}px;height:{side}px;object-fit:contain;image-rendering:pixelated">'
-    )
+    style = f"display:block;width:{side}px;height:{side}px;object-fit:contain;image-rendering:pixelated"
+    return f'<img alt="{escape(alt)}" src="{source}" style="{style}">'
 
 
 def side_by_side(parts: list[str], least_width: int) -> str:
@@ -47,10 +42,8 @@ def side_by_side(parts: list[str], least_width: int) -> str:
 
 def card(*parts: str) -> str:
     """On white in any JupyterLab theme, since the project's colours are chosen for that."""
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore" style="background:white;color:{INK};line-height:1.45;'
-        f'padding:2px 6px;overflow-wrap:anywhere">{"".join(parts)}</div>'
-    )
+    style = f"background:white;color:{INK};line-height:1.45;padding:2px 6px;overflow-wrap:anywhere"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
 
 
 class Updates:

@@ -26,17 +26,8 @@ import numpy as np
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
 from neuroprofile.files import written_whole
-from neuroprofile.models.base import (
-    ASK_TRUST,
-    Exported,
-    Gradient,
-    Layout,
-    Model,
-    Plan,
-    Readout,
-    Spot,
-    TrainingBatches,
-)
+from neuroprofile.models import base
+from neuroprofile.models.base import ASK_TRUST, Exported, Gradient, Layout, Model, Plan, Readout, Spot
 from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
 
 # These are read only at import.
@@ -182,7 +173,7 @@ class KerasModel(Model):
         weights = other.native.trainable_variables
         return other.layer_names() == self.layer_names() and other._gradient_reaches(plan, weights)
 
-    def fine_tuned(self, plan: Plan, batches: TrainingBatches, *, steps: int, seed: int) -> Self:
+    def fine_tuned(self, plan: Plan, batches: base.TrainingBatches, *, steps: int, seed: int) -> Self:
         """Adam with cosine decay. Not `Model.fit`, since a model need not give its logits as its output."""
         keras.utils.set_random_seed(seed)  # before copying, since dropout layers draw their seeds then
         tuned = self._copy()
@@ -254,10 +245,8 @@ class FusedAdam(keras.optimizers.Adam):
 
 def _one_less_erf(graph: Any, node: Any, *_: Any, **__: Any) -> None:
     """GELU needs Erfc, which tf2onnx lacks."""
-    one, erf = (
-        graph.make_const(f"{node.name}/one", np.ones((), np.float32)),
-        graph.make_node("Erf", node.input[:1]),
-    )
+    one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
+    erf = graph.make_node("Erf", node.input[:1])
     node.type = "Sub"
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
@@ -342,11 +331,8 @@ def _loaded(path: Path, *, trust: bool) -> keras.Model:
 def _modernised(path: Path, config: dict[str, Any], parts: list[dict[str, Any]], folder: Path) -> Path:
     """A copy of Keras 2's file, without what Keras 3 trips over. `parts` are the objects within `config`."""
     for kind, own in ((part["class_name"], part.get("config")) for part in parts):
-        if (
-            kind in ("DepthwiseConv2D", "SeparableConv2D", "Conv2DTranspose")
-            and own
-            and own.get("groups") == 1
-        ):
+        has_no_groups = kind in ("DepthwiseConv2D", "SeparableConv2D", "Conv2DTranspose")
+        if has_no_groups and own and own.get("groups") == 1:
             del own["groups"]
         for end in ("input_layers", "output_layers") if kind in ("Functional", "Model") and own else ():
             if own and isinstance(own[end], list) and len(own[end]) == 1:

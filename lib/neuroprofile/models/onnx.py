@@ -39,9 +39,8 @@ class OnnxModel(GraphModel):
             self.native = _loaded(Path(source))
             self._started(self.native)
         except Exception as error:  # protobuf, the checker and the runtime each have their own
-            causes = (
-                f"It may be damaged, over 2 GB, or without its weights: {' '.join(str(error).split())[:300]}"
-            )
+            detail = " ".join(str(error).split())[:300]
+            causes = f"It may be damaged, over 2 GB, or without its weights: {detail}"
             raise ValueError(f"{source} cannot be run as an ONNX model. {causes}") from error
         self.batch_values = 2**26 if len(self._providers) > 1 else 2**20  # more on a GPU
         graph, stored = self.native.graph, dict(self.weights())
@@ -75,9 +74,8 @@ class OnnxModel(GraphModel):
         names, scores = self.tensors_at(plan), plan.scores
         tensors = [scores.name, names[scores.before] if scores.before else scores.name]
         tensors += [names[spot.tap] for spot in plan.spots]
-        return Exported(
-            copy.deepcopy(self.native), tensors, self.quantised, self.fixed_batch, self.is_altered_by_taps
-        )
+        model = copy.deepcopy(self.native)
+        return Exported(model, tensors, self.quantised, self.fixed_batch, self.is_altered_by_taps)
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         tensors = [(tensor.name, tensor) for tensor in self.native.graph.initializer]
@@ -93,9 +91,8 @@ class OnnxModel(GraphModel):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # frees cores between batches
-        _SESSIONS.add(
-            session := onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers)
-        )
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, self._providers)
+        _SESSIONS.add(session)
         return session
 
 
@@ -124,9 +121,7 @@ def _loaded(path: Path) -> Any:
 
 def _class_names(model: Any) -> list[str] | None:
     """Those of a ZipMap node, or those that Ultralytics puts in the metadata."""
-    for attribute in (
-        each for node in model.graph.node if node.op_type == "ZipMap" for each in node.attribute
-    ):
+    for attribute in (x for node in model.graph.node if node.op_type == "ZipMap" for x in node.attribute):
         if attribute.strings:
             return distinct_names(name.decode(errors="replace") for name in attribute.strings)
     with suppress(KeyError, TypeError, ValueError, SyntaxError):

@@ -28,9 +28,8 @@ class Graph:
 
     def __init__(self, network: Exported, exact: bool) -> None:
         model = inliner.inline_local_functions(network.model) if network.model.functions else network.model
-        if (
-            opset := max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
-        ) < _OLDEST_OPSET:
+        opset = max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
+        if opset < _OLDEST_OPSET:
             model = version_converter.convert_version(model, opset := _OLDEST_OPSET)
         self.model, self._network, self._opset, self._numbers = model, network, opset, count()
         constants = {each.name for each in model.graph.initializer}
@@ -50,9 +49,8 @@ class Graph:
 
     def trace(self, images: str, plan: Plan, preprocess: Preprocess) -> tuple[str, list[str]]:
         """The logits of float images, and the summary of each of the plan's layers and then the profile."""
-        images = (
-            self.Gather(images, [*range(plan.image_shape[2])][::-1], axis=3) if preprocess.bgr else images
-        )
+        if preprocess.bgr:
+            images = self.Gather(images, [*range(plan.image_shape[2])][::-1], axis=3)
         images = self.Mul(images, preprocess.scale)
         for kind, values in (("Sub", preprocess.mean), ("Div", preprocess.std)):
             if values:  # repeated across the width, since an axis of three is slow to broadcast along
@@ -70,19 +68,14 @@ class Graph:
     ) -> list[Path]:
         """`outputs` has each one's tensor, type and shape. Returns the files: large weights get one of their own."""
         graph = self.model.graph
-        self._nodes += [
-            helper.make_node("Identity", [tensor], [name]) for name, (tensor, *_) in outputs.items()
-        ]
+        self._nodes += [helper.make_node("Identity", [x], [name]) for name, (x, *_) in outputs.items()]
         needed = {name for node in self._nodes for name in reads(node)}
         for k in reversed(range(len(graph.initializer))):
             if graph.initializer[k].name not in needed:
                 del graph.initializer[k]
-        for name, content in {
-            "node": self._nodes,
-            "input": inputs,
-            "output": [helper.make_tensor_value_info(name, *rest) for name, (_, *rest) in outputs.items()],
-            "value_info": [],
-        }.items():
+        ends = {"input": inputs, "output": [(name, *rest) for name, (_, *rest) in outputs.items()]}
+        ends = {side: [helper.make_tensor_value_info(*x) for x in values] for side, values in ends.items()}
+        for name, content in {"node": self._nodes, **ends, "value_info": []}.items():
             graph.ClearField(name)
             getattr(graph, name).extend(content)
         self.model.ClearField("opset_import")
@@ -95,28 +88,20 @@ class Graph:
 
     def _read(self, images: str, plan: Plan) -> list[str]:
         network, scores = self._network, plan.scores
-        if (kind := self._input.type.tensor_type.elem_type) not in (
-            FLOAT,
-            TensorProto.FLOAT16,
-            TensorProto.DOUBLE,
-        ):
+        kind = self._input.type.tensor_type.elem_type
+        if kind not in (FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE):
             scale, zero = network.quantised.get(self._input.name, (1.0, 0))
             limits = np.iinfo(helper.tensor_dtype_to_np_dtype(kind))
-            images = self.Clip(
-                self.Add(self.Round(self.Div(images, scale)), float(zero)),
-                float(limits.min),
-                float(limits.max),
-            )
+            levels = self.Add(self.Round(self.Div(images, scale)), float(zero))
+            images = self.Clip(levels, float(limits.min), float(limits.max))
         images = self.Cast(images, to=kind)
         output, before, profile, *layers = self._call(images, network.tensors)
         logits = self._logits(before, scores)
         if network.is_altered_by_taps:
             # Its own answer comes from a second call, on a copy of the input that the runtime cannot see through.
             (own,) = self._call(self.Max(images, images), network.tensors[:1])
-            apart, size = (
-                self.ReduceMax(self.Abs(self.Reshape(x, [-1, scores.count])), axes=[1])
-                for x in (self.Sub(output, own), own)
-            )
+            rows = (self.Abs(self.Reshape(x, [-1, scores.count])) for x in (self.Sub(output, own), own))
+            apart, size = (self.ReduceMax(each, axes=[1]) for each in rows)
             differs = self.Greater(apart, self.Mul(size, 1e-5))
             logits = self.Where(differs, self._logits(own, replace(scores, before=None)), logits)
         summaries = map(self._summary, layers, plan.layers.values())
@@ -162,9 +147,8 @@ class Graph:
             return self.Reshape(values, [-1, spot.width])
         axes, positions = list(spot.axes), np.prod(spot.shape) / spot.width
         if spot.axes == (2, 3) and len(spot.shape) == 3 and deviations and not self._exact:
-            mean, squares = (
-                self.Flatten(self.GlobalAveragePool(x)) for x in (values, self.Mul(values, values))
-            )
+            powers = values, self.Mul(values, values)
+            mean, squares = (self.Flatten(self.GlobalAveragePool(each)) for each in powers)
             return self.Concat(mean, self.Sqrt(self.Relu(self.Sub(squares, self.Mul(mean, mean)))), axis=1)
         parts = [self.ReduceMean(values, axes=axes)]
         if deviations:
@@ -178,10 +162,7 @@ class Graph:
         batches, outer, batch = self.Gather(images, self.Reshape(rows, [-1, size])), self._nodes, self._name()
         self._nodes = []
         results = self._read(batch, plan)
-        ends = (
-            [helper.make_tensor_value_info(name, FLOAT, None) for name in names]
-            for names in ([batch], results)
-        )
+        ends = ([helper.make_tensor_value_info(x, FLOAT, None) for x in end] for end in ([batch], results))
         body, self._nodes = helper.make_graph(self._nodes, "a batch", *ends), outer
         stacked = self.Scan(batches, outputs=len(results), body=body, num_scan_inputs=1)
         return [self.Gather(self.Flatten(each, axis=2), self.Range(0, n, 1)) for each in stacked]
@@ -203,9 +184,8 @@ def _renamed(original: Any, names: dict[str, str]) -> Any:
     node = onnx.NodeProto()
     node.CopyFrom(original)
     node.name, node.domain = "", ""
-    node.input[:], node.output[:] = (
-        [names.get(name, name) for name in x] for x in (original.input, original.output)
-    )
+    for tensors in (node.input, node.output):
+        tensors[:] = [names.get(name, name) for name in tensors]
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         for inner in body.node:
             inner.CopyFrom(_renamed(inner, names))

@@ -157,8 +157,7 @@ def from_file(name: str, use: Callable[[Any], Any], *, trust: bool) -> Any:
     finally:
         sys.path.remove(str(file.parent))
         for name in sys.modules.keys() - known:
-            if str(getattr(sys.modules[name], "__file__", "")).startswith(
-                str(file.parent / name.split(".")[0])
-            ):
+            origin = str(getattr(sys.modules[name], "__file__", ""))
+            if origin.startswith(str(file.parent / name.split(".")[0])):
                 _HELPERS.append(name)
     raise ValueError(f"{path} has no function named {function!r}.")

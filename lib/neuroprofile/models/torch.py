@@ -93,11 +93,7 @@ class TorchModel(Model):
             calls.clear()
             output = _tensors_in(self._module(batch))[plan.scores.name]
             before = tensors[plan.scores.before] if plan.scores.before else output.clone()
-            return (
-                output,
-                before,
-                *(tensors[spot.tap].reshape(-1, *spot.shape).clone() for spot in plan.spots),
-            )
+            return output, before, *(tensors[x.tap].reshape(-1, *x.shape).clone() for x in plan.spots)
 
         def note(tap: Tap, tensor: torch.Tensor) -> None:
             tensors[tap] = tensor.clone()  # since a later operation may work in place

@@ -19,13 +19,8 @@ _PROSE_LETTERS = 16  # the least width of a column of sentences
 
 def new_environment() -> Environment:
     """Jinja over the package's templates, with our filters. Text is escaped, and an unknown name is an error."""
-    environment = Environment(
-        loader=PackageLoader("neuroprofile.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    options: Any = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    environment = Environment(loader=PackageLoader("neuroprofile.report"), autoescape=True, **options)
     environment.filters |= {
         **{each.__name__: each for each in (counted, listed, percent, span, plain, np.log)},
         "as": format,

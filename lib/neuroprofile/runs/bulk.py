@@ -61,9 +61,7 @@ def batches_of(
     images = images.expanduser().absolute()
     if not (images.is_dir() or is_listing(images)):
         if workers or scheduler:
-            raise ValueError(
-                "Workers take a folder or a listing of pictures. Score a file of arrays without them."
-            )
+            raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
         data = scorer.read(images, rate, warn)
         for part in scorer.parts(len(data.images)):
             yield scorer.scored(data.images[part], data.sources, part, rate), []
@@ -85,9 +83,8 @@ def batches_of(
 def _score_files(scorer: Scorer | Job, folder: Path, rate: float, files: list[str]) -> Batch:
     scorer = scorer.scorer() if isinstance(scorer, Job) else scorer
     data, faults = scorer.pictures(folder, files)
-    return scorer.scored(
-        data.images, data.sources, slice(0, len(data.images)), rate
-    ) if data else None, faults
+    scored = scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate) if data else None
+    return scored, faults
 
 
 def write_scores(
@@ -125,9 +122,8 @@ def write_scores(
         say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
     if not scorer.errors:
         return None, unreadable
-    accuracy = (
-        watch.status().accuracy if watch else scorer.errors.baseline_.accuracy(Evidence.joined(weighed))
-    )
+    held = scorer.errors.baseline_
+    accuracy = watch.status().accuracy if watch else held.accuracy(Evidence.joined(weighed))
     estimate = "{:.1%} (95% interval {:.1%} to {:.1%}).".format(*accuracy)
     say(f"Estimated accuracy: {estimate if accuracy.high - accuracy.low < 1 else 'cannot tell.'}")
     if watch:

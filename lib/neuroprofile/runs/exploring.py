@@ -113,11 +113,9 @@ def open_explorer(run_dir: PathLike, *, trust: bool = False) -> int:
             f"--LabApp.default_url=/lab/tree/{notebook.name}",
             *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
         ]
-        print(
-            f"Opening {run.folder} in JupyterLab. Choose Run > Run All Cells there, and Ctrl-C here to stop.\n"
-            "The notebook is a scratch copy: download it to keep your changes.",
-            file=sys.stderr,
-        )
+        advice = "The notebook is a scratch copy: download it to keep your changes."
+        steps = "Choose Run > Run All Cells there, and Ctrl-C here to stop."
+        print(f"Opening {run.folder} in JupyterLab. {steps}\n{advice}", file=sys.stderr)
         # Put this interpreter ahead of any "python3" kernel of the user's, and leave their saved tabs alone.
         (private / "kernels").mkdir(parents=True)
         write_kernel_spec(private / "kernels" / "python3")

@@ -227,9 +227,8 @@ def require_spare(flag: str, output: Path | None, inputs: Iterable[Path], folder
     if output.is_dir():
         raise ValueError(f"{output} is a folder. Name a file to write.")
     for given in map(Path.expanduser, inputs):
-        files: Any = filter(
-            None, [given, labels_beside(given)] if given.is_file() and output.exists() else []
-        )
+        may_be_it = given.is_file() and output.exists()
+        files: Any = filter(None, [given, labels_beside(given)]) if may_be_it else []
         among_pictures = is_picture(output) and output.resolve().is_relative_to(given.resolve())
         if output.exists() and is_picture(output) and is_listing(given):
             root, names, _ = listed_files(given)

@@ -49,11 +49,8 @@ def _names(value: Any) -> list[str]:
     if isinstance(value, Mapping):
         value = _in_order(value.get("id2label", value))
     names = _separated(value)
-    if (
-        len(names := names if isinstance(value, str) else distinct_names(names)) < 2
-        or "" in names
-        or len(set(names)) < len(names)
-    ):
+    names = names if isinstance(value, str) else distinct_names(names)
+    if len(set(names)) < max(2, len(names)) or "" in names:
         raise ValueError("should be two or more different names, separated by commas")
     return names
 
@@ -106,6 +103,8 @@ Words = Annotated[list[Text], BeforeValidator(_separated)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
 Families = Annotated[list[str], BeforeValidator(_families)]
+NoiseKind = Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"]
+Border = Literal["auto", "fill", "reflect"]
 Sign = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
 Signs = Annotated[list[Sign], BeforeValidator(_separated)]
 Gates = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -120,9 +119,7 @@ class SharedSettings(BaseModel):
 
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
     classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
-    label_column: Text | None = setting(
-        None, "The column of a [listing](image-files.md#listings) with the labels"
-    )
+    label_column: Text | None = setting(None, "A [listing](image-files.md#listings)'s column of labels")
     label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
     despite: Signs | None = setting(None, "Go on despite these [signs of misreading](audit.md#what-stops-it)")
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
@@ -130,9 +127,7 @@ class SharedSettings(BaseModel):
     test: Place | None = setting(None, "Your labelled images that the model was not trained on")
     test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
     model: ModelName | None = setting(None, "[Your model](your-own-model.md): a file, function or `hf:NAME`")
-    input_scale: Number | None = setting(
-        None, "Multiplies pixels. Without it: 1, or for ours 1 / the largest"
-    )
+    input_scale: Number | None = setting(None, "Multiplies pixels. Without it 1; for ours, 1 / the largest")
     mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
     std: Numbers | None = setting(None, "Divides after that")
     bgr: bool | None = setting(None, "Reverse the channels first, for your model")
@@ -179,20 +174,12 @@ class Settings(SharedSettings):
     normalization: Literal["class", "printed"] = setting("class", "Eq. 5: by the `class`, or as `printed`")
     spread: Literal["std", "printed", "robust"] = setting("std", "Eq. 2: `std`, as `printed`, or `robust`")
     binning: Literal["floor", "truncate"] = setting("floor", "Eq. 4: `floor` or `truncate`")
-    constant_neurons: Literal["exact", "ignore"] = setting(
-        "exact",
-        "A neuron that is constant in a class pays the floor for any other value (`exact`), or is left out (`ignore`)",
-    )
+    constant_neurons: Literal["exact", "ignore"] = setting("exact", "Score them (`exact`), or `ignore` them")
     correct_only: bool = setting(True, "Only correct images make the histograms and the train and test sets")
 
-    border: Literal["fill", "reflect"] = setting(
-        "fill",
-        "What a geometric change brings in from outside: the lowest pixel value (`fill`), or the image (`reflect`)",
-    )
+    border: Literal["fill", "reflect"] = setting("fill", "`fill` with the lowest pixel value, or `reflect`")
     noise_size: Count | None = setting(None, "Noise images. Without it, as many as there are training images")
-    noise_kind: Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"] = setting(
-        "uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`"
-    )
+    noise_kind: NoiseKind = setting("uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`")
     rotation_size: Count | None = setting(None, "Sources of the `rotation` set. Without it, all correct ones")
     rotation_step: Number = setting(10.0, "Degrees at a time", le=360)
     rotation_limit: Number = setting(350.0, "The largest turn", le=360)
@@ -236,20 +223,10 @@ class AuditSettings(SharedSettings):
     unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
     against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
     require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
-    changes: Families = setting(
-        list(NATURAL), "Ours, or [your own](audit.md#changes-of-your-own) as `file.py:function`"
-    )
-    by: Words | None = setting(
-        None, "Columns of the test set's listing, whose values are [slices](slices.md)"
-    )
-    group: Text | None = setting(
-        None, "A column whose images [count as one](slices.md#groups), such as patient"
-    )
-    border: Literal["auto", "fill", "reflect"] = setting(
-        "auto",
-        "What a geometric change brings in from outside: the lowest pixel value (`fill`), the image (`reflect`), "
-        "or (`auto`) a plain background where there is one, and else the image",
-    )
+    changes: Families = setting(list(NATURAL), "Ours, or [your own](audit.md#changes-of-your-own)")
+    by: Words | None = setting(None, "Columns of the test set, whose values are [slices](slices.md)")
+    group: Text | None = setting(None, "A column whose images [count as one](slices.md#groups)")
+    border: Border = setting("auto", "`auto` continues a plain background; or `fill`, or `reflect`")
     train_size: Count | None = setting(None, "Training images to use, evenly from the classes")
     unfamiliar_size: Count | None = setting(None, "Unfamiliar images to use")
     copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")

@@ -88,9 +88,8 @@ def thresholds(rows: pd.DataFrame, fitted_on: pd.DataFrame, risks: dict[float, f
     """
     table = []
     for max_error, risk in risks.items():
-        least = safe_threshold(
-            -fitted_on.confidence.to_numpy(), ~fitted_on.right.to_numpy(), max_error, fitted_on.group
-        )
+        doubts, errors = -fitted_on.confidence.to_numpy(), ~fitted_on.right.to_numpy()
+        least = safe_threshold(doubts, errors, max_error, fitted_on.group)
         for score, limit, sign in (("risk", risk or None, 1), ("confidence", least, -1)):
             if limit is None:
                 continue

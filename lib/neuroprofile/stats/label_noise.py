@@ -16,6 +16,7 @@ def doubtful_labels(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
 
     The true class is taken to follow the logits at some temperature, and the label to follow the true class by a
     matrix of mix-ups. Expectation-maximisation fits both, so a mix-up that is common needs less evidence.
+    The layers are not used: they added under 0.005 to the average precision.
     """
     n_classes, given = logits.shape[1], labels[:, None]
     others = []
@@ -35,9 +36,8 @@ def doubtful_labels(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
 
     mix_ups = evenly(_FIRST_GUESS)
     for _ in range(_ROUNDS):
-        chances = joint(
-            scipy.optimize.minimize_scalar(lambda x: -np.log(joint(x).sum(axis=1)).sum(), bounds=(-3, 4)).x
-        )
+        best = scipy.optimize.minimize_scalar(lambda x: -np.log(joint(x).sum(axis=1)).sum(), bounds=(-3, 4))
+        chances = joint(best.x)
         chances /= chances.sum(axis=1, keepdims=True)
         seen, of_class = (np.bincount(x.ravel(), chances.ravel())[x] for x in (pairs, classes))
         rate = max(chances[:, 1:].sum() / len(labels), 1e-6)

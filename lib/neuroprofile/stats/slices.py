@@ -27,17 +27,11 @@ def by_slice(outcomes: pd.DataFrame, columns: pd.DataFrame, threshold: float) ->
             taken = judged[judged.risk <= threshold]
             inside = (values == value)[outcomes.change == UNCHANGED].to_numpy()
             row = {"column": column, "slice": value, "n": len(own)}
-            sides = [
-                _errors(outcomes.head(len(inside))[mask]) for mask in (inside, ~inside) if not inside.all()
-            ]
-            row["p_value"] = (
-                scipy.stats.fisher_exact([(k, n - k) for k, n in sides], "greater")[1] if sides else 1
-            )
-            figures = (
-                accuracy,
-                reweighted(changed, accuracy.value),
-                share(judged.risk <= threshold, judged.group),
-            )
+            sides = [_errors(outcomes.head(len(inside))[x]) for x in (inside, ~inside) if not inside.all()]
+            counts = [(k, n - k) for k, n in sides]
+            row["p_value"] = scipy.stats.fisher_exact(counts, "greater")[1] if sides else 1
+            accepted = share(judged.risk <= threshold, judged.group)
+            figures = accuracy, reweighted(changed, accuracy.value), accepted
             for name, figure in zip(MEASURES, (*figures, share(~taken.right, taken.group)), strict=True):
                 row |= figure.columns(name)
             table.append(row)
@@ -80,9 +74,8 @@ def weak_spots(
         if some[inside].mean() - some[~inside].mean() < _LEAST_GAP:
             return 1.0
         by_class = some.groupby(rows.label[among])
-        usual = (by_class.transform("sum") + _CLASS_PRIOR * some.mean()) / (
-            by_class.transform("size") + _CLASS_PRIOR
-        )
+        sums, sizes = by_class.transform("sum"), by_class.transform("size")
+        usual = (sums + _CLASS_PRIOR * some.mean()) / (sizes + _CLASS_PRIOR)
         errors, n = _errors(rows[among][inside])
         return float(scipy.stats.binom.sf(errors - 1, n, usual[inside].mean()))
 

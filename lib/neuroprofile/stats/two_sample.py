@@ -164,10 +164,8 @@ class SplitStatistic:
         n = len(self.terms)
         rest = n - size
         starts = np.arange(splits + 1) * size
-        sums = (
-            scipy.sparse.csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n))
-            @ self.terms
-        )
+        chosen = scipy.sparse.csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n))
+        sums = chosen @ self.terms
         mean, error = _mean_and_its_covariance(sums, size)
         rest_mean, rest_error = _mean_and_its_covariance(self.totals - sums, rest)
         gap = mean - rest_mean

@@ -153,14 +153,10 @@ class Pieces:
         stored = self.stored["figures"][key] if self.stored else None
         note = stored or {"caption": tidy(caller()), "alt": alt, "table": table}
         with Image.open(self.run.file(f"figures/{key}.png")) as image:
-            narrow, strips = (
-                image.width / image.info["dpi"][0] <= _NARROW_INCHES,
-                _strips(image.convert("RGB")),
-            )
+            narrow = image.width / image.info["dpi"][0] <= _NARROW_INCHES
+            strips = _strips(image.convert("RGB"))
         # Lossless WebP takes a third of the size of the PNG.
-        sources = [
-            (inline(each.save, "webp", lossless=True, quality=25, method=1), each.size) for each in strips
-        ]
+        sources = [(inline(x.save, "webp", lossless=True, quality=25, method=1), x.size) for x in strips]
         return self.parts.figure(key, next(self.numbers), note, sources, narrow)
 
     def table(self, key: str, caller: Body) -> str:

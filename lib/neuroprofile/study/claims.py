@@ -219,10 +219,8 @@ class MeasuresAgree(Claim):
         all_agree, marked = agrees.all(axis=1), rows[rows["cliffs_delta"].abs() >= NEGLIGIBLE]
         same_sign = np.sign(marked["cohens_d"]) == np.sign(marked["cliffs_delta"])
         each = ", ".join(f"{title} {agrees[column].sum()}" for column, title in others.items())
-        seen = (
-            f"all three agree in {tally(all_agree, 'rows')} ({each}); "
-            f"d shares the sign of {tally(same_sign, 'deltas')} that are not negligible"
-        )
+        signs = f"d shares the sign of {tally(same_sign, 'deltas')} that are not negligible"
+        seen = f"all three agree in {tally(all_agree, 'rows')} ({each}); {signs}"
         return Finding(seen, two_parts(all_agree.mean() >= self.most, same_sign.all()))
 
 
@@ -259,10 +257,8 @@ class FailuresUndercutNoise(Claim):
     def in_paper(self, paper: Evidence) -> str:
         noise = paper.of("noise")
         lower = (paper.of("rotation")["mean"] < noise["mean"])[noise["n"] >= MIN_NOISE_IMAGES]
-        return (
-            f"no share given; failures average less than noise in {lower.sum()} of the {len(lower)} classes with "
-            f"{MIN_NOISE_IMAGES} noise images"
-        )
+        classes = f"{lower.sum()} of the {len(lower)} classes with {MIN_NOISE_IMAGES} noise images"
+        return f"no share given; failures average less than noise in {classes}"
 
 
 CLAIMS: dict[int, Claim] = {

@@ -77,9 +77,8 @@ def load_inputs(stage: Stage) -> Inputs:
         found, notes = inputs.repeats_in(test, sets[0], settings)
         test, said = test[found == np.arange(len(test))], said + notes
     test = inputs.keep_split(stage.outputs, "test", test, sets[1], on_file=bool(settings.train))
-    for text in filter(
-        None, [*said, *inputs.untested(test.labels, dataset), undrawable(dataset.class_names)]
-    ):
+    said += [*inputs.untested(test.labels, dataset), *filter(None, [undrawable(dataset.class_names)])]
+    for text in said:
         stage.warn(text)
     return Inputs(train, test, dataset, net, _network_caches(stage))
 

@@ -56,10 +56,9 @@ class Stage(Run):
         Manifest.to_write(folder, RUN)
         super().__init__(folder, trust=bool(trusted), kind=RUN)
         if missing := [f"{each}.ipynb" for each in stages.needs(name) if not self.manifest.stands(each)]:
-            raise ValueError(
-                f"Run {missing[0]} first{f', then {listed(missing[1:])}' if missing[1:] else ''}: the results "
-                f"in {self.folder.resolve()} are missing or out of date. Or set run_dir to a finished run."
-            )
+            later = f", then {listed(missing[1:])}" if missing[1:] else ""
+            found = f"the results in {self.folder.resolve()} are missing or out of date"
+            raise ValueError(f"Run {missing[0]} first{later}: {found}. Or set run_dir to a finished run.")
         preset, settings = self._settings_from(namespace)
         self.settings = SimpleNamespace(**settings)
         self.outputs = Outputs(self.folder, RUN, name, by_hand=not self._batch)

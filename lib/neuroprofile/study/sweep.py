@@ -233,13 +233,12 @@ def _has_finished(out: Path, cell: Cell) -> bool:
     # A file that only the workers have cannot be compared.
     here = cell.settings | {name: None for name in SOURCES if not Path(cell.settings[name] or ".").exists()}
     is_here = here["model"] or str(cell.settings["model"]).startswith(HUB_PREFIX)
+    model = cell.settings["model"] if is_here else None
     return (
         all(n in manifest.records and not manifest.different_settings(n, cell.settings) for n in cell.stages)
         and all(map(manifest.is_intact, tables))
         and not manifest.different_sources(cell.stages[0], here)
-        and not model_change(
-            Run(manifest.folder), cell.stages[0], cell.settings["model"] if is_here else None
-        )
+        and not model_change(Run(manifest.folder), cell.stages[0], model)
     )
 
 

@@ -12,7 +12,6 @@ from neuroprofile.stats.by_class import threshold
 from neuroprofile.stats.two_sample import AD_CAP, AD_FLOOR, WAVES
 from neuroprofile.study.claims import NOT_APPLICABLE, across_classes, printed_tables
 
-PAPER_ALPHA, CLASS_CALLED_INDISTINGUISHABLE = 0.005, 5
 _LIKE = 2  # effects within this factor of each other count as of one size
 SET_TITLES = {
     "train": "training images",
@@ -128,41 +127,10 @@ def _printed_columns(rows: pd.DataFrame) -> pd.DataFrame:
     return as_text(rows[list(names)].rename(columns=names), formats)
 
 
-def list_slips() -> pd.DataFrame:
-    """A short plain-text account of each mistake in the paper's tables and their reading, in the column "slip"."""
-    distances, tests = printed_tables()
-    tests = tests.dropna(subset="es_p")
-    tests = tests.assign(p=tests.es_p.where(tests.es_p <= 1, stats.chi2.sf(tests.es_statistic, WAVES)))
-    held_out, marked = tests[tests["set"] == "test"], tests.cliffs_delta[tests["size"] != "negligible"]
-    turned = tests[tests["set"] == "rotation"].set_index("class").loc[CLASS_CALLED_INDISTINGUISHABLE]
-    impossible = [
-        f"No p-value can exceed 1, yet Table {row['table']} has {row['es_p']:g} for class {row['class']}. "
-        f"The statistic beside it, {row['es_statistic']:g} with {WAVES} degrees of freedom, implies "
-        f"{row['p']:.1e}, so an exponent seems to have been lost."
-        for _, row in tests[tests.es_p > 1].iterrows()
-    ]
-    called_high = (
-        f"The p-values of train against test are described as fairly high, although "
-        f"{(held_out.p < PAPER_ALPHA).sum()} of the {len(held_out)} in Table {held_out.table.iloc[0]} are under "
-        f"the paper's threshold of {PAPER_ALPHA}, once any misprint is repaired."
-    )
-    called_absent = (
-        f"Rotation failures in class {turned.name} are said to be impossible to tell from training images, but "
-        f"Table {turned['table']} separates them with p = {turned['p']:.1e}. The effect is {turned['size']} (delta "
-        f"{turned['cliffs_delta']:g}), which is not the same as absent."
-    )
-    repeated = [
-        f"In Table {table}, classes {' and '.join(map(str, rows['class']))} share a standard deviation of "
-        f"{std:g} to the last digit, which suggests that one was copied from the other."
-        for (table, std), rows in distances.groupby(["table", "std"])
-        if len(rows) > 1
-    ]
-    misdescribed = (
-        "Cohen's d is presented as non-parametric, though it is built from means and standard deviations. "
-        "The size limits for Cliff's delta are also given without the absolute value: read literally, they "
-        f"would make {(marked < 0).sum()} of the {len(marked)} small, medium or large deltas negligible."
-    )
-    return pd.DataFrame({"slip": [*impossible, called_high, called_absent, *repeated, misdescribed]})
+def repaired_tests() -> pd.DataFrame:
+    """Tables VI to VIII, with "p" worked out from the statistic where the printed one is impossible."""
+    tests = printed_tables()[1].dropna(subset="es_p")
+    return tests.assign(p=tests.es_p.where(tests.es_p <= 1, stats.chi2.sf(tests.es_statistic, WAVES)))
 
 
 class NoiseEffect(NamedTuple):
