@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy.special import softmax
 
-from neuroprofile import Audit
+from neuroprofile import Audit, Monitor
 from neuroprofile.cli import main
 from neuroprofile.files import csv_text
 
@@ -18,6 +18,14 @@ def audit(audited, tmp_path_factory):
     moved = shutil.copytree(audited.folder, tmp_path_factory.mktemp("server") / "moved")
     shutil.rmtree(moved / "traces/unchanged")
     return Audit.load(moved)
+
+
+def test_its_tuned_monitor_gives_the_p_values_that_the_audit_was_judged_by(audited, audit):
+    judged = audit.table("outcomes").query("change == 'unchanged' and not fitted_on")
+    scores = audit.score(audited.images[judged.file.map(audited.files)])
+    assert "weights: tuned" in repr(Monitor.load(audited.folder / "monitor.npz"))
+    assert scores.p_value.tolist() == pytest.approx(judged.p_value.tolist())
+    assert (judged.p_value <= 0.05).mean() < 0.09
 
 
 def test_it_gives_the_table_of_the_command(audited, audit, capsys):

@@ -92,6 +92,14 @@ def test_groups_stay_together_and_slices_are_compared_in_any_order(audited, team
     assert audit.figures["against"]["worst_slice"] == pytest.approx(gains.min())
 
 
+def test_the_one_group_that_is_left_over_calibrates_the_monitor(audited, team):
+    table, home, _ = team
+    listing = pd.concat([table[table.right]] * 2).assign(file=lambda rows: [home / x for x in rows.file])
+    listing["patient"] = np.arange(len(listing)) % 10
+    audit = Audit.run(audited.model.path, listing, group="patient", despite="repeats", **SMALL)
+    assert audit.table("outcomes").query("not fitted_on").p_value.notna().all()
+
+
 def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):
     table = team[0].assign(file=[team[1] / name for name in team[0].file])
     audit = Audit.run(audited.model.path, table[401:700], train=table[:401], group="Patient_", **SMALL)

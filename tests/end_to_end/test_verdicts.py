@@ -26,6 +26,10 @@ def outcomes(rows):
     return [(rows.outcome == outcome).sum() for outcome in ("ahead", "level", "behind")]
 
 
+def test_no_sentence_runs_into_the_next():
+    assert not [p.text for p in REPORT.select("p, figcaption") if re.search(r"[a-z%)]\.[A-Z][a-z]", p.text)]
+
+
 def test_the_claims_that_hold():
     verdicts = [cell.text for cell in REPORT.select("#table-verdicts td:not([colspan]) .verdict")]
     evidence = shown("claim_evidence")

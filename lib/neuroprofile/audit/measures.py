@@ -23,7 +23,7 @@ from neuroprofile.detectors.error_model import ErrorModel
 from neuroprofile.detectors.features import AS_GIVEN, Embedding, doubt
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.detectors.tuning import TuningSet
+from neuroprofile.detectors.tuning import TuningSet, tuning_size
 from neuroprofile.detectors.watch import WINDOW, Watch, replayed
 from neuroprofile.display import thumbnail
 from neuroprofile.runs.folder import Outputs
@@ -37,7 +37,7 @@ from neuroprofile.trace import Trace
 
 _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
 _TO_LEARN_FROM = 0.7  # the monitor's share of the images fitted on, where there are no training images
-_TO_TUNE_ON, _FEWEST_TO_TUNE, _MOST_TO_TUNE_ON = 0.3, 400, 600  # of those that are then left to calibrate on
+_TO_TUNE_ON, _FEWEST_TO_TUNE, _MOST_TO_TUNE_ON = 0.3, 100, 600  # of those that are then left to calibrate on
 _TOO_FEW = f"The monitor needs {_FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
 _NONE_RIGHT = "The model gets no test image right."
 _NO_STRANGERS = f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
@@ -197,9 +197,10 @@ class Measures:
         if len(labels) < fewest:
             return None, None
         monitor = Monitor(seed=subject.seed("monitor")).fit(trace, labels)
-        if self._right[held_out].sum() >= _FEWEST_TO_TUNE:
-            tuning, held_out = parted(held_out, min(_TO_TUNE_ON, _MOST_TO_TUNE_ON / len(held_out)), "tuning")
-            examples = TuningSet.of(test[tuning], monitor.seed)
+        most = min(_MOST_TO_TUNE_ON, tuning_size(subject.dataset.shape))
+        tuning, rest = parted(held_out, min(_TO_TUNE_ON, most / max(1, len(held_out))), "tuning")
+        if self._right[tuning].sum() >= _FEWEST_TO_TUNE and len(rest) >= len(tuning):
+            held_out, examples = rest, TuningSet.of(test[tuning], monitor.seed)
             self._steps.bar.total += 2
             traced = self._steps.trace("monitor tuning", tuning.tolist(), examples.images)
             monitor.learn(examples, traced, self._in_views("monitor tuning", examples.images, traced))

@@ -43,7 +43,7 @@ class Monitor(Summarised):
     """
 
     calibration_: Calibration | None
-    _viewed: Calibration | None  # for logits that are averaged over views
+    viewed_: Calibration | None  # for logits that are averaged over views
 
     def __init__(self, *, use_logits: bool = True, components: int = 64, seed: int = 0) -> None:
         require_count("components", components, at_least=0)
@@ -90,8 +90,9 @@ class Monitor(Summarised):
         if not (known & ~wrong & (examples.kinds == "unchanged")).any():
             raise ValueError("The network gets none of these images right, so they show nothing usual.")
         columns = self._columns(terms, trace.logits if viewed is None else viewed)
-        self._weights = fit_weights(columns[known], examples.kinds[known], wrong[known])
-        self.calibration_ = self._viewed = None
+        if wrong[known].any():
+            self._weights = fit_weights(columns[known], examples.kinds[known], wrong[known])
+        self.calibration_ = self.viewed_ = None
         return self
 
     def calibrate(self, trace: Trace, *, min_class_size: int = 100, viewed: np.ndarray | None = None) -> Self:
@@ -105,7 +106,7 @@ class Monitor(Summarised):
             raise ValueError("There are no held-out inputs to calibrate on.")
         by_class = trace.predictions, self._signature.classes, min_class_size
         self.calibration_ = Calibration(self._score(terms, trace.logits), *by_class)
-        self._viewed = None if viewed is None else Calibration(self._score(terms, viewed), *by_class)
+        self.viewed_ = None if viewed is None else Calibration(self._score(terms, viewed), *by_class)
         self._limits = _odd_limits(terms[..., 0])
         if len(pooled := self.pooled_classes_):
             found = f"Classes {', '.join(map(str, pooled))} have under {min_class_size} held-out inputs"
@@ -137,8 +138,8 @@ class Monitor(Summarised):
         `viewed` are the logits averaged over an error model's views. They count if it was calibrated with such.
         """
         held_out, terms, logits = self._calibrated(), self._terms(trace), trace.logits
-        if self._viewed and viewed is not None:
-            held_out, logits = self._viewed, viewed
+        if self.viewed_ and viewed is not None:
+            held_out, logits = self.viewed_, viewed
         return held_out.p_value(self._score(terms, logits), trace.predictions), self._novelty(terms[..., 0])
 
     def parts(self, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
@@ -184,7 +185,7 @@ class Monitor(Summarised):
             arrays |= fields_of(self._blend, "blend")
         for k, model in enumerate(self._further.values()):
             arrays |= model.arrays(f"layer_{k}_")
-        for name, held in (("held", self.calibration_), ("viewed", self._viewed)):
+        for name, held in (("held", self.calibration_), ("viewed", self.viewed_)):
             if held:
                 arrays |= {f"{name}_scores": held.scores, f"{name}_classes": held.classes}
                 arrays["min_class_size"] = held.min_class_size
@@ -209,7 +210,7 @@ class Monitor(Summarised):
             # Format 2 always has layers, and its "held" arrays are of the profile alone.
             held = "layers_held" if stored["format_version"] == 2 else "held"
             sizes = signature.classes, int(stored.get("min_class_size", 0))
-            monitor.calibration_, monitor._viewed = (
+            monitor.calibration_, monitor.viewed_ = (
                 Calibration(stored[f"{x}_scores"], stored[f"{x}_classes"], *sizes)
                 if f"{x}_scores" in stored
                 else None
@@ -220,7 +221,7 @@ class Monitor(Summarised):
 
     def _adopt(self, signature: Signature, profile: LayerModel, further: dict[str, LayerModel]) -> None:
         self._signature = signature._replace(layers={name: signature.layers[name] for name in further})
-        self._profile, self._further, self.calibration_, self._viewed = profile, further, None, None
+        self._profile, self._further, self.calibration_, self.viewed_ = profile, further, None, None
         self._weights = np.empty(0)
 
     def _terms(self, trace: Trace) -> np.ndarray:

@@ -14,7 +14,7 @@ from neuroprofile.data.dataset import Split, pixel_range_of
 
 # What each kind of image weighs. One that has a label counts only if the network gets it wrong.
 _WEIGHTS = {"unchanged": 0.1, "changed": 0.5, "torn": 1.0, "blotches": 1.0}
-_MOST, _MOST_MADE = (2000, 5_000_000), 300  # images, and pixel values among them
+_FEWEST, _MOST, _MOST_MADE, _MOST_VALUES = 150, 2000, 300, 5_000_000  # images, and pixel values among them
 _RIDGE, _NO_LABEL = 1e-3, -1
 _FROM_LOGITS = 3  # the last terms, of which the first is the doubt
 
@@ -28,18 +28,23 @@ class TuningSet(NamedTuple):
 
     @classmethod
     def of(cls, held: Split, seed: int) -> Self:
-        held = held[evenly(range(len(held)), as_many_as_fit(shape := held.images.shape[1:], *_MOST))]
+        held = held[evenly(range(len(held)), tuning_size(shape := held.images.shape[1:]))]
         parts = [("unchanged", held.images, held.labels)]
         for name in (name for name in NATURAL if name not in GEOMETRIC):
             family, count = NATURAL[name].suited(held.images), -(-len(held) // 2)
             copies = Copies.drawn(held, family, count, 0, child_seed(seed, name))
             parts.append(("changed", copies.images, held.labels[copies.places]))
         # With its quarters swapped across, a picture keeps its textures and loses its subject.
-        some = held.images[evenly(range(len(held)), _MOST_MADE)]
+        some = held.images[evenly(range(len(held)), as_many_as_fit(shape, _MOST_MADE, _MOST_VALUES))]
         torn, none = np.roll(some, (shape[0] // 2, shape[1] // 2), (1, 2)), np.full(len(some), _NO_LABEL)
         blotches = without_content(shape, len(some), pixel_range_of(some), seed, max(shape[:2]) / 3)
         kinds, images, labels = zip(*parts, ("torn", torn, none), ("blotches", blotches, none), strict=True)
         return cls(end_to_end(images), np.concatenate(labels), np.repeat(kinds, [*map(len, labels)]))
+
+
+def tuning_size(image_shape: tuple[int, ...]) -> int:
+    """The most held-out images that tuning uses."""
+    return max(_FEWEST, as_many_as_fit(image_shape, _MOST, _MOST_VALUES))
 
 
 def fit_weights(terms: np.ndarray, kinds: np.ndarray, wrong: np.ndarray) -> np.ndarray:

@@ -116,8 +116,12 @@ class Probe:
         return pd.concat(tables or [pd.DataFrame(columns=[*CASE_COLUMNS, "p_value"])], ignore_index=True)
 
     def _p_values(self, images: np.ndarray) -> np.ndarray:
-        viewed, trace = self.errors.weigh(images)[1:] if self.errors else (None, self.net.trace(images))
-        return self.monitor.assess(trace, viewed)[0] if self.monitor else np.full(len(images), np.nan)
+        if not self.monitor:
+            return np.full(len(images), np.nan)
+        if self.errors and self.monitor.viewed_:
+            _, viewed, trace = self.errors.weigh(images)
+            return self.monitor.assess(trace, viewed)[0]
+        return self.monitor.p_value(self.net.trace(images))
 
     def _distances(self, trace: Trace) -> np.ndarray:
         return distance_of(self.profiles, trace) if self.profiles else np.full(len(trace), np.nan)

@@ -94,8 +94,8 @@ def _from_transformers(place: str, trust: bool) -> Loaded:
     options = {"revision": revision or "main", "trust_remote_code": trust}
     # Or transformers would post the name of a model without safetensors to a service that converts it.
     with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-        options |= {"use_safetensors": None if trust else True, "output_loading_info": True}
-        model, loading = AutoModelForImageClassification.from_pretrained(repository, **options)
+        further = {"use_safetensors": None if trust else True, "output_loading_info": True}
+        model, loading = AutoModelForImageClassification.from_pretrained(repository, **options, **further)
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
     names = [model.config.id2label[k] for k in range(model.config.num_labels)]
