@@ -105,7 +105,7 @@ class Audit(Summarised):
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
         families = named_families(changes if isinstance(changes, Mapping) else values["changes"], trust)
         values["changes"] = [*families]
-        before = _finished(values["against"]) if values["against"] else None
+        before = Run(values["against"], kind=AUDIT).require() if values["against"] else None
         on_baseline = require_sound(before, values["despite"]) if before else []
         asked = [*values["changes"], *(name for name in given if given[name] is not None), *["by"] * bool(by)]
         _require_named(gates, {"changes": NATURAL | families})
@@ -146,7 +146,7 @@ class Audit(Summarised):
     @classmethod
     def load(cls, folder: PathLike, *, trust: bool = False, model: Any = None) -> Self:
         """Read all that `score` needs. `model` is the audited model, or its name, if the folder cannot find it."""
-        return cls(_finished(folder, trust), model)
+        return cls(Run(folder, trust=trust, kind=AUDIT).require(), model)
 
     @staticmethod
     def arguments_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -235,12 +235,6 @@ def _require_named(gates: list[Gate], known: Mapping[str, Collection[str]]) -> N
     for kind, name in (name_in(gate.key) for gate in gates):
         if kind in known:
             require_choice(f"A name under {kind} in a gate", name, known[kind])
-
-
-def _finished(folder: PathLike, trust: bool = False) -> Run:
-    audit = Run(folder, trust=trust, kind=AUDIT)
-    audit.require()
-    return audit
 
 
 def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier | None) -> dict[str, Any]:

@@ -58,9 +58,7 @@ def chosen_run(run_dir: PathLike | None, *, trust: bool) -> Run:
 
 
 def finished_run(folder: PathLike, *, trust: bool) -> Run:
-    run = Run(folder, trust=trust)
-    run.require(_NEEDED_STAGE)
-    return run
+    return Run(folder, trust=trust).require(_NEEDED_STAGE)
 
 
 def explorer_of(run: Run) -> Explorer:

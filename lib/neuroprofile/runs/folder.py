@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -46,12 +46,13 @@ class Run:
         self._checked: set[str] = set()
         self._outside: dict[str, Array] = {}
 
-    def require(self, *stages: str) -> None:
+    def require(self, *stages: str) -> Self:
         """Refuse a folder in which these are not finished. An audit is one stage, which stands in for any."""
         self.manifest.require_present()
         needed = [AUDIT.first] if self.manifest.kind == AUDIT else stages
         if missing := self.manifest.first_missing(*needed):
             raise ValueError(f"In {self.folder}, {missing} is missing or out of date. {self._repeat}.")
+        return self
 
     def file(self, relative: str) -> Path:
         """The path of one of the folder's files, once it is known to be as it was written."""
