@@ -197,7 +197,7 @@ def _score(options: argparse.Namespace) -> int:
 
         job = Job.of(run, options.model and absolute_name(options.model))
         spread = job, options.workers, options.scheduler
-        batches = batches_of(scorer, options.images, options.false_alarm_rate, warnings.warn, *spread)
+        batches = batches_of(scorer, options.images, options.false_alarm_rate, *spread)
         accuracy, unreadable = write_scores(scorer, batches, options.max_error, write, _say)
     if unreadable:
         raise ValueError(f"The table is written, but lacks {counted(unreadable, 'unreadable picture')}.")

@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
@@ -38,10 +39,6 @@ class Job(NamedTuple):
     def of(cls, run: Run, model: str | None) -> "Job":
         return cls(run.folder, run.trust, model, digest(run.manifest.path))
 
-    def scorer(self) -> Scorer:
-        with _LOADING:
-            return _loaded(self)
-
 
 @lru_cache(1)
 def _loaded(job: Job) -> Scorer:
@@ -49,20 +46,14 @@ def _loaded(job: Job) -> Scorer:
 
 
 def batches_of(
-    scorer: Scorer,
-    images: Path,
-    rate: float,
-    warn: Callable,
-    job: Job,
-    workers: int | None,
-    scheduler: str | None,
+    scorer: Scorer, images: Path, rate: float, job: Job, workers: int | None, scheduler: str | None
 ) -> Iterator[Batch]:
     """In order. They are cut alike however many processes score them, so that the table is the same."""
     images = images.expanduser().absolute()
     if not (images.is_dir() or is_listing(images)):
         if workers or scheduler:
             raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
-        data = scorer.read(images, rate, warn)
+        data = scorer.read(images, rate, warnings.warn)
         for part in scorer.parts(len(data.images)):
             yield scorer.scored(data.images[part], data.sources, part, rate), []
         return
@@ -70,7 +61,7 @@ def batches_of(
     if sample := scorer.pictures(folder, evenly(files, 64))[0]:
         if sample.caution:
             raise ValueError(sample.caution)
-        scorer.read(sample.images, rate, warn)
+        scorer.read(sample.images, rate, warnings.warn)
     tasks = (files[part] for part in scorer.parts(len(files)))
     if not (workers or scheduler):
         yield from (_score_files(scorer, folder, rate, task) for task in tasks)
@@ -81,7 +72,9 @@ def batches_of(
 
 
 def _score_files(scorer: Scorer | Job, folder: Path, rate: float, files: list[str]) -> Batch:
-    scorer = scorer.scorer() if isinstance(scorer, Job) else scorer
+    if isinstance(scorer, Job):
+        with _LOADING:
+            scorer = _loaded(scorer)
     data, faults = scorer.pictures(folder, files)
     scored = scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate) if data else None
     return scored, faults
