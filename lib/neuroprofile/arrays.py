@@ -74,11 +74,6 @@ def end_to_end(parts: Sequence[Array]) -> Array:
     return _EndToEnd(parts) if any(isinstance(part, Rows) for part in parts) else np.concatenate(parts)
 
 
-def rows_of(array: Array, rows: np.ndarray) -> Array:
-    """Some rows of an array. One that is read only when sliced is not read now."""
-    return Rows(array, rows) if isinstance(array, Rows) else array[rows]
-
-
 def in_memory(array: Array) -> np.ndarray:
     """The whole array, read a batch at a time."""
     if isinstance(array, np.ndarray):

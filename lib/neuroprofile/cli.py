@@ -270,8 +270,7 @@ def _settings_given(options: argparse.Namespace) -> dict[str, object]:
         raise ValueError(f"--set takes NAME=VALUE, not {bad[0]!r}.")
     given: dict[str, object] = dict(item.split("=", 1) for item in options.set)
     flags = {name: getattr(options, name, None) for name in AuditSettings.model_fields}
-    given |= {name: value for name, value in flags.items() if value is not None}
-    return given
+    return given | {name: value for name, value in flags.items() if value is not None}
 
 
 def _say(text: str, stream: TextIO | None = None) -> None:

@@ -79,8 +79,7 @@ class Summarised(ABC):
     """Shows a few facts about itself, in a terminal and in a notebook."""
 
     @abstractmethod
-    def _summary(self) -> dict[str, str]:
-        """A few facts about this object, by name."""
+    def _summary(self) -> dict[str, str]: ...
 
     def __repr__(self) -> str:
         facts = ", ".join(f"{name}: {value}" for name, value in self._summary().items())

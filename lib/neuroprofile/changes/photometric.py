@@ -197,11 +197,8 @@ def there_and_back(batch: Batch, angle: float) -> np.ndarray:
     height, width = batch.images.shape[1:3]
     room = math.ceil((math.hypot(height, width) - min(height, width)) / 2) + 1
     margins = [(0, 0), (room, room), (room, room), (0, 0)]
-    images = batch.images.astype(np.float32)
-    if batch.fill == REFLECT:
-        turned = np.pad(images, margins, "symmetric")
-    else:
-        turned = np.pad(images, margins, constant_values=batch.fill)
+    border: Any = {"mode": "symmetric"} if batch.fill == REFLECT else {"constant_values": batch.fill}
+    turned = np.pad(batch.images.astype(np.float32), margins, **border)
     for turn in (angle, -angle):
         turned = transform(turned, rotate=turn, fill=batch.fill)
     return turned[:, room:-room, room:-room]

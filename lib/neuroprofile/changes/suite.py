@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Rows, as_many_as_fit, batches, end_to_end, evenly, in_memory, rows_of
+from neuroprofile.arrays import Array, Rows, as_many_as_fit, batches, end_to_end, evenly, in_memory
 from neuroprofile.changes.families import PARAMETERS
 from neuroprofile.changes.geometric import Change
 from neuroprofile.changes.search import Failures
@@ -118,7 +118,8 @@ class Suite(Summarised):
     def _only(self, rows: np.ndarray) -> "Suite":
         cases = self.cases.iloc[rows].reset_index(drop=True)
         originals = self.originals[np.isin(self.originals.rows, cases.source)] if self.originals else None
-        return replace(self, images=rows_of(self.images, rows), cases=cases, originals=originals)
+        images = Rows(self.images, rows) if isinstance(self.images, Rows) else self.images[rows]
+        return replace(self, images=images, cases=cases, originals=originals)
 
     def _logits(self, net: Traceable, images: Array) -> np.ndarray:
         parts = [np.empty((0, len(self.class_names)))]

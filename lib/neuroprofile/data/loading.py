@@ -127,19 +127,16 @@ def _load(
             channels = channels or (preprocess.channels if preprocess else None)
             framing = framing or replace(framing, resize=lengths and lengths[:2])
             if _is_picture_path(source):
-                data = load_pictures(Path(source).expanduser(), names, channels, framing)
-            elif is_listing(source):
-                data = load_listing(source, names, channels, framing, label)
-            else:
-                data = load_data_set(source, names, channels, framing, label, preprocess)
-        else:
-            data = _load_arrays(source, names, lengths, lazy)
-            data = replace(data, images=framed(data.images, framing))
+                return load_pictures(Path(source).expanduser(), names, channels, framing)
+            if is_listing(source):
+                return load_listing(source, names, channels, framing, label)
+            return load_data_set(source, names, channels, framing, label, preprocess)
+        data = _load_arrays(source, names, lengths, lazy)
+        return replace(data, images=framed(data.images, framing))
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise MemoryError(f"{source} does not fit") from error
         raise ValueError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from error
-    return data
 
 
 def _holds_pictures(source: Any) -> bool:

@@ -63,8 +63,7 @@ class OnnxModel(GraphModel):
         self.is_altered_by_taps = any("quantize" in node.op_type.lower() for node in graph.node)
 
     def session(self, tensors: Sequence[str]) -> Session:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.native)
+        model = copy.deepcopy(self.native)
         given = {each.name for each in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in given)
         session = self._started(model)

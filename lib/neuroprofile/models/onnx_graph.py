@@ -57,10 +57,8 @@ class Graph:
                 images = self.node(kind, images, np.broadcast_to(values, plan.image_shape[1:]))
         images = self.Transpose(images, perm=[0, 3, 1, 2]) if plan.layout.channels_moved else images
         images = self.Reshape(images, [-1, *plan.layout.shape])
-        if size := self._network.fixed_batch:
-            logits, *layers = self._in_batches_of(size, images, plan)
-        else:
-            logits, *layers = self._read(images, plan)
+        size = self._network.fixed_batch
+        logits, *layers = self._in_batches_of(size, images, plan) if size else self._read(images, plan)
         return logits, layers
 
     def save(

@@ -30,13 +30,13 @@ def lines(
     label: str | None = None,
 ) -> Figure:
     """A line per `hue` in each `panel`. With `faint`, that hue is a thin line for each value of column "unit"."""
-    groups = _groups(table, panel)
+    groups = list(table.groupby(panel, sort=False))
     figure, axes = panels(len(groups), 4 if len(groups) > 6 else 3, 2.4, sharey=shares)
     order = [name for name in table[hue].unique() if name != faint]
     for ax, (title, rows) in zip(axes, groups, strict=True):
-        for name, line in _groups(rows, hue):
+        for name, line in rows.groupby(hue, sort=False):
             if name == faint:
-                for _, unit in _groups(line, "unit"):
+                for _, unit in line.groupby("unit", sort=False):
                     ax.plot(unit[x], unit[y], color=FAINT, linewidth=0.7, label=name, zorder=1)
             else:
                 style = order.index(name)
@@ -65,11 +65,11 @@ def dots(
 ) -> Figure:
     """A dot per `hue` on each `row`, with a bar where there are columns "low" and "high"."""
     names, order = evenly(table[row].unique(), MOST_ROWS), list(table[hue].unique())
-    groups = _groups(table, panel) if panel and len(table) else [("", table)]
+    groups = list(table.groupby(panel, sort=False)) if panel and len(table) else [("", table)]
     row_height = 0.16 if len(names) > 30 else 0.2 + 0.035 * len(order)
     figure, axes = panels(len(groups), 4, 0.7 + row_height * len(names), sharey=True, sharex=True)
     for ax, (title, rows) in zip(axes, groups, strict=True):
-        for name, points in _groups(rows[rows[row].isin(names)], hue):
+        for name, points in rows[rows[row].isin(names)].groupby(hue, sort=False):
             style = order.index(name)
             offset = (style - (len(order) - 1) / 2) * 0.6 / len(order)
             y = points[row].map(names.index).to_numpy(float) + offset
@@ -131,7 +131,3 @@ def confusion_shares(counts: pd.DataFrame, column: str, classes: Any, titles: li
     shares = matrix.div(matrix.sum(axis=1), axis=0).reindex(classes, columns=classes, fill_value=0)
     named = shares.rename(index=dict(enumerate(titles)))
     return named.rename_axis(index="true class", columns="predicted class")
-
-
-def _groups(table: pd.DataFrame, column: str) -> list[tuple[Any, pd.DataFrame]]:
-    return list(table.groupby(column, sort=False))
