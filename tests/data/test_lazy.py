@@ -39,11 +39,11 @@ def test_a_picture_is_decoded_only_when_its_row_is_read(tmp_path):
 @pytest.mark.parametrize("image", [IMAGES[0], IMAGES[0] * np.uint16(257)])
 def test_a_picture_to_score_is_opened_once(tmp_path, monkeypatch, image):
     Image.fromarray(image).save(path := tmp_path / "a.png")
-    opened, real = [], type(path).open
-    monkeypatch.setattr(type(path), "open", lambda *arguments: opened.append(arguments) or real(*arguments))
+    opened, real = [], open
+    monkeypatch.setattr("builtins.open", lambda *given, **more: opened.append(given) or real(*given, **more))
     images = images_for(path, (5, 5, 1), Preprocess()).images
     assert images[:].tolist() == images[[0]].tolist() == IMAGES[:1, ..., None].tolist()
-    assert len(opened) == 1
+    assert opened == [(str(path), "rb")]
 
 
 def test_the_callers_picture_is_left_as_it_was(tmp_path):

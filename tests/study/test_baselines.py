@@ -186,7 +186,7 @@ def test_tuning_keeps_the_best_variant_of_each_name(tuned):
 
 def test_names_and_costs(tuned):
     assert list(tuned) == FROM_LOGITS + FROM_ACTIVATIONS
-    stored = contest.costs(tuned).stored_mb
+    stored = contest.describe(tuned).set_index("baseline").stored_mb
     assert stored[stored > 0].index.tolist() == FROM_ACTIVATIONS
     assert stored["neighbours"] == TRAIN.activations.nbytes / 1e6
     assert all(scores.shape == (0,) for scores in scores_of(tuned, QUERIES[:0]).values())

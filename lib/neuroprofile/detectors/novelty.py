@@ -111,7 +111,8 @@ class ClassScorer:
         else:
             unit = directions(batch[rows], self.bins.rest)
             costs = self.by_bin[np.arange(unit.shape[1]), bin_numbers(unit, self.bins.edges).astype(int) - 1]
-            binned, weighted = ((unit != 0).astype(np.float32)[:, None] @ costs)[:, 0], unit @ self.by_value
+            binned = np.vecmat((unit != 0).astype(np.float32), costs)
+            weighted = np.vecmat(unit, self.by_value)
         costs = binned + self.at_rest
         # A profile has length 1, unless every neuron is at rest.
         length = weighted.any(axis=1) | binned.any(axis=1)

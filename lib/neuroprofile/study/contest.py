@@ -52,20 +52,16 @@ def tune(entrants: Iterable[Rival], train: Trace, labels: Any, design: Trace, ob
 
 
 def describe(tuned: Tuned) -> pd.DataFrame:
-    return pd.DataFrame({"baseline": list(tuned), "options": [each.options for each in tuned.values()]})
-
-
-def costs(tuned: Tuned) -> pd.DataFrame:
-    """Each baseline's time to fit and its size, with its chosen options and without the tuning."""
-    rows = [(each.fit_seconds, each.stored_bytes / 1e6) for each in tuned.values()]
-    return pd.DataFrame(rows, list(tuned), ["fit_seconds", "stored_mb"])
+    """Each baseline's chosen options, and with those its size and its time to fit, without the tuning."""
+    rows = [(name, each.options, each.fit_seconds, each.stored_bytes / 1e6) for name, each in tuned.items()]
+    return pd.DataFrame(rows, columns=["baseline", "options", "fit_seconds", "stored_mb"])
 
 
 class Contestants:
     """Detectors side by side, each calibrated on the `held_out` inputs as the monitor is."""
 
     def __init__(self, detectors: Mapping[str, Detector], held_out: Trace, min_class_size: int) -> None:
-        self.detectors, self.names = detectors, list(detectors)
+        self.detectors = detectors
         classes, n_classes = held_out.predictions, held_out.logits.shape[1]
         self._calibrations = {
             name: Calibration(detector.score(held_out), classes, n_classes, min_class_size)
@@ -78,10 +74,13 @@ class Contestants:
 
     def flags(self, scores: pd.DataFrame, predictions: np.ndarray) -> pd.DataFrame:
         """Which of those scores are flagged at 5% false alarms."""
-        return pd.DataFrame({n: self._flags(n, scores[n].to_numpy(), predictions) for n in scores})
+        p_values = {n: self._calibrations[n].p_value(scores[n].to_numpy(), predictions) for n in scores}
+        return pd.DataFrame(p_values) <= FALSE_ALARM_RATE
 
     def flagger(self, name: str) -> Callable[[Trace], np.ndarray]:
-        return lambda trace: self._flags(name, self.detectors[name].score(trace), trace.predictions)
+        """It keeps none of the other detectors in memory."""
+        score, held_out = self.detectors[name].score, self._calibrations[name]
+        return lambda trace: held_out.p_value(score(trace), trace.predictions) <= FALSE_ALARM_RATE
 
     def seconds_per_input(self, trace: Trace) -> pd.Series:
         def timed(detector: Detector) -> float:
@@ -89,9 +88,6 @@ class Contestants:
             return seconds_for(lambda: detector.score(trace[:])) / len(trace)
 
         return pd.Series({name: timed(detector) for name, detector in self.detectors.items()})
-
-    def _flags(self, name: str, scores: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-        return self._calibrations[name].p_value(scores, predictions) <= FALSE_ALARM_RATE
 
 
 def seconds_for(work: Callable[[], object]) -> float:
