@@ -22,7 +22,7 @@ _NOTE = (
     "*The outputs below are those of the reference run, with the `paper` preset. Run All replaces them with a "
     "small run of your own.*"
 )
-_COLOURS = 128
+_COLOURS = 96
 
 _START, _END = "<!-- findings -->\n", "<!-- end of findings -->\n"
 _REAL_NETWORKS = ("resnet-20", "resnet-8", "flowers")
