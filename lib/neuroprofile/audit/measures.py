@@ -109,16 +109,16 @@ class Measures:
     def risk(self) -> ErrorModel:
         """An error model learns from part of the images and their copies, and is judged on the rest."""
         errors = self._keep("errors", self._error_model())
-        judged, parts = ~self.outcomes.fitted_on, []
+        is_judged, parts = ~self.outcomes.fitted_on, []
         for name, copies in self._sets.items():
             rows = np.flatnonzero(~self._fitting[copies.places])
             parts.append((Rows(copies.images, rows), self._traces[name][rows]))
         self._errors, self._judged = errors, [trace for _, trace in parts]
         weighed = self._weighed("risks", [*self._sets], parts)
-        self.outcomes.loc[judged, ["risk", "unfamiliarity"]] = weighed["scores"]
+        self.outcomes.loc[is_judged, ["risk", "unfamiliarity"]] = weighed["scores"]
         self._viewed = weighed["logits"]
         self._logits[~self._fitting] = self._viewed[: len(self._judged[0])]
-        judged = self.outcomes[~self.outcomes.fitted_on]
+        judged = self.outcomes[is_judged]
         aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
         self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
         with warnings.catch_warnings(action="ignore"):  # a threshold that cannot be shown gets no row

@@ -53,6 +53,12 @@ class Change(NamedTuple):
         return ", ".join(words) or "unchanged"
 
 
+def padded(images: np.ndarray, margin: int, fill: Fill) -> np.ndarray:
+    margins = [(0, 0), (margin, margin), (margin, margin), (0, 0)][: images.ndim]
+    border: Any = {"mode": "symmetric"} if fill == REFLECT else {"constant_values": fill}
+    return np.pad(np.asarray(images, np.float32), margins, **border)
+
+
 def transform(
     images: Any,
     *,

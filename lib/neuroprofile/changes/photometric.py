@@ -12,7 +12,7 @@ from PIL import Image
 
 from neuroprofile.arrays import Array, ValueRange
 from neuroprofile.changes.families import Batch, Ladder
-from neuroprofile.changes.geometric import REFLECT, transform
+from neuroprofile.changes.geometric import padded, transform
 from neuroprofile.checks import require_count, require_number
 from neuroprofile.data.dataset import are_thumbnails, pixel_range_of
 from neuroprofile.data.pictures import Framing
@@ -196,9 +196,7 @@ def there_and_back(batch: Batch, angle: float) -> np.ndarray:
     """A turn followed by its opposite: the blur of two rotations, with no rotation left and no corner lost."""
     height, width = batch.images.shape[1:3]
     room = math.ceil((math.hypot(height, width) - min(height, width)) / 2) + 1
-    margins = [(0, 0), (room, room), (room, room), (0, 0)]
-    border: Any = {"mode": "symmetric"} if batch.fill == REFLECT else {"constant_values": batch.fill}
-    turned = np.pad(batch.images.astype(np.float32), margins, **border)
+    turned = padded(batch.images, room, batch.fill)
     for turn in (angle, -angle):
         turned = transform(turned, rotate=turn, fill=batch.fill)
     return turned[:, room:-room, room:-room]

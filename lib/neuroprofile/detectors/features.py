@@ -5,13 +5,13 @@ All that scoring needs is here, and all that fitting needs in cross_fitting.py.
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
 from neuroprofile.arrays import Array, batches, require_finite
-from neuroprofile.changes.geometric import REFLECT, Fill
+from neuroprofile.changes.geometric import Fill, padded
 from neuroprofile.trace import Signature, Trace, Traceable
 
 # A view is a copy so slightly changed that the answer should be the same: whether it is mirrored left to right,
@@ -36,12 +36,9 @@ def viewed(images: np.ndarray, view: str, fill: Fill) -> np.ndarray:
         return images
     mirrored, right, down = VIEWS[view]
     step = max(1, round(min(images.shape[1:3]) / _STEPS_PER_SIDE))
-    images = np.asarray(images[:, :, ::-1] if mirrored else images, np.float32)
-    margins = [(0, 0), (step, step), (step, step), (0, 0)][: images.ndim]
-    border: Any = {"mode": "symmetric"} if fill == REFLECT else {"constant_values": fill}
-    padded = np.pad(images, margins, **border)
+    wider = padded(images[:, :, ::-1] if mirrored else images, step, fill)
     top, left = step * (1 - down), step * (1 - right)
-    return np.ascontiguousarray(padded[:, top : top + images.shape[1], left : left + images.shape[2]])
+    return np.ascontiguousarray(wider[:, top : top + images.shape[1], left : left + images.shape[2]])
 
 
 class Features(NamedTuple):

@@ -20,7 +20,7 @@ _FROM_LOGITS = 3  # the last terms, of which the first is the doubt
 
 
 class TuningSet(NamedTuple):
-    """No image is turned, shifted, scaled or fine noise, since the monitor is judged on those."""
+    """No image is turned, shifted, scaled or pure pixel noise, since the monitor is judged on those."""
 
     images: Array
     labels: np.ndarray
