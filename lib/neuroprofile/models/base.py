@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +27,8 @@ FINALS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 ASK_TRUST = "If you trust its source, pass --trust-model (in Python, trust=True)."
 _TINY = float(np.finfo(np.float32).tiny)
 _ROW_VALUES = 128
+# NumPy's mean and std would cost half a forward pass.
+_kernel = compiled(fastmath={"reassoc", "contract"}, error_model="numpy")
 IMAGES_IN_THE_CALL = ContextVar("images", default=0)  # of which a reader sees only one batch
 
 
@@ -212,30 +214,20 @@ def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
         means = places @ np.full(places.shape[2], 1 / places.shape[2], np.float32)
         offsets = places - means[..., None]
         return np.hstack([means, np.sqrt(np.vecdot(offsets, offsets) / places.shape[2])])
-    over_rows, over_columns = _kernels()
     summary = np.empty((len(values), 2, spot.width), np.float32)
     channels_last = values if 1 in spot.axes else values.transpose(0, *spot.axes, 1)
     if channels_last.flags.c_contiguous or 1 in spot.axes:
         # Several positions to a row, since a loop over 16 channels is too short for the vector units.
         positions = math.prod(spot.shape) // spot.width
         length = spot.width * math.gcd(positions, 1 << (_ROW_VALUES // spot.width).bit_length())
-        over_rows(np.ascontiguousarray(channels_last).reshape(len(values), -1, length), summary)
+        _over_rows(np.ascontiguousarray(channels_last).reshape(len(values), -1, length), summary)
     else:
-        over_columns(np.ascontiguousarray(values).reshape(len(values), spot.width, -1), summary)
+        _over_columns(np.ascontiguousarray(values).reshape(len(values), spot.width, -1), summary)
     return summary.reshape(len(values), -1)
 
 
-@cache
-def _kernels() -> list[Any]:
-    """NumPy's mean and std would cost half a forward pass. Numba is slow to import, so it waits until now."""
-    from numba.extending import register_jitable
-
-    options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-    register_jitable(**options)(_add_rows)
-    return [compiled(**options)(kernel) for kernel in (_over_rows, _over_columns)]
-
-
 # Both measure from each channel's first value, so that a large mean does not drown a small deviation.
+@_kernel
 def _over_rows(values: np.ndarray, summary: np.ndarray) -> None:
     _, rows, length = values.shape
     width = summary.shape[2]
@@ -255,6 +247,7 @@ def _over_rows(values: np.ndarray, summary: np.ndarray) -> None:
             summary[image, 1, channel] = math.sqrt(max(squares[channel] / count - mean * mean, 0))
 
 
+@_kernel
 def _add_rows(rows: np.ndarray, start: np.ndarray, total: np.ndarray, squares: np.ndarray) -> None:
     """Apart from its caller, where the compiler does not vectorise it."""
     for row in range(rows.shape[0]):
@@ -264,6 +257,7 @@ def _add_rows(rows: np.ndarray, start: np.ndarray, total: np.ndarray, squares: n
             squares[place] += offset * offset
 
 
+@_kernel
 def _over_columns(values: np.ndarray, summary: np.ndarray) -> None:
     width, count = values.shape[1:]
     for image in range(len(values)):
