@@ -40,11 +40,9 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 def one_label_per_row(labels: Any, n_rows: int) -> np.ndarray:
     array = np.asarray(labels)
-    if array.shape == (n_rows, 1):
-        array = array[:, 0]
-    if array.shape != (n_rows,):
+    if array.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(f"Expected one label for each of {n_rows} rows, not labels of shape {array.shape}.")
-    return array
+    return array.reshape(n_rows)
 
 
 def output_indices(labels: Any, n_rows: int, n_classes: int) -> np.ndarray:
