@@ -14,7 +14,6 @@ from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.display import GREY, for_display, short
 from neuroprofile.report.theme import WIDTH, plain, unless_empty
-from neuroprofile.trace import Trace
 
 Cell = tuple[str, np.ndarray, str]  # the label of a row, an image in that row, and its caption
 
@@ -46,13 +45,6 @@ def image_sheet(cells: Sequence[Cell], value_range: tuple[float, float], *, colu
             ax.imshow(for_display(image, value_range), extent=extent, interpolation="none", aspect="auto")
             ax.text(x, top + side + 0.03, text, ha="center", va="top", size=7.7)  # 6 points on A4
     return figure
-
-
-def answers(images: np.ndarray, trace: Trace, dataset: Dataset, angles: Sequence[float] = ()) -> Figure:
-    """Images with the network's prediction, and its confidence or else the angle by which each was turned."""
-    notes = [f"{angle:g}°" for angle in angles] or [f"{p:.0%} sure" for p in trace.probabilities.max(axis=1)]
-    texts = [f"{dataset.titles[k]}\n{note}" for k, note in zip(trace.predictions, notes, strict=False)]
-    return image_sheet([("", *pair) for pair in zip(images, texts, strict=True)], dataset.values[:2])
 
 
 @unless_empty
