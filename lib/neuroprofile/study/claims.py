@@ -1,7 +1,6 @@
 """The paper's ten claims, each with the rule that judges it beside the words of that rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +8,12 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.data.dataset import Dataset
-from neuroprofile.detectors.histograms import Density, distance_of
 from neuroprofile.display import listed, span
 from neuroprofile.runs.stages import PAPER_TABLES
 from neuroprofile.stats import by_class
 from neuroprofile.stats.by_class import MIN_IMAGES, MIN_NOISE_IMAGES, QUANTILE
-from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.effect_sizes import SIZE_LIMITS
 from neuroprofile.stats.two_sample import AD_FLOOR
-from neuroprofile.trace import Trace
 
 HOLDS, PARTLY, FAILS, UNTESTED, NOT_APPLICABLE = "holds", "partly", "fails", "untested", "not applicable"
 NEGLIGIBLE, LARGE, MANY = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"], 0.25
@@ -308,28 +304,6 @@ def judge_claims(
             if finding := judge(evidence, name):
                 rows.append((number, name, rule, reported, *finding, claim.statement, claim.question))
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def distances_under(density: Density, traces: Mapping[str, Trace]) -> dict[str, pd.DataFrame]:
-    """For each named set, the table of distances that `judge_variant` takes."""
-    return {
-        name: pd.DataFrame({"set": name, "prediction": t.predictions, "distance": distance_of(density, t)})
-        for name, t in traces.items()
-    }
-
-
-def judge_variant(sets: Mapping[str, pd.DataFrame], dataset: Dataset) -> dict[str, object]:
-    """Detection against the test set, the median delta of rotation, and the verdicts that distances decide."""
-    distances = pd.concat(sets.values(), ignore_index=True)
-    claims = judge_claims(distances, dataset)
-    scores = {name: table.distance.dropna() for name, table in sets.items()}
-    deltas = by_class.class_deltas(distances, dataset.n_classes, ["rotation"]).cliffs_delta.dropna()
-    return {
-        "auroc_noise": auroc(scores["test"], scores["noise"]),
-        "auroc_rotation": auroc(scores["test"], scores["rotation"]),
-        "median_rotation_delta": deltas.median(),
-        **{f"claim_{row.claim}": row.verdict for row in claims.itertuples() if row.verdict != NOT_APPLICABLE},
-    }
 
 
 def printed_tables() -> tuple[pd.DataFrame, pd.DataFrame]:
