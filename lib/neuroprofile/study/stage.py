@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -110,14 +110,6 @@ class Stage(Run):
         """Show a warning here, in the terminal of a batch run and at the top of the report."""
         self.warnings.append(text)
         print(f"Warning: {text}")
-
-    @contextmanager
-    def optional(self, what: str) -> Iterator[None]:
-        """Leave a step out, with a warning, if this run's model or images rule it out."""
-        try:
-            yield
-        except BadInput as error:
-            self.warn(f"{self.name} leaves out {what}. {error}")
 
     def save(self, name: str, result: Any) -> Any:
         """Keep a table, a figure or anything with a `save` method, and return it to look at. None keeps nothing."""
