@@ -198,6 +198,14 @@ def test_files_that_are_no_usable_model_say_which_kind_they_are(tmp_path):
             Classifier(tmp_path / name)
 
 
+def test_a_model_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    (model := mlp(layers.Dense(3))).save(tmp_path / "m.keras")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    logits = Classifier("~/m.keras", input_scale=1 / 255).trace(IMAGES).logits
+    assert logits == pytest.approx(by_hand(model)[1], abs=1e-5)
+
+
 def test_a_long_loop_reuses_one_traced_function():
     calls = []
 

@@ -102,3 +102,9 @@ def test_a_revision_is_asked_for_and_no_conversion_is(small_transformer, monkeyp
     )
     Classifier("hf:owner/name@v2")
     assert asked == [("owner/name", "v2", "1"), ("owner/name", "v2", None)]
+
+
+def test_a_share_to_crop_is_ignored_by_a_processor_that_does_not_crop(hub_folder):
+    folder = hub_folder("ViTImageProcessor", size={"height": 8, "width": 8}, crop_pct=0.875)
+    preprocess = Classifier(f"hf:{folder}").preprocess
+    assert (preprocess.resize, preprocess.crop) == ((8, 8), None)

@@ -111,7 +111,7 @@ def _as_preprocess(config: dict[str, Any]) -> Preprocess:
     if (share := config.get("crop_pct")) and resize and crop:  # as in PoolFormer
         sides = [int(side / share) for side in np.ravel(resize)]
         resize = sides[0] if len(set(sides)) == 1 else sides
-    elif share and resize:
+    elif share and isinstance(resize, int):
         crops = resize < _CONVNEXT_STOPS_CROPPING
         resize, crop = (int(resize / share), resize) if crops else ((resize, resize), None)
     return Preprocess(

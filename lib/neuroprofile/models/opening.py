@@ -75,7 +75,8 @@ def model_files(*names: str | None) -> list[Path]:
 
 def _split_function(name: str) -> tuple[Path, str | None]:
     file, colon, function = name.rpartition(":")
-    return (Path(file), function) if colon and file.endswith(".py") else (Path(name), None)
+    is_function = colon and file.endswith(".py")
+    return (Path(file).expanduser(), function) if is_function else (Path(name).expanduser(), None)
 
 
 def _opened(source: Any, kinds: set[str], trust: bool) -> Model:
