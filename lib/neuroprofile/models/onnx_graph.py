@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, inliner, numpy_helper, version_converter
 from neuroprofile.models.base import Exported, Plan, Spot
 from neuroprofile.models.onnx import reads
 from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.models.reader import SAME_CALL
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 _OLDEST_OPSET, _MOST_BYTES_INSIDE, _TINY = 13, 2 * 10**9, np.finfo(np.float32).tiny
@@ -100,7 +101,7 @@ class Graph:
             (own,) = self._call(self.Max(images, images), network.tensors[:1])
             rows = (self.Abs(self.Reshape(x, [-1, scores.count])) for x in (self.Sub(output, own), own))
             apart, size = (self.ReduceMax(each, axes=[1]) for each in rows)
-            differs = self.Greater(apart, self.Mul(size, 1e-5))
+            differs = self.Greater(apart, self.Mul(size, SAME_CALL))
             logits = self.Where(differs, self._logits(own, replace(scores, before=None)), logits)
         summaries = map(self._summary, layers, plan.layers.values())
         return [logits, *summaries, self._summary(profile, plan.profile, deviations=False)]

@@ -18,7 +18,7 @@ _FEWEST = 4  # images in a batch, where memory allows: fewer leave the last laye
 _COMPARED = 4  # images on which the tapped model must give what the untouched one does
 _CONVERT = "Pictures are converted to another size or number of channels by shape= (--set image_shape=H,W,C)."
 # Shares of a tensor's largest value. Another batch size may bring other kernels, and on a GPU coarser ones.
-_SAME_CALL, _OTHER_BATCH = 1e-4, 1e-2
+SAME_CALL, _OTHER_BATCH = 1e-4, 1e-2
 _SIGMOIDS = (
     "The model gives one sigmoid for each class. The largest is read as its prediction. Probabilities "
     "and confidence are the softmax of the sigmoids' inputs, which sums to 1, and not the model's own."
@@ -104,7 +104,7 @@ class Reader:
                     return f"{'before' if tap.side == 'input' else 'in'} the layer {tap.layer!r}"
             return "after its last layer"
 
-        if where := difference(images, _SAME_CALL, None):
+        if where := difference(images, SAME_CALL, None):
             found = f"The model gives one image different answers on two calls, first {where}."
             raise ValueError(f"{found} Is dropout or an augmentation forced on? Mend that layer.")
         if where := difference(images[[0] * len(images)], _OTHER_BATCH + 30 * self.plan.scores.rounding, 1):
@@ -115,7 +115,7 @@ class Reader:
 def _differ(tapped: Any, own: Any) -> np.ndarray:
     """A flag for each image whose outputs lie further apart than another order of summing explains."""
     tapped, own = (np.asarray(each, np.float64).reshape(len(own), -1) for each in (tapped, own))
-    return abs(tapped - own).max(axis=1) > _SAME_CALL * abs(own).max(axis=1)
+    return abs(tapped - own).max(axis=1) > SAME_CALL * abs(own).max(axis=1)
 
 
 def surveyed(model: Model, image_shape: Shape) -> tuple[Layout, Survey]:
