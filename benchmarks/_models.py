@@ -1,5 +1,6 @@
 """The networks of audit.py, which time their own forward passes. Run as a script, it fits the flowers' head."""
 
+import atexit
 import json
 import os
 import time
@@ -34,8 +35,8 @@ def _timed(model: Any) -> Any:
 
     def end(*_: Any) -> None:
         total["seconds"] += time.perf_counter()
-        (FOLDER / "passes.json").write_text(json.dumps(total))
 
+    atexit.register(lambda: (FOLDER / "passes.json").write_text(json.dumps(total)))
     model.register_forward_pre_hook(begin)
     model.register_forward_hook(end, always_call=True)
     return model

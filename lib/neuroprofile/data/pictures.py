@@ -251,7 +251,8 @@ class _Pictures(Made):
                 require_finite(pixels[None], f"The pixels of {self._path(row)}")
                 result[place] = pixels  # grey among colour is repeated in each channel
 
-        for_each_batch(result.shape, fill, 2**17)
+        # A tiny picture costs mostly Python, for which threads would only queue.
+        for_each_batch(result.shape, fill, 2**17 if self.sizes[0].prod() > 2**12 else result.size)
         return result
 
     def _read(self, row: int) -> tuple[np.ndarray, int | None]:

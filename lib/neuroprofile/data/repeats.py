@@ -5,6 +5,8 @@ lie apart, since those of a production line differ less than two copies of a pho
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 
 import numpy as np
 import pandas as pd
@@ -35,6 +37,10 @@ def originals(test: Split, train: Split | None) -> np.ndarray:
         crowds[pool, rows] = np.partition(np.hstack([crowds[pool, rows], apart]), _CROWD)[:, :_CROWD]
         return apart
 
+    def compare(labels: np.ndarray, thumbnails: np.ndarray) -> None:
+        for k in classes.keys() & set(labels):
+            measured(1, classes[k], thumbnails[labels == k])
+
     for rows in classes.values():
         for some in (rows[part] for part in batches((len(rows), len(rows)))):
             apart = measured(0, some, own[rows])
@@ -42,9 +48,10 @@ def originals(test: Split, train: Split | None) -> np.ndarray:
                 masked = np.where(allowed, apart, np.inf)
                 nearest[side, some], gaps[side, some] = rows[masked.argmin(axis=1)], masked.min(axis=1)
     if train:
-        for part, thumbnails in _thumbnails(train.images):
-            for k in classes.keys() & set(train.labels[part]):
-                measured(1, classes[k], thumbnails[train.labels[part] == k])
+        with ThreadPoolExecutor(1) as pool:  # which compares one batch while the next is read
+            started = (pool.submit(compare, train.labels[at], x) for at, x in _thumbnails(train.images))
+            for comparing, _ in pairwise(chain(started, [None])):
+                comparing.result()  # type: ignore[union-attr]
     gaps[2] = crowds[1].min(axis=1)
     # Frames of one scene may form a chain of near neighbours. Likeness then says nothing, and only equals count.
     firsts, is_chain = _firsts(nearest, gaps <= [[_WIDE], [_WIDE], [-1]]), np.zeros(n, bool)
@@ -80,7 +87,9 @@ def _thumbnails(images: Array) -> Iterator[tuple[slice, np.ndarray]]:
     height, width = images.shape[1] // down, images.shape[2] // across
     for part in batches(images.shape):
         batch = images[part][:, : height * down, : width * across]
-        yield part, batch.reshape(len(batch), height, down, width, across, -1).mean((2, 4), np.float32)
+        # An axis at a time, since NumPy is slow to average along a short one.
+        rows = batch.reshape(len(batch), height, down, width * across, -1).sum(2, np.float32)
+        yield part, np.sum([rows[:, :, first::across] for first in range(across)], axis=0) / (down * across)
 
 
 def _spreads(own: np.ndarray, classes: dict[int, np.ndarray]) -> dict[int, float]:
