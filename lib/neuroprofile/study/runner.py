@@ -1,5 +1,6 @@
 """`neuroprofile run`: the notebooks in order, skipping those whose results still stand."""
 
+import os
 import sys
 import time
 import uuid
@@ -35,6 +36,8 @@ def run_study(
     folder, log, token = folder.absolute(), log or sys.stderr, uuid.uuid4().hex
     say = partial(print, file=log, flush=True)
     variables = {BATCH_VARIABLE: token, TRUST_VARIABLE: "1" * trust, "TQDM_DISABLE": "1"}
+    # glibc would keep what each thread has freed in a heap of its own: 0.6 GB more at the peak.
+    variables["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "1")
     variables |= {FOLDER_VARIABLE: str(named_folder() or ""), **(environment or {})}
     Manifest.to_write(folder, RUN, source_files(settings).values())
     with locked(folder):
