@@ -11,9 +11,10 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from neuroprofile import Classifier
+from neuroprofile import Classifier, Monitor
 from neuroprofile.cli import main
 from neuroprofile.runs.exploring import explore
+from neuroprofile.runs.folder import Run
 
 STORED = Path(__file__).parent / "version_1"
 AS_IT_WAS_MADE = "--preset quick --set data=digits width=16 epochs=8 batch_size=32 learning_rate=0.01"
@@ -49,14 +50,14 @@ def exhibits(sections):
     return {" ".join(re.sub(r"Figure \d+", "", part.text).split()) for part in parts}
 
 
-def assert_scores_as_then(run, capsys):
+def assert_scores_as_then(run, capsys, columns=("distance", "percentile", "p_value", "flagged")):
     capsys.readouterr()
     assert main(["score", str(run), str(run / "data/test_images.npy")]) == 0
     now = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert now.prediction.equals(THEN.prediction)
     assert now.confidence.tolist() == pytest.approx(THEN.confidence.tolist(), abs=1e-4)
     # On another processor an activation can cross the edge of a bin.
-    for column in ("distance", "percentile", "p_value", "flagged"):
+    for column in columns:
         assert np.isclose(now[column], THEN[column], atol=0.01, equal_nan=True).mean() > 0.97, column
 
 
@@ -105,7 +106,14 @@ def test_run_finishes_with_the_model_that_the_folder_has(run, study, capsys, sta
     identity = json.loads((run / "traces/network.json").read_text())["identity"]
     assert Classifier(run / "model.keras", input_scale=1 / 16).identity() == identity
     if stages != "01-03":
-        assert_scores_as_then(run, capsys)
+        # The study has fitted a new monitor, and tuned it. An untuned one is the monitor of then.
+        assert_scores_as_then(run, capsys, ("distance", "percentile"))
+        folder = Run(run)
+        seed, test = folder.manifest.records["08_monitor"]["seeds"]["monitor"], folder.trace("test")
+        monitor = Monitor(seed=seed).fit(folder.trace("train"), folder.split("train").labels)
+        with pytest.warns(match="pooled"):
+            monitor.calibrate(test[(folder.table("parts").part == "calibration").to_numpy()])
+        assert np.isclose(monitor.p_value(test), THEN.p_value, atol=0.01).mean() > 0.97
 
 
 def test_the_sweep_has_nothing_left_to_run(sweep, capsys):

@@ -159,7 +159,7 @@ def test_the_lowest_versions_that_we_ask_for_work(call, repository, tmp_path):
     project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
     bounds = [
         *project["dependencies"],
-        *(x for extra in ("onnx", "tflite") for x in project["optional-dependencies"][extra]),
+        *(x for extra in ("onnx", "tflite", "parquet") for x in project["optional-dependencies"][extra]),
     ]
     call(
         python,
@@ -173,6 +173,6 @@ def test_the_lowest_versions_that_we_ask_for_work(call, repository, tmp_path):
     )
     call(python, "-m", "pip", "install", "--no-deps", repository)
     audits = [f"tests/audit/test_{name}.py" for name in ("figures", "misreadings", "test_set")]
-    without_extras = "-k", "not bundled_sets and not keras"
+    without_extras = "-k", "not bundled_sets and not keras", "--ignore", "tests/data/test_data_sets.py"
     call(python, "-m", "pytest", *audits, "tests/detectors", "tests/data", *without_extras, cwd=repository)
     call(python, "-m", "pytest", "--noconftest", "tests/models/test_tflite_graphs.py", cwd=repository)

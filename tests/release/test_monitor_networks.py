@@ -27,11 +27,14 @@ def test_the_monitor_beats_the_papers_distance(network, tmp_path):
         )
         == 0
     )
-    rows = pd.read_csv(tmp_path / "tables/detectors.csv").set_index(["detector", "set"]).loc["distance"]
-    print(rows[["auroc", "difference", "difference_low"]])
-    assert rows.difference_low["mean"] > 0
+    table = pd.read_csv(tmp_path / "tables/detectors.csv").set_index(["detector", "set"])
+    rows, untuned = table.loc["distance"], table.loc["monitor_untuned"]
+    print(table.auroc.unstack().loc[["monitor", "monitor_untuned", "distance"]].round(3).to_string())
     # No interval for these: a briefly trained network has only a handful of confident failures.
-    assert (rows.difference.filter(like="rotation_").drop("rotation_matched") > 0).all()
+    assert ((untuned.auroc - rows.auroc).filter(like="rotation_").drop("rotation_matched") > 0).all()
+    assert (rows.difference_low[["mean", "rotation_smallest", "rotation_random"]] > 0).all()
+    # Tuning gives up its lead on those, as docs/monitor.md says, but must not fall clearly behind.
+    assert rows.difference_high["rotation_confident"] > 0
 
 
 @pytest.mark.parametrize("seed", [0, 11])
