@@ -211,9 +211,10 @@ def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
     if IMAGES_IN_THE_CALL.get() <= FEW_ROWS:
         places = values.reshape(len(values), *((-1, spot.width) if 1 in spot.axes else (spot.width, -1)))
         places = places.swapaxes(1, 2) if 1 in spot.axes else places
-        means = places @ np.full(places.shape[2], 1 / places.shape[2], np.float32)
+        # Not with BLAS, whose threads would go on spinning on the cores that the model's next layer needs.
+        means = np.einsum("ijk,k->ij", places, np.full(places.shape[2], 1 / places.shape[2], np.float32))
         offsets = places - means[..., None]
-        return np.hstack([means, np.sqrt(np.vecdot(offsets, offsets) / places.shape[2])])
+        return np.hstack([means, np.sqrt(np.einsum("ijk,ijk->ij", offsets, offsets) / places.shape[2])])
     summary = np.empty((len(values), 2, spot.width), np.float32)
     channels_last = values if 1 in spot.axes else values.transpose(0, *spot.axes, 1)
     if channels_last.flags.c_contiguous or 1 in spot.axes:
