@@ -23,9 +23,8 @@ def main() -> None:
         layers = [keras.layers.Flatten(), keras.layers.Dense(32, "relu"), keras.layers.Dense(CLASSES)]
         keras.Sequential([keras.Input((8, 8, 1)), *layers]).save(model)
         np.savez(known, x=images(5 * CLASSES), y=np.arange(5 * CLASSES) % CLASSES)
-        measured(
-            [*COMMAND, "audit", model, "--test", known, "--train", known, "--changes", "blur", "--out", audit]
-        )
+        flags = ["--changes", "blur", "--despite", "chance,repeats"]  # only its size matters
+        measured([*COMMAND, "audit", model, "--test", known, "--train", known, *flags, "--out", audit])
         peaks = []
         for n in (20_000, 200_000):
             np.save(new, images(n))
