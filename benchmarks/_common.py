@@ -35,6 +35,11 @@ def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
     return min(times), result
 
 
+def after_a_pause(work: Callable[[], Any]) -> float:
+    time.sleep(0.15)  # the threads of the last try spin for a while
+    return timed(work, 1)[0]
+
+
 def _has_own_program(child: psutil.Process) -> bool:
     return child.cmdline() != psutil.Process(child.ppid()).cmdline()
 

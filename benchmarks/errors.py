@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from _common import timed
+from _common import after_a_pause
 from _rivals import Inputs, tuned_rivals
 from _strange_changes import STRANGE
 from _subjects import SIZES, Subject, arguments, keep, subjects
@@ -202,7 +202,9 @@ def _cost(subject: Subject, fits: dict[int, Fitted]) -> pd.DataFrame:
         errors = ErrorModel(subject.net)
         errors._fit, errors._shape, errors._pixels = fit, images.shape[1:], (0, 255)
         scoring = partial(errors.risk, images)
-        rows.append((views, statistics.median(timed(scoring, 1)[0] / timed(forward, 1)[0] for _ in range(5))))
+        rows.append(
+            (views, statistics.median(after_a_pause(scoring) / after_a_pause(forward) for _ in range(5)))
+        )
     return pd.DataFrame(rows, columns=["views", "forward_passes"])
 
 

@@ -3,13 +3,12 @@
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from _common import show_ratio, timed
+from _common import after_a_pause, show_ratio
 from _real import IMAGENET, PHOTOGRAPHS, RESNET_8, place, resnet_20
 
 from neuroprofile import Classifier, Preprocess, load_images
@@ -29,11 +28,6 @@ def compare(
     ]
     ours, *bare = np.median([[after_a_pause(work) for work in works] for _ in range(TRIES)], axis=0)
     show_ratio(f"{name}, {len(net.trace(images[:1]).layers)} layers", ours, min(bare))
-
-
-def after_a_pause(work: Callable[[], Any]) -> float:
-    time.sleep(0.15)  # the threads of the last try spin for a while
-    return timed(work, 1)[0]
 
 
 def cifar() -> np.ndarray:
