@@ -1,0 +1,1 @@
+"""Result folders, manifests, atomic writes, and the migrations from older stored formats."""
