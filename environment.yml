@@ -38,6 +38,7 @@ dependencies:
   - pyyaml>=6
   - scikit-learn>=1.6
   - scipy>=1.15
+  - seaborn-base>=0.13.2
   - tensorflow-cpu>=2.19
   - threadpoolctl>=3.1
   - tqdm>=4.66

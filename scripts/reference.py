@@ -12,7 +12,7 @@ from nbformat import NotebookNode
 from PIL import Image
 
 from neuroprofile.files import read_table, write_json, write_table, write_text
-from neuroprofile.report.templating import tidy
+from neuroprofile.plots.templating import tidy
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import PLACES, preset_settings
 from neuroprofile.runs.stages import PER_IMAGE_TABLES, ROOT, STAGES, notebook_path

@@ -11,7 +11,7 @@ from neuroprofile.cli import main
 
 PACKAGE = Path(neuroprofile.__file__).parent
 # Each may import only those after it, and the helpers that lie beside them.
-LAYERS = "__init__ __main__ cli audit study runs report explore detectors changes models data stats".split()  # noqa: SIM905
+LAYERS = "__init__ __main__ cli audit study runs explore detectors changes models data stats plots".split()  # noqa: SIM905
 # Each package on the left may be imported only by the modules on the right.
 CONFINED = {
     "papermill": {"runs.execution"},

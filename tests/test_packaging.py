@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 STUDY = ("keras", "study", "sweep")
-CONDA_NAMES = {"matplotlib": "matplotlib-base", "tensorflow": "tensorflow-cpu"}
+CONDA_NAMES = {"matplotlib": "matplotlib-base", "seaborn": "seaborn-base", "tensorflow": "tensorflow-cpu"}
 
 
 def declared(*extras):

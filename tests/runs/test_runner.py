@@ -76,7 +76,7 @@ def test_an_edited_library_reruns_and_an_edited_template_does_not(executed, tmp_
     )
     monkeypatch.setattr(stages, "PACKAGE", package)
     executed()
-    (package / "report/templates/report.html.j2").write_text("edited")
+    (package / "study/templates/report.html.j2").write_text("edited")
     assert executed() == []
     (package / "arrays.py").write_text("edited")
     assert executed() == FIRST_THREE

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.report.templating import new_environment
 from neuroprofile.stats.by_class import compare_sets
 from neuroprofile.study import tables
 from neuroprofile.study.claims import judge_claims
+from neuroprofile.study.templating import report_environment
 
 pytestmark = pytest.mark.filterwarnings("error")
 PAPER_DATA = SimpleNamespace(n_classes=10, is_paper_data=True)
@@ -154,6 +154,6 @@ def test_slips_quote_the_tables():
         "2 and 3 share a standard deviation of 385.7",
         "18 of the 18",
     ]
-    slips = new_environment().get_template("appendix/slips.html.j2").render(paper_tables=tables)
+    slips = report_environment().get_template("appendix/slips.html.j2").render(paper_tables=tables)
     for slip, figure in zip(slips.splitlines(), figures, strict=True):
         assert figure in slip

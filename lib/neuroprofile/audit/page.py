@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jinja2 import PackageLoader, PrefixLoader
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
@@ -17,8 +18,8 @@ from neuroprofile.data.dataset import are_thumbnails
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN
 from neuroprofile.display import BLUE, FAINT, GREY, RED, inline, printable, short
 from neuroprofile.files import write_text
-from neuroprofile.report.templating import cells_of, new_environment, tidy
-from neuroprofile.report.theme import panels, unless_empty
+from neuroprofile.plots.templating import cells_of, new_environment, tidy
+from neuroprofile.plots.theme import panels, unless_empty
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.scoring import cannot_flag, pooled_classes
 from neuroprofile.stats import acceptance, robustness
@@ -32,7 +33,8 @@ _FEWEST_IN_A_BIN = 10
 
 
 def write_page(audit: Run) -> Path:
-    environment, names = new_environment(), audit.dataset.class_names
+    environment = new_environment(PrefixLoader({"audit": PackageLoader("neuroprofile.audit")}))
+    names = audit.dataset.class_names
     environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy, "limit": _limit}
     environment.filters["brief"] = lambda text: short(printable(text), _LONGEST_NAME)
     environment.filters["class_name"] = lambda k: _brief(names[int(k)])

@@ -1,1 +1,45 @@
-"""The paper, replicated and extended. Nothing outside this package knows of its claims or its numbers."""
+"""The paper, replicated and extended. Nothing outside this package knows of its claims or its numbers.
+
+docs/study-library.md describes the public names below.
+"""
+
+from typing import TYPE_CHECKING
+
+from neuroprofile.lazy import lazy_exports
+
+# ruff: noqa: F401
+if TYPE_CHECKING:
+    from neuroprofile.arrays import child_seed
+    from neuroprofile.changes.families import change_text
+    from neuroprofile.changes.search import search
+    from neuroprofile.checks import BadInput
+    from neuroprofile.detectors.histograms import distance_of, distance_table
+    from neuroprofile.display import SET_STYLES
+    from neuroprofile.study.baselines import GaussianProfiles
+    from neuroprofile.study.charts import DELTA_MARKS, auroc_heat_map
+    from neuroprofile.study.claims import NOT_APPLICABLE, judge_claims, printed_tables
+    from neuroprofile.study.derived import NOISE_KINDS, Noise
+    from neuroprofile.study.inputs import load_inputs
+    from neuroprofile.study.names import display_name
+    from neuroprofile.study.pictures import gallery, image_sheet
+    from neuroprofile.study.stage import Stage
+    from neuroprofile.study.tables import (
+        SET_TITLES,
+        claim_layouts,
+        comparison_layouts,
+        distance_layouts,
+        repaired_tests,
+    )
+    from neuroprofile.study.training import Recipe, train_network
+    from neuroprofile.study.variability import (
+        PAPERS_DISTANCE,
+        SweepResults,
+        claim_counts,
+        claim_scopes,
+        delta_ranges,
+        headline_ranges,
+        measured_deltas,
+        monitor_margins,
+    )
+
+__getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -18,8 +18,7 @@ from pygments.lexers import PythonLexer
 from neuroprofile.arrays import evenly
 from neuroprofile.display import inline
 from neuroprofile.files import hash_of, write_text
-from neuroprofile.report.templating import cells_of, new_environment, tidy
-from neuroprofile.report.theme import DETECTORS
+from neuroprofile.plots.templating import cells_of, tidy
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.manifest import Record
 from neuroprofile.runs.settings import PLACES, preset_settings
@@ -27,6 +26,8 @@ from neuroprofile.runs.stages import STAGES, concerns, executed_code
 from neuroprofile.stats.by_class import relative_distances
 from neuroprofile.study import tables
 from neuroprofile.study.claims import MANY
+from neuroprofile.study.names import DETECTORS
+from neuroprofile.study.templating import report_environment
 from neuroprofile.study.variability import OtherSeeds
 
 _OF_NETWORK = ("network", "width", "activation", "batch_norm")
@@ -58,7 +59,7 @@ class Article:
         settings, standard = _shown(dict(used)), preset_settings("paper")
         departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
         is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
-        self.environment = environment = new_environment()
+        self.environment = environment = report_environment()
         environment.globals |= {
             "MANY": MANY,
             "paper_tables": tables,

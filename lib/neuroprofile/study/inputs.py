@@ -15,7 +15,7 @@ from neuroprofile.data.pictures import framed
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.report.theme import undrawable
+from neuroprofile.plots.theme import undrawable
 from neuroprofile.runs import inputs, misreading
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.settings import preprocess_under

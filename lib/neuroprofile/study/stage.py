@@ -15,9 +15,10 @@ from IPython import get_ipython
 from IPython.display import Image, display
 from matplotlib.figure import Figure
 
-from neuroprofile.arrays import Array, child_seed, sample_rows
+from neuroprofile.arrays import Array, Rows, child_seed, sample_rows
 from neuroprofile.changes.catalogue import FAMILIES, Scope
-from neuroprofile.changes.families import Family
+from neuroprofile.changes.copies import Changed
+from neuroprofile.changes.families import Family, Rotation
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split, are_thumbnails
@@ -30,7 +31,7 @@ from neuroprofile.runs.folder import Outputs, Run, trace_into
 from neuroprofile.runs.inputs import keep_model
 from neuroprofile.runs.manifest import RUN, Manifest, locked, source_hashes
 from neuroprofile.runs.scoring import cannot_flag, pooled_classes
-from neuroprofile.runs.settings import Values, changed, preset_sizes
+from neuroprofile.runs.settings import Values, changed, layers_of, preset_sizes
 from neuroprofile.study.article import write_report
 from neuroprofile.study.derived import Noise
 from neuroprofile.study.tables import Layouts
@@ -84,8 +85,21 @@ class Stage(Run):
         """A seeded sample of `size` images, or all if that is None."""
         return split[self.choose(len(split), size, use)]
 
-    def noise(self) -> Array:
-        """The noise images of notebook 04. Large ones are drawn again."""
+    def classifier_to_trace(self) -> Classifier:
+        """The run's network, read at the layers that the settings `layer` and `layers` name."""
+        return self.classifier_at(self.settings.layer, layers_of(self.settings))
+
+    def rotated(self, failures: pd.DataFrame) -> Array:
+        """The rotated images of some rows of the table `rotations`. Each is made when it is read."""
+        training = self.split("train")
+        originals = training[np.searchsorted(training.rows, failures.source)]
+        fill = self.fill(self.settings_of("04_derive_data").border)
+        return Changed(originals, Rotation(), failures, fill)
+
+    def noise(self, rows: np.ndarray | None = None) -> Array:
+        """The noise images of notebook 04, or only these `rows` of them. Large ones are drawn again."""
+        if rows is not None:
+            return Rows(self.noise(), rows)
         if self.manifest.has("derived/noise_images.npy"):
             return self.array("derived/noise_images")
         used, like = self.settings_of("04_derive_data"), self.split("train").images

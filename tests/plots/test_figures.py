@@ -12,9 +12,10 @@ from matplotlib.text import Text
 
 from neuroprofile.changes.geometric import Change
 from neuroprofile.display import for_display
-from neuroprofile.report import charts, pictures
-from neuroprofile.report.theme import undrawable
+from neuroprofile.plots import charts
+from neuroprofile.plots.theme import undrawable
 from neuroprofile.runs.stages import notebook_path
+from neuroprofile.study import pictures
 
 AWKWARD = ["<b>x", "=1+1", "$a_$"]
 HUNDRED = [f"{k} a rather long class name" for k in range(100)]

@@ -11,11 +11,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from neuroprofile.arrays import evenly
 from neuroprofile.display import FAINT, INK, short
-from neuroprofile.report.theme import COLOURS, DASHES, MARKERS, WIDTH, legend_above, panels, plain
-from neuroprofile.stats.effect_sizes import SIZE_LIMITS
+from neuroprofile.plots.theme import COLOURS, DASHES, MARKERS, WIDTH, legend_above, panels
 
 MOST_ROWS = 120  # beyond this, a chart shows an even selection and leaves the rest to its table
-DELTA_MARKS = (0, -SIZE_LIMITS["medium"])  # Cliff's delta for no effect, and for a large one
 
 
 def lines(
@@ -115,14 +113,6 @@ def heat_maps(
     shrink = min(0.7, 5 / figure.get_figheight())
     figure.colorbar(picture, ax=axes, label=label, shrink=shrink, aspect=30, pad=0.02)
     return figure
-
-
-def aurocs(results: pd.DataFrame) -> Figure:
-    """A heat map of "auroc" by "detector" and "set", with the mean first and the best detector on top."""
-    matrix = results.pivot(index="detector", columns="set", values="auroc")
-    matrix = matrix[list(dict.fromkeys(["mean", *results["set"]]))].sort_values("mean", ascending=False)
-    matrix = matrix.rename(index=plain, columns=plain).rename_axis(index=None, columns=None)
-    return heat_maps({"": matrix}, spec=".3f", limits=(0.5, 1), label="AUROC")
 
 
 def confusion_shares(counts: pd.DataFrame, column: str, classes: Any, titles: list[str]) -> pd.DataFrame:

@@ -13,7 +13,8 @@ from neuroprofile.changes.families import change_text
 from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.display import GREY, for_display, short
-from neuroprofile.report.theme import WIDTH, plain, unless_empty
+from neuroprofile.plots.theme import WIDTH, unless_empty
+from neuroprofile.study.names import display_name
 
 Cell = tuple[str, np.ndarray, str]  # the label of a row, an image in that row, and its caption
 
@@ -55,7 +56,7 @@ def gallery(suite: Suite, dataset: Dataset) -> Figure:
         mildest = cases.sort_values("strength", key=abs, kind="stable").groupby("label").head(1)
         for case in mildest.itertuples():
             text = f"{case.label}\n→ {case.prediction}\n{change_text(case)}"
-            cells.append((plain(name), suite.images[case.Index], text))
+            cells.append((display_name(name), suite.images[case.Index], text))
     return image_sheet(cells, dataset.values[:2], columns=7)
 
 

@@ -6,27 +6,34 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from neuroprofile.display import as_text, counted, listed, percent, span
-from neuroprofile.report.theme import plain
 
-# These hold our own names, and never a user's.
-_NAMED_COLUMNS = ("set", "family", "change", "detector", "score", "rival", "baseline", "best baseline")
 _PROSE_LETTERS = 16  # the least width of a column of sentences
 
 
-def new_environment() -> Environment:
-    """Jinja over the package's templates, with our filters. Text is escaped, and an unknown name is an error."""
-    options: Any = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
-    environment = Environment(loader=PackageLoader("neuroprofile.report"), autoescape=True, **options)
+def new_environment(own_templates: BaseLoader) -> Environment:
+    """A Jinja environment over a page's own templates and the shared ones, with the shared filters.
+
+    Text is escaped, and an unknown name is an error.
+    """
+    environment = Environment(
+        loader=ChoiceLoader([own_templates, PackageLoader("neuroprofile.plots")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     environment.filters |= {
-        **{each.__name__: each for each in (counted, listed, percent, span, plain, np.log)},
+        "counted": counted,
+        "listed": listed,
+        "percent": percent,
+        "span": span,
+        "log": np.log,
         "as": format,
         "rows": lambda table: table.to_dict("records"),
-        "headed": lambda table: table.rename(columns=plain),
-        "plainly": _plainly,
         "letters": _letters,
     }
     environment.tests["known"] = pd.notna
@@ -51,11 +58,6 @@ def _kind(column: pd.Series) -> str:
     if all(re.fullmatch(r"([-+≤≥\d.,e%° ()]|to)*", cell) for cell in column):
         return "number"
     return "prose" if max(map(len, column)) > 26 else "word"
-
-
-def _plainly(table: pd.DataFrame) -> pd.DataFrame:
-    columns = table.columns.intersection(_NAMED_COLUMNS)
-    return table.assign(**{name: table[name].map(plain, na_action="ignore") for name in columns})
 
 
 def _letters(note: dict[str, Any]) -> int:

@@ -1,1 +1,0 @@
-"""The theme, the figures that are drawn more than once, and templating."""
