@@ -33,6 +33,7 @@ OUTCOMES = {
     ),
     "monitor": lambda n: "weights: tuned" in repr(n["monitor"]) and n["flagged"].mean() < 0.2,
     "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
+    "study-library": lambda n: n["deltas"].cliffs_delta.tolist() == [-1.0, -0.5],
     "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3,
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,
 }

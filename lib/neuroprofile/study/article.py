@@ -77,7 +77,7 @@ class Article:
             "is_standard": is_standard,
             "seeds": OtherSeeds(run, standard=is_standard),
         }
-        parts, numbers = environment.get_template("parts.html.j2").module, count(1)
+        parts, numbers = environment.get_template("pieces.html.j2").module, count(1)
         self.html = environment.get_template("report.html.j2").render(
             of={name: Pieces(run, name, parts, numbers) for name in records},
             records=records,
