@@ -9,8 +9,8 @@ from sklearn.metrics.pairwise import cosine_similarity
 from neuroprofile import Monitor, Trace
 from neuroprofile.arrays import sample_rows
 from neuroprofile.detectors.calibration import UNSEEN, Calibration
+from neuroprofile.detectors.class_model import SharedBins
 from neuroprofile.detectors.monitor import PooledCalibrationWarning
-from neuroprofile.detectors.novelty import SharedBins
 
 CENTRES = np.random.default_rng(0).normal(size=(3, 4, 40))
 

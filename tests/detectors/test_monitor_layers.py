@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -105,10 +106,10 @@ def test_assess_gives_p_values_and_novelty(monitor):
 
 @pytest.mark.parametrize("call", ["calibrate", "assess", "p_value", "explain"])
 def test_a_call_computes_each_layers_novelty_once(monitor, call, monkeypatch):
-    novelty, computed = LayerModel.terms, []
-    monkeypatch.setattr(LayerModel, "terms", lambda *arguments: computed.append(1) or novelty(*arguments))
+    terms = create_autospec(LayerModel.terms, side_effect=LayerModel.terms)
+    monkeypatch.setattr(LayerModel, "terms", terms)
     getattr(copy.copy(monitor), call)(inputs(600, 5)[0])
-    assert len(computed) == len(WIDTHS)
+    assert terms.call_count == len(WIDTHS)
 
 
 def test_format_2_is_ranked_among_its_scores_with_layers(monitor, tmp_path):
