@@ -4,7 +4,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 from scipy.spatial.transform import Rotation
 
-from neuroprofile.changes.families import Batch, Ladder
+from neuroprofile.changes.families import Batch, StrengthFamily
 
 
 def _pixelated(batch: Batch, share: float) -> np.ndarray:
@@ -34,9 +34,9 @@ def _posterised(batch: Batch, step: float) -> np.ndarray:
 
 
 STRANGE = {
-    "pixelation": Ladder(_pixelated, [0.1, 0.25, 0.4], "resolution lost"),
-    "speckles": Ladder(_speckled, [0.01, 0.03, 0.06], "share of values"),
-    "hue": Ladder(_recoloured, [30, 75, 150], "degrees"),
-    "motion blur": Ladder(_shaken, [2, 4, 6], "pixels at a side of 32"),
-    "posterising": Ladder(_posterised, [16, 40, 64], "levels merged"),
+    "pixelation": StrengthFamily(_pixelated, [0.1, 0.25, 0.4], "resolution lost"),
+    "speckles": StrengthFamily(_speckled, [0.01, 0.03, 0.06], "share of values"),
+    "hue": StrengthFamily(_recoloured, [30, 75, 150], "degrees"),
+    "motion blur": StrengthFamily(_shaken, [2, 4, 6], "pixels at a side of 32"),
+    "posterising": StrengthFamily(_posterised, [16, 40, 64], "levels merged"),
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from _common import measured
 
-from neuroprofile.models.keras import keras
+from neuroprofile.models import keras
 
 CLASSES, COMMAND = 1000, [sys.executable, "-m", "neuroprofile"]
 

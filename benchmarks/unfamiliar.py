@@ -10,10 +10,10 @@ from _subjects import Subject, arguments, keep, subjects, unfamiliar
 
 from neuroprofile import Monitor, Trace
 from neuroprofile.arrays import Array, end_to_end
-from neuroprofile.changes.geometric import REFLECT
+from neuroprofile.changes.families import REFLECT
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors.features import doubt
-from neuroprofile.detectors.tuning import TuningSet
+from neuroprofile.detectors.log_odds import error_log_odds
+from neuroprofile.images.synthetic import tuning_set
 from neuroprofile.stats.detection import auroc, contest
 from neuroprofile.study.contest import logits_of_views
 
@@ -30,7 +30,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
 
     rivals = tuned_rivals(subject, train, sample, mean_auroc)
     names, inputs = _traced(subject, {name: pair[1] for name, pair in sets.items()})
-    untuned, examples = Monitor().fit(train, labels), TuningSet.of(subject.held_out, 0)
+    untuned, examples = Monitor().fit(train, labels), tuning_set(subject.held_out, 0)
     traced = subject.net.trace(examples.images)
     monitor = copy.copy(untuned).learn(examples, traced, _in_view(subject, examples.images, traced))
     viewed = _in_view(subject, inputs.images, inputs.trace)
@@ -38,7 +38,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
         "monitor": monitor.score(inputs.trace, viewed),
         "monitor, no view": copy.copy(untuned).learn(examples, traced).score(inputs.trace),
         "monitor, untuned": untuned.score(inputs.trace),
-        "confidence in the view": doubt(viewed),
+        "confidence in the view": error_log_odds(viewed),
     }
     ours = [*scores][:3]
     scores |= {name: score(inputs) for name, score in rivals.items()}

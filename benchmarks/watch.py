@@ -19,8 +19,8 @@ from sklearn.preprocessing import normalize
 from neuroprofile import Classifier, ErrorModel, Preprocess, Trace
 from neuroprofile.arrays import Rows, batches, evenly
 from neuroprofile.changes.copies import Copies
-from neuroprofile.detectors.features import doubt, odds_against
-from neuroprofile.detectors.shift import Evidence
+from neuroprofile.detectors.log_odds import error_log_odds, log_odds_against
+from neuroprofile.detectors.shift import RiskScores
 from neuroprofile.detectors.watch import LOGGED, WINDOW, Watch, replayed
 from neuroprofile.stats.acceptance import safe_threshold
 from neuroprofile.stats.detection import auroc
@@ -33,17 +33,17 @@ def logged(errors: ErrorModel, images: Any, labels: Any) -> tuple[pd.DataFrame, 
     """What a server would log, with the truth beside it."""
     tables, traces = [], []
     for part in batches(images.shape):
-        evidence, logits, trace = errors.weigh(images[part])
+        evidence, logits, trace = errors.score_batch(images[part])
         traces.append(trace)
         tables.append(pd.DataFrame(dict(zip(LOGGED, evidence, strict=True))))
-        tables[-1]["mean logits"] = odds_against(logits, evidence.predictions)
+        tables[-1]["mean logits"] = log_odds_against(logits, evidence.predictions)
     table = pd.concat(tables, ignore_index=True).assign(label=labels)
     return table.assign(wrong=table.prediction != table.label), joined(traces)
 
 
 def new_watch(errors: ErrorModel, max_error: float) -> Watch:
     return Watch(
-        errors.baseline_, max_error, np.ones(errors.baseline_.predictions.max() + 1, bool), pd.DataFrame
+        errors.held_out_, max_error, np.ones(errors.held_out_.predictions.max() + 1, bool), pd.DataFrame
     )
 
 
@@ -57,9 +57,9 @@ def streamed(
         accepted, rung = replayed(new_watch(errors, max_error), before, stream)
         taken.append(stream.wrong[accepted])
         delays.append(rung or np.inf)
-    fixed, wrong = rows.wrong[rows.risk <= errors.baseline_.threshold(max_error)], pd.concat(taken)
+    fixed, wrong = rows.wrong[rows.risk <= errors.held_out_.threshold(max_error)], pd.concat(taken)
     rates = rows.sort_values("risk").wrong.expanding().mean().to_numpy()
-    estimate = errors.baseline_.accuracy(Evidence(*(rows[name].to_numpy() for name in LOGGED)))
+    estimate = errors.held_out_.accuracy(RiskScores(*(rows[name].to_numpy() for name in LOGGED)))
     return {
         **{"accuracy": 1 - rows.wrong.mean(), **estimate._asdict()},
         **{"fixed": len(fixed) / len(rows), "fixed_wrong": fixed.mean()},
@@ -130,7 +130,7 @@ def pacs() -> tuple[pd.DataFrame, pd.DataFrame]:
             streams[source, target] = streamed(errors, 0.05, usual, rows)
             scores = {
                 "risk": logit(rows.risk),
-                "confidence": doubt(trace.logits),
+                "confidence": error_log_odds(trace.logits),
                 "mean logits": rows["mean logits"],
             }
             for name, x in (
@@ -146,8 +146,8 @@ def pacs() -> tuple[pd.DataFrame, pd.DataFrame]:
 def _rivals(subject: Subject, held: Any) -> dict[str, Any]:
     """Tuned on the held-out images and their copies, as the risk is. Half of those are the neighbours."""
     net, rows = subject.net, np.array(evenly(range(len(held.labels)), 2000))
-    trace, train = net.trace(Rows(held.images, rows)), net.trace(subject.train.images)
-    wrong, tuning = trace.predictions != held.labels[rows], held.sources[rows] % 2 == 0
+    trace, train = net.trace(Rows(held.inputs, rows)), net.trace(subject.train.images)
+    wrong, tuning = trace.predictions != held.labels[rows], held.originals[rows] % 2 == 0
     sample = Inputs(None, trace[tuning])
 
     def measure(scores: np.ndarray) -> float:

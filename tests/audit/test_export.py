@@ -11,7 +11,8 @@ from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_sta
 
 from neuroprofile import Audit, Preprocess
 from neuroprofile.cli import main
-from neuroprofile.models.keras import keras, tf
+from neuroprofile.models import keras
+from neuroprofile.models.keras import tf
 
 SMALL = {"changes": ["noise", "rotation"], "search_size": 2, "copies": 200, "errors_size": 200}
 COLOUR = Preprocess(scale=1 / 255, mean=(0.2, 0.3, 0.4), std=(0.5, 0.4, 0.3), bgr=True)
@@ -115,7 +116,9 @@ def in_colour(images):
 
 
 def test_a_pytorch_model_that_works_in_place(audited, held, tmp_path, monkeypatch):
-    monkeypatch.setattr("neuroprofile.detectors.features._MOST_FEATURES", 20)  # so that a layer is projected
+    monkeypatch.setattr(
+        "neuroprofile.detectors.error_model.encoding.MAX_EMBEDDING_WIDTH", 20
+    )  # so that a layer is projected
     torch.manual_seed(0)
     nn, images = torch.nn, torch.tensor(COLOUR.normalised(np.float32(in_colour(audited.images[:900]))))
     blocks = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Conv2d(8, 16, 3), nn.ReLU(True)

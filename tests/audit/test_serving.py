@@ -16,9 +16,9 @@ from distributed import Client, LocalCluster
 from fastapi.testclient import TestClient
 
 from neuroprofile import Audit
-from neuroprofile.changes.geometric import transform
 from neuroprofile.cli import main
-from neuroprofile.detectors.features import VIEWS, viewed
+from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
+from neuroprofile.images.resampling import transform
 
 SERVICE, FILE = re.findall(
     r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/serving.md").read_text()
@@ -75,11 +75,11 @@ def test_one_image_at_a_time_gets_the_table_of_a_large_batch(audited, held):
 @pytest.mark.parametrize("fill", [7.0, "reflect"])
 def test_a_view_is_a_flip_and_a_shift(fill):
     images = np.random.default_rng(0).integers(256, size=(2, 50, 70, 3), dtype=np.uint8)
-    for view, (mirrored, right, down) in VIEWS.items():
+    for view, (mirrored, right, down) in AUGMENTATIONS.items():
         expected = transform(
             images[:, :, ::-1] if mirrored else images, shift=(2 * right, 2 * down), fill=fill
         )
-        assert np.array_equal(viewed(images, view, fill), expected)
+        assert np.array_equal(augmented(images, view, fill), expected)
 
 
 def test_a_first_answer_needs_no_compiler_and_no_heavy_import(audited):

@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 from neuroprofile.audit.inputs import from_each_class
-from neuroprofile.changes.geometric import fill_for
 from neuroprofile.data.dataset import Split
+from neuroprofile.images.resampling import fill_for
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import paired_difference, share
 

@@ -35,7 +35,7 @@ def brute_force(net, images, labels, family):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=repr)
 def test_the_exact_search_equals_brute_force(toy, family, monkeypatch):
-    monkeypatch.setattr("neuroprofile.changes.search._CHUNK_VALUES", 120 * 25)
+    monkeypatch.setattr("neuroprofile.changes.search.VALUES_IN_A_CHUNK", 120 * 25)
     expected = brute_force(*toy, family)
     assert len(expected) > 10 and 0 not in expected.source.to_numpy()
     pd.testing.assert_frame_equal(find_failures(*toy, family), expected)
@@ -43,7 +43,7 @@ def test_the_exact_search_equals_brute_force(toy, family, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=repr)
 def test_the_approximate_search_says_so_and_finds_real_failures(toy, toy_split, family, monkeypatch):
-    monkeypatch.setattr("neuroprofile.changes.search._CALL_VALUES", 1)
+    monkeypatch.setattr("neuroprofile.changes.grid_search.VALUES_IN_A_CALL", 1)
     net, images, labels = toy
     start = net.seen
     exact = search(net, toy_split, family, fill=0).table.set_index("source")
@@ -59,7 +59,7 @@ def test_the_approximate_search_says_so_and_finds_real_failures(toy, toy_split, 
 
 @pytest.mark.parametrize("approximate", [False, True])
 def test_known_logits_spare_the_pass_over_the_unchanged_images(toy, toy_split, approximate, monkeypatch):
-    monkeypatch.setattr("neuroprofile.changes.search._CHUNK_VALUES", 120 * 25)
+    monkeypatch.setattr("neuroprofile.changes.search.VALUES_IN_A_CHUNK", 120 * 25)
     net, images, _ = toy
     logits, tables, traced = net.trace(images).logits, [], []
     for known in (None, logits):

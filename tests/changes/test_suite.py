@@ -9,7 +9,7 @@ from neuroprofile.changes.search import search
 from neuroprofile.changes.suite import CASE_COLUMNS, Suite
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
-from neuroprofile.models.keras import keras
+from neuroprofile.models import keras
 
 NAMES = ["<b>x", "=1+1", "bell\a"]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")

@@ -181,7 +181,7 @@ def test_linked_folders_are_read_and_a_loop_is_refused(tmp_path):
 
 
 def test_mixed_sizes_as_keras_folder_loader_gives_them(tmp_path):
-    from neuroprofile.models.keras import keras
+    from neuroprofile.models import keras
 
     (tmp_path / "a").mkdir()
     for k, shape in enumerate([(50, 37, 3), (9, 11, 3), (16, 20, 3)]):

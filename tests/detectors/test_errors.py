@@ -6,10 +6,11 @@ from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 from neuroprofile import Blur, Contrast, ErrorModel, GaussianNoise, Trace, Translation
-from neuroprofile.detectors.cross_fitting import CrossFit, fit_logistic
-from neuroprofile.detectors.error_model import FallbackWarning
-from neuroprofile.detectors.features import doubt as doubt_of
-from neuroprofile.detectors.shift import Evidence
+from neuroprofile.detectors.error_model.cross_fitting import CrossFit
+from neuroprofile.detectors.error_model.model import FallbackWarning
+from neuroprofile.detectors.error_model.regression import fit_error_regression
+from neuroprofile.detectors.log_odds import error_log_odds as doubt_of
+from neuroprofile.detectors.shift import RiskScores
 from neuroprofile.study import contest as rivals
 
 FEW = {"blur": Blur(), "noise": GaussianNoise(), "contrast": Contrast(), "translation": Translation()}
@@ -74,7 +75,7 @@ def test_the_risk_beats_confidence_and_is_a_probability(world, errors):
     assert roc_auc_score(wrong, risk) > roc_auc_score(wrong, doubt(world, images)) + 0.03
     # It is a probability for the mix that it learnt from.
     mix, _ = ErrorModel(world, changes=FEW, size=3000).examples(images[:4000], labels[:4000])
-    risk, wrong = errors.risk(mix.images), world.wrong(mix.images[:], mix.labels)
+    risk, wrong = errors.risk(mix.inputs), world.wrong(mix.inputs[:], mix.labels)
     for rows in np.array_split(np.argsort(risk), 5):
         assert risk[rows].mean() == pytest.approx(wrong[rows].mean(), abs=0.05)
 
@@ -127,18 +128,18 @@ def test_validation_never_judges_an_image_by_its_own_label(world):
 
     def first_images_predictors(label):
         held, _ = ErrorModel(world, changes=FEW).examples(images, np.append(label, labels[1:]))
-        return CrossFit(held, None, [], seed=0).predictors()[held.sources == 0]
+        return CrossFit(held, None, [], seed=0).features()[held.originals == 0]
 
     assert first_images_predictors(0) == pytest.approx(first_images_predictors(1), abs=1e-3)
 
 
 def test_a_left_out_family_teaches_nothing(world):
     held, train = ErrorModel(world, changes=FEW).examples(*world.images(200, 0), train=world.images(100, 1))
-    subtracted = CrossFit(held, train, [], seed=0).predictors(without="blur")[held.families != "blur"]
+    subtracted = CrossFit(held, train, [], seed=0).features(without="blur")[held.families != "blur"]
     others = ErrorModel(world, changes={name: FEW[name] for name in FEW if name != "blur"})
     never_there = CrossFit(
         *others.examples(*world.images(200, 0), train=world.images(100, 1)), [], 0
-    ).predictors()
+    ).features()
     assert subtracted == pytest.approx(never_there, abs=1e-2)
 
 
@@ -146,7 +147,7 @@ def test_the_learner_recovers_known_odds():
     generator = np.random.default_rng(0)
     columns = generator.normal([1, -1, 1], [2, 1, 3], (20_000, 3))
     wrong = generator.random(20_000) < expit(-1 + columns @ [0.5, 1, 0])
-    assert fit_logistic(columns, wrong, np.ones(20_000)) == pytest.approx([-1, 0.5, 1, 0], abs=0.07)
+    assert fit_error_regression(columns, wrong, np.ones(20_000)) == pytest.approx([-1, 0.5, 1, 0], abs=0.07)
 
 
 def test_a_model_that_is_never_wrong_falls_back_to_confidence():
@@ -164,7 +165,7 @@ def test_a_model_that_is_never_wrong_falls_back_to_confidence():
 
 @pytest.mark.filterwarnings("ignore:The error model falls back")
 def test_a_fallback_owes_nothing_to_the_views_that_it_drops(monkeypatch):
-    monkeypatch.setattr("neuroprofile.detectors.cross_fitting.FEWEST_WRONG", 10**6)
+    monkeypatch.setattr("neuroprofile.detectors.error_model.fitting.FEWEST_WRONG", 10**6)
     world = World(mirrored=True)
     with_view, without = (
         fitted(world, 300, views=views).accuracy(world.images(500, 1)[0]) for views in (1, 0)
@@ -207,9 +208,11 @@ def test_four_grey_images_without_a_channel_axis_are_enough_to_fit(world, change
 
 def test_a_risk_does_not_depend_on_its_batch(world, errors):
     images = world.images(30, 5)[0]
-    evidence = Evidence.joined(errors.weigh(image, world.trace(image))[0] for image in images[:, None])
+    evidence = RiskScores.joined(
+        errors.score_batch(image, world.trace(image))[0] for image in images[:, None]
+    )
     assert evidence.risks == pytest.approx(errors.risk(images), rel=1e-3)
-    assert errors.baseline_.accuracy(evidence) == pytest.approx(errors.accuracy(images), abs=1e-4)
+    assert errors.held_out_.accuracy(evidence) == pytest.approx(errors.accuracy(images), abs=1e-4)
     assert errors.risk(images[:0]).shape == (0,)
 
 

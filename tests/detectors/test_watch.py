@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from neuroprofile.detectors.shift import Baseline, Evidence
+from neuroprofile.detectors.shift import HeldOutRecord, RiskScores
 from neuroprofile.detectors.watch import LOGGED, Watch, replayed
 from neuroprofile.stats.acceptance import images_needed, safe_threshold
 
@@ -28,13 +28,13 @@ def scores(n, seed, harder=0.0, stranger=0.0, hidden=0.0, classes=range(5)):
 
 
 def evidence(table):
-    return Evidence(*(table[name].to_numpy() for name in LOGGED))
+    return RiskScores(*(table[name].to_numpy() for name in LOGGED))
 
 
 def baseline(seed=0, n=2000):
     table = pd.concat([scores(n, seed), *(scores(600, [seed, k], k / 2, k / 8) for k in range(1, 5))])
     families = [n + 600 * k + np.arange(600) for k in range(4)]
-    return Baseline.fit(evidence(table), table.wrong.to_numpy(), families, np.arange(n))
+    return HeldOutRecord.fit(evidence(table), table.wrong.to_numpy(), families, np.arange(n))
 
 
 def watch(held=None):
@@ -93,7 +93,7 @@ def test_many_classes_that_differ_may_come_one_after_another():
         table["prediction"] = np.random.default_rng([seed, 1]).integers(100, size=n)
         return table.assign(unfamiliarity=table.unfamiliarity + offsets[table.prediction])
 
-    held = Baseline.fit(evidence(table := by_class(500, 1)), table.wrong.to_numpy(), [], np.arange(500))
+    held = HeldOutRecord.fit(evidence(table := by_class(500, 1)), table.wrong.to_numpy(), [], np.arange(500))
     own = Watch(held, 0.05, [True] * 100, pd.DataFrame)
     replayed(own, table[:0], by_class(5000, 2).sort_values("prediction"))
     assert not own.history.alarm.str.contains("Risks|unfamiliar").any() and own.history.accuracy.min() > 0.75

@@ -13,8 +13,8 @@ from PIL import Image
 import neuroprofile
 from neuroprofile import Audit, Classifier, ProfileModel
 from neuroprofile.changes.families import Batch
-from neuroprofile.changes.photometric import in_range
 from neuroprofile.cli import main
+from neuroprofile.images.corruptions import clipped
 from neuroprofile.runs.folder import Run
 from neuroprofile.study.stage import Stage
 
@@ -99,7 +99,7 @@ def test_the_examples_of_a_page(followed, page, monkeypatch):
 
 def test_the_examples_for_contributors(quick_run, tmp_path):
     folder = shutil.copytree(quick_run, tmp_path / "run")
-    names = {"Stage": Stage, "ProfileModel": ProfileModel, "in_range": in_range, "run_dir": folder, "c": 2}
+    names = {"Stage": Stage, "ProfileModel": ProfileModel, "clipped": clipped, "run_dir": folder, "c": 2}
     exec("\n".join(BLOCKS["contributing"]), names)
     assert Run(folder).profiles().c == 2
     grey = Batch(np.full((1, 2, 2, 1), 100), np.zeros(1), np.zeros(1), 0)

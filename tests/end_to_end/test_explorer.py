@@ -16,7 +16,7 @@ import pytest
 from playwright.sync_api import expect
 
 from neuroprofile import Monitor, ProfileModel, transform
-from neuroprofile.changes.geometric import Change
+from neuroprofile.changes.families import Change
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
 from neuroprofile.explore import ui

@@ -10,7 +10,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from neuroprofile.cli import main
-from neuroprofile.models.keras import keras
+from neuroprofile.models import keras
 
 pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")]
 

@@ -1,6 +1,7 @@
 import numpy as np
 
-from neuroprofile.models.keras import FusedAdam, keras, tf
+from neuroprofile.models import keras
+from neuroprofile.models.keras import FusedAdam, tf
 
 
 def test_it_takes_the_steps_of_the_adam_in_keras():

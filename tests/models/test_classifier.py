@@ -7,7 +7,8 @@ import pytest
 from scipy.special import expit, softmax
 
 from neuroprofile import Classifier
-from neuroprofile.models.keras import keras, tf
+from neuroprofile.models import keras
+from neuroprofile.models.keras import tf
 
 layers = keras.layers
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 6, 6, 1), np.uint8)

@@ -3,8 +3,8 @@ import pytest
 from scipy.special import softmax
 
 from neuroprofile import Classifier
+from neuroprofile.models import keras
 from neuroprofile.models.classifier import fine_tuned, loss_gradient
-from neuroprofile.models.keras import keras
 from neuroprofile.study.derived import drawn_from
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")

@@ -9,8 +9,9 @@ import pytest
 from scipy.special import softmax
 
 from neuroprofile import Classifier, Trace
+from neuroprofile.models import keras
 from neuroprofile.models.classifier import can_fine_tune, loss_gradient
-from neuroprofile.models.keras import keras, tf
+from neuroprofile.models.keras import tf
 from neuroprofile.study.networks import build
 from neuroprofile.study.training import Recipe
 from neuroprofile.trace import same_model

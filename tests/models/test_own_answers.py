@@ -14,7 +14,8 @@ from scipy.special import softmax
 from torch import nn
 
 from neuroprofile import Classifier
-from neuroprofile.models.keras import keras, tf
+from neuroprofile.models import keras
+from neuroprofile.models.keras import tf
 from neuroprofile.trace import same_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")

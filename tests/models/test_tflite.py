@@ -3,7 +3,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from neuroprofile import Classifier
-from neuroprofile.models.keras import keras, tf
+from neuroprofile.models import keras
+from neuroprofile.models.keras import tf
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

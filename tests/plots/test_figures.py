@@ -10,7 +10,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
-from neuroprofile.changes.geometric import Change
+from neuroprofile.changes.families import Change
 from neuroprofile.display import for_display
 from neuroprofile.plots import charts
 from neuroprofile.plots.theme import undrawable

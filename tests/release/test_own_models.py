@@ -12,7 +12,7 @@ from bs4 import BeautifulSoup
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from neuroprofile.models.keras import keras
+from neuroprofile.models import keras
 
 pytestmark = pytest.mark.release
 

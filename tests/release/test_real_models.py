@@ -156,7 +156,7 @@ def test_a_whole_run_on_a_flower_model(neuroprofile, finished_stages, tmp_path):
 
 def test_the_audits_gate_passes_8_bits_and_fails_4_bits_and_a_constant_answer(tmp_path):
     from neuroprofile.cli import main
-    from neuroprofile.models.keras import keras
+    from neuroprofile.models import keras
 
     original = place(f"{RESNET_8}/pretrainedResnet.h5")
     flags = [

@@ -3,7 +3,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from neuroprofile.checks import BadInput
-from neuroprofile.models.keras import keras
+from neuroprofile.models import keras
 from neuroprofile.runs.folder import Run
 from neuroprofile.study.inputs import load_inputs
 from neuroprofile.study.stage import Stage

@@ -21,15 +21,15 @@ from neuroprofile.audit.comparison import Earlier, require_sound
 from neuroprofile.audit.gates import Gate, name_in, why_not_asked_for
 from neuroprofile.audit.inputs import Subject, open_subject
 from neuroprofile.audit.measures import Measures, count_steps
+from neuroprofile.audit.own_families import named_families
 from neuroprofile.audit.steps import Steps
-from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.changes.families import Family
-from neuroprofile.changes.own import named_families
 from neuroprofile.checks import needing, require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import Summarised, progress
 from neuroprofile.files import PathLike
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.junit import Case
 from neuroprofile.models.opening import model_files
 from neuroprofile.models.preprocess import Preprocess
@@ -108,7 +108,7 @@ class Audit(Summarised):
         before = Run(values["against"], kind=AUDIT).require() if values["against"] else None
         on_baseline = require_sound(before, values["despite"]) if before else []
         asked = [*values["changes"], *(name for name in given if given[name] is not None), *["by"] * bool(by)]
-        _require_named(gates, {"changes": NATURAL | families})
+        _require_named(gates, {"changes": DEFAULT_FAMILIES | families})
         for gate in gates:
             if reason := why_not_asked_for(gate.key, asked):
                 warnings.warn(f"The gate {gate} will fail. {reason}", stacklevel=2)

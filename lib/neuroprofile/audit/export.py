@@ -12,13 +12,16 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy.linalg import block_diag
 
 from neuroprofile.arrays import as_many_as_fit, batches, evenly
-from neuroprofile.changes.catalogue import NATURAL
 from neuroprofile.changes.copies import Copies
-from neuroprofile.changes.geometric import REFLECT
+from neuroprofile.changes.families import REFLECT
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors import features
-from neuroprofile.detectors.cross_fitting import Fitted
+from neuroprofile.detectors.error_model.features import PROBE_TEMPERATURE
+from neuroprofile.detectors.error_model.fitted import Fitted
+from neuroprofile.detectors.error_model.regression import MIN_RISK
+from neuroprofile.detectors.log_odds import LOG_ODDS_SCALE
 from neuroprofile.files import digest, writing
+from neuroprofile.images.augmentation import augmented
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.models.classifier import as_onnx
 from neuroprofile.models.onnx_graph import FLOAT, INT64, Graph
 from neuroprofile.runs.folder import Run
@@ -48,10 +51,10 @@ def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool)
     network, plan = as_onnx(scorer.net, dataset.shape)
     graph = Graph(network, exact)
     pixels = graph.Cast("images", to=FLOAT)
-    views = [_viewed(graph, pixels, view, dataset.shape, fit.extractor.fill) for view in fit.views]
+    views = [_viewed(graph, pixels, view, dataset.shape, fit.encoder.kind.fill) for view in fit.augmentations]
     logits, layers = graph.trace(graph.Concat(pixels, *views, axis=0), plan, preprocess)
     by_name = dict(zip([*plan.layers, None], layers, strict=True))
-    read = [by_name[name] for name in (*fit.extractor.signature.layers, None)]
+    read = [by_name[name] for name in (*fit.encoder.signature.layers, None)]
     outputs = _scores(graph, logits, read, fit, scorer.tested)
     default = numpy_helper.from_array(np.array(threshold, np.float32), "threshold")
     graph.model.graph.initializer.append(default)
@@ -77,7 +80,7 @@ def _viewed(graph: Graph, images: str, view: str, shape: tuple[int, ...], fill: 
     """A view only moves whole pixels, so a picture of the pixels' own numbers shows where each comes from."""
     pixels = shape[0] * shape[1]
     numbers = np.arange(pixels, dtype=np.float32).reshape(1, *shape[:2], 1)
-    sources = features.viewed(numbers, view, REFLECT if fill == REFLECT else pixels)[0, ..., 0].astype(int)
+    sources = augmented(numbers, view, REFLECT if fill == REFLECT else pixels)[0, ..., 0].astype(int)
     flat = graph.Reshape(images, [-1, pixels, shape[2]])
     flat = flat if fill == REFLECT else graph.Pad(flat, [0, 0, 0, 0, 1, 0], float(fill))
     return graph.Gather(flat, sources, axis=1)
@@ -85,8 +88,8 @@ def _viewed(graph: Graph, images: str, view: str, shape: tuple[int, ...], fill: 
 
 def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.ndarray) -> dict[str, Any]:
     """From the trace of the images and then of each view of them, to the file's outputs."""
-    embeddings, probes, n_classes = fit.extractor.embeddings, fit.probes, len(tested)
-    n_views, n_layers, widths = 1 + len(fit.views), len(layers), [len(x.centre) for x in embeddings]
+    embeddings, probes, n_classes = fit.encoder.embeddings, fit.probes, len(tested)
+    n_views, n_layers, widths = 1 + len(fit.augmentations), len(layers), [len(x.centre) for x in embeddings]
 
     def roots(values: str) -> str:
         return g.Mul(g.Sign(values), g.Sqrt(g.Abs(values)))
@@ -114,25 +117,29 @@ def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.nd
     means = np.array([padded(each.means).T for each in probes.gaussians])
     distances = g.Add(g.MatMul(white, -2 * means), (means**2).sum(axis=1, keepdims=True))
     distances = g.Relu(g.Add(distances, g.ReduceSumSquare(white, axes=[2])))
-    rules = np.array([probes.repair, probes.classifier])
+    rules = np.array([probes.logit_correction, probes.lda])
     probed = g.Add(g.Add(g.MatMul(embedded, rules[:, :-1]), rules[:, -1:]), g.Mul(mean, [[[1.0]], [[0.0]]]))
-    scales = [1, 1, 1 / 3, *[1 / features.SOFTENING] * 2, *[-0.5] * n_layers]
+    scales = [1, 1, 1 / 3, *[1 / PROBE_TEMPERATURE] * 2, *[-0.5] * n_layers]
     scores = g.Mul(g.Concat(mean, own, mean, probed, distances, axis=0), np.reshape(scales, (-1, 1, 1)))
     chosen = g.Cast(g.Equal(g.Unsqueeze(prediction, axes=[1]), np.arange(n_classes)), to=FLOAT)
     picked = g.ReduceSum(g.Mul(scores, chosen), axes=[2])
     odds = g.Sub(g.ReduceLogSumExp(g.Sub(scores, g.Mul(chosen, 1e30)), axes=[2]), picked)
-    odds = g.Mul(g.Asinh(g.Div(odds, features.SUREST)), features.SUREST)
+    odds = g.Mul(g.Asinh(g.Div(odds, LOG_ODDS_SCALE)), LOG_ODDS_SCALE)
     nearest = g.Log(g.Add(g.ReduceMin(distances, axes=[2]), 1.0))
     sizes = g.Div(g.ReduceL2(mean, axes=[2]), n_classes**0.5), g.Gather(picked, [0])
     columns = g.Concat(odds, *sizes, nearest, axis=0)
     # The weights, from the order of `features.predictors` into that of these columns.
     order = [0, 1, 2, 5, 6, *range(7 + n_layers, 7 + 2 * n_layers), 3, 4, *range(7, 7 + n_layers)]
-    weights = np.array([np.pad(x, (0, 1 + len(order) - len(x))) for x in (fit.weights, fit.strangers)])
+    weights = np.array(
+        [np.pad(x, (0, 1 + len(order) - len(x))) for x in (fit.error_weights, fit.ood_weights)]
+    )
     chances = g.Add(g.MatMul(weights[:, 1:][:, order], g.Reshape(columns, [len(order), -1])), weights[:, :1])
     wrong, stranger = g.Split(g.Reciprocal(g.Add(g.Exp(g.Neg(chances)), 1.0)), [1, 1], outputs=2)
-    risk = g.Max(g.Add(wrong, g.Mul(g.Sub(1.0, wrong), stranger)), features.LEAST_RISK)
+    risk = g.Max(g.Add(wrong, g.Mul(g.Sub(1.0, wrong), stranger)), MIN_RISK)
     risk = g.Add(g.Reshape(risk, [-1]), g.Gather(np.where(tested, 0, np.nan), prediction))
-    unfamiliarity = g.Div(g.Sub(g.Reshape(g.Gather(nearest, n_layers - 1), [-1]), fit.usual[0]), fit.usual[1])
+    unfamiliarity = g.Div(
+        g.Sub(g.Reshape(g.Gather(nearest, n_layers - 1), [-1]), fit.clean_distance[0]), fit.clean_distance[1]
+    )
     return {
         "prediction": (prediction, INT64, ["n"]),
         "probabilities": (g.Softmax(g.Gather(logits, 0)), FLOAT, ["n", n_classes]),
@@ -144,9 +151,9 @@ def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.nd
 
 def _to_check_on(test: Split, fit: Fitted, are_bytes: bool) -> np.ndarray:
     some = test[evenly(range(len(test)), as_many_as_fit(test.images.shape[1:], *_CHECKED))]
-    some, count = Split(some.images[:], some.labels, some.rows), -(-len(some) // len(NATURAL))
-    families = (family.suited(some.images) for family in NATURAL.values())
-    copies = (Copies.drawn(some, family, count, fit.extractor.fill, 0) for family in families)
+    some, count = Split(some.images[:], some.labels, some.rows), -(-len(some) // len(DEFAULT_FAMILIES))
+    families = (family.fitted_to(some.images) for family in DEFAULT_FAMILIES.values())
+    copies = (Copies.drawn(some, family, count, fit.encoder.kind.fill, 0) for family in families)
     images = np.concatenate([some.images, *(each.images[:] for each in copies)], dtype=np.float32)
     return images.round().clip(0, 255).astype(np.uint8) if are_bytes else images
 

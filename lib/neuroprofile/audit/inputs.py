@@ -15,15 +15,15 @@ from neuroprofile import arrays
 from neuroprofile.arrays import ValueRange, as_many_as_fit, child_seed
 from neuroprofile.audit import slices
 from neuroprofile.audit.gates import Gate
-from neuroprofile.changes.catalogue import FAMILIES, Scope
-from neuroprofile.changes.families import Family, Perturbation
-from neuroprofile.changes.geometric import REFLECT, Fill, fill_for
-from neuroprofile.changes.own import Remembered
+from neuroprofile.audit.own_families import Remembered
+from neuroprofile.changes.families import REFLECT, Family, Fill, Perturbation
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names, pixel_range_of
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.repeats import IN_TRAINING
 from neuroprofile.display import counted, listed
 from neuroprofile.files import legible
+from neuroprofile.images.catalogue import FAMILIES, FamilyContext
+from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
 from neuroprofile.runs import inputs, misreading
@@ -178,11 +178,11 @@ def open_subject(
     inputs.keep_model(outputs, net, dataset)
     tracing = {"layer": net.layer, "layers": [*trace.layers], "identity": trace.identity}
     outputs.write("traces/network", tracing)
-    families, scope = dict[str, Any](), Scope(net, dataset, settings, seed)
+    families, scope = dict[str, Any](), FamilyContext(net, dataset, settings, seed)
     for name, family in changes.items():
         if isinstance(family, Perturbation):
             family = Remembered(family, test.images[:6], dataset)
-        families[name] = family.suited(test.images) if family else FAMILIES[name](scope)
+        families[name] = family.fitted_to(test.images) if family else FAMILIES[name](scope)
     fill: Any = {"fill": dataset.values.low, "reflect": REFLECT}.get(settings.border)
     fill = fill_for(test.images) if fill is None else fill
     hashes = {name: arrays.content_hash(split.images) for name, split in splits.items()}

@@ -15,17 +15,19 @@ from neuroprofile.audit.inputs import Subject, from_each_class
 from neuroprofile.audit.slices import traits
 from neuroprofile.audit.steps import Arrays, Steps
 from neuroprofile.changes.copies import Copies, in_words
+from neuroprofile.changes.kinds import AS_GIVEN
 from neuroprofile.changes.search import Failures, search
 from neuroprofile.changes.suite import Suite
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
-from neuroprofile.detectors.error_model import ErrorModel
-from neuroprofile.detectors.features import AS_GIVEN, Embedding, doubt
+from neuroprofile.detectors.error_model.encoding import Embedding
+from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
+from neuroprofile.detectors.log_odds import error_log_odds
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.detectors.tuning import TuningSet, tuning_size
 from neuroprofile.detectors.watch import WINDOW, Watch, replayed
 from neuroprofile.display import thumbnail
+from neuroprofile.images.synthetic import tuning_set, tuning_size
 from neuroprofile.runs.folder import Outputs
 from neuroprofile.stats import acceptance, robustness, slices
 from neuroprofile.stats.acceptance import FEWEST_OF_A_KIND
@@ -153,7 +155,7 @@ class Measures:
         for name in (UNCHANGED, *self._by_family.change) if self._limits[self._max_error] else ():
             if (stream := judged[judged.change == name]).empty:
                 continue
-            watch = Watch(errors.baseline_, self._max_error, tested, pd.DataFrame)
+            watch = Watch(errors.held_out_, self._max_error, tested, pd.DataFrame)
             accepted, rung = replayed(watch, usual.head(WINDOW * (name != UNCHANGED)), stream)
             fixed = stream.risk <= self._limits[self._max_error]
             shares = [x for taken in (fixed, accepted) for x in (taken.mean(), (~stream.right[taken]).mean())]
@@ -218,7 +220,7 @@ class Measures:
         most = min(_MOST_TO_TUNE_ON, tuning_size(subject.dataset.shape))
         tuning, rest = parted(held_out, min(_TO_TUNE_ON, most / max(1, len(held_out))), "tuning")
         if self._right[tuning].sum() >= _FEWEST_TO_TUNE and len(rest) >= len(tuning):
-            held_out, examples = rest, TuningSet.of(test[tuning], monitor.seed)
+            held_out, examples = rest, tuning_set(test[tuning], monitor.seed)
             self._steps.bar.total += 2
             traced = self._steps.trace("monitor tuning", tuning.tolist(), examples.images)
             monitor.learn(examples, traced, self._in_views("monitor tuning", examples.images, traced))
@@ -259,7 +261,9 @@ class Measures:
         viewed = self._in_views("unfamiliar", unfamiliar.images, trace)
         p_values, novelty = monitor.assess(trace, viewed)
         others = pd.DataFrame(self.subject.names("unfamiliar", unfamiliar.rows))
-        others = others.assign(set="unfamiliar", novelty=novelty, doubt=doubt(trace.logits), p_value=p_values)
+        others = others.assign(
+            set="unfamiliar", novelty=novelty, doubt=error_log_odds(trace.logits), p_value=p_values
+        )
         own = self.outcomes.assign(set="test", novelty=self._novelty).iloc[np.flatnonzero(~self._fitting)]
         scores = self._keep("novelties", pd.concat([own[others.columns], others]))
         groups = np.append(own.group, len(self.outcomes) + np.arange(len(others)))
@@ -331,7 +335,7 @@ class Measures:
             was_right=self._right[places],
             images=UNCHANGED if name == UNCHANGED else "changed",
             fitted_on=self._fitting[places],
-            doubt=doubt(trace.logits),
+            doubt=error_log_odds(trace.logits),
         )
 
     def _search(self, name: str, places: np.ndarray) -> Failures:
@@ -363,7 +367,7 @@ class Measures:
             examples, training = model.examples(held.images, held.labels, train=train, **known)
             examples.groups = pd.factorize(subject.groups[self._fitting])[0]
             model.learn(examples, training).save(folder / "errors.npz")
-            seen = [examples.features(view).logits[: len(held)] for view in (AS_GIVEN, *model.views_)]
+            seen = [examples.encoding(view).logits[: len(held)] for view in (AS_GIVEN, *model.views_)]
             np.save(folder / "logits.npy", np.mean(seen, axis=0))
 
         sources = [self._steps.keys.get(name) for name in (*self._sets, "training")]
@@ -375,16 +379,16 @@ class Measures:
     def _weighed(self, step: str, traced_in: list[str], parts: Sequence[tuple[Array, Trace]]) -> Arrays:
         """The risks and unfamiliarities of images that those steps traced, and their logits averaged over the views."""
 
-        def weigh() -> Arrays:
+        def score_batch() -> Arrays:
             shape, weighed = self.subject.dataset.shape, list[Any]()
             for images, trace in parts:
                 cuts = trace.signature.batches((len(images), *shape))
-                weighed += [self._errors.weigh(images[at], trace[at])[:2] for at in cuts]
+                weighed += [self._errors.score_batch(images[at], trace[at])[:2] for at in cuts]
             evidence, logits = zip(*weighed, strict=True)
             return {"scores": np.hstack([each[:2] for each in evidence]).T, "logits": np.vstack(logits)}
 
         given = [self._steps.keys[name] for name in ("error model", *traced_in)]
-        return self._steps.arrays(step, given, weigh)
+        return self._steps.arrays(step, given, score_batch)
 
     def _in_views(self, step: str, images: Array, trace: Trace) -> np.ndarray:
         return self._weighed(f"{step} in views", [step], [(images, trace)])["logits"]

@@ -1,1 +1,1 @@
-"""Families of changes, the search for failures among them, and suites of what it finds."""
+"""What all transformations share, whatever the kind of input: families, copies, the failure search and suites."""

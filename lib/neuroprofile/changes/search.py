@@ -1,108 +1,134 @@
-"""The search for each image's mildest failure: a walk through a family's grid, from the mildest change outward."""
+"""The search for each input's mildest failure: the mildest transformation that turns a correct prediction wrong."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import scipy
+from numpy.typing import ArrayLike
 
-from neuroprofile.arrays import MOST_VALUES_HELD, Array, as_images, batches
-from neuroprofile.changes.copies import Changed
-from neuroprofile.changes.families import PARAMETERS, Batch, Combination, Family, Ladder
-from neuroprofile.changes.geometric import Change, Fill, require_fill
+from neuroprofile.arrays import MOST_VALUES_HELD, Array, batches
+from neuroprofile.changes.copies import TransformedInputs
+from neuroprofile.changes.families import Batch, Family, Fill, StrengthFamily, require_fill
+from neuroprofile.changes.grid_search import Flagger, GridSearch
+from neuroprofile.changes.kinds import kind_for
 from neuroprofile.checks import output_indices
 from neuroprofile.data.dataset import Split
-from neuroprofile.data.pictures import framed
 from neuroprofile.display import progress
-from neuroprofile.models.classifier import Classifier
-from neuroprofile.trace import Trace, Traceable, label_margin, require_traceable
+from neuroprofile.trace import Trace, Traceable, require_traceable
 
-# Says which inputs a detector flags. A failure that it flags does not end the search.
-Flagger = Callable[[Trace], np.ndarray]
-
-# The fewest pixel values that make a call to the network worthwhile, and a call to detectors as well.
-_CALL_VALUES, _FLAGGED_CALL_VALUES = 2**17, 2**21
-# The approximate search tries about one change in this many first. It then tries another only where the
-# interpolated margin is under this share of the median margin of the unchanged images. Both were chosen on
-# other images and another network than the benchmark's.
-_COARSE_EVERY, _SLACK = 7, 0.1
-_CHUNK_VALUES = 2**22  # pixel values in the images that are searched together
+ALL_CLASSES = -1  # in a table's column "class"
+VALUES_IN_A_CHUNK = 2**22  # of the inputs that are searched together: 16 MB as float32
 
 
 @dataclass(frozen=True)
 class Failures:
-    """What a search found. `failed` has a flag for each image `tried`; the rest, an entry for each failure."""
+    """What a search found.
+
+    Attributes:
+        family: the family that was searched.
+        tried: the inputs that were searched.
+        failed: (tried,), whether the search found a failure of each.
+        table: a row for each failure, with source, label, prediction and the columns of the family's grid.
+        images: (failures, ...), the transformed inputs that fail.
+        steps: (failures,), the row of the grid that each fails under.
+    """
 
     family: Family
     tried: Split
     failed: np.ndarray
-    table: pd.DataFrame  # source, label, prediction and the change
-    images: Array  # after the change
-    steps: np.ndarray  # the change's row in the grid
+    table: pd.DataFrame
+    images: Array
+    steps: np.ndarray
 
     @classmethod
-    def of(cls, family: Family, tried: Split, failed: Any, steps: Any, predictions: Any, fill: Fill) -> Self:
-        """From the `steps` and `predictions` of the images that `failed`. Their changed pixels are made when read."""
-        origin, grid = tried[failed], family.grid(tried.images.shape[1:])
-        changes = grid.iloc[steps].reset_index(drop=True)
-        table = pd.DataFrame({"source": origin.rows, "label": origin.labels, "prediction": predictions})
-        images = Changed(origin, family, changes, fill, places=np.flatnonzero(failed))
-        return cls(family, tried, failed, table.join(changes), images, steps)
+    def of(
+        cls,
+        family: Family,
+        tried: Split,
+        failed: np.ndarray,
+        steps: np.ndarray,
+        predictions: np.ndarray,
+        fill: Fill,
+    ) -> Self:
+        """From the `steps` and the wrong `predictions` of the inputs that `failed`. `images` is then a lazy array."""
+        originals = tried[failed]
+        changes = family.grid(tried.images.shape[1:]).iloc[steps].reset_index(drop=True)
+        table = pd.DataFrame({"source": originals.rows, "label": originals.labels, "prediction": predictions})
+        images = TransformedInputs(originals, family, changes, fill, seeds=np.flatnonzero(failed))
+        return cls(
+            family=family, tried=tried, failed=failed, table=table.join(changes), images=images, steps=steps
+        )
 
     @property
     def origin(self) -> Split:
+        """The inputs that failed, before their transformation."""
         return self.tried[self.failed]
 
     def curves(self) -> pd.DataFrame:
-        """The share of images that fail at or under each strength: by class, and as class -1 for all."""
-        levels = np.unique(np.append(self.family.grid(self.tried.images.shape[1:]).strength.abs(), 0))
+        """The share of inputs that fail at or under each strength, for `ALL_CLASSES` and for each class."""
+        grid = self.family.grid(self.tried.images.shape[1:])
+        strengths = np.unique(np.append(grid.strength.abs(), 0))
         tables = []
-        for k in (-1, *np.unique(self.tried.labels)):
-            own = self.table.strength[(self.table.label == k) | (k < 0)]
-            n = int(((self.tried.labels == k) | (k < 0)).sum())
-            rates = np.searchsorted(np.sort(own.abs()), levels, side="right") / max(1, n)
-            tables.append(pd.DataFrame({"class": k, "strength": levels, "n": n, "failure_rate": rates}))
+        for label in (ALL_CLASSES, *np.unique(self.tried.labels)):
+            labels = self.tried.labels if label == ALL_CLASSES else [label]
+            n_tried = int(np.isin(self.tried.labels, labels).sum())
+            failing_strengths = np.sort(self.table.strength[self.table.label.isin(labels)].abs())
+            rates = failing_strengths.searchsorted(strengths, side="right") / max(1, n_tried)
+            tables.append(
+                pd.DataFrame({"class": label, "strength": strengths, "n": n_tried, "failure_rate": rates})
+            )
         return pd.concat(tables, ignore_index=True)
 
 
 def find_failures(
-    net: Traceable, images: Any, labels: Any, family: Family, *, approximate: bool = False, fill: Fill = 0.0
+    net: Traceable,
+    images: ArrayLike,
+    labels: ArrayLike,
+    family: Family,
+    *,
+    approximate: bool = False,
+    fill: Fill = 0.0,
 ) -> pd.DataFrame:
-    """The mildest change of `family` that turns each correct prediction wrong.
+    """For each correctly classified image, find the mildest transformation of `family` that turns it wrong.
 
-    Returns a row per failing image: source (its row in `images`), label, prediction, rotate, shift_x,
-    shift_y, scale_x and scale_y, and for a family that moves no pixel its strength. `net` is anything with a
-    `trace(images)` method. `fill` is the value of pixels that come in from outside the image,
-    or "reflect".
+    Args:
+        net: a `Classifier`, or anything with a `trace(images)` method.
+        images: (images, height, width, channels), as loaded.
+        labels: (images,), the network's output indices.
+        family: such as `Rotation()` or a `Perturbation`.
+        approximate: let a coarse pass decide where a fine one looks. Each row is still a real failure, but some
+            images may be missed, or get a stronger transformation than their mildest.
+        fill: what a geometric family brings in from beyond the border: a value, or "reflect".
 
-    With `approximate`, a coarse pass decides where a fine one looks. Each row is still a real failure, but
-    some images may be missed or get a stronger change; the table's `attrs["approximate"]` says so.
+    Returns:
+        A row for each image that can be made to fail, with the columns source (its position in `images`), label,
+        prediction, rotate, shift_x, shift_y, scale_x and scale_y. A family that is not geometric adds strength.
+        `attrs["approximate"]` says whether the search was.
+
+    Example:
+        >>> failures = find_failures(net, test_images, test_labels, Rotation(limit=15))
+        >>> share_that_fails = len(failures) / len(test_images)
     """
-    images = as_images(images)
     require_fill(fill)
     require_traceable(net)
     if not isinstance(family, Family):
         raise ValueError(f"family must be a family of changes, such as Rotation(), not {family!r}.")
-    if isinstance(net, Classifier):
-        images = framed(images, net.preprocess.framing)
-    n_classes = 0
-    if len(first := images[:2]):
-        if not isinstance(trace := net.trace(first), Trace) or len(trace) != len(first):
-            raise ValueError(f"net.trace must return a Trace with a row per image, not {trace!r}.")
-        n_classes = trace.logits.shape[1]
-    tried = Split(images, output_indices(labels, len(images), n_classes), np.arange(len(images)))
+    inputs = kind_for(net).load(images, net)
+    indices = output_indices(labels, len(inputs), _count_classes(net, inputs))
+    tried = Split(images=inputs, labels=indices, rows=np.arange(len(inputs)))
     table = search(net, tried, family, approximate=approximate, fill=fill, keep_images=False).table
-    table = table if isinstance(family, Ladder) else table.drop(columns="strength")
+    if not isinstance(family, StrengthFamily):
+        table = table.drop(columns="strength")
     table.attrs["approximate"] = bool(approximate)
     return table
 
 
 def search(net: Traceable, tried: Split, family: Family, **options: Any) -> Failures:
-    """Each image's mildest failure, flagged or not. The `options` are those of `search_past`."""
-    return search_past({"": None}, net, tried, family, **options)[""]
+    """Each input's mildest failure, whether or not a detector would flag it. `options` are as for `search_past`."""
+    return search_past({"any": None}, net, tried, family, **options)["any"]
 
 
 def search_past(
@@ -117,118 +143,70 @@ def search_past(
     logits: np.ndarray | None = None,
     description: str | None = None,
 ) -> dict[str, Failures]:
-    """For each flagger, each image's mildest failure that it misses. Images that are wrong already have none.
+    """For each detector, find each input's mildest failure that the detector does not flag.
 
-    Without `keep_images`, or if they are too many to hold, the changed images are made again whenever they
-    are read. `logits` are those of `tried`, if known: they spare a pass over the unchanged images.
+    All detectors share the forward passes. An input that is misclassified already has no failure.
+
+    Args:
+        flaggers: the detectors by name. None stands for one that flags nothing.
+        net: the network.
+        tried: the inputs and their labels.
+        family: the transformations to try.
+        fill: for a geometric family.
+        approximate: search coarse-to-fine, if the family's grid is dense enough for that.
+        keep_images: hold the failing inputs in memory, if they fit. Otherwise they are computed whenever read.
+        logits: (inputs, classes), those of `tried`, if known. They spare a forward pass.
+        description: a title for a progress bar. Without one, none is shown.
     """
     keep_images = keep_images and math.prod(tried.images.shape) <= MOST_VALUES_HELD
-    family = family.suited(tried.images)
+    family = family.fitted_to(tried.images)
     grid = family.grid(tried.images.shape[1:])
-    # A combination is a thin sample already: its changes lie too far apart to stand in for each other.
-    approximate = approximate and not isinstance(family, Combination)
-    chosen, predictions = np.empty((2, len(flaggers), len(tried)), np.int64)
-    kept = [[np.empty((0, *tried.images.shape[1:]), np.float32)] for _ in flaggers]
+    steps = np.empty((len(flaggers), len(tried)), np.int64)
+    predictions = np.empty_like(steps)
+    failing_inputs = np.empty((len(flaggers), *tried.images.shape) if keep_images else 0, np.float32)
+
     with progress(description, len(tried)) as bar:
-        for part in batches(tried.images.shape, _CHUNK_VALUES):
-            batch = Batch(np.asarray(tried.images[part]), np.r_[part], tried.labels[part], fill)
-            before = net.trace(batch.images).logits if logits is None else logits[part]
-            walk = _Walk(net, batch, before, family, grid, list(flaggers.values()), keep_images)
-            walk.coarse_then_fine() if approximate else walk.exact()
-            chosen[:, part], predictions[:, part] = walk.chosen, walk.predictions
-            for goal, changed in enumerate(walk.changed):
-                kept[goal].append(changed[walk.chosen[goal] < len(grid)])
+        for chunk in batches(tried.images.shape, VALUES_IN_A_CHUNK):
+            batch = Batch(
+                images=np.asarray(tried.images[chunk]),
+                rows=np.r_[chunk],
+                labels=tried.labels[chunk],
+                fill=fill,
+            )
+            walk = GridSearch(
+                net=net,
+                batch=batch,
+                logits=net.trace(batch.images).logits if logits is None else logits[chunk],
+                family=family,
+                grid=grid,
+                flaggers=list(flaggers.values()),
+                failing_inputs=failing_inputs[:, chunk] if keep_images else None,
+            )
+            if approximate and family.is_dense:
+                walk.coarse_to_fine()
+            else:
+                walk.exhaustive()
+            steps[:, chunk] = walk.steps
+            predictions[:, chunk] = walk.predictions
             bar.update(len(batch.rows))
 
-    def failures(goal: int) -> Failures:
-        failed = chosen[goal] < len(grid)
-        found = Failures.of(family, tried, failed, chosen[goal, failed], predictions[goal, failed], fill)
-        return replace(found, images=np.concatenate(kept[goal])) if keep_images else found
-
-    return {name: failures(goal) for goal, name in enumerate(flaggers)}
-
-
-@dataclass
-class _Walk:
-    """One chunk of images on its way through a grid, with a goal for each flagger. `logits` are from before any change.
-
-    `chosen` (goals, images) is the grid's row of each mildest failure so far, or its length if there is none.
-    """
-
-    net: Traceable
-    batch: Batch
-    logits: np.ndarray
-    family: Family
-    grid: pd.DataFrame
-    flaggers: Sequence[Flagger | None]
-    keep_images: bool
-
-    def __post_init__(self) -> None:
-        goals, images = len(self.flaggers), self.batch.images
-        self.changes = list(self.grid.itertuples(index=False))
-        self.correct = self.logits.argmax(axis=1) == self.batch.labels
-        self.chosen = np.full((goals, len(images)), len(self.grid))
-        self.predictions = np.zeros_like(self.chosen)
-        self.changed = np.empty((goals, *images.shape) if self.keep_images else 0, np.float32)
-
-    def exact(self) -> None:
-        self._run(np.arange(len(self.grid)), lambda step: self.chosen.max(axis=0) > step)
-
-    def coarse_then_fine(self) -> None:
-        # The grid as points around no change, with each axis scaled to 1.
-        moves = self.grid[PARAMETERS].to_numpy() - Change()
-        offsets = self.grid[["strength"]].to_numpy() if isinstance(self.family, Ladder) else moves
-        points = offsets / np.maximum(abs(offsets).max(axis=0), 1e-12)
-        coarse = _spread_out(points, max(2, len(points) // _COARSE_EVERY))
-        size = self.grid["strength"].abs().to_numpy()
-        reached = np.append(size, np.inf)
-        # An image that failed one way is still tried the other way, where a milder failure may lie.
-        margins = self._run(coarse, lambda step: reached[self.chosen.max(axis=0)] >= size[step])
-        start = label_margin(self.logits, self.batch.labels)
-        known = np.column_stack([start, np.nan_to_num(margins, nan=0.0)])
-        nodes = np.vstack([np.zeros(points.shape[1]), points[coarse]])
-        weights = scipy.interpolate.RBFInterpolator(nodes, np.eye(len(nodes)), kernel="linear")(points)
-        slack = _SLACK * np.median(start[self.correct]) if self.correct.any() else 0.0
-        fine = np.setdiff1d(np.arange(len(points)), coarse)
-        self._run(fine, lambda step: (self.chosen.max(axis=0) > step) & (known @ weights[step] < slack))
-
-    def _run(self, steps: np.ndarray, wanted: Callable[[int], np.ndarray]) -> np.ndarray:
-        """Try `steps` in order on the images that `wanted` picks. Return margins (images, steps), or NaN."""
-        margins = np.full((len(self.correct), len(steps)), np.nan, np.float32)
-        enough = _FLAGGED_CALL_VALUES if any(self.flaggers) else _CALL_VALUES
-        pending: list[tuple[np.ndarray, ...]] = []
-        for column, step in enumerate(steps):
-            if len(rows := np.flatnonzero(self.correct & wanted(step))):
-                changed = self.family.apply(self.batch.some(rows), self.changes[step])
-                pending.append((rows, np.full(len(rows), column), changed))
-            # Steps are grouped, since a call to the network for a handful of images is mostly overhead.
-            if pending and (column == len(steps) - 1 or sum(images.size for *_, images in pending) >= enough):
-                rows, columns, changed = map(np.concatenate, zip(*pending, strict=True))
-                pending.clear()
-                trace = self.net.trace(changed)
-                margins[rows, columns] = label_margin(trace.logits, self.batch.labels[rows])
-                self._note_failures(trace, changed, rows, steps[columns])
-        return margins
-
-    def _note_failures(self, trace: Trace, changed: np.ndarray, rows: np.ndarray, steps: np.ndarray) -> None:
-        predictions = trace.predictions
-        failed = predictions != self.batch.labels[rows]
-        for goal, flagged in enumerate(self.flaggers):
-            wrong = np.flatnonzero(failed & (steps < self.chosen[goal, rows]))
-            if flagged and len(wrong):
-                wrong = wrong[~flagged(trace[wrong])]
-            mildest = wrong[np.unique(rows[wrong], return_index=True)[1]]
-            self.chosen[goal, rows[mildest]] = steps[mildest]
-            self.predictions[goal, rows[mildest]] = predictions[mildest]
-            if self.keep_images:
-                self.changed[goal, rows[mildest]] = changed[mildest]
+    found = {}
+    for number, name in enumerate(flaggers):
+        failed = steps[number] < len(grid)
+        found[name] = Failures.of(
+            family, tried, failed, steps[number, failed], predictions[number, failed], fill
+        )
+        if keep_images:
+            found[name] = replace(found[name], images=failing_inputs[number, failed])
+    return found
 
 
-def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
-    """The indices, ascending, of up to `count` points, each the farthest from the origin and those before."""
-    gap = np.linalg.norm(points, axis=1)
-    picked: list[int] = []
-    while len(picked) < count and gap.max() > 0:
-        picked.append(int(gap.argmax()))
-        gap = np.minimum(gap, np.linalg.norm(points - points[picked[-1]], axis=1))
-    return np.sort(np.array(picked, dtype=np.int64))
+def _count_classes(net: Traceable, inputs: Array) -> int:
+    """By tracing two inputs, which also checks a user's own `trace` method. 0 if there are no inputs."""
+    sample = inputs[:2]
+    if not len(sample):
+        return 0
+    trace = net.trace(sample)
+    if not isinstance(trace, Trace) or len(trace) != len(sample):
+        raise ValueError(f"net.trace must return a Trace with a row per image, not {trace!r}.")
+    return trace.logits.shape[1]

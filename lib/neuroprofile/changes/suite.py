@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import Array, Rows, as_many_as_fit, batches, end_to_end, evenly, in_memory
-from neuroprofile.changes.families import PARAMETERS
-from neuroprofile.changes.geometric import Change
+from neuroprofile.changes.families import PARAMETERS, Change
 from neuroprofile.changes.search import Failures
 from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.display import Summarised, printable

@@ -14,16 +14,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from neuroprofile.arrays import Array, Made, as_images, evenly
+from neuroprofile.arrays import Array, Made, evenly
+from neuroprofile.changes.kinds import TuningSet, kind_for
 from neuroprofile.checks import output_indices, require_count
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.blend import Blend, faintness, has_class_model, linear
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.novelty import LayerModel, spare_rows, typical_inputs
-from neuroprofile.detectors.tuning import TuningSet, fit_weights
+from neuroprofile.detectors.tuning import fit_weights
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
-from neuroprofile.models.classifier import Classifier, as_inputs
 from neuroprofile.storage.migrations.monitor import to_current
 from neuroprofile.trace import Signature, Trace, Traceable, logit_gap, require_traceable
 
@@ -128,11 +128,12 @@ class Monitor(Summarised):
     def tune(self, net: Traceable, images: Any, labels: Any) -> Self:
         """Learn the weights of terms and layers from held-out images. Calibrate afterwards, on others."""
         require_traceable(net)
-        images = as_images(as_inputs(net, images) if isinstance(net, Classifier) else images)
+        kind = kind_for(net)
+        images = kind.load(images, net)
         labels = output_indices(labels, len(images), self._require_fitted().classes)
         if not len(images):
             raise ValueError("There are no held-out images to tune on.")
-        examples = TuningSet.of(Split(images, labels, np.arange(len(images))), self.seed)
+        examples = kind.tuning_set(Split(images, labels, np.arange(len(images))), self.seed)
         return self.learn(examples, net.trace(examples.images))
 
     def learn(self, examples: TuningSet, trace: Trace, viewed: np.ndarray | None = None) -> Self:

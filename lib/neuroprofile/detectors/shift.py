@@ -4,7 +4,6 @@ The constants were chosen on images that no reported figure comes from.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -34,15 +33,15 @@ class Accuracy(NamedTuple):
     high: float
 
 
-class Evidence(NamedTuple):
+class RiskScores(NamedTuple):
     """A row for each image. `unfamiliarity` is the profile's distance to the nearest class, in usual deviations."""
 
     risks: np.ndarray
     unfamiliarity: np.ndarray
     predictions: np.ndarray
 
-    def some(self, rows: Any) -> "Evidence":
-        return Evidence(*(column[rows] for column in self))
+    def some(self, rows: Any) -> "RiskScores":
+        return RiskScores(*(column[rows] for column in self))
 
     @classmethod
     def joined(cls, parts: Any) -> Self:
@@ -50,7 +49,7 @@ class Evidence(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Baseline:
+class HeldOutRecord:
     """How the risk fared on examples that it had not learnt from.
 
     The first five belong to the unchanged images, of which those with one number in `groups` count as one. `curve`
@@ -69,7 +68,7 @@ class Baseline:
     slip: np.ndarray
 
     @classmethod
-    def fit(cls, evidence: Evidence, wrong: np.ndarray, families: list[Any], groups: np.ndarray) -> Self:
+    def fit(cls, evidence: RiskScores, wrong: np.ndarray, families: list[Any], groups: np.ndarray) -> Self:
         """The unchanged images come first. `families` has the rows of each, from the mildest change on."""
         own = np.arange(len(groups))
         spans = [rows for family in families for rows in np.array_split(family, _SPANS) if len(rows)]
@@ -88,20 +87,13 @@ class Baseline:
         slip = max(min(slip, 10), FEWEST_WRONG / (FEWEST_WRONG + wrong.sum()))
         return replace(fitted, reach=rises.max(axis=0), slip=np.array(slip))
 
-    @classmethod
-    def from_version_2(cls, stored: Mapping[str, np.ndarray]) -> Self:
-        """It kept only the mean and deviation of the unfamiliarity, and nothing of its reach."""
-        risks, wrong, curve, slip = (stored[f"record_{name}"] for name in ("risks", "wrong", "curve", "slip"))
-        rows = np.arange(len(risks))
-        return cls(risks, ndtri((rows + 0.5) / len(rows)), rows[:0], wrong, rows, curve, np.zeros(2), slip)
-
     def threshold(self, max_error: float) -> float:
         """The greatest risk that is shown to be safe on images like the held-out ones; else 0."""
         # A good model has errors to spare, but noise must not get in on that account.
         ceiling = max(0.5, max_error)
         return safe_threshold(self.risks, self.wrong, max_error, self.groups, at_most=ceiling) or 0.0
 
-    def ranks(self, batch: Evidence) -> np.ndarray:
+    def ranks(self, batch: RiskScores) -> np.ndarray:
         """(2, images), from 0 to 1: each risk and unfamiliarity among the held-out ones of its predicted class.
 
         By class, so that a batch of hard classes does not look like a shift.
@@ -110,7 +102,7 @@ class Baseline:
         twice = np.array([y.searchsorted(x) + y.searchsorted(x, "right") + 1 for x, y in pairs])
         return twice / (2 * len(self.risks) + 2)
 
-    def accuracy(self, batch: Evidence) -> Accuracy:
+    def accuracy(self, batch: RiskScores) -> Accuracy:
         """The interval allows for chance in this batch and in the held-out images, and for the batch's shift."""
         (error, innocent), n, rise = self._error(batch), len(batch.risks), self._rise(batch)
         # One more error than was seen, or a model that was never wrong would be known exactly.
@@ -123,7 +115,7 @@ class Baseline:
         low = min(1 - error - half, (1 - self.wrong.mean()) * (1 - strangers) if strangers else 1)
         return Accuracy(float(1 - error), max(0.0, float(low)), min(1.0, float(1 - innocent + half)))
 
-    def following(self, batch: Evidence, max_error: float) -> float:
+    def following(self, batch: RiskScores, max_error: float) -> float:
         """The greatest risk under which this batch's errors should stay within `max_error`; else 0.
 
         All log odds are moved until they add up to the batch's estimated errors, and flattened as those rise.
@@ -138,7 +130,7 @@ class Baseline:
         within = np.flatnonzero(chances.cumsum() <= max_error * np.arange(1, len(risks) + 1))
         return 1.0 if len(within) == len(risks) else float(risks[within[-1]]) if len(within) else 0.0
 
-    def most_unfamiliar(self, batch: Evidence) -> float:
+    def most_unfamiliar(self, batch: RiskScores) -> float:
         """The limit of the usual 99%, if clearly more than 1% of the batch is beyond it: such may well seem sure."""
         limit = float(np.quantile(self.unfamiliarity, 0.99))
         return limit if (batch.unfamiliarity > limit).mean() > 0.01 + 0.3 * self._noise(batch) else np.inf
@@ -147,7 +139,7 @@ class Baseline:
     def size(self) -> float:
         return effective_size(self.groups)
 
-    def _error(self, batch: Evidence) -> tuple[float, float]:
+    def _error(self, batch: RiskScores) -> tuple[float, float]:
         """The error rate, and the same if any change of the class shares is a real one.
 
         No class can be right much more often than it was on the held-out images, if its share is the same.
@@ -163,35 +155,35 @@ class Baseline:
         excess = (claimed - np.maximum(usual + 0.5, 2)).clip(0).sum() / n
         return innocent + self.shift(batch) * max(0, mean + excess - innocent), innocent
 
-    def shift(self, batch: Evidence) -> float:
+    def shift(self, batch: RiskScores) -> float:
         """From 0, where only the class shares may have changed, to 1."""
         by_chance = 2 * self._noise(batch) / math.sqrt(12)
         rise = self.ranks(batch).mean(axis=1).max() - 0.5 - by_chance
         return float(np.interp(rise, [_INNOCENT, _SHIFTED], [0, 1]))
 
-    def _strangers(self, batch: Evidence) -> float:
+    def _strangers(self, batch: RiskScores) -> float:
         """The share that may be of no class. They look like changed images: an excess in the riskiest fifth."""
         excess = (self.ranks(batch)[0] > 0.8).mean() - 0.2
         return min(1, excess / _STRANGERS_EXCESS) if excess > self._noise(batch) else 0  # 2.5 standard errors
 
-    def _noise(self, batch: Evidence) -> float:
+    def _noise(self, batch: RiskScores) -> float:
         """A mean's standard error, in deviations. A batch of few classes rests on their few held-out images."""
         classes, counts = np.unique(batch.predictions if self.predictions.size else 0, return_counts=True)
         held = np.bincount(self._classes, minlength=classes[-1] + 1)[classes] * self.size / len(self.risks)
         return math.sqrt(1 / len(batch.risks) + ((counts / counts.sum()) ** 2 / (held + 1)).sum())
 
-    def _beyond(self, batch: Evidence) -> float:
+    def _beyond(self, batch: RiskScores) -> float:
         """From 0, within what validation has seen, to 1 at twice as far."""
         times = (self._rise(batch) / np.maximum(self.reach, _LEAST_REACH)).max()
         return self.shift(batch) * float(np.clip(times - 1, 0, 1))
 
-    def _rise(self, batch: Evidence) -> np.ndarray:
+    def _rise(self, batch: RiskScores) -> np.ndarray:
         """Of the mean risk and unfamiliarity, less one standard error."""
         rises = np.mean(batch[:2], axis=1) - [self.risks.mean(), self.unfamiliarity.mean()]
         by_chance = np.array([self.risks.std(), 1]) / math.sqrt(len(batch.risks))
         return rises - rises.clip(-by_chance, by_chance)
 
-    def _standardised(self, batch: Evidence) -> np.ndarray:
+    def _standardised(self, batch: RiskScores) -> np.ndarray:
         centres, spreads = self._by_class[:, :, np.minimum(batch.predictions, self._by_class.shape[2] - 1)]
         return (np.array([logit(batch.risks), batch.unfamiliarity]) - centres) / spreads
 
@@ -216,7 +208,7 @@ class Baseline:
 
     @cached_property
     def _usual(self) -> np.ndarray:
-        return np.sort(self._standardised(Evidence(self.risks, self.unfamiliarity, self._classes)))
+        return np.sort(self._standardised(RiskScores(self.risks, self.unfamiliarity, self._classes)))
 
 
 def _drift(rise: np.ndarray) -> float:

@@ -1,74 +1,74 @@
-"""Learning what each of the monitor's terms is worth for one network, from held-out images and changes of them."""
+"""Tuning the monitor: learning what each of its terms is worth for one network.
 
-from typing import NamedTuple, Self
+The monitor's score is the soft maximum of two weighted sums of its terms, log(exp(a) + exp(b)). That score is fitted
+as the log odds that an input is suspect, by weighted logistic regression. Suspect inputs are the misclassified and the
+out-of-distribution (OOD) ones of a `TuningSet`, and ordinary inputs are its clean, correctly classified ones.
+"""
 
 import numpy as np
 import scipy
 from scipy.special import expit, softmax
 
-from neuroprofile.arrays import Array, as_many_as_fit, child_seed, end_to_end, evenly
-from neuroprofile.changes.catalogue import GEOMETRIC, NATURAL
-from neuroprofile.changes.copies import Copies
-from neuroprofile.changes.photometric import without_content
-from neuroprofile.data.dataset import Split, pixel_range_of
-
-# What each kind of image weighs. One that has a label counts only if the network gets it wrong.
-_WEIGHTS = {"unchanged": 0.1, "changed": 0.5, "torn": 1.0, "blotches": 1.0}
-_FEWEST, _MOST, _MOST_MADE, _MOST_VALUES = 150, 2000, 300, 5_000_000  # images, and pixel values among them
-_RIDGE, _NO_LABEL = 1e-3, -1
-_FROM_LOGITS = 3  # the last terms, of which the first is the doubt
-
-
-class TuningSet(NamedTuple):
-    """No image is turned, shifted, scaled or pure pixel noise, since the monitor is judged on those."""
-
-    images: Array
-    labels: np.ndarray
-    kinds: np.ndarray
-
-    @classmethod
-    def of(cls, held: Split, seed: int) -> Self:
-        held = held[evenly(range(len(held)), tuning_size(shape := held.images.shape[1:]))]
-        parts = [("unchanged", held.images, held.labels)]
-        for name in (name for name in NATURAL if name not in GEOMETRIC):
-            family, count = NATURAL[name].suited(held.images), -(-len(held) // 2)
-            copies = Copies.drawn(held, family, count, 0, child_seed(seed, name))
-            parts.append(("changed", copies.images, held.labels[copies.places]))
-        # With its quarters swapped across, a picture keeps its textures and loses its subject.
-        some = held.images[evenly(range(len(held)), as_many_as_fit(shape, _MOST_MADE, _MOST_VALUES))]
-        torn, none = np.roll(some, (shape[0] // 2, shape[1] // 2), (1, 2)), np.full(len(some), _NO_LABEL)
-        blotches = without_content(shape, len(some), pixel_range_of(some), seed, max(shape[:2]) / 3)
-        kinds, images, labels = zip(*parts, ("torn", torn, none), ("blotches", blotches, none), strict=True)
-        return cls(end_to_end(images), np.concatenate(labels), np.repeat(kinds, [*map(len, labels)]))
-
-
-def tuning_size(image_shape: tuple[int, ...]) -> int:
-    """The most held-out images that tuning uses."""
-    return max(_FEWEST, as_many_as_fit(image_shape, _MOST, _MOST_VALUES))
+# The relative weight in the loss of each sort of suspect input. Together they weigh as much as the ordinary ones.
+# These and the next two constants were chosen by trial, on images that no reported figure comes from.
+SUSPECT_WEIGHTS = {"unchanged": 0.1, "changed": 0.5, "torn": 1.0, "blotches": 1.0}
+RIDGE = 1e-3  # the pull of each weight towards its starting value
+INITIAL_INTERCEPT = -1.5
+N_LOGIT_TERMS = 3  # the last terms come from the logits, and the first of those is the doubt
 
 
 def fit_weights(terms: np.ndarray, kinds: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """(2, terms + 1), with the constant last: two sums, whose soft maximum is the log odds of being suspect.
+    """Fit the two weighted sums.
 
-    One starts from the layers and the other from the doubt. No weight is negative, so that being stranger in any
-    way, as an image of an unforeseen kind may be, never lowers the score.
+    One sum starts as the mean of the layers' terms, and the other as the doubt alone. No weight may be negative, so
+    that being more unusual in any way never lowers the score, not even for inputs of an unforeseen sort.
+
+    Args:
+        terms: (inputs, terms), each higher for more unusual inputs.
+        kinds: (inputs,), the sort of each input, as in a `TuningSet`.
+        wrong: (inputs,), whether each is misclassified or OOD.
+
+    Returns:
+        (2, terms + 1): the weights of each sum, with its intercept last.
     """
-    usual = (kinds == "unchanged") & ~wrong
-    counts = sum(x * (rows := wrong & (kinds == kind)) / max(1, rows.sum()) for kind, x in _WEIGHTS.items())
-    counts = (counts / np.sum(counts) + usual / usual.sum())[usual | wrong]
-    centre, spread = terms[usual].mean(axis=0), terms[usual].std(axis=0).clip(1e-3)
-    design = np.column_stack([(terms - centre) / spread, np.ones(len(terms))])[usual | wrong]
-    wrong, is_term = wrong[usual | wrong], np.arange(design.shape[1]) < len(centre)
-    prior = np.where(is_term, 0, [[-1.5], [-1.5]])
-    prior[0, : -1 - _FROM_LOGITS], prior[1, -1 - _FROM_LOGITS] = 1 / (len(centre) - _FROM_LOGITS), 1
+    is_ordinary = (kinds == "unchanged") & ~wrong
+    is_used = is_ordinary | wrong
+    sample_weights = _sample_weights(kinds, wrong, is_ordinary)[is_used]
+    is_suspect = wrong[is_used]
+    centre = terms[is_ordinary].mean(axis=0)
+    spread = terms[is_ordinary].std(axis=0).clip(1e-3)
+    design = np.column_stack([(terms - centre) / spread, np.ones(len(terms))])[is_used]
 
-    def cost(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        sums, away = flat.reshape(2, -1) @ design.T, (flat.reshape(2, -1) - prior) * is_term
-        odds = np.logaddexp(*sums)
-        loss = counts @ (np.logaddexp(0, odds) - wrong * odds) + _RIDGE * (away**2).sum()
-        slopes = softmax(sums, axis=0) * counts * (expit(odds) - wrong) @ design + 2 * _RIDGE * away
-        return loss, slopes.ravel()
+    n_layer_terms = len(centre) - N_LOGIT_TERMS
+    initial = np.zeros((2, design.shape[1]))
+    initial[0, :n_layer_terms] = 1 / n_layer_terms
+    initial[1, n_layer_terms] = 1
+    initial[:, -1] = INITIAL_INTERCEPT
+    is_term = np.arange(design.shape[1]) < len(centre)
+
+    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        """The weighted log loss plus the ridge penalty, which spares the intercepts."""
+        weights = flat.reshape(2, -1)
+        sums = weights @ design.T
+        moved = (weights - initial) * is_term
+        log_odds = np.logaddexp(*sums)
+        loss = sample_weights @ (np.logaddexp(0, log_odds) - is_suspect * log_odds) + RIDGE * (moved**2).sum()
+        residuals = softmax(sums, axis=0) * sample_weights * (expit(log_odds) - is_suspect)
+        return loss, (residuals @ design + 2 * RIDGE * moved).ravel()
 
     bounds = [(0 if each else None, None) for each in is_term] * 2
-    found = scipy.optimize.minimize(cost, prior.ravel(), jac=True, bounds=bounds).x.reshape(2, -1)
-    return np.column_stack([weights := found[:, :-1] / spread, found[:, -1] - weights @ centre])
+    fitted = scipy.optimize.minimize(loss_and_gradient, initial.ravel(), jac=True, bounds=bounds).x.reshape(
+        2, -1
+    )
+    # Back from standardised terms to raw ones.
+    weights = fitted[:, :-1] / spread
+    return np.column_stack([weights, fitted[:, -1] - weights @ centre])
+
+
+def _sample_weights(kinds: np.ndarray, wrong: np.ndarray, is_ordinary: np.ndarray) -> np.ndarray:
+    """(inputs,): those of the suspect inputs sum to 1, and so do those of the ordinary ones."""
+    suspect = np.zeros(len(kinds))
+    for kind, weight in SUSPECT_WEIGHTS.items():
+        rows = wrong & (kinds == kind)
+        suspect[rows] = weight / max(1, rows.sum())
+    return suspect / suspect.sum() + is_ordinary / is_ordinary.sum()

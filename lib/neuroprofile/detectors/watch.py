@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import lock_for_a_module
-from neuroprofile.detectors.features import LEAST_RISK
-from neuroprofile.detectors.shift import Accuracy, Baseline, Evidence
+from neuroprofile.detectors.error_model.regression import MIN_RISK
+from neuroprofile.detectors.shift import Accuracy, HeldOutRecord, RiskScores
 from neuroprofile.display import Summarised
 
 WINDOW, STEP = 200, 25
@@ -43,7 +43,7 @@ class Watch(Summarised):
     """
 
     def __init__(
-        self, baseline: Baseline, max_error: float, tested: Any, score: Callable[..., pd.DataFrame]
+        self, baseline: HeldOutRecord, max_error: float, tested: Any, score: Callable[..., pd.DataFrame]
     ) -> None:
         self.max_error, self._baseline, self._score = max_error, baseline, score
         self._alarm = _Alarm(baseline, len(tested))
@@ -51,7 +51,10 @@ class Watch(Summarised):
         # A class without test images gets no risk. Such predictions count as they did on the held-out images.
         untested = baseline.risks[~np.asarray(tested)[baseline.predictions]]
         self._stand_in = float(untested.mean()) if len(untested) else 0.5
-        self._window, self._accepted = Evidence(np.empty(0), np.empty(0), np.empty(0, int)), np.empty(0, bool)
+        self._window, self._accepted = (
+            RiskScores(np.empty(0), np.empty(0), np.empty(0, int)),
+            np.empty(0, bool),
+        )
         self._status = Status("", Accuracy(math.nan, 0.0, 1.0), self._fixed, math.nan)
         self._seen, self._rows = 0, list[tuple[Any, ...]]()
 
@@ -63,8 +66,8 @@ class Watch(Summarised):
         """The same from logged scores: a table or a dict with the columns risk, unfamiliarity and prediction."""
         table = _as_table(scores, self._n_classes)
         risks = table.risk.to_numpy(float)
-        known = np.nan_to_num(risks, nan=self._stand_in).clip(LEAST_RISK, 1 - LEAST_RISK)
-        batch = Evidence(known, table.unfamiliarity.to_numpy(float), table.prediction.to_numpy(int))
+        known = np.nan_to_num(risks, nan=self._stand_in).clip(MIN_RISK, 1 - MIN_RISK)
+        batch = RiskScores(known, table.unfamiliarity.to_numpy(float), table.prediction.to_numpy(int))
         with _ONE_AT_A_TIME:
             return table.assign(accepted=self._judge(batch, risks) if len(table) else np.empty(0, bool))
 
@@ -78,9 +81,9 @@ class Watch(Summarised):
             columns = ["images", "alarm", "accuracy", "low", "high", "threshold", "accepted"]
             return pd.DataFrame(self._rows, columns=columns)
 
-    def _judge(self, batch: Evidence, risks: np.ndarray) -> np.ndarray:
+    def _judge(self, batch: RiskScores, risks: np.ndarray) -> np.ndarray:
         recent = slice(-max(WINDOW, len(risks)), None)
-        window = Evidence.joined([self._window, batch]).some(recent)
+        window = RiskScores.joined([self._window, batch]).some(recent)
         following = [self._baseline.following(view, self.max_error) for view in self._views(window)]
         threshold = min([self._fixed, *following])
         is_usual = batch.unfamiliarity <= self._baseline.most_unfamiliar(window)
@@ -98,7 +101,7 @@ class Watch(Summarised):
             self._rows[: _MOST_ROWS // 2] = [max(x, key=lambda row: len(row[1])) for x in pairs]
         return accepted[-len(risks) :]
 
-    def _views(self, window: Evidence) -> list[Evidence]:
+    def _views(self, window: RiskScores) -> list[RiskScores]:
         """The window, once it says more than chance would, and its end if that shows a sudden shift."""
         views = [window] if len(window.risks) >= WINDOW / 2 or self._baseline.shift(window) else []
         ranks = self._baseline.ranks(window)
@@ -121,7 +124,7 @@ class _Alarm:
     classes that were predicted lately. The odds allow for the held-out images being only a sample.
     """
 
-    def __init__(self, baseline: Baseline, n_classes: int) -> None:
+    def __init__(self, baseline: HeldOutRecord, n_classes: int) -> None:
         counts, self._baseline = np.bincount(baseline.predictions, minlength=n_classes), baseline
         spread = math.sqrt(1 / (2 * _POWER + 1) - 1 / (_POWER + 1) ** 2)
         self._fair = 1 / (_POWER + 1) + 2 * spread / math.sqrt(baseline.size)
@@ -130,7 +133,7 @@ class _Alarm:
         self._lately, self._toll = self._usual.copy(), 0.02 + n_classes / baseline.size
         self._logs, self._ringing = np.zeros(3), np.zeros(3, bool)
 
-    def after(self, batch: Evidence) -> str:
+    def after(self, batch: RiskScores) -> str:
         """The reasons that stand at its end. For a batch that is larger than a window, those at any point of it.
 
         Such a batch is shuffled first: a folder's order puts like with like, which would pass for a shift.

@@ -8,8 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from neuroprofile.changes.families import change_text
-from neuroprofile.changes.geometric import Change
+from neuroprofile.changes.families import Change, change_text
 from neuroprofile.changes.suite import Suite
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import listed, log_edges, short

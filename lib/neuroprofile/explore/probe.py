@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import batches
-from neuroprofile.changes.geometric import Change, Fill, apply_change
+from neuroprofile.changes.families import Change, Fill
 from neuroprofile.changes.suite import CASE_COLUMNS, Suite
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.detectors.calibration import UNSEEN
-from neuroprofile.detectors.error_model import ErrorModel
+from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, options_of
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.images.resampling import apply_change
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.trace import Trace
 
@@ -119,7 +120,7 @@ class Probe:
         if not self.monitor:
             return np.full(len(images), np.nan)
         if self.errors and self.monitor.viewed_:
-            _, viewed, trace = self.errors.weigh(images)
+            _, viewed, trace = self.errors.score_batch(images)
             return self.monitor.assess(trace, viewed)[0]
         return self.monitor.p_value(self.net.trace(images))
 

@@ -16,7 +16,7 @@ from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
 from neuroprofile.data.listing import is_listing, listed_files
 from neuroprofile.data.pictures import pictures_in
-from neuroprofile.detectors.shift import Accuracy, Evidence
+from neuroprofile.detectors.shift import Accuracy, RiskScores
 from neuroprofile.detectors.watch import LOGGED
 from neuroprofile.display import printable
 from neuroprofile.files import digest
@@ -115,8 +115,8 @@ def write_scores(
         say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
     if not scorer.errors:
         return None, unreadable
-    held = scorer.errors.baseline_
-    accuracy = watch.status().accuracy if watch else held.accuracy(Evidence.joined(weighed))
+    held = scorer.errors.held_out_
+    accuracy = watch.status().accuracy if watch else held.accuracy(RiskScores.joined(weighed))
     estimate = "{:.1%} (95% interval {:.1%} to {:.1%}).".format(*accuracy)
     say(f"Estimated accuracy: {estimate if accuracy.high - accuracy.low < 1 else 'cannot tell.'}")
     if watch:

@@ -17,13 +17,13 @@ import pandas as pd
 
 from neuroprofile import files
 from neuroprofile.arrays import Array, Rows, batches
-from neuroprofile.changes.geometric import REFLECT, Fill
+from neuroprofile.changes.families import REFLECT, Fill
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.loading import load_for_shape
-from neuroprofile.detectors.error_model import ErrorModel
+from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import progress

@@ -18,10 +18,10 @@ from neuroprofile.data.dataset import ImageSet, file_names, scale_problem
 from neuroprofile.data.loading import images_for
 from neuroprofile.data.pictures import picture_set
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
-from neuroprofile.detectors.error_model import ErrorModel
+from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.detectors.shift import Evidence
+from neuroprofile.detectors.shift import RiskScores
 from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import listed
 from neuroprofile.models.preprocess import preprocess_for_files
@@ -30,7 +30,7 @@ from neuroprofile.runs.inputs import untested
 from neuroprofile.runs.manifest import AUDIT
 
 MAX_ERROR = 0.02
-Scored = tuple[pd.DataFrame, Evidence]  # the second is for an estimate of accuracy
+Scored = tuple[pd.DataFrame, RiskScores]  # the second is for an estimate of accuracy
 
 
 class Scorer:
@@ -109,7 +109,7 @@ class Scorer:
 
     @property
     def can_watch(self) -> bool:
-        return bool(self.errors and self.errors.baseline_.predictions.size)
+        return bool(self.errors and self.errors.held_out_.predictions.size)
 
     def watchable(self) -> ErrorModel:
         if not (self.errors and self.can_watch):
@@ -118,7 +118,7 @@ class Scorer:
 
     def watch(self, max_error: float, score: Callable[..., pd.DataFrame]) -> Watch:
         self.watchable().threshold(max_error=max_error)  # which warns if nothing can be accepted
-        return Watch(self.watchable().baseline_, max_error, self.tested, score)
+        return Watch(self.watchable().held_out_, max_error, self.tested, score)
 
     def parts(self, n: int) -> list[slice]:
         """The batches in which so many images are scored, wherever that is done."""
@@ -139,10 +139,10 @@ class Scorer:
         turn = self._turns.setdefault(os.getpid(), Lock())
         with nullcontext() if self.net.backend.is_thread_safe else turn:
             if self.errors and len(batch):
-                evidence, viewed, trace = self.errors.weigh(batch, first_row=part.start)
+                evidence, viewed, trace = self.errors.score_batch(batch, first_row=part.start)
             else:
                 trace, viewed = self.net.trace(batch), None
-                evidence = Evidence(nothing, nothing, trace.predictions)
+                evidence = RiskScores(nothing, nothing, trace.predictions)
         predictions = evidence.predictions
         profiles, monitor = (self.profiles, self.monitor) if len(batch) else (None, None)
         distances = distance_of(profiles, trace) if profiles else nothing

@@ -13,11 +13,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from neuroprofile.changes.catalogue import NATURAL, combination
-from neuroprofile.changes.families import Rotation
 from neuroprofile.checks import require_choice
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.tables import read_names
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES, combination
+from neuroprofile.images.geometric import Rotation
 from neuroprofile.models.opening import absolute_name
 from neuroprofile.models.preprocess import Preprocess
 
@@ -75,9 +75,11 @@ def _separated(value: Any) -> list[str]:
 def _families(value: Any) -> list[str]:
     """Ours in their usual order, and then those that file.py:function names."""
     own = [absolute_name(name) for name in _separated(value) if ".py:" in name]
-    if not (names := _separated(value)) or any(".py:" not in name for name in set(names) - set(NATURAL)):
-        raise ValueError(f"should be one or more of {', '.join(NATURAL)}, or file.py:function")
-    return [name for name in NATURAL if name in names] + own
+    if not (names := _separated(value)) or any(
+        ".py:" not in name for name in set(names) - set(DEFAULT_FAMILIES)
+    ):
+        raise ValueError(f"should be one or more of {', '.join(DEFAULT_FAMILIES)}, or file.py:function")
+    return [name for name in DEFAULT_FAMILIES if name in names] + own
 
 
 def _sizes(value: Any) -> Any:
@@ -223,7 +225,7 @@ class AuditSettings(SharedSettings):
     unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
     against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
     require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
-    changes: Families = setting(list(NATURAL), "Ours, or [your own](audit.md#changes-of-your-own)")
+    changes: Families = setting(list(DEFAULT_FAMILIES), "Ours, or [your own](audit.md#changes-of-your-own)")
     by: Words | None = setting(None, "Columns of the test set, whose values are [slices](slices.md)")
     group: Text | None = setting(None, "A column whose images [count as one](slices.md#groups)")
     border: Border = setting("auto", "`auto` continues a plain background; or `fill`, or `reflect`")

@@ -10,9 +10,9 @@ import pandas as pd
 from scipy.special import softmax
 
 from neuroprofile.arrays import Array, batches
-from neuroprofile.changes.geometric import Fill
+from neuroprofile.changes.families import Fill
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, Calibration, Detector
-from neuroprofile.detectors.features import viewed
+from neuroprofile.images.augmentation import augmented
 from neuroprofile.study import baselines
 from neuroprofile.study.baselines import Baseline
 from neuroprofile.trace import Trace, Traceable
@@ -97,7 +97,7 @@ def seconds_for(work: Callable[[], object]) -> float:
 
 def logits_of_views(net: Traceable, images: Array, views: Sequence[str], fill: Fill) -> list[np.ndarray]:
     parts = list(batches(images.shape))
-    return [np.vstack([net.trace(viewed(images[p], view, fill)).logits for p in parts]) for view in views]
+    return [np.vstack([net.trace(augmented(images[p], view, fill)).logits for p in parts]) for view in views]
 
 
 def confidence(logits: np.ndarray) -> np.ndarray:

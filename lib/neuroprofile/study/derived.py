@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import Array, Made, ValueRange, batches, child_seed
-from neuroprofile.changes.copies import Changed
-from neuroprofile.changes.families import PARAMETERS, Combination, Family, Rotation
-from neuroprofile.changes.geometric import Fill
+from neuroprofile.changes.copies import TransformedInputs
+from neuroprofile.changes.families import PARAMETERS, Family, Fill
 from neuroprofile.changes.search import Failures, search
 from neuroprofile.checks import BadInput, require_choice
 from neuroprofile.data.dataset import Split
+from neuroprofile.images.geometric import Combination, Rotation
 from neuroprofile.stats.detection import auroc
 from neuroprofile.trace import Trace, Traceable, joined
 
@@ -95,7 +95,7 @@ def survivors(net: Traceable, found: Failures, *, fill: Fill, seed: int) -> Surv
     places, strengths, traces = [], [], []
     for _ in range(_DEALS):
         rows = generator.integers(max(1, len(found.tried)), size=len(changes))
-        trace = net.trace(Changed(found.tried[rows], found.family, changes, fill))
+        trace = net.trace(TransformedInputs(found.tried[rows], found.family, changes, fill))
         right = trace.predictions == found.tried.labels[rows]
         places.append(rows[right])
         strengths.append(changes.strength[right])
@@ -121,7 +121,7 @@ def randomly_changed(source: Batches, grids: Sequence[pd.DataFrame], fill: Fill,
         picks = generator.integers(len(options), size=len(images) // _IMAGES_PER_CHANGE)
         drawn = np.repeat([generator.choice(options[pick]) for pick in picks], _IMAGES_PER_CHANGE, axis=0)
         origin = Split(images, labels, np.arange(len(labels)))
-        yield Changed(origin, geometric, pd.DataFrame(drawn, columns=PARAMETERS), fill)[:], labels
+        yield TransformedInputs(origin, geometric, pd.DataFrame(drawn, columns=PARAMETERS), fill)[:], labels
 
 
 def side_by_side(first: Batches, second: Batches) -> Batches:
@@ -171,7 +171,7 @@ def derive_challenges(
 
     origin, grid = part[np.tile(np.flatnonzero(right), _ANGLES_PER_IMAGE)], rotation.grid(images.shape[1:])
     steps = generator.integers(len(grid), size=len(origin))
-    turned = net.trace(Changed(origin, rotation, grid.iloc[steps], fill))
+    turned = net.trace(TransformedInputs(origin, rotation, grid.iloc[steps], fill))
     wrong = turned.predictions != origin.labels
     # Equally many failures and survivors at each angle, so that noticing the turn itself earns nothing.
     matched = np.zeros(len(origin), bool)

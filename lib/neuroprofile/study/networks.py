@@ -10,7 +10,8 @@ import pandas as pd
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.display import progress
-from neuroprofile.models.keras import FusedAdam, keras, tf
+from neuroprofile.models import keras
+from neuroprofile.models.keras import FusedAdam, tf
 
 # Larger images are averaged down first, or the dense layer would hold hundreds of millions of weights.
 LONGEST_SIDE = 48

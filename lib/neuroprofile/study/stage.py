@@ -16,15 +16,16 @@ from IPython.display import Image, display
 from matplotlib.figure import Figure
 
 from neuroprofile.arrays import Array, Rows, child_seed, sample_rows
-from neuroprofile.changes.catalogue import FAMILIES, Scope
-from neuroprofile.changes.copies import Changed
-from neuroprofile.changes.families import Family, Rotation
+from neuroprofile.changes.copies import TransformedInputs
+from neuroprofile.changes.families import Family
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split, are_thumbnails
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import listed
 from neuroprofile.files import write_text, writing
+from neuroprofile.images.catalogue import FAMILIES, FamilyContext
+from neuroprofile.images.geometric import Rotation
 from neuroprofile.models.classifier import Classifier, can_fine_tune
 from neuroprofile.runs import stages
 from neuroprofile.runs.folder import Outputs, Run, trace_into
@@ -94,7 +95,7 @@ class Stage(Run):
         training = self.split("train")
         originals = training[np.searchsorted(training.rows, failures.source)]
         fill = self.fill(self.settings_of("04_derive_data").border)
-        return Changed(originals, Rotation(), failures, fill)
+        return TransformedInputs(originals, Rotation(), failures, fill)
 
     def noise(self, rows: np.ndarray | None = None) -> Array:
         """The noise images of notebook 04, or only these `rows` of them. Large ones are drawn again."""
@@ -108,7 +109,9 @@ class Stage(Run):
 
     def families(self, net: Classifier, names: Iterable[str] = FAMILIES) -> dict[str, Family]:
         """The families of these names, by default all, within this stage's bounds."""
-        made = {name: FAMILIES[name](Scope(net, self.dataset, self.settings, self.seed)) for name in names}
+        made = {
+            name: FAMILIES[name](FamilyContext(net, self.dataset, self.settings, self.seed)) for name in names
+        }
         if lacking := [name.upper() for name in made if made[name] is None]:
             self.warn(f"{listed(lacking)} are left out: no gradient reaches this model's input.")
         return {name: family for name, family in made.items() if family is not None}

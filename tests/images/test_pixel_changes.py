@@ -3,7 +3,7 @@ import pytest
 
 from neuroprofile.arrays import ValueRange
 from neuroprofile.changes.families import Batch
-from neuroprofile.changes.photometric import attack, pixel_noise, there_and_back
+from neuroprofile.images.attacks import attack, pixel_noise, rotated_and_back
 
 BYTES = ValueRange(0, 255, True)
 
@@ -37,6 +37,6 @@ def test_an_attack_on_a_linear_loss_ends_in_the_corner_of_its_box(steps):
 
 def test_there_and_back_undoes_a_quarter_turn_and_blurs_otherwise():
     image = np.random.default_rng(0).random((1, 9, 9, 1), np.float32)
-    assert np.array_equal(there_and_back(batch_of(image), 90), image)
-    assert there_and_back(batch_of(image), 45)[0, 3:6, 3:6].std() < 0.7 * image[0, 3:6, 3:6].std()
-    assert there_and_back(batch_of(np.ones((1, 9, 20, 1), np.float32)), 45).min() > 0.4
+    assert np.array_equal(rotated_and_back(batch_of(image), 90), image)
+    assert rotated_and_back(batch_of(image), 45)[0, 3:6, 3:6].std() < 0.7 * image[0, 3:6, 3:6].std()
+    assert rotated_and_back(batch_of(np.ones((1, 9, 20, 1), np.float32)), 45).min() > 0.4

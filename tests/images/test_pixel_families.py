@@ -8,9 +8,9 @@ from PIL import Image, ImageEnhance
 from scipy.signal import convolve2d
 
 from neuroprofile import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion, find_failures
-from neuroprofile.changes.copies import Changed, Copies
-from neuroprofile.changes.geometric import fill_for
+from neuroprofile.changes.copies import Copies, TransformedInputs
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
+from neuroprofile.images.resampling import fill_for
 
 KINDS = [Blur, GaussianNoise, Brightness, Contrast, Jpeg, Occlusion]
 PICTURES = np.random.default_rng(0).integers(0, 256, (3, 20, 30, 3), np.uint8)
@@ -19,7 +19,7 @@ PICTURES = np.random.default_rng(0).integers(0, 256, (3, 20, 30, 3), np.uint8)
 def strongest(family, images, step=-1):
     split = Split(images, np.zeros(len(images), int), np.arange(len(images)))
     grid = family.grid(images.shape[1:])
-    return Changed(split, family.suited(images), grid.iloc[[step] * len(images)], 0)[:]
+    return TransformedInputs(split, family.fitted_to(images), grid.iloc[[step] * len(images)], 0)[:]
 
 
 def test_blur_is_a_gaussian_kernel_on_each_channel_with_a_mirrored_border():

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.changes.catalogue import NATURAL
-from neuroprofile.changes.families import Batch, Family, Ladder, Perturbation
+from neuroprofile.changes.families import Batch, Family, Perturbation, StrengthFamily
 from neuroprofile.data.dataset import Dataset
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.models.opening import from_file
 
 _STRENGTHS = (0.2, 0.4, 0.6, 0.8, 1)  # for a bare function
@@ -26,10 +26,10 @@ def named_families(changes: Any, trust: bool) -> dict[str, Family | None]:
     """From a mapping, or from names and file.py:function. One of ours is None, since it follows the settings."""
     found: list[tuple[Any, Any]] = [*changes.items()] if isinstance(changes, Mapping) else []
     for name in () if found else changes:
-        family = None if name in NATURAL else from_file(name, _family, trust=trust)
+        family = None if name in DEFAULT_FAMILIES else from_file(name, _family, trust=trust)
         found.append((name.rpartition(":")[2], family))
     for name, family in found:
-        if not isinstance(family, Family) and not (family is None and name in NATURAL):
+        if not isinstance(family, Family) and not (family is None and name in DEFAULT_FAMILIES):
             raise ValueError(f"The change {name!r} must be a family, such as a Perturbation, not {family!r}.")
         if not re.fullmatch(r"[^\W_][\w -]*", str(name)) or re.fullmatch(_TAKEN, name.replace(" ", "_")):
             raise ValueError(f"A change cannot be called {name!r}. Rename it, in letters, digits, - and _.")
@@ -45,7 +45,7 @@ def _family(found: Any) -> Any:
     return Perturbation(found, _STRENGTHS) if inspect.signature(found).parameters else found()
 
 
-class Remembered(Ladder):
+class Remembered(StrengthFamily):
     """A Perturbation whose results go to a temporary file, since a random one would not give them again.
 
     `effect` has projections of how it moves some fixed images, and is empty if that varies from call to call.

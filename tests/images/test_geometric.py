@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from neuroprofile import Rotation, transform
-from neuroprofile.changes.copies import Changed
+from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.data.dataset import Split
 
 
@@ -66,7 +66,7 @@ def test_a_large_image_needs_no_dense_matrix():
 def test_each_image_can_have_its_own_change():
     images = np.random.default_rng(0).random((3, 5, 5, 1), np.float32)
     origin = Split(images, np.zeros(3, int), np.arange(3))
-    changed = Changed(origin, Rotation(), pd.DataFrame({"rotate": [90, 0, 90]}), 0)
+    changed = TransformedInputs(origin, Rotation(), pd.DataFrame({"rotate": [90, 0, 90]}), 0)
     assert np.array_equal(changed[:], [np.rot90(images[0]), images[1], np.rot90(images[2])])
     assert np.array_equal(changed[1:], changed[:][1:])
 

@@ -1,0 +1,103 @@
+"""All that an error model has learnt: how it scores features, and how it is stored as arrays."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.changes.kinds import kind_for
+from neuroprofile.detectors.error_model.encoding import Embedding, Encoder
+from neuroprofile.detectors.error_model.features import by_name
+from neuroprofile.detectors.error_model.probes import ClassGaussians, Probes
+from neuroprofile.detectors.error_model.regression import chance_of_either, probability
+from neuroprofile.detectors.shift import HeldOutRecord, RiskScores
+from neuroprofile.trace import Signature, Traceable
+
+
+class Fitted(NamedTuple):
+    """The learnt parts of an error model.
+
+    Attributes:
+        encoder: from inputs to their logits and embeddings.
+        augmentations: the test-time augmentations that encodings are averaged over.
+        probes: the linear probes on the embeddings.
+        error_weights: of the regression for a wrong prediction. After a fallback it has only the first feature.
+        ood_weights: of the regression for an out-of-distribution input.
+        clean_distance: the mean and the standard deviation of the feature penultimate_mahalanobis, over the clean
+            held-out inputs.
+        held_out: how the risk performed on held-out inputs. Thresholds and estimates of accuracy come from that.
+        validation: a row for each family, as `ErrorModel.validation_` describes.
+        fallback: why the risk is only the network's calibrated confidence, or "" if it is more.
+    """
+
+    encoder: Encoder
+    augmentations: list[str]
+    probes: Probes
+    error_weights: np.ndarray
+    ood_weights: np.ndarray
+    clean_distance: np.ndarray
+    held_out: HeldOutRecord
+    validation: pd.DataFrame
+    fallback: str
+
+    def scores(self, features: np.ndarray, predictions: np.ndarray) -> RiskScores:
+        """The risk and the unfamiliarity of some inputs, from their `feature_matrix`."""
+        risks = chance_of_either(
+            probability(self.error_weights, features), probability(self.ood_weights, features)
+        )
+        distances = by_name(features, len(self.probes.gaussians))["penultimate_mahalanobis"]
+        mean, std = self.clean_distance
+        return RiskScores(risks=risks, unfamiliarity=(distances - mean) / std, predictions=predictions)
+
+    def arrays(self) -> dict[str, Any]:
+        """The arrays of the stored file, which docs/errors.md lists."""
+        facts = {
+            "signature": self.encoder.signature,
+            "fill": self.encoder.kind.fill,
+            "views": self.augmentations,
+            "fallback": self.fallback,
+            "validation": self.validation.to_dict("list"),
+        }
+        arrays = self.encoder.kind.arrays() | {
+            "facts": json.dumps(facts),
+            "repair": self.probes.logit_correction,
+            "probe": self.probes.lda,
+            "learner_weights": self.error_weights,
+            "stranger_weights": self.ood_weights,
+            "usual": self.clean_distance,
+        }
+        for number, embedding in enumerate(self.encoder.embeddings):
+            layer = embedding._asdict() | asdict(self.probes.gaussians[number])
+            arrays |= {f"layer_{number}_{name}": values for name, values in layer.items()}
+        return arrays | {f"record_{name}": values for name, values in asdict(self.held_out).items()}
+
+    @classmethod
+    def from_arrays(cls, stored: Mapping[str, np.ndarray], net: Traceable) -> Self:
+        """The inverse of `arrays`. `net` is taken to be the network that it was fitted for."""
+        facts = json.loads(str(stored["facts"]))
+        signature = Signature(*facts["signature"])
+        layers = [f"layer_{number}" for number in range(len(signature.layers) + 1)]
+        embeddings = [
+            Embedding(*(stored[f"{layer}_{name}"] for name in Embedding._fields)) for layer in layers
+        ]
+        gaussians = [
+            ClassGaussians(whitening=stored[f"{layer}_whitening"], means=stored[f"{layer}_means"])
+            for layer in layers
+        ]
+        kind = kind_for(net).from_arrays(stored, fill=facts["fill"])
+        return cls(
+            encoder=Encoder(net=net, kind=kind, signature=signature, embeddings=embeddings),
+            augmentations=facts["views"],
+            probes=Probes(logit_correction=stored["repair"], lda=stored["probe"], gaussians=gaussians),
+            error_weights=stored["learner_weights"],
+            ood_weights=stored["stranger_weights"],
+            clean_distance=stored["usual"],
+            held_out=HeldOutRecord(
+                **{each.name: stored[f"record_{each.name}"] for each in fields(HeldOutRecord)}
+            ),
+            validation=pd.DataFrame(facts["validation"]),
+            fallback=facts["fallback"],
+        )
