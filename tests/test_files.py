@@ -1,4 +1,6 @@
 import hashlib
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -22,6 +24,39 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
         scratch.write_text("half")
         raise KeyboardInterrupt
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+
+
+WRITER = """
+import sys
+from neuroprofile.files import written_whole
+with written_whole(sys.argv[1]) as scratch:
+    scratch.write_text("half")
+    print(scratch, flush=True)
+    input()
+"""
+
+
+def test_a_scratch_file_is_spared_while_its_writer_lives_and_removed_once_it_is_killed(tmp_path):
+    command = [sys.executable, "-c", WRITER, tmp_path / "table.csv"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
+        scratch = tmp_path / writer.stdout.readline().strip()
+        write_json(tmp_path / "notes.json", {})
+        assert scratch.read_text() == "half"
+        writer.kill()
+    assert scratch.exists()
+    (tmp_path / "download.partial").write_text("the user's own")
+    write_json(tmp_path / "notes.json", {})
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["download.partial", "notes.json"]
+
+
+def test_two_writers_of_one_file_do_not_share_a_scratch_file(tmp_path):
+    path = tmp_path / "table.csv"
+    with written_whole(path) as outer:
+        outer.write_text("outer")
+        with written_whole(path) as inner:
+            inner.write_text("inner")
+        assert path.read_text() == "inner"
+    assert path.read_text() == "outer"
 
 
 def test_json_comes_back_and_damage_names_the_file(tmp_path):

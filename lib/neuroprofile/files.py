@@ -5,14 +5,17 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 from numpy.lib import NumpyVersion
 
 # Text that already starts with apostrophes gets one more, so that reading can always take one off.
@@ -60,15 +63,47 @@ def written_whole(path: PathLike) -> Iterator[Path]:
             yield target
         return
     target = target.resolve()  # through a link, not over it
-    # The suffix stays last because writers choose their format by it.
-    scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{target.suffix}")
-    with writing(path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            scratch.replace(target)
-        finally:
-            scratch.unlink(missing_ok=True)
+    with writing(path), scratch_folder(target.parent) as folder:
+        scratch = folder / target.name  # the same name, because writers choose their format by it
+        yield scratch
+        scratch.replace(target)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new hidden folder in `parent`, for files that will be renamed into place. It ends with the block.
+
+    The folder is locked while it is in use, and the system frees the lock of a killed process. So a scratch
+    folder whose lock is free has been abandoned, and the next call for the same `parent` removes it.
+    """
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_scratch(parent)
+    folder = parent / f".neuroprofile-{uuid.uuid4().hex}.partial"
+    with _owning_scratch(folder):  # locked before it exists, so that it never looks abandoned
+        folder.mkdir()
+        yield folder
+
+
+def _remove_abandoned_scratch(parent: Path) -> None:
+    for folder in parent.glob(".neuroprofile-*.partial"):
+        # A folder that is in use raises a timeout, and another user's a permission error. Both are left alone.
+        with suppress(OSError), _owning_scratch(folder):
+            pass
+
+
+@contextmanager
+def _owning_scratch(folder: Path) -> Iterator[None]:
+    """Hold a scratch folder's lock, without waiting for it. Afterwards remove the folder and the lock file."""
+    lock_file = folder.with_suffix(".lock")
+    lock = FileLock(lock_file)
+    lock.acquire(timeout=0)
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        with suppress(OSError):
+            lock_file.unlink()
 
 
 def mapped_file(path: Path, shape: tuple[int, ...]) -> np.ndarray:
