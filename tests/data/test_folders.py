@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -137,3 +138,69 @@ def test_pictures_over_the_limit_fit_at_a_smaller_shape(tmp_path, save, monkeypa
     with pytest.raises(ValueError, match="limit"):
         load_images(tmp_path)
     assert load_images(tmp_path, shape=(2, 2)).images.shape == (1, 2, 2, 3)
+
+
+FILES = ["cat/0.png", "cat/1.png", "dog/2.png"]
+CORRECTED = pd.DataFrame({"file_name": FILES, "label": ["cat", "dog", "dog"]})
+
+
+@pytest.fixture
+def pets(tmp_path, save):
+    for name in FILES:
+        save(name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", CORRECTED.to_csv(index=False).encode()),
+        ("metadata.csv", CORRECTED.assign(label=[0, 1, 1]).to_csv(index=False).encode()),
+        ("metadata.jsonl", CORRECTED.to_json(orient="records", lines=True).encode()),
+        ("metadata.parquet", CORRECTED.to_parquet()),
+        ("_classes.csv", b"filename, cat, dog\ncat/0.png, 1, 0\ncat/1.png, 0, 1\ndog/2.png, 0, 1\n"),
+    ],
+    ids=range(5),
+)
+def test_the_labels_in_a_folders_table_overrule_its_subfolders(pets, name, content):
+    (pets / name).write_bytes(content)
+    data = load_images(pets)
+    assert data.sources == FILES and data.labels.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.DataFrame({"file_name": ["gone.png"], "text": ["A caption"]}),
+        pd.DataFrame({"class": ["cat", "dog"], "description": ["Purrs", "Barks"]}),
+        pd.DataFrame({"file_name": FILES, "night": [1, 1, 0], "blurred": [1, 0, 0]}),
+        pd.DataFrame({"file_name": FILES, "target": [7, 7, 3]}),
+        pd.DataFrame({"file_name": FILES, "label": [0, 0, 1]}),
+    ],
+)
+def test_class_folders_hold_where_the_table_has_no_other_labels(pets, table):
+    table.to_csv(pets / "metadata.csv", index=False)
+    data = load_images(pets)
+    assert data.class_names == ["cat", "dog"] and data.labels.tolist() == [0, 0, 1]
+
+
+def test_a_folders_table_may_have_its_labels_under_any_heading(pets):
+    CORRECTED.rename(columns={"label": "species"}).to_csv(pets / "metadata.csv", index=False)
+    assert load_images(pets, label_column="species").labels.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"metadata.csv": CORRECTED[:2]}, "differ by 1 picture: dog/2.png"),
+        ({"metadata.csv": CORRECTED.replace("dog/2.png", "dog/3.png")}, "metadata.csv lists 1 missing"),
+        ({"metadata.csv": CORRECTED.rename(columns={"label": "category"})}, "disagree"),
+        ({"metadata.csv": CORRECTED, "_classes.csv": CORRECTED}, "Name one of these files"),
+        ({"dog/metadata.csv": pd.DataFrame({"file_name": ["2.png"], "label": ["cat"]})}, "are not classes"),
+    ],
+)
+def test_a_folder_whose_labels_are_in_doubt_is_refused(pets, tables, cause):
+    for name, table in tables.items():
+        table.to_csv(pets / name, index=False)
+    with pytest.raises(ValueError, match=cause):
+        load_images(pets)

@@ -1,8 +1,10 @@
 import gzip
+import io
 import json
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
@@ -47,6 +49,11 @@ SAVED = {
     .rename(columns={"file": "scan"})
     .to_csv(index=False),
     "JSON": TABLE.to_json(orient="records"),
+    **{f"JSON by {way}": TABLE.to_json(orient=way) for way in ("columns", "index", "split", "table")},
+    "JSON indexed by file": TABLE.set_index("file").to_json(),
+    "JSON with a record under each file": TABLE.set_index("file").to_json(orient="index"),
+    "JSON with a list for each column": json.dumps(TABLE.to_dict("list"), indent=2),
+    "labels in lists of one": TABLE.assign(label=[[name] for name in LABELS]).to_json(orient="records"),
     "gzip": gzip.compress(CLEAN.encode()),
     "JSON Lines": "\n".join(map(json.dumps, TABLE.to_dict("records"))),
     "Parquet": TABLE.to_parquet(),
@@ -98,6 +105,18 @@ def test_the_true_label_is_told_from_other_columns(folder):
         (CLEAN.replace("a.b", '"a.b'), "stray quote"),
         (CLEAN.replace(",cat,a", ",,a"), "lack one in row 1"),
         (CLEAN.replace("site", "label"), "Two columns are named label"),
+        ('{"images": [{"id": 1, "file_name": "d.png"}], "annotations": []}', "COCO's format"),
+        ('{"a": [1], "b": [1, 2]}', "is valid JSON, but holds no list of records"),
+        ("[1, 2]", "is valid JSON, but holds no list of records"),
+        ("[]", "lists no images"),
+        ('[{"file": "images/d.png"', "not valid JSON"),
+        ('{"file": "images/d.png"}\n{"file": \n', "line 2, is not valid JSON"),
+        ('{"classes": ["a", "b"], "labels": {"d": [{"label": 0}, {"label": 1}]}}', "has 2 labels"),
+        ('[{"file": "d", "labels": ["a"]}, {"file": "007", "labels": ["a", "b"]}]', "Row 1 .* Multi-label"),
+        ('[{"file": "d", "labels": [1, 1, 0]}]', "Multi-label"),
+        ("file,cat,dog\nd,1,0\n007,1,1\n", "not one-hot: row 1 marks cat and dog. Multi-label"),
+        ("file,cat,dog\nd,1,0\n007,0,0\n", "not one-hot: row 1 marks none"),
+        (TABLE.to_parquet()[:-20], "cut short"),
         ("before,after\nimages/d.png,images/007.png\n", "Name the one with the files"),
     ],
 )
@@ -146,3 +165,153 @@ def test_a_label_may_be_a_synonym_or_a_synset_but_not_of_two_classes():
     ]
     with pytest.raises(ValueError, match="fits the classes"):
         index_by_name(["crane"], names, "x")
+
+
+def names_of(data):
+    return [data.class_names[k] for k in data.labels]
+
+
+def save(folder, names):
+    for name, image in zip(names, IMAGES, strict=False):
+        (folder / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(image).save(folder / name)
+
+
+@pytest.mark.parametrize("names", [["A/0", "a/0"], ["a/X", "a/x"]])
+def test_names_that_differ_in_letter_case_alone_are_different_files(folder, names):
+    save(folder, [f"{name}.png" for name in names])
+    if (folder / f"{names[0]}.png").samefile(folder / f"{names[1]}.png"):
+        pytest.skip("This file system ignores letter case.")
+    for name, image in zip(names, IMAGES, strict=False):
+        assert np.array_equal(loaded(folder, f"file\n{name}\n").images, [image])
+
+    (folder / f"{names[0]}.png").unlink()
+    with pytest.raises(ValueError, match=f"1 missing picture among 2: '{names[0]}.png'"):
+        loaded(folder, "file\n{}.png\n{}.png\n".format(*names))
+
+
+def test_a_missing_file_is_not_taken_from_a_folder_in_another_letter_case(folder):
+    save(folder, ["A/0.png", "a/1.png"])
+    if (folder / "A").samefile(folder / "a"):
+        pytest.skip("This file system ignores letter case.")
+    with pytest.raises(ValueError, match=r"1 missing picture among 2: 'A/1\.png'"):
+        loaded(folder, "file\nA/0.png\nA/1.png\n")
+
+
+SORTED_AS_TEXT = ["0", "1", "10", "11", *"23456789"]
+
+
+@pytest.mark.parametrize(
+    "labels", [["2", "10", "0", "9"], ["2.0", "10.0", "0.0", "9.0"], ["02", "10", "00", "09"]]
+)
+def test_a_number_written_as_text_is_the_class_of_that_name(folder, labels):
+    pixels = pd.DataFrame(IMAGES[:, :4, :4, 0].reshape(4, -1)).add_prefix("pixel")
+    sets = [
+        loaded(folder, TABLE.assign(label=labels).to_csv(), class_names=SORTED_AS_TEXT),
+        loaded(folder, pixels.assign(label=labels).to_csv(), class_names=SORTED_AS_TEXT),
+        load_images((IMAGES, labels), class_names=SORTED_AS_TEXT),
+        load_images((IMAGES, np.array(labels, bytes)), class_names=SORTED_AS_TEXT),
+    ]
+    for data in sets:
+        assert list(data.labels) == [4, 2, 0, 11] and data.labels_are_names
+
+
+def test_numbers_that_are_indices_stay_indices(folder):
+    data = load_images((IMAGES, [2, 10, 0, 9]), class_names=SORTED_AS_TEXT)
+    assert list(data.labels) == [2, 10, 0, 9] and not data.labels_are_names
+    data = loaded(folder, TABLE.assign(label=[0, 1, 2, 1]).to_csv(), class_names=["1", "2", "3"])
+    assert list(data.labels) == [0, 1, 2, 1] and not data.labels_are_names
+
+
+ONE_HOT = pd.DataFrame({"dog": [1, 0, 1, 0], "ant": 0, "cat": [0, 1, 0, 1]})
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        ONE_HOT.add_prefix(" "),
+        ONE_HOT.astype(float),
+        ONE_HOT.astype(bool).add_prefix("label_").assign(night=[1, 1, 0, 0]),
+    ],
+)
+def test_a_column_for_each_class(folder, columns):
+    text = TABLE.drop(columns="label").join(columns).to_csv(index=False)
+    data = loaded(folder, text)
+    assert data.class_names == ["dog", "ant", "cat"] and list(data.labels) == [0, 2, 0, 2]
+    assert list(loaded(folder, text, class_names=["ant", "cat", "dog"]).labels) == [2, 1, 2, 1]
+
+
+def test_one_hot_columns_are_told_from_other_columns(folder):
+    files = TABLE[["file"]]
+    text = files.join(ONE_HOT).assign(night=[1, 1, 0, 0]).to_csv()
+    assert names_of(loaded(folder, text, class_names=["cat", "dog", "ant"])) == LABELS
+    assert loaded(folder, text, label_column="").labels is None
+    assert names_of(loaded(folder, files.join(ONE_HOT.set_axis(list("xzy"), axis=1)).to_csv())) == list(
+        "xyxy"
+    )
+    assert list(loaded(folder, files.assign(label=ONE_HOT.to_numpy().tolist()).to_csv()).labels) == [
+        0,
+        2,
+        0,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    "labels", [[0, 2, 0, 2], LABELS, [{"label": k, "confidence": 1} for k in (0, 2, 0, 2)]]
+)
+def test_fiftyones_export(folder, labels):
+    (folder / "images").rename(folder / "data")
+    content = {"classes": ["dog", "ant", "cat"], "labels": dict(zip(FILES, labels, strict=True))}
+    (folder / "labels.json").write_text(json.dumps(content, indent=4))
+    for source in (folder / "labels.json", folder):
+        data = load_images(source)
+        assert np.array_equal(data.images, IMAGES) and list(data.labels) == [0, 2, 0, 2]
+        assert data.class_names == content["classes"]
+
+
+def test_json_that_maps_files_to_labels(folder):
+    for text in (TABLE.set_index("file").label.to_json(), TABLE[["file", "label"]].to_json(orient="values")):
+        data = loaded(folder, text)
+        assert np.array_equal(data.images, IMAGES) and names_of(data) == LABELS
+
+
+def encoded(image):
+    stream = io.BytesIO()
+    Image.fromarray(image).save(stream, "PNG")
+    return stream.getvalue()
+
+
+def hub_file(path, cells, labels=(0, 2, 0, 2)):
+    features = {"image": {"_type": "Image"}, "label": {"names": ["dog", "ant", "cat"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    table = pyarrow.table({"image": cells, "label": labels, "site": SITES}, metadata=metadata)
+    pyarrow.parquet.write_table(table, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [{"bytes": encoded(image), "path": f"elsewhere/{k}.png"} for k, image in enumerate(IMAGES)],
+        [{"bytes": encoded(image), "path": None} for image in IMAGES],
+        [encoded(image) for image in IMAGES],
+        [{"bytes": None, "path": name} for name in TABLE.file],
+    ],
+)
+def test_the_hubs_parquet_files(folder, monkeypatch, cells):
+    path = hub_file(folder / "test.parquet", cells)
+    data = load_images(path)
+    assert np.array_equal(data.images, IMAGES) and list(data.columns["site"]) == SITES
+    assert data.class_names == ["dog", "ant", "cat"] and list(data.labels) == [0, 2, 0, 2]
+    assert list(load_images(path, class_names=["ant", "cat", "dog"]).labels) == [2, 1, 2, 1]
+    assert list(load_images(path, class_names=["Hund", "Ameise", "Katze"]).labels) == [0, 2, 0, 2]
+    monkeypatch.chdir(folder)
+    assert np.array_equal(load_images(pd.read_parquet(path)).images, IMAGES)
+    assert load_images(hub_file(path, cells, labels=[-1] * 4)).labels is None
+
+
+def test_a_row_without_its_picture_is_named(folder):
+    cells = [encoded(IMAGES[0]), encoded(IMAGES[1]), None, encoded(IMAGES[3])]
+    with pytest.raises(ValueError, match=r"Row 2 .* has no picture inside"):
+        load_images(hub_file(folder / "test.parquet", cells))

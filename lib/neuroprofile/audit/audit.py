@@ -172,10 +172,11 @@ class Audit(Summarised):
         """The table of `neuroprofile score`, with a row for each image. Any thread may call it.
 
         `images` is an array of one image or of many, a Pillow picture, an upload's bytes or file, a path, a list of
-        those, a DataFrame that lists files, or a data set object.
+        those, a data set object, or a DataFrame or Series that lists files, whose index the table keeps.
         """
         data = self._scorer.read(images, false_alarm_rate, partial(warnings.warn, stacklevel=3))
-        return self._scorer.table(data.images, data.sources, false_alarm_rate)
+        scores = self._scorer.table(data.images, data.sources, false_alarm_rate)
+        return scores if data.index is None else scores.set_axis(data.index)
 
     def watch(self, *, max_error: float = MAX_ERROR) -> Watch:
         """A new watch on a stream of images, which keeps the errors among those that it accepts near `max_error`."""

@@ -15,7 +15,14 @@ import numpy as np
 
 from neuroprofile.arrays import Array, Made, batches, require_finite
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.labels import IMAGES_WORD, as_numbers, encode_labels, labels_among, labels_beside
+from neuroprofile.data.labels import (
+    IMAGES_WORD,
+    are_names,
+    are_text,
+    encode_labels,
+    labels_among,
+    labels_beside,
+)
 from neuroprofile.files import PathLike, writing
 
 MAX_FILE_BYTES = 256 * 2**30
@@ -59,12 +66,18 @@ def image_set(
     images = _channels_last(array, origin, shape)
     if images.shape[1] * images.shape[2] > MAX_IMAGE_PIXELS:
         raise ValueError(f"An image in {origin} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink it.")
-    named = labels is not None and labels.size and np.isnan(as_numbers([str(labels.flat[0])])[0])
-    if labels is not None:
-        if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
-            raise ValueError(f"{origin}: {len(images):,} images, but labels of shape {labels.shape}.")
-        labels, class_names = encode_labels(labels, class_names, origin)
-    return ImageSet(as_pixels(images, origin, lazy), labels, class_names, labels_are_names=bool(named))
+    if labels is None:
+        return ImageSet(as_pixels(images, origin, lazy), class_names=class_names)
+    if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
+        raise ValueError(f"{origin}: {len(images):,} images, but labels of shape {labels.shape}.")
+    indices, class_names = encode_labels(labels, class_names, origin)
+    return ImageSet(
+        images=as_pixels(images, origin, lazy),
+        labels=indices,
+        class_names=class_names,
+        labels_are_names=indices is not None and are_names(labels, class_names),
+        labels_are_text=are_text(labels),
+    )
 
 
 def _channels_last(array: np.ndarray, origin: PathLike, shape: Shape | None) -> np.ndarray:

@@ -21,6 +21,7 @@ class ImageSet(Summarised):
     `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
     `levels` says how 16-bit pictures were read, and `caution` why that may be wrong. `columns` has a listing's or a
     data set's other columns, as text. `sizes` is (n, 2): each picture's own height and width, once it has been read.
+    `index` has each image's row label, if the set came from a DataFrame or a Series.
     """
 
     images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
@@ -32,6 +33,8 @@ class ImageSet(Summarised):
     labels_are_names: bool = False
     columns: pd.DataFrame | None = None
     sizes: np.ndarray | None = None
+    index: pd.Index | None = None
+    labels_are_text: bool = False  # as in a table, where 2 may be an index or the name of a class
 
     def split(self) -> "Split":
         """All of it. Images without labels get 0. Listed files are in a folder's order, so that no draw differs."""

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from functools import cache
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import mode
@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroprofile.checks import needing
 from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
-from neuroprofile.data.labels import LABELS, as_numbers, bare, encode_labels, label_among
+from neuroprofile.data.finder import Finder
+from neuroprofile.data.labels import LABELS, as_numbers, bare
+from neuroprofile.data.listing_labels import label_fields
 from neuroprofile.data.pictures import Framing, is_picture, picture_set
+from neuroprofile.data.table_formats import Table, has_pictures_inside, is_parquet, parse_json, read_parquet
 from neuroprofile.data.tables import read_text
 from neuroprofile.display import counted, listed
 
@@ -30,44 +32,64 @@ _SAMPLE = 50  # rows that show a table's layout
 _BESIDE_AN_ID, _BESIDE_A_NAME = 16, 64
 
 
-class _Finder:
-    """Finds a picture under `folder` whatever the letter case, the kind of slash, or a missing extension."""
+@dataclass(frozen=True)
+class Listing:
+    """A listing without its blank rows. `origin` is what messages call it, and its paths count from `folder`.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._entries = folder, cache(self._list)
+    `names` has each row's file as written, and `columns` the other cells as text. `class_names` is as in a
+    `Table`. `index` has the rows' labels in the DataFrame or Series, if the listing is one.
+    """
 
-    def find(self, name: str, within: str = "") -> str | None:
-        name = os.path.join(within, name.replace("\\", "/"))  # noqa: PTH118
-        if is_picture(name) and os.path.isfile(os.path.join(self.folder, name)):  # noqa: PTH113, PTH118
-            return name.removeprefix("./")
-        found = "/" * name.startswith("/")
-        *folders, last = name.lstrip("/").split("/")
-        for part in folders:
-            found += self._entries(found).get(f"{part}/".lower(), [f"{part}/"])[0]
-        if len(files := self._entries(found).get(last.lower(), [])) > 1:
-            raise ValueError(f"{name} may be {listed(files)} in {self.folder}. List the whole name.")
-        return (found + files[0]).removeprefix("./") if files else None
+    origin: str
+    folder: Path
+    names: list[str]
+    columns: pd.DataFrame
+    class_names: dict[str, list[str]]
+    index: pd.Index | None
 
-    def places(self, names: list[str]) -> list[str]:
-        """Where some of these lie: here, or else in folders directly below, as a listing beside images/ has it."""
-        below = [entry[0] for key, entry in self._entries("").items() if key.endswith("/")]
-        found = [place for place in ("", *below) if any(self.find(name, place) for name in names if name)]
-        return [""] if "" in found else found
+    def files(self, *, allow_missing: bool = False) -> list[str]:
+        """Each row's path from `folder`. With `allow_missing`, a file that is not found keeps its listed name."""
+        # Where two rows differ only in letter case, one row's file must not stand in for the other's.
+        spellings = set(self.names)
+        case_matters = len({name.lower() for name in spellings}) < len(spellings)
+        finder = Finder(self.folder, ignore_case=not case_matters)
+        subfolder = self._subfolder(finder)
+        files = [finder.find(name, subfolder) for name in self.names]
+        missing = [f"{self.names[row][:80]!r} (row {row})" for row, file in enumerate(files) if not file]
+        if missing and not (allow_missing and any(files)):
+            found = f"{counted(len(missing), 'missing picture')} among {len(files):,}: {listed(missing, 10)}"
+            raise ValueError(f"{self.origin} lists {found}. Paths count from {self.folder.absolute()}.")
+        return [
+            file or os.path.join(subfolder, self.names[row] or f"(no name in row {row})")  # noqa: PTH118
+            for row, file in enumerate(files)
+        ]
 
-    def _list(self, folder: str) -> dict[str, list[str]]:
-        entries: dict[str, list[str]] = {}
-        for _, folders, files in islice(os.walk(self.folder / folder), 1):
-            entries |= {f"{name}/".lower(): [f"{name}/"] for name in sorted(folders) if name[0] != "."}
-            for name in filter(is_picture, sorted(files)):
-                for key in (name, name.rpartition(".")[0]):
-                    entries.setdefault(key.lower(), []).append(name)
-        return entries
+    def _subfolder(self, finder: Finder) -> str:
+        """Where the files lie. Of several folders, it is the one named as the listing is: test/ for test.csv."""
+        places = finder.places(_sample(self.names)) or [""]
+        namesakes = [place for place in places if place.lower() == f"{Path(self.origin).stem.lower()}/"]
+        places = namesakes or places
+        if len(places) > 1:
+            raise ValueError(
+                f"The files of {self.origin} may be in {listed(places)}. List each with its folder."
+            )
+        return places[0]
 
 
 def is_listing(source: Any) -> bool:
-    """Whether this is a DataFrame, or a table of file names and not of pixels. Only a file's start is read."""
-    if not isinstance(source, str | os.PathLike) or not (path := Path(source).expanduser()).is_file():
+    """Whether this is a DataFrame, a Series or a table of file names, and not one of pixels or of pictures.
+
+    Only a file's start is read.
+    """
+    if has_pictures_inside(source):
+        return False
+    if isinstance(source, pd.Series):
+        return not pd.api.types.is_numeric_dtype(source)
+    if not isinstance(source, str | os.PathLike):
         return isinstance(source, pd.DataFrame)
+    path = Path(source).expanduser()
+    if not path.is_file():
+        return False
     if is_picture(path) or arrays.first_bytes(path).startswith(arrays.ARRAY_SIGNATURES):
         return False
     with arrays.unzipped(path) as stream:
@@ -75,7 +97,8 @@ def is_listing(source: Any) -> bool:
     text = start.decode(json.detect_encoding(start), "replace")
     if text.lstrip().startswith(("PAR1", "{", "[")):
         return True
-    separator, first, header = _layout(text, finder := _Finder(path.parent))
+    finder = Finder(path.parent)
+    separator, first, header = _layout(text, finder)
     rows = [*islice(_rows(text, separator), first, first + _SAMPLE)] or [[]]
     numbers = len(rows[0]) - np.isnan(as_numbers(rows[0])).sum()
     numbers += _BESIDE_A_NAME * (sum(bool(_PIXEL.fullmatch(bare(name))) for name in header) >= 4)
@@ -89,77 +112,130 @@ def is_listing(source: Any) -> bool:
     return False
 
 
-def listed_files(source: Any) -> tuple[Path, list[str], pd.DataFrame]:
-    """The folder that paths count from, each row's file, and the other columns as text. All files must exist."""
-    path = None if isinstance(source, pd.DataFrame) else Path(source).expanduser()
-    finder, origin = _Finder(path.parent if path else Path()), path or "The DataFrame"
-    table = _read(path, finder) if path else source.reset_index(drop=source.index.name in (None, *source))
-    table = as_texts(table)
-    sample = table.iloc[:: max(1, len(table) // _SAMPLE)]
-    likeness = {name: _likeness(name, [*sample[name]], finder) for name in table}
-    chosen, *others = [name for name in table if likeness[name] == max(likeness.values())]
-    if others:
-        raise ValueError(f"{origin} has the columns {listed(table, 20)}. Name the one with the files `file`.")
-    names, options = table.pop(chosen), finder.places([*sample[chosen]]) or [""]
-    options = [each for each in options if path and each.lower() == f"{path.stem.lower()}/"] or options
-    if len(options) > 1:
-        raise ValueError(f"The files of {origin} may be in {listed(options)}. List each with its folder.")
-    files: Any = [finder.find(name, options[0]) for name in names]
-    if missing := [f"{names[k][:80]!r} (row {k})" for k, file in enumerate(files) if not file]:
-        found = f"{origin} lists {counted(len(missing), 'missing picture')} among {len(files):,}"
-        raise ValueError(f"{found}: {listed(missing, 10)}. Paths count from {finder.folder.absolute()}.")
-    return finder.folder, files, table
+def read_listing(source: Any) -> Listing:
+    """A listing's cells, and which column has the files. Whether all of those exist is not checked yet."""
+    in_memory = isinstance(source, pd.DataFrame | pd.Series)
+    origin = origin_of(source)
+    folder = Path() if in_memory else Path(source).expanduser().parent
+    table = read_table(source)
+    texts = as_texts(table.cells, keep_blank_rows=True)
+    is_filled = (texts != "").any(axis=1)
+    if not is_filled.any():
+        raise ValueError(f"{origin} lists no images.")
+    file_column = _file_column(texts[is_filled], Finder(folder), origin)
+
+    # A row that has only its index is blank, unless the index has the files.
+    index_heading = _text(source.index.name) if _has_index_column(source) else ""
+    if index_heading and index_heading != file_column:
+        is_filled = (texts.drop(columns=index_heading) != "").any(axis=1)
+    texts = texts[is_filled].reset_index(drop=True)
+    return Listing(
+        origin=origin,
+        folder=folder,
+        names=texts[file_column].tolist(),
+        columns=texts.drop(columns=file_column),
+        class_names=table.class_names,
+        index=source.index[is_filled.to_numpy()] if in_memory else None,
+    )
+
+
+def listed_files(source: Any, *, allow_missing: bool = False) -> tuple[Path, list[str], pd.DataFrame]:
+    """The folder that paths count from, each row's file, and the other columns as text.
+
+    All the files must exist, or with `allow_missing` at least one.
+    """
+    listing = read_listing(source)
+    return listing.folder, listing.files(allow_missing=allow_missing), listing.columns
 
 
 def load_listing(
     source: Any, classes: list[str] | None, channels: int | None, framing: Framing, label_column: str | None
 ) -> ImageSet:
-    folder, files, columns = listed_files(source)
-    origin, labels, named = "the DataFrame" if isinstance(source, pd.DataFrame) else source, None, False
-    if name := label_among([*columns], label_column, origin):
-        labels, classes = encode_labels(columns[name].to_numpy(object), classes, origin)
-        named = bool(np.isnan(as_numbers(columns[name].unique())).any())
-    facts = {"labels": labels, "class_names": classes, "labels_are_names": named, "columns": columns}
-    return picture_set(folder, files, channels, framing, **facts)
+    listing = read_listing(source)
+    files = listing.files()
+    fields = label_fields(listing.columns, listing.class_names, label_column, classes, listing.origin)
+    return picture_set(listing.folder, files, channels, framing, index=listing.index, **fields)
 
 
-def as_texts(table: pd.DataFrame) -> pd.DataFrame:
-    """Every cell as text, without empty rows or nameless columns, so that all kinds of table read alike."""
+def origin_of(source: Any) -> str:
+    """What messages call a table."""
+    if isinstance(source, pd.DataFrame | pd.Series):
+        return f"the {type(source).__name__}"
+    return str(Path(source).expanduser())
 
-    def text(value: Any) -> str:
-        if pd.isna(value) is True:
-            return ""
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
-    table = table.astype(object).rename(columns=text)
+def read_table(source: Any) -> Table:
+    """The cells of a Series, a DataFrame, or a file of delimited text, JSON or Parquet."""
+    if isinstance(source, pd.Series):
+        return Table(cells=source.reset_index(drop=True).to_frame("file"), class_names={})
+    if isinstance(source, pd.DataFrame):
+        return Table(cells=source.reset_index(drop=not _has_index_column(source)), class_names={})
+    path = Path(source).expanduser()
+    if is_parquet(path):
+        return read_parquet(path)
+    text = read_text(path).rstrip("\x1a")
+    if text.lstrip().startswith(("{", "[")):
+        return parse_json(text, path)
+    return Table(cells=_parse_delimited(text, path), class_names={})
+
+
+def as_texts(table: pd.DataFrame, *, keep_blank_rows: bool = False) -> pd.DataFrame:
+    """Every cell as text, without blank rows or nameless columns, so that all kinds of table read alike."""
+    table = table.astype(object).rename(columns=_text)
     table = table.loc[:, table.columns != ""]
     if table.columns.has_duplicates:
         raise ValueError(f"Two columns are named {table.columns[table.columns.duplicated()][0]}. Rename one.")
-    table = pd.DataFrame({name: [*map(text, table[name])] for name in table}, dtype=object)
-    if (table := table[(table != "").any(axis=1)]).empty:
+    cells = {heading: [_text(cell) for cell in table[heading]] for heading in table}
+    table = pd.DataFrame(cells, index=pd.RangeIndex(len(table)), dtype=object)
+    if keep_blank_rows:
+        return table
+    table = table[(table != "").any(axis=1)]
+    if table.empty:
         raise ValueError("The table lists no images.")
     return table.reset_index(drop=True)
 
 
-def _read(path: Path, finder: _Finder) -> pd.DataFrame:
-    if arrays.first_bytes(path).startswith(b"PAR1"):
-        with needing("parquet"):
-            from pyarrow import parquet
-        return pd.DataFrame(parquet.read_table(path).to_pydict(), dtype=object)
-    text = read_text(path).rstrip("\x1a")
+def _text(cell: Any) -> str:
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:  # Hugging Face's, for a file on disk
+        cell = cell["path"]
+    if pd.isna(cell) is True:
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    return str(cell).strip()
+
+
+def _has_index_column(source: Any) -> bool:
+    """A DataFrame's index counts as a column if it has a name of its own."""
+    return isinstance(source, pd.DataFrame) and source.index.name not in (None, *source)
+
+
+def _sample(values: list[str]) -> list[str]:
+    return values[:: max(1, len(values) // _SAMPLE)]
+
+
+def _file_column(texts: pd.DataFrame, finder: Finder, origin: str) -> str:
+    likeness = {heading: _likeness(heading, _sample(texts[heading].tolist()), finder) for heading in texts}
+    best = max(likeness.values())
+    likeliest = [heading for heading in texts if likeness[heading] == best]
+    if len(likeliest) > 1:
+        found = f"{origin} has the columns {listed(texts, 20)}."
+        raise ValueError(f"{found} Name the one with the files `file`, and give each picture a row.")
+    return likeliest[0]
+
+
+def _parse_delimited(text: str, path: Path) -> pd.DataFrame:
     try:
-        if (start := text.lstrip()[0]) in "{[":
-            lines = filter(str.strip, text.split("\n"))
-            records = json.loads(text) if start == "[" else map(json.loads, lines)
-            return pd.DataFrame([*map(dict, records)], dtype=object)
-        separator, first, header = _layout(text, finder)
-        rows = [*islice(_rows(text, separator, strict=True), first, None)]
-    except (ValueError, TypeError, csv.Error) as error:
-        raise ValueError(f"{path} is not JSON records, or has a stray quote: {error}.") from error
-    if long := next((row for row in rows if any(row[len(header) :])), None):
-        raise ValueError(f"{path} has more values than columns in {long}. Quote those with {separator!r}.")
-    filled = [(row + [""] * len(header))[: len(header)] for row in rows]
-    return pd.DataFrame(filled, columns=header, dtype=object)
+        separator, first, header = _layout(text, Finder(path.parent))
+        rows = list(islice(_rows(text, separator, strict=True), first, None))
+    except csv.Error as error:
+        raise ValueError(f"{path} has a stray quote: {error}. Remove or double it.") from error
+    width = len(header)
+    for row in rows:
+        if any(row[width:]):
+            raise ValueError(f"{path} has more values than columns in {row}. Quote those with {separator!r}.")
+    padded = [(row + [""] * width)[:width] for row in rows]
+    return pd.DataFrame(padded, columns=header, dtype=object)
 
 
 def _rows(text: str, separator: str, strict: bool = False) -> Iterable[list[str]]:
@@ -168,7 +244,7 @@ def _rows(text: str, separator: str, strict: bool = False) -> Iterable[list[str]
     return ([field.strip() for field in row] for row in rows if any(map(str.strip, row)))
 
 
-def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]]:
+def _layout(text: str, finder: Finder) -> tuple[str, int, list[str]]:
     """The separator, the first row of data, and the columns' names. Titles are narrower than the rows."""
     tables = {x: [*islice(_rows(text[: 2**16], x), _SAMPLE)] or [[""]] for x in "\t;|, "}
     separator = max("\t;|,", key=lambda x: (sum(len(row) > 1 for row in tables[x]), len(tables[x][-1])))
@@ -189,7 +265,7 @@ def _layout(text: str, finder: _Finder) -> tuple[str, int, list[str]]:
     return separator, top, [f"column {n + 1}" for n in range(width)]
 
 
-def _likeness(heading: str, values: list[str], finder: _Finder) -> tuple[bool, ...]:
+def _likeness(heading: str, values: list[str], finder: Finder) -> tuple[bool, ...]:
     """How much a column is like one of files, the weightiest sign first. A label of 3 is not the file 3.png."""
     values, is_headed = [value[:1024] for value in values if value] or [""], _is_file_heading(heading)
     is_text = bare(heading) not in LABELS and np.isnan(as_numbers(values)).mean() > 0.5

@@ -16,10 +16,13 @@ from PIL import Image
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
 from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
+from neuroprofile.data.embedded import load_embedded
+from neuroprofile.data.folders import load_folder
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.listing import is_listing, load_listing
 from neuroprofile.data.objects import is_data_set, load_data_set
 from neuroprofile.data.pictures import Framing, decoded, framed, is_picture, load_pictures, pixels_of
+from neuroprofile.data.table_formats import has_pictures_inside
 from neuroprofile.data.tables import load_table
 
 
@@ -127,7 +130,12 @@ def _load(
             channels = channels or (preprocess.channels if preprocess else None)
             framing = framing or replace(framing, resize=lengths and lengths[:2])
             if _is_picture_path(source):
-                return load_pictures(Path(source).expanduser(), names, channels, framing)
+                path = Path(source).expanduser()
+                if path.is_dir():
+                    return load_folder(path, names, channels, framing, label)
+                return load_pictures(path, names, channels, framing)
+            if has_pictures_inside(source):
+                return load_embedded(source, names, channels, framing, label)
             if is_listing(source):
                 return load_listing(source, names, channels, framing, label)
             return load_data_set(source, names, channels, framing, label, preprocess)
@@ -140,7 +148,9 @@ def _load(
 
 
 def _holds_pictures(source: Any) -> bool:
-    return _is_picture_path(source) or is_listing(source) or is_data_set(source)
+    return (
+        _is_picture_path(source) or is_listing(source) or has_pictures_inside(source) or is_data_set(source)
+    )
 
 
 def _is_picture_path(source: Any) -> bool:

@@ -175,7 +175,8 @@ def _named_columns(header: list[str], path: Path) -> tuple[list[int], int | None
     doubtful = [k for k, name in enumerate(names) if name == best] if best else sorted({*rest} - {*pixels})
     if len(doubtful) > bool(best):
         found = f"{path} has the columns {[header[k] for k in doubtful[:20]]} beside its pixels."
-        raise ValueError(f"{found} In the header, name only the one with the labels `label`, or remove them.")
+        remedy = "In the header, name only the one with the labels `label`, or remove them."
+        raise ValueError(f"{found} {remedy} Replace one-hot columns by one column of labels.")
     return pixels, names.index(best) if best else None
 
 

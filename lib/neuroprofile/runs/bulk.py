@@ -57,7 +57,9 @@ def batches_of(
         for part in scorer.parts(len(data.images)):
             yield scorer.scored(data.images[part], data.sources, part, rate), []
         return
-    folder, files = (images, pictures_in(images)) if images.is_dir() else listed_files(images)[:2]
+    folder, files = (
+        (images, pictures_in(images)) if images.is_dir() else listed_files(images, allow_missing=True)[:2]
+    )
     if sample := scorer.pictures(folder, evenly(files, 64))[0]:
         if sample.caution:
             raise ValueError(sample.caution)

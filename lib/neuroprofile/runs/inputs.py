@@ -12,7 +12,7 @@ import numpy as np
 from neuroprofile.arrays import sample_rows
 from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails
-from neuroprofile.data.labels import renamed
+from neuroprofile.data.labels import numbers_as_names, renamed
 from neuroprofile.data.loading import load_for_shape
 from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.display import listed
@@ -51,6 +51,9 @@ def users_images(
                 remedy = f"Name their column with --label-column: it has {listed(data.columns, 20)}."
             raise ValueError(f"{name} has no labels. {remedy}")
     result: Any = [*sets.values()] if classes else _in_one_numbering(sets, net)
+    if not classes and not settings.label_offset:
+        known = result[0].class_names or (net.class_names if net else None)
+        result = [numbers_as_names(data, known) for data in result]
     if settings.label_offset and any(data.labels_are_names for data in result):
         raise ValueError("--label-offset is for labels that are numbers. Order names with --classes.")
     offset = settings.label_offset or 0
