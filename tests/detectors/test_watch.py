@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
+from neuroprofile.detectors.score_log import LOGGED
 from neuroprofile.detectors.shift import Baseline, Evidence
-from neuroprofile.detectors.watch import LOGGED, Watch, replayed
+from neuroprofile.detectors.watch import Watch, replayed
 from neuroprofile.stats.acceptance import images_needed, safe_threshold
 
 

@@ -9,11 +9,11 @@ import pandas as pd
 
 from neuroprofile.arrays import lock_for_a_module
 from neuroprofile.detectors.features import LEAST_RISK
+from neuroprofile.detectors.score_log import read_score_log
 from neuroprofile.detectors.shift import Accuracy, Baseline, Evidence
 from neuroprofile.display import Summarised
 
 WINDOW, STEP = 200, 25
-LOGGED = ("risk", "unfamiliarity", "prediction")
 # Shorter windows, which count when their ranks lie this many standard errors above the whole one's.
 _RECENT, _SUDDEN = (STEP, 3 * STEP), 2.5
 _ONE_AT_A_TIME = lock_for_a_module()
@@ -60,8 +60,8 @@ class Watch(Summarised):
         return self.add(self._score(images, **options))
 
     def add(self, scores: Any) -> pd.DataFrame:
-        """The same from logged scores: a table or a dict with the columns risk, unfamiliarity and prediction."""
-        table = _as_table(scores, self._n_classes)
+        """The same from logged scores: a table, a dict or records with risk, unfamiliarity and prediction."""
+        table = read_score_log(scores, self._n_classes)
         risks = table.risk.to_numpy(float)
         known = np.nan_to_num(risks, nan=self._stand_in).clip(LEAST_RISK, 1 - LEAST_RISK)
         batch = Evidence(known, table.unfamiliarity.to_numpy(float), table.prediction.to_numpy(int))
@@ -149,19 +149,6 @@ class _Alarm:
             self._ringing = self._logs > np.where(self._ringing, _ENDS, _RINGS)
             rang |= self._ringing & (row >= WINDOW)
         return " ".join(reason for reason, on in zip(_REASONS, rang | self._ringing, strict=True) if on)
-
-
-def _as_table(scores: Any, n_classes: int) -> pd.DataFrame:
-    if missing := [name for name in LOGGED if name not in getattr(scores, "keys", tuple)()]:
-        raise ValueError(f"A watch needs the columns {', '.join(LOGGED)}. These scores lack {missing[0]}.")
-    if not isinstance(table := scores, pd.DataFrame):
-        table = pd.DataFrame({k: np.ravel(x) for k, x in scores.items() if np.ndim(x) < 2 or k in LOGGED})
-    risk, unfamiliarity, prediction = table[list(LOGGED)].to_numpy(float).T
-    sound = ~(abs(risk - 0.5) > 0.5) & np.isfinite(unfamiliarity) & np.isin(prediction, range(n_classes))
-    if not sound.all():
-        wanted = f"a risk from 0 to 1, a finite unfamiliarity and a prediction from 0 to {n_classes - 1}"
-        raise ValueError(f"Row {sound.argmin()} of these scores is not from this audit: each needs {wanted}.")
-    return table
 
 
 def replayed(watch: Watch, before: pd.DataFrame, stream: pd.DataFrame) -> tuple[np.ndarray, int | None]:
