@@ -9,15 +9,14 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
-from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 from neuroprofile.checks import StageFailed, needing, require_count, require_number
 from neuroprofile.display import counted, printable
-from neuroprofile.files import csv_text, write_text, writing, written_whole
+from neuroprofile.files import write_text
 from neuroprofile.junit import junit_xml, remove_earlier
 from neuroprofile.models.opening import absolute_name, model_files
 from neuroprofile.runs.manifest import require_spare
@@ -101,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     add("run_dir", type=Path, metavar="RUN_DIR")
     add("images", type=Path, metavar="IMAGES")
     add("--model", help="Where the folder's model is now, if it has moved")
-    add("--out", type=Path, metavar="CSV", help="Where to write (default: standard output)")
+    add("--out", type=Path, metavar="FILE", help="A .csv, .csv.gz or .parquet (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
     add("--max-error", type=float, metavar="X", help="The share of accepted answers that may be wrong (0.02)")
     meaning = "Exit 1 unless the low end of the estimate holds"
@@ -168,6 +167,7 @@ def _score(options: argparse.Namespace) -> int:
     from neuroprofile.audit.gates import Gate
     from neuroprofile.runs.bulk import Job, batches_of, write_scores
     from neuroprofile.runs.folder import Run
+    from neuroprofile.runs.score_files import table_writer
     from neuroprofile.runs.scoring import Scorer
 
     gates = [*map(Gate.parse, options.require)]
@@ -182,19 +182,11 @@ def _score(options: argparse.Namespace) -> int:
     run = Run(options.run_dir, trust=options.trust_model)
     named = run.manifest.records.get(run.manifest.kind.first, {}).get("settings", {}).get("model")
     require_spare("--out", options.out, [options.images, *model_files(options.model, named)])
-    if not (scorer := Scorer(run, options.model)).errors and gates:
+    output = table_writer(options.out)
+    scorer = Scorer(run, options.model)
+    if gates and not scorer.errors:
         raise ValueError("--require needs an error model. Run the stage 10_errors.")
-    with ExitStack() as stack:
-        stream = sys.stdout
-        if options.out:
-            scratch = stack.enter_context(written_whole(options.out))
-            stream = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
-        written = count()
-
-        def write(table: Any) -> None:
-            with writing(options.out or "The standard output"):
-                print(csv_text(table, header=not next(written)), end="", file=stream, flush=True)
-
+    with output as write:
         job = Job.of(run, options.model and absolute_name(options.model))
         spread = job, options.workers, options.scheduler
         batches = batches_of(scorer, options.images, options.false_alarm_rate, *spread)
