@@ -41,6 +41,18 @@ def test_a_stage_that_stops_halfway_leaves_the_run_as_it_was(folder, by_hand):
     assert contents(folder) == before != {}
 
 
+@pytest.mark.parametrize(
+    ("repeated", "stays"), [("01_train", False), ("06_figures", False), ("07_transformations", True)]
+)
+def test_a_report_never_outlives_results_that_it_shows(folder, by_hand, monkeypatch, repeated, stays):
+    monkeypatch.setattr("neuroprofile.study.stage.write_report", lambda run: None)  # as if killed before it
+    for name in [*needs("06_figures"), "06_figures"]:
+        by_hand(name)
+    (folder / "report.html").write_text("the first report")
+    by_hand(repeated)
+    assert (folder / "report.html").exists() == stays
+
+
 def test_the_last_cell_without_those_that_save_loses_nothing(folder, by_hand):
     by_hand("01_train")
     before = contents(folder)

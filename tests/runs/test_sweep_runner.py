@@ -101,6 +101,19 @@ def test_a_rerun_runs_only_new_cells_and_summarises_only_listed_ones(stand_in):
     assert not (stand_in.out / "detectors.csv").exists()
 
 
+def test_an_earlier_sweeps_tables_are_gone_before_any_cell_runs(stand_in, monkeypatch):
+    stand_in.sweep("{seed: [1, 2]}")
+    left_by_a_kill = []
+
+    def spread(*arguments):
+        left_by_a_kill.append(list(stand_in.out.glob("*.csv")))
+        return stand_in(*arguments)
+
+    monkeypatch.setattr(sweep, "spread", spread)
+    stand_in.sweep("{seed: 3, width: 8}")
+    assert left_by_a_kill == [[]]
+
+
 def test_a_failed_cell_is_reported_and_tried_again(stand_in, capsys):
     stand_in.failing = 2
     [name] = stand_in.sweep("{seed: [1, 2]}")

@@ -106,6 +106,8 @@ class Audit(Summarised):
         families = named_families(changes if isinstance(changes, Mapping) else values["changes"], trust)
         values["changes"] = [*families]
         before = Run(values["against"], kind=AUDIT).require() if values["against"] else None
+        if isinstance(against, Audit):
+            against._run.require_unchanged()
         on_baseline = require_sound(before, values["despite"]) if before else []
         asked = [*values["changes"], *(name for name in given if given[name] is not None), *["by"] * bool(by)]
         _require_named(gates, {"changes": NATURAL | families})
@@ -210,7 +212,13 @@ class Audit(Summarised):
 
     def _repr_html_(self) -> str:
         """In a frame, which keeps the page's styles and links apart from the notebook's."""
-        page = (self.folder / "report.html").read_text(encoding="utf-8")
+        try:
+            page = (self.folder / "report.html").read_text(encoding="utf-8")
+        except FileNotFoundError:  # the audit was killed while it drew the page
+            from neuroprofile.audit.page import page_html
+
+            page = page_html(self._run)
+        self._run.require_unchanged()  # after reading, so that the page is certainly this audit's
         page = escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
         return f'<iframe title="The audit" srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 

@@ -32,6 +32,12 @@ _FEWEST_IN_A_BIN = 10
 
 
 def write_page(audit: Run) -> Path:
+    path = audit.folder / "report.html"
+    write_text(path, page_html(audit))
+    return path
+
+
+def page_html(audit: Run) -> str:
     environment, names = new_environment(), audit.dataset.class_names
     environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy, "limit": _limit}
     environment.filters["brief"] = lambda text: short(printable(text), _LONGEST_NAME)
@@ -44,7 +50,7 @@ def write_page(audit: Run) -> Path:
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
     charts = accuracy_curves, acceptance_curves, calibration, novelties, differences
     caveats = pooled_classes(monitor, names), cannot_flag(monitor, FALSE_ALARM_RATE, names)
-    page = environment.get_template("audit/page.html.j2").render(
+    return environment.get_template("audit/page.html.j2").render(
         dataset=audit.dataset,
         figures=audit.facts("audit"),
         design=audit.facts("data/design"),
@@ -61,8 +67,6 @@ def write_page(audit: Run) -> Path:
         no_monitor=why_no_flags(monitor),
         caveats=list(filter(None, caveats)),
     )
-    write_text(path := audit.folder / "report.html", page)
-    return path
 
 
 def _brief(name: str) -> str:

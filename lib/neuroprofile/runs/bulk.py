@@ -16,10 +16,11 @@ from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
 from neuroprofile.data.listing import is_listing, listed_files
 from neuroprofile.data.pictures import pictures_in
+from neuroprofile.detectors.score_log import LOGGED
 from neuroprofile.detectors.shift import Accuracy, Evidence
-from neuroprofile.detectors.watch import LOGGED
 from neuroprofile.display import printable
 from neuroprofile.files import digest
+from neuroprofile.models.opening import model_file
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.scoring import MAX_ERROR, Scored, Scorer
 
@@ -28,21 +29,51 @@ _LOADING = threading.Lock()
 
 
 class Job(NamedTuple):
-    """What a worker needs to load the audit. `version` keeps one that outlives a job from using an older audit."""
+    """What a worker needs to load the audit, and to know that it has loaded the same as the command did.
+
+    `model` is where to look for the model, if not where the folder says. `results_hash` is the manifest's, and
+    `code_hash` that of the file which builds the model, if it is Python code.
+    """
 
     folder: Path
     trust: bool
     model: str | None
-    version: str
+    results_hash: str
+    code_hash: str | None
 
     @classmethod
     def of(cls, run: Run, model: str | None) -> "Job":
-        return cls(run.folder, run.trust, model, digest(run.manifest.path))
+        return cls(
+            folder=run.folder,
+            trust=run.trust,
+            model=model,
+            results_hash=run.manifest.results_hash(),
+            code_hash=_code_hash(model or run.model_place()),
+        )
+
+
+def _code_hash(model: str | None) -> str | None:
+    """A model's identity covers its weights and its outputs on a few probes, which an edit to its code may keep."""
+    path = model_file(model) if model else None
+    if path is None or path.suffix != ".py" or not path.is_file():
+        return None
+    return digest(path)
 
 
 @lru_cache(1)
 def _loaded(job: Job) -> Scorer:
-    return Scorer(Run(job.folder, trust=job.trust), job.model)
+    """The job's scorer on a worker. `Run` checks each file, and the model's identity, against the manifest."""
+    try:
+        run = Run(job.folder, trust=job.trust).require()
+        scorer = Scorer(run, job.model)
+        if Job.of(run, job.model) != job:
+            raise ValueError("The folder now holds other results, or the model's code has changed.")
+    except (ValueError, OSError) as error:
+        raise ValueError(
+            f"A worker cannot load the audit that this job began with, so no table is written. {error} "
+            f"Every worker must see {job.folder} and its model unchanged until the job ends."
+        ) from error
+    return scorer
 
 
 def batches_of(

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -31,19 +31,25 @@ from neuroprofile.files import PathLike, digest, writing
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers
-from neuroprofile.runs.manifest import AUDIT, SAVED_MODELS, Kind, Manifest, software, source_hashes
+from neuroprofile.runs.manifest import AUDIT, PAGE, SAVED_MODELS, Kind, Manifest, software, source_hashes
 from neuroprofile.runs.settings import preset_settings
+from neuroprofile.runs.stages import LAST_OF_PAPER
 from neuroprofile.trace import Trace, Traceable, same_model
+
+Content = TypeVar("Content")
 
 
 class Run:
-    """What the finished stages have left in `folder`. `trust` lets its model run code."""
+    """What the finished stages have left in `folder`. `trust` lets its model run code.
+
+    It stands for the results that the folder held when it was opened, and refuses files that replaced those.
+    """
 
     def __init__(self, folder: PathLike, *, trust: bool = False, kind: Kind | None = None) -> None:
         self.folder, self.trust = Path(folder).expanduser().absolute(), trust
         self.manifest = Manifest(self.folder, kind)
         self._repeat = f"Repeat its {self.manifest.kind.format} command"
-        self._checked: set[str] = set()
+        self._checked: dict[str, tuple[int, ...]] = {}  # each file's state when its checksum was verified
         self._outside: dict[str, Array] = {}
 
     def require(self, *stages: str) -> Self:
@@ -54,24 +60,50 @@ class Run:
             raise ValueError(f"In {self.folder}, {missing} is missing or out of date. {self._repeat}.")
         return self
 
+    def require_unchanged(self) -> None:
+        """Refuse a folder whose results another command has replaced since this object opened it."""
+        now = Manifest(self.folder, self.manifest.kind)
+        if now.records and now.results_hash() == self.manifest.results_hash():
+            return
+        command = self.manifest.kind.command
+        raise BadInput(
+            f"The {command} in {self.folder} was replaced or removed after it was opened. "
+            f"Open the folder again, and give each {command} that you want to keep a folder of its own."
+        )
+
     def file(self, relative: str) -> Path:
         """The path of one of the folder's files, once it is known to be as it was written."""
-        path, writer = self.folder / relative, self.manifest.writer(relative)
-        if writer is None or not path.is_file():
+        path = self.folder / relative
+        writer = self.manifest.writer(relative)
+        if writer is None:
             raise BadInput(f"{path} is missing. {self._repeat} to write it again.")
-        if relative not in self._checked and not self.manifest.is_intact(relative):
+        if not path.is_file():
+            self.require_unchanged()
+            raise BadInput(f"{path} is missing. {self._repeat} to write it again.")
+        status = path.stat()
+        state = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if self._checked.get(relative) != state and not self.manifest.is_intact(relative):
+            self.require_unchanged()
             raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
-        self._checked.add(relative)
+        self._checked[relative] = state
         return path
 
+    def read(self, relative: str, reader: Callable[[Path], Content]) -> Content:
+        """What `reader` makes of one of the folder's files, which is checked both before and after."""
+        path = self.file(relative)
+        try:
+            return reader(path)
+        finally:
+            self.file(relative)  # another command may have replaced it between the check and the reading
+
     def table(self, name: str) -> pd.DataFrame:
-        return files.read_table(self.file(_table_path(name)))
+        return self.read(_table_path(name), files.read_table)
 
     def facts(self, name: str) -> dict[str, Any]:
-        return files.read_json(self.file(f"{name}.json"))
+        return self.read(f"{name}.json", files.read_json)
 
     def array(self, name: str) -> np.ndarray:
-        return np.load(self.file(f"{name}.npy"), mmap_mode="r")
+        return self.read(f"{name}.npy", partial(np.load, mmap_mode="r"))
 
     def settings_of(self, stage: str) -> SimpleNamespace:
         """A setting that is newer than the run had its default."""
@@ -89,7 +121,7 @@ class Run:
     def split(self, name: str) -> Split:
         labels, rows = (self.array(f"data/{name}_{part}") for part in ("labels", "rows"))
         if self.manifest.writer(f"data/{name}_images.npy"):
-            return Split(mapped_images(self.file(f"data/{name}_images.npy")), labels, rows)
+            return Split(self.read(f"data/{name}_images.npy", mapped_images), labels, rows)
         return Split(Rows(self._images_outside(name), rows), labels, rows)
 
     def test_files(self) -> list[str] | None:
@@ -115,16 +147,16 @@ class Run:
         return REFLECT if border == "reflect" else self.dataset.values.low
 
     def profiles(self) -> ProfileModel:
-        return ProfileModel.load(self.file("profiles.npz"))
+        return self.read("profiles.npz", ProfileModel.load)
 
     def monitor(self) -> Monitor:
-        return Monitor.load(self.file("monitor.npz"))
+        return self.read("monitor.npz", Monitor.load)
 
     def errors(self, net: Classifier) -> ErrorModel:
-        return ErrorModel.load(self.file("errors.npz"), net)
+        return self.read("errors.npz", lambda path: ErrorModel.load(path, net))
 
     def suite(self, name: str = "suite") -> Suite:
-        return Suite.load(self.file(f"{name}.npz"))
+        return self.read(f"{name}.npz", Suite.load)
 
     @blaming_input()
     def classifier_at(self, layer: str | None, layers: Layers = None) -> Classifier:
@@ -137,11 +169,15 @@ class Run:
         net = self._opened(model, self.tracing["layer"], self.tracing["identity"])
         return with_layers(net, self.tracing.get("layers", []) if layers else [])
 
+    def model_place(self) -> str | None:
+        """The folder's own copy of its model, or else the name that it was given by. A live model has neither."""
+        saved = next(filter(self.manifest.writer, SAVED_MODELS), None)
+        return str(self.folder / saved) if saved else self._place_of("model")
+
     def _opened(self, model: Any, layer: str | None, identity: str) -> Classifier:
         """A model is known by its identity and not by its file, so it may have been saved again."""
         if model is None:
-            saved = next(filter(self.manifest.writer, SAVED_MODELS), None)
-            model = self.folder / saved if saved else self._place_of("model")
+            model = self.model_place()
         if model is None:
             raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
         preprocess = preprocess_of(self.dataset)
@@ -227,6 +263,10 @@ class Outputs:
             elif not moved.is_file() or digest(moved) != known:
                 raise BadInput(f"{relative} was removed or replaced after it was saved. Run all cells again.")
         manifest = Manifest(self._folder, self._kind)
+        # The page goes before anything that it shows. A study's first report lacks only the later stages, and stays.
+        adds_later_stage = not manifest.first_missing(LAST_OF_PAPER) and not manifest.stands(self._stage)
+        if not adds_later_stage:
+            (self._folder / PAGE).unlink(missing_ok=True)
         # Unrecorded first: if the process dies among the moves, the stage counts as not run.
         earlier = manifest.records.pop(self._stage, {}).get("files", {})
         manifest.save()

@@ -22,9 +22,10 @@ from neuroprofile.runs.settings import PLACES, SOURCES, Values, preset_settings
 
 Record = dict[str, Any]
 
+PAGE = "report.html"
 SAVED_MODELS = ("model.keras", "model.onnx", "model.tflite")
 _RESULTS = (
-    *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", "report.html", "audit.json"),
+    *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", PAGE, "audit.json"),
     *("profiles.npz", "monitor.npz", "errors.npz", "suite.npz", "evasion_suite.npz", *SAVED_MODELS),
 )
 _PACKAGES = (
@@ -114,6 +115,14 @@ class Manifest:
         head = {"format": self.kind.format, "format_version": self.kind.version, "preset": self.preset}
         records = dict(sorted(self.records.items()))
         write_json(self.path, head | {"settings": self.settings, "stages": records})
+
+    def results_hash(self) -> str:
+        """A hash of the settings and results that this object records. It tells one audit or run from another.
+
+        Times and package versions do not count, so repeating a command with the same results keeps the hash.
+        """
+        parts = ("settings", "files", "after")
+        return hash_of({name: [record.get(part) for part in parts] for name, record in self.records.items()})
 
     def writer(self, relative: str) -> str | None:
         return next((name for name, record in self.records.items() if relative in record["files"]), None)

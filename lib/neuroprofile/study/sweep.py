@@ -60,6 +60,9 @@ def run_sweep(file: Path, out: Path, *, scheduler: str | None) -> list[str]:
         for cell in [] if scheduler else to_run:
             source_files(cell.settings)  # refuses a missing file before any work
         description = {"stages": cells[0].stages, "shared_settings": shared_settings(cells)}
+        # A sweep that is killed must not leave an earlier one's tables beside its own description and cells.
+        for name in ("cells", "claims", "deltas", *JOINED):
+            (out / f"{name}.csv").unlink(missing_ok=True)
         write_json(out / "sweep.json", {"format": FORMAT, "format_version": FORMAT_VERSION, **description})
         print(f"Cells: {len(cells) - len(to_run)} finished earlier, {len(to_run)} to run.", file=sys.stderr)
         try:
@@ -263,9 +266,8 @@ def _write_tables(out: Path, cells: list[Cell], status: dict[str, str]) -> None:
     write_table(out / "claims.csv", joined("claims").reindex(columns=CLAIM_COLUMNS))
     write_table(out / "deltas.csv", joined("tests").reindex(columns=DELTA_COLUMNS))
     for name in JOINED:
-        if (table := joined(name)).empty:
-            (out / f"{name}.csv").unlink(missing_ok=True)
-        else:
+        table = joined(name)
+        if not table.empty:
             write_table(out / f"{name}.csv", table)
     table, accuracies = describe_cells(cells), joined("accuracy")
     table.insert(4, "status", list(status.values()))
