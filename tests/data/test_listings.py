@@ -231,6 +231,7 @@ ONE_HOT = pd.DataFrame({"dog": [1, 0, 1, 0], "ant": 0, "cat": [0, 1, 0, 1]})
     [
         ONE_HOT.add_prefix(" "),
         ONE_HOT.astype(float),
+        ONE_HOT.map("{:.3e}".format),
         ONE_HOT.astype(bool).add_prefix("label_").assign(night=[1, 1, 0, 0]),
     ],
 )

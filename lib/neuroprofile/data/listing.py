@@ -119,7 +119,7 @@ def read_listing(source: Any) -> Listing:
     folder = Path() if in_memory else Path(source).expanduser().parent
     table = read_table(source)
     texts = as_texts(table.cells, keep_blank_rows=True)
-    is_filled = (texts != "").any(axis=1)
+    is_filled = (texts.to_numpy() != "").any(axis=1)
     if not is_filled.any():
         raise ValueError(f"{origin} lists no images.")
     file_column = _file_column(texts[is_filled], Finder(folder), origin)
@@ -127,15 +127,16 @@ def read_listing(source: Any) -> Listing:
     # A row that has only its index is blank, unless the index has the files.
     index_heading = _text(source.index.name) if _has_index_column(source) else ""
     if index_heading and index_heading != file_column:
-        is_filled = (texts.drop(columns=index_heading) != "").any(axis=1)
+        is_filled = (texts.drop(columns=index_heading).to_numpy() != "").any(axis=1)
     texts = texts[is_filled].reset_index(drop=True)
+    names = texts.pop(file_column).tolist()
     return Listing(
         origin=origin,
         folder=folder,
-        names=texts[file_column].tolist(),
-        columns=texts.drop(columns=file_column),
+        names=names,
+        columns=texts,
         class_names=table.class_names,
-        index=source.index[is_filled.to_numpy()] if in_memory else None,
+        index=source.index[is_filled] if in_memory else None,
     )
 
 

@@ -1,6 +1,7 @@
 """The labels in a listing: one column of names or numbers, or a one-hot column for each class."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,7 @@ from neuroprofile.data.labels import (
 )
 from neuroprofile.display import listed
 
-_YES = ("1", "1.0", "1,0", "true")
-_NO = ("0", "0.0", "0,0", "false", "")
+_WORDS_AS_NUMBERS = {"true": "1", "false": "0", "": "0"}
 _UNLABELLED = "-1"  # as the test splits on the Hugging Face Hub have it
 
 
@@ -95,14 +95,18 @@ def _class_columns(columns: pd.DataFrame, classes: list[str] | None) -> list[str
 
 
 def _is_flag(column: pd.Series) -> bool:
-    values = set(column)
-    return any(values) and all(value.lower() in _YES + _NO for value in values)
+    texts = column.unique()
+    return any(texts) and bool(np.isin(_flag_values(texts), (0, 1)).all())
+
+
+def _flag_values(texts: Iterable[str]) -> np.ndarray:
+    return as_numbers(_WORDS_AS_NUMBERS.get(text.lower(), text) for text in texts)
 
 
 def _marks(flags: pd.DataFrame) -> np.ndarray:
-    """(rows, columns), True where a cell says yes."""
-    spellings = [value for value in pd.unique(flags.to_numpy().ravel()) if value.lower() in _YES]
-    return flags.isin(spellings).to_numpy()
+    """(rows, columns), True where a cell is 1."""
+    texts = pd.unique(flags.to_numpy().ravel())
+    return flags.isin(texts[_flag_values(texts) == 1]).to_numpy()
 
 
 def _class_in(heading: str) -> str:
