@@ -1,5 +1,6 @@
 """Pictures as cameras, scanners and laboratories save them. The files are built here byte by byte, not by Pillow."""
 
+import io
 import struct
 import zlib
 
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image, features
 
 from neuroprofile import Preprocess, load_images
+from neuroprofile.data.loading import images_for, load_for_shape
 from neuroprofile.files import digest
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
@@ -194,3 +196,92 @@ def test_mixed_sizes_as_keras_folder_loader_gives_them(tmp_path):
         {"preprocess": Preprocess(resize=(16, 20), interpolation="keras")},
     ):
         assert load_images(tmp_path, **options).images == pytest.approx(expected.numpy(), abs=2e-3)
+
+
+TWELVE_BITS = (TEN_BITS[..., :1] * 4).astype(np.uint16)
+
+
+class Pictures:
+    """A data set object with these values as its images."""
+
+    def __init__(self, *images):
+        self.images = images
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        return {"image": self.images[row], "label": 0}
+
+
+def test_12_bit_pictures_reach_no_model_by_any_way_in(tmp_path):
+    path = png(tmp_path / "a.png", TWELVE_BITS)
+    content = path.read_bytes()
+    picture = Image.fromarray(TWELVE_BITS[..., 0])
+    undecoded = [{"bytes": content, "path": None}, {"bytes": None, "path": str(path)}]
+    data_sets = [Pictures(image) for image in (picture, *undecoded)]
+    for given in (path, tmp_path, content, io.BytesIO(content), picture, [picture], *data_sets):
+        with pytest.raises(ValueError, match="--bits 12"):
+            images_for(given, (32, 32, 1), Preprocess()).images[:]
+        images = images_for(given, (32, 32, 1), Preprocess(bits=12)).images[:]
+        assert images[0] == pytest.approx(TWELVE_BITS * (255 / 4095))
+    for data_set in data_sets:
+        with pytest.raises(ValueError, match="--bits 12"):
+            load_for_shape(data_set, (32, 32, 1))
+        with pytest.warns(match="--bits 12"):
+            load_images(data_set)
+
+
+def test_one_12_bit_tiff_among_many_of_8_bits_is_found(tmp_path):
+    for row in range(100):
+        tiff(tmp_path / f"{row:03}.tif", TWELVE_BITS if row == 1 else TWELVE_BITS.astype(np.uint8))
+    with pytest.raises(ValueError, match="--bits 12"):
+        load_for_shape(tmp_path, (32, 32, 1))
+
+
+def test_a_bright_picture_vouches_for_a_test_set_but_not_for_pictures_to_score(tmp_path):
+    png(tmp_path / "a.png", TWELVE_BITS * 16)
+    png(tmp_path / "b.png", TWELVE_BITS)
+    assert load_for_shape(tmp_path, (32, 32, 1)).images[1] == pytest.approx(TWELVE_BITS / 257)
+    with pytest.raises(ValueError, match=r"b\.png .* --bits 12"):
+        images_for(tmp_path, (32, 32, 1), Preprocess()).images[:]
+
+
+JUNK_EXIF = [b"junk", b"II*\0", b"II*\0\xff\xff\xff\xff", b"MM\0*\0\0\0\x08\xff\xff", b"II+\0" + b"\7" * 9]
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("junk", JUNK_EXIF)
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", *(["avif"] if features.check("avif") else [])])
+def test_a_picture_loads_whatever_its_exif_block_holds(tmp_path, suffix, junk):
+    exif = Image.Exif()
+    exif[0x010F] = "A maker of cameras"
+    block = exif.tobytes()[6:]
+    junk = junk.ljust(len(block), b"\xfe")
+    Image.fromarray(COLOUR).save(tmp_path / f"sound.{suffix}", exif=exif, dpi=(72, 72))
+    content = (tmp_path / f"sound.{suffix}").read_bytes()
+    if suffix == "png":  # its chunks have checksums
+        damaged = content.replace(chunk(b"eXIf", block), chunk(b"eXIf", junk))
+    else:
+        damaged = content.replace(block, junk)
+    assert damaged != content
+    (tmp_path / f"junk.{suffix}").write_bytes(damaged)
+    expected = read(tmp_path / f"sound.{suffix}")
+    assert np.array_equal(read(tmp_path / f"junk.{suffix}"), expected)
+    assert np.array_equal(images_for(damaged, COLOUR.shape, Preprocess()).images[0], expected)
+
+
+def test_a_png_loads_although_its_exif_chunk_fails_its_checksum(tmp_path):
+    path = png(tmp_path / "a.png", COLOUR)
+    content = path.read_bytes()
+    end_of_header = 33
+    path.write_bytes(
+        content[:end_of_header] + chunk(b"eXIf", b"junk")[:-4] + bytes(4) + content[end_of_header:]
+    )
+    assert np.array_equal(read(path), COLOUR)
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("offset", [1, 9, 60_000])
+def test_a_tiff_loads_although_its_exif_directory_is_junk(tmp_path, offset):
+    assert np.array_equal(read(tiff(tmp_path / "a.tif", np.rot90(COLOUR), t274=6, t34665=offset)), COLOUR)

@@ -15,7 +15,7 @@ from neuroprofile.changes.families import Batch, Ladder
 from neuroprofile.changes.geometric import padded, transform
 from neuroprofile.checks import require_count, require_number
 from neuroprofile.data.dataset import are_thumbnails, pixel_range_of
-from neuroprofile.data.pictures import Framing
+from neuroprofile.data.framing import Framing
 from neuroprofile.models.base import Gradient
 
 

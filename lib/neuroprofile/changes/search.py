@@ -15,7 +15,7 @@ from neuroprofile.changes.families import PARAMETERS, Batch, Combination, Family
 from neuroprofile.changes.geometric import Change, Fill, require_fill
 from neuroprofile.checks import output_indices
 from neuroprofile.data.dataset import Split
-from neuroprofile.data.pictures import framed
+from neuroprofile.data.framing import framed
 from neuroprofile.display import progress
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.trace import Trace, Traceable, label_margin, require_traceable

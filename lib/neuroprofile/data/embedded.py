@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 
 from neuroprofile.data.dataset import ImageSet
+from neuroprofile.data.framing import Framing
 from neuroprofile.data.labels import bare
 from neuroprofile.data.listing import as_texts, origin_of, read_table
 from neuroprofile.data.listing_labels import label_fields
 from neuroprofile.data.objects import load_data_set
-from neuroprofile.data.pictures import Framing
 from neuroprofile.data.table_formats import holds_picture, picture_columns
 from neuroprofile.display import listed
 

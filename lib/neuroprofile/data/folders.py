@@ -6,10 +6,11 @@ from pathlib import Path
 import pandas as pd
 
 from neuroprofile.data.dataset import ImageSet
+from neuroprofile.data.framing import Framing
 from neuroprofile.data.labels import bare
 from neuroprofile.data.listing import Listing, is_listing, read_listing
 from neuroprofile.data.listing_labels import is_one_hot, label_columns, label_fields
-from neuroprofile.data.pictures import Framing, load_pictures, picture_set, pictures_in
+from neuroprofile.data.pictures import load_pictures, picture_set, pictures_in
 from neuroprofile.display import counted, listed
 from neuroprofile.files import legible
 

@@ -18,9 +18,10 @@ import pandas as pd
 from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
 from neuroprofile.data.finder import Finder
+from neuroprofile.data.framing import Framing
 from neuroprofile.data.labels import LABELS, as_numbers, bare
 from neuroprofile.data.listing_labels import label_fields
-from neuroprofile.data.pictures import Framing, is_picture, picture_set
+from neuroprofile.data.pictures import is_picture, picture_set
 from neuroprofile.data.table_formats import Table, has_pictures_inside, is_parquet, parse_json, read_parquet
 from neuroprofile.data.tables import read_text
 from neuroprofile.display import counted, listed

@@ -6,24 +6,24 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
 from neuroprofile.data import arrays
 from neuroprofile.data.dataset import ImageSet
 from neuroprofile.data.embedded import load_embedded
 from neuroprofile.data.folders import load_folder
+from neuroprofile.data.framing import Framing, framed
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.listing import is_listing, load_listing
 from neuroprofile.data.objects import is_data_set, load_data_set
-from neuroprofile.data.pictures import Framing, decoded, framed, is_picture, load_pictures, pixels_of
+from neuroprofile.data.pictures import is_picture, load_pictures
 from neuroprofile.data.table_formats import has_pictures_inside
 from neuroprofile.data.tables import load_table
+from neuroprofile.data.uploads import is_upload, pixels_of_upload
 
 
 def load_images(
@@ -60,18 +60,22 @@ def load_for_shape(
     class_names: list[str] | None = None,
     preprocess: Any = None,
     label_column: str | None = "",
+    check_each_depth: bool = False,
 ) -> ImageSet:
     """Lazily load a set, an array of images or a tuple (images, labels), for a model whose input is `wanted`.
 
     Pictures are converted to `wanted`; arrays and tables use it only if they cannot be read without it.
     An explicit `shape` wins. Of `wanted`, only a whole (height, width) and a number of channels count.
+    `check_each_depth` is as in `Framing`.
     """
     sides, channels = list(() if shape else wanted or ()), None
     if len(sides) == 3 and (ends := [end for end in (2, 0) if 0 < (sides[end] or 0) <= arrays.MAX_CHANNELS]):
         channels = sides.pop(ends[0])
     fallback: Any = (*sides, channels or 1) if len(sides) == 2 and all(sides) else None
     if _holds_pictures(path):
-        data = _load(path, class_names, shape or fallback, preprocess, True, channels, label_column)
+        data = _load(
+            path, class_names, shape or fallback, preprocess, True, channels, label_column, check_each_depth
+        )
         if data.caution:
             raise ValueError(data.caution)
         return data
@@ -85,13 +89,13 @@ def load_for_shape(
 
 def images_for(given: Any, shape: tuple[int, ...], preprocess: Any) -> ImageSet:
     """A set, picture, upload or array, or a list of them, as images of `shape` (height, width, channels)."""
-    if _is_picture_object(given):
-        data, origin = ImageSet(_pixels_of_object(given, shape, preprocess.framing)[None]), "The pictures"
+    if is_upload(given):
+        data, origin = ImageSet(pixels_of_upload(given, shape, preprocess.framing)[None]), "The pictures"
     elif (is_path := isinstance(given, str | os.PathLike)) or _holds_pictures(given):
-        data = load_for_shape(given, shape, preprocess=preprocess)
+        data = load_for_shape(given, shape, preprocess=preprocess, check_each_depth=True)
         origin = f"The images in {given}" if is_path else "These images"
     elif isinstance(given, list | tuple) and all(
-        isinstance(x, str | os.PathLike) or _is_picture_object(x) or getattr(x, "ndim", 0) > 1 for x in given
+        isinstance(x, str | os.PathLike) or is_upload(x) or getattr(x, "ndim", 0) > 1 for x in given
     ):
         return _joined([images_for(each, shape, preprocess) for each in given], given, shape)
     else:
@@ -101,29 +105,19 @@ def images_for(given: Any, shape: tuple[int, ...], preprocess: Any) -> ImageSet:
     return data
 
 
-def _is_picture_object(given: Any) -> bool:
-    return isinstance(given, Image.Image | bytes | bytearray | memoryview) or hasattr(given, "read")
-
-
-def _pixels_of_object(given: Any, shape: tuple[int, ...], framing: Framing) -> np.ndarray:
-    """The caller's picture stays as it was, and so does a file's position."""
-    read = partial(pixels_of, channels=shape[2], framing=framing or replace(framing, resize=shape[:2]))
-    if isinstance(given, Image.Image):
-        if given.format != "TIFF" or not given.tile or given.tell():  # type: ignore[attr-defined]
-            return read(given)[0]
-        given = given.fp  # type: ignore[attr-defined]  # decoding would turn it, and drop its orientation
-    if hasattr(file := getattr(given, "file", given), "read"):  # a web framework's upload has one
-        position = file.tell() if getattr(file, "seekable", bool)() else None
-        given = file.read() if position is None else (file.seek(0), file.read(), file.seek(position))[1]
-    return decoded(given, "The upload", read)[0]
-
-
 def _load(
-    source: Any, classes: Any, shape: Any, preprocess: Any, lazy: bool, channels: Any = None, label: Any = ""
+    source: Any,
+    classes: Any,
+    shape: Any,
+    preprocess: Any,
+    lazy: bool,
+    channels: Any = None,
+    label: Any = "",
+    check_each_depth: bool = False,
 ) -> ImageSet:
     """Pictures are always read lazily, and get `channels` unless `shape` has another number."""
     names, lengths = _checked_names(classes), _checked_shape(shape)
-    framing = preprocess.framing if preprocess else Framing()
+    framing = replace(preprocess.framing if preprocess else Framing(), check_each_depth=check_each_depth)
     try:
         if _holds_pictures(source):
             channels = lengths[2] if lengths and lengths[2:] else channels

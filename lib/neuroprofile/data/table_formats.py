@@ -10,8 +10,9 @@ from PIL import Image
 
 from neuroprofile.checks import needing
 from neuroprofile.data import arrays
+from neuroprofile.data.decoding import decoded
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.data.pictures import decoded, is_picture
+from neuroprofile.data.pictures import is_picture
 
 _WRITE_RECORDS = 'List a record for each picture, such as {"file": "a.png", "label": "cat"}.'
 

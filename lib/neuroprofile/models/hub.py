@@ -10,8 +10,8 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
+from neuroprofile.data.framing import framed
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.data.pictures import framed
 from neuroprofile.files import read_json
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.torch import TorchModel

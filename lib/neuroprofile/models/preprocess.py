@@ -8,7 +8,7 @@ import numpy as np
 
 from neuroprofile.checks import require_choice, require_count, require_number
 from neuroprofile.data.dataset import Dataset
-from neuroprofile.data.pictures import INTERPOLATIONS, Framing
+from neuroprofile.data.framing import INTERPOLATIONS, Framing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,9 @@ def preprocess_of(dataset: Dataset) -> Preprocess:
 def preprocess_for_files(dataset: Dataset) -> Preprocess:
     """For further pictures. Beside deep ones that were bright, a dark one is no sign of fewer bits."""
     own = preprocess_of(dataset)
-    return own if own.bits or dataset.values.whole else replace(own, bits=16)
+    # 16-bit pictures give fractions. So does Keras's resizing of 8-bit ones, where fractions therefore prove nothing.
+    were_deep = not dataset.values.whole and own.interpolation != "keras"
+    return replace(own, bits=16) if were_deep and not own.bits else own
 
 
 def _along_a_row(values: tuple[float, ...], batch: Any) -> Any:

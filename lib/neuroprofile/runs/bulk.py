@@ -91,10 +91,11 @@ def batches_of(
     folder, files = (
         (images, pictures_in(images)) if images.is_dir() else listed_files(images, allow_missing=True)[:2]
     )
-    if sample := scorer.pictures(folder, evenly(files, 64))[0]:
-        if sample.caution:
-            raise ValueError(sample.caution)
+    sample, faults = scorer.pictures(folder, evenly(files, 64))
+    if sample:
         scorer.read(sample.images, rate, warnings.warn)
+    elif len(faults) < len(files):  # a fault of the whole set, which need not be repeated for every file
+        raise ValueError(f"None of {len(faults)} pictures from all over the set can be read. {faults[0]}")
     tasks = (files[part] for part in scorer.parts(len(files)))
     if not (workers or scheduler):
         yield from (_score_files(scorer, folder, rate, task) for task in tasks)

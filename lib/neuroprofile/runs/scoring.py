@@ -55,7 +55,7 @@ class Scorer:
         self._names, self._turns = pd.Series(self.dataset.class_names).array, dict[int, Any]()
         self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
         self._preprocess = preprocess_for_files(self.dataset)
-        framing = self._preprocess.framing
+        framing = replace(self._preprocess.framing, check_each_depth=True)
         self._framing = framing or replace(framing, resize=self.dataset.shape[:2])
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
@@ -78,6 +78,11 @@ class Scorer:
 
         def read(names: list[str]) -> ImageSet:
             data = picture_set(folder, names, self.dataset.shape[2], self._framing)
+            if data.images.shape[1:] != self.dataset.shape:
+                found = f"{folder / names[0]} has the shape {data.images.shape[1:]} after resizing"
+                raise ValueError(
+                    f"{found}, but the model was tested on {self.dataset.shape}. Audit with a --crop."
+                )
             return replace(data, images=data.images[:])
 
         with suppress(ValueError, OSError):

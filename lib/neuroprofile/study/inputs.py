@@ -11,7 +11,7 @@ from neuroprofile.arrays import ValueRange, as_many_as_fit
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.builtin import is_fashion_mnist, load_digits, load_fashion_mnist
 from neuroprofile.data.dataset import Dataset, ImageSet, Split
-from neuroprofile.data.pictures import framed
+from neuroprofile.data.framing import framed
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.models.preprocess import Preprocess
