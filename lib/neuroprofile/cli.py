@@ -193,7 +193,7 @@ def _score(options: argparse.Namespace) -> int:
         accuracy, unreadable = write_scores(scorer, batches, options.max_error, write, _say)
     if unreadable:
         raise ValueError(f"The table is written, but lacks {counted(unreadable, 'unreadable picture')}.")
-    failed = [x for x in gates if accuracy and not x.judged({"accuracy": accuracy.low}, ())["passed"]]
+    failed = [x for x in gates if accuracy and not x.holds_for(accuracy.low)]
     for gate in gates:
         _say(f"Gate {gate} {'FAILED' if gate in failed else 'passed'}, at the interval's low end.")
     return GATE_FAILED if failed else DONE
@@ -215,8 +215,8 @@ def _replay(options: argparse.Namespace) -> int:
     from neuroprofile.runs.settings import preprocess_under
     from neuroprofile.trace import same_model
 
-    if (limit := options.max_failure_rate) is not None and not 0 <= limit <= 1:
-        raise ValueError(f"--max-failure-rate is a share from 0 to 1, not {limit:g}.")
+    if (limit := options.max_failure_rate) is not None and not 0 <= limit < 1:
+        raise ValueError(f"--max-failure-rate is a share from 0 to 1, and must be under 1, not {limit:g}.")
     require_spare("--junit", options.junit, [options.suite, *model_files(options.model)])
     if not (suite := Suite.load(options.suite)) and limit is not None:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")

@@ -40,7 +40,7 @@ def test_two_classes_and_no_error(audited, tmp_path):
     images = audited.images[:900][audited.labels[:900] < 2]
     labels = model.logits(images).argmax(axis=1)
     figures, text, _ = audit_of(
-        audited, tmp_path, model, images, labels, changes="brightness", require="errors.auroc>=0"
+        audited, tmp_path, model, images, labels, changes="brightness", require="errors.auroc>=0.1"
     )
     assert figures["accuracy"] == 1 and figures["errors"]["auroc"] is None
     assert "5 wrong" in figures["left_out"]["errors.auroc"] and not figures["gates"][0]["passed"]

@@ -2,7 +2,9 @@ import json
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.stats import binomtest
 
 from neuroprofile.audit.gates import Gate
 from neuroprofile.cli import main
@@ -60,7 +62,7 @@ def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, 
         "--junit",
         junit,
     ]
-    gates = ["--require", GATE, "accuracy>0.1", "--require", "novelty.auroc>=0"]
+    gates = ["--require", GATE, "accuracy>0.1", "--require", "novelty.auroc>=0.1"]
     assert main(["audit", str(model.path), *map(str, places), *audited.flags, *gates]) == 1
     broken = right(audited, audited.model) & ~right(audited, model)
     expected = {name for name, row in audited.files.items() if broken[row - 900]}
@@ -124,12 +126,71 @@ def test_a_run_does_not_take_over_an_audits_folder(audited, capsys):
 @pytest.mark.parametrize(
     ("gate", "passed"),
     [
-        ("accuracy>=-0.02", True),
-        ("accuracy > -0.02", False),
-        ("accuracy<=-0.02", True),
+        ("against.accuracy>=-0.02", True),
+        ("against.accuracy > -0.02", False),
+        ("against.accuracy<=-0.02", True),
         ("accuracy_low<1", False),
     ],
 )
 def test_a_gate_at_its_very_bound_and_one_without_a_figure(gate, passed):
-    document = {"accuracy": 0.88 - 0.9, "accuracy_low": None, "left_out": {}}
+    document = {"against": {"accuracy": 0.88 - 0.9}, "accuracy_low": None, "left_out": {}}
     assert Gate.parse(gate).judged(document, {})["passed"] is passed
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        "changes.noise.drop<=5",
+        "changes.noise.drop_high<1",
+        "against.accuracy>=-2",
+        "against.worst_class>-1",
+        "against.newly_wrong<=3",
+        "changes.noise.failure_rate<=100%",
+        "slices.site.a.b.wrong<2",
+        "accuracy>=0",
+        "errors.auroc>-0.1",
+    ],
+)
+def test_a_bound_that_no_value_could_miss_is_refused(gate):
+    with pytest.raises(ValueError, match="could never fail"):
+        Gate.parse(gate)
+
+
+def test_the_advice_for_a_bound_in_points_can_be_followed():
+    with pytest.raises(ValueError) as refusal:
+        Gate.parse("changes.noise.drop<=5")
+    assert Gate.parse(str(refusal.value).split("'")[1]) == ("changes.noise.drop", "<=", 0.05)
+
+
+def with_few_sixes(held, count):
+    images, labels, right = held
+    rows = np.sort(np.r_[np.flatnonzero(labels != 6), np.flatnonzero((labels == 6) & right)[:count]])
+    return images[rows], labels[rows], right[rows]
+
+
+def test_the_worst_low_end_is_the_lowest_of_any_class_or_slice(held, command, folders, tmp_path):
+    images, labels, right = with_few_sixes(held, 3)
+    place = folders(images, labels)
+    files = [f"{place}/{label}/{row}.png" for row, label in enumerate(labels)]
+    pd.DataFrame({"file": files, "label": labels, "site": labels}).to_csv("test.csv", index=False)
+    done = command("test.csv", "--by", "site", "--require", "worst_class_low>=0.5", "worst_slice_low>=0.5")
+    by_class = pd.Series(right).groupby(labels)
+    intervals = [binomtest(x.sum(), len(x)).proportion_ci(method="wilson") for _, x in by_class]
+    assert by_class.mean().idxmin() != 6 == np.argmin([each.low for each in intervals])
+    expected = [by_class.mean().min(), *np.min(intervals, axis=0)]
+    for key in ("worst_class", "worst_slice"):
+        assert [done.figures[key + end] for end in ("", "_low", "_high")] == pytest.approx(expected)
+    assert [gate["passed"] for gate in done.figures["gates"]] == [False, False]
+
+
+def test_too_few_images_never_make_a_gate_on_the_worst_class_easier(audited, held, command):
+    *weights, bias = audited.model.weights
+    blind = audited.model.sibling("no sixes", [*weights, bias - 99 * np.eye(10)[6]]).path
+    gates = "--require", "worst_class>=0.1", "against.worst_class>=-0.9"
+    for count in (4, 1, 0):
+        test = with_few_sixes(held, count)[:2]
+        assert command(test, *gates[:2], out="first").status == (0 if count else 1)
+        done = command(test, "--against", "first", *gates, model=blind)
+        assert [gate["passed"] for gate in done.figures["gates"]] == [False, False]
+    assert done.figures["untested"] == {"classes": ["6"], "slices": []}
+    assert "these classes have no test image: 6" in done.said

@@ -82,6 +82,7 @@ def test_groups_stay_together_and_slices_are_compared_in_any_order(audited, team
     audit = Audit.run(model.path, shuffled, against=earlier, **options, **SMALL)
     outcomes = audit.table("outcomes").query("change == 'unchanged'")
     assert outcomes.groupby(shuffled.patient.to_numpy()[outcomes.source]).fitted_on.nunique().max() == 1
+    assert "with every patient weighted equally" in (audit.folder / "report.html").read_text()
     low = binomtest(int(audit.figures["accuracy"] * 299), 299).proportion_ci(method="wilson").low
     assert audit.figures["accuracy_low"] == pytest.approx(low)
     gains = (

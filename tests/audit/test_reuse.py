@@ -86,7 +86,7 @@ def test_a_gate_on_a_failure_rate_gets_the_exact_search(held, command, monkeypat
         return search(net, tried, family, **options)
 
     monkeypatch.setattr("neuroprofile.audit.measures.search", watched)
-    gate = "--require", "changes.rotation.failure_rate_high<=1"
+    gate = "--require", "changes.rotation.failure_rate_high<=0.99"
     command(held[:2], "--changes", "rotation,scaling", "--set", "approximate=true", *gate)
     assert asked == {"Rotation": False, "Scaling": True}
     assert "approximate for scaling," in Path("out/report.html").read_text()

@@ -95,6 +95,7 @@ def test_bad_input_exits_2_and_names_its_cause(saved, tmp_path, capsys):
     for arguments, message in [
         (["five.keras"], "5 outputs, but the suite has 3 classes"),
         (["own.keras", "--max-failure-rate", 5], "from 0 to 1"),
+        (["own.keras", "--max-failure-rate", 1], "must be under 1"),
         (["own.keras", "--input-scale", "1/0"], "input_scale cannot be '1/0'"),
     ]:
         assert replay(tmp_path, *arguments) == 2

@@ -42,8 +42,32 @@ def test_a_group_counts_as_one():
     flags = np.arange(20) < 15
     assert share(flags.repeat(7), np.arange(20).repeat(7)) == share(flags)
     scores, none = np.arange(290), np.zeros(290, bool)  # 0.9^29 is the first power under 0.05
-    assert safe_threshold(scores, none, 0.1, scores % 29) == 289
-    assert safe_threshold(scores, none, 0.1, scores % 28) is None
+    assert safe_threshold(scores % 29, none, 0.1, scores % 29) == 28
+    assert safe_threshold(scores % 28, none, 0.1, scores % 28) is None
+
+
+@pytest.mark.parametrize(("share_large", "error_small", "error_large"), [(0.03, 0.012, 0.3), (0.5, 0.042, 0)])
+def test_a_grouped_threshold_bounds_the_rate_that_weights_groups_equally(
+    share_large, error_small, error_large
+):
+    assert (1 - share_large) * error_small + share_large * error_large > 0.02
+    generator = np.random.default_rng(0)
+    certified = 0
+    for _ in range(400):
+        is_large = generator.random(600) < share_large
+        groups = np.repeat(np.arange(600), np.where(is_large, 30, 1))
+        wrong = generator.random(len(groups)) < np.where(is_large, error_large, error_small)[groups]
+        certified += safe_threshold(generator.random(len(groups)), wrong, 0.02, groups) is not None
+    assert certified <= 0.05 * 400
+
+
+def test_a_ceiling_does_not_change_the_weight_of_a_group():
+    # Each of 100 large groups has one accepted image in 100, and it is right. The 100 small groups err in a tenth.
+    groups = np.repeat(np.arange(200), [100] * 100 + [1] * 100)
+    scores = np.append(np.tile([0.1] + [0.9] * 99, 100), [0.1] * 100)
+    wrong = np.arange(len(groups)) >= len(groups) - 10
+    assert safe_threshold(scores, wrong, 0.09, groups, at_most=0.5) is None
+    assert safe_threshold(scores, wrong, 0.2, groups, at_most=0.5) == 0.1
 
 
 @pytest.mark.parametrize("n_classes", [2, 10, 40])

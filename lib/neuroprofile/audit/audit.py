@@ -269,6 +269,8 @@ def _measured(subject: Subject, folder: Path, outputs: Outputs, earlier: Earlier
     if steps.kept:
         print(f"Kept from an earlier audit: {', '.join(steps.kept)}.", file=sys.stderr)
     outputs.write("figures", measures.figures.table())
-    facts = {"model": subject.dataset.model_name, "test": subject.dataset.name, "warnings": subject.warnings}
+    facts: dict[str, Any] = {"model": subject.dataset.model_name, "test": subject.dataset.name}
+    facts["warnings"] = subject.warnings
+    facts["untested"] = measures.untested()
     facts |= {"compared_with": earlier.dataset.model_name} if earlier else {}
     return measures.figures.document() | facts | {"notes": notes, "fallback": errors.fallback_}

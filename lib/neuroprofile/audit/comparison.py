@@ -10,7 +10,7 @@ from neuroprofile.display import listed
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.misreading import in_labels, overruled
 from neuroprofile.stats.estimates import paired_difference
-from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED
+from neuroprofile.stats.robustness import UNCHANGED
 
 _WARNED_OF = {"fits this model better": "preprocessing", "sigmoid": "sigmoids"}
 _WARNED_OF |= {"16-bit pictures in": "pixels", "of the test set has pixels": "pixels"}
@@ -95,9 +95,9 @@ def differences(paired: pd.DataFrame) -> pd.DataFrame:
 
 
 def class_differences(paired: pd.DataFrame) -> pd.DataFrame:
-    """The same on the unchanged images of each class that has enough, the greatest fall first."""
+    """The same on the unchanged images of each class, the greatest fall first."""
     unchanged = paired[paired.change == UNCHANGED]
-    classes = [(k, rows) for k, rows in unchanged.groupby("label") if len(rows) >= FEWEST_IN_A_CLASS]
+    classes = unchanged.groupby("label")
     table = [(k, len(x), *paired_difference(x.right, x.earlier_right, x.group)[:3]) for k, x in classes]
     columns = ["class", "n", "difference", "difference_low", "difference_high"]
     return pd.DataFrame(table, columns=columns).sort_values("difference", kind="stable", ignore_index=True)

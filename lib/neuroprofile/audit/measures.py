@@ -10,7 +10,7 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, Rows, batches, end_to_end, evenly
 from neuroprofile.audit.comparison import Earlier, class_differences, differences, slice_differences
-from neuroprofile.audit.gates import Figures
+from neuroprofile.audit.figures import Figures
 from neuroprofile.audit.inputs import Subject, from_each_class
 from neuroprofile.audit.slices import traits
 from neuroprofile.audit.steps import Arrays, Steps
@@ -39,6 +39,9 @@ _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
 _TO_LEARN_FROM = 0.7  # the monitor's share of the images fitted on, where there are no training images
 _TO_TUNE_ON, _FEWEST_TO_TUNE, _MOST_TO_TUNE_ON = 0.3, 100, 600  # of those that are then left to calibrate on
 _TOO_FEW = f"The monitor needs {_FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
+_TOO_FEW_IN_A_CLASS = f"It takes {robustness.FEWEST_IN_A_CLASS} test images of a class."
+_TOO_FEW_ERRORS = f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions."
+_NONE_IN_A_SLICE = "There is no threshold, or the slice has no such images."
 _NONE_RIGHT = "The model gets no test image right."
 _NO_STRANGERS = f"It takes {FEWEST_OF_A_KIND} unfamiliar images."
 
@@ -79,9 +82,16 @@ class Measures:
             self.figures.add(self._by_family, f"changes.{{change}}.{name}", name)
         self._keep("strengths", robustness.by_strength(self.outcomes))
         by_class = self._keep_rows("classes", robustness.by_class(self.outcomes))
-        self.figures.add_classes(by_class, names := self.subject.dataset.class_names)
+        names = self.subject.dataset.class_names
         counts = np.bincount(self.subject.test.labels, minlength=len(names)).tolist()
-        self.figures.facts |= {("classes", name, "n"): n for name, n in zip(names, counts, strict=True)}
+        for name, count in zip(names, counts, strict=True):
+            self.figures["classes", name, "accuracy"] = Estimate(left_out=_TOO_FEW_IN_A_CLASS)
+            self.figures.counts["classes", name] = count
+        self.figures.add(by_class, "classes.{class_name}.accuracy", "accuracy")
+        # `by_class` leaves out small classes, but one of those may be the worst.
+        accuracies = [share(rows.right, rows.group) for _, rows in self._unchanged.groupby("label")]
+        every_class = pd.DataFrame([each.columns("accuracy") for each in accuracies])
+        self.figures.add_worst(every_class, "worst_class", "accuracy")
         wrong = self._unchanged[~self._right].sort_values("doubt", kind="stable")
         sure = wrong[wrong.confidence >= acceptance.CONFIDENT]
         self._keep_rows("confident_errors", sure[["source", "file", "label", "prediction", "confidence"]])
@@ -120,7 +130,11 @@ class Measures:
         self._logits[~self._fitting] = self._viewed[: len(self._judged[0])]
         judged = self.outcomes[is_judged]
         aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
-        self.figures.add_aurocs(aurocs, f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions.")
+        for name in ("auroc", "confidence_auroc", "changed_auroc", "changed_confidence_auroc"):
+            self.figures["errors", name] = Estimate(left_out=_TOO_FEW_ERRORS)
+        kind = aurocs.images.map({"unchanged": "", "changed": "changed_"})
+        score = aurocs.score.map({"risk": "", "confidence": "confidence_"})
+        self.figures.add(aurocs.assign(kind=kind, score=score), "errors.{kind}{score}auroc", "auroc")
         with warnings.catch_warnings(action="ignore"):  # a threshold that cannot be shown gets no row
             self._limits = {each: errors.threshold(max_error=each) for each in acceptance.MAX_ERRORS}
         self._max_error = 0.02 if self._limits[0.02] else 0.05
@@ -152,7 +166,11 @@ class Measures:
         """Those that the user named, at the threshold for 2% errors, or else for 5%."""
         if len(self.subject.slices):
             table = slices.by_slice(self.outcomes, self.subject.slices, self._limits[self._max_error])
-            self.figures.add_slices(self._keep("slices", table.assign(max_error=self._max_error)))
+            self._keep("slices", table.assign(max_error=self._max_error))
+            for name in slices.MEASURES:
+                self.figures.add(table, f"slices.{{column}}.{{slice}}.{name}", name, _NONE_IN_A_SLICE)
+            self.figures.counts |= {("slices", row.column, row.slice): row.n for row in table.itertuples()}
+            self.figures.add_worst(table, "worst_slice", "accuracy")
 
     def weak_spots(self) -> None:
         """Found on half of the images, and confirmed on the other half."""
@@ -286,6 +304,19 @@ class Measures:
         if (kept := len(self._keep("suite", suite.held()))) < len(suite):
             return [f"These images are large, so suite.npz keeps {kept:,} of {len(suite):,} failures."]
         return []
+
+    def untested(self) -> dict[str, list[str]]:
+        """The names of the classes, and of the slices, that have no test image."""
+        subject = self.subject
+        names = subject.dataset.class_names
+        # The outputs before the first label, such as a background, are no classes of the test set.
+        first_class = max(0, subject.settings.label_offset or 0)
+        classes = np.setdiff1d(range(first_class, len(names)), subject.test.labels)
+        tested = subject.slices.reindex(subject.test.rows)
+        empty_slices = []
+        for column, values in subject.slices.items():
+            empty_slices += [f"{column}.{value}" for value in sorted(set(values) - set(tested[column]))]
+        return {"classes": [names[k] for k in classes], "slices": empty_slices}
 
     def _outcomes_of(self, name: str) -> pd.DataFrame:
         (places, _, changes, _), trace, test = self._sets[name], self._traces[name], self.subject.test

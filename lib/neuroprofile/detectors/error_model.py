@@ -175,7 +175,7 @@ class ErrorModel(Summarised):
         require_number("max_error", max_error, above=0, at_most=1)
         if not (threshold := (held := self.baseline_).threshold(max_error)):
             needed = images_needed(held.risks, held.wrong, max_error)
-            needed = needed and round(needed * len(held.risks) / held.size)
+            needed = needed and round(needed * len(held.risks) / len(np.unique(held.groups)))
             remedy = "Even the surest are wrong too often"
             if needed:
                 remedy = f"It would take about {needed:,}, or an audit of {2 * needed:,} test images"

@@ -98,9 +98,8 @@ class Baseline:
     def threshold(self, max_error: float) -> float:
         """The greatest risk that is shown to be safe on images like the held-out ones; else 0."""
         # A good model has errors to spare, but noise must not get in on that account.
-        if not (rows := self.risks <= max(0.5, max_error)).any():
-            return 0.0
-        return safe_threshold(self.risks[rows], self.wrong[rows], max_error, self.groups[rows]) or 0.0
+        ceiling = max(0.5, max_error)
+        return safe_threshold(self.risks, self.wrong, max_error, self.groups, at_most=ceiling) or 0.0
 
     def ranks(self, batch: Evidence) -> np.ndarray:
         """(2, images), from 0 to 1: each risk and unfamiliarity among the held-out ones of its predicted class.

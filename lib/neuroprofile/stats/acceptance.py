@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy
+from numpy.typing import ArrayLike
 
 from neuroprofile.stats.detection import wrong_or_right
 from neuroprofile.stats.estimates import share
@@ -22,29 +23,80 @@ _BINS = [0, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1]
 
 
 def safe_threshold(
-    scores: np.ndarray, wrong: np.ndarray, max_error: float, groups: Any = None
+    scores: np.ndarray,
+    wrong: np.ndarray,
+    max_error: float,
+    groups: ArrayLike | None = None,
+    *,
+    at_most: float = np.inf,
 ) -> float | None:
-    """A score under which the true error rate is within `max_error`, with a chance of `SURE`, if one can be shown.
+    """The highest score up to which the error rate among accepted predictions is certified, or None if none is.
 
-    Learn then Test, with Wiens's fallback procedure: exact binomial tests run from the strictest threshold on. The
-    chance of a mistake is dealt out to a few of them beforehand, passes on while tests succeed, and is lost at a
-    failure. With enough images, a wrong label among the surest does not end the search. Rows of a group count as one.
+    With probability `SURE` over the held-out sample, the true error rate among predictions whose score is at most
+    the threshold is at most `max_error`. This assumes that the inputs, or the groups, are independent and drawn
+    like those to come.
+
+    The method is Learn then Test (Angelopoulos et al., 2021). Each candidate threshold gets an exact binomial test
+    of "the error rate is `max_error` or more", from the strictest candidate on. The tests share their significance
+    level by Wiens's fallback procedure (2003): a few candidates get a part of it beforehand, a successful test
+    passes its level on to the next, and a failed test loses it. So one wrong label among the surest predictions
+    does not end the search.
+
+    With `groups`, the tests use one random input of each group, since only those are independent. The rate that
+    is then bounded weights each group equally: it is that of a random input from a random group. The rate over
+    all inputs is higher if large groups have more errors, and no sample bounds it, as it may lack those groups.
+
+    Args:
+        scores: (inputs,), higher for predictions that are more likely to be wrong.
+        wrong: (inputs,), whether each prediction is wrong.
+        max_error: the error rate to certify.
+        groups: (inputs,), the group of each input, such as its patient.
+        at_most: no higher threshold is tried.
     """
-    order = np.argsort(scores, kind="stable")
-    scores, errors, n = scores[order], np.cumsum(wrong[order]), np.arange(1, len(order) + 1)
-    if groups is not None:  # as in `effective_size`
-        earlier = pd.Series(0, np.asarray(groups)[order]).groupby(level=0).cumcount().to_numpy()
-        size = np.maximum.accumulate(n**2 // np.cumsum(2 * earlier + 1))
-        errors, n = -(-errors * size // n), size
-    ends = np.flatnonzero(np.append(scores[1:] > scores[:-1], True))  # a threshold cannot part equal scores
-    sizes, p_values = n[ends], scipy.special.bdtr(errors[ends], n[ends], max_error)
-    count = 1 + int(np.log2(max(1, sizes[-1] / fewest_to_show(max_error))))
-    starts = np.minimum(fewest_to_show(max_error, count) * 2 ** np.arange(count), sizes[-1])
-    shares = np.bincount(sizes.searchsorted(starts), minlength=len(ends)) * (1 - SURE) / count
-    best, level = None, 0.0
-    for end, p_value, part in zip(ends, p_values, shares, strict=False):
-        best, level = (float(scores[end]), level + part) if p_value < level + part else (best, 0.0)
-    return best
+    rows = np.arange(len(scores)) if groups is None else one_per_group(groups)
+    rows = rows[scores[rows] <= at_most]
+    if not len(rows):
+        return None
+    rows = rows[np.argsort(scores[rows], kind="stable")]
+    sorted_scores = scores[rows]
+
+    # A threshold cannot separate equal scores, so the candidates are the last of each run of them.
+    candidates = np.flatnonzero(np.append(sorted_scores[1:] > sorted_scores[:-1], True))
+    n_accepted = candidates + 1
+    n_wrong = np.cumsum(wrong[rows])[candidates]
+    p_values = scipy.special.bdtr(n_wrong, n_accepted, max_error)
+
+    threshold = None
+    level = 0.0
+    own_levels = _initial_levels(n_accepted, max_error)
+    for candidate, p_value, own_level in zip(candidates, p_values, own_levels, strict=True):
+        level += own_level
+        if p_value < level:
+            threshold = float(sorted_scores[candidate])
+        else:
+            level = 0.0
+    return threshold
+
+
+def one_per_group(groups: ArrayLike) -> np.ndarray:
+    """The index of one random input of each group. The draw is seeded, so that a threshold never varies."""
+    groups = np.asarray(groups)
+    shuffled = np.random.default_rng(0).permutation(len(groups))
+    _, first_of_each = np.unique(groups[shuffled], return_index=True)
+    return shuffled[first_of_each]
+
+
+def _initial_levels(n_accepted: np.ndarray, max_error: float) -> np.ndarray:
+    """The part of the significance level that each candidate threshold starts with.
+
+    Equal parts go to the first candidate that could pass without an error, and to those that accept 2, 4, 8, ...
+    times as many inputs. `n_accepted` is (candidates,), rising.
+    """
+    n_inputs = n_accepted[-1]
+    n_parts = 1 + int(np.log2(max(1, n_inputs / fewest_to_show(max_error))))
+    sizes = np.minimum(fewest_to_show(max_error, n_parts) * 2 ** np.arange(n_parts), n_inputs)
+    parts = np.bincount(n_accepted.searchsorted(sizes), minlength=len(n_accepted))
+    return parts * (1 - SURE) / n_parts
 
 
 def fewest_to_show(max_error: float, starts: int = 1) -> int:
