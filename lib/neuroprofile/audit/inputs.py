@@ -15,6 +15,7 @@ from neuroprofile import arrays
 from neuroprofile.arrays import ValueRange, as_many_as_fit, child_seed
 from neuroprofile.audit import slices
 from neuroprofile.audit.gates import Gate
+from neuroprofile.audit.memory import require_memory
 from neuroprofile.changes.catalogue import FAMILIES, Scope
 from neuroprofile.changes.families import Family, Perturbation
 from neuroprofile.changes.geometric import REFLECT, Fill, fill_for
@@ -141,6 +142,7 @@ def open_subject(
     test = _held(inputs.keep_split(outputs, "test", test, testing, on_file=bool(settings.test)))
     dataset = _dataset(settings, net, sets, test)
     sizes = Sizes.under(settings, dataset.shape, len(test), dataset.n_classes)
+    _require_memory(net, test, sets, sizes, len(changes))
     splits, files = {"test": test}, {"test": testing.sources}
     for data in training:
         splits["train"] = _held(data.split().evenly_by_class(sizes.train_size, seed("train subset")))
@@ -222,6 +224,19 @@ def _dataset(settings: Any, net: Classifier, sets: list[ImageSet], test: Split) 
         input_scale=net.input_scale,
         weights=with_layer(net, None).identity(),
         preprocess=net.preprocess.departures(),
+    )
+
+
+def _require_memory(
+    net: Classifier, test: Split, sets: list[ImageSet], sizes: Sizes, n_families: int
+) -> None:
+    """`sets` are the training set, if there is one, and the test set."""
+    signature = net.trace(test.images[:0]).signature
+    n_training = sum(min(len(data.images), sizes.train_size) for data in sets[:-1])
+    require_memory(
+        n_inputs=len(test) + n_families * sizes.copies + n_training,
+        n_outputs=signature.classes,
+        n_histograms=len(np.unique(test.labels)) * signature.neurons,
     )
 
 

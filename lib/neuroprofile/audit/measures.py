@@ -1,7 +1,7 @@
 """What an audit measures. Nearly all follows from one table of outcomes, with a row for each image, changed or not."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ from neuroprofile.trace import Trace
 _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6
 _TO_LEARN_FROM = 0.7  # the monitor's share of the images fitted on, where there are no training images
 _TO_TUNE_ON, _FEWEST_TO_TUNE, _MOST_TO_TUNE_ON = 0.3, 100, 600  # of those that are then left to calibrate on
+_LOGITS_IN_A_BATCH = 2**19  # 4 MB in float64, which stays in the processor's cache
 _TOO_FEW = f"The monitor needs {_FEWEST_PER_CLASS} images of a class to learn from, on average. Give more with --train."
 _TOO_FEW_IN_A_CLASS = f"It takes {robustness.FEWEST_IN_A_CLASS} test images of a class."
 _TOO_FEW_ERRORS = f"It takes {FEWEST_OF_A_KIND} wrong and as many right predictions."
@@ -123,11 +124,13 @@ class Measures:
         for name, copies in self._sets.items():
             rows = np.flatnonzero(~self._fitting[copies.places])
             parts.append((Rows(copies.images, rows), self._traces[name][rows]))
-        self._errors, self._judged = errors, [trace for _, trace in parts]
+        self._errors = errors
         weighed = self._weighed("risks", [*self._sets], parts)
         self.outcomes.loc[is_judged, ["risk", "unfamiliarity"]] = weighed["scores"]
-        self._viewed = weighed["logits"]
-        self._logits[~self._fitting] = self._viewed[: len(self._judged[0])]
+        n_unchanged = (~self._fitting).sum()
+        self._logits[~self._fitting] = weighed["logits"][:n_unchanged]
+        self._logits_of_copies = weighed["logits"][n_unchanged:].copy()
+        del parts, weighed  # each holds the logits of most test images
         judged = self.outcomes[is_judged]
         aurocs = self._keep("aurocs", acceptance.aurocs(judged, seed=self.subject.seed("bootstrap")))
         for name in ("auroc", "confidence_auroc", "changed_auroc", "changed_confidence_auroc"):
@@ -227,15 +230,19 @@ class Measures:
         profiles, ordinary = None, ~self._fitting & self._right
         if (right := trace.predictions == labels).any():
             profiles = ProfileModel().fit(trace[right].activations, labels[right])
-            self._keep("real_distances", distance_table(profiles, own[ordinary], "test", test[ordinary]))
+            rows = np.flatnonzero(ordinary)
+            parts = [rows[batch] for batch in batches((len(rows), subject.dataset.n_classes))] or [rows]
+            tables = [distance_table(profiles, own[part], "test", test[part]) for part in parts]
+            self._keep("real_distances", pd.concat(tables))
         return self._keep("monitor", monitor), self._keep("profiles", profiles)
 
     def slips(self, monitor: Monitor | None) -> None:
         """The failures that are confident, have a low risk, and look ordinary inside."""
         judged, scores = ~self.outcomes.fitted_on, np.full((2, len(self.outcomes)), np.nan)
         if monitor:
-            viewed = np.split(self._viewed, np.cumsum([*map(len, self._judged)]))
-            scores[:, judged] = np.hstack([*map(monitor.assess, self._judged, viewed)])
+            scores[:, judged] = np.hstack(
+                [monitor.assess(*batch) for batch in self._judged_batches(self._sets)]
+            )
         self.outcomes["p_value"], self._novelty = scores
         risk_limit = self._limits[0.02] or self._limits[0.05] or 0.5
         slips = acceptance.slipping(self.outcomes[judged], risk_limit, FALSE_ALARM_RATE)
@@ -263,7 +270,7 @@ class Measures:
         own = self.outcomes.assign(set="test", novelty=self._novelty).iloc[np.flatnonzero(~self._fitting)]
         scores = self._keep("novelties", pd.concat([own[others.columns], others]))
         groups = np.append(own.group, len(self.outcomes) + np.arange(len(others)))
-        usual = monitor.score(self._judged[0], self._logits[~self._fitting])
+        usual = np.concatenate([monitor.score(*batch) for batch in self._judged_batches([UNCHANGED])])
         scores["monitor"], scores["confidence"] = np.append(usual, monitor.score(trace, viewed)), scores.doubt
         keys = {"monitor": "monitor_auroc", "novelty": "auroc", "confidence": "confidence_auroc"}
         rules: Any = {"negatives": {"unfamiliar": "test"}, "reference": "monitor", "mean_of": []}
@@ -318,20 +325,34 @@ class Measures:
             empty_slices += [f"{column}.{value}" for value in sorted(set(values) - set(tested[column]))]
         return {"classes": [names[k] for k in classes], "slices": empty_slices}
 
+    def _judged_batches(self, names: Iterable[str]) -> Iterator[tuple[Trace, np.ndarray]]:
+        """The trace and the averaged logits of the images that nothing was fitted on, in the order of `outcomes`."""
+        n_copies = 0
+        for name in names:
+            rows = np.flatnonzero(~self._fitting[self._sets[name].places])
+            for batch in batches((len(rows), self.subject.dataset.n_classes), _LOGITS_IN_A_BATCH):
+                if name == UNCHANGED:
+                    yield self._traces[name][rows[batch]], self._logits[rows[batch]]
+                else:
+                    yield self._traces[name][rows[batch]], self._logits_of_copies[n_copies:][batch]
+            n_copies += 0 if name == UNCHANGED else len(rows)
+
     def _outcomes_of(self, name: str) -> pd.DataFrame:
         (places, _, changes, _), trace, test = self._sets[name], self._traces[name], self.subject.test
+        # In batches, since the softmax makes several float64 copies of the logits.
+        parts = list(batches(trace.logits.shape, _LOGITS_IN_A_BATCH))
         return pd.DataFrame({"change": name, **self.subject.names("test", test.rows[places])}).assign(
             group=self.subject.groups[places],
             label=test.labels[places],
             prediction=trace.predictions,
             right=trace.predictions == test.labels[places],
-            confidence=trace.probabilities.max(axis=1),
+            confidence=np.concatenate([trace[part].probabilities.max(axis=1) for part in parts]),
             strength=changes.strength,
             how="" if name == UNCHANGED else in_words(changes, self.subject.families[name]),
             was_right=self._right[places],
             images=UNCHANGED if name == UNCHANGED else "changed",
             fitted_on=self._fitting[places],
-            doubt=doubt(trace.logits),
+            doubt=np.concatenate([doubt(trace.logits[part]) for part in parts]),
         )
 
     def _search(self, name: str, places: np.ndarray) -> Failures:
@@ -376,12 +397,18 @@ class Measures:
         """The risks and unfamiliarities of images that those steps traced, and their logits averaged over the views."""
 
         def weigh() -> Arrays:
-            shape, weighed = self.subject.dataset.shape, list[Any]()
+            n_images = sum(len(images) for images, _ in parts)
+            scores = np.empty((n_images, 2))
+            logits = np.empty((n_images, self.subject.dataset.n_classes), np.float32)
+            done = 0
             for images, trace in parts:
-                cuts = trace.signature.batches((len(images), *shape))
-                weighed += [self._errors.weigh(images[at], trace[at])[:2] for at in cuts]
-            evidence, logits = zip(*weighed, strict=True)
-            return {"scores": np.hstack([each[:2] for each in evidence]).T, "logits": np.vstack(logits)}
+                for batch in trace.signature.batches(images.shape):
+                    evidence, mean_logits, _ = self._errors.weigh(images[batch], trace[batch])
+                    rows = slice(done + batch.start, done + batch.stop)
+                    scores[rows] = np.column_stack([evidence.risks, evidence.unfamiliarity])
+                    logits[rows] = mean_logits
+                done += len(images)
+            return {"scores": scores, "logits": logits}
 
         given = [self._steps.keys[name] for name in ("error model", *traced_in)]
         return self._steps.arrays(step, given, weigh)

@@ -22,7 +22,8 @@ def doubtful_labels(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
     others = []
     for part in batches(logits.shape):
         masked = np.where(np.arange(n_classes) == given[part], np.inf, -logits[part])
-        others.append(np.argsort(masked, axis=1)[:, : min(_CANDIDATES, n_classes - 1)])
+        likeliest = np.argsort(masked, axis=1)[:, : min(_CANDIDATES, n_classes - 1)]
+        others.append(likeliest.copy())  # a view would keep the order of all classes in memory
     classes = np.hstack([given, np.vstack(others)])
     scores = np.take_along_axis(logits, classes, axis=1).astype(float)
     scores /= scores.std(axis=1).mean() or 1
