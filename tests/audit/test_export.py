@@ -11,8 +11,7 @@ from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_sta
 
 from neuroprofile import Audit, Preprocess
 from neuroprofile.cli import main
-from neuroprofile.models import keras
-from neuroprofile.models.keras import tf
+from neuroprofile.models.keras import keras, tf
 
 SMALL = {"changes": ["noise", "rotation"], "search_size": 2, "copies": 200, "errors_size": 200}
 COLOUR = Preprocess(scale=1 / 255, mean=(0.2, 0.3, 0.4), std=(0.5, 0.4, 0.3), bgr=True)

@@ -3,8 +3,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from neuroprofile import Classifier
-from neuroprofile.models import keras
-from neuroprofile.models.keras import tf
+from neuroprofile.models.keras import keras, tf
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -106,6 +106,8 @@ class Audit(Summarised):
         families = named_families(changes if isinstance(changes, Mapping) else values["changes"], trust)
         values["changes"] = [*families]
         before = Run(values["against"], kind=AUDIT).require() if values["against"] else None
+        if isinstance(against, Audit):
+            against._run.require_unchanged()
         on_baseline = require_sound(before, values["despite"]) if before else []
         asked = [*values["changes"], *(name for name in given if given[name] is not None), *["by"] * bool(by)]
         _require_named(gates, {"changes": DEFAULT_FAMILIES | families})
@@ -172,10 +174,11 @@ class Audit(Summarised):
         """The table of `neuroprofile score`, with a row for each image. Any thread may call it.
 
         `images` is an array of one image or of many, a Pillow picture, an upload's bytes or file, a path, a list of
-        those, a DataFrame that lists files, or a data set object.
+        those, a data set object, or a DataFrame or Series that lists files, whose index the table keeps.
         """
         data = self._scorer.read(images, false_alarm_rate, partial(warnings.warn, stacklevel=3))
-        return self._scorer.table(data.images, data.sources, false_alarm_rate)
+        scores = self._scorer.table(data.images, data.sources, false_alarm_rate)
+        return scores if data.index is None else scores.set_axis(data.index)
 
     def watch(self, *, max_error: float = MAX_ERROR) -> Watch:
         """A new watch on a stream of images, which keeps the errors among those that it accepts near `max_error`."""
@@ -209,7 +212,13 @@ class Audit(Summarised):
 
     def _repr_html_(self) -> str:
         """In a frame, which keeps the page's styles and links apart from the notebook's."""
-        page = (self.folder / "report.html").read_text(encoding="utf-8")
+        try:
+            page = (self.folder / "report.html").read_text(encoding="utf-8")
+        except FileNotFoundError:  # the audit was killed while it drew the page
+            from neuroprofile.audit.page import page_html
+
+            page = page_html(self._run)
+        self._run.require_unchanged()  # after reading, so that the page is certainly this audit's
         page = escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
         return f'<iframe title="The audit" srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 

@@ -61,8 +61,8 @@ class Remembered(StrengthFamily):
         total, self.effect, is_random = hashlib.sha256(), list[float](), False
         directions = np.random.default_rng(1).standard_normal((3, probes.size))
         for strength in self.strengths:
-            changed = family.changed(both, strength)
-            is_random |= not np.allclose(changed, family.changed(both[::-1], strength)[::-1], atol=1e-4)
+            changed = family.transformed(both, strength)
+            is_random |= not np.allclose(changed, family.transformed(both[::-1], strength)[::-1], atol=1e-4)
             total.update(changed.tobytes())
             moved = (changed[:2] - both[:2]).ravel() / dataset.values.span
             self.effect += (directions @ moved / moved.size**0.5).tolist()
@@ -75,7 +75,7 @@ class Remembered(StrengthFamily):
         images = batch.images.astype(np.float32)
         keys = [hashlib.sha256(image.tobytes() + f"{strength:g}".encode()).digest() for image in images]
         if new := [k for k, key in enumerate(keys) if key not in self._places]:
-            for k, image in zip(new, self._family.changed(images[new], strength), strict=True):
+            for k, image in zip(new, self._family.transformed(images[new], strength), strict=True):
                 self._places[keys[k]] = self._file.seek(0, 2)
                 self._file.write(image.tobytes())
         for image, key in zip(images, keys, strict=True):

@@ -69,10 +69,10 @@ class FamilyContext:
         )
 
     def evenly_spaced(
-        self, function: Callable[..., np.ndarray], limit: float, steps: int, unit: str, **options: Any
+        self, function: Callable[..., np.ndarray], limit: float, count: int, unit: str, **options: Any
     ) -> StrengthFamily:
-        """The family of `function(batch, strength, values=..., **options)`, at `steps` strengths up to `limit`."""
-        strengths = limit * np.arange(1, steps + 1) / steps
+        """The family of `function(batch, strength, values=..., **options)`, at `count` strengths up to `limit`."""
+        strengths = limit * np.arange(1, count + 1) / count
         return StrengthFamily(partial(function, values=self.dataset.values, **options), strengths, unit)
 
 

@@ -8,7 +8,7 @@ from neuroprofile.arrays import as_many_as_fit, child_seed, end_to_end, evenly
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.kinds import NO_CLASS, TuningSet
 from neuroprofile.data.dataset import Split, pixel_range_of
-from neuroprofile.data.pictures import Framing
+from neuroprofile.data.framing import Framing
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, GEOMETRIC
 
 # The chances that a synthetic image is blank, smooth noise, or the finest noise. Chosen by trial.

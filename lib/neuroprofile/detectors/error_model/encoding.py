@@ -1,6 +1,7 @@
 """From a network's trace to what the error model keeps of it: the logits, and a short embedding of each layer."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
@@ -71,7 +72,9 @@ class Encoding(NamedTuple):
     def mean(cls, parts: Sequence["Encoding"]) -> Self:
         """The average over several encodings of the same inputs."""
         logits, embeddings = zip(*parts, strict=True)
-        return cls(logits=sum(logits) / len(parts), embeddings=sum(embeddings) / len(parts))
+        return cls(
+            logits=reduce(np.add, logits) / len(parts), embeddings=reduce(np.add, embeddings) / len(parts)
+        )
 
 
 class Encoder(NamedTuple):

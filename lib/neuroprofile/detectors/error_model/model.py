@@ -229,7 +229,7 @@ class ErrorModel(display.Summarised):
         features = feature_matrix(encodings[0], encodings[1:], fitted.probes)
         return ScoredBatch(
             scores=fitted.scores(features, own_trace.predictions),
-            mean_logits=sum(encoding.logits for encoding in encodings) / len(encodings),
+            mean_logits=Encoding.mean(encodings).logits,
             trace=own_trace,
         )
 
