@@ -1,19 +1,27 @@
-"""General charts of a table: lines, dots with intervals and heat maps."""
+"""General charts of a table, drawn with seaborn: lines, dots with intervals, and heat maps.
+
+The sizes in this file, in inches or in points, were chosen by eye.
+"""
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from neuroprofile.arrays import evenly
-from neuroprofile.display import FAINT, INK, short
-from neuroprofile.plots.theme import COLOURS, DASHES, MARKERS, WIDTH, legend_above, panels
+from neuroprofile.display import FAINT, short
+from neuroprofile.plots.theme import COLOURS, MARKERS, WIDTH, legend_above, panels
 
-MOST_ROWS = 120  # beyond this, a chart shows an even selection and leaves the rest to its table
+MOST_ROWS = 120  # beyond this, a dot plot shows an even selection and leaves the rest to its table
+_DODGE = 0.6  # the share of a row's height over which the dots of different hues are spread
+_MOST_COLUMN_LABELS = 24  # slanted labels that fit across the whole figure without overlap
+_MOST_ROW_LABELS = 40  # labels that fit down a heat map of the greatest height
+_MOST_ANNOTATED_ROWS = 30  # with more rows, a cell is lower than its number
 
 
 def lines(
@@ -27,19 +35,39 @@ def lines(
     faint: str | None = None,
     label: str | None = None,
 ) -> Figure:
-    """A line per `hue` in each `panel`. With `faint`, that hue is a thin line for each value of column "unit"."""
+    """Line charts of `y` against `x`, with a panel for each value of `panel` and a line for each of `hue`.
+
+    Args:
+        table: Has the four named columns. An optional column "x_label" gives each panel's axis label.
+        shares: Whether `y` runs from 0 to 1. The panels then share one axis, in per cent.
+        faint: A value of `hue` to draw in the background, as a thin line for each value of the column "unit".
+        label: The label of the shared axis, by default `y`.
+    """
     groups = list(table.groupby(panel, sort=False))
-    figure, axes = panels(len(groups), 4 if len(groups) > 6 else 3, 2.4, sharey=shares)
-    order = [name for name in table[hue].unique() if name != faint]
+    columns = 4 if len(groups) > 6 else 3
+    figure, axes = panels(len(groups), columns, 2.4, sharey=shares)
+    hues = [name for name in table[hue].unique() if name != faint]
     for ax, (title, rows) in zip(axes, groups, strict=True):
-        for name, line in rows.groupby(hue, sort=False):
-            if name == faint:
-                for _, unit in line.groupby("unit", sort=False):
-                    ax.plot(unit[x], unit[y], color=FAINT, linewidth=0.7, label=name, zorder=1)
-            else:
-                style = order.index(name)
-                ax.plot(line[x], line[y], DASHES[style % 4], color=COLOURS[style], linewidth=1.8, label=name)
-        ax.set(title=title, xlabel=textwrap.fill(rows["x_label"].iloc[0], 20) if "x_label" in rows else x)
+        is_faint = rows[hue] == faint
+        if is_faint.any():
+            background = rows[is_faint].reset_index(drop=True)
+            sns.lineplot(background, x=x, y=y, units="unit", estimator=None, color=FAINT, lw=0.7, ax=ax)
+            ax.plot([], [], color=FAINT, linewidth=0.7, label=faint)  # one legend entry for all of them
+        sns.lineplot(
+            rows[~is_faint].reset_index(drop=True),
+            x=x,
+            y=y,
+            hue=hue,
+            hue_order=hues,
+            style=hue,
+            style_order=hues,
+            estimator=None,
+            linewidth=1.8,
+            legend=ax is axes[0],
+            ax=ax,
+        )
+        x_label = textwrap.fill(rows["x_label"].iloc[0], 20) if "x_label" in rows else x
+        ax.set(title=title, xlabel=x_label, ylabel="")
         ax.xaxis.set_major_locator(MaxNLocator(4, integer=pd.api.types.is_integer_dtype(rows[x])))
         if shares:
             ax.set_ylim(0, 1.02)
@@ -61,19 +89,30 @@ def dots(
     shares: bool = False,
     label: str | None = None,
 ) -> Figure:
-    """A dot per `hue` on each `row`, with a bar where there are columns "low" and "high"."""
-    names, order = evenly(table[row].unique(), MOST_ROWS), list(table[hue].unique())
+    """A dot plot of `value`, with a row for each value of `row` and a kind of dot for each value of `hue`.
+
+    Args:
+        table: Has the named columns. If it also has "low" and "high", each dot gets that interval as a bar.
+        panel: A column whose values each get a panel.
+        marks: Values at which to draw a reference line.
+        shares: Whether to show `value` in per cent.
+        label: The label of the axis, by default `value`.
+    """
+    names = evenly(table[row].unique(), MOST_ROWS)
+    hues = list(table[hue].unique())
     groups = list(table.groupby(panel, sort=False)) if panel and len(table) else [("", table)]
-    row_height = 0.16 if len(names) > 30 else 0.2 + 0.035 * len(order)
+    row_height = 0.16 if len(names) > 30 else 0.2 + 0.035 * len(hues)
     figure, axes = panels(len(groups), 4, 0.7 + row_height * len(names), sharey=True, sharex=True)
     for ax, (title, rows) in zip(axes, groups, strict=True):
-        for name, points in rows[rows[row].isin(names)].groupby(hue, sort=False):
-            style = order.index(name)
-            offset = (style - (len(order) - 1) / 2) * 0.6 / len(order)
-            y = points[row].map(names.index).to_numpy(float) + offset
-            ax.plot(points[value], y, MARKERS[style], color=COLOURS[style], markersize=4.5, label=name)
+        shown = rows[rows[row].isin(names)]
+        for name, points in shown.groupby(hue, sort=False):
+            style = hues.index(name)
+            offset = (style - (len(hues) - 1) / 2) * _DODGE / len(hues)
+            heights = points[row].map(names.index).to_numpy(float) + offset
+            # seaborn's pointplot would estimate intervals of its own, and these are already known.
+            ax.plot(points[value], heights, MARKERS[style], color=COLOURS[style], markersize=4.5, label=name)
             if "low" in points:
-                ax.hlines(y, points["low"], points["high"], color=COLOURS[style], linewidth=1.1)
+                ax.hlines(heights, points["low"], points["high"], color=COLOURS[style], linewidth=1.1)
         for mark in marks:
             ax.axvline(mark, color=FAINT, linewidth=0.8, zorder=0)
         for stripe in range(0, len(names), 2):
@@ -88,36 +127,81 @@ def dots(
 
 
 def heat_maps(
-    matrices: dict[str, pd.DataFrame], *, spec: str, limits: Any, label: str, hide_under: float = -np.inf
+    matrices: dict[str, pd.DataFrame],
+    *,
+    spec: str,
+    limits: tuple[float, float],
+    label: str,
+    hide_under: float = -np.inf,
 ) -> Figure:
-    """Matrices with the same rows, side by side. Cells carry their value, in format `spec`, while that fits."""
-    first, (low, high) = next(iter(matrices.values())), limits
+    """Heat maps in two columns, with one colour bar. Each cell shows its value, if the cells are large enough.
+
+    Args:
+        matrices: The matrices by title. They all have the same rows.
+        spec: The format of a cell's value, such as ".0%".
+        limits: The values of the lightest and of the darkest colour.
+        label: The label of the colour bar.
+        hide_under: Smaller values are coloured, but not written.
+    """
+    n_rows = len(next(iter(matrices.values())))
     columns = min(len(matrices), 2)
-    height = float(np.clip(0.27 * len(first) + 1.1, 2.2, WIDTH / columns))
+    height = float(np.clip(0.27 * n_rows + 1.1, 2.2, WIDTH / columns))
     figure, axes = panels(len(matrices), columns, height, sharey=True)
     for ax, (title, matrix) in zip(axes, matrices.items(), strict=True):
         values = matrix.to_numpy(float)
-        picture = ax.imshow(values, "Blues", aspect="auto", interpolation="none", vmin=low, vmax=high)
-        across = evenly(range(values.shape[1]), 24 // columns)
-        down = evenly(range(len(values)), 40 // columns)
-        names = [short(matrix.columns[j], 26 if columns == 1 else 20) for j in across]
-        ax.set_xticks(across, names, rotation=40, ha="right", rotation_mode="anchor")
-        ax.set_yticks(down, [short(matrix.index[i], 30) for i in down])
-        ax.set(title=title, xlabel=matrix.columns.name or "", ylabel=matrix.index.name or "")
-        ax.tick_params(length=0)
-        if values.shape[1] <= 24 // columns and len(values) <= 30:
-            for i, j in np.argwhere(values >= hide_under):
-                colour = "white" if values[i, j] > np.interp(0.6, (0, 1), limits) else INK
-                text = format(values[i, j], spec)
-                ax.text(j, i, text, ha="center", va="center", size=8.5, color=colour, in_layout=False)
+        has_room = matrix.shape[1] <= _MOST_COLUMN_LABELS // columns and n_rows <= _MOST_ANNOTATED_ROWS
+        sns.heatmap(
+            values,
+            vmin=limits[0],
+            vmax=limits[1],
+            cmap="Blues",
+            annot=has_room,
+            fmt=spec,
+            annot_kws={"size": 8.5, "in_layout": False},
+            cbar=False,
+            xticklabels=False,
+            yticklabels=False,
+            rasterized=not has_room,  # or the PDF would hold a shape for each of many cells
+            ax=ax,
+        )
+        if has_room:
+            # seaborn has written every value that is not NaN, row by row.
+            for text, value in zip(list(ax.texts), values[~np.isnan(values)], strict=True):
+                if value < hide_under:
+                    text.remove()
+        ax.set_title(title)
+        _label_cells(ax, matrix, columns)
     shrink = min(0.7, 5 / figure.get_figheight())
-    figure.colorbar(picture, ax=axes, label=label, shrink=shrink, aspect=30, pad=0.02)
+    figure.colorbar(axes[0].collections[0], ax=axes, label=label, shrink=shrink, aspect=30, pad=0.02)
     return figure
 
 
-def confusion_shares(counts: pd.DataFrame, column: str, classes: Any, titles: list[str]) -> pd.DataFrame:
-    """A confusion matrix for `heat_maps`: `column` by "label" and "prediction", as shares of each label."""
-    matrix = counts.pivot_table(column, "label", "prediction", fill_value=0)
-    shares = matrix.div(matrix.sum(axis=1), axis=0).reindex(classes, columns=classes, fill_value=0)
-    named = shares.rename(index=dict(enumerate(titles)))
+def _label_cells(ax: Axes, matrix: pd.DataFrame, panels_across: int) -> None:
+    """Label as many of a heat map's rows and columns as fit, evenly spaced."""
+    columns = evenly(range(matrix.shape[1]), _MOST_COLUMN_LABELS // panels_across)
+    most_letters = 26 if panels_across == 1 else 20
+    column_names = [short(name, most_letters) for name in matrix.columns[columns]]
+    ax.set_xticks(np.add(columns, 0.5), column_names, rotation=40, ha="right", rotation_mode="anchor")
+
+    rows = evenly(range(len(matrix)), _MOST_ROW_LABELS // panels_across)
+    ax.set_yticks(np.add(rows, 0.5), [short(name, 30) for name in matrix.index[rows]])
+
+    ax.set(xlabel=matrix.columns.name or "", ylabel=matrix.index.name or "")
+    ax.tick_params(length=0)
+
+
+def confusion_shares(
+    counts: pd.DataFrame, column: str, classes: Sequence[int], titles: list[str]
+) -> pd.DataFrame:
+    """A confusion matrix for `heat_maps`, in which each row is divided by its true class's total.
+
+    Args:
+        counts: Has the columns "label" and "prediction", and in `column` the number of such inputs.
+        classes: The indices of the classes to show.
+        titles: The titles of all classes. The rows get these, and the columns keep the indices.
+    """
+    matrix = counts.pivot_table(column, index="label", columns="prediction", fill_value=0)
+    shares = matrix.div(matrix.sum(axis=1), axis=0)
+    shown = shares.reindex(index=classes, columns=classes, fill_value=0)
+    named = shown.rename(index=dict(enumerate(titles)))
     return named.rename_axis(index="true class", columns="predicted class")

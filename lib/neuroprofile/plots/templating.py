@@ -11,7 +11,8 @@ from markupsafe import Markup
 
 from neuroprofile.display import as_text, counted, listed, percent, span
 
-_PROSE_LETTERS = 16  # the least width of a column of sentences
+_PROSE_LETTERS = 16  # the least width of a column of sentences; chosen by eye
+_LONGEST_UNWRAPPED = 26  # letters; a column with a longer cell is set as prose; chosen by eye
 
 
 def new_environment(own_templates: BaseLoader) -> Environment:
@@ -49,26 +50,27 @@ def cells_of(table: pd.DataFrame, formats: dict[str, str] | str, csv: str | None
 
 
 def tidy(body: str) -> Markup:
-    """On one line, and without the space that a template's line break leaves before punctuation."""
-    return Markup(" ".join(re.sub(r"\n\s*(?=[.,;:)](?!\w))", "", body).split()))
+    """Join rendered HTML into one line, without the space that a line break leaves before punctuation."""
+    joined = re.sub(r"\n\s*(?=[.,;:)](?!\w))", "", body)
+    return Markup(" ".join(joined.split()))
 
 
 def _kind(column: pd.Series) -> str:
     """How to set a column of text: as a "number", a "word" or wrapping "prose"."""
     if all(re.fullmatch(r"([-+≤≥\d.,e%° ()]|to)*", cell) for cell in column):
         return "number"
-    return "prose" if max(map(len, column)) > 26 else "word"
+    return "prose" if max(map(len, column)) > _LONGEST_UNWRAPPED else "word"
 
 
-def _letters(note: dict[str, Any]) -> int:
-    """The least width of a table, whose cells wrap between words."""
+def _letters(table: dict[str, Any]) -> int:
+    """The least width in letters of a table from `cells_of`, given that its cells wrap between words."""
     total = 0
-    for heading, kind, *cells in zip(note["columns"], note["kinds"], *note["rows"], strict=True):
+    for heading, kind, *cells in zip(table["columns"], table["kinds"], *table["rows"], strict=True):
         words = ["x" * _PROSE_LETTERS] if kind == "prose" else " ".join(cells).split()
         total += 1 + max(map(len, ["", *heading.split(), *words]))
     return total
 
 
 def _listing(items: Iterable[Any], caller: Callable[[Any], str], most: int = 6) -> Markup:
-    """The body of a `call` block for each item, as in "a, b and c"."""
+    """Render the body of a Jinja `call` block for each item, and join the results as in "a, b and c"."""
     return Markup(listed((caller(item).strip() for item in items), most))

@@ -1,68 +1,105 @@
-"""The one look of every figure, set on import.
+"""The look of every figure: a seaborn theme, which is set on import, and a grid of panels to draw on.
 
-The colours are Okabe and Ito's colour-blind palette, and never carry meaning alone.
+The colours are Okabe and Ito's colour-blind palette. Markers or dashes repeat whatever a colour says.
+Figures are made without pyplot, so a notebook shows each only once and none has to be closed.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
-from matplotlib import font_manager, rc, rcParams
+import seaborn as sns
+from matplotlib import font_manager, rcParams
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from neuroprofile.display import BLUE, GREEN, GREY, INK, ORANGE, PINK, RED, SKY, listed
 
-WIDTH = 9.0
+WIDTH = 9.0  # inches, of a figure that fills the report's column
 COLOURS = (BLUE, RED, GREEN, INK, PINK, ORANGE, SKY, GREY)
-MARKERS = "osD^vPX*"
-DASHES = ("-", "--", "-.", ":")
+MARKERS = "osD^vPX*"  # one for each colour
 
+_LABEL_HEIGHT = 0.6  # inches that a figure keeps for its legend and its axis label
+_MOST_LEGEND_COLUMNS = 5  # more entries of ordinary length do not fit into WIDTH
+
+# DejaVu Sans comes with matplotlib, but has no Chinese, Japanese or Korean letters. These fonts have them.
 _FALLBACK_FONTS = (
-    *("Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "WenQuanYi Micro Hei"),
-    *("Droid Sans Fallback", "Hiragino Sans", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS"),
+    "Noto Sans CJK JP",
+    "Noto Sans CJK SC",
+    "WenQuanYi Zen Hei",
+    "WenQuanYi Micro Hei",
+    "Droid Sans Fallback",
+    "Hiragino Sans",
+    "PingFang SC",
+    "Microsoft YaHei",
+    "Arial Unicode MS",
 )
-_installed = {font.name for font in font_manager.fontManager.ttflist}
 
-rc("font", size=10.56, family=["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in _installed)])
-rc("text", color=".15", parse_math=False)  # a class may be called "$a_$"
-rc("axes", axisbelow=True, edgecolor=GREY, linewidth=1, labelcolor=".15", titlesize="medium")
-rc("axes.spines", top=False, right=False)
-rc(("xtick", "ytick"), color=".15", labelsize=9.68)  # type: ignore[arg-type]
-rc(("xtick.major", "ytick.major"), size=4.8, width=1)  # type: ignore[arg-type]
-rc(("xtick.minor", "ytick.minor"), size=3.2, width=0.8)  # type: ignore[arg-type]
-rc("grid", color="#e8e8e8")
-rc("legend", fontsize=9.68, frameon=False)
-rc("lines", linewidth=1.2, markersize=4.8, solid_capstyle="round")
-rc("patch", edgecolor="white", force_edgecolor=True, linewidth=0.8)
+
+def _font_families() -> list[str]:
+    """DejaVu Sans and the installed fallback fonts. matplotlib would warn of each one that is missing."""
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    return ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed)]
+
+
+sns.set_theme(
+    context="paper",
+    style="ticks",
+    palette=list(COLOURS),
+    font_scale=1.1,
+    color_codes=False,
+    rc={
+        "font.family": _font_families(),
+        "text.parse_math": False,  # a class may be called "$a_$"
+        "axes.edgecolor": GREY,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "grid.color": "#e8e8e8",
+        "legend.frameon": False,
+    },
+)
 
 
 def panels(
     count: int, columns: int, height: float, *, width: float = WIDTH, **sharing: Any
-) -> tuple[Figure, list[Any]]:
-    """A figure with `count` axes in rows, each row `height` inches high."""
+) -> tuple[Figure, list[Axes]]:
+    """An empty figure and its `count` axes, in rows of at most `columns`.
+
+    `height` is that of one row and `width` that of the figure, both in inches. `sharing` takes matplotlib's
+    `sharex` and `sharey`.
+    """
     columns = max(1, min(columns, count))
-    rows = max(1, -(-count // columns))
-    figure = Figure(figsize=(width, rows * height + 0.6), layout="constrained")
+    rows = max(1, math.ceil(count / columns))
+    figure = Figure(figsize=(width, rows * height + _LABEL_HEIGHT), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).ravel())
-    for spare in axes[count:]:
-        spare.remove()
+    for unused in axes[count:]:
+        unused.remove()
     return figure, axes[:count]
 
 
-def legend_above(figure: Figure, axes: Sequence[Any]) -> None:
-    """One legend for all the axes, unless it would have a single entry."""
-    entries = {text: mark for ax in axes for mark, text in zip(*ax.get_legend_handles_labels(), strict=True)}
-    if len(entries) > 1:
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=min(len(entries), 5))
+def legend_above(figure: Figure, axes: Sequence[Axes]) -> None:
+    """Replace the legends of the axes by one above the figure, or by none if it would have a single entry."""
+    handle_of: dict[str, Artist] = {}
+    for ax in axes:
+        handles, labels = ax.get_legend_handles_labels()
+        handle_of.update(zip(labels, handles, strict=True))
+        ax.legend_ = None
+    if len(handle_of) > 1:
+        columns = min(len(handle_of), _MOST_LEGEND_COLUMNS)
+        figure.legend(handle_of.values(), list(handle_of), loc="outside upper center", ncols=columns)
 
 
 def undrawable(class_names: Sequence[str]) -> str | None:
-    """A warning that names the classes whose letters no installed font has, or None."""
-    wanted = (font_manager.FontProperties(family=[name]) for name in rcParams["font.family"])
-    fonts = [font_manager.get_font(font_manager.findfont(each)) for each in wanted]
-    letters = {letter for name in class_names for letter in name if letter.isprintable()}
-    missing = {letter for letter in letters if not any(font.get_char_index(ord(letter)) for font in fonts)}
-    if not (names := [name for name in class_names if missing.intersection(name)]):
+    """A warning that names the classes whose letters no installed font has, or None if there are none."""
+    missing = {letter for letter in "".join(class_names) if letter.isprintable()}
+    for family in rcParams["font.family"]:
+        path = font_manager.findfont(font_manager.FontProperties(family=[family]))
+        font = font_manager.get_font(path)
+        missing = {letter for letter in missing if not font.get_char_index(ord(letter))}
+    names = [name for name in class_names if missing.intersection(name)]
+    if not names:
         return None
     return (
         f"No font here has the letters of {listed(names, 4)}, so figures show boxes after those classes' numbers. "
@@ -71,10 +108,12 @@ def undrawable(class_names: Sequence[str]) -> str | None:
 
 
 def unless_empty(plot: Callable[..., Figure]) -> Callable[..., Figure | None]:
-    """Make a plot give None where its first argument is None or a table without rows."""
+    """Decorate a plotting function, so that it returns None if its first argument is None or has no rows."""
 
     @functools.wraps(plot)
     def guarded(table: Sized | None, *arguments: Any, **options: Any) -> Figure | None:
-        return plot(table, *arguments, **options) if table is not None and len(table) else None
+        if table is None or len(table) == 0:
+            return None
+        return plot(table, *arguments, **options)
 
     return guarded
