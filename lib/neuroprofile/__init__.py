@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from neuroprofile.audit.audit import Audit
     from neuroprofile.changes.families import Perturbation
     from neuroprofile.changes.search import find_failures
-    from neuroprofile.data.loading import load_images
     from neuroprofile.detectors.error_model.model import ErrorModel
     from neuroprofile.detectors.histograms import ProfileModel
     from neuroprofile.detectors.monitor import Monitor
     from neuroprofile.images.corruptions import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
     from neuroprofile.images.geometric import Combination, Rotation, Scaling, Translation
+    from neuroprofile.images.reading.loading import load_images
     from neuroprofile.images.resampling import transform
     from neuroprofile.models.classifier import Classifier
     from neuroprofile.models.preprocess import Preprocess

@@ -10,9 +10,9 @@ from scipy.stats import binomtest
 
 from neuroprofile import Audit, Classifier, ErrorModel, GaussianNoise
 from neuroprofile.arrays import ValueRange
-from neuroprofile.data import load_fashion_mnist
 from neuroprofile.data.dataset import Split
 from neuroprofile.data.repeats import IN_TRAINING, originals
+from neuroprofile.study.builtin import load_fashion_mnist
 
 
 def saved_again(images, way):

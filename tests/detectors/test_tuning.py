@@ -5,10 +5,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Monitor, Trace
-from neuroprofile.data import load_digits
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.tuning import fit_weights
 from neuroprofile.images.synthetic import tuning_set
+from neuroprofile.study.builtin import load_digits
 
 TRAIN, TEST = load_digits()
 TUNE, CALIBRATE, JUDGE = (np.arange(len(TEST.labels)) % 3 == k for k in range(3))

@@ -7,9 +7,9 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile.cli import main
-from neuroprofile.data.builtin import load_fashion_mnist
 from neuroprofile.runs.manifest import Manifest
 from neuroprofile.runs.stages import STAGES, code_cells
+from neuroprofile.study.builtin import load_fashion_mnist
 
 SETS = ["train", "test", "noise", "rotation"]
 

@@ -7,8 +7,8 @@ from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Classifier, ErrorModel, Monitor
 from neuroprofile.cli import main
-from neuroprofile.data.builtin import FASHION_CLASSES
 from neuroprofile.models.keras import keras
+from neuroprofile.study.builtin import FASHION_CLASSES
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from scipy.signal import convolve2d
 
 from neuroprofile import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion, find_failures
 from neuroprofile.changes.copies import Copies, TransformedInputs
-from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
+from neuroprofile.data.dataset import Split
+from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
 from neuroprofile.images.resampling import fill_for
 
 KINDS = [Blur, GaussianNoise, Brightness, Contrast, Jpeg, Occlusion]

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from neuroprofile import Preprocess, load_images
-from neuroprofile.data.framing import framed
+from neuroprofile.images.framing import framed
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (3, 30, 45, 3), np.uint8)
 

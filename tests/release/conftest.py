@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from neuroprofile.data.builtin import DEBIAN_FOLDER, FOLDER_VARIABLE, cache_folder
 from neuroprofile.runs.manifest import Manifest
 from neuroprofile.runs.stages import STAGES, concerns
+from neuroprofile.study.builtin import DEBIAN_FOLDER, FOLDER_VARIABLE, cache_folder
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from neuroprofile import load_images
-from neuroprofile.data.loading import load_for_shape
+from neuroprofile.images.reading.loading import load_for_shape
 
 pytestmark = pytest.mark.release
 

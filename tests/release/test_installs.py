@@ -173,6 +173,15 @@ def test_the_lowest_versions_that_we_ask_for_work(call, repository, tmp_path):
     )
     call(python, "-m", "pip", "install", "--no-deps", repository)
     audits = [f"tests/audit/test_{name}.py" for name in ("figures", "misreadings", "test_set")]
-    without_extras = "-k", "not bundled_sets and not keras", "--ignore", "tests/data/test_data_sets.py"
-    call(python, "-m", "pytest", *audits, "tests/detectors", "tests/data", *without_extras, cwd=repository)
+    without_extras = "-k", "not keras", "--ignore", "tests/images/reading/test_data_sets.py"
+    call(
+        python,
+        "-m",
+        "pytest",
+        *audits,
+        "tests/detectors",
+        "tests/images/reading",
+        *without_extras,
+        cwd=repository,
+    )
     call(python, "-m", "pytest", "--noconftest", "tests/models/test_tflite_graphs.py", cwd=repository)

@@ -233,7 +233,7 @@ def test_our_own_kernel_runs_in_a_folder_with_an_odd_name_and_finds_relative_dat
     monkeypatch.setenv("NEUROPROFILE_DATA", "jupyter")
     stand_in(
         TRAIN,
-        f"from neuroprofile.data.builtin import *\nassert named_folder().samefile('{tmp_path}/jupyter')",
+        f"from neuroprofile.study.builtin import *\nassert named_folder().samefile('{tmp_path}/jupyter')",
     )
     status, said = outcome("--out", str(odd))
     assert status == 0, said

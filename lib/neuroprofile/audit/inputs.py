@@ -18,12 +18,14 @@ from neuroprofile.audit.gates import Gate
 from neuroprofile.audit.memory import require_memory
 from neuroprofile.audit.own_families import Remembered
 from neuroprofile.changes.families import REFLECT, Family, Fill, Perturbation
-from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names, pixel_range_of
-from neuroprofile.data.loading import load_for_shape
+from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.data.repeats import IN_TRAINING
 from neuroprofile.display import counted, listed
 from neuroprofile.files import legible
 from neuroprofile.images.catalogue import FAMILIES, FamilyContext
+from neuroprofile.images.image_set import ImageSet, are_thumbnails
+from neuroprofile.images.pixel_range import pixel_range_of
+from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.models.preprocess import Preprocess, preprocess_for_files

@@ -14,10 +14,10 @@ from PIL import Image
 
 from neuroprofile.audit import charts
 from neuroprofile.audit.measures import why_no_flags
-from neuroprofile.data.dataset import are_thumbnails
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import inline, printable, short
 from neuroprofile.files import write_text
+from neuroprofile.images.image_set import are_thumbnails
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.scoring import cannot_flag, pooled_classes

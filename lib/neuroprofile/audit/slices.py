@@ -7,8 +7,9 @@ import pandas as pd
 import scipy
 
 from neuroprofile.arrays import batches
-from neuroprofile.data.dataset import Dataset, ImageSet, Split
+from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.labels import bare, column_named
+from neuroprofile.images.image_set import ImageSet
 
 MOST_SLICES, FEWEST_GROUPS = 100, 10
 BLANK = "(blank)"

@@ -1,6 +1,5 @@
-"""Images in: arrays, tables and pictures, whole or batch by batch."""
+"""What all kinds of input share: labelled sets, labels and class names, and reading tables from files."""
 
-from neuroprofile.data.arrays import ShapeNeeded
-from neuroprofile.data.builtin import load_digits, load_fashion_mnist
+from neuroprofile.data.errors import ShapeNeeded
 
-__all__ = ["ShapeNeeded", "load_digits", "load_fashion_mnist"]
+__all__ = ["ShapeNeeded"]

@@ -1,16 +1,13 @@
-"""Labels as people store them (numbers, names or one-hot rows), and the file that holds an image file's labels."""
+"""Labels as people store them (numbers, names or one-hot rows), and how they match class names."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.data.dataset import ImageSet
 from neuroprofile.display import listed
 from neuroprofile.files import PathLike, legible
 
@@ -18,7 +15,6 @@ MAX_CLASSES = 1_000_000
 # The headings of a column of labels, the likeliest first.
 LABELS = ("label", "labels", "labelid", "class", "classid", "target", "y", "category", "digit", "classname")
 _TRUE_LABELS = ("truelabel", "trueclass", "groundtruth", "gt")
-IMAGES_WORD = re.compile(r"images?|imgs?|data|features|inputs|(?<![a-z0-9])x(?=train|test|val|[^a-z]|$)")
 
 
 def encode_labels(
@@ -36,7 +32,7 @@ def encode_labels(
         return None, class_names
     if blank.any():
         raise ValueError(f"The labels of {origin} lack one in row {blank.argmax()}. Label or remove it.")
-    spelled_out = _as_class_names(values, class_names)
+    spelled_out = spelled_as_class_names(values, class_names)
     if class_names and spelled_out:
         return index_by_name(spelled_out, class_names, origin), class_names
     numbers = as_numbers(texts)
@@ -60,7 +56,7 @@ def are_names(values: np.ndarray, class_names: list[str] | None) -> bool:
         return False
     distinct = pd.unique(values.ravel()) if values.dtype == object else np.unique(values)
     has_words = np.isnan(as_numbers(_as_texts(distinct))).any()
-    return bool(has_words or _as_class_names(distinct, class_names))
+    return bool(has_words or spelled_as_class_names(distinct, class_names))
 
 
 def are_text(values: np.ndarray) -> bool:
@@ -85,7 +81,7 @@ def _as_texts(values: np.ndarray) -> np.ndarray:
     return np.array([_composed(str(value)).strip() for value in values.flat])
 
 
-def _as_class_names(values: np.ndarray, class_names: list[str] | None) -> list[str] | None:
+def spelled_as_class_names(values: np.ndarray, class_names: list[str] | None) -> list[str] | None:
     """Each label's class name, if numbers name the classes and every label is one of those numbers.
 
     Keras sorts such names as text (0, 1, 10, 2), so the text "2" is then not the index 2. Labels that are stored
@@ -169,29 +165,6 @@ def index_by_name(labels: Sequence[str], class_names: list[str], origin: PathLik
     return np.array([min(fitting[label]) for label in labels], np.int64)
 
 
-def numbers_as_names(data: ImageSet, class_names: list[str] | None) -> ImageSet:
-    """A set that was loaded without `class_names`, with the labels that it would have had with them.
-
-    This matters only where its labels are numbers written as text, and those numbers are the class names.
-    """
-    if data.labels is None or data.labels_are_names or not data.labels_are_text:
-        return data
-    names = _as_class_names(data.labels.astype(str), class_names)
-    if not names or not class_names:
-        return data
-    return replace(data, labels=index_by_name(names, class_names, "the set"))
-
-
-def renamed(
-    data: ImageSet, class_names: list[str], origin: PathLike = "the set", synsets: Mapping[str, str] = {}
-) -> ImageSet:
-    """A set whose labels are names, numbered by these. `synsets` has the class name for such as n01440764."""
-    assert data.labels is not None and data.class_names
-    used, places = np.unique(data.labels, return_inverse=True)
-    names = [synsets.get(data.class_names[k], data.class_names[k]) for k in used]
-    return replace(data, labels=index_by_name(names, class_names, origin)[places], class_names=class_names)
-
-
 def _loosely(name: str) -> str:
     return " ".join(name.lower().replace("_", " ").split())
 
@@ -201,21 +174,5 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", legible(name))
 
 
-def labels_beside(path: Path) -> Path | None:
-    """The file with the labels of this file's images, if its folder has one."""
-    name = labels_among(path.name, (other.name for other in path.parent.iterdir() if other.is_file()))
-    return path.with_name(name) if name else None
-
-
-def labels_among(images_name: str, names: Iterable[str]) -> str | None:
-    """The name that has a word such as `labels` or `y` where `images_name` has one such as `images` or `x`."""
-    name, by_key = images_name.lower(), {_key(other): other for other in sorted(names)}
-    words = "labels", "y", "label", "targets", "target", "classes"
-    spans = (found.span() for found in IMAGES_WORD.finditer(name))
-    partners = [_key(name[:start] + word + name[end:]) for start, end in spans for word in words]
-    return next((by_key[partner] for partner in partners if partner in by_key), None)
-
-
-def _key(name: str) -> str:
-    # Mirrors punctuate one name in several ways, and an IDX file's name counts its axes.
-    return re.sub(r"\.gz$|(?<=idx)\d|[-_. ]", "", name.lower())
+def counts_up(numbers: np.ndarray) -> bool:
+    return len(numbers) > 1 and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())

@@ -13,7 +13,8 @@ from PIL import Image
 from neuroprofile.arrays import Array, ValueRange
 from neuroprofile.changes.families import Batch, StrengthFamily
 from neuroprofile.checks import require_count, require_number
-from neuroprofile.data.dataset import are_thumbnails, pixel_range_of
+from neuroprofile.images.image_set import are_thumbnails
+from neuroprofile.images.pixel_range import pixel_range_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,13 @@ import numpy as np
 from neuroprofile.arrays import Array, as_images, as_many_as_fit
 from neuroprofile.changes.families import Family, Fill
 from neuroprofile.changes.kinds import TuningSet
-from neuroprofile.data.arrays import MAX_CHANNELS
-from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
+from neuroprofile.data.dataset import Split
 from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.images import synthetic
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
+from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
+from neuroprofile.images.reading.arrays import MAX_CHANNELS
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, as_inputs
 from neuroprofile.trace import Traceable

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from neuroprofile.arrays import Array, as_images, batches, require_finite
 from neuroprofile.changes.families import REFLECT, Change, Fill, require_fill
 from neuroprofile.checks import require_number
-from neuroprofile.data.dataset import pixel_sample
+from neuroprofile.images.pixel_range import pixel_sample
 
 # A background counts as plain if this share of the border pixels has about one value. Chosen by trial.
 PLAIN_SHARE = 0.6

@@ -7,9 +7,10 @@ import numpy as np
 from neuroprofile.arrays import as_many_as_fit, child_seed, end_to_end, evenly
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.kinds import NO_CLASS, TuningSet
-from neuroprofile.data.dataset import Split, pixel_range_of
-from neuroprofile.data.framing import Framing
+from neuroprofile.data.dataset import Split
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, GEOMETRIC
+from neuroprofile.images.framing import Framing
+from neuroprofile.images.pixel_range import pixel_range_of
 
 # The chances that a synthetic image is blank, smooth noise, or the finest noise. Chosen by trial.
 NOISE_MIX = (0.2, 0.5, 0.3)

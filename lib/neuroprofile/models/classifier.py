@@ -15,9 +15,9 @@ import numpy as np
 
 from neuroprofile.arrays import BATCH_VALUES, Array, as_array, require_finite
 from neuroprofile.checks import blaming_input, require_number
-from neuroprofile.data.framing import framed
-from neuroprofile.data.loading import load_for_shape
 from neuroprofile.display import Summarised, progress
+from neuroprofile.images.framing import framed
+from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.base import IMAGES_IN_THE_CALL, Exported, Gradient, Model, Plan, TrainingBatches
 from neuroprofile.models.inspection import classifying_output
 from neuroprofile.models.opening import open_model

@@ -10,9 +10,9 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from neuroprofile.data.framing import framed
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.files import read_json
+from neuroprofile.images.framing import framed
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.torch import TorchModel
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from neuroprofile.checks import require_choice, require_count, require_number
 from neuroprofile.data.dataset import Dataset
-from neuroprofile.data.framing import INTERPOLATIONS, Framing
+from neuroprofile.images.framing import INTERPOLATIONS, Framing
 
 
 @dataclass(frozen=True, kw_only=True)

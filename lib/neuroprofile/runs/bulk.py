@@ -14,12 +14,12 @@ import pandas as pd
 
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
-from neuroprofile.data.listing import is_listing, listed_files
-from neuroprofile.data.pictures import pictures_in
 from neuroprofile.detectors.score_log import LOGGED
 from neuroprofile.detectors.shift import Accuracy, RiskScores
 from neuroprofile.display import printable
 from neuroprofile.files import digest
+from neuroprofile.images.reading.listing import is_listing, listed_files
+from neuroprofile.images.reading.pictures import pictures_in
 from neuroprofile.models.opening import model_file
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.scoring import MAX_ERROR, Scored, Scorer

@@ -20,14 +20,14 @@ from neuroprofile.arrays import Array, Rows, batches
 from neuroprofile.changes.families import REFLECT, Fill
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
-from neuroprofile.data.arrays import mapped_images
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.data.loading import load_for_shape
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import progress
 from neuroprofile.files import PathLike, digest, writing
+from neuroprofile.images.reading.arrays import mapped_images
+from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.models.reader import Layers

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from neuroprofile.arrays import sample_rows
-from neuroprofile.data.arrays import mapped_images
-from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails
-from neuroprofile.data.labels import numbers_as_names, renamed
-from neuroprofile.data.loading import load_for_shape
+from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.display import listed
 from neuroprofile.files import legible
+from neuroprofile.images.image_set import ImageSet, are_thumbnails, numbers_as_names, renamed
+from neuroprofile.images.reading.arrays import mapped_images
+from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.classifier import Classifier, with_preprocess
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.runs.folder import Outputs

@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from neuroprofile.arrays import usable_cores
-from neuroprofile.data.labels import labels_beside
-from neuroprofile.data.listing import is_listing, listed_files
-from neuroprofile.data.pictures import is_picture
 from neuroprofile.files import digest, hash_of, read_json, require_readable, write_json
+from neuroprofile.images.reading.label_files import labels_beside
+from neuroprofile.images.reading.listing import is_listing, listed_files
+from neuroprofile.images.reading.pictures import is_picture
 from neuroprofile.models.opening import model_file
 from neuroprofile.runs import stages
 from neuroprofile.runs.settings import PLACES, SOURCES, Values, preset_settings

@@ -11,7 +11,8 @@ import scipy
 from scipy.special import log_softmax
 
 from neuroprofile.arrays import ValueRange, extremes
-from neuroprofile.data.dataset import Dataset, Split, scale_problem
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.images.pixel_range import scale_problem
 from neuroprofile.models.classifier import Classifier, has_sigmoids, with_preprocess
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.trace import Trace

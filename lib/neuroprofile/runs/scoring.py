@@ -14,9 +14,7 @@ import pandas as pd
 
 from neuroprofile.arrays import require_finite
 from neuroprofile.checks import require_number
-from neuroprofile.data.dataset import ImageSet, file_names, scale_problem
-from neuroprofile.data.loading import images_for
-from neuroprofile.data.pictures import picture_set
+from neuroprofile.data.dataset import file_names
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import distance_of
@@ -24,6 +22,10 @@ from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.detectors.shift import RiskScores
 from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import listed
+from neuroprofile.images.image_set import ImageSet
+from neuroprofile.images.pixel_range import scale_problem
+from neuroprofile.images.reading.loading import images_for
+from neuroprofile.images.reading.pictures import picture_set
 from neuroprofile.models.preprocess import preprocess_for_files
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.inputs import untested

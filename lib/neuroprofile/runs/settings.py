@@ -14,8 +14,8 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from neuroprofile.checks import require_choice
+from neuroprofile.data.class_names import read_names
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.data.tables import read_names
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, combination
 from neuroprofile.images.geometric import Rotation
 from neuroprofile.models.opening import absolute_name

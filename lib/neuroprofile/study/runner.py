@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TextIO
 
 from neuroprofile.checks import StageFailed
-from neuroprofile.data.builtin import FOLDER_VARIABLE, named_folder
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.runs import execution
@@ -19,6 +18,7 @@ from neuroprofile.runs.manifest import RUN, Manifest, locked, source_files
 from neuroprofile.runs.settings import SOURCES, Values
 from neuroprofile.runs.stages import BATCH_VARIABLE, LAST_OF_PAPER, TRUST_VARIABLE, needs, settings_taken
 from neuroprofile.study.article import warnings_of, write_report
+from neuroprofile.study.builtin import FOLDER_VARIABLE, named_folder
 from neuroprofile.trace import same_model
 
 

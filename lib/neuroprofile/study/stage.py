@@ -20,12 +20,13 @@ from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
-from neuroprofile.data.dataset import Dataset, Split, are_thumbnails
+from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import listed
 from neuroprofile.files import write_text, writing
 from neuroprofile.images.catalogue import FAMILIES, FamilyContext
 from neuroprofile.images.geometric import Rotation
+from neuroprofile.images.image_set import are_thumbnails
 from neuroprofile.models.classifier import Classifier, can_fine_tune
 from neuroprofile.runs import stages
 from neuroprofile.runs.folder import Outputs, Run, trace_into

@@ -1,0 +1,5 @@
+"""Errors that a caller may want to catch by name."""
+
+
+class ShapeNeeded(ValueError):
+    """The images can be read in more than one way, and giving `shape` would settle it."""

@@ -1,0 +1,169 @@
+"""Picture files and folders of them, decoded when they are sliced."""
+
+# A Path for each of 50,000 small pictures would take seconds.
+# ruff: noqa: PTH118, PTH122, PTH123
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neuroprofile.arrays import Made, evenly, for_each_batch, require_finite
+from neuroprofile.data.errors import ShapeNeeded
+from neuroprofile.data.labels import index_by_name
+from neuroprofile.display import listed
+from neuroprofile.files import PathLike, deeper, legible
+from neuroprofile.images.framing import Framing
+from neuroprofile.images.image_set import ImageSet
+from neuroprofile.images.reading.arrays import GIVE_SHAPE
+from neuroprofile.images.reading.decoding import (
+    MODES,
+    Decoded,
+    decoded,
+    depth_facts,
+    formats_by_suffix,
+    pixels_of,
+)
+
+# So many of a set's deep pictures are decoded in advance, to see how many bits they use.
+DEPTH_SAMPLE = 32
+# These count as pictures, so that a folder's are reported and not passed over like a stray README.
+_UNREADABLE = {".avif", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".psd", ".svg"}
+_SETS = r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev|holdout)(?![a-z])"
+
+
+def _suffix(path: PathLike) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def is_picture(path: PathLike) -> bool:
+    return _suffix(path) in formats_by_suffix() or _suffix(path) in _UNREADABLE
+
+
+def _may_be_deep(path: str) -> bool:
+    """Whether a picture may have over 8 bits to a value, as far as its suffix or a PNG's header shows."""
+    kind = formats_by_suffix().get(_suffix(path))
+    if kind == "PNG":
+        with open(path, "rb", buffering=0) as file:
+            return file.read(25)[24:] == b"\x10"
+    return kind in ("TIFF", "PPM", "JPEG2000")
+
+
+class _Pictures(Made):
+    """The files `names` under `folder`, decoded when sliced. Without `channels`, grey unless one has colour.
+
+    `peak` is the greatest 16-bit value in a sample of them, if they have such values.
+    """
+
+    def __init__(self, folder: Path, names: list[str], channels: int | None, framing: Framing) -> None:
+        self._folder = folder
+        self._names = names
+        self._framing = framing
+        self._pixels_of = partial(pixels_of, channels=channels, framing=framing)
+        self.sizes = np.zeros((len(names), 2), np.int32)
+        self._first = self._decode(0)
+        peaks = self._peaks_of_deep_pictures()
+        self.peak = max((peak for peak in peaks if peak is not None), default=None)
+        if not channels:
+            has_colour = any(self._read(row).pixels.shape[2] > 1 for row in range(len(names)))
+            channels = 3 if has_colour else 1
+        shape = (len(names), *self._first.pixels.shape[:2], channels)
+        super().__init__(shape, np.float32 if peaks else np.uint8)
+
+    def _peaks_of_deep_pictures(self) -> list[int | None]:
+        """The `peak` of a sample of the pictures that need float32. Even one among 8-bit pictures is found."""
+        candidates = [0, *(row for row in range(1, len(self._names)) if _may_be_deep(self._path(row)))]
+        spread_out_first = dict.fromkeys([*evenly(candidates, DEPTH_SAMPLE), *candidates])
+        peaks = []
+        for row in spread_out_first:
+            picture = self._read(row)
+            if picture.pixels.dtype.kind == "f":
+                peaks.append(picture.peak)
+            if len(peaks) == DEPTH_SAMPLE:
+                break
+        return peaks
+
+    def _make(self, rows: np.ndarray) -> np.ndarray:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+
+        def fill(part: slice) -> None:
+            for place, row in enumerate(rows[part], part.start):
+                pixels = self._read(row).pixels
+                if pixels.shape[:2] != self.shape[1:3]:
+                    first = self._names[0]
+                    other = self._names[row]
+                    found = f"several sizes: {first} is {self.shape[1:3]} and {other} is {pixels.shape[:2]}"
+                    remedy = "Add a --crop." if self._framing else GIVE_SHAPE
+                    raise ShapeNeeded(f"{self._folder} has pictures of {found}. {remedy}")
+                require_finite(pixels[None], f"The pixels of {self._path(row)}")
+                result[place] = pixels  # grey among colour is repeated in each channel
+
+        # A tiny picture costs mostly Python, for which threads would only queue.
+        for_each_batch(result.shape, fill, 2**17 if self.sizes[0].prod() > 2**12 else result.size)
+        return result
+
+    def _read(self, row: int) -> Decoded:
+        return self._decode(row) if row else self._first
+
+    def _decode(self, row: int) -> Decoded:
+        path = self._path(row)
+        # From a stream, since Pillow maps an uncompressed TIFF file without regard to its orientation.
+        with open(path, "rb") as file:
+            picture = decoded(file, path, self._pixels_of)
+        self.sizes[row] = picture.size
+        return picture
+
+    def _path(self, row: int) -> str:
+        return os.path.join(self._folder, self._names[row])
+
+
+def load_pictures(path: Path, classes: list[str] | None, channels: int | None, framing: Framing) -> ImageSet:
+    """One picture, a flat folder or a folder per class, to be decoded when `images` is sliced."""
+    folder = path if path.is_dir() else path.parent
+    sources = pictures_in(path) if path.is_dir() else [path.name]
+    labels = None
+    if folders := [source.partition("/")[0] for source in sources if "/" in source]:
+        if len(folders) < len(sources):
+            raise ValueError(f"{path} has {sources[0]} outside its class folders. Move it into one.")
+        found, inner = sorted(set(folders)), {name.split("/")[1] for name in sources if name.count("/") > 1}
+        are_sets = all(re.search(_SETS if inner else f"^{_SETS}$", name.lower()) for name in found)
+        if (are_sets and (inner or found[1:])) or (inner and inner <= set(classes or ()) - set(found)):
+            raise ValueError(f"{path} holds the sets {listed(found)}, not classes. Name one of them.")
+        # An empty folder keeps its place among the classes, as it does in Keras.
+        classes = classes or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
+        labels = index_by_name(folders, classes, path)
+    facts = {"labels": labels, "class_names": classes, "labels_are_names": True}
+    return picture_set(folder, sources, channels, framing, **facts)
+
+
+def picture_set(
+    folder: Path, files: list[str], channels: int | None, framing: Framing, **facts: Any
+) -> ImageSet:
+    """`facts` are further fields of the ImageSet."""
+    if channels not in (None, *MODES):
+        raise ValueError(f"Pictures in {folder} cannot be converted to {channels} channels, only 1 to 4.")
+    images = _Pictures(folder, files, channels, framing)
+    depth = depth_facts(images.peak, framing.bits, folder.name or "this folder")
+    return ImageSet(images, sources=files, sizes=images.sizes, **depth, **facts)
+
+
+def pictures_in(folder: Path) -> list[str]:
+    if not (names := _pictures_under(folder, "", ())):
+        raise ValueError(f"{folder} holds no pictures. Name a folder of them, or the file of images itself.")
+    return names
+
+
+def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:
+    """The pictures at any depth, a folder's own first."""
+    above, entries = deeper(folder, above), _visible(folder)
+    pictures = [prefix + entry.name for entry in entries if not entry.is_dir() and is_picture(entry.name)]
+    for child in filter(os.DirEntry.is_dir, entries):
+        pictures += _pictures_under(folder / child.name, f"{prefix}{child.name}/", above)
+    return pictures
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    return [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
