@@ -28,7 +28,7 @@ DONE, GATE_FAILED, BAD_INPUT, STAGE_FAILED, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 
 _FLAGS: dict[str, dict[str, Any]] = {
     "bgr": {"action": argparse.BooleanOptionalAction},
     "require": {"action": "extend", "nargs": "+", "metavar": "'KEY>=X'"},
-    "despite": {"action": "extend", "type": lambda text: text.split(","), "metavar": "SIGN,..."},
+    "despite": {"action": "extend", "type": lambda text: text.split(","), "metavar": "CHECK,..."},
     "classes": {"metavar": "A,B,...|FILE"},
 }
 

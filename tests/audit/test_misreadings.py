@@ -1,4 +1,4 @@
-"""A misread input stops the audit before its long steps, with the flag that mends it."""
+"""A failed input check stops the audit before its long steps, and names the flag that fixes it."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import pytest
 from neuroprofile import Audit
 from neuroprofile.cli import main
 from neuroprofile.files import digest
-from neuroprofile.runs.misreading import in_labels
+from neuroprofile.runs.misreading import Weights, check_labels
 
 
 def refusal(done):
@@ -67,12 +67,12 @@ def test_two_classes_in_each_others_place(held, command, folders):
     assert "--classes a,b,c,d,e,f,h,g,i,j" in refusal(command(test))
 
 
-def test_a_weak_model_is_not_taken_for_a_misread_one():
+def test_a_weak_model_passes_the_label_checks():
     for seed in range(50):
         generator = np.random.default_rng(seed)
         labels = generator.integers(n := generator.choice([2, 5, 30]), size=256)
         predictions = np.where(generator.random(256) < 0.4, labels, generator.integers(n, size=256))
-        assert list(in_labels(predictions, labels, [*map(str, range(n))], 0)) == []
+        assert check_labels(predictions, labels, Weights.of(labels, labels), [*map(str, range(n))], 0) is None
 
 
 def test_a_background_class_first(audited, held, command, folders):

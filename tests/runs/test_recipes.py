@@ -6,7 +6,7 @@ import torch
 
 from neuroprofile import Classifier, Preprocess
 from neuroprofile.data.dataset import Split
-from neuroprofile.runs.misreading import in_answers
+from neuroprofile.runs.misreading import TracedSample, check_model
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (300, 2, 2, 3), np.uint8)
 RECIPES = {
@@ -30,8 +30,9 @@ def test_the_recipe_that_made_the_labels_is_advised_and_no_other(flags, toy_data
     module[3].bias.data -= torch.tensor(net.trace(IMAGES).logits.mean(axis=0))
     labels = net.predict(IMAGES)
     for given in (*RECIPES.values(), Preprocess()):
-        other, sample = Classifier(module, preprocess=given), Split(IMAGES, labels, labels)
+        other = Classifier(module, preprocess=given)
+        sample = TracedSample.draw(other, Split(IMAGES, labels, labels), size=len(IMAGES), seed=0)
         toy = replace(toy_dataset, image_shape=[2, 2, 3], class_names=list("abcd"))
-        signs = [text for _, text in in_answers(other, sample, other.trace(IMAGES), toy, 0)]
-        assert len(signs) == (given != RECIPES[flags])
-        assert all(set(flags.split()) <= set(text.split(" fits")[0].split()) for text in signs)
+        messages = [failure.message for failure in check_model(sample, toy, 0)]
+        assert len(messages) == (given != RECIPES[flags])
+        assert all(set(flags.split()) <= set(text.split(" fits")[0].split()) for text in messages)

@@ -8,7 +8,7 @@ import pandas as pd
 from neuroprofile.audit.inputs import Subject
 from neuroprofile.display import listed
 from neuroprofile.runs.folder import Run
-from neuroprofile.runs.misreading import in_labels, overruled
+from neuroprofile.runs.misreading import Failure, Weights, check_labels, enforce
 from neuroprofile.stats.estimates import paired_difference
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -18,12 +18,23 @@ _CASE = ["change", "source", "strength"]
 
 
 def require_sound(audit: Run, despite: list[str] | None) -> list[str]:
-    """Any model would seem better than one that was misread. Older audits only warned of that, if at all."""
-    rows, said = audit.table("outcomes").query("change == 'unchanged'"), audit.facts("audit")["warnings"]
-    signs = [(kind, text) for text in said for words, kind in _WARNED_OF.items() if words in text]
-    signs += in_labels(rows.prediction.to_numpy(), rows.label.to_numpy(), audit.dataset.class_names, 0)
-    start = f"{audit.folder} is no baseline, since its model seems misread. Audit that one again."
-    return overruled([(kind, f"{start} {text}") for kind, text in signs], despite)
+    """Refuse a baseline that fails an input check, since any model would seem better than it.
+
+    The labels are checked again on the stored predictions. The other checks are read from the stored warnings.
+    """
+    failures = []
+    for warning in audit.facts("audit")["warnings"]:
+        failures += [Failure(check, warning) for words, check in _WARNED_OF.items() if words in warning]
+
+    clean = audit.table("outcomes").query("change == 'unchanged'")
+    labels = clean.label.to_numpy()
+    weights = Weights.of(labels, all_labels=labels)
+    failure = check_labels(clean.prediction.to_numpy(), labels, weights, audit.dataset.class_names, 0)
+    if failure:
+        failures.append(failure)
+
+    refusal = f"{audit.folder} is no baseline, since it fails an input check. Audit that model again."
+    return enforce([Failure(check, f"{refusal} {message}") for check, message in failures], despite)
 
 
 class Earlier:

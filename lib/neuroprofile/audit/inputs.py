@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -155,12 +154,13 @@ def open_subject(
         if (shape := split.images.shape[1:]) != dataset.shape:
             raise ValueError(f"The {name} images have shape {shape}, but the test images {dataset.shape}.")
 
-    sample = test.evenly_by_class(sizes.check_size, seed("input check"))
-    trace, offset = net.trace(sample.images), None if testing.labels_are_names else settings.label_offset or 0
-    vouched = ("classes", "chance") if settings.against else ()  # by the earlier audit, which is sound
-    signs: Any = misreading.in_answers(net, sample, trace, dataset, offset)
-    signs = chain(misreading.in_pixels(splits, dataset.values), signs)
-    warnings = misreading.overruled((each for each in signs if each[0] not in vouched), settings.despite)
+    sample = misreading.TracedSample.draw(net, test, size=sizes.check_size, seed=seed("input check"))
+    trace = sample.trace
+    # The earlier audit has confirmed the labels, so a model that does not fit them should fail its gates.
+    skip = ("classes", "chance") if settings.against else ()
+    warnings = misreading.check_inputs(
+        splits, dataset, sample, settings, labels_are_names=testing.labels_are_names, skip=skip
+    )
     found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
     if training and (shared := slices.in_training(groups[test.rows], training[0], settings)).any():
         found = np.where(shared | shared[found], IN_TRAINING, found)

@@ -121,7 +121,7 @@ class SharedSettings(BaseModel):
     classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
     label_column: Text | None = setting(None, "A [listing](image-files.md#listings)'s column of labels")
     label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
-    despite: Signs | None = setting(None, "Go on despite these [signs of misreading](audit.md#what-stops-it)")
+    despite: Signs | None = setting(None, "Go on despite these failed [input checks](audit.md#what-stops-it)")
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
     train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
     test: Place | None = setting(None, "Your labelled images that the model was not trained on")

@@ -67,12 +67,14 @@ def load_inputs(stage: Stage) -> Inputs:
     if layer := stage.manifest.settings["layer"]:
         named = net or Classifier(Recipe.of(settings, seed=0).untrained(dataset))
         with_layer(named, layer).trace(train.images[:1])
-    signs = [*misreading.in_pixels({"training": train, "test": test}, values)]
+    sample = None
     if net:
-        sample = train.evenly_by_class(max(128, as_many_as_fit(shape, 512, 2**23)), stage.seed("input check"))
-        offset = None if sets[0].labels_are_names else settings.label_offset or 0
-        signs += misreading.in_answers(net, sample, net.trace(sample.images), dataset, offset)
-    said = misreading.overruled(signs, settings.despite)
+        size = max(128, as_many_as_fit(shape, 512, 2**23))
+        sample = misreading.TracedSample.draw(net, train, size=size, seed=stage.seed("input check"))
+    splits = {"training": train, "test": test}
+    said = misreading.check_inputs(
+        splits, dataset, sample, settings, labels_are_names=sets[0].labels_are_names
+    )
     if settings.train and not dataset.is_paper_data:
         found, notes = inputs.repeats_in(test, sets[0], settings)
         test, said = test[found == np.arange(len(test))], said + notes
