@@ -3,6 +3,10 @@
 import json
 import os
 import shutil
+import sys
+import tomllib
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -11,7 +15,7 @@ import transformers
 from PIL import Image
 
 from neuroprofile import Classifier, Preprocess
-from neuroprofile.models.hub import _as_preprocess
+from neuroprofile.models.hub import OLDEST_VERSIONS, _as_preprocess
 
 
 def test_the_configuration_gives_the_preprocessing_and_the_names(small_transformer, tmp_path):
@@ -108,3 +112,72 @@ def test_a_share_to_crop_is_ignored_by_a_processor_that_does_not_crop(hub_folder
     folder = hub_folder("ViTImageProcessor", size={"height": 8, "width": 8}, crop_pct=0.875)
     preprocess = Classifier(f"hf:{folder}").preprocess
     assert (preprocess.resize, preprocess.crop) == ((8, 8), None)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Stand-ins for the functions through which transformers downloads kernels."""
+
+    def refuse(*arguments, **options):
+        pytest.fail("A kernel was asked for.")
+
+    monkeypatch.setattr("transformers.modeling_utils.lazy_import_flash_attention", refuse)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", refuse, raising=False)
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", refuse, raising=False)
+
+
+def write_into_config(folder, entries, section=None):
+    config = json.loads((folder / "config.json").read_text())
+    (config[section] if section else config).update(entries)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    "key", ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"]
+)
+@pytest.mark.parametrize(
+    "kernel", ["kernels-community/some-kernel", "flash_attention_2", {"": "owner/kernel"}]
+)
+def test_a_configuration_cannot_ask_for_a_kernel(small_transformer, tmp_path, no_kernels, key, kernel):
+    folder = shutil.copytree(small_transformer, tmp_path / "model")
+    write_into_config(folder, {key: kernel})
+    images = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
+    expected = Classifier(f"hf:{small_transformer}").trace(images).logits
+    assert np.array_equal(Classifier(f"hf:{folder}").trace(images).logits, expected)
+
+
+@pytest.mark.parametrize("section", [None, "vision_config"])
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "experts_implementation"])
+def test_nor_can_a_part_of_a_configuration(small_transformer, tmp_path, no_kernels, section, key):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.CLIPConfig(vision_config={"image_size": 8, "patch_size": 4, **sizes})
+    transformers.CLIPForImageClassification(config).save_pretrained(tmp_path)
+    shutil.copy(small_transformer / "preprocessor_config.json", tmp_path)
+    kernel = "kernels-community/some-kernel"
+    write_into_config(tmp_path, {key: kernel if section else {"vision_config": kernel}}, section)
+    vision = Classifier(f"hf:{tmp_path}").backend.native.config.vision_config
+    assert vision._attn_implementation == "sdpa"
+    assert vision._experts_implementation != kernel
+
+
+def test_an_old_transformers_is_refused(small_transformer, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.2.0")
+    with pytest.raises(ValueError, match=r'transformers 5\.2\.0 .* pip install "transformers>=5\.3"'):
+        Classifier(f"hf:{small_transformer}")
+
+
+def test_an_old_timm_is_refused_before_it_loads_anything(tmp_path, monkeypatch):
+    timm = MagicMock(__name__="timm", __version__="1.0.25")
+    monkeypatch.setitem(sys.modules, "timm", timm)
+    monkeypatch.setitem(sys.modules, "timm.data", timm.data)
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(ValueError, match=r'timm 1\.0\.25 .* pip install "timm>=1\.0\.26"'):
+        Classifier(f"hf:{tmp_path}")
+    timm.create_model.assert_not_called()
+
+
+def test_the_extra_asks_for_the_versions_that_loading_requires():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    required = {f"{name}>={oldest}" for name, oldest in OLDEST_VERSIONS.items()}
+    assert required <= set(project["optional-dependencies"]["hf"])

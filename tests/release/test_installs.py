@@ -15,6 +15,10 @@ import pytest
 pytestmark = pytest.mark.release
 
 CHECKOUT = Path(__file__).parents[2]
+TIMM_FROM_A_FOLDER = """import numpy, timm, neuroprofile
+timm.models._hub.save_for_hf(timm.create_model("test_resnet", num_classes=3), "m", safe_serialization=True)
+trace = neuroprofile.Classifier("hf:m").trace(numpy.zeros((1, 200, 200, 3), "uint8"))
+assert trace.logits.shape == (1, 3)"""
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +155,22 @@ def test_the_onnx_extra_is_light_and_audits(call, wheel, repository, tmp_path):
     flags = "--test test.npz --input-scale 1/255 --mean 0.5 --require accuracy>=1"
     call(venv / "bin/neuroprofile", "audit", "m.onnx", *flags.split(), cwd=tmp_path)
     assert call(venv / "bin/neuroprofile", "score", "runs/audit", "test.npz", cwd=tmp_path).count("\n") == 61
+
+
+def test_the_lowest_versions_of_timm_and_transformers_work(call, repository, tmp_path):
+    python = tmp_path / "bin/python"
+    call(sys.executable, "-m", "venv", tmp_path)
+    project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
+    bounds = [
+        each for each in project["optional-dependencies"]["hf"] if each.startswith(("timm", "transformers"))
+    ]
+    lowest = [each.replace(">=", "==") for each in bounds]
+    call(
+        python, "-m", "pip", "install", f"{repository}[hf]", *lowest, "pytest", "hypothesis", "beautifulsoup4"
+    )
+    later = "not both_enlarges_and_crops"  # it builds a processor by a name that later versions gave it
+    call(python, "-m", "pytest", "tests/models/test_hub.py", "-k", later, cwd=repository)
+    call(python, "-c", TIMM_FROM_A_FOLDER, cwd=tmp_path)
 
 
 def test_the_lowest_versions_that_we_ask_for_work(call, repository, tmp_path):

@@ -3,11 +3,13 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from packaging.version import Version
 from PIL import Image
 
 from neuroprofile.data.framing import framed
@@ -18,6 +20,14 @@ from neuroprofile.models.torch import TorchModel
 
 Loaded = tuple[Any, Preprocess, str, list[str] | None]  # the third is why the second will not do, if so
 _CONVNEXT_STOPS_CROPPING = 384  # pixels
+# Earlier versions can run a repository's code unasked. pip enforces these only if the extra `hf` is named.
+OLDEST_VERSIONS = {
+    "timm": "1.0.26",  # earlier ones unpickle the file that a config's hf_hub_filename names
+    "transformers": "5.3",  # earlier ones can run code that config.json names
+}
+# A config can name a kernel for transformers to download from the Hub and run, and so can flash_attention_2.
+# None replaces its choice with PyTorch's own code, also in sub-configs.
+_NO_HUB_KERNELS = {"attn_implementation": None, "experts_implementation": None, "use_kernels": False}
 
 
 class HubModel(TorchModel):
@@ -59,10 +69,21 @@ def _file(place: str, name: str) -> Path:
     return Path(path).resolve(True)
 
 
+def _require_safe_version(library: ModuleType) -> None:
+    name = library.__name__
+    oldest = OLDEST_VERSIONS[name]
+    if Version(library.__version__) < Version(oldest):
+        raise ValueError(
+            f"{name} {library.__version__} can run a repository's code while loading it. "
+            f'Run: pip install "{name}>={oldest}"'
+        )
+
+
 def _from_timm(place: str, trust: bool) -> Loaded:
     import timm
     from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 
+    _require_safe_version(timm)
     if not trust:
         _file(place, "model.safetensors")  # or timm would unpickle another file
     model = timm.create_model(f"{'local-dir' if Path(place).is_dir() else 'hf-hub'}:{place}", pretrained=True)
@@ -88,13 +109,15 @@ def _from_timm(place: str, trust: bool) -> Loaded:
 
 
 def _from_transformers(place: str, trust: bool) -> Loaded:
+    import transformers
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
+    _require_safe_version(transformers)
     repository, revision = _split(place)
     options = {"revision": revision or "main", "trust_remote_code": trust}
     # Or transformers would post the name of a model without safetensors to a service that converts it.
     with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-        further = {"use_safetensors": None if trust else True, "output_loading_info": True}
+        further = {"use_safetensors": None if trust else True, "output_loading_info": True, **_NO_HUB_KERNELS}
         model, loading = AutoModelForImageClassification.from_pretrained(repository, **options, **further)
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
