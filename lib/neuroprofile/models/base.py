@@ -150,7 +150,7 @@ class Model(ABC):
 
     @abstractmethod
     def survey(self, images: np.ndarray, layout: Layout) -> Survey:
-        """Call the model once, watching everything. Raises `ShapeMismatch` if the call fails."""
+        """Call the model once, watching everything. Raises `CallFailed` if the call fails."""
 
     @abstractmethod
     def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]: ...

@@ -23,7 +23,7 @@ from neuroprofile.models.inspection import classifying_output
 from neuroprofile.models.opening import open_model
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.reader import Layers, Reader, layouts_for, resolved_layer, surveyed
-from neuroprofile.models.survey import Shape, ShapeMismatch
+from neuroprofile.models.survey import CallFailed, Shape
 from neuroprofile.trace import Trace
 
 _PROBE_SIDES = (32, 28, 8, 64, 224)  # tried in turn on a model that declares no size
@@ -261,7 +261,7 @@ def _is_one_image(net: Classifier, shape: Shape) -> bool:
         return len(shape) == 2
     try:
         net._reader(shape[1:])
-    except ShapeMismatch:
+    except CallFailed:
         return in_colour or net.input_shape is not None
     return False
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from neuroprofile.models.base import Layout, Model, Plan, Readout, Spot, summarised
-from neuroprofile.models.survey import WEIGHTED, Operation, Seen, ShapeMismatch, Survey, Tap, rounding_of
+from neuroprofile.models.survey import WEIGHTED, CallFailed, Operation, Seen, Survey, Tap, rounding_of
 
 Session = Callable[[np.ndarray], list[np.ndarray]]
 
@@ -36,10 +36,10 @@ class GraphModel(Model):
         try:
             found = self._runner(names, layout)(images)
             if not self.fixed_batch and found.keys().isdisjoint(self.outputs):
-                raise ShapeMismatch
+                raise CallFailed
         except Exception as error:  # the runtimes' errors have no common base
             if self.fixed_batch:
-                raise ShapeMismatch(str(error)) from error
+                raise CallFailed(str(error)) from error
             self.fixed_batch = 1  # exports often claim any batch size, and reshape to one
             return self.survey(images, layout)
         scaled = {name for name in found if found[name].dtype.kind == "f" or name in self.quantised}

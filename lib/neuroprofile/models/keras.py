@@ -28,7 +28,7 @@ from neuroprofile.checks import needing
 from neuroprofile.files import written_whole
 from neuroprofile.models import base
 from neuroprofile.models.base import ASK_TRUST, Exported, Gradient, Layout, Model, Plan, Readout, Spot
-from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
+from neuroprofile.models.survey import CallFailed, Operation, Seen, Survey, Tap, is_matrix, rounding_of
 
 # These are read only at import.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -90,7 +90,7 @@ class KerasModel(Model):
             traced = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec(images.shape))
             results = traced(images)
         except Exception as error:  # a call method may raise anything
-            raise ShapeMismatch(str(error)) from error
+            raise CallFailed(str(error)) from error
         seen = {}
         for (tap, tensor), result in zip(watched.items(), results, strict=True):
             if result.shape[:1] == (len(images),) and result.dtype.is_floating:

@@ -1,6 +1,7 @@
 """A model made ready for images of one shape, with the self-check that it is read rightly."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,12 +12,19 @@ import numpy as np
 from neuroprofile.arrays import MOST_VALUES_HELD
 from neuroprofile.models.base import Layout, Model, Plan, Readout, agree
 from neuroprofile.models.inspection import Anatomy, classifying_output, read_scores
-from neuroprofile.models.survey import Shape, ShapeMismatch, Survey, probe_images
+from neuroprofile.models.survey import CallFailed, Shape, Survey, probe_images
 
 Layers = str | list[str] | None  # "auto", names, or none
 _FEWEST = 4  # images in a batch, where memory allows: fewer leave the last layers waiting for their weights
 _COMPARED = 4  # images on which the tapped model must give what the untouched one does
 _CONVERT = "Pictures are converted to another size or number of channels by shape= (--set image_shape=H,W,C)."
+# No framework has an exception for an input of the wrong size, so only the words of its message tell.
+_ABOUT_SIZE = re.compile(
+    r"\b((re)?shapes?|sizes?|dim(ension)?s?|channels?|elements|height|width|rank|\dD input|values to unpack)\b",
+    re.IGNORECASE,
+)
+# Faults in a model's own code, whatever they mention, as in "'tuple' object has no attribute 'shape'".
+_NEVER_ABOUT_SIZE = (AttributeError, ImportError, KeyError, MemoryError, NameError, TypeError)
 # Shares of a tensor's largest value. Another batch size may bring other kernels, and on a GPU coarser ones.
 SAME_CALL, _OTHER_BATCH = 1e-4, 1e-2
 _SIGMOIDS = (
@@ -120,16 +128,41 @@ def _differ(tapped: Any, own: Any) -> np.ndarray:
 
 def surveyed(model: Model, image_shape: Shape) -> tuple[Layout, Survey]:
     """The first layout in which the model takes such images, and its watched call on the probes."""
-    failures = []
-    for layout in layouts_for(model, image_shape):
+    layouts = layouts_for(model, image_shape)
+    if not layouts:
+        problem = f"takes inputs of shape {model.input_shape}, but the images have shape {image_shape}."
+        raise CallFailed(f"The model {problem} {_CONVERT}")
+    errors = []
+    for layout in layouts:
         try:
             return layout, model.survey(probe_images(image_shape), layout)
-        except ShapeMismatch as error:
-            failures.append(" ".join(str(error).split())[:400])
-    problem = f"takes inputs of shape {model.input_shape}, but the images have shape {image_shape}."
-    if failures:
-        problem = f"cannot be called on images of shape {image_shape}: {failures[0]}"
-    raise ShapeMismatch(f"The model {problem} {_CONVERT}")
+        except CallFailed as failure:
+            errors.append(failure.__cause__ or failure)
+    # A wrong layout fails on its size before it reaches the model's real fault, so any other error comes first.
+    for error in errors:
+        if not _may_be_about_size(model, error):
+            raise CallFailed(
+                f"The model fails when it is called on a batch of images. Check that it runs by itself, "
+                f"with the batch as its only input. Its error was {_described(error)}"
+            ) from error
+    problem = f"cannot be called on images of shape {image_shape}: {_described(errors[0])}"
+    raise CallFailed(f"The model {problem} {_CONVERT}") from errors[0]
+
+
+def _may_be_about_size(model: Model, error: BaseException) -> bool:
+    """Whether images of another size might avoid this error, given that they fit the model's declared input."""
+    takes_one_size = model.input_shape is not None and None not in model.input_shape
+    if takes_one_size or isinstance(error, _NEVER_ABOUT_SIZE):
+        return False
+    return _ABOUT_SIZE.search(_described(error)) is not None
+
+
+def _described(error: BaseException) -> str:
+    """An error's kind and message on one line, without the arguments' shapes and the stack that Keras adds."""
+    message = str(error).partition("Arguments received by")[0]
+    message = re.sub(r"\x1b\[\d+m", "", message)  # Keras's bold type
+    message = re.sub(r'(?m)^ *File ".*$', "", message)
+    return f"{type(error).__name__}: {' '.join(message.split())[:400]}"
 
 
 def layouts_for(model: Model, image_shape: Shape) -> list[Layout]:

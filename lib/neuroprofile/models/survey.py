@@ -16,8 +16,8 @@ WEIGHTED = (
 _SHAPE_ONLY = r"^(shapen?|size|rank|(zeros|ones|full|empty)like|new(zeros|ones|full|empty|tensor))$"
 
 
-class ShapeMismatch(ValueError):
-    """The model cannot take images of this shape."""
+class CallFailed(ValueError):
+    """The model cannot be called on these images. Its `__cause__` is the framework's own error, if any."""
 
 
 class Tap(NamedTuple):

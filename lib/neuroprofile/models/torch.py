@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from neuroprofile.arrays import evenly, lock_for_a_module
 from neuroprofile.checks import needing
 from neuroprofile.models.base import Exported, Gradient, Layout, Model, Plan, Readout, Spot, summarised
-from neuroprofile.models.survey import Operation, Seen, ShapeMismatch, Survey, Tap, is_matrix, rounding_of
+from neuroprofile.models.survey import CallFailed, Operation, Seen, Survey, Tap, is_matrix, rounding_of
 
 Note = Callable[[Tap, torch.Tensor], None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
@@ -53,7 +53,7 @@ class TorchModel(Model):
             return self._survey(images, layout)
         except Exception as error:  # a forward method may raise anything
             if self._needs_contiguous or "view" not in str(error):
-                raise ShapeMismatch(f"{type(error).__name__}: {error}") from error
+                raise CallFailed(str(error)) from error
         # Convolutions are faster with the channels last in memory, as they come, but `view` cannot flatten that.
         self._needs_contiguous = True
         return self.survey(images, layout)
