@@ -4,6 +4,8 @@ INSTALLED := .venv/installed
 FRAMEWORKS := .venv/frameworks
 # timm needs torchvision, and that a build of PyTorch of several GB, so it has an environment of its own.
 VISION := .venv/vision
+# Without its dependencies: beside NumPy, it has only the package that sends its telemetry.
+OPENVINO := .venv/openvino
 REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py benchmarks/watch.py benchmarks/serving.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% benchmarks/study.py $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
@@ -30,7 +32,7 @@ help:
 	@echo "make env            only set up .venv and the data, as the other targets do first"
 	@echo "make reference      publish runs/paper in data/, figures/, docs/, the notebooks and the README"
 	@echo "make settings-page  write the tables of docs/settings.md"
-	@echo "make release-check  the slow checks: other seeds, models, installs and conda"
+	@echo "make release-check  the slow checks: other seeds, models, installs, conda and OpenVINO"
 	@echo "make benchmark      measure speed, beside other libraries"
 	@echo "make real-check     the checks on public models and photographs"
 	@echo "make real-benchmark speed, memory and the contests on those"
@@ -60,7 +62,7 @@ reference: $(INSTALLED)
 settings-page: $(INSTALLED)
 	$(BIN)/python scripts/settings_page.py
 
-release-check: env $(FRAMEWORKS) $(if $(NEUROPROFILE_REAL),real-check)
+release-check: env $(FRAMEWORKS) $(OPENVINO)/installed $(if $(NEUROPROFILE_REAL),real-check)
 	$(BIN)/pytest -m release --verbose --numprocesses 2 --dist loadfile --ignore-glob 'tests/release/test_real_*.py'
 
 real-check: $(VISION)/installed
@@ -87,6 +89,10 @@ $(INSTALLED): requirements.txt pyproject.toml
 $(FRAMEWORKS): requirements-frameworks.txt $(INSTALLED)
 	$(call install,$<)
 	$(BIN)/pip check > /dev/null || $(BIN)/pip install --quiet --no-compile --requirement $<
+	touch $@
+
+$(OPENVINO)/installed: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OPENVINO) openvino==2026.5.1
 	touch $@
 
 $(VISION)/installed: $(INSTALLED)

@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +19,9 @@ from neuroprofile.models.keras import keras, tf
 
 SMALL = {"changes": ["noise", "rotation"], "search_size": 2, "copies": 200, "errors_size": 200}
 COLOUR = Preprocess(scale=1 / 255, mean=(0.2, 0.3, 0.4), std=(0.5, 0.4, 0.3), bgr=True)
+PRIVATE = "/home/someone/private.py"
+OUR_METADATA = {"classes", "threshold", "max_error", "resize", "crop", "interpolation", "model", "audit"}
+OUR_METADATA |= {"format", "format_version"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -24,9 +31,35 @@ def outputs_of(path, images, **more):
     return dict(zip(names, session.run(names, {"images": images, **more}), strict=True))
 
 
+def assert_portable(path):
+    """What OpenVINO needs of the graph. The release checks compare its values."""
+    model = onnx.shape_inference.infer_shapes(onnx.load(path))
+    ranks = {x.name: len(x.type.tensor_type.shape.dim) for x in model.graph.value_info}
+    ranks |= {x.name: len(x.dims) for x in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "MatMul":
+            assert [ranks.get(name) for name in node.input] != [2, 3]
+        if node.op_type == "Scan":
+            body = helper.get_node_attr_value(node, "body")
+            assert all(len(x.type.tensor_type.shape.dim) >= 2 for x in (*body.input, *body.output))
+
+
+def assert_only_our_metadata(path):
+    model = onnx.load(path, load_external_data=False)
+    assert {each.key for each in model.metadata_props} == OUR_METADATA
+    model.ClearField("metadata_props")
+    as_text = str(model)
+    for private in ("doc_string", "metadata_props", "stack_trace", Path(__file__).name, PRIVATE):
+        assert private not in as_text
+
+
 def assert_as_scored(audit, path, images):
     onnx.checker.check_model(path, full_check=True)
     assert [each.domain for each in onnx.load(path).opset_import] == [""]
+    assert_portable(path)
+    assert_only_our_metadata(path)
+    for name, values in outputs_of(path, images[:0]).items():
+        assert values.shape == outputs_of(path, images[:1])[name][:0].shape
     for some in (images[:1], images[1:38]):
         outputs, scores = outputs_of(path, some), audit.score(some)
         assert outputs["prediction"].tolist() == scores.prediction.tolist()
@@ -81,10 +114,96 @@ def test_it_is_not_written_over_the_model(audited, exported):
 
 
 def test_large_weights_get_a_file_of_their_own(exported, held, tmp_path, monkeypatch):
-    monkeypatch.setattr("neuroprofile.models.onnx_graph._MOST_BYTES_INSIDE", 1000)
-    path = exported[0].export(tmp_path / "g.onnx", max_error=0.05)
+    monkeypatch.setattr("neuroprofile.models.onnx_file._MOST_BYTES_INSIDE", 1000)
+    monkeypatch.chdir(tmp_path)
+    for max_error in (0.1, 0.05):  # the second finds the first one's weights in the working folder
+        path = exported[0].export("g.onnx", max_error=max_error)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["g.onnx", "g.onnx.data"]
+    assert path.stat().st_mode == Path("g.onnx.data").stat().st_mode
     assert_as_scored(exported[0], path, held[0])
+
+
+def test_a_pipe_receives_the_file_and_stays_a_pipe(exported, tmp_path, monkeypatch):
+    audit, path = exported
+    pipe = tmp_path / "pipe.onnx"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor() as pool:
+        with pipe.open("r+b", buffering=0):  # so that neither end waits for ever, if the export fails
+            stream = pipe.open("rb")
+            received = pool.submit(stream.read)
+            audit.export(pipe, max_error=0.05)
+        assert received.result() == path.read_bytes()
+    stream.close()
+    monkeypatch.setattr("neuroprofile.models.onnx_file._MOST_BYTES_INSIDE", 1000)
+    with pytest.raises(ValueError, match="must be regular files"):
+        audit.export(pipe, max_error=0.05)
+    assert pipe.is_fifo()
+    assert [*tmp_path.iterdir()] == [pipe]
+
+
+KILLED_EXPORT = """import os, pathlib, sys, onnx
+from neuroprofile.models import onnx_file
+onnx_file._MOST_BYTES_INSIDE = 1000
+onnx_file.write_checked(onnx.load(sys.argv[1]), pathlib.Path(sys.argv[2]), lambda file: os._exit(9))"""
+
+
+def test_the_next_export_removes_what_a_killed_one_left(exported, tmp_path):
+    audit, source = exported
+    path = tmp_path / "g.onnx"
+    assert subprocess.run([sys.executable, "-c", KILLED_EXPORT, source, path]).returncode == 9
+    assert [*tmp_path.iterdir()] and not path.exists()
+    audit.export(path, max_error=0.05)
+    assert [*tmp_path.iterdir()] == [path]
+
+
+def test_a_server_can_compare_the_risk_itself(exported):
+    """The example of docs/serving.md."""
+    guide = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
+    section = guide.partition("### Comparing the risk in the server")[2]
+    example = section.partition("```python\n")[2].partition("```")[0]
+    session = onnxruntime.InferenceSession(exported[1])
+    threshold = np.float32(exported[0].threshold(max_error=0.05))
+    risk = np.float32([0, threshold, np.nextafter(threshold, np.float32(2)), np.nan])
+    names = {"np": np, "session": session, "outputs": {"risk": risk}}
+    exec(example, names)
+    assert names["accepted"].tolist() == [True, True, False, False]
+
+
+ANNOTATED = """<ir_version: 10, opset_import: ["": 17, "own": 1]>
+g (float[n,8,8,1] x) => (float[n,10] y) {
+    f = Flatten(x)
+    a = Gemm(f, w0, w1)
+    r = own.Rectified(a)
+    yes = Constant<value = bool {1}>()
+    bias = If(yes) <
+        then_branch = one () => (float[10] b) { b = Identity(w3) },
+        else_branch = other () => (float[10] c) { c = Neg(w3) }
+    >
+    y = Gemm(r, w2, bias)
+}
+<domain: "own", opset_import: ["": 17]>
+Rectified (before) => (after) { after = Relu(before) }"""
+
+
+def test_no_metadata_of_a_users_onnx_file_is_exported(audited, held, tmp_path):
+    model = onnx.parser.parse_model(ANNOTATED)
+    model.graph.initializer.extend(onnx.load(audited.model.path).graph.initializer)
+    constant, branching = model.graph.node[3:5]
+    parts = [model, *model.functions, *model.functions[0].node, constant.attribute[0].t]
+    for graph in (model.graph, *(each.g for each in branching.attribute)):
+        graph.name = PRIVATE
+        parts += [graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
+    for part in parts:
+        part.doc_string = PRIVATE
+        part.metadata_props.add(key="origin", value=PRIVATE)
+    constant.attribute[0].doc_string = PRIVATE
+    for field in ("producer_name", "producer_version", "domain"):
+        setattr(model, field, PRIVATE)
+    onnx.save(model, tmp_path / "m.onnx")
+    audit = Audit.run(tmp_path / "m.onnx", held[:2], input_scale=1 / 255, **SMALL)
+    path = audit.export(tmp_path / "g.onnx")
+    assert PRIVATE.encode() not in path.read_bytes()
+    assert_as_scored(audit, path, held[0])
 
 
 @pytest.mark.parametrize("form", ["batch of 1", "batch of 4", "opset 9", "softmax", "int8", "dynamic int8"])

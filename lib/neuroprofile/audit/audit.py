@@ -198,7 +198,7 @@ class Audit(Summarised):
         with needing("export"):
             from neuroprofile.audit.export import export
         try:
-            export(self._run, self._scorer, path.resolve(), max_error)
+            export(self._run, self._scorer, path, max_error)
         except (ValueError, OSError, MemoryError):
             raise
         except Exception as error:  # exporters, the checker and the runtime each have kinds of their own

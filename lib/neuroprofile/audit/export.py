@@ -1,7 +1,7 @@
 """The model and its risk as one ONNX file. The graph follows detectors/features.py, and is checked against it."""
 
 import json
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from neuroprofile.changes.geometric import REFLECT
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors import features
 from neuroprofile.detectors.cross_fitting import Fitted
-from neuroprofile.files import digest, writing
+from neuroprofile.files import digest
 from neuroprofile.models.classifier import as_onnx
+from neuroprofile.models.onnx_file import write_checked
 from neuroprofile.models.onnx_graph import FLOAT, INT64, Graph
 from neuroprofile.runs.folder import Run
 from neuroprofile.runs.scoring import Scorer
@@ -47,12 +48,13 @@ def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool)
     images = _to_check_on(run.split("test"), fit, are_bytes)
     network, plan = as_onnx(scorer.net, dataset.shape)
     graph = Graph(network, exact)
-    pixels = graph.Cast("images", to=FLOAT)
+    pixels = graph.at_least_one(graph.Cast("images", to=FLOAT), dataset.shape)
     views = [_viewed(graph, pixels, view, dataset.shape, fit.extractor.fill) for view in fit.views]
     logits, layers = graph.trace(graph.Concat(pixels, *views, axis=0), plan, preprocess)
     by_name = dict(zip([*plan.layers, None], layers, strict=True))
     read = [by_name[name] for name in (*fit.extractor.signature.layers, None)]
     outputs = _scores(graph, logits, read, fit, scorer.tested)
+    outputs = {name: (graph.rows_for("images", x), *rest) for name, (x, *rest) in outputs.items()}
     default = numpy_helper.from_array(np.array(threshold, np.float32), "threshold")
     graph.model.graph.initializer.append(default)
     kind = TensorProto.UINT8 if are_bytes else FLOAT
@@ -62,15 +64,9 @@ def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool)
     facts |= {"resize": preprocess.resize or (None if preprocess.crop else dataset.shape[:2])}
     facts |= {"model": dataset.weights, "audit": digest(run.file("errors.npz"))}
     facts |= {"format": FORMAT, "format_version": FORMAT_VERSION}
-    helper.set_model_props(graph.model, {name: json.dumps(value) for name, value in facts.items()})
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            files = graph.save(Path(folder, path.name), inputs, outputs)
-            _require_same(files[-1], images, scorer.table(images))
-            for file in files:
-                file.chmod(files[-1].stat().st_mode)  # onnx makes the weights' file private
-                file.replace(path.with_name(file.name))
+    model = graph.finished(inputs, outputs)
+    helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
+    write_checked(model, path, partial(_require_same, images=images, expected=scorer.table(images)))
 
 
 def _viewed(graph: Graph, images: str, view: str, shape: tuple[int, ...], fill: Any) -> str:
@@ -115,7 +111,10 @@ def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.nd
     distances = g.Add(g.MatMul(white, -2 * means), (means**2).sum(axis=1, keepdims=True))
     distances = g.Relu(g.Add(distances, g.ReduceSumSquare(white, axes=[2])))
     rules = np.array([probes.repair, probes.classifier])
-    probed = g.Add(g.Add(g.MatMul(embedded, rules[:, :-1]), rules[:, -1:]), g.Mul(mean, [[[1.0]], [[0.0]]]))
+    # Both rules in one plain matrix, since OpenVINO cannot broadcast a matrix against a stack of them.
+    probed = g.MatMul(embedded, np.hstack(list(rules[:, :-1])))
+    probed = g.Transpose(g.Reshape(probed, [-1, len(rules), n_classes]), perm=[1, 0, 2])
+    probed = g.Add(g.Add(probed, rules[:, -1:]), g.Mul(mean, [[[1.0]], [[0.0]]]))
     scales = [1, 1, 1 / 3, *[1 / features.SOFTENING] * 2, *[-0.5] * n_layers]
     scores = g.Mul(g.Concat(mean, own, mean, probed, distances, axis=0), np.reshape(scales, (-1, 1, 1)))
     chosen = g.Cast(g.Equal(g.Unsqueeze(prediction, axes=[1]), np.arange(n_classes)), to=FLOAT)
@@ -151,7 +150,7 @@ def _to_check_on(test: Split, fit: Fitted, are_bytes: bool) -> np.ndarray:
     return images.round().clip(0, 255).astype(np.uint8) if are_bytes else images
 
 
-def _require_same(file: Path, images: np.ndarray, expected: pd.DataFrame) -> None:
+def _require_same(file: Path | bytes, images: np.ndarray, expected: pd.DataFrame) -> None:
     """In plain onnxruntime, for one image and then in batches."""
     onnxruntime.set_default_logger_severity(3)
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])

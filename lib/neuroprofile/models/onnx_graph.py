@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,13 @@ from neuroprofile.models.base import Exported, Plan, Spot
 from neuroprofile.models.onnx import reads
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.reader import SAME_CALL
+from neuroprofile.models.survey import Shape
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
-_OLDEST_OPSET, _MOST_BYTES_INSIDE, _TINY = 13, 2 * 10**9, np.finfo(np.float32).tiny
+_OLDEST_OPSET = 13  # the first in which all our nodes have the form that we write
+_TINY = np.finfo(np.float32).tiny
+# The fields in which any part of an ONNX model can hold free text. PyTorch puts paths and source lines there.
+_ANNOTATIONS = ("doc_string", "metadata_props", "denotation")
 
 
 class Graph:
@@ -62,10 +65,19 @@ class Graph:
         logits, *layers = self._in_batches_of(size, images, plan) if size else self._read(images, plan)
         return logits, layers
 
-    def save(
-        self, path: Path, inputs: list[Any], outputs: dict[str, tuple[str, int, list[Any]]]
-    ) -> list[Path]:
-        """`outputs` has each one's tensor, type and shape. Returns the files: large weights get one of their own."""
+    def at_least_one(self, images: str, image_shape: Shape) -> str:
+        """The float images, or one blank image in place of an empty batch, on which many networks fail."""
+        missing = self.Max(self.Sub(1, self.Gather(self.Shape(images), [0])), 0)
+        rank = 1 + len(image_shape)
+        pads = self.Concat([0] * rank, missing, [0] * (rank - 1), axis=0)
+        return self.Reshape(self.Pad(images, pads), [-1, *image_shape])
+
+    def rows_for(self, images: str, values: str) -> str:
+        """The first rows of `values`, one for each of these images. Later rows come from padding."""
+        return self.Slice(values, [0], self.Gather(self.Shape(images), [0]), [0])
+
+    def finished(self, inputs: list[Any], outputs: dict[str, tuple[str, int, list[Any]]]) -> Any:
+        """The ONNX model, without any metadata of its source. `outputs` has each one's tensor, type and shape."""
         graph = self.model.graph
         self._nodes += [helper.make_node("Identity", [x], [name]) for name, (x, *_) in outputs.items()]
         needed = {name for node in self._nodes for name in reads(node)}
@@ -80,10 +92,12 @@ class Graph:
         self.model.ClearField("opset_import")
         self.model.opset_import.append(helper.make_opsetid("", self._opset))
         self.model.ir_version = max(7, min(self.model.ir_version, 10))
-        is_large = sum(len(each.raw_data) for each in graph.initializer) > _MOST_BYTES_INSIDE
-        onnx.save(self.model, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data")
-        onnx.checker.check_model(path)
-        return [path.with_name(f"{path.name}.data")] * is_large + [path]
+        _remove_annotations(self.model)
+        for field in ("producer_version", "domain", "model_version", "training_info"):
+            self.model.ClearField(field)
+        graph.ClearField("quantization_annotation")
+        self.model.producer_name = "neuroprofile"
+        return self.model
 
     def _read(self, images: str, plan: Plan) -> list[str]:
         network, scores = self._network, plan.scores
@@ -161,10 +175,13 @@ class Graph:
         batches, outer, batch = self.Gather(images, self.Reshape(rows, [-1, size])), self._nodes, self._name()
         self._nodes = []
         results = self._read(batch, plan)
-        ends = ([helper.make_tensor_value_info(x, FLOAT, None) for x in end] for end in ([batch], results))
-        body, self._nodes = helper.make_graph(self._nodes, "a batch", *ends), outer
+        # OpenVINO compiles no body whose input has no shape.
+        inputs = [helper.make_tensor_value_info(batch, FLOAT, [size, *plan.layout.shape])]
+        outputs = [helper.make_tensor_value_info(name, FLOAT, [size, None]) for name in results]
+        body = helper.make_graph(self._nodes, "a batch", inputs, outputs)
+        self._nodes = outer
         stacked = self.Scan(batches, outputs=len(results), body=body, num_scan_inputs=1)
-        return [self.Gather(self.Flatten(each, axis=2), self.Range(0, n, 1)) for each in stacked]
+        return [self.rows_for(images, self.Flatten(each, axis=2)) for each in stacked]
 
     def _name(self) -> str:
         return f"neuroprofile_{next(self._numbers)}"
@@ -176,6 +193,22 @@ class Graph:
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
         self.model.graph.initializer.append(numpy_helper.from_array(array, name := self._name()))
         return name
+
+
+def _remove_annotations(part: Any) -> None:
+    """Clear the free text of an ONNX message, and of every graph, node, attribute, value and tensor within it."""
+    if isinstance(part, onnx.GraphProto):
+        part.name = "graph"  # a graph must have a name
+    for field in part.DESCRIPTOR.fields:
+        if field.name in _ANNOTATIONS:
+            part.ClearField(field.name)
+        elif field.message_type is not None:
+            content = getattr(part, field.name)
+            if isinstance(content, Sequence):
+                for each in content:
+                    _remove_annotations(each)
+            elif part.HasField(field.name):
+                _remove_annotations(content)
 
 
 def _renamed(original: Any, names: dict[str, str]) -> Any:
