@@ -168,7 +168,7 @@ def test_the_lowest_versions_of_timm_and_transformers_work(call, repository, tmp
     call(
         python, "-m", "pip", "install", f"{repository}[hf]", *lowest, "pytest", "hypothesis", "beautifulsoup4"
     )
-    later = "not both_enlarges_and_crops"  # it builds a processor by a name that later versions gave it
+    later = "not both_enlarges and not cannot_be_imitated"  # these build processors of later versions
     call(python, "-m", "pytest", "tests/models/test_hub.py", "-k", later, cwd=repository)
     call(python, "-c", TIMM_FROM_A_FOLDER, cwd=tmp_path)
 

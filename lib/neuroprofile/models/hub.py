@@ -27,7 +27,13 @@ OLDEST_VERSIONS = {
 }
 # A config can name a kernel for transformers to download from the Hub and run, and so can flash_attention_2.
 # None replaces its choice with PyTorch's own code, also in sub-configs.
-_NO_HUB_KERNELS = {"attn_implementation": None, "experts_implementation": None, "use_kernels": False}
+_NO_HUB_KERNELS = {
+    "attn_implementation": None,
+    "_attn_implementation": None,  # transformers 5.3 lets this spelling in a config override the first
+    "experts_implementation": None,
+    "_experts_implementation": None,
+    "use_kernels": False,
+}
 
 
 class HubModel(TorchModel):
