@@ -1,4 +1,4 @@
-"""Working through large, perhaps memory-mapped, arrays: a batch at a time, by seeded samples, and compiled."""
+"""Helpers for large arrays, which may lie on disk: lazy rows, batches, seeded samples and compiled loops."""
 
 import hashlib
 import math
@@ -8,24 +8,30 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-BATCH_VALUES = 2**22
-FEW_ROWS = 64  # NumPy serves for so many, so that a server neither imports numba nor waits for it to compile
-# Changed images are float32. More than this many values of them are made again whenever they are read.
+BATCH_VALUES = 2**22  # in one batch, which is 16 MiB of float32
+# Up to so many rows are scored in plain NumPy, so that a server neither imports Numba nor waits for it to compile.
+FEW_ROWS = 64
+# 128 MiB of float32. Transformed images with more values than this are computed again whenever they are read.
 MOST_VALUES_HELD = 2**25
+MIN_IMAGES_HELD = 10  # however large the images are, since fewer would give no usable estimate
 
 
 class Rows:
-    """Chosen rows of an array, read only when sliced: `array[rows]` without the copy."""
+    """`array[rows]` without the copy: the chosen rows are read only when this is indexed or converted."""
 
     def __init__(self, array: Any, rows: np.ndarray) -> None:
-        self.array, self.rows = array, rows
+        self.array = array
+        self.rows = rows
         self.shape = (len(rows), *array.shape[1:])
-        self.dtype, self.ndim = array.dtype, array.ndim
+        self.dtype = array.dtype
+        self.ndim = array.ndim
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -33,49 +39,60 @@ class Rows:
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.array[self.rows[index]]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype=dtype)
 
 
 class Made(Rows, ABC):
-    """An array whose rows are made when they are sliced."""
+    """A lazy array, whose rows a subclass computes whenever they are indexed."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        self.shape, self.dtype, self.ndim = shape, np.dtype(dtype), len(shape)
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.rows = np.arange(shape[0])
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.ndim = len(shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         rows = self.rows[index]
-        return self._make(rows) if np.ndim(rows) else self._make(np.array([rows]))[0]
+        if rows.ndim == 0:
+            return self._make(np.array([rows]))[0]
+        return self._make(rows)
 
     @abstractmethod
-    def _make(self, rows: np.ndarray) -> np.ndarray: ...
+    def _make(self, rows: np.ndarray) -> np.ndarray:
+        """The rows with these numbers, as one array."""
 
 
 Array = np.ndarray | Rows
 
 
-class _EndToEnd(Made):
+class _Concatenation(Made):
+    """Several arrays, joined along their first axis without being read."""
+
     def __init__(self, parts: Sequence[Array]) -> None:
-        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
-        dtype = np.result_type(*(part.dtype for part in parts))
-        super().__init__((int(self._starts[-1]), *parts[0].shape[1:]), dtype)
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        shape = (int(self._starts[-1]), *parts[0].shape[1:])
+        super().__init__(shape, np.result_type(*(part.dtype for part in parts)))
 
     def _make(self, rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        owners = np.searchsorted(self._starts, rows, side="right") - 1
-        for owner in np.unique(owners):
-            result[owners == owner] = self._parts[owner][rows[owners == owner] - self._starts[owner]]
+        part_of_row = np.searchsorted(self._starts, rows, side="right") - 1
+        for k in np.unique(part_of_row):
+            in_part = part_of_row == k
+            result[in_part] = self._parts[k][rows[in_part] - self._starts[k]]
         return result
 
 
 def end_to_end(parts: Sequence[Array]) -> Array:
-    """Arrays joined along their first axis. Those that are read only when sliced are not read now."""
-    return _EndToEnd(parts) if any(isinstance(part, Rows) for part in parts) else np.concatenate(parts)
+    """`np.concatenate`, except that the result is lazy if any of the parts is."""
+    if any(isinstance(part, Rows) for part in parts):
+        return _Concatenation(parts)
+    return np.concatenate(parts)
 
 
 def in_memory(array: Array) -> np.ndarray:
-    """The whole array, read a batch at a time."""
+    """A lazy array as a NumPy array, read a batch at a time. A NumPy array is returned as it is."""
     if isinstance(array, np.ndarray):
         return array
     result = np.empty(array.shape, array.dtype)
@@ -85,23 +102,34 @@ def in_memory(array: Array) -> np.ndarray:
 
 
 def as_many_as_fit(image_shape: Sequence[int], most: int, values: int = MOST_VALUES_HELD) -> int:
-    """`most` images, or fewer if they would have more than `values` values, but at least 10."""
-    return min(most, max(10, values // math.prod(image_shape)))
+    """How many images of this shape to hold: `most`, or fewer if they would have more than `values` values."""
+    n_fitting = values // math.prod(image_shape)
+    return min(most, max(MIN_IMAGES_HELD, n_fitting))
 
 
 class ValueRange(NamedTuple):
+    """The usual range of a set's pixel values, and whether they are all `whole` numbers."""
+
     low: float
     high: float
     whole: bool
 
     @classmethod
     def of(cls, images: Array) -> "ValueRange":
-        """Without the most extreme image, and one more in 200, so that no single one sets it."""
+        """The range without the most extreme images, so that no single outlier sets it.
+
+        At each end it skips one image in 200, and one more if there are at least 10.
+        """
         lows, highs, whole = extremes(images)
-        skipped = (len(lows) >= 10) + len(lows) // 200
-        low, high = np.sort(lows)[skipped], np.sort(highs)[-1 - skipped]
-        low, high = (low, high) if low < high else (lows.min(), highs.max())
-        return cls(float(low), float(high), whole)
+        n_skipped = len(images) // 200
+        if len(images) >= 10:
+            n_skipped += 1
+        low = np.sort(lows)[n_skipped]
+        high = np.sort(highs)[-1 - n_skipped]
+        if not low < high:  # the other images are blank
+            low = lows.min()
+            high = highs.max()
+        return cls(low=float(low), high=float(high), whole=whole)
 
     @property
     def span(self) -> float:
@@ -109,22 +137,31 @@ class ValueRange(NamedTuple):
 
 
 def extremes(images: Array) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Each image's least and greatest value, and whether all values are whole numbers."""
-    (lows, highs), whole = np.empty((2, len(images))), True
+    """Each image's least and greatest value, both (images,), and whether all values are whole numbers."""
+    lows = np.empty(len(images))
+    highs = np.empty(len(images))
+    whole = True
     for part in batches(images.shape):
         batch = images[part].reshape(part.stop - part.start, -1)
-        lows[part], highs[part] = batch.min(axis=1), batch.max(axis=1)
-        whole = whole and (batch.dtype.kind != "f" or bool((batch == batch.round()).all()))
+        lows[part] = batch.min(axis=1)
+        highs[part] = batch.max(axis=1)
+        if whole and batch.dtype.kind == "f":
+            whole = np.array_equal(batch, batch.round())
     return lows, highs, whole
 
 
 def as_array(values: Any, name: str) -> Array:
-    """`values` as a numeric array, leaving on disk what is on disk."""
-    if hasattr(values, "detach"):  # PyTorch's, which NumPy refuses on a GPU, with a gradient, or in bfloat16
+    """An array, a tensor or nested lists as a numeric array. Lazy and memory-mapped arrays are not read.
+
+    `name` is what the error message calls the values.
+    """
+    if hasattr(values, "detach"):
+        # NumPy refuses a PyTorch tensor that is on a GPU, has a gradient, or is in bfloat16.
         values = values.detach().cpu()
-        values = values.float() if "bfloat16" in str(values.dtype) else values
+        if "bfloat16" in str(values.dtype):
+            values = values.float()
     array = values if isinstance(values, Rows) else np.asarray(values)
-    if array.dtype.kind not in "biu" and array.dtype.type.__name__ == "bfloat16":
+    if array.dtype.type.__name__ == "bfloat16":  # as Keras and JAX give it
         return np.asarray(array, np.float32)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be numbers, not {array.dtype}.")
@@ -132,80 +169,116 @@ def as_array(values: Any, name: str) -> Array:
 
 
 def as_images(values: Any) -> Array:
+    """`as_array` for a batch of images, with or without an axis of channels."""
     images = as_array(values, "Images")
     if images.ndim not in (3, 4) or 0 in images.shape[1:]:
-        wanted = "(n, height, width, channels) or (n, height, width)"
-        raise ValueError(f"Images need the shape {wanted}, not {images.shape}. For one, pass image[None].")
+        raise ValueError(
+            f"Images need the shape (n, height, width, channels) or (n, height, width), not {images.shape}. "
+            "For one, pass image[None]."
+        )
     return images
 
 
-def batches(shape: tuple[int, ...], values: int = BATCH_VALUES) -> Iterator[slice]:
-    """Slices over the first axis of an array of this shape, each of about `values` values."""
-    size = max(1, values // max(1, math.prod(shape[1:])))
-    for start in range(0, shape[0], size):
-        yield slice(start, min(start + size, shape[0]))
-
-
-def content_hash(array: Array) -> str:
-    """SHA-256 of an array's shape and bytes. Stored audits are compared by it."""
-    total = hashlib.sha256(repr(tuple(map(int, array.shape))).encode())
-    for part in batches(array.shape):
-        total.update(array[part].tobytes())
-    return total.hexdigest()
-
-
-def evenly(items: Sequence[Any] | np.ndarray, most: int) -> list[Any]:
-    """At most `most` items, from the first to the last."""
-    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
-
-
 def require_finite(batch: np.ndarray, name: str, first_row: int = 0) -> None:
-    if batch.dtype.kind == "f" and not (finite := np.isfinite(batch)).all():
-        row = first_row + int(np.argmin(finite.reshape(len(batch), -1).all(axis=1)))
-        raise ValueError(f"{name} hold NaN or infinity, first in row {row}. Remove or repair such rows.")
+    """Refuse NaN and infinity, naming the first row that has one. `first_row` is the batch's place in its set."""
+    if batch.dtype.kind != "f":
+        return
+    finite = np.isfinite(batch)
+    if np.count_nonzero(finite) == finite.size:  # quicker than all() on a small array
+        return
+    row = first_row + finite.reshape(len(batch), -1).all(axis=1).argmin()
+    raise ValueError(f"{name} hold NaN or infinity, first in row {row}. Remove or repair such rows.")
+
+
+def batches(shape: tuple[int, ...], values: int = BATCH_VALUES) -> Iterator[slice]:
+    """Slices that cover the first axis of an array of this shape, each with at most `values` values or one row."""
+    row_values = max(1, math.prod(shape[1:]))
+    batch_rows = max(1, values // row_values)
+    for start in range(0, shape[0], batch_rows):
+        yield slice(start, min(start + batch_rows, shape[0]))
+
+
+def for_each_batch(shape: tuple[int, ...], work: Callable[[slice], None], values: int = BATCH_VALUES) -> None:
+    """Call `work` on each slice of `batches`, on several threads. It must release the GIL to gain from them."""
+    parts = list(batches(shape, values))
+    if len(parts) == 1:
+        work(parts[0])
+        return
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(work, parts))  # reading the results raises any thread's error
 
 
 def usable_cores() -> int:
-    """The cores this process may use: OMP_NUM_THREADS if that is set."""
+    """How many cores this process may use: OMP_NUM_THREADS, if that is set to a count."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     if limit.isdigit() and int(limit) > 0:
         return int(limit)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def lock_for_a_module() -> Any:
-    """One that a fork waits for. A child would otherwise inherit it as held, by a thread that it does not have."""
+def lock_for_a_module() -> AbstractContextManager[bool]:
+    """A global lock that a fork waits for.
+
+    A child process could otherwise inherit the lock as held, by a thread that does not exist in the child.
+    """
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 
-def for_each_batch(shape: tuple[int, ...], work: Callable[[slice], None], values: int = BATCH_VALUES) -> None:
-    """Call `work` on every batch, on several threads. It must release the GIL to gain from them."""
-    parts = list(batches(shape, values))
-    if len(parts) == 1:
-        work(parts[0])
-        return
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(work, parts))
+def content_hash(array: Array) -> str:
+    """The SHA-256 of an array's shape and bytes. Stored audits are compared by it, so it must not change."""
+    shape = tuple(map(int, array.shape))
+    digest = hashlib.sha256(repr(shape).encode())
+    for part in batches(shape):
+        digest.update(array[part].tobytes())
+    return digest.hexdigest()
+
+
+def evenly(items: Sequence[Any] | np.ndarray, most: int) -> list[Any]:
+    """At most `most` evenly spaced items, from the first to the last."""
+    positions = np.linspace(0, len(items) - 1, min(most, len(items)))
+    return [items[i] for i in positions.round().astype(int)]
+
+
+def sample_rows(rows: np.ndarray, size: int | None, seed: int) -> np.ndarray:
+    """A random sample of at most `size` of `rows`, in their order. A `size` of None keeps them all."""
+    if size is None or size >= len(rows):
+        return rows
+    chosen = np.random.default_rng(seed).choice(len(rows), size, replace=False)
+    return rows[np.sort(chosen)]
+
+
+def child_seed(master: int, use: str) -> int:
+    """An independent 31-bit seed for each use. It is keyed by name, so that adding a use changes no other seed."""
+    sequence = np.random.SeedSequence(master, spawn_key=(zlib.crc32(use.encode()),))
+    return int(sequence.generate_state(1)[0] >> 1)
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator for inner loops: numba's from the first call on, without the GIL, and kept on disk if it can be."""
-    return lambda function: _Kernel(function, options)
+    """A lazy `numba.njit(**options)`: Numba, which is slow to import, is loaded only on the function's first call.
+
+    The compiled function releases the GIL, and is cached on disk where that is possible.
+    """
+    return lambda function: _LazyKernel(function, options)
 
 
-class _Kernel:
+class _LazyKernel:
+    """A function that Numba compiles when it is first needed."""
+
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._function, self._options = function, options
+        self._function = function
+        self._options = options
 
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled(*arguments)
 
     @property
     def _numba_type_(self) -> Any:
-        """By which one kernel may call another."""
+        """Numba asks for this when it compiles another kernel that calls this one."""
         return self._compiled._numba_type_
 
     @cached_property
@@ -218,22 +291,13 @@ class _Kernel:
             return numba.njit(nogil=True, **self._options)(self._function)
 
 
-def child_seed(master: int, use: str) -> int:
-    """An independent seed for each use. It is keyed by name, so that adding a use never changes the others."""
-    sequence = np.random.SeedSequence(master, spawn_key=(zlib.crc32(use.encode()),))
-    return int(sequence.generate_state(1)[0] >> 1)
-
-
-def sample_rows(rows: np.ndarray, size: int | None, seed: int) -> np.ndarray:
-    """At most `size` of `rows`, in their order; all of them if `size` is None."""
-    if size is None or size >= len(rows):
-        return rows
-    return rows[np.sort(np.random.default_rng(seed).choice(len(rows), size, replace=False))]
-
-
 def for_kernels(batch: np.ndarray) -> np.ndarray:
-    """The batch in one of the two layouts that are compiled. Both conversions are exact."""
-    small = batch.dtype.kind == "f" and batch.dtype.itemsize <= 4
-    view = np.ascontiguousarray(batch, dtype=np.float32 if small else np.float64).view()
-    view.flags.writeable = False  # or numba would compile again for memory-mapped input
+    """The batch as a contiguous, read-only array of float32 or float64.
+
+    Numba compiles a function anew for each type of array, and counts a read-only one, as a memory-mapped file
+    gives, as a type of its own. This keeps it to two types.
+    """
+    fits_float32 = batch.dtype.kind == "f" and batch.dtype.itemsize <= 4
+    view = np.ascontiguousarray(batch, dtype=np.float32 if fits_float32 else np.float64).view()
+    view.setflags(write=False)
     return view
