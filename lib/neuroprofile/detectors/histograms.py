@@ -1,51 +1,65 @@
-"""The paper's model: a histogram for each class and neuron, and the distance that they give an input."""
+"""The paper's model: a histogram for each class and neuron, and the distance that they give an input.
+
+A *profile* is the vector of the penultimate layer's activations for one input. Its *distance* from a class is
+its negative log-likelihood under that class's histograms, with the neurons taken as independent. The numbers of
+the equations are the paper's, and docs/method.md restates them.
+"""
 
 import json
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Hashable
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from neuroprofile import arrays
-from neuroprofile.arrays import Array, Rows, as_array, batches, compiled, for_kernels, require_finite
+from neuroprofile.arrays import Array, Rows, as_array, batches, for_kernels, require_finite
 from neuroprofile.checks import BadInput, one_label_per_row, require_choice, require_number
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import UNSEEN
+from neuroprofile.detectors.histogram_bins import (
+    Bins,
+    class_moments,
+    count_into,
+    find_slots,
+    sum_slots,
+    sum_slots_in_numpy,
+)
 from neuroprofile.display import Summarised
 from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.trace import Trace
 
-FORMAT, FORMAT_VERSION = "neuroprofile profiles", 1
-MAX_BINS = 2**26
+FORMAT = "neuroprofile profiles"
+FORMAT_VERSION = 1
+MAX_BINS = 2**26  # over all classes and neurons; their counts and costs then take 1 GiB
+ROBUST_PERCENTILES = (1, 99)  # to which spread="robust" clips a neuron's activations
 _OPTIONS = ("c", "floor", "normalization", "spread", "binning", "constant_neurons")
 
 
-class Bins(NamedTuple):
-    """Arrays of shape (classes, neurons). A `width` of 0 marks a constant neuron; `first` is its value.
-
-    All histograms lie end to end in one flat table. A neuron owns `size + 1` slots from its `offset`: one for
-    each bin from `first`, then one for everything outside them.
-    """
-
-    width: np.ndarray
-    first: np.ndarray
-    size: np.ndarray
-    offset: np.ndarray
-    truncate: bool
-
-
 class ProfileModel(Summarised):
-    """Per-class histograms of activations (the paper's Eq. 1 to 6).
+    """Histograms of each neuron's activations within each class (the paper's Eq. 1 to 6).
+
+    The distance of an input from a class is the sum over neurons of -ln(p), where p is the share of the class's
+    training inputs whose activation fell in the same bin.
 
     Args:
-        c: bin width, in standard deviations of the neuron within the class.
-        floor: the probability of a bin that no training profile fell in.
-        normalization: divide counts by the size of the "class", or as "printed" in Eq. 5.
-        spread: the ordinary "std"; Eq. 2 as "printed", smaller by the root of the class size; or a
-            "robust" std, of activations clipped to their 1st and 99th percentiles.
-        binning: round activation / width down ("floor"), or towards zero ("truncate").
-        constant_neurons: one that never varied in a class gives any other value the floor ("exact"), or
-            is left out ("ignore").
+        c: the bin width, in standard deviations of the neuron within the class.
+        floor: the probability of a bin that no training input fell in.
+        normalization: "class" divides the counts by the size of the class. "printed" follows Eq. 5 to the
+            letter, and divides by the number of all inputs times the number of classes.
+        spread: "std" is the ordinary standard deviation. "printed" follows Eq. 2 to the letter, and is smaller
+            by the square root of the class size. "robust" first clips the activations to their 1st and 99th
+            percentiles.
+        binning: whether activation / width is rounded down ("floor") or towards zero ("truncate").
+        constant_neurons: a neuron that never varied within a class gives any other value the floor ("exact"),
+            or is left out ("ignore").
+
+    Example:
+        >>> from neuroprofile import ProfileModel
+        >>> model = ProfileModel(floor=0.001).fit([[0.0], [0.0], [4.0], [4.0]], ["cat"] * 4)
+        >>> model.distance([[1.0], [3.0]], ["cat", "cat"]).round(3).tolist()  # -ln(1/2) and -ln(floor)
+        [0.693, 6.908]
     """
 
     def __init__(
@@ -64,157 +78,208 @@ class ProfileModel(Summarised):
         require_choice("spread", spread, ("std", "printed", "robust"))
         require_choice("binning", binning, ("floor", "truncate"))
         require_choice("constant_neurons", constant_neurons, ("exact", "ignore"))
-        self.c, self.floor, self.normalization = float(c), float(floor), normalization
-        self.spread, self.binning, self.constant_neurons = spread, binning, constant_neurons
+        self.c = float(c)
+        self.floor = float(floor)
+        self.normalization = normalization
+        self.spread = spread
+        self.binning = binning
+        self.constant_neurons = constant_neurons
 
-    def fit(self, activations: Any, labels: Any) -> Self:
-        """Fit every row of `activations` (inputs, neurons). Labels may be of any one kind."""
-        activations = _as_profiles(activations)
-        if 0 in activations.shape:
-            raise ValueError(f"There is nothing to fit: the activations have shape {activations.shape}.")
-        labels = one_label_per_row(labels, len(activations))
-        if (missing := pd.isna(labels)).any():
+    def fit(self, activations: ArrayLike, labels: ArrayLike) -> Self:
+        """Count every row into the histograms of its class.
+
+        Args:
+            activations: (inputs, neurons). A memory-mapped array is read a batch at a time.
+            labels: (inputs,), all of one kind, such as integers or strings.
+
+        Returns:
+            This model.
+        """
+        profiles = _as_profiles(activations)
+        if 0 in profiles.shape:
+            raise ValueError(f"There is nothing to fit: the activations have shape {profiles.shape}.")
+        labels = one_label_per_row(labels, len(profiles))
+        missing = pd.isna(labels)
+        if missing.any():
             raise ValueError(f"Row {missing.argmax()} has no label. Leave unlabelled rows out.")
-        labels = np.array(labels.tolist()) if labels.dtype == object else labels
+        if labels.dtype == object:
+            labels = np.array(labels.tolist())  # an array of objects could not be saved without pickle
         names, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        low, high, std = class_moments(activations, classes, len(names))
-        bins = self._lay_out(self.c * self._spreads(activations, classes, std), low, high)
-        counts = np.zeros(int((bins.size + 1).sum()), np.int64)
-        for part in batches(activations.shape):
-            count_into(counts, for_kernels(activations[part]), classes[part], bins)
-        return self._adopt(names, sizes, bins, counts)
 
-    def distance(self, activations: Any, classes: Any, *, leave_one_out: bool = False) -> np.ndarray:
-        """Eq. 6e in nats, (inputs,), under the class given for each row.
+        bins = self._fit_bins(profiles, classes, sizes)
+        counts = np.zeros((bins.size + 1).sum(), np.int64)
+        for part in batches(profiles.shape):
+            count_into(counts, for_kernels(profiles[part]), classes[part], bins)
+        return self._set_histograms(names, sizes, bins, counts)
 
-        `leave_one_out` is for rows that were fitted: it takes each out of its own bins' counts, and keeps
-        the bin edges.
+    def distance(
+        self, activations: ArrayLike, classes: ArrayLike, *, leave_one_out: bool = False
+    ) -> np.ndarray:
+        """The negative log-likelihood of each row under the histograms of a class (Eq. 6e).
+
+        Args:
+            activations: (inputs, neurons).
+            classes: (inputs,), the label of the class to measure each row against.
+            leave_one_out: for rows that were fitted. It takes each out of the counts, and keeps the bin edges.
+
+        Returns:
+            (inputs,), in nats.
         """
         self._require_fitted()
-        costs = self._costs(left_out=1) if leave_one_out else self._in_sample_costs
-        return self._sum(costs, activations, classes)
+        costs = self._slot_costs(left_out=1) if leave_one_out else self._costs
+        return self._sum_over_neurons(costs, activations, classes)
 
-    def contributions(self, activations: Any, classes: Any) -> np.ndarray:
-        """Each neuron's share of the distance, (inputs, neurons)."""
-        activations, index = self._checked(activations, classes)
-        shares = np.empty(activations.shape)
-        for part in batches(activations.shape):
-            batch = for_kernels(activations[part])
+    def contributions(self, activations: ArrayLike, classes: ArrayLike) -> np.ndarray:
+        """Each neuron's share of the distance, (inputs, neurons). The arguments are as for `distance`."""
+        self._require_fitted()
+        profiles, class_indices = self._checked(activations, classes)
+        shares = np.empty(profiles.shape)
+        for part in batches(profiles.shape):
+            batch = for_kernels(profiles[part])
             require_finite(batch, "Activations", part.start)
-            shares[part] = self._in_sample_costs[_slots(batch, index[part], self.bins_)]
+            shares[part] = self._costs[find_slots(batch, class_indices[part], self.bins_)]
         return shares
 
-    def empty_bins(self, activations: Any, classes: Any, *, leave_one_out: bool = False) -> np.ndarray:
-        """How many of each row's neurons pay the floor, (inputs,)."""
+    def empty_bins(
+        self, activations: ArrayLike, classes: ArrayLike, *, leave_one_out: bool = False
+    ) -> np.ndarray:
+        """(inputs,): how many of each row's neurons fall in an empty bin. The arguments are as for `distance`."""
         self._require_fitted()
-        empty = (self.counts_ <= int(leave_one_out)) & self._counted
-        return self._sum(empty.astype(np.float64), activations, classes).astype(np.int64)
+        is_empty = (self.counts_ <= int(leave_one_out)) & self._is_counted
+        return self._sum_over_neurons(is_empty.astype(np.float64), activations, classes).astype(np.int64)
 
-    def histogram(self, label: Any, neuron: int) -> pd.DataFrame:
-        """One neuron's bins in one class: left, right, count, probability and cost in nats."""
+    def histogram(self, label: Hashable, neuron: int) -> pd.DataFrame:
+        """One neuron's histogram in the class `label`.
+
+        Returns:
+            A row for each bin, with its `left` and `right` edges, `count`, `probability` and `cost` in nats.
+        """
         self._require_fitted()
-        at = (self._class_index(np.array([label]))[0], neuron)
-        width, first, size, offset = (array[at] for array in self.bins_[:4])
-        numbers = first + np.arange(size)
-        left, right = (numbers * width, (numbers + 1) * width) if width else (numbers, numbers)
-        if self.bins_.truncate and width:
-            left, right = left - width * (numbers <= 0), right - width * (numbers < 0)
-        slots = slice(offset, offset + size)
-        table = pd.DataFrame({"left": left, "right": right, "count": self.counts_[slots]})
-        cost = self._in_sample_costs[slots]
-        return table.assign(probability=np.exp(-cost), cost=cost)
+        (k,) = self._class_indices(np.array([label]))
+        width = self.bins_.width[k, neuron]
+        numbers = self.bins_.first[k, neuron] + np.arange(self.bins_.size[k, neuron])
+        if width == 0:
+            left = right = numbers
+        else:
+            left = numbers * width
+            right = (numbers + 1) * width
+            if self.bins_.truncate:
+                # Rounding towards zero moves the negative bins down, and makes bin 0 twice as wide.
+                left[numbers <= 0] -= width
+                right[numbers < 0] -= width
+
+        slots = self.bins_.offset[k, neuron] + np.arange(len(numbers))
+        costs = self._costs[slots]
+        columns = {"left": left, "right": right, "count": self.counts_[slots]}
+        return pd.DataFrame(columns).assign(probability=np.exp(-costs), cost=costs)
 
     def save(self, path: PathLike) -> None:
+        """Write the options and the histograms as an .npz file of plain arrays."""
         self._require_fitted()
-        stored = {"classes": self.classes_, "class_sizes": self.class_sizes_, "counts": self.counts_}
-        stored |= {"width": self.bins_.width, "first": self.bins_.first, "size": self.bins_.size}
-        save_archive(path, FORMAT, FORMAT_VERSION, {"options": json.dumps(options_of(self)), **stored})
+        stored = {
+            "options": json.dumps(options_of(self)),
+            "classes": self.classes_,
+            "class_sizes": self.class_sizes_,
+            "counts": self.counts_,
+            "width": self.bins_.width,
+            "first": self.bins_.first,
+            "size": self.bins_.size,
+        }
+        save_archive(path, FORMAT, FORMAT_VERSION, stored)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Read a file that `save` wrote. It runs no code from the file."""
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
             model = cls(**json.loads(str(stored["options"])))
-            width, first, size, counts = (stored[name] for name in ("width", "first", "size", "counts"))
-            # The compiled loops do not check their indices.
-            fits = width.shape == first.shape == size.shape and len(size) == len(stored["classes"])
-            if not fits or size.min() < 1 or (size + 1).sum() != len(counts):
+            size = stored["size"]
+            # The compiled loops do not check their indices, so the shapes are checked here.
+            if not (
+                stored["width"].shape == stored["first"].shape == size.shape
+                and len(size) == len(stored["classes"])
+                and size.min() >= 1
+                and (size + 1).sum() == len(stored["counts"])
+            ):
                 raise ValueError(f"{path} is damaged: its bins and its counts do not match.")
-            bins = model._bins(width, first, size)
-            return model._adopt(stored["classes"], stored["class_sizes"], bins, counts)
+            bins = Bins.laid_out(stored["width"], stored["first"], size, truncate=model.binning == "truncate")
+            return model._set_histograms(stored["classes"], stored["class_sizes"], bins, stored["counts"])
 
-    def _spreads(self, activations: Array, classes: np.ndarray, std: np.ndarray) -> np.ndarray:
-        if self.spread == "std":
-            return std
+    def _fit_bins(self, profiles: Array, classes: np.ndarray, class_sizes: np.ndarray) -> Bins:
+        """Bins of the chosen width that cover each neuron's range within each class."""
+        low, high, spread = class_moments(profiles, classes, len(class_sizes))
         if self.spread == "printed":
-            return std / np.sqrt(np.bincount(classes))[:, None]
-        robust = np.empty_like(std)
-        for k in range(len(std)):
-            members = np.asarray(activations[np.flatnonzero(classes == k)], dtype=np.float64)
-            robust[k] = members.clip(*np.percentile(members, (1, 99), axis=0)).std(axis=0)
-        # A neuron that fires for under 1% of its class has nothing left after clipping.
-        return np.where(robust > std / 100, robust, std) * (std > 0)
+            spread = spread / np.sqrt(class_sizes)[:, None]
+        elif self.spread == "robust":
+            spread = _robust_std(profiles, classes, spread)
+        width = self.c * spread
 
-    def _lay_out(self, width: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bins:
-        rounded = np.trunc if self.binning == "truncate" else np.floor
+        truncate = self.binning == "truncate"
+        rounded = np.trunc if truncate else np.floor
         varies = low < high
-        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             first = np.where(varies, rounded(low / width), low)
             size = np.where(varies, rounded(high / width) - first + 1, 1)
-        if not size.sum() <= MAX_BINS:
+        if not size.sum() <= MAX_BINS:  # also if the sum is NaN
             raise BadInput(f"With c = {self.c:g} the histograms need over {MAX_BINS:,} bins. Raise c.")
-        return self._bins(width, first, size)
+        return Bins.laid_out(width, first, size, truncate=truncate)
 
-    def _bins(self, width: np.ndarray, first: np.ndarray, size: np.ndarray) -> Bins:
-        slots = size.astype(np.int32) + 1
-        offset = (slots.cumsum().reshape(slots.shape) - slots).astype(np.int32)
-        return Bins(width, first, slots - 1, offset, self.binning == "truncate")
-
-    def _adopt(self, classes: np.ndarray, sizes: np.ndarray, bins: Bins, counts: np.ndarray) -> Self:
-        self.classes_, self.class_sizes_, self.bins_, self.counts_ = classes, sizes, bins, counts
-        self.widths_, self._places = bins.width, {label: k for k, label in enumerate(classes.tolist())}
-        # Which slots belong to neurons that take part.
-        self._counted = np.repeat(bins.width > 0, bins.size.ravel() + 1) | (self.constant_neurons == "exact")
-        self._in_sample_costs = self._costs(left_out=0)
+    def _set_histograms(self, classes: np.ndarray, sizes: np.ndarray, bins: Bins, counts: np.ndarray) -> Self:
+        """Become the fitted model with these `counts` (slots,), and compute the tables that scoring reads."""
+        self.classes_ = classes
+        self.class_sizes_ = sizes
+        self.bins_ = bins
+        self.widths_ = bins.width
+        self.counts_ = counts
+        self._index_of_label = {label: k for k, label in enumerate(classes.tolist())}
+        takes_part = (bins.width > 0) | (self.constant_neurons == "exact")
+        self._is_counted = np.repeat(takes_part, bins.size.ravel() + 1)  # (slots,)
+        self._costs = self._slot_costs(left_out=0)
         return self
 
-    def _costs(self, left_out: int) -> np.ndarray:
-        """-ln(probability) of every slot."""
+    def _slot_costs(self, left_out: int) -> np.ndarray:
+        """(slots,): -ln(probability), after `left_out` inputs are taken out of each bin and of its total."""
         if self.normalization == "printed":
             totals = (self.class_sizes_.sum() - left_out) * len(self.classes_)
         else:
-            totals = np.repeat(self.class_sizes_ - left_out, (self.bins_.size + 1).sum(axis=1))
+            slots_per_class = (self.bins_.size + 1).sum(axis=1)
+            totals = np.repeat(self.class_sizes_ - left_out, slots_per_class)
         counts = self.counts_ - left_out
-        probability = np.divide(counts, totals, out=np.full(len(counts), self.floor), where=counts > 0)
-        return np.where(self._counted, 0.0 - np.log(probability), 0.0)
+        probabilities = np.divide(counts, totals, out=np.full(len(counts), self.floor), where=counts > 0)
+        # Subtracting from 0.0 gives a certain bin the cost 0.0, where negating would give -0.0.
+        return np.where(self._is_counted, 0.0 - np.log(probabilities), 0.0)
 
-    def _sum(self, table: np.ndarray, activations: Any, classes: Any) -> np.ndarray:
-        activations, index = self._checked(activations, classes)
-        totals = np.empty(len(activations))
+    def _sum_over_neurons(self, table: np.ndarray, activations: ArrayLike, classes: ArrayLike) -> np.ndarray:
+        """(inputs,): the sum of the entries of `table` (slots,) in which each row's activations fall."""
+        profiles, class_indices = self._checked(activations, classes)
+        summed = sum_slots if len(profiles) > arrays.FEW_ROWS else sum_slots_in_numpy
+        totals = np.empty(len(profiles))
 
-        def score(part: slice) -> None:
-            add = sum_slots if len(activations) > arrays.FEW_ROWS else _sum_few_slots
-            totals[part] = add(table, for_kernels(activations[part]), index[part], self.bins_)
+        def sum_batch(part: slice) -> None:
+            totals[part] = summed(table, for_kernels(profiles[part]), class_indices[part], self.bins_)
 
-        arrays.for_each_batch(activations.shape, score)
-        if (broken := np.isnan(totals)).any():
-            row = int(broken.argmax())
-            require_finite(activations[row : row + 1], "Activations", row)
+        arrays.for_each_batch(profiles.shape, sum_batch)
+        # The sum of a row that is not finite is NaN, and so is no other.
+        require_finite(totals, "Activations")
         return totals
 
-    def _checked(self, activations: Any, classes: Any) -> tuple[Array, np.ndarray]:
-        self._require_fitted()
-        activations = _as_profiles(activations)
-        if activations.shape[1] != self.widths_.shape[1]:
-            found = f"{activations.shape[1]} neurons, but the profiles were fitted on {self.widths_.shape[1]}"
-            raise ValueError(f"These activations have {found}. Use the same model and layer.")
-        return activations, self._class_index(one_label_per_row(classes, len(activations)))
+    def _checked(self, activations: ArrayLike, classes: ArrayLike) -> tuple[Array, np.ndarray]:
+        """The activations as an array of the fitted width, and the index of each row's class."""
+        profiles = _as_profiles(activations)
+        if profiles.shape[1] != self.widths_.shape[1]:
+            raise ValueError(
+                f"These activations have {profiles.shape[1]} neurons, but the profiles were fitted on "
+                f"{self.widths_.shape[1]}. Use the same model and layer."
+            )
+        return profiles, self._class_indices(one_label_per_row(classes, len(profiles)))
 
-    def _class_index(self, classes: np.ndarray) -> np.ndarray:
-        index = np.array([self._places.get(label, -1) for label in classes.tolist()], np.int64)
-        if (index < 0).any():
-            found = f"There is no profile for class {classes[index < 0][:1].tolist()[0]!r}"
-            raise ValueError(f"{found}: no fitted row had that label. Fit with some, or leave its rows out.")
-        return index
+    def _class_indices(self, labels: np.ndarray) -> np.ndarray:
+        try:
+            return np.array([self._index_of_label[label] for label in labels.tolist()], np.int64)
+        except KeyError as error:
+            raise ValueError(
+                f"There is no profile for class {error.args[0]!r}: no fitted row had that label. "
+                "Fit with some, or leave its rows out."
+            ) from None
 
     def _require_fitted(self) -> None:
         if not hasattr(self, "counts_"):
@@ -233,20 +298,32 @@ class ProfileModel(Summarised):
         }
 
 
-def _as_profiles(activations: Any) -> Array:
+def _as_profiles(activations: ArrayLike) -> Array:
     array = as_array(activations, "Activations")
     if array.ndim != 2:
         raise ValueError(f"Activations must have the shape (inputs, neurons), not {array.shape}.")
     return array
 
 
-def options_of(holder: Any) -> dict[str, Any]:
-    """The arguments of a `ProfileModel`, read off one, or off a run's settings."""
+def _robust_std(profiles: Array, classes: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """The winsorised standard deviation of each class and neuron. `std` (classes, neurons) is the ordinary one."""
+    robust = np.empty_like(std)
+    for k in range(len(std)):
+        members = np.asarray(profiles[np.flatnonzero(classes == k)], dtype=np.float64)
+        low, high = np.percentile(members, ROBUST_PERCENTILES, axis=0)
+        robust[k] = members.clip(low, high).std(axis=0)
+    # A neuron that fires for under 1% of its class has nothing left after clipping. Nor has a constant one.
+    keeps_spread = (robust > std / 100) & (std > 0)
+    return np.where(keeps_spread, robust, std)
+
+
+def options_of(holder: object) -> dict[str, Any]:
+    """The arguments of a `ProfileModel`, read from the attributes of a model or of a run's settings."""
     return {name: getattr(holder, name) for name in _OPTIONS}
 
 
 class Density(Protocol):
-    """A model of each class's activations: the histograms, or one to put in their place."""
+    """A model of each class's activations: a `ProfileModel`, or a baseline to compare it with."""
 
     classes_: np.ndarray
 
@@ -254,7 +331,7 @@ class Density(Protocol):
 
 
 class Distance:
-    """A fitted density as a `Detector`."""
+    """A fitted density as a `Detector`. A predicted class that it was not fitted on gets the highest score."""
 
     def __init__(self, density: Density) -> None:
         self.density = density
@@ -264,125 +341,45 @@ class Distance:
 
 
 def distance_of(density: Density, trace: Trace) -> np.ndarray:
-    """Each input's distance under its predicted class, or NaN if that class has no profile."""
+    """(inputs,): each input's distance from its predicted class, or NaN if that class was not fitted."""
+    predictions = trace.predictions
+    rows = _rows_of_fitted_classes(density, predictions)
     distances = np.full(len(trace), np.nan)
-    rows, *scored = _scorable(density, trace)
-    distances[rows] = density.distance(*scored)
+    distances[rows] = density.distance(Rows(trace.activations, rows), predictions[rows])
     return distances
 
 
 def distance_table(
     model: ProfileModel, trace: Trace, name: str, origin: Split | None = None, *, leave_one_out: bool = False
 ) -> pd.DataFrame:
-    """A row for each input of the set `name`. `origin` has the images that the inputs are, or were made from."""
+    """The distance of each input of a set from its predicted class, as `stats.by_class` reads it.
+
+    Args:
+        model: fitted.
+        trace: of the set's inputs.
+        name: of the set, such as "train" or "rotation".
+        origin: the labelled images that the inputs are, or were made from. Without it, the labels are missing.
+        leave_one_out: as for `ProfileModel.distance`.
+
+    Returns:
+        A row for each input, with the columns set, source, label, prediction, distance and empty_bins. The last
+        two are missing where the predicted class was not fitted.
+    """
     sources = np.arange(len(trace)) if origin is None else np.asarray(origin.rows)
     labels = pd.array([None] * len(trace) if origin is None else np.asarray(origin.labels), "Int64")
-    table = pd.DataFrame({"set": name, "source": sources, "label": labels, "prediction": trace.predictions})
-    rows, *scored = _scorable(model, trace)
-    table["distance"] = pd.Series(model.distance(*scored, leave_one_out=leave_one_out), rows)
-    table["empty_bins"] = pd.Series(model.empty_bins(*scored, leave_one_out=leave_one_out), rows, "Int64")
+    predictions = trace.predictions
+    table = pd.DataFrame({"set": name, "source": sources, "label": labels, "prediction": predictions})
+
+    rows = _rows_of_fitted_classes(model, predictions)
+    profiles = Rows(trace.activations, rows)
+    distances = model.distance(profiles, predictions[rows], leave_one_out=leave_one_out)
+    empty_bins = model.empty_bins(profiles, predictions[rows], leave_one_out=leave_one_out)
+    table["distance"] = pd.Series(distances, index=rows)
+    table["empty_bins"] = pd.Series(empty_bins, index=rows, dtype="Int64")
     return table
 
 
-def _scorable(density: Density, trace: Trace) -> tuple[np.ndarray, Rows, np.ndarray]:
-    """The rows whose predicted class has a profile, their activations and those classes."""
-    predictions = trace.predictions
-    rows = np.flatnonzero(np.isin(predictions, density.classes_))
-    return rows, Rows(trace.activations, rows), predictions[rows]
-
-
-@compiled(error_model="numpy")
-def _locate(row: np.ndarray, k: int, bins: Bins, slots: np.ndarray) -> bool:
-    """Fill `slots` for one profile, and say whether it is finite. No branches, so that it vectorises."""
-    width, first, size, offset = bins.width[k], bins.first[k], bins.size[k], bins.offset[k]
-    broken = 0
-    for j in range(len(row)):
-        value = np.float64(row[j])
-        broken += value - value != 0  # true of NaN and infinity
-        ratio = value / width[j]
-        number = np.trunc(ratio) if bins.truncate else np.floor(ratio)
-        same = 0.0 if value == first[j] else -1.0
-        place = number - first[j] if width[j] > 0 else same
-        outside = np.float64(size[j])
-        slots[j] = offset[j] + np.int32(place if (place >= 0) & (place < outside) else outside)
-    return broken == 0
-
-
-@compiled()
-def count_into(counts: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> None:
-    slots = np.empty(batch.shape[1], np.uint32)
-    for i in range(len(batch)):
-        _locate(batch[i], classes[i], bins, slots)
-        for slot in slots:
-            counts[slot] += 1
-
-
-@compiled()
-def sum_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
-    """Each row's sum of `table` over its slots; NaN for a row that is not finite."""
-    totals = np.empty(len(batch))
-    n = batch.shape[1]
-    slots = np.empty(n, np.uint32)
-    for i in range(len(batch)):
-        finite = _locate(batch[i], classes[i], bins, slots)
-        a = b = c = d = 0.0  # four chains, since one would wait for each addition
-        for j in range(0, n - 3, 4):
-            a += table[slots[j]]
-            b += table[slots[j + 1]]
-            c += table[slots[j + 2]]
-            d += table[slots[j + 3]]
-        for j in range(n - n % 4, n):
-            a += table[slots[j]]
-        totals[i] = (a + b) + (c + d) if finite else np.nan
-    return totals
-
-
-def _slots(batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
-    """`_locate` in NumPy, (rows, neurons)."""
-    width, first, size, offset = (each[classes] for each in bins[:4])
-    with np.errstate(all="ignore"):
-        numbers = (np.trunc if bins.truncate else np.floor)(batch / width)
-    places = np.where(width > 0, numbers - first, (batch == first) - 1.0)
-    return offset + np.where((places >= 0) & (places < size), places, size).astype(np.int32)
-
-
-def _sum_few_slots(table: np.ndarray, batch: np.ndarray, classes: np.ndarray, bins: Bins) -> np.ndarray:
-    """`sum_slots` in NumPy, adding in the same order."""
-    costs, end = table[_slots(batch, classes, bins)], batch.shape[1] // 4 * 4
-    chains = [np.hstack([0 * costs[:, :1], costs[:, k:end:4], costs[:, end:] * (k == 0)]) for k in range(4)]
-    a, b, c, d = (chain.cumsum(axis=1)[:, -1] for chain in chains)
-    return np.where(np.isfinite(batch).all(axis=1), (a + b) + (c + d), np.nan)
-
-
-def class_moments(activations: Array, classes: np.ndarray, n_classes: int) -> tuple[np.ndarray, ...]:
-    """The minimum, maximum and standard deviation of each neuron within each class, all (classes, neurons)."""
-    shape = (n_classes, activations.shape[1])
-    low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
-    total, squares = np.zeros(shape), np.zeros(shape)
-    for part in batches(activations.shape):
-        batch = for_kernels(activations[part])
-        require_finite(batch, "Activations", part.start)
-        _extend(batch, classes[part], low, high, total)
-    sizes = np.bincount(classes, minlength=n_classes)[:, None]
-    mean = total / sizes
-    # A power of two near the range: dividing by it is exact, and keeps the squares from overflowing.
-    unit = np.ldexp(1.0, np.frexp(high - low)[1])
-    for part in batches(activations.shape):
-        _add_squares(for_kernels(activations[part]), classes[part], mean, unit, squares)
-    return low, high, np.where(low == high, 0.0, np.sqrt(squares / sizes) * unit)
-
-
-@compiled()
-def _extend(batch: Any, classes: Any, low: Any, high: Any, total: Any) -> None:
-    for i, k in enumerate(classes):
-        for j in range(batch.shape[1]):
-            low[k, j] = min(low[k, j], batch[i, j])
-            high[k, j] = max(high[k, j], batch[i, j])
-            total[k, j] += batch[i, j]
-
-
-@compiled(error_model="numpy")
-def _add_squares(batch: Any, classes: Any, mean: Any, unit: Any, squares: Any) -> None:
-    for i, k in enumerate(classes):
-        for j in range(batch.shape[1]):
-            squares[k, j] += ((batch[i, j] - mean[k, j]) / unit[k, j]) ** 2
+def _rows_of_fitted_classes(density: Density, predictions: np.ndarray) -> np.ndarray:
+    if len(predictions) == 1:  # setting up `isin` takes longer than the distance of one input
+        return np.flatnonzero(predictions.item() in density.classes_.tolist())
+    return np.flatnonzero(np.isin(predictions, density.classes_))

@@ -218,6 +218,7 @@ class LayerModel:
         results[0] = 0
 
         def measure_batch(part: slice) -> None:
+            """Fill the columns `part` of `results`."""
             batch = for_kernels(activations[part])
             require_finite(batch, "Activations", part.start)
             classes = predictions[part]
