@@ -1,10 +1,17 @@
-"""Accepting the surer predictions and passing on the rest, by the risk or by plain confidence.
+"""Selective classification: accepting the predictions that are probably right, and rejecting the others.
 
-Each function takes rows with the columns images ("unchanged" or "changed"), group, right, confidence, doubt
-(the log odds against the prediction) and risk.
+`safe_threshold` chooses a threshold. The other functions compare two scores to set it on: the error model's risk,
+and the network's own confidence. They read a table with a row for each prediction:
+
+| Column | Holds |
+|---|---|
+| images | "unchanged" for a clean image, or "changed" for a transformed one |
+| group | The cluster of rows that are not independent |
+| right | Whether the prediction is correct |
+| confidence | The top softmax probability |
+| doubt | The log odds against the prediction, which still ranks where the confidence has rounded to 1 |
+| risk | The error model's probability that the prediction is wrong |
 """
-
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,12 +21,18 @@ from numpy.typing import ArrayLike
 from neuroprofile.stats.detection import wrong_or_right
 from neuroprofile.stats.estimates import share
 
-CONFIDENT = 0.9
-MAX_ERRORS = (0.01, 0.02, 0.05)
-SURE = 0.95
-FEWEST_OF_A_KIND = 5  # of wrong predictions, and of right ones
-_FEWEST_IN_A_RATE = 10
-_BINS = [0, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1]
+CONFIDENT = 0.9  # the softmax probability from which a prediction is called confident, by convention
+MAX_ERRORS = (0.01, 0.02, 0.05)  # the error rates for which an audit reports thresholds
+SURE = 0.95  # the confidence level of a certified threshold
+FEWEST_OF_A_KIND = 5  # wrong predictions, and right ones, for an AUROC to be reported
+MIN_ACCEPTED = 10  # predictions behind a point on a risk-coverage curve; with fewer it is mostly noise
+COVERAGES = np.linspace(0.04, 1, 25)  # at which that curve has its points: every 4%
+# Between the bins of a reliability diagram. They are finer near 0, where most predictions lie.
+CALIBRATION_EDGES = [0.01, 0.03, 0.1, 0.3, 0.5, 0.7]
+# The standard errors by which an error rate should lie under its limit, when planning a sample size. A one-sided
+# 5% test with 80% power needs 1.64 + 0.84.
+PLANNING_Z = 2.5
+MIN_GROWTH = 1.5  # the least factor by which to advise enlarging a sample that certified no threshold
 
 
 def safe_threshold(
@@ -100,73 +113,126 @@ def _initial_levels(n_accepted: np.ndarray, max_error: float) -> np.ndarray:
 
 
 def fewest_to_show(max_error: float, starts: int = 1) -> int:
-    """Accepted images, none of them wrong."""
-    return int(np.ceil(np.log((1 - SURE) / starts) / np.log1p(-min(max_error, 0.999))))
+    """How many accepted predictions, none of them wrong, certify an error rate of at most `max_error`.
+
+    It is the least n with (1 - max_error)^n <= (1 - SURE) / starts, where `starts` tests share the significance.
+    """
+    significance = (1 - SURE) / starts
+    log_chance_right = np.log1p(-min(max_error, 0.999))  # finite even for a limit of 1
+    return int(np.ceil(np.log(significance) / log_chance_right))
 
 
-def images_needed(risks: Any, wrong: Any, max_error: float) -> int | None:
-    """About how many images like these would show a threshold. None if even the surest err too often."""
-    order, n = np.argsort(np.asarray(risks)), np.arange(1, len(risks) + 1)
-    margins = max_error - (np.asarray(risks)[order] + np.asarray(wrong)[order]).cumsum() / 2 / n
-    accepted = np.maximum(2 * fewest_to_show(max_error), 2.5**2 * max_error / margins.clip(1e-9) ** 2)
-    needed = max((accepted * len(n) / n).min(), 1.5 * len(n))
-    return int(float(f"{needed:.2g}")) if margins.max() > 0 else None
+def images_needed(risks: ArrayLike, wrong: ArrayLike, max_error: float) -> int | None:
+    """Roughly how many held-out images like these would let `safe_threshold` certify `max_error`.
+
+    This is advice, and no guarantee. A threshold whose error rate lies a margin m under `max_error` needs about
+    z^2 max_error / m^2 accepted predictions, by the normal approximation. Dividing by its coverage gives images.
+
+    Args:
+        risks: (images,), the predicted probabilities of an error.
+        wrong: (images,), whether each prediction is wrong.
+        max_error: the error rate to certify.
+
+    Returns:
+        The number for the best threshold, to two digits. None if every threshold has too many errors.
+    """
+    risks = np.asarray(risks)
+    order = np.argsort(risks)
+    n_images = len(risks)
+    n_accepted = np.arange(1, n_images + 1)
+    # So few errors give a noisy rate, so it is averaged with the rate that the risks predict.
+    error_rates = (risks + np.asarray(wrong))[order].cumsum() / 2 / n_accepted
+    margins = max_error - error_rates
+    if not margins.max() > 0:
+        return None
+
+    by_approximation = PLANNING_Z**2 * max_error / margins.clip(1e-9) ** 2
+    accepted_needed = np.maximum(2 * fewest_to_show(max_error), by_approximation)
+    needed = max((accepted_needed * n_images / n_accepted).min(), MIN_GROWTH * n_images)
+    return int(float(f"{needed:.2g}"))
 
 
 def aurocs(rows: pd.DataFrame, *, seed: int) -> pd.DataFrame:
-    """Of each score on each kind of images that has enough wrong and right predictions, with the risk's lead."""
-    enough = rows.groupby("images").right.transform(lambda right: min(right.sum(), (~right).sum()))
-    rows = rows[enough >= FEWEST_OF_A_KIND]
+    """Each score's AUROC for detecting wrong predictions, on clean and on transformed images.
+
+    `difference` is the risk's AUROC minus the score's. A kind of images with too few wrong or right predictions
+    has no rows.
+    """
+    n_right = rows.right.groupby(rows.images).transform("sum")
+    n_wrong = (~rows.right).groupby(rows.images).transform("sum")
+    rows = rows[np.minimum(n_right, n_wrong) >= FEWEST_OF_A_KIND]
     scores = rows.assign(set=rows.images, source=rows.group, wrong=~rows.right, confidence=rows.doubt)
     table = wrong_or_right(scores, detectors=["risk", "confidence"], mean_of=[], reference="risk", seed=seed)
     return table.rename(columns={"detector": "score", "set": "images", "n": "errors"})
 
 
 def curves(rows: pd.DataFrame) -> pd.DataFrame:
-    """The error rate among the accepted, as ever more are."""
-    table = []
-    for images, own in rows.groupby("images", sort=False):
-        for score, values in (("risk", own.risk), ("confidence", own.doubt)):
-            for limit in np.unique(np.quantile(values, np.linspace(0.04, 1, 25), method="lower")):
-                if (accepted := values <= limit).sum() >= _FEWEST_IN_A_RATE:
-                    table.append((images, score, accepted.mean(), 1 - own.right[accepted].mean()))
-    return pd.DataFrame(table, columns=["images", "score", "accepted", "wrong"])
+    """Each score's risk-coverage curve: the error rate among accepted predictions (`wrong`) by coverage."""
+    points = []
+    for images, of_kind in rows.groupby("images", sort=False):
+        for score, values in (("risk", of_kind.risk), ("confidence", of_kind.doubt)):
+            for limit in np.unique(np.quantile(values, COVERAGES, method="lower")):
+                accepted = values <= limit
+                if accepted.sum() >= MIN_ACCEPTED:
+                    points.append((images, score, accepted.mean(), 1 - of_kind.right[accepted].mean()))
+    return pd.DataFrame(points, columns=["images", "score", "accepted", "wrong"])
 
 
 def thresholds(rows: pd.DataFrame, fitted_on: pd.DataFrame, risks: dict[float, float]) -> pd.DataFrame:
-    """What each threshold accepts. Those of the risk are given; those of confidence come from `fitted_on`.
+    """The coverage (`accepted`) and the error rate among accepted predictions (`wrong`) at certified thresholds.
 
-    A threshold that the images could not show has no row.
+    Args:
+        rows: the predictions to measure on.
+        fitted_on: other predictions, on which the thresholds for confidence are certified.
+        risks: maps each error rate to its certified threshold for the risk, or to 0 if there is none.
+
+    Returns:
+        A row for each error rate, score and kind of images. A threshold that was not certified has no rows.
     """
+    # `safe_threshold` takes a score that is higher for errors.
+    negated_confidence = -fitted_on.confidence.to_numpy()
+    fitted_wrong = ~fitted_on.right.to_numpy()
     table = []
-    for max_error, risk in risks.items():
-        doubts, errors = -fitted_on.confidence.to_numpy(), ~fitted_on.right.to_numpy()
-        least = safe_threshold(doubts, errors, max_error, fitted_on.group)
-        for score, limit, sign in (("risk", risk or None, 1), ("confidence", least, -1)):
-            if limit is None:
-                continue
-            for images, own in rows.groupby("images", sort=False):
-                accepted = sign * own[score] <= limit
-                wrong = share(~own.right[accepted], own.group[accepted])
-                table.append((max_error, score, sign * limit, images, accepted.mean(), *wrong[:3]))
+    for max_error, max_risk in risks.items():
+        rules = []
+        if max_risk:
+            rules.append(("risk", max_risk, rows.risk <= max_risk))
+        negated_limit = safe_threshold(negated_confidence, fitted_wrong, max_error, fitted_on.group)
+        if negated_limit is not None:
+            rules.append(("confidence", -negated_limit, rows.confidence >= -negated_limit))
+
+        for score, limit, is_accepted in rules:
+            for images, of_kind in rows.assign(accepted=is_accepted).groupby("images", sort=False):
+                accepted = of_kind[of_kind.accepted]
+                error_rate = share(~accepted.right, accepted.group)
+                table.append((max_error, score, limit, images, of_kind.accepted.mean(), *error_rate[:3]))
     columns = ["max_error", "score", "threshold", "images", "accepted", "wrong", "wrong_low", "wrong_high"]
     return pd.DataFrame(table, columns=columns)
 
 
 def calibration(rows: pd.DataFrame) -> pd.DataFrame:
-    """In bins of the chance of an error that each score states: that chance, and the share that is wrong."""
-    stated = {"risk": rows.risk, "confidence": 1 - rows.confidence}
-    both = pd.concat([rows.assign(score=name, stated=values) for name, values in stated.items()])
-    both = both.assign(wrong=~both.right, bin=np.digitize(both.stated, _BINS[1:-1]))
-    figures = {"n": ("wrong", "size"), "stated": ("stated", "mean"), "wrong": ("wrong", "mean")}
-    table = both.groupby(["images", "score", "bin"]).agg(**figures)
+    """Each score's reliability diagram, with the clean images first.
+
+    A row is a bin of `n` predictions, with the mean probability of an error that the score `stated`, and the
+    share that is `wrong`.
+    """
+    by_risk = rows.assign(score="risk", stated=rows.risk)
+    by_confidence = rows.assign(score="confidence", stated=1 - rows.confidence)
+    both = pd.concat([by_risk, by_confidence])
+    both = both.assign(wrong=~both.right, bin=np.digitize(both.stated, CALIBRATION_EDGES))
+    bins = both.groupby(["images", "score", "bin"])
+    table = bins.agg(n=("wrong", "size"), stated=("stated", "mean"), wrong=("wrong", "mean"))
     return table.reset_index().drop(columns="bin").sort_values("images", ascending=False, kind="stable")
 
 
 def slipping(rows: pd.DataFrame, risk_limit: float, false_alarm_rate: float) -> pd.DataFrame:
-    """The failures, with a flag for each check that they pass in turn. Without a p-value, nothing is odd."""
+    """The wrong predictions, with three columns that say how many safeguards each gets past.
+
+    A prediction may be `confident`, may also have a `low_risk`, and may also be `unflagged` by the monitor. `rows`
+    needs the monitor's `p_value`, and a missing one flags nothing.
+    """
     failures = rows[~rows.right]
     confident = failures.confidence >= CONFIDENT
     low_risk = confident & (failures.risk <= risk_limit)
-    unflagged = low_risk & ~(failures.p_value <= false_alarm_rate)
-    return failures.assign(confident=confident, low_risk=low_risk, unflagged=unflagged)
+    flagged = failures.p_value <= false_alarm_rate
+    return failures.assign(confident=confident, low_risk=low_risk, unflagged=low_risk & ~flagged)

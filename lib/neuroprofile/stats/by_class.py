@@ -1,4 +1,9 @@
-"""Tables by class from `distances`: a row for each image, with its set, prediction and distance."""
+"""The study's tables, class by class: how the distances of each set of images compare with the training images'.
+
+Most functions read `distances`, as `detectors.histograms.distance_table` makes it. It has a row for each image,
+with the name of its `set` (such as "train", "test", "noise" or "rotation"), its `prediction` and its `distance`.
+An image counts towards its predicted class, and one without a distance is left out.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,175 +13,233 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy
+from numpy.typing import ArrayLike
 
 from neuroprofile.arrays import Array, batches, child_seed
 from neuroprofile.stats.effect_sizes import cliffs_delta, cohens_d, delta_size
 from neuroprofile.stats.two_sample import DRAWS, Comparison, compare
 
-QUANTILE, _BOOTSTRAP_DRAWS = 0.95, 1000
-DRAWS_PER_CLASS = 40  # enough for the smallest permutation p to be 0.025 after Bonferroni's correction
-# The fewest images for a class to count, and for a 1st percentile of noise that is more than their minimum.
-MIN_IMAGES, MIN_NOISE_IMAGES = 5, 100
-# The kurtosis half of D'Agostino and Pearson's test is unreliable on fewer images.
-MIN_IMAGES_FOR_NORMALITY, NORMALITY_LEVEL = 20, 0.005
-HELD_VALUES, TESTED_VALUES = 2**24, 2**17
-_NEURON_COLUMNS = ["class", "n", "neurons", "constant", "zero_share", "median_skew", "non_normal_share"]
+QUANTILE = 0.95  # of a class's test distances; as a threshold, it gives a false-positive rate of 5%
+BOOTSTRAP_DRAWS = 1000  # a usual number for a 95% percentile interval
+DRAWS_PER_CLASS = 40  # permutations, so that the smallest p-value is 0.025 after Bonferroni's correction
+MIN_IMAGES = 5  # for a class to count, which is the fewest that the Epps-Singleton test takes
+MIN_NOISE_IMAGES = 100  # with fewer, their 1st percentile is little more than their minimum
+MIN_IMAGES_FOR_NORMALITY = 20  # the kurtosis half of D'Agostino and Pearson's test is unreliable on fewer
+NORMALITY_LEVEL = 0.005  # the significance level at which a neuron counts as not normal
+HELD_VALUES = 2**24  # activations of one class that are in memory at once, which is 64 MiB of float32
+TESTED_VALUES = 2**17  # activations that SciPy tests at once, since it makes several copies of them
 
 
 def summarise(distances: pd.DataFrame, class_names: list[str], sets: Sequence[str]) -> pd.DataFrame:
-    """Count, mean, sample standard deviation and range. A class without images keeps its row."""
-    rows = []
-    for name, k, values in _cells(distances, len(class_names), sets):
-        mean, low, high = (values.mean(), values.min(), values.max()) if len(values) else (math.nan,) * 3
-        std = values.std(ddof=1) if len(values) > 1 else math.nan
-        rows.append((name, k, class_names[k], len(values), mean, std, low, high))
-    return pd.DataFrame(rows, columns=["set", "class", "class_name", "n", "mean", "std", "min", "max"])
+    """The count, mean, sample standard deviation and range of the distances, for each set and class.
+
+    A class without images keeps its row.
+    """
+    table = []
+    for name, k, values in _by_set_and_class(distances, len(class_names), sets):
+        row = {"set": name, "class": k, "class_name": class_names[k], "n": len(values)}
+        if len(values):
+            std = values.std(ddof=1) if len(values) > 1 else math.nan
+            row |= {"mean": values.mean(), "std": std, "min": values.min(), "max": values.max()}
+        table.append(row)
+    return pd.DataFrame(table, columns=["set", "class", "class_name", "n", "mean", "std", "min", "max"])
 
 
 def compare_sets(
     distances: pd.DataFrame, class_names: list[str], sets: Sequence[str], seed: int
 ) -> pd.DataFrame:
-    """Each set against "train", class by class, with `es_p_valid` corrected within each set."""
-    train = _samples(distances, "train", len(class_names))
-    draws = max(DRAWS, DRAWS_PER_CLASS * len(class_names) - 1)
-    rows = [
-        {"set": name, "class": k, "class_name": class_names[k]}
-        | asdict(compare(train[k], values, seed=child_seed(seed, f"{name} {k}"), draws=draws))
-        for name, k, values in _cells(distances, len(class_names), sets)
-    ]
-    table = pd.DataFrame(rows, columns=["set", "class", "class_name", *(f.name for f in fields(Comparison))])
-    place = list(table.columns).index("es_p_valid")
-    # Bonferroni counts every planned test, made or not.
-    table.insert(place + 1, "es_p_bonferroni", np.minimum(table.es_p_valid * len(class_names), 1.0))
-    table.insert(place + 2, "es_p_bh", table.groupby("set").es_p_valid.transform(benjamini_hochberg))
+    """`compare` each set with the set "train", class by class.
+
+    Returns:
+        A row for each set and class, with the fields of `Comparison`. `es_p_bonferroni` and `es_p_bh` are
+        `es_p_valid`, corrected for the number of classes by Bonferroni's and by Benjamini and Hochberg's method.
+    """
+    n_classes = len(class_names)
+    train = _by_class(distances, "train", n_classes)
+    draws = max(DRAWS, DRAWS_PER_CLASS * n_classes - 1)
+    rows = []
+    for name, k, values in _by_set_and_class(distances, n_classes, sets):
+        comparison = compare(train[k], values, seed=child_seed(seed, f"{name} {k}"), draws=draws)
+        rows.append({"set": name, "class": k, "class_name": class_names[k], **asdict(comparison)})
+    columns = ["set", "class", "class_name", *(field.name for field in fields(Comparison))]
+    table = pd.DataFrame(rows, columns=columns)
+
+    position = columns.index("es_p_valid")
+    # Bonferroni's correction counts every planned test, whether or not it could be made.
+    table.insert(position + 1, "es_p_bonferroni", np.minimum(table.es_p_valid * n_classes, 1.0))
+    table.insert(position + 2, "es_p_bh", table.groupby("set").es_p_valid.transform(benjamini_hochberg))
     return table
 
 
-def benjamini_hochberg(p: Any) -> np.ndarray:
-    """P-values adjusted for the false discovery rate. NaN marks a test that could not be made, and stays NaN."""
+def benjamini_hochberg(p: ArrayLike) -> np.ndarray:
+    """P-values adjusted for the false discovery rate (Benjamini and Hochberg, 1995).
+
+    NaN marks a test that could not be made. It stays NaN, and does not count as a test.
+    """
     adjusted = np.array(p, dtype=np.float64)
-    if (made := ~np.isnan(adjusted)).any():
-        adjusted[made] = scipy.stats.false_discovery_control(adjusted[made])
+    was_made = ~np.isnan(adjusted)
+    if was_made.any():
+        adjusted[was_made] = scipy.stats.false_discovery_control(adjusted[was_made])
     return adjusted
 
 
 def class_deltas(distances: pd.DataFrame, n_classes: int, sets: Sequence[str]) -> pd.DataFrame:
     """The effect sizes of `compare_sets`, without the cost of its tests."""
-    train = _samples(distances, "train", n_classes)
+    train = _by_class(distances, "train", n_classes)
     rows = []
-    for name, k, values in _cells(distances, n_classes, sets):
+    for name, k, values in _by_set_and_class(distances, n_classes, sets):
         delta = cliffs_delta(train[k], values)
         rows.append((name, k, len(values), delta, delta_size(delta), cohens_d(train[k], values)))
     return pd.DataFrame(rows, columns=["set", "class", "n_other", "cliffs_delta", "size", "cohens_d"])
 
 
-def threshold(test_distances: Any) -> Any:
-    """The 95th percentile of a class's test images, along the last axis."""
-    return np.quantile(test_distances, QUANTILE, axis=-1)
+def threshold(test_distances: ArrayLike) -> Any:
+    """The distance from which an image is flagged: the 95th percentile of its class's test distances.
+
+    It is taken along the last axis. An image under the threshold is said to *pass*.
+    """
+    return np.quantile(np.asarray(test_distances), QUANTILE, axis=-1)
 
 
 def relative_distances(distances: pd.DataFrame) -> pd.DataFrame:
-    """The rows whose class has a threshold, with each one's "ratio" to it and whether it "passes"."""
+    """The rows whose class has a `threshold`, with each distance's `ratio` to it and whether the image `passes`."""
     scored = distances.dropna(subset="distance")
-    by_class = scored[scored["set"] == "test"].groupby("prediction").distance
-    limit = scored.prediction.map({k: threshold(values) for k, values in by_class}).astype(float)
+    thresholds = {k: threshold(values) for k, values in _present_classes(scored, "test").items()}
+    limit = scored.prediction.map(thresholds).astype(float)
     return scored.assign(ratio=scored.distance / limit, passes=scored.distance < limit)[limit.notna()]
 
 
 def share_passing(distances: pd.DataFrame, name: str, *, seed: int) -> tuple[float, float, float]:
-    """The share of set `name` that passes, and a 95% interval that allows for the threshold being an estimate.
+    """The share of the set `name` that lies under its class's `threshold`, and the ends of its 95% interval.
 
-    Both samples are redrawn. The test images matter most: a percentile rests on the few above it.
+    The interval comes from a bootstrap of both that set and the test images. The test images matter most,
+    because their 95th percentile rests on the few that lie above it. All is NaN if the sets share no class.
     """
     generator = np.random.default_rng(seed)
-    scored = distances.dropna(subset="distance")
-    test, other = (dict(list(scored[scored.set == x].groupby("prediction").distance)) for x in ("test", name))
-    passed, n = np.zeros(1 + _BOOTSTRAP_DRAWS), 0
+    test = _present_classes(distances, "test")
+    other = _present_classes(distances, name)
+    n_images = 0
+    n_passing = np.zeros(1 + BOOTSTRAP_DRAWS)  # under the observed thresholds, and then under each resample's
     for k in sorted(test.keys() & other.keys()):
-        values = test[k].to_numpy()
-        parts = batches((_BOOTSTRAP_DRAWS, len(values)))
-        draws = (generator.choice(values, (part.stop - part.start, len(values))) for part in parts)
-        redrawn = np.concatenate([threshold(draw) for draw in draws])
-        passed += np.searchsorted(np.sort(other[k]), [threshold(values), *redrawn])
-        n += len(other[k])
-    if n == 0:
+        size = len(test[k])
+        thresholds = [threshold(test[k])]
+        for draws in batches((BOOTSTRAP_DRAWS, size)):
+            resamples = generator.choice(test[k], (draws.stop - draws.start, size))
+            thresholds.extend(threshold(resamples))
+        n_passing += np.searchsorted(np.sort(other[k]), thresholds)
+        n_images += len(other[k])
+    if n_images == 0:
         return math.nan, math.nan, math.nan
-    low, high = np.percentile(generator.binomial(n, passed[1:] / n) / n, [2.5, 97.5])
-    return passed[0] / n, low, high
+
+    shares = n_passing / n_images
+    # Resampling the set itself, at given thresholds, makes its count binomial.
+    resampled_shares = generator.binomial(n_images, shares[1:]) / n_images
+    low, high = np.percentile(resampled_shares, [2.5, 97.5])
+    return shares[0], low, high
 
 
 def share_inside(distances: pd.DataFrame, class_names: list[str], sets: Sequence[str]) -> pd.DataFrame:
-    """Shares of images that lie within their class's training range, under the 95th percentile of its
-    test images, and under the 1st percentile of its noise.
+    """For each set and class, the share of images that each of three limits would not flag.
 
-    A share is NaN where either side has no images, or where the class has under 100 noise images.
+    Returns:
+        The shares `inside_train_range`, `under_test_p95` and `under_noise_p1`, which is the 1st percentile of the
+        class's noise images. A share is NaN where either side has no images, or there are under 100 of noise.
     """
     n_classes = len(class_names)
-    train, test, noise = (_samples(distances, name, n_classes) for name in ("train", "test", "noise"))
-    rows = []
-    for name, k, values in _cells(distances, n_classes, sets):
-        inside = under_test = under_noise = math.nan
+    train = _by_class(distances, "train", n_classes)
+    test = _by_class(distances, "test", n_classes)
+    noise = _by_class(distances, "noise", n_classes)
+    table = []
+    for name, k, values in _by_set_and_class(distances, n_classes, sets):
+        row = {"set": name, "class": k, "class_name": class_names[k], "n": len(values)}
         if len(values) and len(train[k]):
-            inside = np.mean((values >= train[k].min()) & (values <= train[k].max()))
+            row["inside_train_range"] = np.mean((values >= train[k].min()) & (values <= train[k].max()))
         if len(values) and len(test[k]):
-            under_test = np.mean(values < threshold(test[k]))
+            row["under_test_p95"] = np.mean(values < threshold(test[k]))
         if len(values) and len(noise[k]) >= MIN_NOISE_IMAGES:
-            under_noise = np.mean(values < np.percentile(noise[k], 1))
-        rows.append((name, k, class_names[k], len(values), inside, under_test, under_noise))
+            row["under_noise_p1"] = np.mean(values < np.percentile(noise[k], 1))
+        table.append(row)
     shares = ["inside_train_range", "under_test_p95", "under_noise_p1"]
-    return pd.DataFrame(rows, columns=["set", "class", "class_name", "n", *shares])
+    return pd.DataFrame(table, columns=["set", "class", "class_name", "n", *shares])
 
 
-def _samples(distances: pd.DataFrame, set_name: str, n_classes: int) -> list[np.ndarray]:
-    """One set's distances for each predicted class."""
+def _present_classes(distances: pd.DataFrame, set_name: str) -> dict[int, np.ndarray]:
+    """One set's distances, for each class that has some."""
     rows = distances[distances["set"] == set_name].dropna(subset="distance")
-    classes, values = rows.prediction.to_numpy(), rows.distance.to_numpy(dtype=float)
-    return [values[classes == k] for k in range(n_classes)]
+    return {k: values.to_numpy(dtype=float) for k, values in rows.groupby("prediction").distance}
 
 
-def _cells(distances: pd.DataFrame, n_classes: int, sets: Sequence[str]) -> Iterator[tuple[str, int, Any]]:
+def _by_class(distances: pd.DataFrame, set_name: str, n_classes: int) -> list[np.ndarray]:
+    """One set's distances for every class, in order."""
+    present = _present_classes(distances, set_name)
+    return [present.get(k, np.empty(0)) for k in range(n_classes)]
+
+
+def _by_set_and_class(
+    distances: pd.DataFrame, n_classes: int, sets: Sequence[str]
+) -> Iterator[tuple[str, int, np.ndarray]]:
+    """The set's name, the class and its distances, for every class of each distinct set."""
     for name in dict.fromkeys(sets):
-        for k, values in enumerate(_samples(distances, name, n_classes)):
+        for k, values in enumerate(_by_class(distances, name, n_classes)):
             yield name, k, values
 
 
 def describe_neurons(activations: Array, labels: np.ndarray, n_classes: int) -> pd.DataFrame:
-    """A row per class, from all of `activations` (images, neurons) and `labels` (images,).
+    """How far the neurons' activations are from normally distributed, within each class.
 
-    `constant` counts the neurons with one value. Of the others, `median_skew` is the median skewness and
-    `non_normal_share` the share that D'Agostino and Pearson's test rejects at 0.005 (NaN under 20 images).
+    Args:
+        activations: (images, neurons), which may lie on disk.
+        labels: (images,), class indices.
+        n_classes: how many rows to return.
+
+    Returns:
+        A row for each class. `zero_share` is the share of activations that are 0, and `constant` counts the
+        neurons with a single value. Over the other neurons, `median_skew` is the median skewness, and
+        `non_normal_share` is the share that D'Agostino and Pearson's test rejects at 0.005 (NaN under 20 images).
     """
-    rows = [(k, *_describe(activations, np.flatnonzero(labels == k))) for k in range(n_classes)]
-    return pd.DataFrame(rows, columns=_NEURON_COLUMNS)
+    table = []
+    for k in range(n_classes):
+        rows = np.flatnonzero(labels == k)
+        row = {"class": k, "n": len(rows), "neurons": activations.shape[1], "constant": 0}
+        if len(rows):
+            row |= _describe_class(activations, rows)
+        table.append(row)
+    columns = ["class", "n", "neurons", "constant", "zero_share", "median_skew", "non_normal_share"]
+    return pd.DataFrame(table, columns=columns)
 
 
-def _describe(activations: Array, rows: np.ndarray) -> tuple[float, ...]:
-    n, neurons = len(rows), activations.shape[1]
-    if n == 0:
-        return 0, neurons, 0, math.nan, math.nan, math.nan
-    zeros = 0
+def _describe_class(activations: Array, rows: np.ndarray) -> dict[str, Any]:
+    """The last four columns of `describe_neurons`, from the `rows` of one class."""
+    n_zeros = 0
     skews: list[float] = []
     rejected: list[bool] = []
-    for values in _neuron_blocks(activations, rows):
-        zeros += int(np.count_nonzero(values == 0))
-        low, span = values.min(axis=1, keepdims=True), np.ptp(values, axis=1, keepdims=True)
-        if (varying := span[:, 0] > 0).any():
-            # Shape ignores location and scale, and on 0..1 fourth powers neither overflow nor cancel.
-            scaled = (values[varying] - low[varying]) / span[varying]
-            skews.extend(scipy.stats.skew(scaled, axis=1))
-            if n >= MIN_IMAGES_FOR_NORMALITY:
-                rejected.extend(scipy.stats.normaltest(scaled, axis=1).pvalue < NORMALITY_LEVEL)
-    median_skew = float(np.median(skews)) if skews else math.nan
-    non_normal = float(np.mean(rejected)) if rejected else math.nan
-    return n, neurons, neurons - len(skews), zeros / (n * neurons), median_skew, non_normal
+    for block in _neuron_blocks(activations, rows):
+        n_zeros += int(np.count_nonzero(block == 0))
+        varying = block[np.ptp(block, axis=1) > 0]
+        if not len(varying):
+            continue
+        # Skewness and kurtosis ignore location and scale, and on 0..1 fourth powers neither overflow nor cancel.
+        scaled = varying - varying.min(axis=1, keepdims=True)
+        scaled /= scaled.max(axis=1, keepdims=True)
+        skews.extend(scipy.stats.skew(scaled, axis=1))
+        if len(rows) >= MIN_IMAGES_FOR_NORMALITY:
+            rejected.extend(scipy.stats.normaltest(scaled, axis=1).pvalue < NORMALITY_LEVEL)
+    n_neurons = activations.shape[1]
+    return {
+        "constant": n_neurons - len(skews),
+        "zero_share": n_zeros / (len(rows) * n_neurons),
+        "median_skew": np.median(skews) if skews else math.nan,
+        "non_normal_share": np.mean(rejected) if rejected else math.nan,
+    }
 
 
 def _neuron_blocks(activations: Array, rows: np.ndarray) -> Iterator[np.ndarray]:
-    """Small (neurons, images) blocks. A class too large to hold is read in several passes."""
-    n, neurons = len(rows), activations.shape[1]
-    for columns in batches((neurons, n), HELD_VALUES):
-        held = np.empty((n, columns.stop - columns.start), activations.dtype)
-        for part in batches((n, neurons)):
-            held[part] = activations[rows[part]][:, columns]
+    """`activations[rows]` as small blocks (neurons, images). A class too large to hold is read several times."""
+    n_images = len(rows)
+    n_neurons = activations.shape[1]
+    for neurons in batches((n_neurons, n_images), HELD_VALUES):
+        held = np.empty((n_images, neurons.stop - neurons.start), activations.dtype)
+        for part in batches((n_images, n_neurons)):
+            held[part] = activations[rows[part]][:, neurons]
         for block in batches(held.T.shape, TESTED_VALUES):
             yield np.ascontiguousarray(held.T[block], dtype=np.float64)

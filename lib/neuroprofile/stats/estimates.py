@@ -1,13 +1,21 @@
-"""A share, or a difference of two, with its 95% interval. Several rows may come from one source image."""
+"""A proportion, or a paired difference of two, with its 95% confidence interval.
+
+Rows need not be independent: `sources` names the cluster of each row, such as the image that it was transformed
+from, or the patient that it shows. Different clusters are taken to be independent.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy
+from numpy.typing import ArrayLike
+
+from neuroprofile.stats.effect_sizes import Z_95
 
 _NO_ROWS = "There are no such images."
+_ROUNDING = 1e-9  # keeps a count such as 0.29 * 100 = 28.999... from being rounded to the wrong whole number
 
 
 class Estimate(NamedTuple):
@@ -19,44 +27,69 @@ class Estimate(NamedTuple):
     left_out: str = ""
 
     def columns(self, name: str) -> dict[str, float]:
+        """The figure as the three cells `name`, `name_low` and `name_high` of a table's row."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def share(flags: Any, sources: Any = None, *, otherwise: str = _NO_ROWS) -> Estimate:
-    """The share of true flags, with Wilson's interval. Rows of one source count as one, which errs on the wide side."""
+def share(flags: ArrayLike, sources: ArrayLike | None = None, *, otherwise: str = _NO_ROWS) -> Estimate:
+    """The proportion of true `flags` (rows,), with Wilson's score interval (Wilson, 1927).
+
+    With `sources` (rows,), the sample size is their `effective_size`. That treats the rows of a cluster as
+    perfectly correlated, so the interval errs on the wide side. `otherwise` is the reason to give if there
+    are no rows.
+    """
+    flags = np.asarray(flags)
     if len(flags) == 0:
         return Estimate(left_out=otherwise)
-    value, n = float(np.mean(flags)), len(flags) if sources is None else int(effective_size(sources))
-    low = scipy.stats.binomtest(math.floor(value * n + 1e-9), n).proportion_ci(method="wilson").low
-    high = scipy.stats.binomtest(math.ceil(value * n - 1e-9), n).proportion_ci(method="wilson").high
-    return Estimate(value, min(value, float(low)), max(value, float(high)))
+    value = float(flags.mean())
+    n = len(flags) if sources is None else int(effective_size(sources))
+    # The count need not be whole, so each end rounds it outwards.
+    low = scipy.stats.binomtest(math.floor(value * n + _ROUNDING), n).proportion_ci(method="wilson").low
+    high = scipy.stats.binomtest(math.ceil(value * n - _ROUNDING), n).proportion_ci(method="wilson").high
+    return Estimate(value=value, low=min(value, float(low)), high=max(value, float(high)))
 
 
-def effective_size(sources: Any) -> float:
-    """How many sources there are, or fewer if some have many more rows than others (Kish's measure)."""
-    counts = np.unique(sources, return_counts=True)[1].astype(float)
-    return float(len(counts) if np.ptp(counts) <= 1 else counts.sum() ** 2 / (counts @ counts))
+def effective_size(sources: ArrayLike) -> float:
+    """The number of clusters in `sources` (rows,), or fewer if their sizes differ by more than one row.
 
-
-def paired_difference(first: Any, second: Any, sources: Any = None) -> Estimate:
-    """The share of `first` minus that of `second`, two flags for each row, with the variance between sources.
-
-    As in Bonett and Price's interval, one imaginary source goes each way. Otherwise a few images on which the
-    two agree would show that they always do. Without `sources`, each row is one.
+    It is then Kish's effective sample size, sum(size)^2 / sum(size^2) (Kish, 1965).
     """
-    if len(first) == 0:
-        return Estimate(left_out=_NO_ROWS)
-    numbers = np.arange(len(first)) if sources is None else pd.factorize(np.asarray(sources))[0]
+    _, sizes = np.unique(sources, return_counts=True)
+    if np.ptp(sizes) <= 1:
+        return float(len(sizes))
+    return float(sizes.sum()) ** 2 / float(sizes @ sizes)
+
+
+def paired_difference(first: ArrayLike, second: ArrayLike, sources: ArrayLike | None = None) -> Estimate:
+    """The proportion of true flags in `first` minus that in `second`. Both are (rows,), and describe the same rows.
+
+    The interval is a Wald interval with the cluster-robust variance. Without `sources`, each row is a cluster.
+    As in Bonett and Price's adjusted interval (2012), one imaginary cluster is added in each direction.
+    Otherwise a few rows on which the two agree would show that they always do.
+    """
     differences = np.asarray(first, float) - np.asarray(second, float)
-    counts = np.bincount(numbers)
-    sums = np.append(np.bincount(numbers, differences), [counts.mean(), -counts.mean()])
-    counts = np.append(counts, [counts.mean()] * 2)
-    value, centre = float(differences.mean()), sums.sum() / counts.sum()
-    half = scipy.stats.norm.ppf(0.975) * np.linalg.norm(sums - centre * counts) / counts.sum()
-    return Estimate(value, max(-1, min(value, centre - half)), min(1, max(value, centre + half)))
+    if len(differences) == 0:
+        return Estimate(left_out=_NO_ROWS)
+    clusters = np.arange(len(differences)) if sources is None else pd.factorize(np.asarray(sources))[0]
+    real_sizes = np.bincount(clusters)
+    mean_size = real_sizes.mean()
+    sums = np.append(np.bincount(clusters, weights=differences), [mean_size, -mean_size])
+    sizes = np.append(real_sizes, [mean_size, mean_size])
+
+    centre = sums.sum() / sizes.sum()
+    half_width = Z_95 * np.linalg.norm(sums - centre * sizes) / sizes.sum()
+    value = float(differences.mean())
+    low = min(value, centre - half_width)
+    high = max(value, centre + half_width)
+    return Estimate(value=value, low=max(-1, low), high=min(1, high))
 
 
-def clearly_first(low: Any, high: Any) -> int:
-    """How many of these intervals, the greatest value first, must be named together to lie above all the others."""
-    apart = np.minimum.accumulate(np.array(low))[:-1] > np.maximum.accumulate(np.array(high)[::-1])[-2::-1]
-    return int(np.append(apart, True).argmax()) + 1
+def clearly_first(low: ArrayLike, high: ArrayLike) -> int:
+    """The smallest k such that the first k intervals all lie above all the others, or else their number.
+
+    `low` and `high` are the ends of intervals, ordered by their estimates with the greatest first.
+    """
+    lowest_so_far = np.minimum.accumulate(np.asarray(low))
+    highest_from_here = np.maximum.accumulate(np.flip(np.asarray(high)))[::-1]
+    has_gap_after = np.append(lowest_so_far[:-1] > highest_from_here[1:], True)
+    return int(has_gap_after.argmax()) + 1

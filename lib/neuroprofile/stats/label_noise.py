@@ -1,4 +1,4 @@
-"""Which labels are probably wrong, by a model of noisy labels that is fitted to the set itself."""
+"""Finds labels that are probably wrong, with a model of class-conditional label noise."""
 
 import numpy as np
 import pandas as pd
@@ -7,41 +7,77 @@ from scipy.special import softmax
 
 from neuroprofile.arrays import batches
 
-_CANDIDATES, _ROUNDS, _FIRST_GUESS = 10, 6, 0.03
-_PRIOR = 3000  # imaginary images of each class, whose wrong labels go to all other classes alike
+MAX_OTHER_CLASSES = 10  # that are considered as an input's true class, which bounds memory with many classes
+EM_ITERATIONS = 6  # chosen by trial
+INITIAL_NOISE_RATE = 0.03  # the share of wrong labels that the first iteration assumes
+MIN_NOISE_RATE = 1e-6  # since a rate of 0 could never rise again
+PRIOR_INPUTS = 3000  # imaginary inputs of each class, whose wrong labels are spread evenly; chosen by trial
+LOG_SHARPNESS_BOUNDS = (-3, 4)  # of the factor on the standardised logits, which is thus 0.05 to 55
 
 
 def doubtful_labels(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
-    """For each image, its likeliest other class, and the "suspicion" from 0 to 1 that its label is wrong.
+    """The posterior probability that each label is wrong.
 
-    The true class is taken to follow the logits at some temperature, and the label to follow the true class by a
-    matrix of mix-ups. Expectation-maximisation fits both, so a mix-up that is common needs less evidence.
-    The layers are not used: they added under 0.005 to the average precision.
+    The model is P(true class | input) = softmax(logits / T), and P(label | true class) = a noise matrix that
+    does not depend on the input. Expectation-maximisation fits the temperature T and the matrix to the given
+    labels. So a confusion that is common in this set needs less evidence from the logits.
+
+    Args:
+        logits: (inputs, classes), of a network that was not trained on these inputs.
+        labels: (inputs,), the given class indices.
+
+    Returns:
+        A row for each input. `suspicion` is the probability that its label is wrong, and `likelier` is its most
+        probable other class.
     """
-    n_classes, given = logits.shape[1], labels[:, None]
-    others = []
-    for part in batches(logits.shape):
-        masked = np.where(np.arange(n_classes) == given[part], np.inf, -logits[part])
-        likeliest = np.argsort(masked, axis=1)[:, : min(_CANDIDATES, n_classes - 1)]
-        others.append(likeliest.copy())  # a view would keep the order of all classes in memory
-    classes = np.hstack([given, np.vstack(others)])
-    scores = np.take_along_axis(logits, classes, axis=1).astype(float)
+    n_inputs, n_classes = logits.shape
+    # All arrays below are (inputs, candidates). Column 0 is for the given label.
+    candidates = _candidate_classes(logits, labels)
+    scores = np.take_along_axis(logits, candidates, axis=1).astype(float)
     scores /= scores.std(axis=1).mean() or 1
-    pairs = np.unique(classes * n_classes + given, return_inverse=True)[1].reshape(classes.shape)
+    is_label = candidates == labels[:, None]
+    # The cell of the noise matrix that each candidate belongs to.
+    _, cells = np.unique(candidates * n_classes + labels[:, None], return_inverse=True)
 
-    def evenly(rate: float) -> np.ndarray:
-        return np.where(classes == given, 1 - rate, rate / (n_classes - 1))
+    def uniform_noise(rate: float) -> np.ndarray:
+        return np.where(is_label, 1 - rate, rate / (n_classes - 1))
 
-    def joint(sharpness: float) -> np.ndarray:
-        return softmax(scores * np.exp(sharpness), axis=1) * mix_ups + 1e-300
+    label_given_class = uniform_noise(INITIAL_NOISE_RATE)
+    for _ in range(EM_ITERATIONS):
+        posterior = _posterior(scores, label_given_class)
+        suspicion = posterior[:, 1:].sum(axis=1)
+        noise_rate = max(posterior[:, 1:].sum() / n_inputs, MIN_NOISE_RATE)
+        cell_counts = np.bincount(cells.ravel(), weights=posterior.ravel())[cells]
+        class_counts = np.bincount(candidates.ravel(), weights=posterior.ravel())[candidates]
+        prior_counts = PRIOR_INPUTS * uniform_noise(noise_rate)
+        label_given_class = (cell_counts + prior_counts) / (class_counts + PRIOR_INPUTS)
 
-    mix_ups = evenly(_FIRST_GUESS)
-    for _ in range(_ROUNDS):
-        best = scipy.optimize.minimize_scalar(lambda x: -np.log(joint(x).sum(axis=1)).sum(), bounds=(-3, 4))
-        chances = joint(best.x)
-        chances /= chances.sum(axis=1, keepdims=True)
-        seen, of_class = (np.bincount(x.ravel(), chances.ravel())[x] for x in (pairs, classes))
-        rate = max(chances[:, 1:].sum() / len(labels), 1e-6)
-        mix_ups = (seen + _PRIOR * evenly(rate)) / (of_class + _PRIOR)
-    likelier = classes[np.arange(len(labels)), 1 + chances[:, 1:].argmax(axis=1)]
-    return pd.DataFrame({"likelier": likelier, "suspicion": chances[:, 1:].sum(axis=1)})
+    best_other = 1 + posterior[:, 1:].argmax(axis=1)
+    return pd.DataFrame({"likelier": candidates[np.arange(n_inputs), best_other], "suspicion": suspicion})
+
+
+def _candidate_classes(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(inputs, candidates): each input's label, and then the other classes with the highest logits."""
+    n_classes = logits.shape[1]
+    n_others = min(MAX_OTHER_CLASSES, n_classes - 1)
+    others = np.empty((len(labels), n_others), np.int64)
+    for part in batches(logits.shape):
+        is_label = np.arange(n_classes) == labels[part, None]
+        highest_first = np.argsort(np.where(is_label, np.inf, -logits[part]), axis=1)
+        others[part] = highest_first[:, :n_others]
+    return np.column_stack([labels, others])
+
+
+def _posterior(scores: np.ndarray, label_given_class: np.ndarray) -> np.ndarray:
+    """P(true class | input, label), at the temperature under which the given labels are most likely."""
+
+    def joint(log_sharpness: float) -> np.ndarray:
+        class_given_input = softmax(scores * np.exp(log_sharpness), axis=1)
+        return class_given_input * label_given_class + 1e-300  # never 0, for the logarithm
+
+    def negative_log_likelihood(log_sharpness: float) -> float:
+        return -np.log(joint(log_sharpness).sum(axis=1)).sum()
+
+    best = scipy.optimize.minimize_scalar(negative_log_likelihood, bounds=LOG_SHARPNESS_BOUNDS)
+    probabilities = joint(best.x)
+    return probabilities / probabilities.sum(axis=1, keepdims=True)

@@ -1,7 +1,16 @@
-"""Accuracy under change: by family, by strength and by class. Each function takes a table of outcomes.
+"""Accuracy under transformations: by family of transformation, by strength and by class.
 
-That has a row for each test image, unchanged or changed, with the columns change, source, group (rows of
-which count as one), label, prediction, right, was_right (before the change) and strength.
+The functions read a table of *outcomes*, which has a row for each test image, clean or transformed:
+
+| Column | Holds |
+|---|---|
+| change | The name of the transformation's family, or `UNCHANGED` |
+| strength | The transformation's parameter, which may be negative |
+| source | The number of the clean image |
+| group | The cluster of rows that are not independent, for the confidence intervals |
+| label, prediction | Class indices |
+| right | Whether the prediction is correct |
+| was_right | Whether the prediction for the clean image is correct |
 """
 
 import numpy as np
@@ -10,80 +19,123 @@ import pandas as pd
 from neuroprofile.stats.estimates import Estimate, paired_difference, share
 
 UNCHANGED = "unchanged"
-FEWEST_IN_A_CLASS = 5
-_MOST_BINS, _FEWEST_IN_A_BIN = 6, 50
+FEWEST_IN_A_CLASS = 5  # images; an accuracy over fewer says next to nothing
+MAX_STRENGTH_BINS = 6  # points on one family's curve, which keeps the chart readable
+MIN_IMAGES_PER_BIN = 50  # on average; the 95% interval is then at most about 14 points to either side
 
 
 def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
-    """The worst first. `drop` is the accuracy that the same images had before the change, less that after it."""
+    """A row for each family, with the greatest `drop` first.
+
+    `drop` is the accuracy of the same images before the transformation, minus their `accuracy` after it.
+    """
     table = []
-    for name, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
-        drop = paired_difference(rows.was_right, rows.right, rows.group)
+    for family, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
         accuracy = share(rows.right, rows.group)
-        table.append({"change": name, "n": len(rows), **accuracy.columns("accuracy"), **drop.columns("drop")})
+        drop = paired_difference(rows.was_right, rows.right, rows.group)
+        table.append(
+            {"change": family, "n": len(rows), **accuracy.columns("accuracy"), **drop.columns("drop")}
+        )
     return pd.DataFrame(table).sort_values("drop", ascending=False, kind="stable", ignore_index=True)
 
 
 def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
-    """A few bins of strength for each family, and strength 0 for the unchanged images."""
-    unchanged, table = outcomes[outcomes.change == UNCHANGED], list[tuple]()
-    before = share(unchanged.right, unchanged.group)
-    for name, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
-        table.append((name, 0.0, len(unchanged), *before[:3]))
-        sides = [side for _, side in rows.groupby(rows.strength > 0)]
-        for side in sides:
-            levels = np.unique(side.strength)
-            count = np.clip(len(side) // _FEWEST_IN_A_BIN, 1, min(len(levels), _MOST_BINS // len(sides)))
-            for span in np.array_split(levels, count):
-                some = side[side.strength.isin(span)]
-                table.append((name, some.strength.mean(), len(some), *reweighted(some, before.value)[:3]))
-    curves = pd.DataFrame(table, columns=["change", "strength", "n", "accuracy", "low", "high"])
-    return pd.concat([rows.sort_values("strength") for _, rows in curves.groupby("change", sort=False)])
+    """Each family's curve of accuracy against strength, in a few bins. The clean images are at strength 0."""
+    clean = outcomes[outcomes.change == UNCHANGED]
+    clean_accuracy = share(clean.right, clean.group)
+    points = []
+    for family, rows in outcomes[outcomes.change != UNCHANGED].groupby("change", sort=False):
+        points.append((family, 0.0, len(clean), *clean_accuracy[:3]))
+        for in_bin in _strength_bins(rows):
+            accuracy = reweighted(in_bin, clean_accuracy.value)
+            points.append((family, in_bin.strength.mean(), len(in_bin), *accuracy[:3]))
+    table = pd.DataFrame(points, columns=["change", "strength", "n", "accuracy", "low", "high"])
+    return pd.concat([curve.sort_values("strength") for _, curve in table.groupby("change", sort=False)])
+
+
+def _strength_bins(rows: pd.DataFrame) -> list[pd.DataFrame]:
+    """One family's outcomes, split into bins of neighbouring strengths. No bin has strengths of both signs."""
+    by_sign = rows.groupby(rows.strength > 0)
+    bins = []
+    for _, side in by_sign:
+        strengths = np.unique(side.strength)
+        max_bins = min(len(strengths), MAX_STRENGTH_BINS // by_sign.ngroups)
+        n_bins = np.clip(len(side) // MIN_IMAGES_PER_BIN, 1, max_bins)
+        for neighbours in np.array_split(strengths, n_bins):
+            bins.append(side[side.strength.isin(neighbours)])
+    return bins
 
 
 def by_class(outcomes: pd.DataFrame) -> pd.DataFrame:
-    """The classes that have enough images, the weakest first, with their accuracy under each family and under all."""
-    changed, table = outcomes[outcomes.change != UNCHANGED], []
-    families, copies = list(changed.change.unique()), changed.groupby("label").indices
-    for k, rows in outcomes[outcomes.change == UNCHANGED].groupby("label"):
-        if len(rows) < FEWEST_IN_A_CLASS:
+    """A row for each class that has enough images, with the lowest clean `accuracy` first.
+
+    `taken_for` is the class's commonest wrong prediction. `changed` is its accuracy under all transformations
+    together, and a column for each family follows.
+    """
+    transformed = outcomes[outcomes.change != UNCHANGED]
+    positions_by_class = transformed.groupby("label").indices
+    table = []
+    for k, clean in outcomes[outcomes.change == UNCHANGED].groupby("label"):
+        if len(clean) < FEWEST_IN_A_CLASS:
             continue
-        before, mistakes = share(rows.right, rows.group), rows.prediction[~rows.right].mode()
-        own = changed.iloc[copies.get(k, [])]
-        groups = {"changed": own} | dict(list(own.groupby("change")))
-        under = {name: _scaled(x, before.value) for name, x in groups.items() if len(x) >= FEWEST_IN_A_CLASS}
-        taken_for = mistakes.iloc[0] if len(mistakes) else None
-        figures = before.columns("accuracy") | under
-        table.append({"class": k, "n": len(rows), "taken_for": taken_for, **figures})
+        accuracy = share(clean.right, clean.group)
+        commonest_errors = clean.prediction[~clean.right].mode()
+        row = {
+            "class": k,
+            "n": len(clean),
+            "taken_for": commonest_errors.get(0),
+            **accuracy.columns("accuracy"),
+        }
+
+        of_class = transformed.iloc[positions_by_class.get(k, [])]
+        for column, rows in [("changed", of_class), *of_class.groupby("change")]:
+            if len(rows) >= FEWEST_IN_A_CLASS:
+                row[column] = _post_stratified_accuracy(rows, accuracy.value)
+        table.append(row)
+
+    families = transformed.change.unique()
     columns = ["class", "n", "accuracy", "accuracy_low", "accuracy_high", "taken_for", "changed", *families]
     classes = pd.DataFrame(table, columns=columns).astype({"taken_for": "Int64"})
     return classes.sort_values("accuracy", kind="stable", ignore_index=True)
 
 
 def mildest(failures: pd.DataFrame, confidences: pd.Series) -> np.ndarray:
-    """The index of one mildest failure of each family: of an image that the model was surest of, and if
-    possible one that is not shown already. `confidences` are by source."""
-    chosen: dict[int, int] = {}
+    """The index labels of one example to show for each family: its failure at the least strength.
+
+    Ties go to an image that is not shown already, and then to the one that the model was most confident of.
+
+    Args:
+        failures: the outcomes of misclassified transformed images.
+        confidences: the model's confidence in each clean image, indexed by source.
+    """
+    chosen: list[int] = []
     for _, rows in failures.groupby("change", sort=False):
-        shown, sureness = rows.source.isin(chosen.values()), rows.source.map(confidences)
-        row = rows.index[np.lexsort((-sureness, shown, rows.strength.abs()))[0]]
-        chosen[row] = rows.source[row]
-    return np.array(list(chosen), np.int64)
+        already_shown = rows.source.isin(failures.source.loc[chosen])
+        confidence = rows.source.map(confidences)
+        order = np.lexsort((-confidence, already_shown, rows.strength.abs()))  # the last key counts most
+        chosen.append(rows.index[order[0]])
+    return np.array(chosen, np.int64)
 
 
 def reweighted(rows: pd.DataFrame, accuracy_before: float) -> Estimate:
-    """The accuracy of changed copies as `_scaled` gives it, with their interval moved along."""
-    if (seen := share(rows.right, rows.group)).left_out:
-        return seen
-    value = _scaled(rows, accuracy_before)
-    return Estimate(value, *np.clip([seen.low - seen.value + value, seen.high - seen.value + value], 0, 1))
+    """The post-stratified accuracy of some transformed images, with their Wilson interval shifted to match.
 
-
-def _scaled(rows: pd.DataFrame, accuracy_before: float) -> float:
-    """What these changes would leave of all the images' accuracy.
-
-    A sample that happens to hold easy images would otherwise seem to gain from the change.
+    `accuracy_before` is the accuracy on all clean images, of which `rows` transform only a sample.
     """
-    after = rows.groupby("was_right").right.mean()
-    kept, gained = after.get(True, rows.right.mean()), after.get(False, 0.0)
-    return accuracy_before * kept + (1 - accuracy_before) * gained
+    observed = share(rows.right, rows.group)
+    if observed.left_out:
+        return observed
+    value = _post_stratified_accuracy(rows, accuracy_before)
+    low, high = np.clip(np.array([observed.low, observed.high]) - observed.value + value, 0, 1)
+    return Estimate(value=value, low=low, high=high)
+
+
+def _post_stratified_accuracy(rows: pd.DataFrame, accuracy_before: float) -> float:
+    """a P(right | was right) + (1 - a) P(right | was wrong), where a is the accuracy on all clean images.
+
+    Without this, a sample that happens to hold easy images would seem to gain from the transformation.
+    """
+    accuracy_after = rows.groupby("was_right").right.mean()
+    still_right = accuracy_after.get(True, rows.right.mean())
+    newly_right = accuracy_after.get(False, 0.0)
+    return accuracy_before * still_right + (1 - accuracy_before) * newly_right

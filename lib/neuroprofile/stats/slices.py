@@ -1,7 +1,10 @@
-"""Slices of a test set: those that a column names, and weak spots that nobody named."""
+"""Finds the parts of a test set on which a model performs worse.
+
+A *slice* is named by the user, through a column such as the camera or the site. A *weak spot* is discovered: a
+tail of a trait such as brightness, or a cluster of the network's activations.
+"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,93 +14,174 @@ from neuroprofile.stats.estimates import effective_size, share
 from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED, reweighted
 
 MEASURES = ("accuracy", "changed_accuracy", "accepted", "wrong")
-_BY_CHANCE = 0.025  # how often a set without weak slices may be said to have one
-_TAILS, _CLUSTERS, _MOST_SPOTS, _FEWEST, _LEAST_GAP = (0.1, 0.25, 0.4), (3, 6, 12), 4, 10, 0.05
-_CLASS_PRIOR = 20  # imaginary images of each class, as often wrong as all are
+SIGNIFICANCE = 0.025  # family-wise and one-sided, which matches the lower end of a 95% interval
+TAIL_SHARES = (0.1, 0.25, 0.4)  # of the images, at either end of a trait, that form a candidate; by trial
+CLUSTER_COUNTS = (3, 6, 12)  # for k-means, from coarse to fine; chosen by trial
+MAX_WEAK_SPOTS = 4  # each further one makes the test of all of them stricter
+MIN_SPOT_SIZE = 10  # images, both inside a weak spot and outside it
+MIN_ERROR_GAP = 0.05  # between the error rates inside and outside; a smaller one is not worth reporting
+CLASS_PRIOR_IMAGES = 20  # imaginary images at the overall error rate, which steady a small class's rate
+
+# A possible weak spot: its trait, side and limit, and then a mask (images,) of its members.
+Candidate = tuple[tuple[str, str, float], np.ndarray]
 
 
 def by_slice(outcomes: pd.DataFrame, columns: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    """The `MEASURES` for each value of each column, the weakest first. `columns` has a row for each source."""
+    """The `MEASURES` of each slice, with the lowest accuracy first.
+
+    Args:
+        outcomes: as `stats.robustness` describes them, with the further columns `risk` and `fitted_on`.
+        columns: a row for each source image. Each value of each column names a slice.
+        threshold: the highest risk that is accepted, or 0 if none is.
+
+    Returns:
+        A row for each slice, with the clean `accuracy`, the `changed_accuracy` under transformations, the
+        coverage (`accepted`) and the error rate among accepted predictions (`wrong`). `clearly_worse` says
+        whether the slice has more errors than the other images, by Fisher's exact test with Bonferroni's
+        correction.
+    """
+    all_clean = outcomes[outcomes.change == UNCHANGED]
     table = []
     for column in columns:
         values = outcomes.source.map(columns[column])
+        clean_values = values[outcomes.change == UNCHANGED]
         for value, rows in outcomes.groupby(values):
-            own, changed = rows[rows.change == UNCHANGED], rows[rows.change != UNCHANGED]
-            judged, accuracy = own[~own.fitted_on & (threshold > 0)], share(own.right, own.group)
-            taken = judged[judged.risk <= threshold]
-            inside = (values == value)[outcomes.change == UNCHANGED].to_numpy()
-            row = {"column": column, "slice": value, "n": len(own)}
-            sides = [_errors(outcomes.head(len(inside))[x]) for x in (inside, ~inside) if not inside.all()]
-            counts = [(k, n - k) for k, n in sides]
-            row["p_value"] = scipy.stats.fisher_exact(counts, "greater")[1] if sides else 1
-            accepted = share(judged.risk <= threshold, judged.group)
-            figures = accuracy, reweighted(changed, accuracy.value), accepted
-            for name, figure in zip(MEASURES, (*figures, share(~taken.right, taken.group)), strict=True):
-                row |= figure.columns(name)
+            row = {"column": column, "slice": value, **_slice_measures(rows, threshold)}
+            row["p_value"] = _fisher_p_value(all_clean, (clean_values == value).to_numpy())
             table.append(row)
     slices = pd.DataFrame(table).sort_values("accuracy", kind="stable", ignore_index=True)
-    clearly_worse = (slices.pop("p_value") <= _BY_CHANCE / len(slices)) & (slices.n >= FEWEST_IN_A_CLASS)
-    return slices.assign(clearly_worse=clearly_worse)
+    is_significant = slices.pop("p_value") <= SIGNIFICANCE / len(slices)
+    return slices.assign(clearly_worse=is_significant & (slices.n >= FEWEST_IN_A_CLASS))
+
+
+def _slice_measures(rows: pd.DataFrame, threshold: float) -> dict[str, float]:
+    """The number of clean images and the `MEASURES`, from the outcomes of one slice."""
+    clean = rows[rows.change == UNCHANGED]
+    transformed = rows[rows.change != UNCHANGED]
+    accuracy = share(clean.right, clean.group)
+    # The risk is judged only on images that its model was not fitted on, and only if it accepts anything.
+    held_out = clean[~clean.fitted_on & (threshold > 0)]
+    is_accepted = held_out.risk <= threshold
+    accepted = held_out[is_accepted]
+    return {
+        "n": len(clean),
+        **accuracy.columns("accuracy"),
+        **reweighted(transformed, accuracy.value).columns("changed_accuracy"),
+        **share(is_accepted, held_out.group).columns("accepted"),
+        **share(~accepted.right, accepted.group).columns("wrong"),
+    }
+
+
+def _fisher_p_value(rows: pd.DataFrame, inside: np.ndarray) -> float:
+    """The one-sided p-value for more errors among the rows `inside` than among the others."""
+    if inside.all():
+        return 1.0
+    counts = []
+    for side in (rows[inside], rows[~inside]):
+        n_errors, n = _effective_errors(side)
+        counts.append((n_errors, n - n_errors))
+    return scipy.stats.fisher_exact(counts, alternative="greater").pvalue
 
 
 def candidates(
     traits: pd.DataFrame, profiles: np.ndarray, finding: np.ndarray, seed: int
-) -> Iterator[tuple[tuple[str, str, float], np.ndarray]]:
-    """Masks of the images, each with its trait, side and limit. Only the images `finding` shape them."""
-    from sklearn.cluster import KMeans  # here, since it is slow to import
+) -> Iterator[Candidate]:
+    """The possible weak spots: both tails of each trait, and the k-means clusters of the activations.
 
-    for name, values in traits.items():
-        for tail in _TAILS:
+    Args:
+        traits: a row for each image, and a numeric column for each trait.
+        profiles: (images, features), the activations.
+        finding: (images,), a mask of the discovery split. Only these images set the limits and the clusters.
+        seed: for k-means.
+    """
+    # scikit-learn takes seconds to import, and scoring does without it.
+    from sklearn.cluster import KMeans
+
+    for trait, values in traits.items():
+        for tail in TAIL_SHARES:
             low, high = values[finding].quantile([tail, 1 - tail])
-            yield (str(name), "under", low), (values < low).to_numpy()
-            yield (str(name), "over", high), (values > high).to_numpy()
-    known = profiles[finding]
-    for k in _CLUSTERS:
-        if len(np.unique(known, axis=0)) >= _FEWEST * k:
-            clusters = KMeans(k, random_state=seed).fit(known).predict(profiles)
-            yield from ((("profile", "cluster", np.nan), clusters == number) for number in range(k))
+            yield (str(trait), "under", low), (values < low).to_numpy()
+            yield (str(trait), "over", high), (values > high).to_numpy()
+
+    n_distinct = len(np.unique(profiles[finding], axis=0))
+    for n_clusters in CLUSTER_COUNTS:
+        if n_distinct < MIN_SPOT_SIZE * n_clusters:
+            break
+        clusters = KMeans(n_clusters, random_state=seed).fit(profiles[finding]).predict(profiles)
+        for cluster in range(n_clusters):
+            yield ("profile", "cluster", np.nan), clusters == cluster
 
 
 def weak_spots(
-    rows: pd.DataFrame, masks: list[tuple[tuple[str, str, float], np.ndarray]], finding: np.ndarray
+    rows: pd.DataFrame, masks: list[Candidate], finding: np.ndarray
 ) -> tuple[pd.DataFrame, list[np.ndarray]]:
-    """The masks with more errors than their classes explain, both on the rows `finding` and on the others.
+    """The candidates that have more errors than their mix of classes explains.
 
-    A few are chosen on the first part, each on images that no earlier one holds. The figures are of the second.
+    A few are chosen on the discovery split. They are then tested on the other images, with Bonferroni's
+    correction, so that the search cannot inflate the significance. An image belongs to at most one spot.
+
+    Args:
+        rows: a row for each clean image, with the columns `label`, `right` and `group`.
+        masks: from `candidates`.
+        finding: (images,), a mask of the discovery split.
+
+    Returns:
+        A table with a row for each confirmed spot, and a mask (images,) of each one's members. `n` counts all
+        the members. The spot's `accuracy`, and that of the `others`, come from outside the discovery split.
     """
-    wrong, left, chosen = 1 - rows.right.astype(float), finding.copy(), list[Any]()
-
-    def p_value(mask: np.ndarray, among: np.ndarray) -> float:
-        inside, some = mask[among], wrong[among]
-        if not _FEWEST <= inside.sum() <= among.sum() - _FEWEST:
-            return 1.0
-        if some[inside].mean() - some[~inside].mean() < _LEAST_GAP:
-            return 1.0
-        by_class = some.groupby(rows.label[among])
-        sums, sizes = by_class.transform("sum"), by_class.transform("size")
-        usual = (sums + _CLASS_PRIOR * some.mean()) / (sizes + _CLASS_PRIOR)
-        errors, n = _errors(rows[among][inside])
-        return float(scipy.stats.binom.sf(errors - 1, n, usual[inside].mean()))
-
-    while masks and len(chosen) < _MOST_SPOTS:
-        p_values = [p_value(mask, left) for _, mask in masks]
-        if min(p_values) > _BY_CHANCE:
-            break
-        chosen.append(masks[np.argmin(p_values)])
-        left &= ~chosen[-1][1]
-    table, members, left = list[Any](), [], np.ones(len(rows), bool)
-    for facts, mask in chosen:
-        if p_value(mask, left & ~finding) <= _BY_CHANCE / len(chosen):
-            members.append(mask & left)
-            left = left & ~mask
-            inside, rest = rows[members[-1] & ~finding], rows[left & ~finding]
-            accuracy = share(inside.right, inside.group)[:3]
-            table.append((len(members), *facts, members[-1].sum(), *accuracy, rest.right.mean()))
+    chosen = _choose_spots(rows, masks, finding)
+    table = []
+    members = []
+    unassigned = np.ones(len(rows), bool)
+    for description, mask in chosen:
+        if _excess_errors_p_value(rows, mask, unassigned & ~finding) > SIGNIFICANCE / len(chosen):
+            continue
+        spot = mask & unassigned
+        members.append(spot)
+        unassigned &= ~mask
+        inside = rows[spot & ~finding]
+        others = rows[unassigned & ~finding]
+        accuracy = share(inside.right, inside.group)
+        table.append((len(members), *description, spot.sum(), *accuracy[:3], others.right.mean()))
     columns = ["spot", "trait", "side", "limit", "n", "accuracy", "accuracy_low", "accuracy_high", "others"]
     return pd.DataFrame(table, columns=columns), members
 
 
-def _errors(rows: pd.DataFrame) -> tuple[int, int]:
-    """How many are wrong, and of how many, where a group counts as one."""
+def _choose_spots(rows: pd.DataFrame, masks: list[Candidate], finding: np.ndarray) -> list[Candidate]:
+    """Greedily take the most significant candidate, each time among the images that no earlier one holds."""
+    chosen: list[Candidate] = []
+    remaining = finding
+    while masks and len(chosen) < MAX_WEAK_SPOTS:
+        p_values = [_excess_errors_p_value(rows, mask, remaining) for _, mask in masks]
+        if min(p_values) > SIGNIFICANCE:
+            break
+        description, mask = masks[np.argmin(p_values)]
+        chosen.append((description, mask))
+        remaining = remaining & ~mask
+    return chosen
+
+
+def _excess_errors_p_value(rows: pd.DataFrame, mask: np.ndarray, among: np.ndarray) -> float:
+    """A one-sided binomial test, on the rows `among`, of the errors in `mask` against their classes' error rates.
+
+    It gives 1 if either side of the mask is too small, or if their error rates are too close to matter.
+    """
+    inside = mask[among]
+    if min(inside.sum(), (~inside).sum()) < MIN_SPOT_SIZE:
+        return 1.0
+    wrong = 1 - rows.right[among].astype(float)
+    if wrong[inside].mean() - wrong[~inside].mean() < MIN_ERROR_GAP:
+        return 1.0
+
+    by_class = wrong.groupby(rows.label[among])
+    class_errors = by_class.transform("sum") + CLASS_PRIOR_IMAGES * wrong.mean()
+    class_rates = class_errors / (by_class.transform("size") + CLASS_PRIOR_IMAGES)
+    n_errors, n = _effective_errors(rows[among & mask])
+    return float(scipy.stats.binom.sf(n_errors - 1, n, class_rates[inside].mean()))
+
+
+def _effective_errors(rows: pd.DataFrame) -> tuple[int, int]:
+    """The number of errors and of rows, both scaled down so that each group of dependent rows counts as one."""
     n = int(effective_size(rows.group))
-    return round((~rows.right).mean() * n), n
+    error_rate = (~rows.right).mean()
+    return round(error_rate * n), n

@@ -1,28 +1,34 @@
-"""The tests of whether two samples share a distribution.
+"""Tests of whether two samples share a distribution, reported together with their effect sizes.
 
-Epps-Singleton's chi-square law fails on a small sample, so there its p-value comes from permutations.
+The main test is Epps and Singleton's (1986), which compares the samples' empirical characteristic functions.
+Its chi-square approximation fails on a small sample, so there its p-value comes from permutations.
 """
 
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from neuroprofile.arrays import batches
 from neuroprofile.display import Summarised
 from neuroprofile.stats.effect_sizes import as_sample, cliffs_delta, cohens_d, delta_interval, delta_size
 
-DRAWS, PERMUTE_UNDER = 1999, 2000
-AD_FLOOR, AD_CAP = 0.001, 0.25
-EXACT_RANKSUM_UP_TO = 200  # beyond this size the exact law is slow to build
-FREQUENCIES = np.array([0.4, 0.8])
-WAVES = 2 * len(FREQUENCIES)
-PAIRS = np.triu_indices(WAVES)
+DRAWS = 1999  # permutations; with the observed split that makes 2,000, so the smallest p-value is 0.0005
+PERMUTE_UNDER = 2000  # values in the smaller sample, under which the chi-square p-value is not trusted
+AD_FLOOR = 0.001  # SciPy's table for the Anderson-Darling test has no lower p-value
+AD_CAP = 0.25  # nor a higher one
+EXACT_RANKSUM_UP_TO = 200  # values in a sample; beyond this the exact null distribution is slow to build
+FREQUENCIES = np.array([0.4, 0.8])  # at which the characteristic functions are compared, as in SciPy
+WAVES = 2 * len(FREQUENCIES)  # a cosine and a sine for each frequency; also the test's degrees of freedom
 RIDGE = 1e-13  # just above the rounding error of a wave's variance, so that tied data give a solvable system
 TIE_TOLERANCE = 1e-7  # equal splits of tied data differ by rounding, and must count as equally extreme
+PERMUTATION_BATCH_VALUES = 2**19  # indices that are drawn at once, which is 4 MiB
+
+# The row and the column of each distinct entry in the waves' covariance matrix.
+_ROWS, _COLUMNS = np.triu_indices(WAVES)
 # The start of each warning of SciPy's that bears on a result, and the note that replaces it.
 _NOTES = {
     "Estimated covariance": "Epps-Singleton's covariance is singular, so its chi-square p is unreliable.",
@@ -36,8 +42,16 @@ _NOTES = {
 class Comparison(Summarised):
     """What `compare` found. A figure that the samples cannot give is NaN, and `note` says why.
 
-    `es_p` comes from the chi-square law; decide by `es_p_valid`. `ad_p` is clipped to 0.001 and 0.25.
-    `delta_low` and `delta_high` bound a 95% interval. Effect sizes are negative when `other` is larger.
+    Attributes:
+        n_train, n_other: the sizes of the samples.
+        es_statistic, es_p: the Epps-Singleton statistic, and its p-value by the chi-square approximation.
+        es_p_valid: the p-value to decide by. It comes from permutations if a sample is small.
+        ks_p: the p-value of the Kolmogorov-Smirnov test.
+        ad_p: that of the Anderson-Darling test, clipped to the range from 0.001 to 0.25.
+        ranksum_p: that of the Wilcoxon rank-sum test, corrected for ties.
+        cliffs_delta, delta_low, delta_high: Cliff's delta and its 95% interval. Negative if `other` is larger.
+        size: the conventional word for that delta, from "negligible" to "large".
+        cohens_d: Cohen's d, with the same sign convention.
     """
 
     n_train: int
@@ -61,123 +75,179 @@ class Comparison(Summarised):
             delta += f", 95% interval {self.delta_low:.3f} to {self.delta_high:.3f}"
         method = "by permutation" if min(self.n_train, self.n_other) < PERMUTE_UNDER else "by chi-square"
         ad_relation = {AD_FLOOR: "<=", AD_CAP: ">="}.get(self.ad_p, "=")
-        figures = {
-            "Cliff's delta": (self.cliffs_delta, delta),
-            "Cohen's d": (self.cohens_d, f"{self.cohens_d:.3f}"),
-            "Epps-Singleton": (self.es_p_valid, f"p = {self.es_p_valid:.2g} {method}"),
-            "Kolmogorov-Smirnov": (self.ks_p, f"p = {self.ks_p:.2g}"),
-            "Anderson-Darling": (self.ad_p, f"p {ad_relation} {self.ad_p:.2g}"),
-            "rank-sum": (self.ranksum_p, f"p = {self.ranksum_p:.2g}"),
-        }
+        figures = [
+            ("Cliff's delta", self.cliffs_delta, delta),
+            ("Cohen's d", self.cohens_d, f"{self.cohens_d:.3f}"),
+            ("Epps-Singleton", self.es_p_valid, f"p = {self.es_p_valid:.2g} {method}"),
+            ("Kolmogorov-Smirnov", self.ks_p, f"p = {self.ks_p:.2g}"),
+            ("Anderson-Darling", self.ad_p, f"p {ad_relation} {self.ad_p:.2g}"),
+            ("rank-sum", self.ranksum_p, f"p = {self.ranksum_p:.2g}"),
+        ]
         facts = {"sizes": f"{self.n_train:,} against {self.n_other:,}"}
-        facts |= {name: text for name, (value, text) in figures.items() if not math.isnan(value)}
-        return facts | ({"note": self.note} if self.note else {})
+        for name, value, text in figures:
+            if not math.isnan(value):
+                facts[name] = text
+        if self.note:
+            facts["note"] = self.note
+        return facts
 
 
-def compare(train: Any, other: Any, *, seed: int = 0, draws: int = DRAWS) -> Comparison:
-    """Test whether two flat samples share a distribution, and measure how far apart they lie.
+def compare(train: ArrayLike, other: ArrayLike, *, seed: int = 0, draws: int = DRAWS) -> Comparison:
+    """Test whether two independent samples share a distribution, and measure how far apart they lie.
 
-    When the smaller has under 2,000 values, `es_p_valid` comes from `draws` permutations made with
-    `seed`, and cannot fall under 1 / (draws + 1).
+    Args:
+        train: a flat sample of finite numbers, such as the distances of training images.
+        other: another, of any size.
+        seed: for the permutations.
+        draws: the number of permutations, which are used if a sample has under 2,000 values. `es_p_valid`
+            cannot then fall under 1 / (draws + 1).
+
+    Returns:
+        The p-values of four tests, and two effect sizes.
+
+    Example:
+        >>> from neuroprofile import compare
+        >>> result = compare(range(50), range(25, 75))
+        >>> result.cliffs_delta, result.size, result.es_p_valid < 0.05
+        (-0.75, 'large', True)
     """
-    a, b = as_sample(train, "The training values"), as_sample(other, "The other values")
+    a = as_sample(train, "The training values")
+    b = as_sample(other, "The other values")
     if draws < 1:
         raise ValueError(f"draws must be at least 1, not {draws}.")
-    if not (len(a) and len(b)):
-        return Comparison(len(a), len(b), note="A sample is empty, so nothing can be compared.")
+    if len(a) == 0 or len(b) == 0:
+        return Comparison(
+            n_train=len(a), n_other=len(b), note="A sample is empty, so nothing can be compared."
+        )
 
-    notes: list[str] = []
-    varies = min(a.min(), b.min()) < max(a.max(), b.max())
+    all_equal = min(a.min(), b.min()) == max(a.max(), b.max())
     with warnings.catch_warnings(record=True, action="always") as caught:
-        figures = _tests(a, b, notes, draws=draws, seed=seed) if varies else {}
-        figures["ks_p"] = float(scipy.stats.ks_2samp(a, b).pvalue)
+        tests, notes = ({}, []) if all_equal else _tests_of_varying_samples(a, b, draws=draws, seed=seed)
+        tests["ks_p"] = float(scipy.stats.ks_2samp(a, b).pvalue)
     for warning in caught:
         notes += [note for start, note in _NOTES.items() if str(warning.message).startswith(start)]
-    figures["cohens_d"] = cohens_d(a, b)
-    if not varies:
+
+    d = cohens_d(a, b)
+    if all_equal:
         notes.append("All values are equal, which rules out Cohen's d and all tests but Kolmogorov-Smirnov.")
-    elif math.isnan(figures["cohens_d"]):
+    elif math.isnan(d):
         notes.append("Cohen's d needs a sample that varies.")
-    delta = figures["cliffs_delta"] = cliffs_delta(a, b)
-    figures["delta_low"], figures["delta_high"] = delta_interval(a, b)
-    if math.isnan(figures["delta_low"]):
+    delta = cliffs_delta(a, b)
+    delta_low, delta_high = delta_interval(a, b)
+    if math.isnan(delta_low):
         notes.append("Delta's interval needs 2 values in each sample.")
-    return Comparison(len(a), len(b), size=delta_size(delta), note=" ".join(notes), **figures)
+    return Comparison(
+        n_train=len(a),
+        n_other=len(b),
+        cliffs_delta=delta,
+        delta_low=delta_low,
+        delta_high=delta_high,
+        size=delta_size(delta),
+        cohens_d=d,
+        note=" ".join(notes),
+        **tests,
+    )
 
 
-def _tests(a: np.ndarray, b: np.ndarray, notes: list[str], *, draws: int, seed: int) -> dict[str, float]:
-    """All but Kolmogorov-Smirnov, by the fields of `Comparison`. One that cannot be made adds to `notes`."""
-    # Mann-Whitney's form of the rank-sum test, because `scipy.stats.ranksums` does not correct for ties.
+def _tests_of_varying_samples(
+    a: np.ndarray, b: np.ndarray, *, draws: int, seed: int
+) -> tuple[dict[str, float], list[str]]:
+    """The tests that need two different values, by the fields of `Comparison`, and a note on each that is skipped."""
+    tests = {}
+    notes = []
+    # Mann and Whitney's form of the rank-sum test, because `scipy.stats.ranksums` does not correct for ties.
     method = "auto" if max(len(a), len(b)) <= EXACT_RANKSUM_UP_TO else "asymptotic"
-    figures = {"ranksum_p": float(scipy.stats.mannwhitneyu(a, b, method=method).pvalue)}
-    smaller = min(len(a), len(b))
-    needs = {
-        "5 values in each sample": smaller >= 5,
-        "an interquartile range above zero": scipy.stats.iqr(np.concatenate([a, b])) > 0,
-        "a sample that varies": np.ptp(a) > 0 or np.ptp(b) > 0,
-    }
-    if unmet := [need for need, met in needs.items() if not met]:
-        notes.append(f"Epps-Singleton needs {unmet[0]}.")
+    tests["ranksum_p"] = float(scipy.stats.mannwhitneyu(a, b, method=method).pvalue)
+
+    smaller_size = min(len(a), len(b))
+    if smaller_size < 5:
+        notes.append("Epps-Singleton needs 5 values in each sample.")
+    elif scipy.stats.iqr(np.concatenate([a, b])) == 0:
+        notes.append("Epps-Singleton needs an interquartile range above zero.")
+    elif np.ptp(a) == np.ptp(b) == 0:
+        notes.append("Epps-Singleton needs a sample that varies.")
     else:
-        statistic, p = map(float, scipy.stats.epps_singleton_2samp(a, b))
-        valid = permutation_p_value(a, b, draws=draws, seed=seed) if smaller < PERMUTE_UNDER else p
-        figures |= {"es_statistic": statistic, "es_p": p, "es_p_valid": valid}
+        result = scipy.stats.epps_singleton_2samp(a, b)
+        tests["es_statistic"] = float(result.statistic)
+        tests["es_p"] = tests["es_p_valid"] = float(result.pvalue)
+        if smaller_size < PERMUTE_UNDER:
+            tests["es_p_valid"] = permutation_p_value(a, b, draws=draws, seed=seed)
+
     if len(a) + len(b) < 4:
         notes.append("Anderson-Darling needs 4 values in all.")
     else:
-        figures["ad_p"] = float(np.clip(scipy.stats.anderson_ksamp([a, b]).pvalue, AD_FLOOR, AD_CAP))
-    return figures
+        tests["ad_p"] = float(np.clip(scipy.stats.anderson_ksamp([a, b]).pvalue, AD_FLOOR, AD_CAP))
+    return tests, notes
 
 
 def permutation_p_value(a: np.ndarray, b: np.ndarray, *, draws: int, seed: int) -> float:
-    """The share of splits, among the observed one and `draws` random ones, that are at least as extreme."""
+    """The Epps-Singleton p-value from `draws` random splits of the pooled values.
+
+    It is (1 + the splits whose statistic is at least the observed one) / (1 + draws), which is valid at any
+    sample size if the values are exchangeable (Phipson and Smyth, 2010).
+    """
     smaller, larger = sorted((a, b), key=len)
-    size, n = len(smaller), len(a) + len(b)
-    statistic = SplitStatistic(np.concatenate([np.sort(smaller), np.sort(larger)]))
-    observed = statistic(np.arange(size)[None])[0]
+    size = len(smaller)
+    # Sorting makes the result independent of the order of the values.
+    pooled = np.concatenate([np.sort(smaller), np.sort(larger)])
+    statistic = SplitStatistic(pooled)
+    (observed,) = statistic(np.arange(size)[None])
     threshold = observed - TIE_TOLERANCE * max(observed, 1)
+
     generator = np.random.default_rng(seed)
-    as_extreme = 0
-    for part in batches((draws, size), 2**19):
-        members = [generator.choice(n, size, replace=False, shuffle=False) for _ in range(draws)[part]]
-        as_extreme += int((statistic(np.array(members)) >= threshold).sum())
-    return (1 + as_extreme) / (1 + draws)
+    n_as_extreme = 0
+    for part in batches((draws, size), PERMUTATION_BATCH_VALUES):
+        splits = [
+            generator.choice(len(pooled), size, replace=False, shuffle=False) for _ in range(draws)[part]
+        ]
+        n_as_extreme += int((statistic(np.array(splits)) >= threshold).sum())
+    return (1 + n_as_extreme) / (1 + draws)
 
 
 class SplitStatistic:
-    """The Epps-Singleton statistic for any split of pooled values whose interquartile range is not zero.
+    """The Epps-Singleton statistic for any split of `pooled` values into two groups.
 
-    It compares the means of four waves of the values, scaled by that range. Relabelling changes neither,
-    so a split costs one sum over the smaller group.
+    Each value x, in units of half the interquartile range, gives four *waves*: cos(t x) and sin(t x) at two
+    frequencies t. The statistic is g' S^-1 g, where g is the difference of the groups' mean waves and S is the
+    covariance of g. The waves do not depend on the split, so each split costs only one sum over one group.
+    The interquartile range must not be zero.
     """
 
     def __init__(self, pooled: np.ndarray) -> None:
-        angles = np.outer((pooled - np.median(pooled)) / (scipy.stats.iqr(pooled) / 2), FREQUENCIES)
+        scaled = (pooled - np.median(pooled)) / (scipy.stats.iqr(pooled) / 2)
+        angles = np.outer(scaled, FREQUENCIES)
         waves = np.hstack([np.cos(angles), np.sin(angles)])
         waves -= waves.mean(axis=0)
-        self.terms = np.hstack([waves, waves[:, PAIRS[0]] * waves[:, PAIRS[1]]])
-        self.totals = self.terms.sum(axis=0)
+        # A row for each value: its waves, and then their pairwise products.
+        self._terms = np.hstack([waves, waves[:, _ROWS] * waves[:, _COLUMNS]])
+        self._totals = self._terms.sum(axis=0)
 
     def __call__(self, members: np.ndarray) -> np.ndarray:
-        """(splits,) statistics, for `members` (splits, size): the positions of one group's values."""
-        splits, size = members.shape
-        n = len(self.terms)
-        rest = n - size
-        starts = np.arange(splits + 1) * size
-        chosen = scipy.sparse.csr_array((np.ones(members.size), members.ravel(), starts), shape=(splits, n))
-        sums = chosen @ self.terms
-        mean, error = _mean_and_its_covariance(sums, size)
-        rest_mean, rest_error = _mean_and_its_covariance(self.totals - sums, rest)
-        gap = mean - rest_mean
-        statistic = (gap * np.linalg.solve(error + rest_error, gap[..., None])[..., 0]).sum(axis=1)
-        if max(size, rest) < 25:  # Epps and Singleton's small-sample factor, where SciPy applies it
-            statistic /= 1 + n**-0.45 + 10.1 * (size**-1.7 + rest**-1.7)
+        """The statistics (splits,). Each row of `members` (splits, size) has the positions of one group's values."""
+        n_splits, size = members.shape
+        n = len(self._terms)
+        other_size = n - size
+        row_starts = np.arange(n_splits + 1) * size
+        membership = scipy.sparse.csr_array(
+            (np.ones(members.size), members.ravel(), row_starts), (n_splits, n)
+        )
+        sums = membership @ self._terms
+
+        mean, covariance = _mean_and_its_covariance(sums, size)
+        other_mean, other_covariance = _mean_and_its_covariance(self._totals - sums, other_size)
+        gap = mean - other_mean
+        solved = np.linalg.solve(covariance + other_covariance, gap[..., None])[..., 0]
+        statistic = (gap * solved).sum(axis=1)
+        if max(size, other_size) < 25:  # Epps and Singleton's small-sample correction, where SciPy applies it
+            statistic /= 1 + n**-0.45 + 10.1 * (size**-1.7 + other_size**-1.7)
         return statistic
 
 
 def _mean_and_its_covariance(sums: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """(splits, waves) and (splits, waves, waves), from a group's sums of waves and of their products."""
-    mean = sums[:, :WAVES] / size
+    """A group's mean waves (splits, waves) and their covariance (splits, waves, waves), from its summed terms."""
+    moments = sums / size
+    mean = moments[:, :WAVES]
     products = np.empty((len(sums), WAVES, WAVES))
-    products[:, PAIRS[0], PAIRS[1]] = products[:, PAIRS[1], PAIRS[0]] = sums[:, WAVES:] / size
-    return mean, (products - mean[:, :, None] * mean[:, None, :] + RIDGE * np.eye(WAVES)) / size
+    products[:, _ROWS, _COLUMNS] = products[:, _COLUMNS, _ROWS] = moments[:, WAVES:]
+    covariance = products - mean[:, :, None] * mean[:, None, :] + RIDGE * np.eye(WAVES)
+    return mean, covariance / size
