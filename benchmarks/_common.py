@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from neuroprofile.runs.folder import Run
+from neuroprofile.study.folder import Run
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from neuroprofile.cli.folders import open_folder
+from neuroprofile.explore.exploring import explorer_of
 from neuroprofile.explore.panels import Explorer
-from neuroprofile.runs.exploring import explorer_of, finished_run
 
 MOVES = 40
 
@@ -59,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
     start = time.perf_counter()
     try:
-        explorer = explorer_of(finished_run(options.run_dir, trust=options.trust_model))
+        explorer = explorer_of(open_folder(options.run_dir, trust=options.trust_model))
     except ValueError as error:
         parser.error(str(error))
     opening, step = time.perf_counter() - start, explorer.images.rotation_step

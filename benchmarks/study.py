@@ -7,15 +7,15 @@ from pathlib import Path
 
 from _common import memory_of
 
-from neuroprofile.runs.manifest import Manifest
-from neuroprofile.runs.stages import LAST_OF_PAPER, STAGES
+from neuroprofile.study.manifest import RunManifest
+from neuroprofile.study.stages import LAST_OF_PAPER, STAGES
 
 
 def main(folder: Path) -> None:
     start, began = time.perf_counter(), time.time()
     command = [sys.executable, "-m", "neuroprofile", "run", "--preset", "paper", "--out", folder]
     samples = [(time.time(), size) for size in memory_of(command)]
-    total, records = time.perf_counter() - start, Manifest(folder).records
+    total, records = time.perf_counter() - start, RunManifest(folder).records
     since = began
     for name in STAGES:
         end = (folder / "notebooks" / f"{name}.ipynb").stat().st_mtime

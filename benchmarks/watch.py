@@ -20,9 +20,9 @@ from neuroprofile import Classifier, ErrorModel, Preprocess, Trace
 from neuroprofile.arrays import Rows, batches, evenly
 from neuroprofile.changes.copies import Copies
 from neuroprofile.detectors.log_odds import error_log_odds, log_odds_against
-from neuroprofile.detectors.score_log import LOGGED
 from neuroprofile.detectors.shift import RiskScores
-from neuroprofile.detectors.watch import WINDOW, Watch, replayed
+from neuroprofile.serving.score_log import LOGGED
+from neuroprofile.serving.watch import WINDOW, Watch, replayed
 from neuroprofile.stats.acceptance import safe_threshold
 from neuroprofile.stats.detection import auroc
 from neuroprofile.trace import joined

@@ -11,12 +11,14 @@ import pandas as pd
 from nbformat import NotebookNode
 from PIL import Image
 
-from neuroprofile.files import read_table, write_json, write_table, write_text
 from neuroprofile.plots.templating import tidy
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.settings import PLACES, preset_settings
-from neuroprofile.runs.stages import PER_IMAGE_TABLES, ROOT, STAGES, notebook_path
+from neuroprofile.storage.bundled import ROOT, notebook_path
+from neuroprofile.storage.files import write_json, write_text
+from neuroprofile.storage.tables import read_table, write_table
 from neuroprofile.study.article import Article
+from neuroprofile.study.folder import Run
+from neuroprofile.study.settings import PLACES, preset_settings
+from neuroprofile.study.stages import PER_IMAGE_TABLES, STAGES
 
 _NOTE = (
     "*The outputs below are those of the reference run, with the `paper` preset. Run All replaces them with a "

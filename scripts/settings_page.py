@@ -2,9 +2,11 @@
 
 from pydantic.fields import FieldInfo
 
-from neuroprofile.files import write_text
-from neuroprofile.runs.settings import AuditSettings, Settings, SharedSettings
-from neuroprofile.runs.stages import ROOT, STAGES, settings_taken
+from neuroprofile.audit.settings import AuditSettings, SharedSettings
+from neuroprofile.storage.bundled import ROOT
+from neuroprofile.storage.files import write_text
+from neuroprofile.study.settings import Settings
+from neuroprofile.study.stages import STAGES, settings_taken
 
 PAGE = ROOT / "docs" / "settings.md"
 SHARED = SharedSettings.model_fields

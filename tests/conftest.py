@@ -94,7 +94,8 @@ def neuroprofile():
 @pytest.fixture(scope="session")
 def without_kernels():
     """A context in which a run executes its notebooks here, since a kernel takes seconds to start. It lists them."""
-    from neuroprofile.runs import execution, stages
+    from neuroprofile.storage import bundled
+    from neuroprofile.study import execution
 
     @contextmanager
     def context():
@@ -102,12 +103,12 @@ def without_kernels():
 
         def execute(name, folder, parameters, environment, bar):
             names.append(name)
-            first, *others = stages.code_cells(name)
+            first, *others = bundled.code_cells(name)
             exec(first, namespace := {"display": repr})
             with patch.dict(os.environ, environment):
                 exec("\n".join(others), namespace | {"run_dir": folder, **parameters})
             (folder / "notebooks").mkdir(exist_ok=True)
-            return shutil.copyfile(stages.notebook_path(name), folder / ".work" / f"{name}.ipynb")
+            return shutil.copyfile(bundled.notebook_path(name), folder / ".work" / f"{name}.ipynb")
 
         with patch.object(execution, "execute", execute):
             yield names

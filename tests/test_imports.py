@@ -11,10 +11,13 @@ from neuroprofile.cli import main
 
 PACKAGE = Path(neuroprofile.__file__).parent
 # Each may import only those after it, and the helpers that lie beside them.
-LAYERS = "__init__ __main__ cli audit study runs explore detectors changes models data stats plots".split()  # noqa: SIM905
+LAYERS = [
+    *("__init__", "__main__", "cli", "study", "audit", "explore", "serving", "detectors", "images"),
+    *("changes", "models", "data", "stats", "plots", "storage"),
+]
 # Each package on the left may be imported only by the modules on the right.
 CONFINED = {
-    "papermill": {"runs.execution"},
+    "papermill": {"study.execution"},
     "tensorflow": {"models.keras"},
     "keras": {"models.keras"},
     "torch": {"models.torch"},
@@ -23,7 +26,7 @@ CONFINED = {
     "ai_edge_litert": {"models.tflite"},
     "timm": {"models.hub"},
     "transformers": {"models.hub"},
-    "distributed": {"runs.cluster"},
+    "distributed": {"serving.cluster"},
 }
 
 
@@ -56,10 +59,25 @@ def test_imports_point_down_with_no_circle(own):
         return LAYERS.index(top) if (top := module.partition(".")[0]) in LAYERS else len(LAYERS)
 
     assert [(module, other) for module in own for other in own[module] if depth(other) < depth(module)] == []
-    assert own["audit.audit"] and not any(
-        other.startswith("study") for m in own if "audit." in m for other in own[m]
-    )
     TopologicalSorter(own).prepare()
+
+
+def packages_importing(package, own):
+    """The other packages, and top-level modules, that import a module of this package."""
+    importers = {module for module in own if any(other.startswith(f"{package}.") for other in own[module])}
+    return {module.partition(".")[0] for module in importers} - {package}
+
+
+def test_every_package_has_its_place_in_the_layout():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(LAYERS)
+
+
+def test_only_the_command_line_imports_the_study(own):
+    assert packages_importing("study", own) == {"cli"}
+
+
+def test_detectors_import_nothing_from_images(own):
+    assert "detectors" not in packages_importing("images", own)
 
 
 @pytest.mark.parametrize("package", CONFINED)
@@ -85,9 +103,9 @@ print(sorted(heavy & set(sys.modules)))
 @pytest.mark.parametrize(
     ("package", "module", "command", "extra"),
     [
-        ("papermill", "runs.execution", "run", "study"),
+        ("papermill", "study.execution", "run", "study"),
         ("ipywidgets", "explore.panels", "explore folder", "study"),
-        ("distributed", "runs.cluster", "sweep file.yml", "sweep"),
+        ("distributed", "serving.cluster", "sweep file.yml", "sweep"),
         ("tensorflow", "models.keras", "audit m.keras --test m.keras", "keras"),
         ("onnx", "models.onnx", "audit m.onnx --test m.onnx", "onnx"),
         ("ai_edge_litert", "models.tflite", "audit m.tflite --test m.tflite", "tflite"),
@@ -99,7 +117,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(
     monkeypatch.chdir(tmp_path)
     for suffix in ("keras", "onnx", "tflite"):
         Path(f"m.{suffix}").touch()
-    for name in (module, "study.runner", "study.sweep", "runs.exploring"):
+    for name in (module, "study.runner", "study.sweep", "explore.exploring"):
         monkeypatch.delitem(sys.modules, f"neuroprofile.{name}", raising=False)
         parent, _, child = f"neuroprofile.{name}".rpartition(".")
         monkeypatch.delattr(sys.modules.get(parent), child, raising=False)

@@ -8,8 +8,9 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 import neuroprofile
-from neuroprofile.runs.settings import PRESETS, AuditSettings, Settings, preset_settings
-from neuroprofile.runs.stages import STAGES, settings_taken
+from neuroprofile.audit.settings import AuditSettings
+from neuroprofile.study.settings import PRESETS, Settings, preset_settings
+from neuroprofile.study.stages import STAGES, settings_taken
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from neuroprofile.audit.audit import Audit
     from neuroprofile.changes.families import Perturbation
     from neuroprofile.changes.search import find_failures
+    from neuroprofile.cli.folders import show_explorer
     from neuroprofile.detectors.error_model.model import ErrorModel
     from neuroprofile.detectors.histograms import ProfileModel
     from neuroprofile.detectors.monitor import Monitor

@@ -2,11 +2,11 @@ import numpy as np
 
 from neuroprofile import Audit, Preprocess, transform
 from neuroprofile.changes.suite import Suite
-from neuroprofile.runs.exploring import explore
+from neuroprofile.cli.folders import show_explorer
 
 
 def test_the_explorer_shows_what_the_audit_scores(audited):
-    explorer = explore(audited.folder)
+    explorer = show_explorer(audited.folder)
     images = explorer.images
     images.dials["rotate"].box.value = 12.5
     image = np.load(audited.folder / "data/test_images.npy")[[images.image.value]]
@@ -26,5 +26,5 @@ def test_an_audit_of_too_few_images_for_a_monitor_still_opens(audited, tmp_path)
     np.savez(tmp_path / "test.npz", x=audited.images[900:930], y=audited.labels[900:930])
     options = {"preprocess": Preprocess(scale=1 / 255), "changes": ["rotation"]}
     Audit.run(audited.model.path, tmp_path / "test.npz", out=tmp_path / "audit", **options)
-    explorer = explore(tmp_path / "audit")
+    explorer = show_explorer(tmp_path / "audit")
     assert "too few images" in explorer.images.verdict.value and explorer.alert.value == ""

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Audit
 from neuroprofile.cli import main
-from neuroprofile.files import read_table
+from neuroprofile.storage.tables import read_table
 
 
 @pytest.fixture(scope="module")

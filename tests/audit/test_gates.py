@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from neuroprofile.audit.gates import Gate
 from neuroprofile.cli import main
-from neuroprofile.files import read_table
+from neuroprofile.storage.tables import read_table
 
 GATE = "against.accuracy>=-0.02"
 

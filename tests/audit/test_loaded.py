@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from neuroprofile import Audit, Monitor
 from neuroprofile.cli import main
-from neuroprofile.files import csv_text
+from neuroprofile.storage.tables import csv_text
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import pytest
 
 from neuroprofile import Audit
 from neuroprofile.cli import main
-from neuroprofile.files import digest
-from neuroprofile.runs.misreading import Weights, check_labels
+from neuroprofile.images.input_checks import Weights, check_labels
+from neuroprofile.storage.files import digest
 
 
 def refusal(done):

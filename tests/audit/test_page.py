@@ -9,8 +9,8 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from neuroprofile.audit.page import _limit
-from neuroprofile.files import read_table
 from neuroprofile.stats.estimates import clearly_first
+from neuroprofile.storage.tables import read_table
 
 
 @pytest.fixture

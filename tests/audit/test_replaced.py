@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from neuroprofile import Audit, files
+from neuroprofile import Audit
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.cli import main
-from neuroprofile.runs import bulk
-from neuroprofile.runs.folder import Run
+from neuroprofile.serving import bulk
+from neuroprofile.storage import files
 
 REPLACED = "was replaced or removed after it was opened"
 SMALL = {"changes": ["noise"], "search_size": 2, "views": 0, "copies": 300}
@@ -43,7 +44,7 @@ def test_a_worker_that_finds_another_audit_fails_the_job(audited, folder, audit_
         audit_again()
         return scorer
 
-    monkeypatch.setattr("neuroprofile.runs.scoring.Scorer", load_then_replace)
+    monkeypatch.setattr("neuroprofile.serving.scoring.Scorer", load_then_replace)
     out = folder.with_name("scores.csv")
     assert main(["score", str(folder), str(audited.home / "test"), "--out", str(out), "--workers", "1"]) == 2
     assert "A worker cannot load the audit that this job began with" in capsys.readouterr().err
@@ -52,7 +53,7 @@ def test_a_worker_that_finds_another_audit_fails_the_job(audited, folder, audit_
 
 def test_a_worker_refuses_another_model_at_the_same_path(audited, second, folder, tmp_path):
     model = shutil.copy(audited.model.path, tmp_path / "model.onnx")
-    job = bulk.Job.of(Run(folder), str(model))
+    job = bulk.Job.of(AuditFolder(folder), str(model))
     shutil.copy(second.model.path, model)
     with pytest.raises(ValueError, match=r"A worker cannot load .* is not the model"):
         bulk._loaded(job)
@@ -61,10 +62,10 @@ def test_a_worker_refuses_another_model_at_the_same_path(audited, second, folder
 def test_a_job_knows_the_code_of_its_model(folder, tmp_path):
     code = tmp_path / "net.py"
     code.write_text("SHIFT = 0")
-    job = bulk.Job.of(Run(folder), f"{code}:load")
-    assert bulk.Job.of(Run(folder), f"{code}:load") == job
+    job = bulk.Job.of(AuditFolder(folder), f"{code}:load")
+    assert bulk.Job.of(AuditFolder(folder), f"{code}:load") == job
     code.write_text("SHIFT = 1")
-    assert bulk.Job.of(Run(folder), f"{code}:load") != job
+    assert bulk.Job.of(AuditFolder(folder), f"{code}:load") != job
 
 
 def test_a_loaded_audit_never_gives_its_successors_results(audited, folder, audit_again, tmp_path):

@@ -15,7 +15,7 @@ from PIL import Image
 
 import neuroprofile
 from neuroprofile import Audit, Classifier, Preprocess
-from neuroprofile.runs.stages import code_cells
+from neuroprofile.storage.bundled import code_cells
 
 QUICK = {"changes": ["rotation"], "search_size": 5, "preprocess": Preprocess(scale=1 / 255)}
 

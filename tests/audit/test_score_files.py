@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from neuroprofile.cli import main
-from neuroprofile.files import read_table
-from neuroprofile.runs import score_files
+from neuroprofile.serving import score_files
+from neuroprofile.storage.tables import read_table
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def score(audited, tmp_path, monkeypatch):
     def parts(scorer, n):
         return [slice(start, min(n, start + 4)) for start in range(0, n, 4)]
 
-    monkeypatch.setattr("neuroprofile.runs.scoring.Scorer.parts", parts)
+    monkeypatch.setattr("neuroprofile.serving.scoring.Scorer.parts", parts)
     return lambda name: main(["score", str(audited.folder), str(pictures), "--out", str(tmp_path / name)])
 
 
@@ -54,7 +54,7 @@ def test_a_format_that_cannot_be_written_is_refused_before_the_model_is_loaded(
     score, tmp_path, monkeypatch, capsys, name, cause
 ):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    monkeypatch.setattr("neuroprofile.runs.scoring.Scorer", None)
+    monkeypatch.setattr("neuroprofile.serving.scoring.Scorer", None)
     assert score(name) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / name).exists()

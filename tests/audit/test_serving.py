@@ -114,7 +114,7 @@ def pictures(audited, tmp_path, monkeypatch):
     for name in ("0.png", "cat/5.png"):
         (folder / name).write_text("damaged")
     parts = lambda _, n: [slice(k, min(n, k + 40)) for k in range(0, n, 40)]  # noqa: E731
-    monkeypatch.setattr("neuroprofile.runs.scoring.Scorer.parts", parts)
+    monkeypatch.setattr("neuroprofile.serving.scoring.Scorer.parts", parts)
     return ["score", str(audited.folder), str(folder), "--max-error", "0.05"]
 
 

@@ -18,7 +18,7 @@ from PIL import Image
 from neuroprofile import Audit, Classifier, ErrorModel, Monitor, ProfileModel, load_images
 from neuroprofile.changes.suite import Suite
 from neuroprofile.cli import main
-from neuroprofile.files import opened_archive
+from neuroprofile.storage.archives import opened_archive
 from neuroprofile.trace import Signature
 
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from neuroprofile import Audit
-from neuroprofile.files import read_json
-from neuroprofile.runs.stages import code_cells, notebook_path
+from neuroprofile.storage.bundled import code_cells, notebook_path
+from neuroprofile.storage.files import read_json
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -15,7 +15,7 @@ from neuroprofile import Audit, Classifier, ProfileModel
 from neuroprofile.changes.families import Batch
 from neuroprofile.cli import main
 from neuroprofile.images.corruptions import clipped
-from neuroprofile.runs.folder import Run
+from neuroprofile.study.folder import Run
 from neuroprofile.study.stage import Stage
 
 ROOT = Path(__file__).parents[2]

@@ -18,15 +18,16 @@ from playwright.sync_api import expect
 from neuroprofile import Monitor, ProfileModel, transform
 from neuroprofile.changes.families import Change
 from neuroprofile.cli import main
+from neuroprofile.cli.folders import chosen_folder, show_explorer
 from neuroprofile.data.dataset import Split
 from neuroprofile.explore import ui
 from neuroprofile.explore.charts import DistanceAmong
+from neuroprofile.explore.exploring import explorer_of, probe_of
 from neuroprofile.explore.panels import Explorer, FailurePanel
 from neuroprofile.explore.probe import Probe
-from neuroprofile.files import digest
-from neuroprofile.runs import stages
-from neuroprofile.runs.exploring import chosen_run, explore, explorer_of, probe_of
-from neuroprofile.runs.folder import Run
+from neuroprofile.storage import bundled
+from neuroprofile.storage.files import digest
+from neuroprofile.study.folder import Run
 
 PATIENCE = 240  # seconds, for a slow and busy machine
 
@@ -38,7 +39,7 @@ def run(quick_run):
 
 @pytest.fixture(scope="module")
 def probe(run):
-    return probe_of(run)
+    return probe_of(run, run.explorer_data())
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +213,7 @@ def test_class_names_stay_text(run, probe):
 @pytest.fixture
 def usual_runs(tmp_path, monkeypatch):
     """An empty runs/ folder, as an installed package would look for it."""
-    monkeypatch.setattr(stages, "IN_CHECKOUT", False)
+    monkeypatch.setattr(bundled, "IN_CHECKOUT", False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     return tmp_path / "runs"
@@ -220,8 +221,8 @@ def usual_runs(tmp_path, monkeypatch):
 
 def test_with_no_run_it_names_the_command_that_makes_one(usual_runs, capsys):
     command = "neuroprofile run --preset quick"
-    assert command in explore()._repr_html_()
-    assert command in explore("nowhere")._repr_html_()
+    assert command in show_explorer()._repr_html_()
+    assert command in show_explorer("nowhere")._repr_html_()
     assert main(["explore", "nowhere"]) == 2 and command in capsys.readouterr().err
     assert list(usual_runs.parent.rglob("*")) == [usual_runs]
 
@@ -230,19 +231,19 @@ def test_which_run_is_chosen_and_trusted(usual_runs, quick_run, run_copy, monkey
     without_stages(run_copy.rename(usual_runs / "paper"), "04_derive_data")
     for name in ("quick", "lab"):
         (usual_runs / name).symlink_to(quick_run)
-    assert chosen_run(None, trust=False).folder.name == "quick"
+    assert chosen_folder(None, trust=False).folder.name == "quick"
 
     for trusted in (True, False):
         monkeypatch.setenv("NEUROPROFILE_EXPLORE_RUN", str(usual_runs / "lab"))
         monkeypatch.setenv("NEUROPROFILE_EXPLORE_TRUST", "1" if trusted else "")
-        named, other = chosen_run(None, trust=False), chosen_run(usual_runs / "quick", trust=False)
+        named, other = chosen_folder(None, trust=False), chosen_folder(usual_runs / "quick", trust=False)
         assert (named.folder.name, named.trust) == ("lab", trusted)
         assert (other.folder.name, other.trust) == ("quick", False)
 
 
 @pytest.mark.release
 def test_the_launcher_loads_no_tensorflow():
-    script = "import sys, neuroprofile.runs.exploring; print('tensorflow' in sys.modules)"
+    script = "import sys, neuroprofile.explore.exploring; print('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 
@@ -319,7 +320,7 @@ def test_sigterm_stops_jupyterlab(lab):
 @pytest.mark.release
 def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page, lab, run, library):
     page, slowly = browser_page, {"timeout": PATIENCE * 1000}
-    before = digest(run.folder), digest(stages.notebook_path("explore"))
+    before = digest(run.folder), digest(bundled.notebook_path("explore"))
     page.set_default_timeout(slowly["timeout"])
     page.set_viewport_size({"width": 1280, "height": 2000})
     assert page.request.get(f"{lab.address}/api/contents").status == 403
@@ -364,13 +365,13 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
     assert errors == []
     assert output.evaluate("box => box.scrollWidth <= box.clientWidth")
     assert_stops_cleanly(lab, signal.SIGINT)
-    assert (digest(run.folder), digest(stages.notebook_path("explore"))) == before
+    assert (digest(run.folder), digest(bundled.notebook_path("explore"))) == before
 
 
 @pytest.mark.release
 def test_run_all_leaves_the_message_of_a_missing_stage_in_view(browser_page, lab, tmp_path):
     (served,) = lab.scratch.glob("neuroprofile-*/notebook")
-    source = stages.notebook_path("08_monitor").read_text(encoding="utf-8")
+    source = bundled.notebook_path("08_monitor").read_text(encoding="utf-8")
     (served / "08.ipynb").write_text(
         source.replace("run_dir = None", f"run_dir = '{tmp_path}'"), encoding="utf-8"
     )

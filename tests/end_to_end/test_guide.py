@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from scipy.special import softmax
 
-from neuroprofile.runs.manifest import Manifest
+from neuroprofile.study.manifest import RunManifest
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -65,7 +65,7 @@ def test_a_run_and_its_scores_are_the_models_own(guide, followed, title, stages)
     assert np.load(folder / "study/traces/test_logits.npy") == pytest.approx(own, abs=1e-4)
     confidence = pd.read_csv(folder / "scores.csv").confidence.to_numpy()
     assert confidence == pytest.approx(softmax(own, axis=1).max(axis=1), abs=1e-4)
-    assert Manifest(folder / "study").records["01_train"]["warnings"] == []
+    assert RunManifest(folder / "study").records["01_train"]["warnings"] == []
     if "07" in stages:
         assert "FGSM and PGD are left out" in said and "Fine-tuning is left out" in said
         assert "cases fail (100.0%)" in command("neuroprofile replay study/suite.npz --model mine.onnx")

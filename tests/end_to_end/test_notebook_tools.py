@@ -11,8 +11,9 @@ import pytest
 from nbformat.v4 import new_code_cell
 
 from neuroprofile import ProfileModel
-from neuroprofile.runs.manifest import Manifest
-from neuroprofile.runs.stages import BATCH_VARIABLE, STAGES, code_cells, notebook_path
+from neuroprofile.storage.bundled import code_cells, notebook_path
+from neuroprofile.study.manifest import RunManifest
+from neuroprofile.study.stages import BATCH_VARIABLE, STAGES
 
 
 def run_module(*arguments, cwd):
@@ -32,7 +33,7 @@ def test_plain_papermill_runs_a_notebook_from_another_directory(run_copy, tmp_pa
     done = run_module("papermill", notebook_path("03_density"), "out.ipynb", *parameters, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert ProfileModel.load(run_copy / "profiles.npz").c == 0.5
-    assert Manifest(run_copy).first_missing(*STAGES) == "04_derive_data"
+    assert RunManifest(run_copy).first_missing(*STAGES) == "04_derive_data"
 
 
 def test_the_first_cells_and_then_the_last_lose_nothing(quick_run, run_copy):
@@ -76,6 +77,6 @@ def test_nbval_finds_the_committed_values_and_not_an_altered_one(quick_run, run_
     monkeypatch.setenv(BATCH_VARIABLE, "nbval")  # or each notebook would write the report again
     said = run_module("pytest", "--nbval-lax", "--nbval-current-env", "all.ipynb", cwd=run_copy).stdout
     assert re.search(r"\b1 failed, \d+ passed", said) and "0.512" in said, said
-    assert [record["batch"] for record in Manifest(run_copy).records.values()] == ["nbval"] * len(STAGES)
+    assert [record["batch"] for record in RunManifest(run_copy).records.values()] == ["nbval"] * len(STAGES)
     first, again = tables(quick_run), tables(run_copy)
     assert [name for name in first if first[name] != again.get(name)] == []

@@ -13,7 +13,7 @@ from neuroprofile import Classifier, Preprocess
 from neuroprofile.changes.suite import CASE_COLUMNS, Suite
 from neuroprofile.checks import BadInput
 from neuroprofile.cli import main
-from neuroprofile.runs.folder import Run
+from neuroprofile.study.folder import Run
 
 NETWORK = """import torch
 from torch import nn

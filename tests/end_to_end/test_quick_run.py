@@ -7,9 +7,10 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile.cli import main
-from neuroprofile.runs.manifest import Manifest
-from neuroprofile.runs.stages import STAGES, code_cells
+from neuroprofile.storage.bundled import code_cells
 from neuroprofile.study.builtin import load_fashion_mnist
+from neuroprofile.study.manifest import RunManifest
+from neuroprofile.study.stages import STAGES
 
 SETS = ["train", "test", "noise", "rotation"]
 
@@ -109,7 +110,7 @@ def test_a_lost_manifest_means_a_rerun_that_finds_the_network(quick_run, run_cop
     namespace = {"run_dir": run_copy}
     exec("\n".join(code_cells("01_train")[1:]), namespace)
     assert list(run_copy.glob("networks/*.keras")) == [network] and network.stat().st_mtime_ns == before
-    assert list(Manifest(run_copy).records) == ["01_train"]
+    assert list(RunManifest(run_copy).records) == ["01_train"]
     assert (run_copy / "tables/accuracy.csv").read_bytes() == (quick_run / "tables/accuracy.csv").read_bytes()
 
 

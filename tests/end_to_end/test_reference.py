@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 import reference
 
-from neuroprofile.runs import stages as resources
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.stages import code_cells
+from neuroprofile.storage import bundled as resources
+from neuroprofile.storage.bundled import code_cells
 from neuroprofile.study import article as study
+from neuroprofile.study.folder import Run
 from neuroprofile.study.variability import beside
 
 README = "before\n<!-- findings -->\nold\n<!-- end of findings -->\nafter\n"

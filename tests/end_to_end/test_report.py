@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from neuroprofile.runs.folder import Run
 from neuroprofile.study.article import write_report
+from neuroprofile.study.folder import Run
 
 REFERENCE = Path(__file__).parents[2] / "docs/report.html"
 

@@ -13,8 +13,8 @@ from bs4 import BeautifulSoup
 
 from neuroprofile import Classifier, Monitor
 from neuroprofile.cli import main
-from neuroprofile.runs.exploring import explore
-from neuroprofile.runs.folder import Run
+from neuroprofile.cli.folders import show_explorer
+from neuroprofile.study.folder import Run
 
 STORED = Path(__file__).parent / "version_1"
 AS_IT_WAS_MADE = "--preset quick --set data=digits width=16 epochs=8 batch_size=32 learning_rate=0.01"
@@ -71,7 +71,7 @@ def test_replay(run, capsys):
 
 
 def test_explore(run):
-    explorer = explore(run)
+    explorer = show_explorer(run)
     first = THEN.iloc[np.argmax(np.load(run / "data/test_labels.npy") == 0)]
     assert f"{first.confidence:.1%}" in explorer.images.verdict.value
     assert "<img" in explorer.failures.gallery.value

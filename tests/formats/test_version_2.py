@@ -16,9 +16,9 @@ import pytest
 
 from neuroprofile import Audit, Classifier
 from neuroprofile.cli import main
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.stages import STAGES
 from neuroprofile.study.article import write_report
+from neuroprofile.study.folder import Run
+from neuroprofile.study.stages import STAGES
 
 STORED = Path(__file__).parent / "version_2"
 ANSWERS = json.loads((STORED / "answers.json").read_text())

@@ -14,7 +14,7 @@ from neuroprofile.changes.families import Change
 from neuroprofile.display import for_display
 from neuroprofile.plots import charts
 from neuroprofile.plots.theme import undrawable
-from neuroprofile.runs.stages import notebook_path
+from neuroprofile.storage.bundled import notebook_path
 from neuroprofile.study import pictures
 
 AWKWARD = ["<b>x", "=1+1", "$a_$"]

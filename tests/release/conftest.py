@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from neuroprofile.runs.manifest import Manifest
-from neuroprofile.runs.stages import STAGES, concerns
 from neuroprofile.study.builtin import DEBIAN_FOLDER, FOLDER_VARIABLE, cache_folder
+from neuroprofile.study.manifest import RunManifest
+from neuroprofile.study.stages import STAGES, concerns
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +38,7 @@ def finished_stages():
     """The manifest's records of a run, after checking that it went through every stage to its report."""
 
     def records(folder):
-        manifest = Manifest(folder)
+        manifest = RunManifest(folder)
         assert [name for name in STAGES if concerns(name, manifest.settings) != manifest.stands(name)] == []
         assert "</html>" in (folder / "report.html").read_text(encoding="utf-8")
         return manifest.records

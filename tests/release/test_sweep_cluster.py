@@ -11,8 +11,8 @@ import pytest
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from neuroprofile.files import read_table
-from neuroprofile.runs.cluster import local_layout
+from neuroprofile.serving.cluster import local_layout
+from neuroprofile.storage.tables import read_table
 
 pytestmark = pytest.mark.release
 

@@ -18,26 +18,28 @@ import pandas as pd
 from threadpoolctl import ThreadpoolController
 
 from neuroprofile.audit.comparison import Earlier, require_sound
+from neuroprofile.audit.folder import RECORD, AuditFolder, AuditManifest
 from neuroprofile.audit.gates import Gate, name_in, why_not_asked_for
 from neuroprofile.audit.inputs import Subject, open_subject
 from neuroprofile.audit.measures import Measures, count_steps
 from neuroprofile.audit.own_families import named_families
+from neuroprofile.audit.settings import AuditSettings, changed, require_parameters
 from neuroprofile.audit.steps import Steps
 from neuroprofile.changes.families import Family
 from neuroprofile.checks import needing, require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
-from neuroprofile.detectors.watch import Watch
 from neuroprofile.display import Summarised, progress
-from neuroprofile.files import PathLike
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
-from neuroprofile.junit import Case
 from neuroprofile.models.opening import model_files
 from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.runs.folder import Outputs, Run
-from neuroprofile.runs.manifest import AUDIT, Manifest, locked, require_spare, source_files, source_hashes
-from neuroprofile.runs.scoring import MAX_ERROR, Scorer
-from neuroprofile.runs.settings import AuditSettings, changed
-from neuroprofile.runs.stages import default_run_folder, require_parameters
+from neuroprofile.serving.scoring import MAX_ERROR, Scorer
+from neuroprofile.serving.sources import require_spare, source_files, source_hashes
+from neuroprofile.serving.watch import Watch
+from neuroprofile.storage.bundled import default_run_folder
+from neuroprofile.storage.files import PathLike
+from neuroprofile.storage.folder import Outputs
+from neuroprofile.storage.junit import Case
+from neuroprofile.storage.manifest import locked
 
 _AUDIT_ONNX = "Audit a float32 ONNX file of it."
 _MOST_NAMED = 200  # newly broken images in a JUnit failure
@@ -49,7 +51,7 @@ class Audit(Summarised):
     `figures` is the content of audit.json, and `folder` has that and the page, which a notebook shows.
     """
 
-    def __init__(self, run: Run, model: Any) -> None:
+    def __init__(self, run: AuditFolder, model: Any) -> None:
         self._run, self._scorer = run, Scorer(run, model)
         self._model_name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self.folder, self.figures = run.folder, run.facts("audit")
@@ -105,7 +107,7 @@ class Audit(Summarised):
         gates, inputs = [*map(Gate.parse, values["require"])], source_files(values, given).values()
         families = named_families(changes if isinstance(changes, Mapping) else values["changes"], trust)
         values["changes"] = [*families]
-        before = Run(values["against"], kind=AUDIT).require() if values["against"] else None
+        before = AuditFolder(values["against"]).require() if values["against"] else None
         if isinstance(against, Audit):
             against._run.require_unchanged()
         on_baseline = require_sound(before, values["despite"]) if before else []
@@ -118,13 +120,13 @@ class Audit(Summarised):
         with ExitStack() as temporary, ExitStack() as working:
             if out is None:
                 temporary.callback(shutil.rmtree, out := tempfile.mkdtemp(prefix="neuroprofile-audit-"), True)
-            manifest = Manifest.to_write(Path(out).expanduser().absolute(), AUDIT, inputs)
+            manifest = AuditManifest.to_write(Path(out).expanduser().absolute(), inputs)
             working.enter_context(locked(folder := manifest.folder))
             # Our matrices are small, and OpenBLAS's idle threads would spin against the framework's.
             working.enter_context(ThreadpoolController().select(internal_api="openblas").limit(limits=1))
             if not manifest.path.exists():
                 manifest.save()  # which claims the folder before any step writes to it
-            working.callback((outputs := Outputs(folder, AUDIT, AUDIT.first)).discard)
+            working.callback((outputs := Outputs(folder, AuditManifest, RECORD)).discard)
             subject = open_subject(given, families, SimpleNamespace(**values), preprocess, trust, outputs)
             subject.notes.extend(on_baseline)
             known = [f"{name}.{x}" for name, values in subject.slices.items() for x in values.unique()]
@@ -137,18 +139,18 @@ class Audit(Summarised):
             earlier = Earlier(before, subject, design) if before else None
             document = _measured(subject, folder, outputs, earlier)
             outputs.write("audit", document | {"gates": [gate.judged(document, asked) for gate in gates]})
-            outputs.commit({"settings": values, "sources": sources, "after": manifest.before(AUDIT.first)})
+            outputs.commit({"settings": values, "sources": sources, "after": manifest.before(RECORD)})
             from neuroprofile.audit.page import write_page  # here, since scoring needs no plotting library
 
-            write_page(Run(folder))
-            audit = cls(Run(folder), subject.net)
+            write_page(AuditFolder(folder))
+            audit = cls(AuditFolder(folder), subject.net)
             weakref.finalize(audit, temporary.pop_all().close)
         return audit
 
     @classmethod
     def load(cls, folder: PathLike, *, trust: bool = False, model: Any = None) -> Self:
         """Read all that `score` needs. `model` is the audited model, or its name, if the folder cannot find it."""
-        return cls(Run(folder, trust=trust, kind=AUDIT).require(), model)
+        return cls(AuditFolder(folder, trust=trust).require(), model)
 
     @staticmethod
     def arguments_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,7 +167,7 @@ class Audit(Summarised):
 
     def table(self, name: str) -> pd.DataFrame:
         """One of the folder's tables, such as "outcomes" or "changes"."""
-        files = self._run.manifest.records[AUDIT.first]["files"]
+        files = self._run.manifest.records[RECORD]["files"]
         if name not in (names := [Path(each).stem for each in files if each.startswith("tables/")]):
             raise ValueError(f"This audit has no table {name!r}. It has: {', '.join(names)}.")
         return self._run.table(name)
@@ -191,7 +193,7 @@ class Audit(Summarised):
 
     def export(self, path: PathLike, *, max_error: float = MAX_ERROR) -> Path:
         """Write the model and its risk as one ONNX file, if that gives the answers of `score`. See docs/serving.md."""
-        settings, path = self._run.manifest.records[AUDIT.first]["settings"], Path(path).expanduser()
+        settings, path = self._run.manifest.records[RECORD]["settings"], Path(path).expanduser()
         inputs = [Path(settings[name]) for name in ("test", "train", "unfamiliar") if settings[name]]
         for file in (path, path.with_name(f"{path.name}.data")):
             require_spare("The export", file, [*inputs, *model_files(settings["model"], self._model_name)])

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.inputs import Subject
 from neuroprofile.display import listed
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.misreading import Failure, Weights, check_labels, enforce
+from neuroprofile.images.input_checks import Failure, Weights, check_labels, enforce
 from neuroprofile.stats.estimates import paired_difference
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -17,7 +17,7 @@ _WARNED_OF |= {"16-bit pictures in": "pixels", "of the test set has pixels": "pi
 _CASE = ["change", "source", "strength"]
 
 
-def require_sound(audit: Run, despite: list[str] | None) -> list[str]:
+def require_sound(audit: AuditFolder, despite: list[str] | None) -> list[str]:
     """Refuse a baseline that fails an input check, since any model would seem better than it.
 
     The labels are checked again on the stored predictions. The other checks are read from the stored warnings.
@@ -40,7 +40,7 @@ def require_sound(audit: Run, despite: list[str] | None) -> list[str]:
 class Earlier:
     """An earlier audit that used the same images and the same changes as the design `now`. Any other is refused."""
 
-    def __init__(self, audit: Run, subject: Subject, now: dict[str, Any]) -> None:
+    def __init__(self, audit: AuditFolder, subject: Subject, now: dict[str, Any]) -> None:
         self._folder, self.dataset, self._outcomes = audit.folder, audit.dataset, audit.table("outcomes")
         then = audit.facts("data/design")
         labels, rows = audit.array("data/test_labels"), audit.array("data/test_rows")

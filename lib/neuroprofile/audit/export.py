@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy.linalg import block_diag
 
 from neuroprofile.arrays import as_many_as_fit, batches, evenly
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import REFLECT
 from neuroprofile.data.dataset import Split
@@ -19,14 +20,13 @@ from neuroprofile.detectors.error_model.features import PROBE_TEMPERATURE
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.regression import MIN_RISK
 from neuroprofile.detectors.log_odds import LOG_ODDS_SCALE
-from neuroprofile.files import digest
 from neuroprofile.images.augmentation import augmented
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.models.classifier import as_onnx
 from neuroprofile.models.onnx_file import write_checked
 from neuroprofile.models.onnx_graph import FLOAT, INT64, Graph
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.scoring import Scorer
+from neuroprofile.serving.scoring import Scorer
+from neuroprofile.storage.files import digest
 
 FORMAT, FORMAT_VERSION = "neuroprofile guarded model", 1
 _TOLERANCES = {"prediction": 0, "risk": 0.002, "unfamiliarity": 0.02}
@@ -37,14 +37,14 @@ class _AnswersDiffer(ValueError):
     pass
 
 
-def export(run: Run, scorer: Scorer, path: Path, max_error: float) -> None:
+def export(run: AuditFolder, scorer: Scorer, path: Path, max_error: float) -> None:
     try:
         _export(run, scorer, path, max_error, exact=False)
     except _AnswersDiffer:
         _export(run, scorer, path, max_error, exact=True)
 
 
-def _export(run: Run, scorer: Scorer, path: Path, max_error: float, exact: bool) -> None:
+def _export(run: AuditFolder, scorer: Scorer, path: Path, max_error: float, exact: bool) -> None:
     errors, dataset = scorer.watchable(), scorer.dataset
     fit, threshold, preprocess = errors.fitted_, errors.threshold(max_error=max_error), scorer.net.preprocess
     are_bytes = dataset.values.whole and 0 <= dataset.values.low <= dataset.values.high <= 255

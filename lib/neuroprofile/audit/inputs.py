@@ -12,15 +12,17 @@ import pandas as pd
 
 from neuroprofile import arrays
 from neuroprofile.arrays import ValueRange, as_many_as_fit, child_seed
+from neuroprofile.audit import loading as inputs
 from neuroprofile.audit import slices
 from neuroprofile.audit.gates import Gate
 from neuroprofile.audit.memory import require_memory
 from neuroprofile.audit.own_families import Remembered
+from neuroprofile.audit.settings import layers_of
 from neuroprofile.changes.families import REFLECT, Family, Fill, Perturbation
 from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.data.repeats import IN_TRAINING
 from neuroprofile.display import counted, listed
-from neuroprofile.files import legible
+from neuroprofile.images import input_checks as misreading
 from neuroprofile.images.catalogue import FAMILIES, FamilyContext
 from neuroprofile.images.image_set import ImageSet, are_thumbnails
 from neuroprofile.images.pixel_range import pixel_range_of
@@ -28,9 +30,8 @@ from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
-from neuroprofile.runs import inputs, misreading
-from neuroprofile.runs.folder import Outputs
-from neuroprofile.runs.settings import layers_of
+from neuroprofile.storage.files import legible
+from neuroprofile.storage.folder import Outputs
 
 FEWEST_TEST_IMAGES, _FEWEST_DIFFERENT = 10, 3
 _MOST_BYTES_HELD = 2**27  # of a set's pixels; a larger one is read again when needed

@@ -25,16 +25,16 @@ from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel, distance_of, distance_table
 from neuroprofile.detectors.log_odds import error_log_odds
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.detectors.watch import WINDOW, Watch, replayed
 from neuroprofile.display import thumbnail
 from neuroprofile.images.synthetic import tuning_set, tuning_size
-from neuroprofile.runs.folder import Outputs
+from neuroprofile.serving.watch import WINDOW, Watch, replayed
 from neuroprofile.stats import acceptance, robustness, slices
 from neuroprofile.stats.acceptance import FEWEST_OF_A_KIND
 from neuroprofile.stats.detection import contest
 from neuroprofile.stats.estimates import Estimate, share
 from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
+from neuroprofile.storage.folder import Outputs
 from neuroprofile.trace import Trace
 
 _MOST_FITTED_ON, _FEWEST_PER_CLASS, _IN_A_GALLERY = 5000, 4, 6

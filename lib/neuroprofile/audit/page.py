@@ -13,28 +13,28 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from neuroprofile.audit import charts
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.measures import why_no_flags
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import inline, printable, short
-from neuroprofile.files import write_text
 from neuroprofile.images.image_set import are_thumbnails
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.scoring import cannot_flag, pooled_classes
+from neuroprofile.serving.scoring import cannot_flag, pooled_classes
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import clearly_first
+from neuroprofile.storage.files import write_text
 
 _MOST_ROWS = 40  # of a table on the page; its file has them all
 _LONGEST_NAME, _MOST_WORDS = 32, 3  # of a class, outside the tables
 
 
-def write_page(audit: Run) -> Path:
+def write_page(audit: AuditFolder) -> Path:
     path = audit.folder / "report.html"
     write_text(path, page_html(audit))
     return path
 
 
-def page_html(audit: Run) -> str:
+def page_html(audit: AuditFolder) -> str:
     environment = new_environment(PrefixLoader({"audit": PackageLoader("neuroprofile.audit")}))
     names = audit.dataset.class_names
     environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy, "limit": _limit}
@@ -109,7 +109,7 @@ def _chart(figure: Figure | None) -> str:
     return inline(figure.savefig, "svg", metadata={"Date": None, "Creator": None}) if figure else ""
 
 
-def _gallery(audit: Run, name: str) -> list[dict[str, Any]]:
+def _gallery(audit: AuditFolder, name: str) -> list[dict[str, Any]]:
     """The rows of a gallery's table, each with its "pictures": for a change, before, after and the difference."""
     if not audit.manifest.has(f"figures/{name}.npy"):
         return []

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from neuroprofile.arrays import Array
 from neuroprofile.audit.inputs import Subject
-from neuroprofile.files import digest, hash_of, read_json, write_json, writing
-from neuroprofile.runs.folder import trace_from, trace_into, trace_parts
-from neuroprofile.runs.stages import library_hash
+from neuroprofile.storage.bundled import library_hash
+from neuroprofile.storage.files import digest, hash_of, read_json, write_json, writing
+from neuroprofile.storage.traces import trace_from, trace_into, trace_parts
 from neuroprofile.trace import Trace
 
 Arrays = dict[str, Any]

@@ -14,9 +14,10 @@ from neuroprofile.changes.families import PARAMETERS, Change
 from neuroprofile.changes.search import Failures
 from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.display import Summarised, printable
-from neuroprofile.files import PathLike, opened_archive, save_archive
-from neuroprofile.junit import Case
 from neuroprofile.models.preprocess import Preprocess, preprocess_of
+from neuroprofile.storage.archives import opened_archive, save_archive
+from neuroprofile.storage.files import PathLike
+from neuroprofile.storage.junit import Case
 from neuroprofile.trace import Traceable, label_margin
 
 FORMAT, FORMAT_VERSION = "neuroprofile suite", 3

@@ -9,7 +9,7 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, Rows, ValueRange, evenly
 from neuroprofile.display import Summarised
-from neuroprofile.files import legible
+from neuroprofile.storage.files import legible
 
 
 def file_names(sources: Sequence[str] | None, rows: Iterable[int]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.display import listed
-from neuroprofile.files import PathLike, legible
+from neuroprofile.storage.files import PathLike, legible
 
 MAX_CLASSES = 1_000_000
 # The headings of a column of labels, the likeliest first.

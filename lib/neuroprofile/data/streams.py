@@ -9,7 +9,7 @@ from typing import Any
 
 import charset_normalizer
 
-from neuroprofile.files import PathLike
+from neuroprofile.storage.files import PathLike
 
 MAX_FILE_BYTES = 256 * 2**30
 MAX_UNPACKED_BYTES = 16 * 2**30

@@ -27,7 +27,8 @@ from neuroprofile.detectors.histogram_bins import (
     sum_slots_in_numpy,
 )
 from neuroprofile.display import Summarised
-from neuroprofile.files import PathLike, opened_archive, save_archive
+from neuroprofile.storage.archives import opened_archive, save_archive
+from neuroprofile.storage.files import PathLike
 from neuroprofile.trace import Trace
 
 FORMAT = "neuroprofile profiles"

@@ -23,7 +23,8 @@ from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibra
 from neuroprofile.detectors.novelty import LayerModel, spare_rows, typical_inputs
 from neuroprofile.detectors.tuning import fit_weights
 from neuroprofile.display import Summarised
-from neuroprofile.files import PathLike, fields_from, fields_of, opened_archive, save_archive
+from neuroprofile.storage.archives import fields_from, fields_of, opened_archive, save_archive
+from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.migrations.monitor import to_current
 from neuroprofile.trace import Signature, Trace, Traceable, logit_gap, require_traceable
 

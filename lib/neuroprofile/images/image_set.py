@@ -10,7 +10,7 @@ import pandas as pd
 from neuroprofile.data.dataset import Split
 from neuroprofile.data.labels import index_by_name, spelled_as_class_names
 from neuroprofile.display import Summarised
-from neuroprofile.files import PathLike
+from neuroprofile.storage.files import PathLike
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -13,10 +13,10 @@ from packaging.version import Version
 from PIL import Image
 
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.files import read_json
 from neuroprofile.images.framing import framed
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.models.torch import TorchModel
+from neuroprofile.storage.files import read_json
 
 Loaded = tuple[Any, Preprocess, str, list[str] | None]  # the third is why the second will not do, if so
 _CONVNEXT_STOPS_CROPPING = 384  # pixels

@@ -25,10 +25,10 @@ import numpy as np
 
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
-from neuroprofile.files import written_whole
 from neuroprofile.models import base
 from neuroprofile.models.base import ASK_TRUST, Exported, Gradient, Layout, Model, Plan, Readout, Spot
 from neuroprofile.models.survey import CallFailed, Operation, Seen, Survey, Tap, is_matrix, rounding_of
+from neuroprofile.storage.files import written_whole
 
 # These are read only at import.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

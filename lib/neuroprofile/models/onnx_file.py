@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import set_external_data
 
-from neuroprofile.files import scratch_folder, writing, written_whole
+from neuroprofile.storage.files import scratch_folder, writing, written_whole
 
 _MOST_BYTES_INSIDE = 2 * 10**9  # of weights, since protobuf cannot write a message of 2 GiB
 _FEWEST_BYTES_OUTSIDE = 1024  # as in onnx.save: shape inference reads small tensors, and only from the graph

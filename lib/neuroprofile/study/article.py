@@ -17,16 +17,17 @@ from pygments.lexers import PythonLexer
 
 from neuroprofile.arrays import evenly
 from neuroprofile.display import inline
-from neuroprofile.files import hash_of, write_text
 from neuroprofile.plots.templating import cells_of, tidy
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.manifest import Record
-from neuroprofile.runs.settings import PLACES, preset_settings
-from neuroprofile.runs.stages import STAGES, concerns, executed_code
 from neuroprofile.stats.by_class import relative_distances
+from neuroprofile.storage.bundled import executed_code
+from neuroprofile.storage.files import hash_of, write_text
+from neuroprofile.storage.manifest import Record
 from neuroprofile.study import tables
 from neuroprofile.study.claims import MANY
+from neuroprofile.study.folder import Run
 from neuroprofile.study.names import DETECTORS
+from neuroprofile.study.settings import PLACES, preset_settings
+from neuroprofile.study.stages import STAGES, concerns
 from neuroprofile.study.templating import report_environment
 from neuroprofile.study.variability import OtherSeeds
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from neuroprofile.files import PathLike, written_whole
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.arrays import read_idx
+from neuroprofile.storage.files import PathLike, written_whole
 
 FOLDER_VARIABLE = "NEUROPROFILE_DATA"
 OFFICIAL_ADDRESS = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"

@@ -9,11 +9,11 @@ import pandas as pd
 
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.display import listed, span
-from neuroprofile.runs.stages import PAPER_TABLES
 from neuroprofile.stats import by_class
 from neuroprofile.stats.by_class import MIN_IMAGES, MIN_NOISE_IMAGES, QUANTILE
 from neuroprofile.stats.effect_sizes import SIZE_LIMITS
 from neuroprofile.stats.two_sample import AD_FLOOR
+from neuroprofile.storage.bundled import PAPER_TABLES
 
 HOLDS, PARTLY, FAILS, UNTESTED, NOT_APPLICABLE = "holds", "partly", "fails", "untested", "not applicable"
 NEGLIGIBLE, LARGE, MANY = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"], 0.25

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from neuroprofile.arrays import ValueRange, as_many_as_fit
+from neuroprofile.audit import loading as inputs
+from neuroprofile.audit.settings import preprocess_under
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.files import legible
+from neuroprofile.images import input_checks as misreading
 from neuroprofile.images.framing import framed
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.plots.theme import undrawable
-from neuroprofile.runs import inputs, misreading
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.settings import preprocess_under
+from neuroprofile.storage.files import legible
 from neuroprofile.study.builtin import is_fashion_mnist, load_digits, load_fashion_mnist
+from neuroprofile.study.folder import Run
 from neuroprofile.study.stage import Stage
 from neuroprofile.study.training import Recipe, cache_network
 

@@ -9,16 +9,25 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+from neuroprofile.audit.settings import Values
 from neuroprofile.checks import StageFailed
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.preprocess import preprocess_of
-from neuroprofile.runs import execution
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.manifest import RUN, Manifest, locked, source_files
-from neuroprofile.runs.settings import SOURCES, Values
-from neuroprofile.runs.stages import BATCH_VARIABLE, LAST_OF_PAPER, TRUST_VARIABLE, needs, settings_taken
+from neuroprofile.serving.sources import SOURCES, source_files
+from neuroprofile.storage.manifest import locked
+from neuroprofile.study import execution
 from neuroprofile.study.article import warnings_of, write_report
 from neuroprofile.study.builtin import FOLDER_VARIABLE, named_folder
+from neuroprofile.study.folder import Run
+from neuroprofile.study.manifest import RunManifest
+from neuroprofile.study.stages import (
+    BATCH_VARIABLE,
+    FIRST_STAGE,
+    LAST_OF_PAPER,
+    TRUST_VARIABLE,
+    needs,
+    settings_taken,
+)
 from neuroprofile.trace import same_model
 
 
@@ -39,9 +48,9 @@ def run_study(
     # glibc would keep what each thread has freed in a heap of its own: 0.6 GB more at the peak.
     variables["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "1")
     variables |= {FOLDER_VARIABLE: str(named_folder() or ""), **(environment or {})}
-    Manifest.to_write(folder, RUN, source_files(settings).values())
+    RunManifest.to_write(folder, source_files(settings).values())
     with locked(folder):
-        manifest = Manifest(folder)
+        manifest = RunManifest(folder)
         settings = _with_earlier_inputs(manifest, settings, stages)
         manifest.preset, manifest.settings = preset, settings
         manifest.save()
@@ -53,7 +62,7 @@ def run_study(
                 given = {each: settings[each] for each in settings_taken(name) if settings[each] is not None}
                 facts["stamp"] = manifest.stamp(name, settings)
                 executed = execution.execute(name, folder, given, variables, bar=log.isatty())
-                manifest = Manifest(folder)
+                manifest = RunManifest(folder)
                 # papermill takes an interrupted kernel, or sys.exit(0), for success.
                 if manifest.records.get(name, {}).get("batch") != token:
                     raise StageFailed(f"{name}.ipynb stopped before its last cell. Repeat the command.")
@@ -73,7 +82,7 @@ def run_study(
 
 def model_change(run: Run, stage: str, model: str | None) -> str | None:
     """A function or an ONNX file may read other weights than before, and a repository may have new ones."""
-    if stage != RUN.first or not model or model.endswith((".keras", ".h5", ".tflite")):
+    if stage != FIRST_STAGE or not model or model.endswith((".keras", ".h5", ".tflite")):
         return None
     try:
         net = Classifier(model, preprocess=preprocess_of(run.dataset), trust=run.trust)
@@ -82,11 +91,11 @@ def model_change(run: Run, stage: str, model: str | None) -> str | None:
         return "its model cannot be opened"
 
 
-def _with_earlier_inputs(manifest: Manifest, settings: Values, stages: list[str]) -> Values:
+def _with_earlier_inputs(manifest: RunManifest, settings: Values, stages: list[str]) -> Values:
     """Check the earlier stages that will not run, and keep the user's files that they were given."""
-    first = manifest.records.get(RUN.first, {"sources": {}})
+    first = manifest.records.get(FIRST_STAGE, {"sources": {}})
     forgotten = [name for name in SOURCES if name in first["sources"] and not settings[name]]
-    if forgotten and RUN.first in stages:
+    if forgotten and FIRST_STAGE in stages:
         found = f"{manifest.folder} holds a study made with --{' --'.join(forgotten)}"
         raise ValueError(f"{found}, which this would replace. Repeat those flags, or choose another --out.")
     unselected = {name: later for later in stages for name in needs(later) if name not in stages}

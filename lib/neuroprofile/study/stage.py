@@ -16,6 +16,8 @@ from IPython.display import Image, display
 from matplotlib.figure import Figure
 
 from neuroprofile.arrays import Array, Rows, child_seed, sample_rows
+from neuroprofile.audit.loading import keep_model
+from neuroprofile.audit.settings import Values, changed, layers_of, require_parameters
 from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.suite import Suite
@@ -23,19 +25,22 @@ from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import listed
-from neuroprofile.files import write_text, writing
 from neuroprofile.images.catalogue import FAMILIES, FamilyContext
 from neuroprofile.images.geometric import Rotation
 from neuroprofile.images.image_set import are_thumbnails
 from neuroprofile.models.classifier import Classifier, can_fine_tune
-from neuroprofile.runs import stages
-from neuroprofile.runs.folder import Outputs, Run, trace_into
-from neuroprofile.runs.inputs import keep_model
-from neuroprofile.runs.manifest import RUN, Manifest, locked, source_hashes
-from neuroprofile.runs.scoring import cannot_flag, pooled_classes
-from neuroprofile.runs.settings import Values, changed, layers_of, preset_sizes
+from neuroprofile.serving.scoring import cannot_flag, pooled_classes
+from neuroprofile.storage.bundled import default_run_folder
+from neuroprofile.storage.files import write_text, writing
+from neuroprofile.storage.folder import Outputs
+from neuroprofile.storage.manifest import locked
+from neuroprofile.storage.traces import trace_into
+from neuroprofile.study import stages
 from neuroprofile.study.article import write_report
 from neuroprofile.study.derived import Noise
+from neuroprofile.study.folder import Run
+from neuroprofile.study.manifest import RunManifest, stage_source_hashes
+from neuroprofile.study.settings import Settings, preset_sizes
 from neuroprofile.study.tables import Layouts
 from neuroprofile.trace import Trace
 
@@ -53,23 +58,23 @@ class Stage(Run):
         self.name, self._batch = name, os.environ.get(stages.BATCH_VARIABLE)
         if not self._batch and (shell := get_ipython()):
             shell.events.register("post_run_cell", _scroll_to_error)
-        folder = Path(namespace.get("run_dir") or stages.default_run_folder("lab"))
+        folder = Path(namespace.get("run_dir") or default_run_folder("lab"))
         trusted = os.getenv(stages.TRUST_VARIABLE) if self._batch else namespace.get("trust_model") is True
-        stages.require_parameters(name, namespace)
-        Manifest.to_write(folder, RUN)
-        super().__init__(folder, trust=bool(trusted), kind=RUN)
+        require_parameters(name, namespace)
+        RunManifest.to_write(folder)
+        super().__init__(folder, trust=bool(trusted))
         if missing := [f"{each}.ipynb" for each in stages.needs(name) if not self.manifest.stands(each)]:
             later = f", then {listed(missing[1:])}" if missing[1:] else ""
             found = f"the results in {self.folder.resolve()} are missing or out of date"
             raise ValueError(f"Run {missing[0]} first{later}: {found}. Or set run_dir to a finished run.")
         preset, settings = self._settings_from(namespace)
         self.settings = SimpleNamespace(**settings)
-        self.outputs = Outputs(self.folder, RUN, name, by_hand=not self._batch)
+        self.outputs = Outputs(self.folder, RunManifest, name, by_hand=not self._batch)
         self.warnings: list[str] = []
         self._seeds: dict[str, int] = {}
         self._saved: set[str] = set()
         self._record: dict[str, Any] = {"preset": preset, "settings": settings, "batch": self._batch}
-        self._record |= {"sources": source_hashes(settings), "after": self.manifest.before(name)}
+        self._record |= {"sources": stage_source_hashes(settings), "after": self.manifest.before(name)}
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
         pd.set_option("display.max_colwidth", None)  # a rule cut short says nothing
         # `save` says the same of these detectors, and the report then has it too.
@@ -174,7 +179,8 @@ class Stage(Run):
             raise BadInput(f"{self.name} has not saved {listed(unsaved)}. Run all of its cells.")
         with blaming_input(), nullcontext() if self._batch else locked(self.folder):
             facts = {"seeds": self._seeds, "warnings": list(dict.fromkeys(self.warnings))}
-            manifest = self.outputs.commit(self._record | facts)
+            self.outputs.commit(self._record | facts)
+            manifest = RunManifest(self.folder)
             if not self._batch:
                 print(f"Saved {len(manifest.records[self.name]['files'])} files in {self.folder.resolve()}.")
                 if not manifest.first_missing(stages.LAST_OF_PAPER):
@@ -186,13 +192,15 @@ class Stage(Run):
         for name in filter(self.manifest.stands, () if self._batch else stages.STAGES):
             if name < self.name:
                 record = self.manifest.records[name]
-                if name == RUN.first and record["preset"] != preset:
+                if name == stages.FIRST_STAGE and record["preset"] != preset:
                     preset, settings = record["preset"], settings | preset_sizes(record["preset"])
                 settings = settings | record["settings"]
         if namespace.get("preset"):
             preset, settings = namespace["preset"], settings | preset_sizes(namespace["preset"])
         taken = stages.settings_taken(self.name)
-        settings = changed(settings, {n: namespace[n] for n in taken if namespace.get(n) is not None})
+        settings = changed(
+            settings, {n: namespace[n] for n in taken if namespace.get(n) is not None}, Settings
+        )
         return preset, {name: settings[name] for name in taken}
 
     def _save_figure(self, name: str, figure: Figure) -> Image:

@@ -16,19 +16,23 @@ from typing import Any
 
 import pandas as pd
 
+from neuroprofile.audit.settings import Values, changed
 from neuroprofile.checks import StageFailed, needing, require_choice
-from neuroprofile.files import read_table, write_json, write_table
 from neuroprofile.models.opening import HUB_PREFIX, absolute_name
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.manifest import DamagedManifest, Manifest, locked, source_files
-from neuroprofile.runs.settings import LISTS, PLACES, SOURCES, Settings, Values, changed, preset_settings
-from neuroprofile.runs.stages import PER_IMAGE_TABLES, needs, select_stages, settings_taken
+from neuroprofile.serving.sources import SOURCES, source_files
+from neuroprofile.storage.files import write_json
+from neuroprofile.storage.manifest import DamagedManifest, locked
+from neuroprofile.storage.tables import read_table, write_table
+from neuroprofile.study.folder import Run
+from neuroprofile.study.manifest import RunManifest
+from neuroprofile.study.settings import LISTS, PLACES, Settings, preset_settings
+from neuroprofile.study.stages import PER_IMAGE_TABLES, needs, select_stages, settings_taken
 from neuroprofile.study.variability import DONE, FORMAT, FORMAT_VERSION, read_shared_settings, setting_text
 
 with needing("sweep"):
     import yaml
 
-    from neuroprofile.runs.cluster import spread
+    from neuroprofile.serving.cluster import spread
     from neuroprofile.study.runner import model_change, run_study
 
 JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")
@@ -83,7 +87,7 @@ def run_sweep(file: Path, out: Path, *, scheduler: str | None) -> list[str]:
 def run_cell(cell: Cell, threads: int, scratch: str) -> dict[str, bytes]:
     """Run in a temporary folder, and return the files worth keeping. `error.txt` among them means failure."""
     cache, log = os.environ.get("NEUROPROFILE_NETWORK_CACHE"), io.StringIO()
-    settings = changed(cell.settings, {"network_cache": cache} if cache else {})
+    settings = changed(cell.settings, {"network_cache": cache} if cache else {}, Settings)
     variables = [f"{pool}_NUM_THREADS" for pool in ("OMP", "OPENBLAS", "MKL", "NUMBA")]
     limits = dict.fromkeys([*variables, "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], str(threads))
     with TemporaryDirectory(prefix=f"neuroprofile-{cell.name}-", dir=scratch) as name:
@@ -137,7 +141,7 @@ def _cells(content: Any, base: Path) -> list[Cell]:
     for entry in grid if isinstance(grid, list) and grid else [grid]:
         for own in _combinations(entry):
             label, written = own.pop("name", None), shared | own
-            settings = changed(preset_settings(preset), _anchored(written, base))
+            settings = changed(preset_settings(preset), _anchored(written, base), Settings)
             if (name := _cell_name(settings, written, stages)) in cells:
                 raise ValueError(f"The cell {own} repeats an earlier one in all that these stages use.")
             cells[name] = Cell(name, label, preset, stages, settings)
@@ -229,7 +233,7 @@ def _require_ours(out: Path) -> None:
 def _has_finished(out: Path, cell: Cell) -> bool:
     """Whether the cell's tables are here, from the same settings and the same contents of the user's files."""
     try:
-        manifest = Manifest(out / "cells" / cell.name)
+        manifest = RunManifest(out / "cells" / cell.name)
     except DamagedManifest:
         return False
     tables = [file for record in manifest.records.values() for file in record["files"] if file in SUMMARISED]

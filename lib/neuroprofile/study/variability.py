@@ -8,12 +8,14 @@ import pandas as pd
 
 from neuroprofile.checks import blaming_input
 from neuroprofile.display import span
-from neuroprofile.files import PathLike, read_json, read_table, require_readable
-from neuroprofile.runs.folder import Run
-from neuroprofile.runs.settings import preset_settings
-from neuroprofile.runs.stages import REFERENCE_SWEEP
 from neuroprofile.stats.by_class import MIN_IMAGES
+from neuroprofile.storage.archives import require_readable
+from neuroprofile.storage.files import PathLike, read_json
+from neuroprofile.storage.tables import read_table
 from neuroprofile.study.claims import FAILS, HOLDS, PARTLY, printed_tables
+from neuroprofile.study.folder import Run
+from neuroprofile.study.settings import preset_settings
+from neuroprofile.study.stages import REFERENCE_SWEEP
 from neuroprofile.study.tables import Agreement, rotation_agreement
 
 FORMAT, FORMAT_VERSION = "neuroprofile sweep", 1

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from neuroprofile import load_images
+from neuroprofile.audit.settings import AuditSettings, changed
 from neuroprofile.data.labels import index_by_name
-from neuroprofile.runs.settings import AuditSettings, changed
 
 IMAGES = np.random.default_rng(0).integers(256, size=(4, 5, 6, 3), dtype=np.uint8)
 FILES, LABELS, SITES = ["007", "b c", "café", "d"], ["dog", "cat", "dog", "cat"], ["NA", "a.b", "=1+1", "01"]

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, features
 
 from neuroprofile import Preprocess, load_images
-from neuroprofile.files import digest
 from neuroprofile.images.reading.loading import images_for, load_for_shape
+from neuroprofile.storage.files import digest
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
 TEN_BITS = np.dstack([np.random.default_rng(k).permutation(1024).reshape(32, 32) for k in range(3)])

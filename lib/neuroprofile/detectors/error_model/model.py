@@ -23,10 +23,11 @@ from neuroprofile.detectors.error_model.features import feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import fit_and_validate
 from neuroprofile.detectors.shift import Accuracy, HeldOutRecord, RiskScores
-from neuroprofile.files import PathLike, opened_archive, save_archive
 from neuroprofile.models.classifier import Classifier, known_identity, with_layers, with_some_layers
 from neuroprofile.stats.acceptance import images_needed
 from neuroprofile.stats.robustness import UNCHANGED
+from neuroprofile.storage.archives import opened_archive, save_archive
+from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.migrations.error_model import to_current
 from neuroprofile.trace import Trace, Traceable, joined, require_traceable
 

@@ -15,9 +15,9 @@ from neuroprofile.arrays import Array, Made, batches, require_finite
 from neuroprofile.data.errors import ShapeNeeded
 from neuroprofile.data.labels import are_names, are_text, encode_labels
 from neuroprofile.data.streams import check_unpacked_size, first_bytes, unzipped
-from neuroprofile.files import PathLike, writing
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.label_files import IMAGES_WORD, labels_among, labels_beside
+from neuroprofile.storage.files import PathLike, writing
 
 MAX_IMAGE_PIXELS = 2**27
 MAX_CHANNELS = 4

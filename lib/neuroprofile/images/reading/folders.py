@@ -8,11 +8,11 @@ import pandas as pd
 from neuroprofile.data.label_columns import is_one_hot, label_columns, label_fields
 from neuroprofile.data.labels import bare
 from neuroprofile.display import counted, listed
-from neuroprofile.files import legible
 from neuroprofile.images.framing import Framing
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.listing import Listing, is_listing, read_listing
 from neuroprofile.images.reading.pictures import load_pictures, picture_set, pictures_in
+from neuroprofile.storage.files import legible
 
 _ROBOFLOW_TABLE = "_classes.csv"
 _TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", _ROBOFLOW_TABLE)

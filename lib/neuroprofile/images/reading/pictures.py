@@ -14,7 +14,6 @@ from neuroprofile.arrays import Made, evenly, for_each_batch, require_finite
 from neuroprofile.data.errors import ShapeNeeded
 from neuroprofile.data.labels import index_by_name
 from neuroprofile.display import listed
-from neuroprofile.files import PathLike, deeper, legible
 from neuroprofile.images.framing import Framing
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.arrays import GIVE_SHAPE
@@ -26,6 +25,7 @@ from neuroprofile.images.reading.decoding import (
     formats_by_suffix,
     pixels_of,
 )
+from neuroprofile.storage.files import PathLike, deeper, legible
 
 # So many of a set's deep pictures are decoded in advance, to see how many bits they use.
 DEPTH_SAMPLE = 32

@@ -14,7 +14,6 @@ import pandas as pd
 from neuroprofile.arrays import Made, require_finite
 from neuroprofile.data import streams
 from neuroprofile.data.labels import encode_labels, label_among
-from neuroprofile.files import writing
 from neuroprofile.images.framing import Framing
 from neuroprofile.images.image_set import ImageSet, renamed
 from neuroprofile.images.reading import arrays
@@ -23,6 +22,7 @@ from neuroprofile.images.reading.listing import as_texts
 from neuroprofile.images.reading.objects.items import ORIGIN
 from neuroprofile.images.reading.objects.names import names_of
 from neuroprofile.images.reading.objects.sources import SAMPLE_SIZE, Source, fingerprint, is_a
+from neuroprofile.storage.files import writing
 
 # Undoing float32 arithmetic on whole pixel values misses them by less than this.
 ROUNDING_ERROR = 0.01

@@ -1,0 +1,68 @@
+"""The folder of an audit."""
+
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.serving.folder import Detectors, ExplorerData, ModelFolder, Wording
+from neuroprofile.storage.manifest import AUDIT, Manifest
+
+RECORD = "audit"  # the name of the one record in an audit's manifest
+
+
+class AuditManifest(Manifest):
+    kind = AUDIT
+
+
+class AuditFolder(ModelFolder):
+    """An audit's results. They enter the folder all at once, so it is either finished or has none."""
+
+    manifest_class = AuditManifest
+    source_name = RECORD
+    wording = Wording(
+        scale_source="the test set",
+        no_monitor="Only confidence and risk are given, because this audit had too few images of a class for the rest.",
+        no_error_model="risk is empty, because this audit has no error model. Repeat the audit.",
+        gain_watch="Repeat the audit",
+    )
+
+    def require(self) -> Self:
+        """Refuse a folder that holds no finished audit."""
+        self.manifest.require_present()
+        if not self.manifest.stands(RECORD):
+            raise ValueError(f"In {self.folder}, audit is missing or out of date. {self._repeat}.")
+        return self
+
+    def require_scorable(self) -> Self:
+        return self.require()
+
+    def require_explorable(self) -> Self:
+        return self.require()
+
+    def detectors(self) -> Detectors:
+        """An audit with too few images of a class has neither profiles nor a monitor."""
+        has_monitor = self.has_profiles or self.manifest.has("monitor.npz")
+        return Detectors(profiles=self.has_profiles, monitor=has_monitor, error_model=True)
+
+    def tested_classes(self) -> np.ndarray:
+        """The audit's own counts decide, since it leaves out duplicates."""
+        classes = self.facts("audit").get("classes")
+        if not classes:
+            return super().tested_classes()
+        return np.array([classes[name]["n"] > 0 for name in self.dataset.class_names])
+
+    def explorer_data(self) -> ExplorerData:
+        """An audit has the distances of its test images alone, and no training activations."""
+        if self.manifest.has("profiles.npz"):
+            distances = self.table("real_distances")
+        else:
+            distances = pd.DataFrame(columns=["set", "prediction", "distance"], dtype=float)
+        return ExplorerData(
+            sets=["test"],
+            distances=distances,
+            fill=self.facts("data/design")["draws"]["border"],
+            no_monitor="None: the audit had too few images.",
+            missing_suites=[],
+            fitted_on=None,
+        )

@@ -1,0 +1,219 @@
+"""The settings of an audit, and those that the study shares. The flags and docs/settings.md are made from these."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
+
+from neuroprofile.data.class_names import read_names
+from neuroprofile.data.labels import distinct_names
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES, combination
+from neuroprofile.models.opening import absolute_name
+from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.storage.bundled import parameters
+
+Values = dict[str, Any]
+PREPROCESSING = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
+
+
+def _numeric(value: Any) -> Any:
+    """Text may be a fraction, such as 1/255. A flag is no number."""
+    if isinstance(value, str):
+        with suppress(ValueError, ZeroDivisionError, OverflowError):
+            top, _, bottom = value.partition("/")
+            if bottom:
+                return float(Fraction(top) / Fraction(bottom))
+            return int(value) if value.isdecimal() else float(value)
+    return str(value) if isinstance(value, bool) else value
+
+
+def _names(value: Any) -> list[str]:
+    """From a list, text with commas, a map between numbers and names, or a file of one of those."""
+    if isinstance(value, Path) or (isinstance(value, str) and ("," not in value or os.path.isfile(value))):  # noqa: PTH113
+        if not (path := Path(value).expanduser()).is_file():
+            raise ValueError("is no file that exists, nor names separated by commas")
+        value = read_names(path)
+    if isinstance(value, Mapping):
+        value = _in_order(value.get("id2label", value))
+    names = _separated(value)
+    names = names if isinstance(value, str) else distinct_names(names)
+    if len(set(names)) < max(2, len(names)) or "" in names:
+        raise ValueError("should be two or more different names, separated by commas")
+    return names
+
+
+def _in_order(names: Mapping[Any, Any]) -> list[str]:
+    """From numbers to names, from names to numbers, or from synsets to names. Keras gives both for a number."""
+    if all(re.fullmatch(r"n\d{8}", str(key)) for key in names):
+        return [f"{synset} {name}" for synset, name in sorted(names.items())]
+    if all(isinstance(k, int) for k in names.values()) or not all(str(k).isdecimal() for k in names):
+        names = {str(k): name for name, k in names.items()}
+    by_number = {int(k): name for k, name in names.items() if str(k).isdecimal()}
+    if sorted(by_number) not in ([*range(len(names))], [*range(1, len(names) + 1)]):
+        raise ValueError("should number the classes from 0 or 1, without a gap")
+    return [" ".join(map(str, np.ravel(by_number[k]))) for k in sorted(by_number)]
+
+
+def _separated(value: Any) -> list[str]:
+    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).split(",")
+    return [str(part).strip() for part in parts]
+
+
+def _families(value: Any) -> list[str]:
+    """Ours in their usual order, and then those that file.py:function names."""
+    own = [absolute_name(name) for name in _separated(value) if ".py:" in name]
+    if not (names := _separated(value)) or any(
+        ".py:" not in name for name in set(names) - set(DEFAULT_FAMILIES)
+    ):
+        raise ValueError(f"should be one or more of {', '.join(DEFAULT_FAMILIES)}, or file.py:function")
+    return [name for name in DEFAULT_FAMILIES if name in names] + own
+
+
+def _sizes(value: Any) -> Any:
+    if len(sizes := _items(value)) not in (2, 3):
+        raise ValueError("should be HEIGHT,WIDTH or HEIGHT,WIDTH,CHANNELS")
+    return sizes
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else str(value).replace("x", ",").split(",")
+
+
+Number = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_numeric)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_numeric)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(str)]
+# Absolute, since notebooks run in another directory.
+Place = Annotated[Text, AfterValidator(lambda text: str(Path(text).expanduser().absolute()))]
+ModelName = Annotated[Text, AfterValidator(absolute_name)]
+Numbers = Annotated[list[Annotated[float, BeforeValidator(_numeric)]], BeforeValidator(_items)]
+Sides = Annotated[list[Count], BeforeValidator(_items)]
+Words = Annotated[list[Text], BeforeValidator(_separated)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
+Families = Annotated[list[str], BeforeValidator(_families)]
+Border = Literal["auto", "fill", "reflect"]
+Sign = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
+Signs = Annotated[list[Sign], BeforeValidator(_separated)]
+Gates = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def setting(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class SharedSettings(BaseModel):
+    """Those that a run and an audit both take."""
+
+    seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
+    classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
+    label_column: Text | None = setting(None, "A [listing](image-files.md#listings)'s column of labels")
+    label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
+    despite: Signs | None = setting(None, "Go on despite these failed [input checks](audit.md#what-stops-it)")
+    image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
+    train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
+    test: Place | None = setting(None, "Your labelled images that the model was not trained on")
+    test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
+    model: ModelName | None = setting(None, "[Your model](your-own-model.md): a file, function or `hf:NAME`")
+    input_scale: Number | None = setting(None, "Multiplies pixels. Without it 1; for ours, 1 / the largest")
+    mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
+    std: Numbers | None = setting(None, "Divides after that")
+    bgr: bool | None = setting(None, "Reverse the channels first, for your model")
+    resize: Sides | None = setting(None, "Resize images so that the shorter side is `N` pixels, or to `H,W`")
+    crop: Sides | None = setting(None, "Then keep the centre, `N` pixels square or `H,W`")
+    interpolation: Text | None = setting(None, "`bilinear` or [another](image-files.md#resizing)")
+    bits: Count | None = setting(None, "The bits that [16-bit pictures](image-files.md#depth) use", le=16)
+    layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
+    layers: Words = setting(["auto"], "[More layers](models.md#layers) to read: `auto`, `none` or `A,B,...`")
+    max_rotation: Number = setting(30.0, "Degrees either way", le=180)
+    max_shift: Number | None = setting(None, "Pixels along each axis. Without it, 3 in every 28")
+    min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
+    max_scale: Number = setting(1.2, "The largest")
+    max_blur: Number | None = setting(None, "Gaussian blur's deviation in pixels. Without it, √side / 5")
+    max_noise: Number = setting(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
+    max_brightness: Number = setting(0.6, "The share by which brightness rises or falls", le=1)
+    max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
+    max_jpeg: Number | None = setting(None, "Quality lost, of 100. Without it, 80, or 90 past 64 x 64", le=99)
+    max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
+    views: Whole = setting(1, "Extra passes that the [error model](errors.md) may spend on an image", le=4)
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        preprocess_under(vars(self), Preprocess())
+        require_grids(self, combination)
+        return self
+
+
+class AuditSettings(SharedSettings):
+    unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
+    against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
+    require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
+    changes: Families = setting(list(DEFAULT_FAMILIES), "Ours, or [your own](audit.md#changes-of-your-own)")
+    by: Words | None = setting(None, "Columns of the test set, whose values are [slices](slices.md)")
+    group: Text | None = setting(None, "A column whose images [count as one](slices.md#groups)")
+    border: Border = setting("auto", "`auto` continues a plain background; or `fill`, or `reflect`")
+    train_size: Count | None = setting(None, "Training images to use, evenly from the classes")
+    unfamiliar_size: Count | None = setting(None, "Unfamiliar images to use")
+    copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")
+    errors_size: Count | None = setting(None, "Changed copies for each family, to teach the error model")
+    search_size: Count | None = setting(None, "Test images to search for their mildest failure")
+    approximate: bool | None = setting(None, "Search coarse-then-fine. Without it, beyond 64 x 64 pixels")
+
+
+def require_known(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."
+        raise ValueError(f"There is no setting named {name!r}. {hint}")
+
+
+def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel]) -> Values:
+    """`settings` with checked `changes`. None, or the word none, clears a setting that is optional."""
+    given = dict(settings)
+    for name, value in changes.items():
+        require_known(name, model.model_fields)
+        cleared = model.model_fields[name].default is None and str(value) in ("none", "None")
+        given[name] = None if cleared else value
+    try:
+        return model(**given).model_dump()
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+        name = str(error["loc"][0]) if error["loc"] else ""
+        raise ValueError(f"{name} cannot be {given.get(name)!r}: it {cause}." if name else cause) from None
+
+
+def layers_of(settings: Any) -> str | list[str]:
+    """The setting `layers`, as `Classifier` takes it."""
+    names = settings.layers
+    return "auto" if names == ["auto"] else [] if names in (["none"], ["None"]) else names
+
+
+def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
+    """`usual`, but for what `settings` give."""
+    given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESSING}
+    return replace(usual, **{field: value for field, value in given.items() if value is not None})
+
+
+def require_grids(settings: Any, *families: Callable[[Any], object]) -> None:
+    for family in families:
+        try:
+            family(settings)
+        except ValueError as error:
+            name = family.__name__.replace("_", " ")
+            raise ValueError(f"The settings of the {name} conflict: {error}") from error
+
+
+def require_parameters(name: str, namespace: Mapping[str, Any]) -> None:
+    """Refuse a `papermill -p` that this notebook does not have, of which papermill only warns."""
+    injected = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
+    for given in re.findall(r"(?m)^(\w+) = ", "".join(injected[-1:])):
+        require_known(given, ["trust_model", *parameters(name)])

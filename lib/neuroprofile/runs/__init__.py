@@ -1,1 +1,0 @@
-"""Settings, the folder of a run or an audit, and papermill."""

@@ -1,0 +1,181 @@
+"""A result folder that holds a model and its detectors: what scoring, the audit and the explorer read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import Array, Rows
+from neuroprofile.changes.families import Fill
+from neuroprofile.changes.suite import Suite
+from neuroprofile.checks import blaming_input
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.detectors.error_model.model import ErrorModel
+from neuroprofile.detectors.histograms import ProfileModel
+from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.images.reading.arrays import mapped_images
+from neuroprofile.images.reading.loading import load_for_shape
+from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
+from neuroprofile.models.preprocess import preprocess_of
+from neuroprofile.serving.sources import source_hashes
+from neuroprofile.storage.files import PathLike
+from neuroprofile.storage.folder import ResultFolder
+from neuroprofile.storage.manifest import SAVED_MODELS, Record
+from neuroprofile.storage.traces import trace_from, trace_parts
+from neuroprofile.trace import Trace, same_model
+
+
+class Detectors(NamedTuple):
+    """Which detectors a folder should hold. If the file of one is missing, the folder is refused as damaged."""
+
+    profiles: bool
+    monitor: bool
+    error_model: bool
+
+
+class Wording(NamedTuple):
+    """The parts of the messages about scoring that differ between kinds of folder."""
+
+    scale_source: str  # the set whose range of pixel values the folder keeps
+    no_monitor: str
+    no_error_model: str
+    gain_watch: str  # how to give a folder of an old release what a watch needs
+
+
+class ExplorerData(NamedTuple):
+    """What the explorer shows of a folder, besides the model and the detectors."""
+
+    sets: list[str]  # the sets of images with whose distances an image is compared
+    distances: pd.DataFrame  # a row for each image, with its set, prediction and distance
+    fill: Fill
+    no_monitor: str  # shown in place of the monitor, if there is none
+    missing_suites: list[str]  # what the user could run to get more stored failures
+    # From a class and a neuron to the activations that its histogram was fitted on, if the folder has them.
+    fitted_on: Callable[[int, int], np.ndarray] | None
+
+
+class ModelFolder(ResultFolder, ABC):
+    """A model, the images that it was tested on, and its detectors. `trust` lets the model run code.
+
+    An audit and a study's run each have a subclass, which says when the folder is complete.
+    """
+
+    wording: Wording
+    source_name: str  # of the manifest's record that read the user's model and images
+
+    def __init__(self, folder: PathLike, *, trust: bool = False) -> None:
+        super().__init__(folder)
+        self.trust = trust
+        self._outside: dict[str, Array] = {}
+
+    @abstractmethod
+    def require_scorable(self) -> Self:
+        """Refuse a folder that lacks what scoring needs."""
+
+    @abstractmethod
+    def require_explorable(self) -> Self:
+        """Refuse a folder that lacks what the explorer needs."""
+
+    @abstractmethod
+    def detectors(self) -> Detectors:
+        """Which detectors scoring uses."""
+
+    @abstractmethod
+    def explorer_data(self) -> ExplorerData:
+        """Read what the explorer shows."""
+
+    @property
+    def source_record(self) -> Record:
+        return self.manifest.records[self.source_name]
+
+    @property
+    def has_profiles(self) -> bool:
+        """Either file counts, so that a manifest which has lost the entry of one is refused on reading."""
+        return self.manifest.has("profiles.npz") or self.manifest.has("tables/real_distances.csv")
+
+    def tested_classes(self) -> np.ndarray:
+        """Whether each class has a test image, of shape (n_classes,)."""
+        return np.isin(range(self.dataset.n_classes), self.array("data/test_labels"))
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return Dataset(**self.facts("data/dataset"))
+
+    @cached_property
+    def tracing(self) -> dict[str, Any]:
+        """traces/network.json: the layers, and the identity of the network that was traced."""
+        return self.facts("traces/network")
+
+    def split(self, name: str) -> Split:
+        labels, rows = (self.array(f"data/{name}_{part}") for part in ("labels", "rows"))
+        if self.manifest.writer(f"data/{name}_images.npy"):
+            return Split(self.read(f"data/{name}_images.npy", mapped_images), labels, rows)
+        return Split(Rows(self._images_outside(name), rows), labels, rows)
+
+    def test_files(self) -> list[str] | None:
+        """The name of each picture in the original test split, if it was a folder."""
+        return self.facts("data/test_files")["names"] if self.manifest.has("data/test_files.json") else None
+
+    def trace(self, name: str, *, layers: bool = False) -> Trace:
+        stem = f"{'traces' if name in ('train', 'test') else 'derived'}/{name}"
+        names = self.tracing.get("layers", []) if layers else []
+        arrays = [self.array(f"{stem}_{part}") for part in trace_parts(names)]
+        return trace_from(arrays, names, self.tracing["identity"])
+
+    def profiles(self) -> ProfileModel:
+        return self.read("profiles.npz", ProfileModel.load)
+
+    def monitor(self) -> Monitor:
+        return self.read("monitor.npz", Monitor.load)
+
+    def errors(self, net: Classifier) -> ErrorModel:
+        return self.read("errors.npz", lambda path: ErrorModel.load(path, net))
+
+    def suite(self, name: str = "suite") -> Suite:
+        return self.read(f"{name}.npz", Suite.load)
+
+    @blaming_input()
+    def classifier(self, *, layers: bool = False, model: Any = None) -> Classifier:
+        """The network that the profiles come from. `model` is that network, or where to look for it instead."""
+        net = self._opened(model, self.tracing["layer"], self.tracing["identity"])
+        return with_layers(net, self.tracing.get("layers", []) if layers else [])
+
+    def model_place(self) -> str | None:
+        """The folder's own copy of its model, or else the name that it was given by. A live model has neither."""
+        saved = next(filter(self.manifest.writer, SAVED_MODELS), None)
+        return str(self.folder / saved) if saved else self._place_of("model")
+
+    def _opened(self, model: Any, layer: str | None, identity: str) -> Classifier:
+        """A model is known by its identity and not by its file, so it may have been saved again."""
+        if model is None:
+            model = self.model_place()
+        if model is None:
+            raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
+        preprocess = preprocess_of(self.dataset)
+        if not isinstance(net := model, Classifier):
+            net = Classifier(model, trust=self.trust, preprocess=preprocess)
+            net.backend.first_head_will_do = ";" not in identity  # which then has no fingerprint
+        net = with_layer(with_preprocess(net, preprocess), layer)
+        if not same_model(net.identity(), identity):
+            name, command = model if isinstance(model, str | Path) else "That", self.manifest.kind.command
+            raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
+        return net
+
+    @blaming_input()
+    def _images_outside(self, name: str) -> Array:
+        if name not in self._outside:
+            path, record = self._place_of(name), self.source_record
+            now = source_hashes({name: path}) if Path(path).exists() else {name: None}
+            if any(record["sources"].get(key, found) != found for key, found in now.items()):
+                raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
+            options = {"shape": record["settings"]["image_shape"], "preprocess": preprocess_of(self.dataset)}
+            self._outside[name] = load_for_shape(path, self.dataset.shape, **options).images
+        return self._outside[name]
+
+    def _place_of(self, setting: str) -> str:
+        """The path or name that was given for the model, or for a set of images."""
+        return self.source_record["settings"][setting]

@@ -1,0 +1,75 @@
+"""Array archives: .npz files that name their kind and format version."""
+
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neuroprofile.storage.files import PathLike, written_whole
+
+MAX_ARCHIVE_BYTES = 32 * 2**30
+_ZIP_END = 22  # bytes of the record that ends an archive without a comment
+
+
+def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, Any]) -> None:
+    """Write arrays as a compressed .npz that names its kind and format version."""
+    with written_whole(path) as scratch, scratch.open("wb") as stream:
+        content = {"format": kind, "format_version": version, **arrays}
+        np.savez_compressed(stream, allow_pickle=False, **content)
+
+
+def require_readable(path: PathLike, stated: int, newest: int) -> None:
+    if stated > newest:
+        raise ValueError(f"{path} has format version {stated}, and we read {newest}. Upgrade neuroprofile.")
+
+
+@contextmanager
+def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[str, np.ndarray]]:
+    """Yield the arrays of a `save_archive` file. One that the block finds missing is reported as damage."""
+    if not Path(path).is_file():
+        raise ValueError(f"{path} does not exist: expected a {kind} file.")
+    try:
+        arrays = _arrays_in(Path(path))
+    except MemoryError:
+        raise
+    except Exception as error:  # one flipped bit can make zipfile or NumPy raise almost any kind
+        raise ValueError(f"{path} cannot be read as a {kind} file: {str(error) or repr(error)}.") from error
+    if str(arrays.get("format")) != kind:
+        raise ValueError(f"{path} is not a {kind} file (its format is {arrays.get('format', 'not stated')}).")
+    try:
+        require_readable(path, int(arrays["format_version"]), version)
+        yield arrays
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks the array {error}.") from error
+
+
+def _arrays_in(path: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
+            raise ValueError(f"it unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB")
+        # Damage to the directory can hide members, and zipfile does not count them.
+        file.seek(-_ZIP_END, os.SEEK_END)
+        end = file.read()
+        if end.startswith(b"PK\5\6") and int.from_bytes(end[10:12], "little") != min(len(members), 0xFFFF):
+            raise ValueError("its list of arrays is damaged")
+        for member in members:
+            with archive.open(member) as stream:
+                name = member.filename.removesuffix(".npy")
+                arrays[name] = np.lib.format.read_array(stream, allow_pickle=False)
+                stream.read()  # only its end brings the checksum
+    return arrays
+
+
+def fields_of(record: Any, prefix: str) -> dict[str, np.ndarray]:
+    """A named tuple of arrays, for `save_archive`."""
+    return {f"{prefix}_{name}": values for name, values in record._asdict().items()}
+
+
+def fields_from(stored: Mapping[str, np.ndarray], kind: Any, prefix: str) -> Any:
+    return kind(*(stored[f"{prefix}_{name}"] for name in kind._fields))
