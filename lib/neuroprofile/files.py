@@ -23,7 +23,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
 # Later versions read floats exactly unasked, and warn of the option.
 _EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
 _NAMES = [f"{column}_name" for column in ("class", "label", "prediction", "taken_for", "likelier")]
-_NAMES += ["file", "how", "change", "column", "slice"]
+_NAMES += ["file", "match_file", "match_label_name", "how", "change", "column", "slice"]
 
 PathLike = str | os.PathLike[str]
 MAX_ARCHIVE_BYTES = 32 * 2**30

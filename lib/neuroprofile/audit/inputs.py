@@ -12,6 +12,7 @@ import pandas as pd
 
 from neuroprofile import arrays
 from neuroprofile.arrays import ValueRange, as_many_as_fit, child_seed
+from neuroprofile.audit import groups as grouping
 from neuroprofile.audit import slices
 from neuroprofile.audit.gates import Gate
 from neuroprofile.audit.memory import require_memory
@@ -20,9 +21,9 @@ from neuroprofile.changes.families import Family, Perturbation
 from neuroprofile.changes.geometric import REFLECT, Fill, fill_for
 from neuroprofile.changes.own import Remembered
 from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names, pixel_range_of
+from neuroprofile.data.duplicates import IN_TRAINING
 from neuroprofile.data.loading import load_for_shape
-from neuroprofile.data.repeats import IN_TRAINING
-from neuroprofile.display import counted, listed
+from neuroprofile.display import counted, listed, thumbnail
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
@@ -31,6 +32,7 @@ from neuroprofile.runs.folder import Outputs
 from neuroprofile.runs.settings import layers_of
 
 FEWEST_TEST_IMAGES, _FEWEST_DIFFERENT = 10, 3
+_DUPLICATES_SHOWN = 6  # pairs, as many as in the other galleries
 _MOST_BYTES_HELD = 2**27  # of a set's pixels; a larger one is read again when needed
 # For each size: the most images, and the most pixel values among them, which stand in for the time of a pass.
 _USUAL = {
@@ -136,7 +138,7 @@ def open_subject(
     labelled = {f"The {name} set": given[name] for name in ("train", "test") if given[name] is not None}
     *training, testing = sets = inputs.users_images(labelled, settings, net, net.preprocess)
     seed, columns = partial(child_seed, settings.seed), slices.slice_columns(testing, settings.by)
-    groups = slices.groups_of(testing, settings.group) if settings.group else np.arange(len(testing.images))
+    groups = grouping.group_ids(testing, settings.group) if settings.group else np.arange(len(testing.images))
     test = inputs.sample_of(testing, settings.test_size, seed("test subset"))
     test = _held(inputs.keep_split(outputs, "test", test, testing, on_file=bool(settings.test)))
     dataset = _dataset(settings, net, sets, test)
@@ -161,15 +163,26 @@ def open_subject(
     warnings = misreading.check_inputs(
         splits, dataset, sample, settings, labels_are_names=testing.labels_are_names, skip=skip
     )
-    found, notes = inputs.repeats_in(test, training[0] if training else None, settings)
-    if training and (shared := slices.in_training(groups[test.rows], training[0], settings)).any():
-        found = np.where(shared | shared[found], IN_TRAINING, found)
-        count = counted(shared.sum(), "test image")
-        notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
+    training_set = training[0] if training else None
+    found, duplicates, notes = inputs.check_duplicates(
+        test, testing, training_set, dataset.class_names, settings
+    )
+    outputs.write("duplicates", duplicates)
+    _keep_duplicate_gallery(outputs, duplicates, testing, training_set, dataset)
+    if settings.group:
+        compared_set = None if "repeats" in (settings.despite or ()) else training_set
+        notes += grouping.notes_on_groups(testing, compared_set, settings.group)
+        shared = grouping.is_in_training(groups[test.rows], compared_set, settings.group)
+        if shared.any():
+            found = np.where(shared | shared[found], IN_TRAINING, found)
+            count = counted(shared.sum(), "test image")
+            notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
     groups = pd.factorize(groups[test.rows][found == np.arange(len(test))])[0]
-    if settings.group and len(set(groups)) < slices.FEWEST_GROUPS:
+    if settings.group and len(set(groups)) < grouping.FEWEST_GROUPS:
         seen = f"The test set has {len(set(groups))} values of {settings.group} that no training image has"
-        raise ValueError(f"{seen}, and --group needs {slices.FEWEST_GROUPS}. Use --by, or --despite repeats.")
+        raise ValueError(
+            f"{seen}, and --group needs {grouping.FEWEST_GROUPS}. Use --by, or --despite repeats."
+        )
     if len(kept := np.flatnonzero(found == np.arange(len(test)))) < _FEWEST_DIFFERENT:
         raise ValueError(f"The test set has only {len(kept)} different images.")
     left = columns.reindex(test.rows[kept])
@@ -237,6 +250,29 @@ def _require_memory(
         n_inputs=len(test) + n_families * sizes.copies + n_training,
         n_outputs=signature.classes,
         n_histograms=len(np.unique(test.labels)) * signature.neurons,
+    )
+
+
+def _keep_duplicate_gallery(
+    outputs: Outputs,
+    duplicates: pd.DataFrame | None,
+    testing: ImageSet,
+    training: ImageSet | None,
+    dataset: Dataset,
+) -> None:
+    """A few pairs for the page. Those that are not identical come first, since a reader may doubt them."""
+    if duplicates is None or duplicates.empty:
+        return
+    shown = duplicates.sort_values("identical", kind="stable").head(_DUPLICATES_SHOWN)
+    copies = []
+    matches = []
+    for pair in shown.to_dict("records"):
+        match_set = training if training and pair["match_set"] == "train" else testing
+        copies.append(thumbnail(testing.images[[pair["source"]]][0], dataset.values[:2]))
+        matches.append(thumbnail(match_set.images[[pair["match_source"]]][0], dataset.values[:2]))
+    outputs.write_array("figures/duplicates_shown", np.array([copies, matches]))
+    outputs.write(
+        "duplicates_shown", shown.assign(how=np.where(shown.identical, "identical", "nearly identical"))
     )
 
 

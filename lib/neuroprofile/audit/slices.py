@@ -1,41 +1,25 @@
 """What the test images are sliced by: the columns of their listing, and what can be seen in each picture."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import scipy
 
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, ImageSet, Split
-from neuroprofile.data.labels import bare, column_named
+from neuroprofile.data.labels import column_named
 
-MOST_SLICES, FEWEST_GROUPS = 100, 10
+MOST_SLICES = 100
 BLANK = "(blank)"
 
 
 def slice_columns(data: ImageSet, by: list[str] | None) -> pd.DataFrame:
     """The columns `by`, with a row for each image of the set."""
-    columns = pd.DataFrame({name: _column(data, name, "--by").replace("", BLANK) for name in by or ()})
+    columns = pd.DataFrame({name: column_of(data, name, "--by").replace("", BLANK) for name in by or ()})
     for name, count in columns.nunique().items():
         if count > MOST_SLICES:
             found = f"The column {name} has {count:,} values, and --by takes at most {MOST_SLICES}."
             raise ValueError(f"{found} Put them in ranges, or if they name patients or scenes, use --group.")
     return columns
-
-
-def groups_of(data: ImageSet, name: str) -> np.ndarray:
-    if (blank := (values := _column(data, name, "--group")) == "").any():
-        raise ValueError(f"The column {name} is blank in row {blank.argmax()}. Give every image its group.")
-    return values.to_numpy(object)
-
-
-def in_training(groups: np.ndarray, train: ImageSet, settings: Any) -> np.ndarray:
-    """A flag for each of these groups, if the training set's listing has it too."""
-    known = {*map(bare, train.columns)} if settings.group and train.columns is not None else ()
-    if not known or bare(settings.group) not in known or "repeats" in (settings.despite or ()):
-        return np.zeros(len(groups), bool)
-    return pd.Series(groups).isin(set(_column(train, settings.group, "--group"))).to_numpy()
 
 
 def traits(test: Split, sizes: np.ndarray | None, dataset: Dataset) -> pd.DataFrame:
@@ -52,7 +36,8 @@ def traits(test: Split, sizes: np.ndarray | None, dataset: Dataset) -> pd.DataFr
     return table.assign(size=np.sqrt(height * width), shape=width / height)
 
 
-def _column(data: ImageSet, name: str, flag: str) -> pd.Series:
+def column_of(data: ImageSet, name: str, flag: str) -> pd.Series:
+    """A column of the set, as text. `flag` is the option that asked for it."""
     if data.columns is None:
         raise ValueError(f"{flag} needs a test set with columns: a listing of its files, or a data set.")
     return data.columns[column_named(name, data.columns, "the set")]

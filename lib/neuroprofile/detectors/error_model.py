@@ -18,7 +18,7 @@ from neuroprofile.changes.geometric import Fill, fill_for, require_fill
 from neuroprofile.checks import output_indices, require_count, require_number
 from neuroprofile.data.arrays import MAX_CHANNELS
 from neuroprofile.data.dataset import Split, pixel_range_of, scale_problem
-from neuroprofile.data.repeats import left_out, originals
+from neuroprofile.data.duplicates import find_duplicates
 from neuroprofile.detectors import features
 from neuroprofile.detectors.cross_fitting import FOLDS, Examples, Fitted, fit_and_validate, with_copies
 from neuroprofile.detectors.features import Embedding, Extractor, Features, Gaussians, Probes
@@ -120,9 +120,11 @@ class ErrorModel(Summarised):
         size, held = self.size or as_many_as_fit(shape, _USUAL_SIZE), _labelled(images, labels, sample)
         training = _labelled(self._as_inputs(train[0], shape), train[1], sample) if train else None
         if not traced:
-            for text in left_out(found := originals(held, training)):
-                warnings.warn(text, stacklevel=3)
-            held = held[found == held.rows]
+            duplicates = find_duplicates(held, training)
+            duplicates.require_unseen_images()
+            for note in duplicates.notes():
+                warnings.warn(note, stacklevel=3)
+            held = held[duplicates.is_kept]
         own = with_copies(extractor, held, families, size, child_seed(self.seed, "held-out images"), traced)
         if not training:
             return own, None

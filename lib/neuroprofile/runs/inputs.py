@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from neuroprofile.arrays import sample_rows
 from neuroprofile.data.arrays import mapped_images
-from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails
+from neuroprofile.data.dataset import Dataset, ImageSet, Split, are_thumbnails, file_names
+from neuroprofile.data.duplicates import find_duplicates
 from neuroprofile.data.labels import numbers_as_names, renamed
 from neuroprofile.data.loading import load_for_shape
-from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.display import listed
 from neuroprofile.files import legible
 from neuroprofile.models.classifier import Classifier, with_preprocess
@@ -119,13 +120,50 @@ def sample_of(data: ImageSet, size: int | None, seed: int) -> Split:
     return data.split()[sample_rows(np.arange(len(data.images)), size, seed)]
 
 
-def repeats_in(test: Split, train: ImageSet | None, settings: Any) -> tuple[np.ndarray, list[str]]:
-    """As `repeats.originals`, and what to tell the user."""
+class DuplicateCheck(NamedTuple):
+    """`originals` is as in `Duplicates`, and `table` lists each duplicate beside its match."""
+
+    originals: np.ndarray
+    table: pd.DataFrame | None
+    notes: list[str]
+
+
+def check_duplicates(
+    test: Split, testing: ImageSet, training: ImageSet | None, class_names: list[str], settings: Any
+) -> DuplicateCheck:
+    """Look for duplicates in `test`, a sample of `testing`. Under --despite repeats, all stay and there is no table."""
     if "repeats" in (settings.despite or ()):
-        said = "You chose to go on, with --despite repeats. Repeated and training images count as tests."
-        return np.arange(len(test)), [said]
-    found = originals(test, train.split() if train else None)
-    return found, left_out(found)
+        note = "You chose to go on, with --despite repeats. Repeated and training images count as tests."
+        return DuplicateCheck(originals=np.arange(len(test)), table=None, notes=[note])
+    train = training.split() if training else None
+    duplicates = find_duplicates(test, train)
+    duplicates.require_unseen_images()
+
+    pairs = duplicates.pairs
+    rows = {"test": test.rows, "train": train.rows if train else np.empty(0, int)}
+    files = {"test": testing.sources, "train": training.sources if training else None}
+    sources = test.rows[pairs.position]
+    match_sources = []
+    match_files = []
+    for match_set, position in zip(pairs.match_set, pairs.match_position, strict=True):
+        row = rows[match_set][position]
+        match_sources.append(row)
+        match_files += file_names(files[match_set], [row])
+    table = pd.DataFrame(
+        {
+            "source": sources,
+            "file": file_names(testing.sources, sources),
+            "label": pairs.label,
+            "label_name": [class_names[label] for label in pairs.label],
+            "match_set": pairs.match_set,
+            "match_source": match_sources,
+            "match_file": match_files,
+            "match_label": pairs.match_label,
+            "match_label_name": [class_names[label] for label in pairs.match_label],
+            "identical": pairs.identical,
+        }
+    )
+    return DuplicateCheck(originals=duplicates.originals, table=table, notes=duplicates.notes())
 
 
 def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:

@@ -33,7 +33,7 @@ LAST_OF_PAPER = "06_figures"
 # How `neuroprofile run` tells a notebook that it holds the folder, and that the user trusts the model.
 BATCH_VARIABLE, TRUST_VARIABLE = "NEUROPROFILE_BATCH", "NEUROPROFILE_BATCH_TRUST"
 # These have a row per image, and are too large to keep outside their run.
-PER_IMAGE_TABLES = ("distances", "real_distances", "rotations", "family_distances", "parts")
+PER_IMAGE_TABLES = ("distances", "real_distances", "rotations", "family_distances", "parts", "duplicates")
 
 
 def notebook_path(name: str) -> Path:

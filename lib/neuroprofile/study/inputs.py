@@ -76,8 +76,10 @@ def load_inputs(stage: Stage) -> Inputs:
         splits, dataset, sample, settings, labels_are_names=sets[0].labels_are_names
     )
     if settings.train and not dataset.is_paper_data:
-        found, notes = inputs.repeats_in(test, sets[0], settings)
-        test, said = test[found == np.arange(len(test))], said + notes
+        duplicates = inputs.check_duplicates(test, sets[1], sets[0], dataset.class_names, settings)
+        stage.outputs.write("duplicates", duplicates.table)
+        test = test[duplicates.originals == np.arange(len(test))]
+        said += duplicates.notes
     test = inputs.keep_split(stage.outputs, "test", test, sets[1], on_file=bool(settings.train))
     said += [*inputs.untested(test.labels, dataset), *filter(None, [undrawable(dataset.class_names)])]
     for text in said:
