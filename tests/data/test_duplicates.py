@@ -120,6 +120,14 @@ def test_exposures_of_one_scene_stay():
     assert originals(frames[[*range(100), 7]], frames[99:]) == [*range(99), IN_TRAINING, 7]
 
 
+def test_parts_that_lie_in_nearly_the_same_place_stay():
+    generator = np.random.default_rng(0)
+    down, across = np.mgrid[:SIDE, :SIDE] - SIDE // 2
+    radii = [np.hypot(down - y, across - x) for y, x in generator.normal(0, 0.2, (100, 2))]
+    parts = 40 + 140 * np.clip(22 - np.array(radii), 0, 1)
+    assert originals(generator.normal(parts, 1.5)) == [*range(100)]
+
+
 def test_a_grey_version_is_another_picture(photographs):
     grey = np.asarray(Image.fromarray(photographs[7]).convert("L").convert("RGB"))
     assert not is_same_picture(photographs[7], grey)

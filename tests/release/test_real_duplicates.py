@@ -23,6 +23,7 @@ pytestmark = [
 # Each copy, with its match. These pairs are model-labelled, from pictures of the two side by side.
 TEXTURE_COPIES = {
     "bubbly/bubbly_0134.jpg": "bubbly/bubbly_0052.jpg",
+    "chequered/chequered_0178.jpg": "chequered/chequered_0103.jpg",
     "cobwebbed/cobwebbed_0080.jpg": "cobwebbed/cobwebbed_0064.jpg",
     "crosshatched/crosshatched_0131.jpg": "crosshatched/crosshatched_0069.jpg",
     "crosshatched/crosshatched_0140.jpg": "crosshatched/crosshatched_0095.jpg",
@@ -54,7 +55,7 @@ def test_only_real_copies_are_left_out(folder, pattern, copies):
 @pytest.mark.parametrize(("scale", "quality"), [(1, 90), (1, 50), (0.75, 90), (0.5, 75)])
 def test_resized_and_recompressed_photographs_are_found(preprocess, scale, quality, tmp_path):
     """The limits were chosen on other photographs: some of the training flowers, and some of PACS."""
-    paths = sorted(place("flower_photos/dataset/val").glob("*/*.jpg"))[::4]
+    paths = sorted(place("flower_photos/dataset/val").glob("*/*.jpg"))[2::4]
     copies = [tmp_path / f"{number}.jpg" for number in range(len(paths))]
     for path, copy in zip(paths, copies, strict=True):
         with Image.open(path) as picture:

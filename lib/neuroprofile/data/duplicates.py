@@ -28,8 +28,10 @@ MIN_SIDE = 32  # pixels; at 28, different trousers of Fashion-MNIST are as alike
 THUMBNAIL_SIDE = 8  # blocks
 LUMA_WEIGHTS = (0.299, 0.587, 0.114)  # ITU-R BT.601: the brightness that JPEG preserves best
 GREY_LEVEL = 1 / 255  # of the pair's range of pixel values: what rounding to bytes may change
-MAX_BRIGHTNESS_DIFFERENCE = 0.04  # of the thumbnail's contrast; a copy of a photograph is seldom over 0.03
+MAX_BRIGHTNESS_DIFFERENCE = 0.05  # of the thumbnail's contrast; 95% of half-size copies stay under it
 MAX_COLOUR_DIFFERENCE = 0.15  # likewise, for the channels: JPEG stores colour more coarsely
+MAX_GRAIN_DIFFERENCE = 1.2  # of the stronger grain; independent grain gives sqrt(2), and smoothing it away 1
+COMPRESSION_NOISE = 1.5  # grey levels; JPEG's error spreads evenly once the picture has been shrunk
 MAX_FLAT_DIFFERENCE = 0.75  # of the difference at edges; sensor noise gives 1, and a typical copy under 0.5
 MAX_EDGE_DIFFERENCE = 0.3  # of an edge's height: what blurring the edge may change beside it
 MAX_UNEXPLAINED_PEAK = 10  # times the mean difference; a higher peak away from edges is a local change
@@ -146,7 +148,7 @@ def is_same_picture(first: np.ndarray, second: np.ndarray) -> bool:
     pair = np.stack([np.atleast_3d(first), np.atleast_3d(second)]).astype(np.float32)
     if not _thumbnails_agree(pair):
         return False
-    grey_level = GREY_LEVEL * np.ptp(pair)
+    grey_level = GREY_LEVEL * float(np.ptp(pair))
     return not _differs_by_noise(pair, grey_level) and not _differs_locally(pair, grey_level)
 
 
@@ -162,14 +164,24 @@ def _thumbnails_agree(pair: np.ndarray) -> bool:
 
 
 def _differs_by_noise(pair: np.ndarray, grey_level: float) -> bool:
-    """Whether flat areas differ as much as edges do, as in two exposures of one scene."""
+    """Whether the two look like separate exposures of one scene, each with its own sensor noise."""
     brightness = _brightness(pair)
-    difference = abs(brightness[0] - brightness[1])
-    edges = _shared_edges(_smoothed(brightness))
+    smooth = _smoothed(brightness)
+    edges = _shared_edges(smooth)
     flattest_quarter, busiest_tenth = np.quantile(edges, [0.25, 0.9])
-    in_flat_areas = difference[edges <= flattest_quarter].mean()
+    is_flat = edges <= flattest_quarter
+
+    # On a plain surface, a copy keeps or loses the original's grain. Another exposure has different grain.
+    grain = (brightness - smooth)[:, is_flat]
+    stronger_grain = abs(grain).mean(axis=1).max()
+    if abs(grain[0] - grain[1]).mean() > max(grey_level, MAX_GRAIN_DIFFERENCE * stronger_grain):
+        return True
+
+    # A textured surface hides the grain. But noise is as strong in flat areas as at edges, unlike a copy's error.
+    difference = abs(brightness[0] - brightness[1])
+    in_flat_areas = difference[is_flat].mean()
     at_edges = difference[edges >= busiest_tenth].mean()
-    return bool(in_flat_areas > max(grey_level, MAX_FLAT_DIFFERENCE * at_edges))
+    return bool(in_flat_areas > max(COMPRESSION_NOISE * grey_level, MAX_FLAT_DIFFERENCE * at_edges))
 
 
 def _differs_locally(pair: np.ndarray, grey_level: float) -> bool:
@@ -223,7 +235,7 @@ def _nearest_earlier(thumbnails: np.ndarray, first_query: int) -> dict[int, int]
     half_norms = (points**2).sum(axis=1) / 2
 
     queries = np.flatnonzero(order >= first_query)
-    nearest = {}
+    nearest: dict[int, int] = {}
     for part in batches((len(queries), len(points))):
         rows = order[queries[part]]
         start = np.searchsorted(sorted_means, (means[rows] - max_distances[rows]).min(), side="left")
