@@ -49,6 +49,13 @@ def test_data_alone_sets_the_classes_and_the_scale(checked):
     assert dataset.input_scale == 1 / 255
 
 
+def test_a_run_leaves_duplicates_out(checked):
+    rows = [*range(len(OTHERS["x"])), 3]
+    inputs, warnings = checked(test={name: values[rows] for name, values in OTHERS.items()})
+    assert len(inputs.test) == len(rows) - 1
+    assert "1 test image, as each repeats another" in warnings
+
+
 def test_a_subset_remembers_its_rows(checked):
     train = checked(train_size=50)[0].train
     assert len(set(train.rows)) == 50
