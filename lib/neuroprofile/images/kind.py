@@ -10,10 +10,10 @@ from neuroprofile.arrays import Array, as_images, as_many_as_fit
 from neuroprofile.changes.families import Family, Fill
 from neuroprofile.changes.kinds import TuningSet
 from neuroprofile.data.dataset import Split
-from neuroprofile.data.repeats import left_out, originals
 from neuroprofile.images import synthetic
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
+from neuroprofile.images.duplicates import find_duplicates
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
 from neuroprofile.images.reading.arrays import MAX_CHANNELS
 from neuroprofile.images.resampling import fill_for
@@ -51,8 +51,9 @@ class Images:
 
     @classmethod
     def duplicates(cls, test: Split, train: Split | None) -> tuple[np.ndarray, list[str]]:
-        found = originals(test, train)
-        return found == np.arange(len(test)), left_out(found)
+        duplicates = find_duplicates(test, train)
+        duplicates.require_unseen_images()
+        return duplicates.is_kept, duplicates.notes()
 
     @classmethod
     def tuning_set(cls, held_out: Split, seed: int) -> TuningSet:

@@ -14,8 +14,10 @@ from neuroprofile.storage.files import legible, write_text
 _FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
 # Later versions read floats exactly unasked, and warn of the option.
 _EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
-_NAMES = [f"{column}_name" for column in ("class", "label", "prediction", "taken_for", "likelier")]
-_NAMES += ["file", "how", "change", "column", "slice"]
+_NAMES = [
+    f"{column}_name" for column in ("class", "label", "prediction", "taken_for", "likelier", "match_label")
+]
+_NAMES += ["file", "match_file", "how", "change", "column", "slice"]
 
 
 def csv_text(table: pd.DataFrame, *, header: bool = True) -> str:
