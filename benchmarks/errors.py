@@ -30,7 +30,7 @@ from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.models.classifier import with_layers
 from neuroprofile.stats.detection import auroc, wrong_or_right
 from neuroprofile.stats.robustness import UNCHANGED
-from neuroprofile.study.contest import confidence, thresholded_accuracy
+from neuroprofile.study.confidence_baselines import confidence, thresholded_accuracy
 
 VIEWS = (0, 1)
 Scores = dict[str, np.ndarray]

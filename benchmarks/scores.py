@@ -7,7 +7,8 @@ from _common import run_from_arguments, show_ratio, timed
 from dnn_tip.surprise import MDSA, MultiModalSA
 
 from neuroprofile import Monitor, ProfileModel, Trace
-from neuroprofile.study.baselines import neighbours, sorted_by_class
+from neuroprofile.study.baselines import sorted_by_class
+from neuroprofile.study.baselines.neighbours import fit_neighbours
 
 
 def main() -> None:
@@ -40,7 +41,7 @@ def main() -> None:
     show_ratio("Monitor.fit / forward pass over as many images", fitting, forward * len(train) / len(test))
     scoring = timed(lambda: monitor.score(test), 9)[0]
     show_ratio("Monitor.score / forward pass", scoring, forward)
-    variants = {each.options: each for each in neighbours(*sorted_by_class(train, labels))}
+    variants = {each.options: each for each in fit_neighbours(*sorted_by_class(train, labels))}
     for scope in ("class", "all"):
         nearest = variants[f"among: {scope}, k: 1"]
         # A new trace for each try, since a baseline remembers its work on the last.

@@ -15,7 +15,7 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.log_odds import error_log_odds
 from neuroprofile.images.synthetic import tuning_set
 from neuroprofile.stats.detection import auroc, contest
-from neuroprofile.study.contest import logits_of_views
+from neuroprofile.study.confidence_baselines import augmented_logits
 
 FAMILIAR, _TUNING_IMAGES = "familiar", 500
 
@@ -60,7 +60,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
 
 def _in_view(subject: Subject, images: Array, trace: Trace) -> np.ndarray:
     """The logits, averaged with those of the view that an audit usually takes."""
-    return (trace.logits + logits_of_views(subject.net, images, ["flip and shift"], REFLECT)[0]) / 2
+    return (trace.logits + augmented_logits(subject.net, images, ["flip and shift"], REFLECT)[0]) / 2
 
 
 def _traced(subject: Subject, sets: dict[str, Split]) -> tuple[np.ndarray, Inputs]:

@@ -11,7 +11,7 @@ from neuroprofile.detectors.error_model.model import FallbackWarning
 from neuroprofile.detectors.error_model.regression import fit_error_regression
 from neuroprofile.detectors.log_odds import error_log_odds as doubt_of
 from neuroprofile.detectors.shift import RiskScores
-from neuroprofile.study import contest as rivals
+from neuroprofile.study.confidence_baselines import thresholded_accuracy
 
 FEW = {"blur": Blur(), "noise": GaussianNoise(), "contrast": Contrast(), "translation": Translation()}
 
@@ -232,7 +232,7 @@ def test_a_stored_model_answers_the_same_and_only_for_its_network(world, errors,
 def test_the_rivals_worked_by_hand():
     own, view = np.log([[0.8, 0.2]]), np.log([[0.4, 0.6]]) + 5
     assert doubt_of(own, view) == pytest.approx(np.log(0.4 / 0.6), abs=1e-3)
-    assert rivals.thresholded_accuracy(np.array([0.1, 0.2, 0.3, 0.9]), np.linspace(0, 1, 101), 0.75) == 0.5
+    assert thresholded_accuracy(np.array([0.1, 0.2, 0.3, 0.9]), np.linspace(0, 1, 101), 0.75) == 0.5
 
 
 def test_bad_input_names_its_cause(world, errors):

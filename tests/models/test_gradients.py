@@ -5,7 +5,7 @@ from scipy.special import softmax
 from neuroprofile import Classifier
 from neuroprofile.models.classifier import fine_tuned, loss_gradient
 from neuroprofile.models.keras import keras
-from neuroprofile.study.derived import drawn_from
+from neuroprofile.study.fine_tuning import random_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
 
@@ -40,6 +40,6 @@ def test_fine_tuning_lowers_the_loss_of_a_copy():
     images, labels = np.random.default_rng(1).random((50, 2, 2, 1)), np.zeros(50, np.int64)
     net = linear_net()
     before = net.trace(images).probabilities
-    tuned = fine_tuned(net, (2, 2, 1), drawn_from(images, labels, 0), steps=30, seed=0)
+    tuned = fine_tuned(net, (2, 2, 1), random_batches(images, labels, 0), steps=30, seed=0)
     assert (tuned.trace(images).probabilities[:, 0] > before[:, 0]).all()
     assert np.array_equal(net.trace(images).probabilities, before)

@@ -7,8 +7,12 @@ from scipy.stats import gaussian_kde
 from sklearn.preprocessing import normalize
 
 from neuroprofile.arrays import Rows
-from neuroprofile.study import baselines, contest
-from neuroprofile.study.baselines import sorted_by_class
+from neuroprofile.study import benchmark
+from neuroprofile.study.baselines import baseline_fitters, mahalanobis, sorted_by_class
+from neuroprofile.study.baselines.logits import fit_logit_scores
+from neuroprofile.study.baselines.mahalanobis import fit_mahalanobis
+from neuroprofile.study.baselines.neighbours import fit_neighbours
+from neuroprofile.study.baselines.surprise import fit_distance_surprise, fit_likelihood_surprise
 from neuroprofile.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -33,17 +37,17 @@ QUERIES, query_classes = traced([10, 10, 10], seed=1)
 X, Q = TRAIN.activations.astype(float), QUERIES.activations.astype(float)
 
 
-def variant(rival, name, train=TRAIN, **options):
-    """The first of a rival's variants with this name and these options."""
+def variant(fit, name, train=TRAIN, **options):
+    """The first of a fitter's variants with this name and these options."""
     fitting = {key: options.pop(key) for key in ("unit_length", "features") if key in options}
     wanted = {f"{key.replace('_', ' ')}: {value}".lower() for key, value in options.items()}
-    variants = rival(*sorted_by_class(train, train_labels), **fitting)
+    variants = fit(*sorted_by_class(train, train_labels), **fitting)
     return next(each for each in variants if each.name == name and wanted <= set(each.options.split(", ")))
 
 
 def tune(train, labels, design, objective, fast=False):
-    return contest.tune(
-        contest.rivals(NEURONS, fast=fast), *sorted_by_class(train, labels), design, objective
+    return benchmark.tune(
+        baseline_fitters(NEURONS, fast=fast), *sorted_by_class(train, labels), design, objective
     )
 
 
@@ -61,7 +65,7 @@ def test_confidence_scores_are_their_textbook_forms(tuned):
     np.testing.assert_allclose(np.exp(scores["max_softmax"]), 1 - p.max(axis=1))
     np.testing.assert_allclose(np.exp(scores["deep_gini"]), 1 - (p**2).sum(axis=1))
     np.testing.assert_allclose(scores["logit_gap"], ranked[:, -2] - ranked[:, -1])
-    energy = variant(baselines.from_logits, "energy", temperature=3)
+    energy = variant(fit_logit_scores, "energy", temperature=3)
     np.testing.assert_allclose(energy.score(QUERIES), -3 * logsumexp(ranked / 3, axis=1))
 
 
@@ -69,7 +73,7 @@ def test_confidence_scores_are_their_textbook_forms(tuned):
 def test_confident_inputs_do_not_tie(name):
     trace = Trace(np.zeros((5, 1)), np.array([0, -50, 51, -2000, 2001], np.float32))
     options = {"centred": True} if name == "energy" else {}
-    scores = variant(baselines.from_logits, name, **options).score(trace)
+    scores = variant(fit_logit_scores, name, **options).score(trace)
     assert np.isfinite(scores).all() and (np.diff(scores) < 0).all()
 
 
@@ -94,13 +98,13 @@ def test_mahalanobis_against_a_plain_loop(unit_length, relative, tied):
     ]
     name = "relative_mahalanobis" if relative else "mahalanobis"
     options = {"covariance": "tied" if tied else "per-class"} if relative else {}
-    detector = variant(baselines.mahalanobis, name, unit_length=unit_length, shrinkage=0.1, **options)
+    detector = variant(fit_mahalanobis, name, unit_length=unit_length, shrinkage=0.1, **options)
     np.testing.assert_allclose(detector.score(Trace(Q + 0.2, QUERIES.logits)), expected, rtol=1e-4, atol=1e-3)
 
 
 def test_mahalanobis_agrees_with_dnn_tip(monkeypatch):
-    monkeypatch.setattr(baselines, "SHRINKAGES", (1e-9,))
-    scores = variant(baselines.mahalanobis, "mahalanobis", unit_length=False).score(QUERIES)
+    monkeypatch.setattr(mahalanobis, "SHRINKAGES", (1e-9,))
+    scores = variant(fit_mahalanobis, "mahalanobis", unit_length=False).score(QUERIES)
     for k in (0, 1):
         np.testing.assert_allclose(
             scores[query_classes == k], MDSA(X[train_labels == k])(Q[query_classes == k]), rtol=1e-4
@@ -109,7 +113,7 @@ def test_mahalanobis_agrees_with_dnn_tip(monkeypatch):
 
 @pytest.mark.parametrize("options", [{"var_threshold": 1e-5, "max_features": None}, {"max_features": 4}])
 def test_likelihood_surprise_agrees_with_dnn_tip(options):
-    detector = variant(baselines.likelihood_surprise, "likelihood_surprise", features=options["max_features"])
+    detector = variant(fit_likelihood_surprise, "likelihood_surprise", features=options["max_features"])
     scores = detector.score(QUERIES)
     for k in (0, 1):
         with pytest.warns(UserWarning, match="version of scipy"):
@@ -121,14 +125,14 @@ def test_likelihood_surprise_agrees_with_dnn_tip(options):
 def test_likelihood_surprise_is_scipys_log_density_even_far_away(scale):
     live = X[train_labels == 0].any(axis=0)
     density = gaussian_kde(X[train_labels == 0][:, live].T, bw_method=lambda kde: 2 * kde.scotts_factor())
-    detector = variant(baselines.likelihood_surprise, "likelihood_surprise", features=None, bandwidth=2)
+    detector = variant(fit_likelihood_surprise, "likelihood_surprise", features=None, bandwidth=2)
     scores = detector.score(Trace(scale * Q, QUERIES.logits))[query_classes == 0]
     np.testing.assert_allclose(scores, -density.logpdf(scale * Q[query_classes == 0][:, live].T), rtol=1e-4)
 
 
 def test_distance_surprise_agrees_with_dnn_tip_before_and_after_caching():
     expected = DSA(X, train_labels)(Q, query_classes)
-    detector = variant(baselines.distance_surprise, "distance_surprise")
+    detector = variant(fit_distance_surprise, "distance_surprise")
     np.testing.assert_allclose(detector.score(QUERIES[:9]), expected[:9], rtol=1e-5)
     np.testing.assert_allclose(detector.score(QUERIES), expected, rtol=1e-5)
 
@@ -140,7 +144,7 @@ def test_neighbours_against_sorting_every_distance(k, scope):
         np.sort(row if scope == "all" else row[train_labels == predicted])[:k][-1]
         for row, predicted in zip(cdist(Q, X, "cosine"), query_classes, strict=True)
     ]
-    scores = variant(baselines.neighbours, "neighbours", k=k, among=scope).score(QUERIES)
+    scores = variant(fit_neighbours, "neighbours", k=k, among=scope).score(QUERIES)
     np.testing.assert_allclose(scores, expected, atol=1e-6)
 
 
@@ -151,7 +155,7 @@ def test_neighbours_gap_is_standardised_on_left_out_training_rows():
     softest = np.log(np.exp(distance) + np.exp(1 - 0.5 * gap))
     options = {"k": 5, "among": "all", "log_distance": True, "log_gap": False, "gap_weight": 0.5}
     for head_start, expected in ((None, distance - 0.5 * gap), (1, softest)):
-        detector = variant(baselines.neighbours, "neighbours_gap", head_start=head_start, **options)
+        detector = variant(fit_neighbours, "neighbours_gap", head_start=head_start, **options)
         np.testing.assert_allclose(detector.score(QUERIES), expected, atol=1e-3)
 
 
@@ -170,7 +174,7 @@ def test_neighbours_get_the_earlier_layers_too():
 
     train, queries = layered(TRAIN), layered(QUERIES)
     options = {"k": 5, "among": "class", "log_gap": False, "gap_weight": 1, "head_start": None}
-    detector = variant(baselines.neighbours, "neighbours_layers", train, layer_weight=0.5, **options)
+    detector = variant(fit_neighbours, "neighbours_layers", train, layer_weight=0.5, **options)
     distance = (far(X, Q) + 0.5 * far(train.layers["early"], queries.layers["early"])) / 1.25**0.5
     gap = (QUERIES.logit_gap - TRAIN.logit_gap.mean()) / TRAIN.logit_gap.std()
     np.testing.assert_allclose(detector.score(queries), distance - gap, atol=1e-2)
@@ -178,17 +182,16 @@ def test_neighbours_get_the_earlier_layers_too():
 
 def test_tuning_keeps_the_best_variant_of_each_name(tuned):
     best = {}
-    for rival in contest.rivals(NEURONS):
-        for each in rival(*sorted_by_class(TRAIN, train_labels)):
+    for fit in baseline_fitters(NEURONS):
+        for each in fit(*sorted_by_class(TRAIN, train_labels)):
             best[each.name] = max(best.get(each.name, 0), np.std(each.score(QUERIES)))
     assert {name: np.std(tuned[name].score(QUERIES)) for name in tuned} == pytest.approx(best)
 
 
 def test_names_and_costs(tuned):
     assert list(tuned) == FROM_LOGITS + FROM_ACTIVATIONS
-    stored = contest.describe(tuned).set_index("baseline").stored_mb
-    assert stored[stored > 0].index.tolist() == FROM_ACTIVATIONS
-    assert stored["neighbours"] == TRAIN.activations.nbytes / 1e6
+    assert [name for name in tuned if tuned[name].stored_bytes] == FROM_ACTIVATIONS
+    assert tuned["neighbours"].stored_bytes == TRAIN.activations.nbytes
     assert all(scores.shape == (0,) for scores in scores_of(tuned, QUERIES[:0]).values())
 
 
@@ -228,7 +231,7 @@ def test_bad_training_labels_are_refused():
     with pytest.raises(ValueError, match="0 to 2"):
         sorted_by_class(TRAIN, train_labels + 1)
     with pytest.raises(ValueError, match="in order of class"):
-        next(baselines.neighbours(TRAIN, train_labels))
+        next(fit_neighbours(TRAIN, train_labels))
 
 
 @pytest.mark.parametrize("name", FROM_ACTIVATIONS)

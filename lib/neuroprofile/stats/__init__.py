@@ -10,6 +10,7 @@ from neuroprofile.lazy import lazy_exports
 # ruff: noqa: F401
 if TYPE_CHECKING:
     from neuroprofile.stats.by_class import (
+        MIN_IMAGES,
         class_deltas,
         compare_sets,
         describe_neurons,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
         summarise,
         threshold,
     )
-    from neuroprofile.stats.detection import auroc
+    from neuroprofile.stats.detection import auroc, false_alarm_table, wrong_or_right
+    from neuroprofile.stats.estimates import paired_difference, share
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -9,16 +9,31 @@ from neuroprofile.lazy import lazy_exports
 
 # ruff: noqa: F401
 if TYPE_CHECKING:
-    from neuroprofile.arrays import child_seed
+    from neuroprofile.arrays import as_many_as_fit, child_seed
+    from neuroprofile.changes.copies import Copies
     from neuroprofile.changes.families import change_text
-    from neuroprofile.changes.search import search
+    from neuroprofile.changes.search import search, search_past
+    from neuroprofile.changes.suite import Suite
     from neuroprofile.checks import BadInput
-    from neuroprofile.detectors.histograms import distance_of, distance_table
+    from neuroprofile.detectors.histograms import Distance, distance_of, distance_table
+    from neuroprofile.detectors.log_odds import error_log_odds
     from neuroprofile.display import SET_STYLES
+    from neuroprofile.images.catalogue import DEFAULT_FAMILIES, combination
+    from neuroprofile.models.classifier import fine_tuned
     from neuroprofile.study.baselines import GaussianProfiles
+    from neuroprofile.study.benchmark import Benchmark, fit_monitors, with_layers_of
+    from neuroprofile.study.benchmark_sets import MAIN_SETS, BenchmarkSets, derive_sets, split_parts
     from neuroprofile.study.charts import DELTA_MARKS, auroc_heat_map
     from neuroprofile.study.claims import NOT_APPLICABLE, judge_claims, printed_tables
-    from neuroprofile.study.derived import NOISE_KINDS, Noise
+    from neuroprofile.study.confidence_baselines import augmented_logits, confidence, thresholded_accuracy
+    from neuroprofile.study.contact_sheets import contact_sheet
+    from neuroprofile.study.derived import NOISE_KINDS, Noise, survivors
+    from neuroprofile.study.fine_tuning import (
+        augmented_batches,
+        failure_batches,
+        mixed_batches,
+        random_batches,
+    )
     from neuroprofile.study.inputs import load_inputs
     from neuroprofile.study.names import display_name
     from neuroprofile.study.pictures import gallery, image_sheet

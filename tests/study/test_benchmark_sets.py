@@ -2,7 +2,7 @@ import numpy as np
 
 from neuroprofile import Rotation, Translation, find_failures
 from neuroprofile.arrays import ValueRange
-from neuroprofile.study.derived import derive_challenges, split_parts
+from neuroprofile.study.benchmark_sets import derive_sets, split_parts
 
 BYTES = ValueRange(0, 255, True)
 
@@ -16,9 +16,11 @@ def test_the_parts_split_every_row_once():
 
 def test_each_set_holds_what_its_name_says(toy, toy_split):
     net, images, labels = toy
-    rows, trace = derive_challenges(
-        net, toy_split, Rotation(step=10), {"translation": Translation()}, BYTES, seed=0, fill=0
+    sets = derive_sets(
+        net, toy_split, Rotation(step=10), {"translation": Translation()}, values=BYTES, seed=0, fill=0
     )
+    rows = sets.inputs
+    trace = sets.trace
     wrong = trace.predictions != labels[rows.source]
     share_wrong = rows.assign(wrong=wrong).groupby("set").wrong.mean().drop("noise")
     assert share_wrong.to_dict() == {

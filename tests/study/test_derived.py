@@ -3,7 +3,8 @@ import pytest
 
 from neuroprofile import Rotation, transform
 from neuroprofile.changes.search import search
-from neuroprofile.study.derived import drawn_from, randomly_changed, side_by_side, survivors
+from neuroprofile.study.derived import survivors
+from neuroprofile.study.fine_tuning import augmented_batches, mixed_batches, random_batches
 
 
 def test_survivors_meet_the_failing_changes_and_stay_right(toy, toy_split):
@@ -22,8 +23,8 @@ def test_survivors_meet_the_failing_changes_and_stay_right(toy, toy_split):
 def test_augmented_batches_keep_each_image_with_its_label():
     labels = np.arange(20)
     images = np.broadcast_to(labels[:, None, None, None], (20, 9, 9, 1))
-    changed = randomly_changed(drawn_from(images, labels, 0), [Rotation().grid((9, 9))], 0, 0)
-    batch, truth = next(side_by_side(drawn_from(images, labels, 1), changed))
+    changed = augmented_batches(random_batches(images, labels, 0), [Rotation().grid((9, 9))], 0, 0)
+    batch, truth = next(mixed_batches(random_batches(images, labels, 1), changed))
     assert batch[:, 4, 4, 0] == pytest.approx(truth)
     assert np.array_equal(batch[:64, 0, 0, 0], truth[:64])
     assert batch[64:, 0, 0, 0].sum() < 0.9 * truth[64:].sum()
