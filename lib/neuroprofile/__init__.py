@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from neuroprofile.detectors.monitor import Monitor
     from neuroprofile.images.corruptions import Blur, Brightness, Contrast, GaussianNoise, Jpeg, Occlusion
     from neuroprofile.images.geometric import Combination, Rotation, Scaling, Translation
+    from neuroprofile.images.preprocess import Preprocess
     from neuroprofile.images.reading.loading import load_images
     from neuroprofile.images.resampling import transform
     from neuroprofile.models.classifier import Classifier
-    from neuroprofile.models.preprocess import Preprocess
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.trace import Trace, same_model

@@ -100,7 +100,7 @@ def test_a_watch_on_its_logs_is_one_on_the_images(exported, held):
 def test_a_file_that_answers_otherwise_is_not_written(exported, tmp_path, monkeypatch):
     (tmp_path / "old.onnx").write_text("old")
     monkeypatch.setattr(
-        "neuroprofile.models.onnx_graph.Graph.Asinh", lambda self, x: self.Neg(x), raising=False
+        "neuroprofile.serving.export.graph.Graph.Asinh", lambda self, x: self.Neg(x), raising=False
     )
     with pytest.raises(ValueError, match=r"risk is off for \d+ of \d+ images"):
         exported[0].export(tmp_path / "old.onnx", max_error=0.05)
@@ -114,7 +114,7 @@ def test_it_is_not_written_over_the_model(audited, exported):
 
 
 def test_large_weights_get_a_file_of_their_own(exported, held, tmp_path, monkeypatch):
-    monkeypatch.setattr("neuroprofile.models.onnx_file._MOST_BYTES_INSIDE", 1000)
+    monkeypatch.setattr("neuroprofile.serving.export.file._MOST_BYTES_INSIDE", 1000)
     monkeypatch.chdir(tmp_path)
     for max_error in (0.1, 0.05):  # the second finds the first one's weights in the working folder
         path = exported[0].export("g.onnx", max_error=max_error)
@@ -134,7 +134,7 @@ def test_a_pipe_receives_the_file_and_stays_a_pipe(exported, tmp_path, monkeypat
             audit.export(pipe, max_error=0.05)
         assert received.result() == path.read_bytes()
     stream.close()
-    monkeypatch.setattr("neuroprofile.models.onnx_file._MOST_BYTES_INSIDE", 1000)
+    monkeypatch.setattr("neuroprofile.serving.export.file._MOST_BYTES_INSIDE", 1000)
     with pytest.raises(ValueError, match="must be regular files"):
         audit.export(pipe, max_error=0.05)
     assert pipe.is_fifo()
@@ -142,7 +142,7 @@ def test_a_pipe_receives_the_file_and_stays_a_pipe(exported, tmp_path, monkeypat
 
 
 KILLED_EXPORT = """import os, pathlib, sys, onnx
-from neuroprofile.models import onnx_file
+from neuroprofile.serving.export import file as onnx_file
 onnx_file._MOST_BYTES_INSIDE = 1000
 onnx_file.write_checked(onnx.load(sys.argv[1]), pathlib.Path(sys.argv[2]), lambda file: os._exit(9))"""
 
@@ -256,7 +256,7 @@ def test_a_pytorch_model_that_works_in_place(audited, held, tmp_path, monkeypatc
     assert_as_scored(audit, audit.export(tmp_path / "g.onnx"), in_colour(audited.images[1000:1040]))
     # Where the quick pooling is too coarse, the check fails, and the exact one is taken.
     monkeypatch.setattr(
-        "neuroprofile.models.onnx_graph.Graph.GlobalAveragePool",
+        "neuroprofile.serving.export.graph.Graph.GlobalAveragePool",
         lambda g, x: g.node("GlobalMaxPool", x),
         raising=False,
     )

@@ -15,7 +15,8 @@ import transformers
 from PIL import Image
 
 from neuroprofile import Classifier, Preprocess
-from neuroprofile.models.hub import OLDEST_VERSIONS, _as_preprocess
+from neuroprofile.images.hub_processors import as_configured
+from neuroprofile.models.hub import OLDEST_VERSIONS
 
 
 def test_the_configuration_gives_the_preprocessing_and_the_names(small_transformer, tmp_path):
@@ -42,7 +43,7 @@ def test_a_processor_that_both_enlarges_and_crops():
         size={"shortest_edge": 18}, crop_size={"height": 18, "width": 18}
     )
     picture = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
-    preprocess = _as_preprocess(processor.to_dict())
+    preprocess = as_configured(processor.to_dict())
     ours = preprocess.normalised(preprocess.framing.of(Image.fromarray(picture))[None].astype(np.float32))[0]
     own = np.asarray(processor(Image.fromarray(picture))["pixel_values"][0])
     assert ours == pytest.approx(np.moveaxis(own, 0, -1), abs=1e-4)

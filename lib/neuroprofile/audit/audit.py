@@ -26,22 +26,22 @@ from neuroprofile.audit.own_families import named_families
 from neuroprofile.audit.settings import AuditSettings, changed, require_parameters
 from neuroprofile.audit.steps import Steps
 from neuroprofile.changes.families import Family
-from neuroprofile.checks import needing, require_choice
+from neuroprofile.checks import require_choice
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import Summarised, progress
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.opening import model_files
-from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.serving.export import export
 from neuroprofile.serving.scoring import MAX_ERROR, Scorer
-from neuroprofile.serving.sources import require_spare, source_files, source_hashes
+from neuroprofile.serving.sources import source_files, source_hashes
 from neuroprofile.serving.watch import Watch
 from neuroprofile.storage.bundled import default_run_folder
-from neuroprofile.storage.files import PathLike
+from neuroprofile.storage.files import PathLike, digest
 from neuroprofile.storage.folder import Outputs
 from neuroprofile.storage.junit import Case
 from neuroprofile.storage.manifest import locked
 
-_AUDIT_ONNX = "Audit a float32 ONNX file of it."
 _MOST_NAMED = 200  # newly broken images in a JUnit failure
 
 
@@ -195,17 +195,14 @@ class Audit(Summarised):
         """Write the model and its risk as one ONNX file, if that gives the answers of `score`. See docs/serving.md."""
         settings, path = self._run.manifest.records[RECORD]["settings"], Path(path).expanduser()
         inputs = [Path(settings[name]) for name in ("test", "train", "unfamiliar") if settings[name]]
-        for file in (path, path.with_name(f"{path.name}.data")):
-            require_spare("The export", file, [*inputs, *model_files(settings["model"], self._model_name)])
-        with needing("export"):
-            from neuroprofile.audit.export import export
-        try:
-            export(self._run, self._scorer, path, max_error)
-        except (ValueError, OSError, MemoryError):
-            raise
-        except Exception as error:  # exporters, the checker and the runtime each have kinds of their own
-            cause = " ".join(str(error.__cause__ or error).split())[:400]
-            raise ValueError(f"The model cannot be exported ({cause}). {_AUDIT_ONNX}") from error
+        export(
+            self._scorer,
+            path,
+            max_error=max_error,
+            test=self._run.split("test"),
+            audit_id=digest(self._run.file("errors.npz")),
+            protected=[*inputs, *model_files(settings["model"], self._model_name)],
+        )
         return path
 
     def _summary(self) -> dict[str, str]:

@@ -27,10 +27,10 @@ from neuroprofile.images.catalogue import FAMILIES, FamilyContext
 from neuroprofile.images.duplicates import IN_TRAINING
 from neuroprofile.images.image_set import ImageSet, are_thumbnails
 from neuroprofile.images.pixel_range import pixel_range_of
+from neuroprofile.images.preprocess import Preprocess, preprocess_for_files
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
-from neuroprofile.models.preprocess import Preprocess, preprocess_for_files
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
 

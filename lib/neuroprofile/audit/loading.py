@@ -16,10 +16,10 @@ from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.display import listed
 from neuroprofile.images.duplicates import find_duplicates
 from neuroprofile.images.image_set import ImageSet, are_thumbnails, numbers_as_names, renamed
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.images.reading.arrays import mapped_images
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.classifier import Classifier, with_preprocess
-from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
 

@@ -16,8 +16,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from neuroprofile.data.class_names import read_names
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, combination
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.opening import absolute_name
-from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.storage.bundled import parameters
 
 Values = dict[str, Any]

@@ -14,7 +14,7 @@ from neuroprofile.changes.families import PARAMETERS, Change
 from neuroprofile.changes.search import Failures
 from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.display import Summarised, printable
-from neuroprofile.models.preprocess import Preprocess, preprocess_of
+from neuroprofile.images.preprocess import Preprocess, preprocess_of
 from neuroprofile.storage.archives import opened_archive, save_archive
 from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.junit import Case

@@ -20,8 +20,8 @@ from scipy.special import entr, log_softmax
 from neuroprofile.arrays import ValueRange, extremes
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.images.pixel_range import scale_problem
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import Classifier, has_sigmoids, with_preprocess
-from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.trace import Trace
 
 # Standard errors of a paired difference. The first gives p = 0.001, which allows for about ten alternatives.

@@ -13,8 +13,7 @@ import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
 from neuroprofile.arrays import FEW_ROWS, compiled
-from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.models.survey import Shape, Survey, Tap
+from neuroprofile.models.probe import ProbeCall, Shape, Tap
 
 # From images and labels, the direction in which each image's cross-entropy rises.
 Gradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -32,7 +31,7 @@ _kernel = compiled(fastmath={"reassoc", "contract"}, error_model="numpy")
 IMAGES_IN_THE_CALL = ContextVar("images", default=0)  # of which a reader sees only one batch
 
 
-class Layout(NamedTuple):
+class InputLayout(NamedTuple):
     """The `shape` in which a model takes an image, and whether the channels are moved to the front for it."""
 
     shape: Shape
@@ -44,7 +43,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreOutput:
     """The model's output `name` has `count` numbers, which came out of the activation `final`, if any.
 
     `before` is where that activation's input can be read. Without it, logits are worked back from the output.
@@ -73,7 +72,7 @@ class Scores:
         return FINALS[self.final](logits) if self.final else logits
 
 
-class Spot(NamedTuple):
+class PooledTap(NamedTuple):
     """A tap whose tensor has this `shape` for an image. Averaging a batch over `axes` leaves `width` values."""
 
     tap: Tap
@@ -82,17 +81,17 @@ class Spot(NamedTuple):
     width: int
 
 
-class Plan(NamedTuple):
+class TapPlan(NamedTuple):
     """Where a model is read for images of one shape."""
 
     image_shape: Shape
-    layout: Layout
-    profile: Spot
-    scores: Scores
-    layers: dict[str, Spot]
+    layout: InputLayout
+    profile: PooledTap
+    scores: ScoreOutput
+    layers: dict[str, PooledTap]
 
     @property
-    def spots(self) -> list[Spot]:
+    def spots(self) -> list[PooledTap]:
         return [self.profile, *self.layers.values()]
 
     @property
@@ -109,7 +108,7 @@ class Readout(NamedTuple):
     layers: list[Any]
 
 
-class Exported(NamedTuple):
+class OnnxNetwork(NamedTuple):
     """A network as an ONNX `model`, which takes images in its plan's layout.
 
     `tensors` names its output, that from which the logits come, the profile's, and those of the plan's layers.
@@ -122,7 +121,7 @@ class Exported(NamedTuple):
     is_altered_by_taps: bool = False
 
 
-class Model(ABC):
+class Backend(ABC):
     """One framework's network. Batches arrive as float32, channels last and already preprocessed.
 
     It is made from a path or the framework's object, and `trust`, without which no code from a file may run.
@@ -137,7 +136,8 @@ class Model(ABC):
     is_thread_safe = False
     keeps_buffers = False  # for each size of batch that it meets
     reference: str | None = None  # the name to open it by again, if it cannot be saved
-    preprocess: Preprocess | None = None  # if it brings its own
+    input_kind = "images"
+    preprocess: Any = None  # a `Preprocessor`, if it brings its own
     preprocess_problem = ""  # why `Preprocess` cannot do what it brings
     class_names: list[str] | None = None
     synsets: Mapping[str, str] = {}  # the name of the class that each of ImageNet's folders stands for
@@ -149,14 +149,14 @@ class Model(ABC):
     def layer_names(self) -> list[str]: ...
 
     @abstractmethod
-    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
+    def survey(self, images: np.ndarray, layout: InputLayout) -> ProbeCall:
         """Call the model once, watching everything. Raises `CallFailed` if the call fails."""
 
     @abstractmethod
-    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]: ...
+    def reader(self, plan: TapPlan) -> Callable[[np.ndarray], Readout]: ...
 
     @abstractmethod
-    def untouched(self, plan: Plan) -> Callable[[np.ndarray], Any]:
+    def untouched(self, plan: TapPlan) -> Callable[[np.ndarray], Any]:
         """From a batch to the model's own scores, with nothing tapped."""
 
     @abstractmethod
@@ -169,7 +169,7 @@ class Model(ABC):
         """Write a file that opens without the caller's code, or raise ValueError."""
         raise ValueError(f"{self.name} cannot be kept as a file, since it needs its own code.")
 
-    def as_onnx(self, plan: Plan) -> Exported:
+    def as_onnx(self, plan: TapPlan) -> OnnxNetwork:
         raise ValueError(f"A {self.name} cannot be exported. Audit the model that it was made from.")
 
     def after_fork(self) -> None:
@@ -181,14 +181,14 @@ class Model(ABC):
     def use_gpu(self) -> None:  # noqa: B027
         """Move a model that is ours to move, if its framework does not do so unasked."""
 
-    def gradient(self, plan: Plan) -> Gradient | None:
+    def gradient(self, plan: TapPlan) -> Gradient | None:
         """None if no gradient reaches the images. The attacks are then left out."""
         return None
 
-    def can_fine_tune(self, plan: Plan) -> bool:
+    def can_fine_tune(self, plan: TapPlan) -> bool:
         return False
 
-    def fine_tuned(self, plan: Plan, batches: TrainingBatches, *, steps: int, seed: int) -> Self:
+    def fine_tuned(self, plan: TapPlan, batches: TrainingBatches, *, steps: int, seed: int) -> Self:
         raise ValueError("Only a Keras model can be fine-tuned.")
 
     def _only_one(self, tensors: list[Any], what: str) -> Any:
@@ -203,7 +203,7 @@ def agree(ours: np.ndarray, own: np.ndarray, rounding: float) -> bool:
     return np.allclose(ours[rows], own[rows], rtol=1e-4 + 15 * rounding, atol=1e-5 + rounding)
 
 
-def summarised(values: np.ndarray, spot: Spot) -> np.ndarray:
+def summarised(values: np.ndarray, spot: PooledTap) -> np.ndarray:
     """Each channel's mean, then its standard deviation. A tensor without positions is its own summary."""
     if not spot.axes:
         return values.reshape(len(values), -1).astype(np.float32)

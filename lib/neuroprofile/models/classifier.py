@@ -13,20 +13,23 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import BATCH_VALUES, Array, as_array, require_finite
+from neuroprofile.arrays import BATCH_VALUES, Array, require_finite
 from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.display import Summarised, progress
-from neuroprofile.images.framing import framed
-from neuroprofile.images.reading.loading import load_for_shape
-from neuroprofile.models.base import IMAGES_IN_THE_CALL, Exported, Gradient, Model, Plan, TrainingBatches
+from neuroprofile.models.base import (
+    IMAGES_IN_THE_CALL,
+    Backend,
+    Gradient,
+    OnnxNetwork,
+    TapPlan,
+    TrainingBatches,
+)
 from neuroprofile.models.inspection import classifying_output
-from neuroprofile.models.opening import open_model
-from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.models.reader import Layers, Reader, layouts_for, resolved_layer, surveyed
-from neuroprofile.models.survey import CallFailed, Shape
+from neuroprofile.models.opening import open_backend
+from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
+from neuroprofile.models.probe import CallFailed, Shape
+from neuroprofile.models.reader import Layers, Reader, resolved_layer, surveyed
 from neuroprofile.trace import Trace
-
-_PROBE_SIDES = (32, 28, 8, 64, 224)  # tried in turn on a model that declares no size
 
 
 class Classifier(Summarised):
@@ -50,27 +53,31 @@ class Classifier(Summarised):
         layer: str | None = None,
         input_scale: float = 1.0,
         trust: bool = False,
-        preprocess: Preprocess | None = None,
+        preprocess: Preprocessor | None = None,
         layers: str | Sequence[str] | None = None,
     ) -> None:
         require_number("input_scale", input_scale, above=0)
-        if preprocess is not None and not isinstance(preprocess, Preprocess):
-            raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         if preprocess and input_scale != 1:
             raise ValueError("Give input_scale or preprocess, not both. Preprocess has a scale of its own.")
-        self.backend = open_model(model, trust=trust)
+        self.backend = open_backend(model, trust=trust)
         self.model = self.backend.native
+        self.input_kind = self.backend.input_kind
+        preprocessor = default_preprocessor(self.input_kind)
+        if preprocess is not None and not isinstance(preprocess, preprocessor):
+            raise ValueError(
+                f"preprocess must be a neuroprofile.{preprocessor.__name__}, not {preprocess!r}."
+            )
         if self.backend.preprocess_problem and not preprocess:
             raise ValueError(f"{self.backend.preprocess_problem} Give the whole preprocessing yourself.")
         own = self.backend.preprocess if input_scale == 1 else None
-        self.preprocess = preprocess or own or Preprocess(scale=input_scale)
+        self.preprocess: Any = preprocess or own or preprocessor(scale=input_scale)
         self.input_shape, self.class_names = self.backend.input_shape, self.backend.class_names
         self.layer = None if layer is None else resolved_layer(self.backend, layer)
         self._layers = _resolved_layers(self.backend, layers)
         self._readers: dict[Shape, Reader] = {}
         self._process = os.getpid()
         # Copies share these two. An identity is kept by layer and preprocessing, with a sample of the weights.
-        self._identities: dict[tuple[str | None, Preprocess], tuple[Any, str]] = {}
+        self._identities: dict[tuple[str | None, Preprocessor], tuple[Any, str]] = {}
         self._first_traced: list[Shape] = []
 
     @property
@@ -134,8 +141,7 @@ class Classifier(Summarised):
 
     def _probe_shapes(self) -> list[Any]:
         declared = [self.input_shape] if self.input_shape and None not in self.input_shape else []
-        sizes = filter(None, (self.preprocess.crop or self.preprocess.resize, *_PROBE_SIDES))
-        usual = [(*np.broadcast_to(size, 2).tolist(), channels) for size in sizes for channels in (3, 1)]
+        usual = self.preprocess.probe_shapes()
         # A call would fix the shapes of the weights of a Keras model that is not built yet.
         return [*declared, *usual, *self._first_traced] if getattr(self.model, "built", True) else []
 
@@ -147,6 +153,13 @@ class Classifier(Summarised):
         if shape not in self._readers:
             self._readers[shape] = Reader(self.backend, shape, self.layer, self._layers)
         return self._readers[shape]
+
+    def _runs_on(self, shape: Shape) -> bool:
+        try:
+            self._reader(shape)
+        except CallFailed:
+            return False
+        return True
 
     def _summary(self) -> dict[str, str]:
         return {
@@ -165,7 +178,7 @@ def known_identity(net: Classifier) -> str:
     return identity if identity[-1] != ";" and sample == net.backend.sample_weights() else net.identity()
 
 
-def with_preprocess(net: Classifier, preprocess: Preprocess) -> Classifier:
+def with_preprocess(net: Classifier, preprocess: Preprocessor) -> Classifier:
     return _changed(net, preprocess=preprocess)
 
 
@@ -188,17 +201,10 @@ def with_some_layers(net: Classifier) -> Classifier:
 
 def as_inputs(net: Classifier, images: Any) -> Array:
     """The images as `net` traces them: read, if a path, then resized and cropped."""
-    if isinstance(images, str | os.PathLike):
-        return load_for_shape(images, net.input_shape, preprocess=net.preprocess).images
-    array = as_array(images, "Images")
-    if array.ndim < 2:
-        raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
-    if array.ndim < 4 and _is_one_image(net, array.shape):
-        raise ValueError(f"{array.shape} is one image: the batch axis is missing. Pass image[None].")
-    return framed(array, net.preprocess.framing)
+    return net.preprocess.load(images, net.backend, net._runs_on)
 
 
-def as_onnx(net: Classifier, image_shape: Shape) -> tuple[Exported, Plan]:
+def as_onnx(net: Classifier, image_shape: Shape) -> tuple[OnnxNetwork, TapPlan]:
     """Through its framework's own exporter."""
     plan = net._reader(image_shape).plan
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
@@ -250,29 +256,13 @@ def fine_tuned(
     return _changed(net, backend=tuned, model=tuned.native, _readers={}, _identities={})
 
 
-def _is_one_image(net: Classifier, shape: Shape) -> bool:
-    """Whether it would do as an image, and will not do as a batch."""
-    in_colour = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4
-    if in_colour and (net.preprocess.channels or net.preprocess.framing):
-        return True
-    if not (in_colour or layouts_for(net.backend, shape)):
-        return False
-    if net.preprocess.framing:
-        return len(shape) == 2
-    try:
-        net._reader(shape[1:])
-    except CallFailed:
-        return in_colour or net.input_shape is not None
-    return False
-
-
 def _changed(net: Classifier, **attributes: Any) -> Classifier:
     other = copy.copy(net)
     vars(other).update(attributes)
     return other
 
 
-def _resolved_layers(model: Model, layers: str | Sequence[str] | None) -> Layers:
+def _resolved_layers(model: Backend, layers: str | Sequence[str] | None) -> Layers:
     if isinstance(layers, str) and layers != "auto":
         raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
     return layers if isinstance(layers, str | None) else [resolved_layer(model, name) for name in layers]
@@ -290,7 +280,7 @@ def _float_batches(images: Array, size: int) -> Iterator[tuple[slice, np.ndarray
             yield slice(first + start, first + start + len(batch)), batch
 
 
-def _fingerprint(model: Model, shapes: list[Shape]) -> str:
+def _fingerprint(model: Backend, shapes: list[Shape]) -> str:
     """The first shape that the model takes, then for each probe a tolerance, a norm and projections of its outputs."""
     for shape in shapes:
         try:  # on a copy, since a failed call changes how the model is called from then on

@@ -5,13 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from neuroprofile.models.base import Layout, Model, Plan, Readout, Spot, summarised
-from neuroprofile.models.survey import WEIGHTED, CallFailed, Operation, Seen, Survey, Tap, rounding_of
+from neuroprofile.models.base import Backend, InputLayout, PooledTap, Readout, TapPlan, summarised
+from neuroprofile.models.probe import (
+    WEIGHTED,
+    CallFailed,
+    Operation,
+    ProbeCall,
+    ProbedTensor,
+    Tap,
+    rounding_of,
+)
 
 Session = Callable[[np.ndarray], list[np.ndarray]]
 
 
-class GraphModel(Model):
+class GraphBackend(Backend):
     """A layer is named by the tensor that it gives. `fixed_batch` is the only batch size that the graph takes."""
 
     image: str
@@ -30,7 +38,7 @@ class GraphModel(Model):
     def layer_names(self) -> list[str]:
         return list(self._writers())
 
-    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
+    def survey(self, images: np.ndarray, layout: InputLayout) -> ProbeCall:
         writers = self._writers()
         names = list(dict.fromkeys([*writers, *self.outputs]))
         try:
@@ -44,9 +52,9 @@ class GraphModel(Model):
             return self.survey(images, layout)
         scaled = {name for name in found if found[name].dtype.kind == "f" or name in self.quantised}
 
-        def seen(name: str, channels_first: bool | None = None) -> Seen:
+        def seen(name: str, channels_first: bool | None = None) -> ProbedTensor:
             rounding = rounding_of(found[name].itemsize, name in self.quantised)
-            return Seen(name, self._real(name, found[name]), rounding, channels_first)
+            return ProbedTensor(name, self._real(name, found[name]), rounding, channels_first)
 
         weighted = {name for name, op in writers.items() if op.is_a(WEIGHTED) and len(op.inputs) == 1}
         taps = {}
@@ -56,16 +64,16 @@ class GraphModel(Model):
                 taps[Tap(name, "input")] = seen(str(feeding), first)
             taps[Tap(name, "output")] = seen(name, first)
         outputs = {name: seen(name) for name in self.outputs if name in scaled}
-        return Survey(self.image, self.operations, taps, outputs, weighted, self.titles)
+        return ProbeCall(self.image, self.operations, taps, outputs, weighted, self.titles)
 
-    def tensors_at(self, plan: Plan) -> dict[Tap, str]:
+    def tensors_at(self, plan: TapPlan) -> dict[Tap, str]:
         writers = self._writers()
         return {t: str(writers[t.layer].inputs[0]) if t.side == "input" else t.layer for t in plan.taps}
 
     def after_fork(self) -> None:
         """Nothing but the readers has threads, and those are made again."""
 
-    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
+    def reader(self, plan: TapPlan) -> Callable[[np.ndarray], Readout]:
         names, scores = self.tensors_at(plan), plan.scores
         profiled, before = names[plan.profile.tap], names[scores.before] if scores.before else scores.name
         run = self._runner(sorted({*names.values(), scores.name} - {self.image}), plan.layout)
@@ -80,14 +88,14 @@ class GraphModel(Model):
 
         return read
 
-    def untouched(self, plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
+    def untouched(self, plan: TapPlan) -> Callable[[np.ndarray], np.ndarray]:
         run = self._runner([name := plan.scores.name], plan.layout)
         return lambda batch: self._real(name, run(batch)[name])
 
     def _writers(self) -> dict[str, Operation]:
         return {str(name): each for each in self.operations for name in each.outputs if name}
 
-    def _runner(self, names: list[str], layout: Layout) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    def _runner(self, names: list[str], layout: InputLayout) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
         """From any number of images, to the input and those of the tensors that have a row for each."""
         session = self.session(names)
 
@@ -120,7 +128,7 @@ class GraphModel(Model):
         real, (scale, zero) = values.astype(np.float32, copy=False), self.quantised.get(name, (1.0, 0))
         return (real - zero) * scale if name in self.quantised else real
 
-    def _summary(self, name: str, values: np.ndarray, spot: Spot) -> np.ndarray:
+    def _summary(self, name: str, values: np.ndarray, spot: PooledTap) -> np.ndarray:
         summary = summarised(values, spot)
         if name in self.quantised:
             scale, zero = self.quantised[name]

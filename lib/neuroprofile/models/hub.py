@@ -1,7 +1,7 @@
 """timm and transformers classifiers, from the Hugging Face Hub or from a folder in its form."""
 
 import os
-from dataclasses import replace
+import pkgutil
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,16 +10,15 @@ from unittest.mock import patch
 import numpy as np
 from huggingface_hub import hf_hub_download
 from packaging.version import Version
-from PIL import Image
 
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.images.framing import framed
-from neuroprofile.models.preprocess import Preprocess
-from neuroprofile.models.torch import TorchModel
+from neuroprofile.models.torch import TorchBackend
 from neuroprofile.storage.files import read_json
 
-Loaded = tuple[Any, Preprocess, str, list[str] | None]  # the third is why the second will not do, if so
-_CONVNEXT_STOPS_CROPPING = 384  # pixels
+Loaded = tuple[Any, Any, str, list[str] | None]  # the third is why the second will not do, if so
+# By name, so that this package imports no kind of input.
+_TIMM_PREPROCESSOR = "neuroprofile.images.hub_processors:from_timm"
+_TRANSFORMERS_PREPROCESSOR = "neuroprofile.images.hub_processors:from_transformers"
 # Earlier versions can run a repository's code unasked. pip enforces these only if the extra `hf` is named.
 OLDEST_VERSIONS = {
     "timm": "1.0.26",  # earlier ones unpickle the file that a config's hf_hub_filename names
@@ -36,7 +35,7 @@ _NO_HUB_KERNELS = {
 }
 
 
-class HubModel(TorchModel):
+class HubBackend(TorchBackend):
     """`place` is OWNER/NAME, OWNER/NAME@REVISION or a folder."""
 
     def __init__(self, place: str, *, trust: bool) -> None:
@@ -95,19 +94,7 @@ def _from_timm(place: str, trust: bool) -> Loaded:
     model = timm.create_model(f"{'local-dir' if Path(place).is_dir() else 'hf-hub'}:{place}", pretrained=True)
     if not model.num_classes:
         raise ValueError("it gives features, and has no classifier. Train a head on it.")
-    config = resolve_model_data_config(model)
-    size = config["input_size"][1:]
-    larger = [int(side / config["crop_pct"]) for side in size]
-    fits = config["crop_mode"] == "squash" or (config["crop_mode"] != "border" and size[0] == size[1])
-    problem = "" if fits else "timm pads its pictures or fits them to an oblong, which Preprocess cannot do."
-    preprocess = Preprocess(
-        scale=1 / 255,
-        mean=config["mean"],
-        std=config["std"],
-        resize=larger if config["crop_mode"] == "squash" or size[0] != size[1] else larger[0],
-        crop=size,
-        interpolation=config["interpolation"],
-    )
+    preprocess, problem = pkgutil.resolve_name(_TIMM_PREPROCESSOR)(resolve_model_data_config(model))
     names = model.pretrained_cfg.get("label_names")
     if not names and (subset := infer_imagenet_subset(model)):
         names = list(map(ImageNetInfo(subset).index_to_description, range(model.num_classes)))
@@ -128,50 +115,10 @@ def _from_transformers(place: str, trust: bool) -> Loaded:
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
     names = [model.config.id2label[k] for k in range(model.config.num_labels)]
-    return model, *_imitating(AutoImageProcessor.from_pretrained(repository, **options)), names
-
-
-def _as_preprocess(config: dict[str, Any]) -> Preprocess:
-    def size(given: dict[str, int]) -> Any:
-        return given.get("shortest_edge") or (given["height"], given["width"])
-
-    resize = size(config["size"]) if config.get("do_resize") else None
-    crop = size(config["crop_size"]) if config.get("do_center_crop") else None
-    if (share := config.get("crop_pct")) and resize and crop:  # as in PoolFormer
-        sides = [int(side / share) for side in np.ravel(resize)]
-        resize = sides[0] if len(set(sides)) == 1 else sides
-    elif share and isinstance(resize, int):
-        crops = resize < _CONVNEXT_STOPS_CROPPING
-        resize, crop = (int(resize / share), resize) if crops else ((resize, resize), None)
-    return Preprocess(
-        scale=config["rescale_factor"] if config.get("do_rescale") else 1.0,
-        mean=config["image_mean"] if config.get("do_normalize") else None,
-        std=config["image_std"] if config.get("do_normalize") else None,
-        bgr=bool(config.get("do_flip_channel_order")),
-        resize=resize,
-        crop=crop,
-        interpolation=Image.Resampling(config.get("resample", Image.Resampling.BILINEAR)).name.lower(),
+    return (
+        model,
+        *pkgutil.resolve_name(_TRANSFORMERS_PREPROCESSOR)(
+            AutoImageProcessor.from_pretrained(repository, **options)
+        ),
+        names,
     )
-
-
-def _imitating(processor: Any) -> tuple[Preprocess, str]:
-    """Some processors have steps that their configuration does not show, so it is checked against their pixels."""
-    y, x = np.indices((300, 400))
-    smooth = np.stack([x * 255 / 400, y * 255 / 300, (x + y) / 6], axis=-1).astype(np.uint8)
-    pictures = np.stack([0 * smooth, 0 * smooth + 255, smooth])
-    own = np.stack([processor(Image.fromarray(x))["pixel_values"][0] for x in pictures]).transpose(0, 2, 3, 1)
-
-    def miss(preprocess: Preprocess, rows: slice) -> float:
-        ours = preprocess.normalised(np.asarray(framed(pictures[rows], preprocess.framing), np.float32))
-        return abs(ours - own[rows]).mean() / np.ptp(own) if ours.shape[1:] == own.shape[1:] else np.inf
-
-    stated = _as_preprocess(processor.to_dict())
-    if miss(stated, slice(2)) > 1e-4:  # black and white show any arithmetic
-        black, white = own[:2].mean(axis=(1, 2), dtype=float).round(6)
-        stated = replace(stated, scale=1 / 255, mean=black / (black - white), std=1 / (white - black))
-    options = [stated]
-    if isinstance(stated.resize, int):  # as LeViT's enlarges it
-        options.append(replace(stated, resize=int(256 / 224 * stated.resize)))
-    best = min(options, key=lambda each: miss(each, slice(2, 3)) * (1 if each is stated else 2))
-    is_same = miss(best, slice(2, 3)) < 0.75 / min(own.shape[1:3])  # its crop may lie a pixel from ours
-    return best, "" if is_same else f"The model's processor gives other pixels than {best}."

@@ -10,8 +10,17 @@ import numpy as np
 
 from neuroprofile.arrays import evenly
 from neuroprofile.display import listed
-from neuroprofile.models.base import FINALS, Scores, Spot, agree
-from neuroprofile.models.survey import WEIGHTED, Operation, Seen, Shape, Survey, Tap, downstream, is_matrix
+from neuroprofile.models.base import FINALS, PooledTap, ScoreOutput, agree
+from neuroprofile.models.probe import (
+    WEIGHTED,
+    Operation,
+    ProbeCall,
+    ProbedTensor,
+    Shape,
+    Tap,
+    downstream,
+    is_matrix,
+)
 
 MOST_BLOCKS = 6
 # Kinds of operation, for `Operation.is_a`. A nested function could hold anything.
@@ -27,7 +36,7 @@ _WEIGHING = f"{WEIGHTED}|sum$"  # a head may be written as a sum of products
 _GIVE_LOGITS = "Make it return its logits or its probabilities."
 
 
-class Flow:
+class Dataflow:
     """The `operations` and `tensors` on some path from the image to the output."""
 
     def __init__(self, operations: Iterable[Operation], image: Hashable, output: Hashable) -> None:
@@ -60,11 +69,11 @@ class Flow:
         return found
 
 
-class Anatomy:
+class Architecture:
     """`taps` are those that lead to `output`. `habit` is whether the framework usually has channels first."""
 
-    def __init__(self, survey: Survey, output: Seen, habit: bool) -> None:
-        self.flow = Flow(survey.operations, survey.image, output.tensor)
+    def __init__(self, survey: ProbeCall, output: ProbedTensor, habit: bool) -> None:
+        self.flow = Dataflow(survey.operations, survey.image, output.tensor)
         if survey.image not in self.flow.tensors:
             found = "The model's output does not follow from the image by its framework's own operations"
             remedy = "Give it a trace method that returns a neuroprofile.Trace."
@@ -76,10 +85,10 @@ class Anatomy:
         self._calls = Counter(tap.layer for tap in self._called)
         self.head = self._head(output.values.shape[1])
 
-    def spot(self, tap: Tap) -> Spot:
+    def spot(self, tap: Tap) -> PooledTap:
         shape = self.taps[tap].shape
         positions = range(2, len(shape) + 1) if self._first[self.taps[tap].tensor] else range(1, len(shape))
-        return Spot(tap, shape, tuple(positions), self.width(tap))
+        return PooledTap(tap, shape, tuple(positions), self.width(tap))
 
     def width(self, tap: Tap) -> int:
         return (self.taps[tap].shape or (1,))[0 if self._first[self.taps[tap].tensor] else -1]
@@ -155,10 +164,10 @@ class Anatomy:
         return any(each.is_a(SELECTING) for each in rest) and not any(each.is_a(_WEIGHING) for each in rest)
 
 
-def classifying_output(survey: Survey, *, first_will_do: bool = False) -> str:
+def classifying_output(survey: ProbeCall, *, first_will_do: bool = False) -> str:
     """Of several, the one named logits. Else the first that no other is computed from, if it is the deepest."""
     outputs, titles = survey.outputs, {name: survey.titles.get(name, name) for name in survey.outputs}
-    flows = {name: Flow(survey.operations, survey.image, seen.tensor) for name, seen in outputs.items()}
+    flows = {name: Dataflow(survey.operations, survey.image, seen.tensor) for name, seen in outputs.items()}
 
     if not (names := [n for n in outputs if not is_matrix(outputs[n].shape) and not flows[n].is_ranked()]):
         shapes = " and ".join(f"{x.shape}{', ranked' * flows[n].is_ranked()}" for n, x in outputs.items())
@@ -178,7 +187,9 @@ def classifying_output(survey: Survey, *, first_will_do: bool = False) -> str:
     return last[0]
 
 
-def read_scores(name: str, output: Seen, head: Seen, taps: dict[Tap, Seen], flow: Flow) -> Scores:
+def read_scores(
+    name: str, output: ProbedTensor, head: ProbedTensor, taps: dict[Tap, ProbedTensor], flow: Dataflow
+) -> ScoreOutput:
     """`head` is the tensor that feeds the output layer, and `taps` are those on the way to `output`."""
     own, tail = output.values.astype(np.float64), flow.after(head.tensor)
     rounding = max(seen.rounding for seen in (output, *taps.values()))
@@ -188,8 +199,8 @@ def read_scores(name: str, output: Seen, head: Seen, taps: dict[Tap, Seen], flow
         if fits and _only_squash(flow.after(seen.tensor)):
             for final in FINALS if own.shape[1] > 1 else ["sigmoid"]:
                 if agree(FINALS[final](seen.values.astype(np.float64)), own, rounding):
-                    return Scores(name, own.shape[1], final, tap, rounding)
-    return Scores(name, own.shape[1], _final_by_values(own, tail, rounding), None, rounding)
+                    return ScoreOutput(name, own.shape[1], final, tap, rounding)
+    return ScoreOutput(name, own.shape[1], _final_by_values(own, tail, rounding), None, rounding)
 
 
 def _only_squash(operations: list[Operation]) -> bool:
@@ -223,9 +234,9 @@ class _Known(NamedTuple):
     reshapes: int = 0
 
 
-def _channels_first(tensors: Iterable[Seen], flow: Flow, habit: bool) -> dict[Hashable, bool]:
+def _channels_first(tensors: Iterable[ProbedTensor], flow: Dataflow, habit: bool) -> dict[Hashable, bool]:
     """A tensor whose layer does not say, such as a ReLU's, is as the one that it was made from."""
-    seen: dict[Hashable, Seen] = {}
+    seen: dict[Hashable, ProbedTensor] = {}
     for each in tensors:
         if each.tensor not in seen or each.channels_first is not None:
             seen[each.tensor] = each

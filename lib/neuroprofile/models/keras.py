@@ -1,4 +1,4 @@
-"""The `Model` interface for Keras, and the only importer of TensorFlow.
+"""The `Backend` interface for Keras, and the only importer of TensorFlow.
 
 Tensors are read during a real call. That serves Sequential, functional, nested and subclassed models alike,
 where `model.input` and `layer.output` each fail for some of them.
@@ -26,8 +26,25 @@ import numpy as np
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
 from neuroprofile.models import base
-from neuroprofile.models.base import ASK_TRUST, Exported, Gradient, Layout, Model, Plan, Readout, Spot
-from neuroprofile.models.survey import CallFailed, Operation, Seen, Survey, Tap, is_matrix, rounding_of
+from neuroprofile.models.base import (
+    ASK_TRUST,
+    Backend,
+    Gradient,
+    InputLayout,
+    OnnxNetwork,
+    PooledTap,
+    Readout,
+    TapPlan,
+)
+from neuroprofile.models.probe import (
+    CallFailed,
+    Operation,
+    ProbeCall,
+    ProbedTensor,
+    Tap,
+    is_matrix,
+    rounding_of,
+)
 from neuroprofile.storage.files import written_whole
 
 # These are read only at import.
@@ -55,7 +72,7 @@ _RESAVE = "save it with model.save('model.keras')"
 _AS_OBJECT = "In Python, pass the object itself. Or name a function that returns it, as file.py:function."
 
 
-class KerasModel(Model):
+class KerasBackend(Backend):
     suffix = ".keras"
     keeps_buffers = True  # oneDNN's: hundreds of MB, over the sizes that a search goes through
 
@@ -71,7 +88,7 @@ class KerasModel(Model):
     def layer_names(self) -> list[str]:
         return list(_named_layers(self.native))
 
-    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
+    def survey(self, images: np.ndarray, layout: InputLayout) -> ProbeCall:
         """Through a traced function, whose graph also shows the operations that are no layers."""
         watched: dict[Tap, Any] = {}
 
@@ -97,15 +114,17 @@ class KerasModel(Model):
                 flattens = isinstance(layers.get(tap.layer), keras.layers.Flatten)  # in either data format
                 said = None if flattens else getattr(layers.get(tap.layer), "data_format", None)
                 rounding = rounding_of(result.dtype.size)
-                seen[tap] = Seen(tensor.name, result.numpy(), rounding, said and said == "channels_first")
+                seen[tap] = ProbedTensor(
+                    tensor.name, result.numpy(), rounding, said and said == "channels_first"
+                )
         ops = traced.graph.get_operations()
         operations = [Operation(o.type, [x.name for x in o.inputs], [x.name for x in o.outputs]) for o in ops]
         outputs = {"output": seen.pop(_OUTPUT)} if _OUTPUT in seen else {}
         own = {p: (*each._trainable_variables, *each._non_trainable_variables) for p, each in layers.items()}
         weighted = {p for p in own if hasattr(layers[p], "kernel") or any(is_matrix(w.shape) for w in own[p])}
-        return Survey(traced.inputs[0].name, operations, seen, outputs, weighted)
+        return ProbeCall(traced.inputs[0].name, operations, seen, outputs, weighted)
 
-    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
+    def reader(self, plan: TapPlan) -> Callable[[np.ndarray], Readout]:
         def read(batch: tf.Tensor) -> Readout:
             logits, output, tensors = self._forward(plan, batch)
             profile = tf.reduce_mean(tf.cast(tensors[plan.profile.tap], tf.float32), plan.profile.axes)
@@ -114,12 +133,12 @@ class KerasModel(Model):
 
         return tf.function(read, **_taking(plan))
 
-    def untouched(self, plan: Plan) -> Callable[[np.ndarray], Any]:
+    def untouched(self, plan: TapPlan) -> Callable[[np.ndarray], Any]:
         return tf.function(lambda batch: tf.cast(self._call(batch, plan.layout), tf.float32), **_taking(plan))
 
-    def as_onnx(self, plan: Plan) -> Exported:
+    def as_onnx(self, plan: TapPlan) -> OnnxNetwork:
         def forward(batch: tf.Tensor) -> list[tf.Tensor]:
-            _, output, tensors = self._forward(plan._replace(layout=Layout(plan.layout.shape)), batch)
+            _, output, tensors = self._forward(plan._replace(layout=InputLayout(plan.layout.shape)), batch)
             before = tensors[plan.scores.before] if plan.scores.before else output
             return [*map(tf.identity, (output, before, *(tensors[spot.tap] for spot in plan.spots)))]
 
@@ -128,7 +147,7 @@ class KerasModel(Model):
         signature = [tf.TensorSpec((None, *plan.layout.shape))]
         function, further = tf.function(forward, autograph=False), {"Erfc": (_one_less_erf, list[str]())}
         model = tf2onnx.convert.from_function(function, signature, opset=17, custom_op_handlers=further)[0]
-        return Exported(model, [each.name for each in model.graph.output])
+        return OnnxNetwork(model, [each.name for each in model.graph.output])
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         return ((weight.path, weight.numpy()) for weight in self.native.weights)
@@ -153,7 +172,7 @@ class KerasModel(Model):
         except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
             raise ValueError(f"The model cannot be kept as a file. {error}") from error
 
-    def gradient(self, plan: Plan) -> Gradient | None:
+    def gradient(self, plan: TapPlan) -> Gradient | None:
         def gradient(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
             with tf.GradientTape() as tape:
                 tape.watch(images)
@@ -165,7 +184,7 @@ class KerasModel(Model):
 
         return tf.function(gradient, **_taking(plan, labels=True)) if self._gradient_reaches(plan) else None
 
-    def can_fine_tune(self, plan: Plan) -> bool:
+    def can_fine_tune(self, plan: TapPlan) -> bool:
         try:
             other = self._copy()
         except (ValueError, TypeError, NotImplementedError):  # Keras copies a model by saving and loading it
@@ -173,7 +192,7 @@ class KerasModel(Model):
         weights = other.native.trainable_variables
         return other.layer_names() == self.layer_names() and other._gradient_reaches(plan, weights)
 
-    def fine_tuned(self, plan: Plan, batches: base.TrainingBatches, *, steps: int, seed: int) -> Self:
+    def fine_tuned(self, plan: TapPlan, batches: base.TrainingBatches, *, steps: int, seed: int) -> Self:
         """Adam with cosine decay. Not `Model.fit`, since a model need not give its logits as its output."""
         keras.utils.set_random_seed(seed)  # before copying, since dropout layers draw their seeds then
         tuned = self._copy()
@@ -192,7 +211,7 @@ class KerasModel(Model):
             step(images, labels)
         return tuned
 
-    def _gradient_reaches(self, plan: Plan, weights: list[keras.Variable] | None = None) -> bool:
+    def _gradient_reaches(self, plan: TapPlan, weights: list[keras.Variable] | None = None) -> bool:
         """Whether it reaches some of these weights, or else the images, which a model may round to integers."""
         with tf.GradientTape() as tape:
             tape.watch(probe := tf.ones((1, *plan.image_shape)))
@@ -208,14 +227,14 @@ class KerasModel(Model):
         with keras.saving.custom_object_scope(own):
             return type(self)(copy.deepcopy(self.native), trust=False)
 
-    def _forward(self, plan: Plan, batch: tf.Tensor, training: bool = False) -> tuple[Any, Any, Any]:
+    def _forward(self, plan: TapPlan, batch: tf.Tensor, training: bool = False) -> tuple[Any, Any, Any]:
         """The logits, the model's own output, and the tensors at the plan's taps."""
         with _recording(_named_layers(self.native), {tap.layer for tap in plan.taps}) as tensors:
             output = tf.cast(self._call(batch, plan.layout, training), tf.float32)
         scores = tf.cast(tensors[plan.scores.before], tf.float32) if plan.scores.before else output
         return plan.scores.logits(scores, keras.ops), output, tensors
 
-    def _call(self, batch: tf.Tensor, layout: Layout, training: bool = False) -> tf.Tensor:
+    def _call(self, batch: tf.Tensor, layout: InputLayout, training: bool = False) -> tf.Tensor:
         batch = layout.arranged(batch, keras.ops)
         # A model built on [input] or {"name": input} wants its one input wrapped the same way.
         wrapping = getattr(self.native, "_inputs_struct", None)
@@ -251,13 +270,13 @@ def _one_less_erf(graph: Any, node: Any, *_: Any, **__: Any) -> None:
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-def _taking(plan: Plan, labels: bool = False) -> dict[str, Any]:
+def _taking(plan: TapPlan, labels: bool = False) -> dict[str, Any]:
     """The options of a `tf.function` on batches of any size."""
     specs = [tf.TensorSpec((None, *plan.image_shape)), tf.TensorSpec((None,), tf.int64)]
     return {"input_signature": specs[: 1 + labels], "autograph": False}
 
 
-def _summarised(tensor: tf.Tensor, spot: Spot) -> tf.Tensor:
+def _summarised(tensor: tf.Tensor, spot: PooledTap) -> tf.Tensor:
     tensor = tf.cast(tensor, tf.float32)
     if not spot.axes:
         return tf.reshape(tensor, (-1, spot.width))

@@ -1,4 +1,4 @@
-"""The `Model` interface for ONNX, on onnxruntime."""
+"""The `Backend` interface for ONNX, on onnxruntime."""
 
 import ast
 import copy
@@ -20,16 +20,16 @@ from onnx import helper, numpy_helper
 
 from neuroprofile.arrays import usable_cores
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.models.base import Exported, Plan
-from neuroprofile.models.graphs import GraphModel, Session
-from neuroprofile.models.survey import Operation, downstream
+from neuroprofile.models.base import OnnxNetwork, TapPlan
+from neuroprofile.models.graphs import GraphBackend, Session
+from neuroprofile.models.probe import Operation, downstream
 
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 _KEEP_SCALE = ("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool")
 _SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class OnnxModel(GraphModel):
+class OnnxBackend(GraphBackend):
     name, suffix = "ONNX graph", ".onnx"
     convolves_channels_first = is_thread_safe = True
 
@@ -69,12 +69,12 @@ class OnnxModel(GraphModel):
         session = self._started(model)
         return lambda batch: session.run(list(tensors), {self.image: batch})
 
-    def as_onnx(self, plan: Plan) -> Exported:
+    def as_onnx(self, plan: TapPlan) -> OnnxNetwork:
         names, scores = self.tensors_at(plan), plan.scores
         tensors = [scores.name, names[scores.before] if scores.before else scores.name]
         tensors += [names[spot.tap] for spot in plan.spots]
         model = copy.deepcopy(self.native)
-        return Exported(model, tensors, self.quantised, self.fixed_batch, self.is_altered_by_taps)
+        return OnnxNetwork(model, tensors, self.quantised, self.fixed_batch, self.is_altered_by_taps)
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         tensors = [(tensor.name, tensor) for tensor in self.native.graph.initializer]

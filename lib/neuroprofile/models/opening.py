@@ -13,23 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from neuroprofile.checks import needing
-from neuroprofile.models.base import ASK_TRUST, Model
+from neuroprofile.models.base import ASK_TRUST, Backend
 
 HUB_PREFIX = "hf:"
-# For each extra, its `Model`, and the files and classes that this opens.
+# For each extra, its `Backend`, and the files and classes that this opens.
 FRAMEWORKS = {
-    "keras": ("keras:KerasModel", {".keras", ".h5", ".hdf5", "keras.Model"}),
-    "torch": ("torch:TorchModel", {"torch.Module"}),
-    "onnx": ("onnx:OnnxModel", {".onnx"}),
-    "tflite": ("tflite:TfliteModel", {".tflite", ".lite"}),
-    "hf": ("hub:HubModel", {HUB_PREFIX}),
+    "keras": ("keras:KerasBackend", {".keras", ".h5", ".hdf5", "keras.Model"}),
+    "torch": ("torch:TorchBackend", {"torch.Module"}),
+    "onnx": ("onnx:OnnxBackend", {".onnx"}),
+    "tflite": ("tflite:TfliteBackend", {".tflite", ".lite"}),
+    "hf": ("hub:HubBackend", {HUB_PREFIX}),
 }
 _TORCH_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".bin", ".pkl", ".pt2", ".ts", ".safetensors")
 _WEIGHT_SUFFIXES = (*_TORCH_SUFFIXES, ".data", ".onnx_data", ".h5", ".keras")
 _HELPERS: list[str] = []  # the modules that the last function imported from its own folder
 
 
-def open_model(source: Any, *, trust: bool) -> Model:
+def open_backend(source: Any, *, trust: bool) -> Backend:
     """`source` is whatever `Classifier` takes as its model."""
     if not isinstance(source, str | os.PathLike):
         kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(source).__mro__}
@@ -41,7 +41,7 @@ def open_model(source: Any, *, trust: bool) -> Model:
     elif not path.exists():
         raise ValueError(f"The model file {path} does not exist.")
     elif function:
-        model = open_model(from_file(name, lambda found: found(), trust=trust), trust=trust)
+        model = open_backend(from_file(name, lambda found: found(), trust=trust), trust=trust)
     else:
         return _opened(path, {_kind_of_file(path)}, trust)
     model.reference = f"{path.absolute()}:{function}" if function else absolute_name(name)
@@ -79,7 +79,7 @@ def _split_function(name: str) -> tuple[Path, str | None]:
     return (Path(file).expanduser(), function) if is_function else (Path(name).expanduser(), None)
 
 
-def _opened(source: Any, kinds: set[str], trust: bool) -> Model:
+def _opened(source: Any, kinds: set[str], trust: bool) -> Backend:
     for extra, (model, opens) in FRAMEWORKS.items():
         if kinds & opens:
             with needing(extra):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from neuroprofile.arrays import MOST_VALUES_HELD
-from neuroprofile.models.base import Layout, Model, Plan, Readout, agree
-from neuroprofile.models.inspection import Anatomy, classifying_output, read_scores
-from neuroprofile.models.survey import CallFailed, Shape, Survey, probe_images
+from neuroprofile.models.base import Backend, InputLayout, Readout, TapPlan, agree
+from neuroprofile.models.inspection import Architecture, classifying_output, read_scores
+from neuroprofile.models.probe import CallFailed, ProbeCall, Shape, probe_images
 
 Layers = str | list[str] | None  # "auto", names, or none
 _FEWEST = 4  # images in a batch, where memory allows: fewer leave the last layers waiting for their weights
@@ -36,13 +36,13 @@ _SIGMOIDS = (
 class Reader:
     """`plan` says where the model is read, and `batch_size` how many images it takes at a time."""
 
-    def __init__(self, model: Model, image_shape: Shape, layer: str | None, layers: Layers) -> None:
+    def __init__(self, model: Backend, image_shape: Shape, layer: str | None, layers: Layers) -> None:
         layout, survey = surveyed(model, image_shape)
         for name, values in model.weights():  # a ReLU can turn NaN into 0, so the outputs need not show it
             if values.dtype.kind in "fV" and np.isnan(values).any():
                 raise ValueError(f"The model's weight {name} holds NaN. Use an earlier checkpoint.")
         name = classifying_output(survey, first_will_do=model.first_head_will_do)
-        anatomy = Anatomy(survey, survey.outputs[name], model.channels_first)
+        anatomy = Architecture(survey, survey.outputs[name], model.channels_first)
         profile = anatomy.output_of(layer) if layer else anatomy.feeding_head(model.layer_names())
         head = anatomy.taps[anatomy.head or profile]
         scores = read_scores(name, survey.outputs[name], head, anatomy.taps, anatomy.flow)
@@ -51,7 +51,7 @@ class Reader:
         else:
             names = {anatomy.output_of(each): each for each in layers or ()}
         spots = {names[tap]: anatomy.spot(tap) for tap in anatomy.taps if tap in names}
-        self.plan = Plan(image_shape, layout, anatomy.spot(profile), scores, spots)
+        self.plan = TapPlan(image_shape, layout, anatomy.spot(profile), scores, spots)
         self.hidden_layers = anatomy.hidden_layers()
         largest = max(4 * math.prod(image_shape), *(math.prod(seen.shape) for seen in survey.taps.values()))
         self.batch_size = max(1, model.batch_values // largest, min(_FEWEST, MOST_VALUES_HELD // largest))
@@ -126,7 +126,7 @@ def _differ(tapped: Any, own: Any) -> np.ndarray:
     return abs(tapped - own).max(axis=1) > SAME_CALL * abs(own).max(axis=1)
 
 
-def surveyed(model: Model, image_shape: Shape) -> tuple[Layout, Survey]:
+def surveyed(model: Backend, image_shape: Shape) -> tuple[InputLayout, ProbeCall]:
     """The first layout in which the model takes such images, and its watched call on the probes."""
     layouts = layouts_for(model, image_shape)
     if not layouts:
@@ -149,7 +149,7 @@ def surveyed(model: Model, image_shape: Shape) -> tuple[Layout, Survey]:
     raise CallFailed(f"The model {problem} {_CONVERT}") from errors[0]
 
 
-def _may_be_about_size(model: Model, error: BaseException) -> bool:
+def _may_be_about_size(model: Backend, error: BaseException) -> bool:
     """Whether images of another size might avoid this error, given that they fit the model's declared input."""
     takes_one_size = model.input_shape is not None and None not in model.input_shape
     if takes_one_size or isinstance(error, _NEVER_ABOUT_SIZE):
@@ -165,26 +165,26 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(message.split())[:400]}"
 
 
-def layouts_for(model: Model, image_shape: Shape) -> list[Layout]:
+def layouts_for(model: Backend, image_shape: Shape) -> list[InputLayout]:
     """The ways to hand such images to the model that fit its declared input, likeliest first."""
-    wanted, size, options = model.input_shape, math.prod(image_shape), [Layout(image_shape)]
+    wanted, size, options = model.input_shape, math.prod(image_shape), [InputLayout(image_shape)]
     if len(image_shape) == 3:
         height, width, channels = image_shape
         move = model.channels_first and not height <= 4 < channels  # unless they are first already
-        options.insert(0 if move else 1, Layout((channels, height, width), True))
-        options += [Layout((size,), move), *[Layout((height, width))] * (channels == 1)]
+        options.insert(0 if move else 1, InputLayout((channels, height, width), True))
+        options += [InputLayout((size,), move), *[InputLayout((height, width))] * (channels == 1)]
     elif len(image_shape) == 2:
-        options += [Layout((size,)), Layout((*image_shape, 1))]
-        options.insert(0 if model.channels_first else 3, Layout((1, *image_shape)))
+        options += [InputLayout((size,)), InputLayout((*image_shape, 1))]
+        options.insert(0 if model.channels_first else 3, InputLayout((1, *image_shape)))
     elif wanted and None not in wanted and math.prod(filter(None, wanted)) == size:
-        options.append(Layout(tuple(filter(None, wanted))))
+        options.append(InputLayout(tuple(filter(None, wanted))))
     if wanted is None:
         return options
     alike = (each for each in options if len(each.shape) == len(wanted))
     return [each for each in alike if all(w in (None, s) for s, w in zip(each.shape, wanted, strict=True))]
 
 
-def resolved_layer(model: Model, name: str) -> str:
+def resolved_layer(model: Backend, name: str) -> str:
     """The full name of a layer, which may be given by the end of its path, and with the number of a call."""
     if not isinstance(name, str):
         raise ValueError(f"A layer is given by its name, not as {name!r}.")

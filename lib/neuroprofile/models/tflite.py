@@ -1,4 +1,4 @@
-"""The `Model` interface for TFLite, on LiteRT."""
+"""The `Backend` interface for TFLite, on LiteRT."""
 
 import copy
 import hashlib
@@ -13,15 +13,15 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from neuroprofile.arrays import usable_cores
-from neuroprofile.models.graphs import GraphModel, Session
-from neuroprofile.models.survey import Operation, downstream
+from neuroprofile.models.graphs import GraphBackend, Session
+from neuroprofile.models.probe import Operation, downstream
 
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _USUAL_SIGNATURES = ("serving_default", "infer", "predict", "classify")
 _FLOATS = {schema.TensorType.FLOAT32: np.float32, schema.TensorType.FLOAT16: np.float16}
 
 
-class TfliteModel(GraphModel):
+class TfliteBackend(GraphBackend):
     name, suffix = "TFLite graph", ".tflite"
     convolves_channels_first = False
 

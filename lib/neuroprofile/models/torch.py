@@ -1,4 +1,4 @@
-"""The `Model` interface for PyTorch."""
+"""The `Backend` interface for PyTorch."""
 
 import sys
 from collections import Counter
@@ -15,8 +15,25 @@ from torch.overrides import TorchFunctionMode
 
 from neuroprofile.arrays import evenly, lock_for_a_module
 from neuroprofile.checks import needing
-from neuroprofile.models.base import Exported, Gradient, Layout, Model, Plan, Readout, Spot, summarised
-from neuroprofile.models.survey import CallFailed, Operation, Seen, Survey, Tap, is_matrix, rounding_of
+from neuroprofile.models.base import (
+    Backend,
+    Gradient,
+    InputLayout,
+    OnnxNetwork,
+    PooledTap,
+    Readout,
+    TapPlan,
+    summarised,
+)
+from neuroprofile.models.probe import (
+    CallFailed,
+    Operation,
+    ProbeCall,
+    ProbedTensor,
+    Tap,
+    is_matrix,
+    rounding_of,
+)
 
 Note = Callable[[Tap, torch.Tensor], None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
@@ -25,7 +42,7 @@ _CHANNELS_FIRST = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.GroupNorm, nn.MaxPool2d, n
 _ONE_CALL_AT_A_TIME = lock_for_a_module()
 
 
-class TorchModel(Model):
+class TorchBackend(Backend):
     channels_first = True
     batch_values = 2**19
 
@@ -48,7 +65,7 @@ class TorchModel(Model):
     def layer_names(self) -> list[str]:
         return list(self._layers)
 
-    def survey(self, images: np.ndarray, layout: Layout) -> Survey:
+    def survey(self, images: np.ndarray, layout: InputLayout) -> ProbeCall:
         try:
             return self._survey(images, layout)
         except Exception as error:  # a forward method may raise anything
@@ -58,7 +75,7 @@ class TorchModel(Model):
         self._needs_contiguous = True
         return self.survey(images, layout)
 
-    def reader(self, plan: Plan) -> Callable[[np.ndarray], Readout]:
+    def reader(self, plan: TapPlan) -> Callable[[np.ndarray], Readout]:
         layers = {spot.tap: spot for spot in plan.layers.values()}
 
         def read(batch: np.ndarray) -> Readout:
@@ -79,7 +96,7 @@ class TorchModel(Model):
 
         return read
 
-    def untouched(self, plan: Plan) -> Callable[[np.ndarray], np.ndarray]:
+    def untouched(self, plan: TapPlan) -> Callable[[np.ndarray], np.ndarray]:
         def call(batch: np.ndarray) -> np.ndarray:
             with torch.no_grad(), self._watching((), lambda tap, tensor: None):
                 result = self._module(self._as_input(torch.from_numpy(batch), plan.layout))
@@ -87,7 +104,7 @@ class TorchModel(Model):
 
         return call
 
-    def as_onnx(self, plan: Plan) -> Exported:
+    def as_onnx(self, plan: TapPlan) -> OnnxNetwork:
         def forward(batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
             tensors.clear()
             calls.clear()
@@ -108,14 +125,14 @@ class TorchModel(Model):
             options = {"dynamic_shapes": ({0: torch.export.Dim("n")},), "opset_version": 18, "verbose": False}
             model = torch.onnx.export(tapped, (example,), dynamo=True, **options).model_proto
         size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value  # which len(batch) fixes
-        return Exported(model, [each.name for each in model.graph.output], fixed_batch=size or None)
+        return OnnxNetwork(model, [each.name for each in model.graph.output], fixed_batch=size or None)
 
     def after_fork(self) -> None:
         if self._first_weight().is_cuda:
             super().after_fork()
         torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has
 
-    def gradient(self, plan: Plan) -> Gradient | None:
+    def gradient(self, plan: TapPlan) -> Gradient | None:
         def gradient(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
             with torch.enable_grad():
                 batch = torch.tensor(images, requires_grad=True)
@@ -145,12 +162,12 @@ class TorchModel(Model):
         if (weight := self._first_weight()).is_cuda:
             self.batch_values = min(2**27, torch.cuda.mem_get_info(weight.device)[0] // 256)
 
-    def _survey(self, images: np.ndarray, layout: Layout) -> Survey:
+    def _survey(self, images: np.ndarray, layout: InputLayout) -> ProbeCall:
         recorder, taps = _Recorder(), {}
 
-        def seen(tensor: torch.Tensor, channels_first: bool | None = None) -> Seen:
+        def seen(tensor: torch.Tensor, channels_first: bool | None = None) -> ProbedTensor:
             rounding = rounding_of(tensor.element_size(), tensor.is_quantized)
-            return Seen(recorder.name(tensor), _on_host(tensor), rounding, channels_first)
+            return ProbedTensor(recorder.name(tensor), _on_host(tensor), rounding, channels_first)
 
         def has_rows(tensor: torch.Tensor) -> bool:
             return tensor.shape[:1] == (len(images),) and (tensor.is_floating_point() or tensor.is_quantized)
@@ -166,9 +183,9 @@ class TorchModel(Model):
                 result = self._module(batch)
         outputs = {name: seen(tensor) for name, tensor in _tensors_in(result).items() if has_rows(tensor)}
         weighted = {name for name, module in self._layers.items() if _is_weighted(module)}
-        return Survey(image, recorder.operations, taps, outputs, weighted)
+        return ProbeCall(image, recorder.operations, taps, outputs, weighted)
 
-    def _logits(self, batch: torch.Tensor, plan: Plan, note: Note) -> tuple[torch.Tensor, torch.Tensor]:
+    def _logits(self, batch: torch.Tensor, plan: TapPlan, note: Note) -> tuple[torch.Tensor, torch.Tensor]:
         """The logits, and the model's own output."""
         before = []
 
@@ -182,7 +199,7 @@ class TorchModel(Model):
         output = _real(_tensors_in(result)[plan.scores.name]).float().reshape(len(batch), -1)
         return plan.scores.logits(before[0] if before else output, torch), output
 
-    def _as_input(self, batch: torch.Tensor, layout: Layout) -> torch.Tensor:
+    def _as_input(self, batch: torch.Tensor, layout: InputLayout) -> torch.Tensor:
         """A copy, since a model may normalise its input in place."""
         weight, arranged = self._first_weight(), layout.arranged(batch, torch)
         memory = torch.contiguous_format if self._needs_contiguous else torch.preserve_format
@@ -290,7 +307,7 @@ def _on_host(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _summarised(tensor: torch.Tensor, spot: Spot) -> np.ndarray:
+def _summarised(tensor: torch.Tensor, spot: PooledTap) -> np.ndarray:
     tensor = tensor.reshape(-1, *spot.shape)
     if tensor.is_cpu or not spot.axes:
         return summarised(_on_host(tensor), spot)

@@ -17,10 +17,10 @@ from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.images.preprocess import preprocess_of
 from neuroprofile.images.reading.arrays import mapped_images
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
-from neuroprofile.models.preprocess import preprocess_of
 from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.folder import ResultFolder

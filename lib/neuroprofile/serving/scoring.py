@@ -23,9 +23,9 @@ from neuroprofile.detectors.shift import RiskScores
 from neuroprofile.display import listed
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.pixel_range import scale_problem
+from neuroprofile.images.preprocess import preprocess_for_files
 from neuroprofile.images.reading.loading import images_for
 from neuroprofile.images.reading.pictures import picture_set
-from neuroprofile.models.preprocess import preprocess_for_files
 from neuroprofile.serving.folder import ModelFolder
 from neuroprofile.serving.watch import Watch
 

@@ -15,8 +15,8 @@ from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.images import input_checks as misreading
 from neuroprofile.images.framing import framed
 from neuroprofile.images.image_set import ImageSet
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import Classifier, with_layer
-from neuroprofile.models.preprocess import Preprocess
 from neuroprofile.plots.theme import undrawable
 from neuroprofile.storage.files import legible
 from neuroprofile.study.builtin import is_fashion_mnist, load_digits, load_fashion_mnist

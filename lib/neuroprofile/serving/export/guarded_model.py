@@ -12,7 +12,6 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy.linalg import block_diag
 
 from neuroprofile.arrays import as_many_as_fit, batches, evenly
-from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import REFLECT
 from neuroprofile.data.dataset import Split
@@ -23,10 +22,9 @@ from neuroprofile.detectors.log_odds import LOG_ODDS_SCALE
 from neuroprofile.images.augmentation import augmented
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.models.classifier import as_onnx
-from neuroprofile.models.onnx_file import write_checked
-from neuroprofile.models.onnx_graph import FLOAT, INT64, Graph
+from neuroprofile.serving.export.file import write_checked
+from neuroprofile.serving.export.graph import FLOAT, INT64, Graph
 from neuroprofile.serving.scoring import Scorer
-from neuroprofile.storage.files import digest
 
 FORMAT, FORMAT_VERSION = "neuroprofile guarded model", 1
 _TOLERANCES = {"prediction": 0, "risk": 0.002, "unfamiliarity": 0.02}
@@ -37,18 +35,18 @@ class _AnswersDiffer(ValueError):
     pass
 
 
-def export(run: AuditFolder, scorer: Scorer, path: Path, max_error: float) -> None:
+def write(scorer: Scorer, path: Path, *, max_error: float, test: Split, audit_id: str) -> None:
     try:
-        _export(run, scorer, path, max_error, exact=False)
+        _export(scorer, path, max_error, test, audit_id, exact=False)
     except _AnswersDiffer:
-        _export(run, scorer, path, max_error, exact=True)
+        _export(scorer, path, max_error, test, audit_id, exact=True)
 
 
-def _export(run: AuditFolder, scorer: Scorer, path: Path, max_error: float, exact: bool) -> None:
+def _export(scorer: Scorer, path: Path, max_error: float, test: Split, audit_id: str, exact: bool) -> None:
     errors, dataset = scorer.watchable(), scorer.dataset
     fit, threshold, preprocess = errors.fitted_, errors.threshold(max_error=max_error), scorer.net.preprocess
     are_bytes = dataset.values.whole and 0 <= dataset.values.low <= dataset.values.high <= 255
-    images = _to_check_on(run.split("test"), fit, are_bytes)
+    images = _to_check_on(test, fit, are_bytes)
     network, plan = as_onnx(scorer.net, dataset.shape)
     graph = Graph(network, exact)
     pixels = graph.at_least_one(graph.Cast("images", to=FLOAT), dataset.shape)
@@ -65,7 +63,7 @@ def _export(run: AuditFolder, scorer: Scorer, path: Path, max_error: float, exac
     facts = {"classes": dataset.class_names, "threshold": threshold, "max_error": float(max_error)}
     facts |= {name: getattr(preprocess, name) for name in ("crop", "interpolation")}
     facts |= {"resize": preprocess.resize or (None if preprocess.crop else dataset.shape[:2])}
-    facts |= {"model": dataset.weights, "audit": digest(run.file("errors.npz"))}
+    facts |= {"model": dataset.weights, "audit": audit_id}
     facts |= {"format": FORMAT, "format_version": FORMAT_VERSION}
     model = graph.finished(inputs, outputs)
     helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})

@@ -37,7 +37,7 @@ class Operation(NamedTuple):
         return re.search(pattern, self.kind.lower().replace("_", "")) is not None
 
 
-class Seen:
+class ProbedTensor:
     """The named `tensor`, with a row of flat `values` for each image. `shape` is one image's.
 
     `rounding` is 0 at full precision. `channels_first` is None unless the layer itself says.
@@ -51,13 +51,13 @@ class Seen:
         self.values = flat[:, ::stride].astype(np.float32)
 
 
-class Survey(NamedTuple):
+class ProbeCall(NamedTuple):
     """All in the order of the call. `weighted` names the layers that hold a matrix or a kernel."""
 
     image: Hashable
     operations: list[Operation]
-    taps: dict[Tap, Seen]
-    outputs: dict[str, Seen]
+    taps: dict[Tap, ProbedTensor]
+    outputs: dict[str, ProbedTensor]
     weighted: set[str]
     titles: Mapping[str, str] = {}  # by which a user knows an output, where that is not its key
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, inliner, numpy_helper, version_converter
 
-from neuroprofile.models.base import Exported, Plan, Spot
+from neuroprofile.images.preprocess import Preprocess
+from neuroprofile.models.base import OnnxNetwork, PooledTap, TapPlan
 from neuroprofile.models.onnx import reads
-from neuroprofile.models.preprocess import Preprocess
+from neuroprofile.models.probe import Shape
 from neuroprofile.models.reader import SAME_CALL
-from neuroprofile.models.survey import Shape
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 _OLDEST_OPSET = 13  # the first in which all our nodes have the form that we write
@@ -30,7 +30,7 @@ class Graph:
     mean squares, which the runtime pools in its own layout, but in which a large mean may drown a small deviation.
     """
 
-    def __init__(self, network: Exported, exact: bool) -> None:
+    def __init__(self, network: OnnxNetwork, exact: bool) -> None:
         model = inliner.inline_local_functions(network.model) if network.model.functions else network.model
         opset = max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
         if opset < _OLDEST_OPSET:
@@ -51,7 +51,7 @@ class Graph:
         self._nodes.append(helper.make_node(kind, map(self._tensor, inputs), names, **attributes))
         return names[0] if outputs == 1 else names
 
-    def trace(self, images: str, plan: Plan, preprocess: Preprocess) -> tuple[str, list[str]]:
+    def trace(self, images: str, plan: TapPlan, preprocess: Preprocess) -> tuple[str, list[str]]:
         """The logits of float images, and the summary of each of the plan's layers and then the profile."""
         if preprocess.bgr:
             images = self.Gather(images, [*range(plan.image_shape[2])][::-1], axis=3)
@@ -99,7 +99,7 @@ class Graph:
         self.model.producer_name = "neuroprofile"
         return self.model
 
-    def _read(self, images: str, plan: Plan) -> list[str]:
+    def _read(self, images: str, plan: TapPlan) -> list[str]:
         network, scores = self._network, plan.scores
         kind = self._input.type.tensor_type.elem_type
         if kind not in (FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE):
@@ -145,7 +145,7 @@ class Graph:
         return reals
 
     def _logits(self, values: str, scores: Any) -> str:
-        """As `Scores.logits`."""
+        """As `ScoreOutput.logits`."""
         values = self.Reshape(values, [-1, scores.count])
         if scores.before or scores.final not in ("softmax", "sigmoid"):
             return self.Pad(values, [0, 1, 0, 0]) if scores.count == 1 else values
@@ -154,7 +154,7 @@ class Graph:
             return self.Concat(no, yes, axis=1)
         return self.Sub(yes, no) if scores.final == "sigmoid" else yes
 
-    def _summary(self, values: str, spot: Spot, deviations: bool = True) -> str:
+    def _summary(self, values: str, spot: PooledTap, deviations: bool = True) -> str:
         """As `summarised`."""
         if not spot.axes:
             return self.Reshape(values, [-1, spot.width])
@@ -168,7 +168,7 @@ class Graph:
             parts.append(self.Mul(self.ReduceL2(self.Sub(values, parts[0]), axes=axes), positions**-0.5))
         return self.Concat(*(self.Reshape(each, [-1, spot.width]) for each in parts), axis=1)
 
-    def _in_batches_of(self, size: int, images: str, plan: Plan) -> list[str]:
+    def _in_batches_of(self, size: int, images: str, plan: TapPlan) -> list[str]:
         """For a network that takes no other size of batch. The last one is filled up with repeats."""
         n = self.Gather(self.Shape(images), 0)
         rows = self.Mod(self.Range(0, self.Mul(self.Div(self.Add(n, size - 1), size), size), 1), n)

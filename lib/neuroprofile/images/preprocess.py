@@ -1,14 +1,23 @@
 """From pictures to what a model takes."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from neuroprofile.arrays import Array, as_array
 from neuroprofile.checks import require_choice, require_count, require_number
 from neuroprofile.data.dataset import Dataset
-from neuroprofile.images.framing import INTERPOLATIONS, Framing
+from neuroprofile.images.framing import INTERPOLATIONS, Framing, framed
+from neuroprofile.images.reading.loading import load_for_shape
+from neuroprofile.models.base import Backend
+from neuroprofile.models.probe import Shape
+from neuroprofile.models.reader import layouts_for
+
+# The sizes of CIFAR, MNIST, scikit-learn's digits, Tiny ImageNet and ImageNet. Stored identities depend on the order.
+PROBE_SIDES = (32, 28, 8, 64, 224)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +67,33 @@ class Preprocess:
     def departures(self) -> dict[str, Any]:
         """The fields that differ from their defaults. A field added later thus changes no stored identity."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
+
+    def load(self, given: Any, backend: Backend, runs_on: Callable[[Shape], bool]) -> Array:
+        """Images as a `Classifier` traces them: read, if `given` is a path, then resized and cropped."""
+        if isinstance(given, str | os.PathLike):
+            return load_for_shape(given, backend.input_shape, preprocess=self).images
+        array = as_array(given, "Images")
+        if array.ndim < 2:
+            raise ValueError(f"Images must have the shape (n, height, width, channels), not {array.shape}.")
+        if array.ndim < 4 and self._is_one_image(array.shape, backend, runs_on):
+            raise ValueError(f"{array.shape} is one image: the batch axis is missing. Pass image[None].")
+        return framed(array, self.framing)
+
+    def _is_one_image(self, shape: Shape, backend: Backend, runs_on: Callable[[Shape], bool]) -> bool:
+        """Whether an array of two or three axes would do as one image, and will not do as a batch."""
+        has_channel_axis = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4
+        if has_channel_axis and (self.channels or self.framing):
+            return True
+        if not (has_channel_axis or layouts_for(backend, shape)):
+            return False
+        if self.framing:
+            return len(shape) == 2
+        return not runs_on(shape[1:]) and (has_channel_axis or backend.input_shape is not None)
+
+    def probe_shapes(self) -> list[Shape]:
+        """The size that this gives, and then common sizes, each in colour and in grey."""
+        sizes = filter(None, (self.crop or self.resize, *PROBE_SIDES))
+        return [(*np.broadcast_to(size, 2).tolist(), channels) for size in sizes for channels in (3, 1)]
 
     def normalised(self, batch: np.ndarray) -> np.ndarray:
         """The arithmetic, on a float32 batch."""

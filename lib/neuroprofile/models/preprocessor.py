@@ -1,0 +1,52 @@
+"""What a `Classifier` needs from whatever prepares its inputs, such as `Preprocess` for images.
+
+To support another kind of input, implement `Preprocessor` in that kind's package, add it to
+`DEFAULT_PREPROCESSORS`, and let the backend name the kind in its `input_kind`.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from neuroprofile.arrays import Array
+from neuroprofile.models.base import Backend
+from neuroprofile.models.probe import Shape
+
+# By name, so that this package imports no kind of input. Each class takes the keyword `scale`.
+DEFAULT_PREPROCESSORS = {"images": "neuroprofile.images.preprocess:Preprocess"}
+
+
+class Preprocessor(Protocol):
+    """Prepares inputs in two steps, `load` and `normalised`. Transformations under test are applied in between.
+
+    It is immutable and hashable.
+    """
+
+    @property
+    def scale(self) -> float:
+        """The factor by which `normalised` multiplies the values first."""
+
+    def load(self, given: Any, backend: Backend, runs_on: Callable[[Shape], bool]) -> Array:
+        """A user's inputs, or a path to them, as an array (inputs, ...). Anything else is refused.
+
+        `runs_on` says whether the model can be called on inputs of a shape, which has no batch axis.
+        """
+
+    def normalised(self, batch: np.ndarray) -> np.ndarray:
+        """What the model gets for a float32 batch of loaded inputs. The shape stays the same."""
+
+    def gradient_before(self, gradient: np.ndarray) -> np.ndarray:
+        """A gradient with respect to the normalised batch, as a direction among the loaded inputs."""
+
+    def departures(self) -> dict[str, Any]:
+        """The settings that differ from their defaults. Their `repr` is hashed into the model's identity."""
+
+    def probe_shapes(self) -> list[Shape]:
+        """Shapes of one input to try in turn, to compute the fingerprint of a model that declares none."""
+
+
+def default_preprocessor(input_kind: str) -> Any:
+    """The class that implements `Preprocessor` for a kind of input."""
+    return pkgutil.resolve_name(DEFAULT_PREPROCESSORS[input_kind])

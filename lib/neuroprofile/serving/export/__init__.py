@@ -1,0 +1,37 @@
+"""Exporting a classifier together with its error model, as one ONNX file that runs without this library."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from neuroprofile.checks import needing
+from neuroprofile.data.dataset import Split
+from neuroprofile.serving.scoring import Scorer
+from neuroprofile.serving.sources import require_spare
+
+
+def export(
+    scorer: Scorer, path: Path, *, max_error: float, test: Split, audit_id: str, protected: Sequence[Path]
+) -> None:
+    """Write the ONNX file, if it gives the same predictions and risks as `scorer`.
+
+    Args:
+        scorer: holds the classifier and the fitted error model.
+        path: the file to write. Weights over 2 GB go into a second file, whose name ends in ".data".
+        max_error: the error rate among accepted predictions that the file's default threshold aims at.
+        test: labelled images, on some of which the file is checked.
+        audit_id: identifies the audit in the file's metadata.
+        protected: files that must not be overwritten.
+    """
+    for file in (path, path.with_name(f"{path.name}.data")):
+        require_spare("The export", file, protected)
+    with needing("export"):
+        from neuroprofile.serving.export.guarded_model import write
+    try:
+        write(scorer, path, max_error=max_error, test=test, audit_id=audit_id)
+    except (ValueError, OSError, MemoryError):
+        raise
+    except Exception as error:  # exporters, the checker and the runtime each have kinds of their own
+        cause = " ".join(str(error.__cause__ or error).split())[:400]
+        raise ValueError(
+            f"The model cannot be exported ({cause}). Audit a float32 ONNX file of it."
+        ) from error
