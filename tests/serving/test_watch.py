@@ -126,7 +126,7 @@ def test_the_interval_holds_on_usual_images_and_allows_for_strangers_among_them(
 
 
 def test_threads_lose_no_image_and_memory_does_not_grow(monkeypatch):
-    monkeypatch.setattr("neuroprofile.detectors.watch._MOST_ROWS", 20)
+    monkeypatch.setattr("neuroprofile.serving.watch._MOST_ROWS", 20)
     own, sizes = watch(), []
     own.add(scores(200, 0, harder=5))
     for count in (40, 200):

@@ -11,8 +11,13 @@ import numpy as np
 
 from neuroprofile.storage.files import PathLike, written_whole
 
+# Far above any file that we write. A small hostile file could otherwise unpack until memory runs out.
 MAX_ARCHIVE_BYTES = 32 * 2**30
-_ZIP_END = 22  # bytes of the record that ends an archive without a comment
+# The ZIP format's "end of central directory" record, which ends an archive that has no comment.
+_END_RECORD_BYTES = 22
+_END_RECORD_SIGNATURE = b"PK\5\6"
+_END_RECORD_COUNT = slice(10, 12)  # the bytes that hold the number of members
+_MAX_COUNT = 0xFFFF  # which those two bytes hold for any larger archive
 
 
 def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, Any]) -> None:
@@ -23,13 +28,17 @@ def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, A
 
 
 def require_readable(path: PathLike, stated: int, newest: int) -> None:
+    """Refuse a file whose format version is newer than the `newest` that this release knows."""
     if stated > newest:
         raise ValueError(f"{path} has format version {stated}, and we read {newest}. Upgrade neuroprofile.")
 
 
 @contextmanager
 def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[str, np.ndarray]]:
-    """Yield the arrays of a `save_archive` file. One that the block finds missing is reported as damage."""
+    """Yield the arrays of a `save_archive` file of this `kind`, whose format version is at most `version`.
+
+    If the block asks for an array that the file lacks, the file is reported as damaged.
+    """
     if not Path(path).is_file():
         raise ValueError(f"{path} does not exist: expected a {kind} file.")
     try:
@@ -48,28 +57,31 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
 
 
 def _arrays_in(path: Path) -> dict[str, np.ndarray]:
+    """Every array of an .npz file. Unlike `np.load`, this verifies the checksum of each."""
     arrays = {}
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
             raise ValueError(f"it unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB")
         # Damage to the directory can hide members, and zipfile does not count them.
-        file.seek(-_ZIP_END, os.SEEK_END)
-        end = file.read()
-        if end.startswith(b"PK\5\6") and int.from_bytes(end[10:12], "little") != min(len(members), 0xFFFF):
+        file.seek(-_END_RECORD_BYTES, os.SEEK_END)
+        end_record = file.read()
+        stated_count = int.from_bytes(end_record[_END_RECORD_COUNT], "little")
+        if end_record.startswith(_END_RECORD_SIGNATURE) and stated_count != min(len(members), _MAX_COUNT):
             raise ValueError("its list of arrays is damaged")
         for member in members:
             with archive.open(member) as stream:
                 name = member.filename.removesuffix(".npy")
                 arrays[name] = np.lib.format.read_array(stream, allow_pickle=False)
-                stream.read()  # only its end brings the checksum
+                stream.read()  # zipfile compares the checksum only at a member's end
     return arrays
 
 
 def fields_of(record: Any, prefix: str) -> dict[str, np.ndarray]:
-    """A named tuple of arrays, for `save_archive`."""
+    """The arrays of a named tuple, for `save_archive`, each named `prefix`_field."""
     return {f"{prefix}_{name}": values for name, values in record._asdict().items()}
 
 
 def fields_from(stored: Mapping[str, np.ndarray], kind: Any, prefix: str) -> Any:
+    """The inverse of `fields_of`. `kind` is the class of the named tuple."""
     return kind(*(stored[f"{prefix}_{name}"] for name in kind._fields))

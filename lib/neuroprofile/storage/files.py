@@ -17,9 +17,10 @@ PathLike = str | os.PathLike[str]
 
 
 class NotWritten(OSError):
-    """Names the file, as the system's own error for a full disk does not."""
+    """A failure to write. It names the file, which the system's own error for a full disk does not."""
 
     def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
         return [str(self)]
 
 
@@ -30,6 +31,7 @@ def legible(name: str) -> str:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
+    """Turn a system error in the block into a `NotWritten` that names `path`."""
     try:
         yield
     except (NotWritten, BrokenPipeError):
@@ -104,6 +106,7 @@ def mapped_file(path: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 with Unix line ends, whole or not at all."""
     with written_whole(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
@@ -120,7 +123,10 @@ def read_json(path: PathLike) -> Any:
 
 
 def deeper(folder: Path, above: tuple[Path, ...]) -> tuple[Path, ...]:
-    """The folders that a walk is in, once it has entered this one. A link back to any of them is refused."""
+    """One step of a walk through a tree of folders: the real paths of the folders `above`, and then of `folder`.
+
+    A link that leads back to one of those folders is refused, since the walk would never end.
+    """
     real = folder.resolve()
     if any(each.is_relative_to(real) for each in above):
         raise ValueError(f"{folder} is a link to {real}, which holds it: a loop. Remove the link.")
@@ -129,15 +135,20 @@ def deeper(folder: Path, above: tuple[Path, ...]) -> tuple[Path, ...]:
 
 def hash_of(*parts: Any) -> str:
     """SHA-256 of plain values: anything that JSON holds, and other objects by their repr."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+    text = json.dumps(parts, sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def digest(path: Path, above: tuple[Path, ...] = ()) -> str:
-    """SHA-256 of a file, or of the names and contents of a folder's visible files."""
+    """SHA-256 of a file, or of the names and contents of a folder's visible files.
+
+    `above` is only for the recursion, as in `deeper`.
+    """
     if not path.is_dir():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
-    total, above = hashlib.sha256(), deeper(path, above)
+    above = deeper(path, above)
+    total = hashlib.sha256()
     for child in sorted(path.iterdir(), key=lambda child: child.name):
         if not child.name.startswith((".", "__pycache__")):
             total.update(os.fsencode(child.name) + digest(child, above).encode())

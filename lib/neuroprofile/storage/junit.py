@@ -1,4 +1,4 @@
-"""JUnit XML, for a CI server."""
+"""JUnit XML, in which a CI server shows an audit's gates or a suite's cases as tests."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from neuroprofile.display import printable
 
 
 class Case(NamedTuple):
-    """`failure` is why it failed, if it did, and `details` are lines that say more."""
+    """One test. `group` is its class name in the XML, `failure` says why it failed, and `details` are more lines."""
 
     suite: str
     group: str
@@ -20,7 +20,10 @@ class Case(NamedTuple):
 
 
 def remove_earlier(path: Path | None) -> None:
-    """Before anything can fail, or a CI server would show the last command's results as this one's."""
+    """Remove the file if an earlier command of ours wrote it.
+
+    Call this before anything can fail, or a CI server would show the earlier results as this command's.
+    """
     if path and path.is_file():
         with path.open("rb") as file:
             is_ours = re.match(rb'<\?xml.*\n<testsuites .*name="neuroprofile"', file.read(200))
@@ -29,15 +32,17 @@ def remove_earlier(path: Path | None) -> None:
 
 
 def junit_xml(cases: Sequence[Case], seconds: float) -> str:
-    """The cases share the time evenly, since they are judged together."""
-    each = seconds / max(1, len(cases))
-    root = ElementTree.Element("testsuites", _counts(cases, each), name="neuroprofile")
+    """The XML document. The cases share `seconds` evenly, since they are judged together."""
+    case_seconds = seconds / max(1, len(cases))
+    root = ElementTree.Element("testsuites", _counts(cases, case_seconds), name="neuroprofile")
     for title in dict.fromkeys(case.suite for case in cases):
-        own = [case for case in cases if case.suite == title]
-        suite = ElementTree.SubElement(root, "testsuite", _counts(own, each), name=printable(title))
-        for case in own:
+        members = [case for case in cases if case.suite == title]
+        suite = ElementTree.SubElement(
+            root, "testsuite", _counts(members, case_seconds), name=printable(title)
+        )
+        for case in members:
             names = {"classname": printable(case.group), "name": printable(case.name)}
-            element = ElementTree.SubElement(suite, "testcase", names, time=f"{each:.3f}")
+            element = ElementTree.SubElement(suite, "testcase", names, time=f"{case_seconds:.3f}")
             if case.failure is not None:
                 failure = ElementTree.SubElement(element, "failure", message=printable(case.failure))
                 failure.text = "\n".join(map(printable, [case.failure, *case.details]))  # GitLab shows this
@@ -45,7 +50,10 @@ def junit_xml(cases: Sequence[Case], seconds: float) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 
 
-def _counts(cases: Sequence[Case], each: float) -> dict[str, str]:
-    failures = sum(case.failure is not None for case in cases)
-    counts = {"tests": str(len(cases)), "failures": str(failures), "errors": "0"}
-    return counts | {"time": f"{each * len(cases):.3f}"}
+def _counts(cases: Sequence[Case], case_seconds: float) -> dict[str, str]:
+    return {
+        "tests": str(len(cases)),
+        "failures": str(sum(case.failure is not None for case in cases)),
+        "errors": "0",
+        "time": f"{case_seconds * len(cases):.3f}",
+    }

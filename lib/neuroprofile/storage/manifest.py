@@ -1,4 +1,12 @@
-"""manifest.json: what was asked of a folder, what each stage did there, and which files are the folder's own."""
+"""manifest.json, which says what a result folder holds, and the rules about which files are the folder's own.
+
+A manifest has a *record* for each piece of finished work: an audit, or a stage of a run. A record has
+- "settings": those that the work used;
+- "sources": hashes of the user's files that it read;
+- "files": the SHA-256 of each file that it wrote, by its path in the folder;
+- "after": a hash of the earlier results that it was computed from;
+- when it finished, and with what software.
+"""
 
 import platform
 import subprocess
@@ -21,10 +29,13 @@ Record = dict[str, Any]
 
 PAGE = "report.html"
 SAVED_MODELS = ("model.keras", "model.onnx", "model.tflite")
+# The files and subfolders in which a run or an audit keeps results.
 _RESULTS = (
     *("data", "derived", "figures", "notebooks", "notes", "tables", "traces", PAGE, "audit.json"),
     *("profiles.npz", "monitor.npz", "errors.npz", "suite.npz", "evasion_suite.npz", *SAVED_MODELS),
 )
+_WORKING_FILES = ("manifest.json", "networks", ".work", ".lock")
+# A record has the version of each of these that is installed.
 _PACKAGES = (
     "neuroprofile tensorflow tensorflow-cpu keras numpy scipy pandas scikit-learn numba matplotlib papermill "
     "pillow torch onnxruntime ai-edge-litert timm transformers"
@@ -32,12 +43,12 @@ _PACKAGES = (
 
 
 class Kind(NamedTuple):
-    """A kind of result folder: its name in the manifest, its format version, and the command that makes it."""
+    """A kind of result folder."""
 
-    format: str
-    version: int
-    command: str
-    example: str
+    format: str  # as the manifest states it
+    version: int  # of the format that this release writes
+    command: str  # the subcommand that makes such a folder
+    example: str  # the command to suggest to a user who has none
 
 
 RUN = Kind(format="neuroprofile run", version=3, command="run", example="run --preset quick")
@@ -49,25 +60,25 @@ class DamagedManifest(ValueError):
         super().__init__(f"{path} is damaged ({cause}). Repeat the command that made the folder.")
 
 
-class _StoredRecord(BaseModel, strict=True):
+class _RecordSchema(BaseModel, strict=True):
     settings: dict[str, Any]
     sources: dict[str, str]
     files: dict[str, str]
 
 
-class _Stored(BaseModel, strict=True):
+class _ManifestSchema(BaseModel, strict=True):
     format_version: int = Field(ge=1)
     preset: Literal["paper", "quick"]
     settings: dict[str, Any]
-    stages: dict[str, _StoredRecord]
+    stages: dict[str, _RecordSchema]
 
 
 class Manifest:
-    """Read from `folder`, or new if it has none. Each kind of folder has a subclass, which sets `kind`.
+    """The manifest of `folder`, or an empty one if it has none. Each kind of folder has a subclass that sets `kind`.
 
-    `preset` and `settings` are the last command's. `records` has an entry for each finished stage: its
-    "settings", the hashes of the user's files that it read ("sources") and of the "files" that it wrote, the
-    results that it came "after", and, unless it was run by hand, its "stamp".
+    Attributes:
+        records: by name, as the module describes them.
+        preset, settings: those of the last command. The format requires both, but only a run uses them.
     """
 
     kind: ClassVar[Kind]
@@ -79,43 +90,54 @@ class Manifest:
         self.preset: str = stored.get("preset", "quick")
         self.settings: dict[str, Any] = stored.get("settings", {})
         self.records: dict[str, Record] = stored.get("stages", {})
-        if stored.get("format_version", self.kind.version) < self.kind.version:
+        if stored and stored["format_version"] < self.kind.version:
             migrations.convert_records(self.records, self.before)
 
     @classmethod
     def to_write(cls, folder: Path, inputs: Iterable[Path] = ()) -> Self:
-        """Refuses a folder whose files are someone else's, or that holds the `inputs` or lies among them.
+        """The manifest of a folder that a command is about to write to.
 
-        A folder of ours that has lost its manifest starts afresh, and keeps its caches.
+        This refuses a folder whose files are someone else's, or that holds the command's `inputs` or lies among
+        them. A folder of ours whose manifest is lost or damaged starts afresh, and keeps its caches.
         """
-        kind = cls.kind
+        command = cls.kind.command
         for path in inputs:
             if belongs_to(folder, path) or folder.resolve().is_relative_to(path.resolve()):
-                raise ValueError(f"The {kind.command} would write over its own input, {path}. Change --out.")
+                raise ValueError(f"The {command} would write over its own input, {path}. Change --out.")
         if folder.is_file():
-            raise ValueError(f"{folder} is a file. The {kind.command} needs a folder.")
-        if not (ours := made_by(folder) == kind) and not (folder / "manifest.json").exists():
-            for name in filter(lambda name: (folder / name).exists(), _RESULTS):
-                raise ValueError(f"{folder} is not a {kind.command} folder: we would write over its {name}.")
-        try:
-            return cls(folder)
-        except DamagedManifest:
-            if not ours:
-                raise
-        (folder / "manifest.json").unlink()
+            raise ValueError(f"{folder} is a file. The {command} needs a folder.")
+
+        manifest_path = folder / "manifest.json"
+        if made_by(folder) == cls.kind:
+            with suppress(DamagedManifest):
+                return cls(folder)
+            manifest_path.unlink()
+        elif not manifest_path.exists():
+            for name in _RESULTS:
+                if (folder / name).exists():
+                    raise ValueError(f"{folder} is not a {command} folder: we would write over its {name}.")
         return cls(folder)
 
     def require_present(self) -> None:
-        if not self.path.exists() and made_by(self.folder):
+        """Refuse a folder that has no manifest.json."""
+        if self.path.exists():
+            return
+        if made_by(self.folder):
             raise DamagedManifest(self.path, "it is missing")
-        if not self.path.exists():
-            kind, command = self.kind.command, self.kind.example
-            raise ValueError(f"There is no {kind} in {self.folder}. Make one: neuroprofile {command}")
+        raise ValueError(
+            f"There is no {self.kind.command} in {self.folder}. Make one: neuroprofile {self.kind.example}"
+        )
 
     def save(self) -> None:
-        head = {"format": self.kind.format, "format_version": self.kind.version, "preset": self.preset}
-        records = dict(sorted(self.records.items()))
-        write_json(self.path, head | {"settings": self.settings, "stages": records})
+        """Write manifest.json, whole or not at all."""
+        content = {
+            "format": self.kind.format,
+            "format_version": self.kind.version,
+            "preset": self.preset,
+            "settings": self.settings,
+            "stages": dict(sorted(self.records.items())),
+        }
+        write_json(self.path, content)
 
     def results_hash(self) -> str:
         """A hash of the settings and results that this object records. It tells one audit or run from another.
@@ -126,19 +148,27 @@ class Manifest:
         return hash_of({name: [record.get(part) for part in parts] for name, record in self.records.items()})
 
     def writer(self, relative: str) -> str | None:
-        return next((name for name, record in self.records.items() if relative in record["files"]), None)
+        """The name of the record that lists this file, if any does."""
+        for name, record in self.records.items():
+            if relative in record["files"]:
+                return name
+        return None
 
     def has(self, relative: str) -> bool:
-        """Whether a stage that still stands wrote this file."""
-        return (writer := self.writer(relative)) is not None and self.stands(writer)
+        """Whether a record that is up to date lists this file."""
+        writer = self.writer(relative)
+        return writer is not None and self.stands(writer)
 
     def is_intact(self, relative: str) -> bool:
-        """Whether this file is as its stage wrote it."""
-        path, record = self.folder / relative, self.records.get(self.writer(relative) or "")
-        return record is not None and path.is_file() and digest(path) == record["files"][relative]
+        """Whether this file exists, and has the checksum that is recorded for it."""
+        writer = self.writer(relative)
+        path = self.folder / relative
+        return (
+            writer is not None and path.is_file() and digest(path) == self.records[writer]["files"][relative]
+        )
 
     def stands(self, name: str) -> bool:
-        """Whether the stage finished, on the results that the stages before it have now."""
+        """Whether this record exists and is up to date: the results that it was computed from are still the same."""
         return name in self.records and self.records[name].get("after") == self.before(name)
 
     def before(self, name: str) -> str:
@@ -150,6 +180,7 @@ class Manifest:
         return False
 
     def _read(self) -> dict[str, Any]:
+        """The content of manifest.json, if it is valid, of this kind of folder, and not from a newer release."""
         try:
             stored = read_json(self.path)
         except ValueError as error:
@@ -159,12 +190,15 @@ class Manifest:
             raise DamagedManifest(self.path, "or it was not written by neuroprofile: choose another folder")
         if stated != self.kind.format:
             raise ValueError(f"{self.folder} was made by {stated}. Choose another folder.")
-        if isinstance(version := stored.get("format_version"), int):
+        # The version comes before the schema, which a newer release may have changed.
+        version = stored.get("format_version")
+        if isinstance(version, int):
             require_readable(self.folder, version, self.kind.version)
         try:
-            _Stored.model_validate(stored)
-        except ValidationError as errors:
-            raise DamagedManifest(self.path, ".".join(map(str, errors.errors()[0]["loc"]))) from errors
+            _ManifestSchema.model_validate(stored)
+        except ValidationError as error:
+            keys = error.errors()[0]["loc"]
+            raise DamagedManifest(self.path, ".".join(map(str, keys))) from error
         return stored
 
 
@@ -177,23 +211,25 @@ def stated_format(folder: Path) -> str | None:
 
 
 def made_by(folder: Path) -> Kind | None:
-    """What made this folder, by its other files than the manifest."""
+    """The kind of a folder, judged by its other files, so that one which has lost its manifest is recognised."""
     if (folder / "data/design.json").is_file() or any(folder.glob("traces/*/.stamp")):
         return AUDIT
     dataset = folder / "data/dataset.json"
-    return RUN if dataset.is_file() and b'"is_paper_data"' in dataset.read_bytes() else None
+    if dataset.is_file() and b'"is_paper_data"' in dataset.read_bytes():
+        return RUN
+    return None
 
 
 def belongs_to(folder: Path, path: Path) -> bool:
-    """Whether a run or an audit in `folder` may write or remove this."""
-    path, folder = path.resolve(), folder.resolve()
-    names = (*_RESULTS, "manifest.json", "networks", ".work", ".lock")
-    return path == folder or any(path.is_relative_to(folder / name) for name in names)
+    """Whether a run or an audit in `folder` may write or remove `path`."""
+    path = path.resolve()
+    folder = folder.resolve()
+    return path == folder or any(path.is_relative_to(folder / name) for name in _RESULTS + _WORKING_FILES)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder. The system frees it if the process dies, so a killed run leaves no stale lock."""
+    """Hold the folder's lock. The system frees it if the process dies, so a killed command leaves none behind."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
@@ -204,16 +240,23 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def software() -> Record:
-    """What did the work: the packages' versions, the commit of a checkout, and the machine."""
-    versions, commit = {"python": platform.python_version()}, None
+    """What did the work: the versions of the packages, the commit of a checkout, and the machine."""
+    versions = {"python": platform.python_version()}
     for name in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    if (ROOT / ".git").exists():
-        git = ["git", "--no-optional-locks", "-C", str(ROOT)]
-        with suppress(OSError, subprocess.CalledProcessError):
-            edited = subprocess.check_output([*git, "status", "--porcelain", "--", "lib", "notebooks"])
-            commit = subprocess.check_output([*git, "rev-parse", "--short=12", "HEAD"], text=True).strip()
-            commit += " with local edits" * bool(edited)
     machine = f"{platform.system()} on {platform.machine()}, {usable_cores()} cores"
-    return {"packages": versions, "commit": commit, "machine": machine}
+    return {"packages": versions, "commit": _commit(), "machine": machine}
+
+
+def _commit() -> str | None:
+    """The commit of the project's checkout, or None for an installed package or without git."""
+    if not (ROOT / ".git").exists():
+        return None
+    git = ["git", "--no-optional-locks", "-C", str(ROOT)]
+    try:
+        edits = subprocess.check_output([*git, "status", "--porcelain", "--", "lib", "notebooks"])
+        commit = subprocess.check_output([*git, "rev-parse", "--short=12", "HEAD"], text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return f"{commit} with local edits" if edits else commit

@@ -1,9 +1,13 @@
-"""CSV tables that are read back exactly, and are safe to open in a spreadsheet."""
+"""CSV tables that are read back exactly, and are safe to open in a spreadsheet.
+
+A spreadsheet runs a cell that starts with =, +, - or @ as a formula, and class names and file names come from users.
+So writing puts an apostrophe before such text, and reading takes it off again.
+"""
 
 import csv
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from numpy.lib import NumpyVersion
@@ -12,23 +16,35 @@ from neuroprofile.storage.files import legible, write_text
 
 # Text that already starts with apostrophes gets one more, so that reading can always take one off.
 _FORMULA = re.compile(r"'*[=+\-@\t\r\n]")
-# Later versions read floats exactly unasked, and warn of the option.
+# Later versions of pandas read floats exactly by default, and warn about the option.
 _EXACT_FLOATS = {"float_precision": "round_trip"} if NumpyVersion(pd.__version__) < "3.1.0" else {}
-_NAMES = [
-    f"{column}_name" for column in ("class", "label", "prediction", "taken_for", "likelier", "match_label")
-]
-_NAMES += ["file", "match_file", "how", "change", "column", "slice"]
+# These columns hold text, even if it looks like a number: a class may be called "007".
+_TEXT_COLUMNS = (
+    "class_name",
+    "label_name",
+    "prediction_name",
+    "taken_for_name",
+    "likelier_name",
+    "file",
+    "how",
+    "change",
+    "column",
+    "slice",
+)
 
 
 def csv_text(table: pd.DataFrame, *, header: bool = True) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe, which `read_table` takes off."""
-    guarded = _on_text(table, lambda text: legible(f"'{text}" if _FORMULA.match(text) else text))
+    """The table as CSV, without its index."""
+    escaped = _with_text_mapped(table, _escaped)
     # The shortest digits of a float32 would be read back as another float64.
-    guarded = guarded.astype(dict.fromkeys(guarded.select_dtypes("float32").columns, float))
+    float32_columns = escaped.select_dtypes("float32").columns
+    escaped = escaped.astype(dict.fromkeys(float32_columns, float))
     options = {"index": False, "header": header, "lineterminator": "\n"}
-    text = guarded.to_csv(**options)
-    # Before Python 3.13 the csv module leaves a carriage return unquoted, where it ends the row.
-    return guarded.to_csv(**options, quoting=csv.QUOTE_NONNUMERIC) if "\r" in text else text
+    text = escaped.to_csv(**options)
+    if "\r" in text:
+        # Before Python 3.13 the csv module leaves a carriage return unquoted, where it ends the row.
+        return escaped.to_csv(**options, quoting=csv.QUOTE_NONNUMERIC)
+    return text
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
@@ -36,20 +52,30 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 
 def read_table(path: Path) -> pd.DataFrame:
-    # Only an empty cell is missing: a class may be called "NA" or "007".
-    options = {"keep_default_na": False, "na_values": [""]} | _EXACT_FLOATS
+    """The inverse of `write_table`. Only an empty cell is missing, since a class may be called "NA"."""
+    text_types = dict.fromkeys(_TEXT_COLUMNS, str)
     try:
-        table = pd.read_csv(path, dtype=dict.fromkeys(_NAMES, str), **options)
+        table = pd.read_csv(path, dtype=text_types, keep_default_na=False, na_values=[""], **_EXACT_FLOATS)
     except ValueError as error:
         raise ValueError(f"{path} is empty or damaged: {error}") from error
-    return _on_text(table, lambda text: text[1:] if text.startswith("'") and _FORMULA.match(text) else text)
+    return _with_text_mapped(table, _unescaped)
 
 
-def _on_text(table: pd.DataFrame, change: Any) -> pd.DataFrame:
+def _escaped(text: str) -> str:
+    return legible(f"'{text}" if _FORMULA.match(text) else text)
+
+
+def _unescaped(text: str) -> str:
+    return text.removeprefix("'") if _FORMULA.match(text) else text
+
+
+def _with_text_mapped(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
+    """A copy with `change` applied to each text. A column in which nothing changes keeps its type."""
     result = table.copy()
-    for name in table.columns:
-        if not pd.api.types.is_numeric_dtype(table[name]):
-            words = {word: change(word) for word in table[name].unique() if isinstance(word, str)}
-            if any(word != new for word, new in words.items()):
-                result[name] = table[name].map(lambda value, words=words: words.get(value, value))
+    for name, column in table.items():
+        if pd.api.types.is_numeric_dtype(column):
+            continue
+        replacements = {text: change(text) for text in column.unique() if isinstance(text, str)}
+        if any(old != new for old, new in replacements.items()):
+            result[name] = column.map(lambda value, known=replacements: known.get(value, value))
     return result

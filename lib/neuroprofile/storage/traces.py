@@ -12,26 +12,34 @@ from neuroprofile.trace import Trace, Traceable
 
 
 def trace_parts(layers: Sequence[str]) -> list[str]:
-    """What the files of a trace are called. Layers go by number, since a name may not be fit for a file."""
+    """The names of a trace's arrays, for their files. Layers are numbered, since a name may not suit a file."""
     return ["activations", "logits", *(f"layer_{k}" for k in range(len(layers)))]
 
 
 def trace_from(parts: Sequence[np.ndarray], layers: Sequence[str], identity: str) -> Trace:
-    return Trace(*parts[:2], layers=dict(zip(layers, parts[2:], strict=True)), identity=identity)
+    """A trace from its arrays, in the order of `trace_parts`."""
+    activations, logits, *summaries = parts
+    return Trace(activations, logits, layers=dict(zip(layers, summaries, strict=True)), identity=identity)
 
 
 def trace_into(path_of: Callable[[str], Path], net: Traceable, images: Array, bar_title: str = "") -> Trace:
-    """Trace images a batch at a time, into the .npy file that `path_of` gives for each of `trace_parts`."""
+    """Trace images a batch at a time, into the .npy file that `path_of` gives for each of `trace_parts`.
 
-    def parts(trace: Trace) -> list[np.ndarray]:
-        return [trace.activations, trace.logits, *trace.layers.values()]
-
-    empty = net.trace(images[:0])
-    paths = zip(map(path_of, trace_parts(list(empty.layers))), parts(empty), strict=True)
-    arrays = [files.mapped_file(path, (len(images), like.shape[1])) for path, like in paths]
+    The arrays of the result are mapped from those files, so the trace need not fit in memory.
+    """
+    empty = net.trace(images[:0])  # which has the width of each array
+    layers = list(empty.layers)
+    arrays = []
+    for name, template in zip(trace_parts(layers), _arrays_of(empty), strict=True):
+        arrays.append(files.mapped_file(path_of(name), (len(images), template.shape[1])))
     with progress(bar_title, len(images)) as bar:
-        for part in empty.signature.batches(images.shape):
-            for array, values in zip(arrays, parts(net.trace(images[part])), strict=True):
-                array[part] = values
-            bar.update(part.stop - part.start)
-    return trace_from(arrays, list(empty.layers), empty.identity)
+        for rows in empty.signature.batches(images.shape):
+            trace = net.trace(images[rows])
+            for array, values in zip(arrays, _arrays_of(trace), strict=True):
+                array[rows] = values
+            bar.update(len(trace))
+    return trace_from(arrays, layers, empty.identity)
+
+
+def _arrays_of(trace: Trace) -> list[np.ndarray]:
+    return [trace.activations, trace.logits, *trace.layers.values()]
