@@ -100,6 +100,15 @@ print(sorted(heavy & set(sys.modules)))
     assert done.stdout.strip() == "[]", done.stderr
 
 
+def test_importing_a_public_subpackage_loads_none_of_its_dependencies():
+    script = """
+import sys, neuroprofile.study, neuroprofile.stats, neuroprofile.plots
+print(sorted({"numpy", "pandas", "scipy", "matplotlib", "seaborn"} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.strip() == "[]", done.stderr
+
+
 @pytest.mark.parametrize(
     ("package", "module", "command", "extra"),
     [

@@ -1,6 +1,7 @@
 import ast
 import dis
 import re
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -14,6 +15,8 @@ from neuroprofile.study.stages import STAGES, settings_taken
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
+PUBLIC_PACKAGES = ("neuroprofile", "neuroprofile.study", "neuroprofile.stats", "neuroprofile.plots")
+CLIENTS = [name for name in STAGES if name[:2] not in ("07", "08", "10")]
 
 
 def code_cells(name):
@@ -59,6 +62,53 @@ def test_a_users_notebook_has_public_names_alone(name):
     imports = [line for line in lines if isinstance(line, ast.ImportFrom) and "neuroprofile" in line.module]
     assert {line.module for line in imports} == {"neuroprofile"}
     assert {each.name for line in imports for each in line.names} <= set(neuroprofile.__all__)
+
+
+def library_names(name):
+    """The dotted names of ours that a notebook imports, or reads from a subpackage that it has imported."""
+    tree = ast.parse("\n".join(cell.source for cell in code_cells(name)))
+    imported = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            stem = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: stem + alias.name for alias in node.names}
+    used = set(imported.values())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and imported.get(ast.unparse(node.value)) in PUBLIC_PACKAGES:
+            used.add(f"{imported[ast.unparse(node.value)]}.{node.attr}")
+    return {dotted for dotted in used if dotted.startswith("neuroprofile")}
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_a_stage_uses_only_the_public_interface(name):
+    public = {f"{package}.{each}" for package in PUBLIC_PACKAGES for each in import_module(package).__all__}
+    used = library_names(name)
+    assert "neuroprofile.study.Stage" in used
+    assert used - public - set(PUBLIC_PACKAGES) == set()
+
+
+@pytest.mark.parametrize("package", PUBLIC_PACKAGES[1:])
+def test_each_name_of_a_public_subpackage_exists_and_is_documented(package):
+    page = (FOLDER.parent / "docs/study-library.md").read_text(encoding="utf-8")
+    section = page.partition(f"\n## {package}\n")[2].partition("\n## ")[0]
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", section))))
+    module = import_module(package)
+    assert set(module.__all__) - documented == set()
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_nbval_compares_a_real_number(name):
+    outputs = [output for cell in tagged(name, "nbval-check-output") for output in cell.outputs]
+    texts = [output.get("text") or output.data["text/plain"] for output in outputs]
+    assert re.search(r"\d\.\d", " ".join(texts))
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_a_stage_ends_with_what_it_found(name):
+    cells = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4).cells
+    headings = [cell.source.splitlines()[0] for cell in cells if cell.source.startswith("## ")]
+    assert headings[-1] == "## What we found"
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -21,13 +21,17 @@ AWKWARD = ["<b>x", "=1+1", "$a_$"]
 HUNDRED = [f"{k} a rather long class name" for k in range(100)]
 
 
+def is_definition(node):
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0]).isupper() and isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)
+
+
 def defined_in(stage):
-    """A notebook's imports and functions, without running its other statements."""
+    """A notebook's imports, constants and functions, without running its other statements."""
     cells = nbformat.read(notebook_path(stage), 4).cells
     tree = ast.parse("\n".join(cell.source for cell in cells if cell.cell_type == "code"))
-    tree.body = [
-        node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef)
-    ]
+    tree.body = list(filter(is_definition, tree.body))
     exec(compile(tree, stage, "exec"), names := {})
     return SimpleNamespace(**names)
 
@@ -85,6 +89,42 @@ def test_a_hundred_slanted_column_labels_do_not_overlap():
     between = min(right - left for left, right in pairwise(places)) * np.sin(np.radians(label.get_rotation()))
     assert len(places) >= 20
     assert between >= label.get_fontsize() * figure.dpi / 72
+
+
+def test_a_heat_map_writes_each_known_value_in_its_cell_unless_it_is_small():
+    matrix = pd.DataFrame([[np.nan, 0.9, 0.1], [0.2, np.nan, 0.5]])
+    ax = charts.heat_maps({"": matrix}, spec=".0%", limits=(0, 1), label="share", hide_under=0.3).axes[0]
+    assert {text.get_position(): text.get_text() for text in ax.texts} == {
+        (1.5, 0.5): "90%",
+        (2.5, 1.5): "50%",
+    }
+    assert ax.get_xticks().tolist() == [0.5, 1.5, 2.5]
+
+
+def test_lines_draw_the_tables_own_values_under_one_legend():
+    table = pd.DataFrame(
+        {
+            "x": [1, 2] * 3,
+            "y": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6],
+            "line": ["one class"] * 4 + ["all classes"] * 2,
+            "unit": [0, 0, 1, 1, -1, -1],
+            "panel": "blur",
+        }
+    )
+    figure = charts.lines(table, x="x", y="y", panel="panel", hue="line", faint="one class")
+    drawn = [list(line.get_ydata()) for line in figure.axes[0].lines if len(line.get_ydata())]
+    assert drawn == [[0.1, 0.2], [0.3, 0.4], [0.5, 0.6]]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["one class", "all classes"]
+    assert figure.axes[0].get_legend() is None
+
+
+def test_each_ridge_peaks_at_its_sets_ratio():
+    table = pd.DataFrame({"set": ["test", "noise"], "ratio": [0.5, 1.5], "passes": [True, False]})
+    figure = defined_in("06_figures").ridges(table, {"test": "test", "noise": "noise"})
+    for ax, ratio in zip(figure.axes, table.ratio, strict=True):
+        x, y = ax.collections[0].get_paths()[0].vertices.T
+        assert y.max() == 1
+        assert x[y == 1].min() <= ratio <= x[y == 1].max() < 1.05 * ratio
 
 
 def test_an_empty_sheet_says_so():
