@@ -16,7 +16,6 @@ from neuroprofile.study.stages import STAGES, settings_taken
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 PUBLIC_PACKAGES = ("neuroprofile", "neuroprofile.study", "neuroprofile.stats", "neuroprofile.plots")
-CLIENTS = [name for name in STAGES if name[:2] not in ("07", "08", "10")]
 
 
 def code_cells(name):
@@ -79,7 +78,7 @@ def library_names(name):
     return {dotted for dotted in used if dotted.startswith("neuroprofile")}
 
 
-@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("name", STAGES)
 def test_a_stage_uses_only_the_public_interface(name):
     public = {f"{package}.{each}" for package in PUBLIC_PACKAGES for each in import_module(package).__all__}
     used = library_names(name)
@@ -97,14 +96,14 @@ def test_each_name_of_a_public_subpackage_exists_and_is_documented(package):
     assert all(hasattr(module, name) for name in module.__all__)
 
 
-@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("name", STAGES)
 def test_nbval_compares_a_real_number(name):
     outputs = [output for cell in tagged(name, "nbval-check-output") for output in cell.outputs]
     texts = [output.get("text") or output.data["text/plain"] for output in outputs]
-    assert re.search(r"\d\.\d", " ".join(texts))
+    assert re.search(r"\d\.\d|\d%", " ".join(texts))
 
 
-@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("name", STAGES)
 def test_a_stage_ends_with_what_it_found(name):
     cells = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4).cells
     headings = [cell.source.splitlines()[0] for cell in cells if cell.source.startswith("## ")]

@@ -166,7 +166,7 @@ def test_a_chart_of_an_empty_table_still_names_what_it_measures(plot):
         ("01_train", "learning_curves"),
         ("04_derive_data", "failing_angles"),
         ("04_derive_data", "draw_method"),
-        ("07_transformations", "draw_turns"),
+        ("07_transformations", "draw_confusions"),
         ("variability", "verdict_bars"),
         ("variability", "margin_dots"),
     ],
