@@ -79,8 +79,7 @@ def _parser() -> argparse.ArgumentParser:
             meaning = re.sub(r"\[|\]\(.*?\)|`", "", str(AuditSettings.model_fields[name].description))
             flag = "--size" if name == "search_size" else f"--{name.replace('_', '-')}"
             add(flag, dest=name, required=name == required, help=meaning, **_FLAGS.get(name, {}))
-        if function is not _sweep:
-            add("--trust-model", action="store_true", help="Let the model run code from its file")
+        add("--trust-model", action="store_true", help="Let your model, changes and detectors run their code")
         if function in (_audit, _run):
             add("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="Any setting")
         return add
@@ -95,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_run, ("model", *shared))
     add("--preset", choices=("paper", "quick"), default="paper", help="Full size (default), or a small check")
     add("--out", type=Path, metavar="DIR", help="The run folder (default: runs/PRESET)")
+    add("--changes", metavar="FILE.py:NAME,...", help="Transformations of your own to add")
+    add("--detectors", metavar="FILE.py:NAME,...", help="Detectors of your own to add")
     add("--stages", metavar="01-06,08", help="Which notebooks to run (default: all)")
 
     add = command(_score)
@@ -247,7 +248,8 @@ def _sweep(options: argparse.Namespace) -> int:
     from neuroprofile.study.sweep import run_sweep
 
     folder = options.out or Path("runs", options.file.stem)
-    return STAGE_FAILED if run_sweep(options.file, folder, scheduler=options.scheduler) else DONE
+    failed = run_sweep(options.file, folder, scheduler=options.scheduler, trust=options.trust_model)
+    return STAGE_FAILED if failed else DONE
 
 
 def _explore(options: argparse.Namespace) -> int:
@@ -263,7 +265,7 @@ def _settings_given(options: argparse.Namespace) -> dict[str, object]:
     if bad := [item for item in options.set if "=" not in item]:
         raise ValueError(f"--set takes NAME=VALUE, not {bad[0]!r}.")
     given: dict[str, object] = dict(item.split("=", 1) for item in options.set)
-    flags = {name: getattr(options, name, None) for name in AuditSettings.model_fields}
+    flags = {name: getattr(options, name, None) for name in (*AuditSettings.model_fields, "detectors")}
     return given | {name: value for name, value in flags.items() if value is not None}
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from neuroprofile.study.confidence_baselines import augmented_logits, confidence, thresholded_accuracy
     from neuroprofile.study.contact_sheets import contact_sheet
     from neuroprofile.study.derived import NOISE_KINDS, Noise, survivors
+    from neuroprofile.study.extensions import own_changes, own_detectors
     from neuroprofile.study.fine_tuning import (
         augmented_batches,
         failure_batches,

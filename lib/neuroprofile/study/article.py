@@ -17,12 +17,14 @@ from pygments.lexers import PythonLexer
 
 from neuroprofile.arrays import evenly
 from neuroprofile.display import inline
+from neuroprofile.images.catalogue import FAMILIES
 from neuroprofile.plots.templating import cells_of, tidy
 from neuroprofile.stats.by_class import relative_distances
 from neuroprofile.storage.bundled import executed_code
 from neuroprofile.storage.files import hash_of, write_text
 from neuroprofile.storage.manifest import Record
 from neuroprofile.study import tables
+from neuroprofile.study.additions import ADDITIONS, without_folders
 from neuroprofile.study.claims import MANY
 from neuroprofile.study.folder import Run
 from neuroprofile.study.names import DETECTORS
@@ -68,6 +70,7 @@ class Article:
             "hash_of": _results_hash,
             "moved_verdicts": _moved_verdicts,
             "detectors": DETECTORS,
+            "FAMILIES": FAMILIES,
             "evenly": evenly,
             "relative_distances": relative_distances,
             "table_of": pd.DataFrame,
@@ -103,6 +106,7 @@ def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFram
 def _shown(settings: dict[str, Any]) -> dict[str, Any]:
     """Without what a user's own data or model made irrelevant, or the folders of whoever made the report."""
     unused = ("data",) * bool(settings["train"]) + _OF_TRAINING * bool(settings["model"])
+    settings = settings | {name: without_folders(settings[name]) for name in ADDITIONS if settings.get(name)}
     return {n: Path(v).name if n in PLACES and v else v for n, v in settings.items() if n not in unused}
 
 

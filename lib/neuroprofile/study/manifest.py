@@ -9,6 +9,7 @@ from neuroprofile.storage.files import digest, hash_of
 from neuroprofile.storage.manifest import RUN, SAVED_MODELS, Manifest
 from neuroprofile.storage.migrations.manifest import is_from_version_1
 from neuroprofile.study import stages
+from neuroprofile.study.additions import addition_files
 from neuroprofile.study.settings import PLACES, preset_settings
 
 
@@ -79,6 +80,10 @@ class RunManifest(Manifest):
 def stage_source_hashes(settings: Values) -> dict[str, str]:
     """Hashes of the files outside the run folder that a stage with these settings reads."""
     hashes = source_hashes(settings)
+    for key, path in addition_files(settings).items():
+        if not path.is_file():
+            raise ValueError(f"{path} does not exist. Check the path given for {key}.")
+        hashes[key] = digest(path)
     if "sweep" in settings:
         folder = Path(settings["sweep"] or stages.REFERENCE_SWEEP)
         for path in (*folder.glob("*.csv"), *folder.glob("sweep.json")):

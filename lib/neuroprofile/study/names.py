@@ -20,7 +20,7 @@ DETECTORS = {
     "neighbours_gap": ("neighbours with class scores", "That, joined with the lead of the top class score"),
     "neighbours_layers": ("neighbours with earlier layers", "The same, with the earlier layers that the monitor reads"),
 }  # fmt: skip
-_NAMES = {name: words for name, (words, _) in DETECTORS.items()} | {
+DISPLAY_NAMES = {name: words for name, (words, _) in DETECTORS.items()} | {
     "risk": "our risk",
     "averaged": "confidence over views",
     "rotation_bounded": "small rotation",
@@ -42,6 +42,7 @@ _NAMES = {name: words for name, (words, _) in DETECTORS.items()} | {
 def display_name(name: str) -> str:
     """The reader's name for a detector, a set or a transformation, such as "small rotation".
 
-    Never use it for a class, whose name is the user's and must stay as it is.
+    Any other name, such as that of a user's own detector, stays as it is. Never use this for a class,
+    which a user may have called "errors".
     """
-    return _NAMES.get(name, name.replace("_", " "))
+    return DISPLAY_NAMES.get(name, name)

@@ -16,6 +16,7 @@ from neuroprofile.models.classifier import Classifier
 from neuroprofile.serving.sources import SOURCES, source_files
 from neuroprofile.storage.manifest import locked
 from neuroprofile.study import execution
+from neuroprofile.study.additions import addition_files
 from neuroprofile.study.article import warnings_of, write_report
 from neuroprofile.study.builtin import FOLDER_VARIABLE, named_folder
 from neuroprofile.study.folder import Run
@@ -48,6 +49,10 @@ def run_study(
     # glibc would keep what each thread has freed in a heap of its own: 0.6 GB more at the peak.
     variables["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "1")
     variables |= {FOLDER_VARIABLE: str(named_folder() or ""), **(environment or {})}
+    if addition_files(settings):
+        from neuroprofile.study.extensions import require_additions  # only now, since it is slow to import
+
+        require_additions(settings, trust=trust)
     RunManifest.to_write(folder, source_files(settings).values())
     with locked(folder):
         manifest = RunManifest(folder)

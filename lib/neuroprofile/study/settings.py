@@ -1,8 +1,8 @@
 """The study's settings and presets. They extend those that it shares with an audit."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from neuroprofile.audit.settings import (
     Count,
@@ -17,9 +17,11 @@ from neuroprofile.audit.settings import (
 from neuroprofile.checks import require_choice
 from neuroprofile.images.geometric import Rotation
 from neuroprofile.serving.sources import SOURCES
+from neuroprofile.study.additions import ADDITIONS, absolute_references
 
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
-LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers", "despite")
+LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers", "despite", *ADDITIONS)
+References = Annotated[list[str] | None, BeforeValidator(absolute_references)]
 NoiseKind = Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"]
 
 
@@ -56,6 +58,7 @@ class Settings(SharedSettings):
     bounded_limit: Number = setting(30.0, "Degrees either way", le=180)
     alpha: Number = setting(0.05, "The significance level, before correcting for the number of classes", le=1)
 
+    changes: References = setting(None, "[Your own transformations](extending.md): `file.py:name,...`")
     max_attack: Number = setting(0.05, "FGSM's and PGD's bound, as a share of the pixel range", le=1)
     attack_steps: Count = setting(10, "Steps of PGD")
     search_size: Count = setting(2000, "Test images to search")
@@ -72,6 +75,7 @@ class Settings(SharedSettings):
     contest_size: Count | None = setting(None, "At most this many source images from each part")
     contest_sets: Literal["all", "five"] = setting("all", "`five` leaves out shifts, scaling and attacks")
     baselines: Literal["all", "fast"] = setting("all", "`fast` leaves out the two surprise scores")
+    detectors: References = setting(None, "[Your own detectors](extending.md): `file.py:name,...`")
     evasion_size: Whole = setting(500, "Images to attack; 0 skips the search")
     evasion_budget: Count = setting(1000, "Geometric candidates for each")
     sensitivity_size: Count = setting(5000, "Noise images and rotations for each variant; more real ones")

@@ -4,11 +4,12 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,7 @@ from neuroprofile.serving.sources import SOURCES, source_files
 from neuroprofile.storage.files import write_json
 from neuroprofile.storage.manifest import DamagedManifest, locked
 from neuroprofile.storage.tables import read_table, write_table
+from neuroprofile.study.additions import ADDITIONS, addition_files, listed_references
 from neuroprofile.study.folder import Run
 from neuroprofile.study.manifest import RunManifest
 from neuroprofile.study.settings import LISTS, PLACES, Settings, preset_settings
@@ -52,17 +54,22 @@ class Cell:
     preset: str
     stages: list[str]
     settings: Values
+    trust: bool = False
 
 
-def run_sweep(file: Path, out: Path, *, scheduler: str | None) -> list[str]:
+def run_sweep(file: Path, out: Path, *, scheduler: str | None, trust: bool = False) -> list[str]:
     """Run the grid in `file`, on this machine unless `scheduler` is given. Return the failed cells' names."""
-    cells = read_cells(file)
+    cells = [replace(cell, trust=trust) for cell in read_cells(file)]
     _require_ours(out)
     with locked(out):
         status = {cell.name: DONE if _has_finished(out, cell) else "pending" for cell in cells}
         to_run = [cell for cell in cells if status[cell.name] != DONE]
         for cell in [] if scheduler else to_run:
             source_files(cell.settings)  # refuses a missing file before any work
+            if addition_files(cell.settings):
+                from neuroprofile.study.extensions import require_additions
+
+                require_additions(cell.settings, trust=trust)
         description = {"stages": cells[0].stages, "shared_settings": shared_settings(cells)}
         # A sweep that is killed must not leave an earlier one's tables beside its own description and cells.
         for name in ("cells", "claims", "deltas", *JOINED):
@@ -93,7 +100,9 @@ def run_cell(cell: Cell, threads: int, scratch: str) -> dict[str, bytes]:
     with TemporaryDirectory(prefix=f"neuroprofile-{cell.name}-", dir=scratch) as name:
         folder, files = Path(name), {}
         try:
-            run_study(folder, cell.preset, settings, cell.stages, log=log, environment=limits)
+            run_study(
+                folder, cell.preset, settings, cell.stages, trust=cell.trust, log=log, environment=limits
+            )
             tables = [path for path in folder.glob("tables/*.csv") if path.stem not in PER_IMAGE_TABLES]
             kept = [path for path in tables if path.stat().st_size <= SMALL_TABLE_BYTES]
             kept += filter(Path.exists, (folder / each for each in (*DESCRIBING, *SUMMARISED)))
@@ -164,11 +173,17 @@ def _combinations(entry: Any) -> Iterator[Values]:
 
 def _anchored(written: Values, base: Path) -> Values:
     """With relative paths taken from `base`, so that the file means the same from any directory."""
-    return written | {
-        name: absolute_name(value, base) if name == "model" else base / Path(value).expanduser()
-        for name, value in written.items()
-        if name in PLACES and value not in (None, "none", "None")
-    }
+    anchored = dict(written)
+    for name, value in written.items():
+        if value in (None, "none", "None"):
+            continue
+        if name == "model":
+            anchored[name] = absolute_name(value, base)
+        elif name in PLACES:
+            anchored[name] = base / Path(value).expanduser()
+        elif name in ADDITIONS:
+            anchored[name] = [base / Path(reference).expanduser() for reference in listed_references(value)]
+    return anchored
 
 
 def _cell_name(settings: Values, written: Values, stages: list[str]) -> str:
@@ -179,6 +194,7 @@ def _cell_name(settings: Values, written: Values, stages: list[str]) -> str:
         for name in _result_settings(stages)
         if settings[name] != paper[name]
     }
+    departures |= {name: listed_references(written[name]) for name in ADDITIONS if name in departures}
     key = hashlib.sha256(json.dumps([departures, stages], sort_keys=True).encode()).hexdigest()
     data = "files" if settings["train"] else settings["data"]
     return f"{data}-{'model' if settings['model'] else settings['network']}-seed{settings['seed']}-{key[:10]}"
@@ -217,6 +233,10 @@ def _settings_as_text(cells: list[Cell]) -> pd.DataFrame:
         if paths := {each: Path(os.path.normpath(each)) for each in text[name] if Path(each).is_absolute()}:
             common = os.path.commonpath([path.parent for path in paths.values()])
             text[name] = text[name].replace({p: paths[p].relative_to(common).as_posix() for p in paths})
+    if files := [file for cell in cells for file in addition_files(cell.settings).values()]:
+        common = os.path.commonpath([file.parent for file in files]).removesuffix(os.sep) + os.sep
+        for name in set(names) & set(ADDITIONS):
+            text[name] = text[name].str.replace(f"(^|,){re.escape(common)}", r"\1", regex=True)
     return text
 
 
@@ -239,13 +259,18 @@ def _has_finished(out: Path, cell: Cell) -> bool:
     tables = [file for record in manifest.records.values() for file in record["files"] if file in SUMMARISED]
     # A file that only the workers have cannot be compared.
     here = cell.settings | {name: None for name in SOURCES if not Path(cell.settings[name] or ".").exists()}
+    for name in ADDITIONS:
+        if not all(file.exists() for file in addition_files({name: here[name]}).values()):
+            here[name] = None
     is_here = here["model"] or str(cell.settings["model"]).startswith(HUB_PREFIX)
     model = cell.settings["model"] if is_here else None
     return (
         all(n in manifest.records and not manifest.different_settings(n, cell.settings) for n in cell.stages)
         and all(map(manifest.is_intact, tables))
-        and not manifest.different_sources(cell.stages[0], here)
-        and not model_change(Run(manifest.folder), cell.stages[0], model)
+        and not any(
+            manifest.different_sources(stage, here) for stage in cell.stages if stage != "variability"
+        )
+        and not model_change(Run(manifest.folder, trust=cell.trust), cell.stages[0], model)
     )
 
 

@@ -15,7 +15,8 @@ def report_environment() -> Environment:
     environment = new_environment(PackageLoader("neuroprofile.study"))
     environment.filters |= {
         "plain": display_name,
-        "headed": lambda table: table.rename(columns=display_name),
+        "named": lambda table: table.rename(columns=display_name),
+        "headed": lambda table: table.rename(columns=lambda name: display_name(name).replace("_", " ")),
         "plainly": _with_display_names,
     }
     return environment

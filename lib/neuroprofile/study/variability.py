@@ -14,6 +14,7 @@ from neuroprofile.storage.files import PathLike, read_json
 from neuroprofile.storage.tables import read_table
 from neuroprofile.study.claims import FAILS, HOLDS, PARTLY, printed_tables
 from neuroprofile.study.folder import Run
+from neuroprofile.study.names import DETECTORS
 from neuroprofile.study.settings import preset_settings
 from neuroprofile.study.stages import REFERENCE_SWEEP
 from neuroprofile.study.tables import Agreement, rotation_agreement
@@ -28,6 +29,7 @@ _MARGINS = [
     *("cell", "group", "seed", "against", "detector", "auroc", "monitor_auroc"),
     *("difference", "difference_low", "difference_high", "outcome", "ours"),
 ]
+_BUILT_IN_DETECTORS = (*DETECTORS, "risk", "averaged", "confidence")
 _HEADLINE_DETECTORS = ("monitor", "monitor_no_layers", "max_softmax", "distance", "risk", "confidence")
 _ECONOMIES = {"rotation_size", "baselines", "contest_sets", "evasion_size"}  # settings that only spare time
 
@@ -137,7 +139,8 @@ def monitor_margins(detectors: pd.DataFrame, no_layers: pd.DataFrame | None = No
         return pd.DataFrame(columns=_MARGINS)
     duels = [_duel(detectors, BEST_BASELINE)]
     if (layered := detectors["detector"] == "neighbours_layers").any():
-        duels.append(_duel(detectors[~layered], BEST_OF_ONE_LAYER))
+        # A user's own detector may read earlier layers too.
+        duels.append(_duel(detectors[~layered & detectors["detector"].isin(DETECTORS)], BEST_OF_ONE_LAYER))
         if no_layers is not None and not no_layers.empty:
             duels.append(_duel(no_layers, BEST_OF_ONE_LAYER, "monitor_no_layers"))
     rivals = pd.concat([*duels, _duel(detectors, PAPERS_DISTANCE)], ignore_index=True)
@@ -147,7 +150,7 @@ def monitor_margins(detectors: pd.DataFrame, no_layers: pd.DataFrame | None = No
 
 def _duel(contest: pd.DataFrame, against: str, ours: str = "monitor") -> pd.DataFrame:
     means = contest[contest["set"] == "mean"].dropna(subset=["auroc", "difference"])
-    others = means[~means["detector"].str.startswith("monitor")]
+    others = means[~means["detector"].isin([name for name in DETECTORS if name.startswith("monitor")])]
     rivals = others[(others["detector"] == "distance") == (against == PAPERS_DISTANCE)]
     return rivals.loc[rivals.groupby("cell", sort=False)["auroc"].idxmax()].assign(against=against, ours=ours)
 
@@ -163,7 +166,8 @@ def headline_ranges(passing: pd.DataFrame, detectors: pd.DataFrame, errors: pd.D
     }
     parts = [rows.assign(measure=m, value=rows[column]) for m, (rows, column) in sources.items() if len(rows)]
     values = pd.concat(parts or [pd.DataFrame()]).reindex(columns=[*keys, "value"])
-    kept = values[values["detector"].isin(_HEADLINE_DETECTORS)].dropna(subset="value")
+    is_users_own = ~values["detector"].isin(_BUILT_IN_DETECTORS)
+    kept = values[values["detector"].isin(_HEADLINE_DETECTORS) | is_users_own].dropna(subset="value")
     return kept.groupby(keys, sort=False)["value"].agg(runs="size", lowest="min", highest="max").reset_index()
 
 
