@@ -14,7 +14,8 @@ from sklearn.datasets import load_digits
 from neuroprofile import Classifier, Preprocess
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
-from neuroprofile.images.input_checks import TracedSample, Weights, check_model, paired_z
+from neuroprofile.data.label_checks import Weights, paired_z
+from neuroprofile.images.input_checks import TracedSample, check_model
 
 DIGITS = load_digits()
 UNIT = Preprocess(scale=1 / 255)

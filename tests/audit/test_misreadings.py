@@ -10,7 +10,7 @@ import pytest
 
 from neuroprofile import Audit
 from neuroprofile.cli import main
-from neuroprofile.images.input_checks import Weights, check_labels
+from neuroprofile.data.label_checks import Weights, check_labels
 from neuroprofile.storage.files import digest
 
 

@@ -85,7 +85,7 @@ def test_a_gate_on_a_failure_rate_gets_the_exact_search(held, command, monkeypat
         asked[type(family).__name__] = options["approximate"]
         return search(net, tried, family, **options)
 
-    monkeypatch.setattr("neuroprofile.audit.measures.search", watched)
+    monkeypatch.setattr("neuroprofile.audit.measures.failures.search", watched)
     gate = "--require", "changes.rotation.failure_rate_high<=0.99"
     command(held[:2], "--changes", "rotation,scaling", "--set", "approximate=true", *gate)
     assert asked == {"Rotation": False, "Scaling": True}
@@ -105,6 +105,6 @@ def test_no_file_is_renamed_while_it_is_mapped(held, command, monkeypatch):
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", watched)
-    monkeypatch.setattr("neuroprofile.audit.inputs._MOST_BYTES_HELD", 0)
+    monkeypatch.setattr("neuroprofile.audit.preparation.MAX_BYTES_IN_MEMORY", 0)
     assert command(held[:2]).status == 0 and mapped and not any(mapped)
     assert np.array_equal(np.load("out/data/test_images.npy"), held[0])

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from neuroprofile.audit.inputs import from_each_class
+from neuroprofile.audit.outcomes import stratified_mask
 from neuroprofile.data.dataset import Split
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.stats import acceptance, robustness
@@ -77,7 +77,7 @@ def test_a_failure_slips_only_past_every_check():
 def test_samples_keep_every_class(seed):
     labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(4), [200, 31, 8, 2]))
     for part in (0.1, 0.5, 0.7):
-        counts = np.bincount(labels[from_each_class(labels, part, seed)], minlength=4)
+        counts = np.bincount(labels[stratified_mask(labels, part, seed)], minlength=4)
         assert counts == pytest.approx(part * np.bincount(labels), abs=1)
     assert np.bincount(Split(labels, labels, labels).evenly_by_class(50, seed).labels).tolist() == [
         20,

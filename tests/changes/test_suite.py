@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile import Classifier, Preprocess, Rotation, Trace
+from neuroprofile import Classifier, Rotation, Trace
 from neuroprofile.changes.search import search
 from neuroprofile.changes.suite import CASE_COLUMNS, Suite
 from neuroprofile.cli import main
@@ -26,7 +26,10 @@ def saved(toy, tmp_path):
     net, images = Classifier(model, input_scale=1 / 255), toy[1]
     found = search(net, Split(images, net.predict(images), np.arange(len(images))), Rotation(), fill=0)
     suite = Suite(
-        found.images, found.table.assign(family="rotation", distance=np.nan), NAMES, net.preprocess
+        found.images,
+        found.table.assign(family="rotation", distance=np.nan),
+        NAMES,
+        net.preprocess.departures(),
     ).confirmed(net)
     suite.save(tmp_path / "suite.npz")
     model.save(tmp_path / "own.keras")
@@ -42,7 +45,7 @@ def replay(folder, model, *flags):
 def test_a_suite_comes_back_whole(saved, tmp_path):
     loaded = Suite.load(tmp_path / "suite.npz")
     assert len(saved.cases) > 20 and np.array_equal(loaded.images, saved.images)
-    assert (loaded.class_names, loaded.preprocess.scale) == (NAMES, 1 / 255)
+    assert (loaded.class_names, loaded.preprocess["scale"]) == (NAMES, 1 / 255)
     pd.testing.assert_frame_equal(loaded.cases, saved.cases[CASE_COLUMNS].assign(file=""))
 
 
@@ -70,7 +73,7 @@ def test_the_gate_and_the_junit_file_count_what_another_model_gets_wrong(saved, 
 
 
 def test_an_empty_suite_is_no_gate(saved, tmp_path, capsys):
-    Suite(saved.images[:0], saved.cases[:0], NAMES, Preprocess()).save(tmp_path / "suite.npz")
+    Suite(saved.images[:0], saved.cases[:0], NAMES, {}).save(tmp_path / "suite.npz")
     assert replay(tmp_path, "own.keras", "--max-failure-rate", 0) == 2
     assert "would test nothing" in capsys.readouterr().err
     assert replay(tmp_path, "own.keras") == 0
@@ -83,9 +86,7 @@ def test_a_failure_by_a_hair_is_not_kept():
             return Trace(images[:, 0, :, 0], images[:, 0, :, 0])
 
     logits = np.array([[0, 1], [0, 1e-6], [1, 0]])
-    suite = Suite(
-        logits[:, None, :, None], pd.DataFrame({"source": [7, 8, 9], "label": 0}), ["a", "b"], Preprocess()
-    )
+    suite = Suite(logits[:, None, :, None], pd.DataFrame({"source": [7, 8, 9], "label": 0}), ["a", "b"], {})
     assert suite.confirmed(Given()).cases.source.tolist() == [7]
     assert suite.confirmed(logits).cases.source.tolist() == [7]
 

@@ -157,7 +157,7 @@ def test_a_hub_model_needs_no_flags_and_orders_the_folders_itself(
     cases = pd.DataFrame(0, range(40), CASE_COLUMNS).assign(label=net.predict(images))
     # Without failures under the suite's preprocessing, which holds only for the suite's own model.
     for identity, status in ((net.identity(), 0), ("another", 1)):
-        Suite(images, cases, net.class_names, net.preprocess, identity).save(suite)
+        Suite(images, cases, net.class_names, net.preprocess.departures(), identity).save(suite)
         assert (
             main(["replay", str(suite), "--model", f"hf:{small_transformer}", "--max-failure-rate", "0"])
             == status

@@ -8,7 +8,8 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_sample_images
 
 from neuroprofile.data.dataset import Split
-from neuroprofile.images.duplicates import IN_TRAINING, find_duplicates, is_same_picture
+from neuroprofile.data.duplicates import IN_TRAINING
+from neuroprofile.images.duplicates import find_duplicates, is_same_picture
 from neuroprofile.study.builtin import load_fashion_mnist
 
 SIDE = 64

@@ -64,6 +64,10 @@ class Figures:
         path = tuple(key.split(".")) if isinstance(key, str) else key
         self.estimates[path] = estimate
 
+    def update(self, other: "Figures") -> None:
+        self.estimates |= other.estimates
+        self.counts |= other.counts
+
     def add(self, table: pd.DataFrame, key: str, column: str, otherwise: str = "") -> None:
         """Add a figure for each row of a table.
 

@@ -1,31 +1,32 @@
-"""An audit's report.html: one offline page, worded by the templates from the audit's tables."""
+"""An audit's report.html: one offline page. The templates word it from the audit's stored tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import ROUND_DOWN, Context
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from jinja2 import PackageLoader, PrefixLoader
 from matplotlib.figure import Figure
-from PIL import Image
 
 from neuroprofile.audit import charts
-from neuroprofile.audit.folder import AuditFolder
-from neuroprofile.audit.measures import why_no_flags
+from neuroprofile.audit.findings import CLASS_COLUMNS
+from neuroprofile.audit.folder import RECORD, AuditFolder
+from neuroprofile.audit.measures.monitoring import why_no_flags
+from neuroprofile.changes.kinds import kind_named
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import inline, printable, short
-from neuroprofile.images.image_set import are_thumbnails
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
 from neuroprofile.serving.scoring import cannot_flag, pooled_classes
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.storage.files import write_text
 
-_MOST_ROWS = 40  # of a table on the page; its file has them all
-_LONGEST_NAME, _MOST_WORDS = 32, 3  # of a class, outside the tables
+MAX_ROWS = 40  # of a table on the page; its file has them all
+# A name in a sentence is cut to these, since some of ImageNet's class names run to a dozen words.
+MAX_NAME_LETTERS = 32
+MAX_NAME_WORDS = 3
 
 
 def write_page(audit: AuditFolder) -> Path:
@@ -35,25 +36,31 @@ def write_page(audit: AuditFolder) -> Path:
 
 
 def page_html(audit: AuditFolder) -> str:
+    """Render the page. The templates get the audit's facts, and functions that read and lay out its tables."""
+    class_names = audit.dataset.class_names
     environment = new_environment(PrefixLoader({"audit": PackageLoader("neuroprofile.audit")}))
-    names = audit.dataset.class_names
-    environment.filters |= {"file_name": _file_name, "points": _points, "tidy": tidy, "limit": _limit}
-    environment.filters["brief"] = lambda text: short(printable(text), _LONGEST_NAME)
-    environment.filters["class_name"] = lambda k: _brief(names[int(k)])
+    environment.filters |= {
+        "brief": lambda text: short(printable(text), MAX_NAME_LETTERS),
+        "class_name": lambda label: _short_class_name(class_names[int(label)]),
+        "file_name": _file_name,
+        "limit": _threshold_text,
+        "points": _points,
+        "tidy": tidy,
+    }
 
     @cache
     def saved(name: str) -> pd.DataFrame | None:
         return audit.table(name) if audit.manifest.has(f"tables/{name}.csv") else None
 
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
-    caveats = pooled_classes(monitor, names), cannot_flag(monitor, FALSE_ALARM_RATE, names)
+    caveats = [pooled_classes(monitor, class_names), cannot_flag(monitor, FALSE_ALARM_RATE, class_names)]
     return environment.get_template("audit/page.html.j2").render(
         dataset=audit.dataset,
         figures=audit.facts("audit"),
         design=audit.facts("data/design"),
-        record=audit.manifest.records["audit"],
+        record=audit.manifest.records[RECORD],
         saved=saved,
-        cells=partial(_cells, names=names),
+        cells=partial(_cells, class_names=class_names),
         panels=_panels,
         chart=_chart,
         gallery=partial(_gallery, audit),
@@ -62,61 +69,87 @@ def page_html(audit: AuditFolder) -> str:
         clearly_first=clearly_first,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
         no_monitor=why_no_flags(monitor),
-        caveats=list(filter(None, caveats)),
+        caveats=[caveat for caveat in caveats if caveat],
     )
 
 
-def _brief(name: str) -> str:
-    """ImageNet's names run to a dozen words."""
+def _short_class_name(name: str) -> str:
     words = printable(name).split()
-    return short(" ".join(words[:_MOST_WORDS]) + "…" * (len(words) > _MOST_WORDS), _LONGEST_NAME)
+    ellipsis = "…" if len(words) > MAX_NAME_WORDS else ""
+    return short(" ".join(words[:MAX_NAME_WORDS]) + ellipsis, MAX_NAME_LETTERS)
 
 
 def _points(share: float, sign: str = "") -> str:
+    """A difference of shares in percentage points. With `sign="+"`, a positive one shows its sign too."""
     return f"{100 * share:{sign}.1f}".replace("-", "\N{MINUS SIGN}")
 
 
-def _limit(threshold: float, score: str = "risk") -> str:
-    """Three digits, rounded so as to accept no more. A confidence counts from 1, or they would all be nines."""
-    gap = Context(3, ROUND_DOWN).create_decimal(str(threshold if score == "risk" else 1 - threshold))
-    return f"≤ {gap:g}" if score == "risk" else f"≥ 1 \N{MINUS SIGN} {gap:g}"
+def _threshold_text(threshold: float, score: str = "risk") -> str:
+    """A threshold on the risk or the confidence, to three digits, and rounded so as to accept no more."""
+    three_digits = Context(prec=3, rounding=ROUND_DOWN)
+    if score == "risk":
+        return f"≤ {three_digits.create_decimal(str(threshold)):g}"
+    # As its distance from 1, or the digits would all be nines.
+    return f"≥ 1 \N{MINUS SIGN} {three_digits.create_decimal(str(1 - threshold)):g}"
 
 
-def _file_name(row: Any) -> str:
+def _file_name(row: Mapping[str, Any]) -> str:
+    """An input's file, or else its row in the set."""
     return printable(row["file"]) if isinstance(row["file"], str) else f"row {row['source']}"
 
 
-def _cells(table: pd.DataFrame, headings: dict[str, str], formats: Any, csv: str, *, names: list[str]) -> Any:
-    """The columns in `headings`, with classes by name. The column "image" is the file, or else the row."""
-    shown = table.head(_MOST_ROWS).copy()
+def _cells(
+    table: pd.DataFrame,
+    headings: dict[str, str],
+    formats: dict[str, str] | str,
+    csv: str,
+    *,
+    class_names: list[str],
+) -> dict[str, Any]:
+    """A table's first rows as text, for the templates' `table` macro. Classes are shown by name.
+
+    Args:
+        table: all rows.
+        headings: the heading of each column to show. The column "image" is made from file and source.
+        formats: the format of each column of floats, or one for all.
+        csv: the name of the stored table, which the page links to.
+        class_names: by index.
+    """
+    shown = table.head(MAX_ROWS).copy()
     if "image" in headings:
         shown["image"] = [_file_name(row) for row in shown.to_dict("records")]
-    for column in shown.columns.intersection(["class", "taken_for", "label", "prediction", "likelier"]):
-        shown[column] = shown[column].map(dict(enumerate(map(printable, names))))
-    formats = {heading: formats for heading in headings} if isinstance(formats, str) else formats
-    formats = {headings[c]: spec for c, spec in formats.items() if pd.api.types.is_float_dtype(shown[c])}
-    cells = cells_of(shown[list(headings)].rename(columns=headings), formats, csv)
+    names = {label: printable(name) for label, name in enumerate(class_names)}
+    for column in shown.columns.intersection(CLASS_COLUMNS):
+        shown[column] = shown[column].map(names)
+    if isinstance(formats, str):
+        formats = dict.fromkeys(headings, formats)
+    by_heading = {
+        headings[column]: spec
+        for column, spec in formats.items()
+        if pd.api.types.is_float_dtype(shown[column])
+    }
+    cells = cells_of(shown[list(headings)].rename(columns=headings), by_heading, csv)
     return cells | {"more": len(table) - len(shown)}
 
 
-def _panels(plot: Callable[..., Figure | None], table: pd.DataFrame, by: str, *more: Any) -> dict[Any, str]:
-    """A chart for each value of the column `by`, so that they can wrap on a narrow screen."""
-    sources = {name: _chart(plot(rows, *more)) for name, rows in table.groupby(by, sort=False)}
-    return {name: source for name, source in sources.items() if source}
+def _panels(plot: Callable[..., Figure | None], table: pd.DataFrame, by: str, *more: Any) -> dict[str, str]:
+    """A chart of its own for each value of the column `by`, so that the charts can wrap on a narrow screen."""
+    addresses = {name: _chart(plot(rows, *more)) for name, rows in table.groupby(by, sort=False)}
+    return {name: address for name, address in addresses.items() if address}
 
 
 def _chart(figure: Figure | None) -> str:
+    """A data address for an <img>, or "" for no figure."""
     return inline(figure.savefig, "svg", metadata={"Date": None, "Creator": None}) if figure else ""
 
 
 def _gallery(audit: AuditFolder, name: str) -> list[dict[str, Any]]:
-    """The rows of a gallery's table, each with its "pictures": for a change, before, after and the difference."""
+    """The rows of a gallery's table, each with its "pictures". Empty if the audit has no such gallery."""
     if not audit.manifest.has(f"figures/{name}.npy"):
         return []
-    rows, exact = audit.table(name).to_dict("records"), are_thumbnails(audit.dataset.shape)
-    for row, before, after in zip(rows, *audit.array(f"figures/{name}"), strict=True):
-        moved = abs(after.astype(int) - before).max(axis=2)
-        difference = 255 - (255 * moved // max(1, moved.max())).astype(np.uint8)
-        shown = map(Image.fromarray, [before, after, difference] if pd.notna(row["how"]) else [after])
-        row["pictures"] = [inline(each.save, "webp", lossless=exact, quality=92) for each in shown]
-    return rows
+    cases = audit.table(name).to_dict("records")
+    befores, afters = audit.array(f"figures/{name}")
+    for case, before, after in zip(cases, befores, afters, strict=True):
+        is_transformed = pd.notna(case["how"])
+        case["pictures"] = kind_named().shown(before if is_transformed else None, after, audit.dataset.shape)
+    return cases

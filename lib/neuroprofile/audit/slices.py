@@ -1,40 +1,24 @@
-"""What the test images are sliced by: the columns of their listing, and what can be seen in each picture."""
+"""The columns of a test set that `--by` names. Each of their values is a slice, with figures of its own."""
 
-import numpy as np
 import pandas as pd
-import scipy
 
-from neuroprofile.arrays import batches
-from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.labels import column_named
 from neuroprofile.images.image_set import ImageSet
 
-MOST_SLICES = 100
+MAX_SLICES = 100  # of one column; one with more values probably identifies patients or scenes
 BLANK = "(blank)"
 
 
 def slice_columns(data: ImageSet, by: list[str] | None) -> pd.DataFrame:
-    """The columns `by`, with a row for each image of the set."""
+    """The columns `by` as text, with a row for each input of the set."""
     columns = pd.DataFrame({name: column_of(data, name, "--by").replace("", BLANK) for name in by or ()})
     for name, count in columns.nunique().items():
-        if count > MOST_SLICES:
-            found = f"The column {name} has {count:,} values, and --by takes at most {MOST_SLICES}."
-            raise ValueError(f"{found} Put them in ranges, or if they name patients or scenes, use --group.")
+        if count > MAX_SLICES:
+            raise ValueError(
+                f"The column {name} has {count:,} values, and --by takes at most {MAX_SLICES}. "
+                "Put them in ranges, or if they name patients or scenes, use --group."
+            )
     return columns
-
-
-def traits(test: Split, sizes: np.ndarray | None, dataset: Dataset) -> pd.DataFrame:
-    """A row for each image. The first three are shares of the pixel range; `sizes` is as in an ImageSet."""
-    parts = []
-    for part in batches(test.images.shape):
-        grey = (test.images[part].mean(axis=3, dtype=np.float32) - dataset.values.low) / dataset.values.span
-        edges = abs(scipy.ndimage.laplace(grey, axes=(1, 2))).mean(axis=(1, 2))
-        parts.append(np.column_stack([grey.mean(axis=(1, 2)), grey.std(axis=(1, 2)), edges]))
-    table = pd.DataFrame(np.vstack(parts).astype(float), columns=["brightness", "contrast", "sharpness"])
-    if sizes is None:
-        return table
-    height, width = sizes[test.rows].T.astype(float)
-    return table.assign(size=np.sqrt(height * width), shape=width / height)
 
 
 def column_of(data: ImageSet, name: str, flag: str) -> pd.Series:

@@ -132,7 +132,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _audit(options: argparse.Namespace) -> int:
     """Find where a model breaks, on one page."""
-    from neuroprofile.audit.audit import Audit, gate_cases
+    from neuroprofile.audit.audit import Audit
+    from neuroprofile.audit.junit import gate_cases
 
     settings = changed({}, _settings_given(options), AuditSettings)
     places = [*(settings[name] for name in ("test", "train", "unfamiliar", "against")), options.classes]
@@ -213,7 +214,9 @@ def _export(options: argparse.Namespace) -> int:
 def _replay(options: argparse.Namespace) -> int:
     """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
     from neuroprofile.audit.settings import preprocess_under
-    from neuroprofile.changes.suite import Suite, failure_rates, junit_cases, on_originals
+    from neuroprofile.changes.replay import failure_rates, junit_cases, on_originals
+    from neuroprofile.changes.suite import Suite
+    from neuroprofile.images.preprocess import Preprocess
     from neuroprofile.models.classifier import Classifier
     from neuroprofile.trace import same_model
 
@@ -223,9 +226,10 @@ def _replay(options: argparse.Namespace) -> int:
     if not (suite := Suite.load(options.suite)) and limit is not None:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
     flags = changed({}, {name: getattr(options, name) for name in PREPROCESSING}, SharedSettings)
-    net = Classifier(options.model, trust=options.trust_model, preprocess=suite.preprocess)
-    own = net.backend.preprocess or suite.preprocess
-    if own != suite.preprocess and not same_model(net.identity(), suite.identity):
+    stored = Preprocess(**suite.preprocess)
+    net = Classifier(options.model, trust=options.trust_model, preprocess=stored)
+    own = net.backend.preprocess or stored
+    if own != stored and not same_model(net.identity(), suite.identity):
         _say("This is not the suite's model, so it is preprocessed as its own configuration says.")
         net.preprocess = own
     net.preprocess = preprocess_under(flags, net.preprocess)

@@ -11,7 +11,6 @@ Labels play no part. The limits were chosen on a sample of the photographs in te
 """
 
 import hashlib
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -19,10 +18,7 @@ import scipy
 
 from neuroprofile.arrays import Array, batches
 from neuroprofile.data.dataset import Split
-from neuroprofile.display import counted
-
-IN_TRAINING = -1  # in `Duplicates.originals`
-FEWEST_UNSEEN_IMAGES = 10  # with fewer left, the training set was probably given as the test set
+from neuroprofile.data.duplicates import Duplicates
 
 MIN_SIDE = 32  # pixels; at 28, different trousers of Fashion-MNIST are as alike as two copies
 THUMBNAIL_SIDE = 8  # blocks
@@ -36,58 +32,6 @@ MAX_FLAT_DIFFERENCE = 0.75  # of the difference at edges; sensor noise gives 1, 
 MAX_EDGE_DIFFERENCE = 0.3  # of an edge's height: what blurring the edge may change beside it
 MAX_UNEXPLAINED_PEAK = 10  # times the mean difference; a higher peak away from edges is a local change
 MAX_PEAK = 50  # likewise, for a peak anywhere, such as a chip in an edge
-
-
-@dataclass(frozen=True)
-class Duplicates:
-    """The test images to leave out, each with the image that it is a copy of.
-
-    Attributes:
-        n_test: the number of test images that were checked.
-        pairs: a row for each duplicate. `position` is its index among the test images. `match_position` is the
-            index of its match in `match_set`, which is "train" or "test". `label` and `match_label` are the labels
-            of the two, and `identical` says whether all their pixels are equal. A match is never left out itself.
-    """
-
-    n_test: int
-    pairs: pd.DataFrame
-
-    @property
-    def is_kept(self) -> np.ndarray:
-        """(n_test,): whether each test image stays."""
-        return ~np.isin(np.arange(self.n_test), self.pairs.position)
-
-    @property
-    def originals(self) -> np.ndarray:
-        """(n_test,): the position of each image's match, or `IN_TRAINING`. A kept image has its own position."""
-        originals = np.arange(self.n_test)
-        in_training = self.pairs.match_set == "train"
-        originals[self.pairs.position] = np.where(in_training, IN_TRAINING, self.pairs.match_position)
-        return originals
-
-    def require_unseen_images(self) -> None:
-        """Refuse a test set that consists almost wholly of training images."""
-        n_trained_on = (self.pairs.match_set == "train").sum()
-        if n_trained_on and self.n_test - n_trained_on < FEWEST_UNSEEN_IMAGES:
-            raise ValueError(
-                f"Of {self.n_test:,} test images, {n_trained_on:,} are also training images. "
-                "Test on other images, or add --despite repeats to keep them."
-            )
-
-    def notes(self) -> list[str]:
-        """Sentences that tell the user how many images were left out, and why."""
-        notes = []
-        for match_set, reason in [("train", "is also a training image"), ("test", "repeats another")]:
-            count = (self.pairs.match_set == match_set).sum()
-            if count:
-                notes.append(f"Left out: {counted(count, 'test image')}, as each {reason}.")
-        n_conflicts = (self.pairs.label != self.pairs.match_label).sum()
-        if n_conflicts:
-            notes.append(
-                f"In {counted(n_conflicts, 'pair')} of duplicates, the same picture has two labels. "
-                "Check them: a picture that stays in the test set counts once, under its first label."
-            )
-        return notes
 
 
 def find_duplicates(test: Split, train: Split | None = None) -> Duplicates:

@@ -1,24 +1,33 @@
 """Images as a kind of input: the implementation of `changes.kinds.InputKind`, which documents each method."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 
-from neuroprofile.arrays import Array, as_images, as_many_as_fit
-from neuroprofile.changes.families import Family, Fill
+from neuroprofile.arrays import Array, ValueRange, as_images, as_many_as_fit, child_seed
+from neuroprofile.changes.families import REFLECT, Family, Fill
 from neuroprofile.changes.kinds import TuningSet
-from neuroprofile.data.dataset import Split
-from neuroprofile.images import synthetic
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.duplicates import Duplicates
+from neuroprofile.data.label_checks import Failure
+from neuroprofile.display import thumbnail
+from neuroprofile.images import appearance, synthetic
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
-from neuroprofile.images.catalogue import DEFAULT_FAMILIES
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, FamilyContext
 from neuroprofile.images.duplicates import find_duplicates
+from neuroprofile.images.image_set import ImageSet, are_thumbnails
+from neuroprofile.images.input_checks import TracedSample, check_inputs
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
+from neuroprofile.images.preprocess import Preprocess, preprocess_for_files
 from neuroprofile.images.reading.arrays import MAX_CHANNELS
+from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, as_inputs
-from neuroprofile.trace import Traceable
+from neuroprofile.trace import Trace, Traceable
 
 MAX_OOD_VALUES = (
     10_000_000  # pixel values among the synthetic OOD images, which bounds the time to trace them
@@ -38,7 +47,7 @@ class Images:
     shape: tuple[int, ...]
     pixel_range: tuple[float, float]
     fill: Fill
-    augmentations = tuple(AUGMENTATIONS)
+    augmentations: ClassVar[tuple[str, ...]] = tuple(AUGMENTATIONS)
 
     @classmethod
     def load(cls, given: Any, net: Traceable) -> Array:
@@ -46,14 +55,66 @@ class Images:
         return as_images(as_inputs(net, given) if isinstance(net, Classifier) else given)
 
     @classmethod
-    def default_families(cls) -> Mapping[str, Family]:
-        return DEFAULT_FAMILIES
+    def read_labelled(
+        cls,
+        source: Any,
+        shape: Sequence[int | None] | None,
+        class_names: list[str] | None,
+        preprocess: Preprocess,
+        settings: Any,
+    ) -> ImageSet:
+        """Lazily, so that a large set is never in memory as a whole."""
+        return load_for_shape(
+            source,
+            shape,
+            shape=settings.image_shape,
+            class_names=class_names,
+            preprocess=preprocess,
+            label_column=settings.label_column,
+        )
 
     @classmethod
-    def duplicates(cls, test: Split, train: Split | None) -> tuple[np.ndarray, list[str]]:
-        duplicates = find_duplicates(test, train)
-        duplicates.require_unseen_images()
-        return duplicates.is_kept, duplicates.notes()
+    def read_like(cls, source: Any, dataset: Dataset, settings: Any) -> ImageSet:
+        preprocess = preprocess_for_files(dataset)
+        return load_for_shape(source, dataset.shape, shape=settings.image_shape, preprocess=preprocess)
+
+    @classmethod
+    def value_range(cls, inputs: Array) -> ValueRange:
+        """From black to white, or wider if the pixels go beyond those."""
+        values = ValueRange.of(inputs)
+        if values.span == 0:
+            raise ValueError(f"Every pixel of the test images is {values.low:g}: there is nothing to audit.")
+        black, white = pixel_range_of(inputs)
+        return ValueRange(low=min(black, values.low), high=max(white, values.high), whole=values.whole)
+
+    @classmethod
+    def are_small(cls, shape: tuple[int, ...]) -> bool:
+        return are_thumbnails(shape)
+
+    @classmethod
+    def check_inputs(
+        cls, net: Classifier, sets: Mapping[str, Split], dataset: Dataset, settings: Any, **options: Any
+    ) -> tuple[Trace, list[Failure]]:
+        first = next(iter(sets.values()))
+        sample = TracedSample.draw(net, first, size=options.pop("sample_size"), seed=options.pop("seed"))
+        return sample.trace, check_inputs(sets, dataset, sample, settings, **options)
+
+    @classmethod
+    def duplicates(cls, test: Split, train: Split | None) -> Duplicates:
+        return find_duplicates(test, train)
+
+    @classmethod
+    def built_in_family(cls, name: str, net: Classifier, dataset: Dataset, settings: Any) -> Family:
+        context = FamilyContext(
+            net=net, dataset=dataset, settings=settings, seed=partial(child_seed, settings.seed)
+        )
+        family = FAMILIES[name](context)
+        assert family is not None, "only an attack can be ruled out"
+        return family
+
+    @classmethod
+    def default_families(cls) -> Mapping[str, Family]:
+        return DEFAULT_FAMILIES
 
     @classmethod
     def tuning_set(cls, held_out: Split, seed: int) -> TuningSet:
@@ -64,6 +125,15 @@ class Images:
         _require_channels_last(inputs.shape[1:])
         fill = fill_for(inputs) if fill is None else fill
         return cls(shape=inputs.shape[1:], pixel_range=pixel_range_of(inputs), fill=fill)
+
+    @classmethod
+    def for_audit(cls, inputs: Array, dataset: Dataset, settings: Any) -> Self:
+        """The setting `border` decides the fill."""
+        values = dataset.values
+        fill: Fill = values.low if settings.border == "fill" else REFLECT
+        if settings.border == "auto":
+            fill = fill_for(inputs)
+        return cls(shape=dataset.shape, pixel_range=(values.low, values.high), fill=fill)
 
     @classmethod
     def from_arrays(cls, stored: Mapping[str, np.ndarray], *, fill: Fill) -> Self:
@@ -90,6 +160,19 @@ class Images:
     def ood_inputs(self, most: int, seed: int) -> np.ndarray:
         count = as_many_as_fit(self.shape, most, MAX_OOD_VALUES)
         return synthetic.noise_images(self.shape, count, self.pixel_range, seed)
+
+    def tuning_size(self) -> int:
+        return synthetic.tuning_size(self.shape)
+
+    def traits(self, split: Split, original_sizes: np.ndarray | None) -> pd.DataFrame:
+        return appearance.traits(split, original_sizes, self.pixel_range)
+
+    def preview(self, item: np.ndarray) -> np.ndarray:
+        return thumbnail(item, self.pixel_range)
+
+    @classmethod
+    def shown(cls, before: np.ndarray | None, after: np.ndarray, shape: tuple[int, ...]) -> list[str]:
+        return appearance.page_pictures(before, after, lossless=are_thumbnails(shape))
 
 
 def _require_channels_last(shape: tuple[int, ...]) -> None:

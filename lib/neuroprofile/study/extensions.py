@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neuroprofile.arrays import evenly, require_finite
-from neuroprofile.audit.own_families import Remembered, named_families
+from neuroprofile.audit.own_families import Remembered
 from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.changes.families import Family, Perturbation
+from neuroprofile.changes.own import named_families
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.detectors.monitor import further_layers
 from neuroprofile.images.catalogue import FAMILIES

@@ -15,6 +15,7 @@ from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.images import input_checks as misreading
 from neuroprofile.images.framing import framed
 from neuroprofile.images.image_set import ImageSet
+from neuroprofile.images.kind import Images
 from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import Classifier, with_layer
 from neuroprofile.plots.theme import undrawable
@@ -39,7 +40,7 @@ class Inputs:
 @blaming_input()
 def load_inputs(stage: Stage) -> Inputs:
     settings = stage.settings
-    net = inputs.users_model(settings.model, settings, stage.trust) if settings.model else None
+    net = inputs.load_model(settings.model, settings, stage.trust) if settings.model else None
     if not net and (settings.mean or settings.std or settings.bgr):
         raise ValueError("--mean, --std and --bgr describe a model of your own. Give one with --model.")
     preprocess = net.preprocess if net else preprocess_under(vars(settings), Preprocess())
@@ -74,11 +75,12 @@ def load_inputs(stage: Stage) -> Inputs:
         size = max(128, as_many_as_fit(shape, 512, 2**23))
         sample = misreading.TracedSample.draw(net, train, size=size, seed=stage.seed("input check"))
     splits = {"training": train, "test": test}
-    said = misreading.check_inputs(
+    failed_checks = misreading.check_inputs(
         splits, dataset, sample, settings, labels_are_names=sets[0].labels_are_names
     )
+    said = [failure.message for failure in failed_checks]
     if settings.train and not dataset.is_paper_data:
-        duplicates = inputs.check_duplicates(test, sets[1], sets[0], dataset.class_names, settings)
+        duplicates = inputs.check_duplicates(test, sets[1], sets[0], Images, dataset, settings)
         stage.outputs.write("duplicates", duplicates.table)
         test = test[duplicates.originals == np.arange(len(test))]
         said += duplicates.notes
@@ -106,7 +108,7 @@ def _network_caches(stage: Stage) -> list[Path]:
 def _load_data(settings: Any, net: Classifier | None, preprocess: Preprocess) -> tuple[str, list[ImageSet]]:
     if settings.train:
         given = {f"--{name} {getattr(settings, name)}": getattr(settings, name) for name in ("train", "test")}
-        return legible(Path(settings.train).name), inputs.users_images(given, settings, net, preprocess)
+        return legible(Path(settings.train).name), inputs.load_labelled_sets(given, settings, net, preprocess)
     digits = settings.data == "digits"
     sets = load_digits() if digits else load_fashion_mnist(settings.data_dir)
     name = "scikit-learn's digits" if digits else "Fashion-MNIST"

@@ -166,9 +166,10 @@ class ErrorModel(display.Summarised):
             training = _labelled(self._kind.load(train[0], self.net), train[1], encoder)
             encoder.kind.require_shape(training.images, "the held-out ones")
         if not traced:
-            is_kept, notes = self._kind.duplicates(held_out, training)
-            held_out = held_out[is_kept]
-            for note in notes:
+            duplicates = self._kind.duplicates(held_out, training)
+            duplicates.require_unseen_images()
+            held_out = held_out[duplicates.is_kept]
+            for note in duplicates.notes():
                 warnings.warn(note, stacklevel=3)
 
         seed = child_seed(self.seed, "held-out images")

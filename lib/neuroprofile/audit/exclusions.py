@@ -1,0 +1,108 @@
+"""The test inputs that an audit leaves out, because they would make its figures too good or too certain.
+
+Those are duplicates of a training input or of another test input, and inputs whose group, such as their patient, is
+also in the training set. `--despite repeats` keeps them all.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.audit import loading
+from neuroprofile.audit.findings import GALLERY_SIZE, Findings, Gallery
+from neuroprofile.audit.groups import FEWEST_GROUPS, is_in_training, notes_on_groups
+from neuroprofile.changes.kinds import InputKind
+from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.duplicates import IN_TRAINING
+from neuroprofile.display import counted, listed
+from neuroprofile.images.image_set import ImageSet
+
+MIN_KEPT = 3  # inputs: the error model cross-fits on two, and is evaluated on the third
+
+
+class Kept(NamedTuple):
+    """The test inputs that remain.
+
+    Attributes:
+        positions: (kept,), ascending, among the inputs that were given.
+        stand_ins: (given,), as in `Subject`.
+        groups: (kept,), each one's group, numbered from 0.
+        findings: the table and the gallery of duplicates, and notes on all that was left out.
+    """
+
+    positions: np.ndarray
+    stand_ins: np.ndarray
+    groups: np.ndarray
+    findings: Findings
+
+
+def exclude(
+    test: Split,
+    test_set: ImageSet,
+    train_set: ImageSet | None,
+    group_ids: np.ndarray,
+    slices: pd.DataFrame,
+    kind: InputKind,
+    dataset: Dataset,
+    settings: Any,
+) -> Kept:
+    """Decide which inputs of `test`, a sample of `test_set`, remain. `group_ids` has an entry for each of them."""
+    # For each input: its own position if it stays, that of the input that it duplicates, or IN_TRAINING.
+    originals, table, notes = loading.check_duplicates(
+        test, test_set, train_set, type(kind), dataset, settings
+    )
+    findings = Findings(notes=notes)
+    if table is not None:
+        findings.tables["duplicates"] = table
+        findings.galleries["duplicates_shown"] = _duplicate_gallery(table, test_set, train_set)
+
+    if settings.group:
+        compared_set = None if "repeats" in (settings.despite or ()) else train_set
+        notes += notes_on_groups(test_set, compared_set, settings.group)
+        shares_group = is_in_training(group_ids, compared_set, settings.group)
+        if shares_group.any():
+            # A duplicate goes with its original.
+            originals = np.where(shares_group | shares_group[originals], IN_TRAINING, originals)
+            count = counted(shares_group.sum(), "test image")
+            notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
+
+    everything = np.arange(len(test))
+    positions = np.flatnonzero(originals == everything)
+    groups, distinct_ids = pd.factorize(group_ids[positions])
+    if settings.group and len(distinct_ids) < FEWEST_GROUPS:
+        raise ValueError(
+            f"The test set has {len(distinct_ids)} values of {settings.group} that no training image has, "
+            f"and --group needs {FEWEST_GROUPS}. Use --by, or --despite repeats."
+        )
+    if len(positions) < MIN_KEPT:
+        raise ValueError(f"The test set has only {len(positions)} different images.")
+    if emptied := [f"{column} = {value}" for column, value in empty_slices(slices, test.rows[positions])]:
+        notes.append(f"No test image is left of {listed(sorted(emptied))}, so no figure holds there.")
+    notes += loading.untested(test.labels[positions], dataset)
+
+    # A duplicate's original stands in for it. An input from the training set has none, so any kept input does.
+    stand_ins = np.where(
+        originals == IN_TRAINING, everything % len(positions), positions.searchsorted(originals)
+    )
+    return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)
+
+
+def empty_slices(slices: pd.DataFrame, sources: np.ndarray) -> list[tuple[str, str]]:
+    """The column and the value of each slice that has none of these sources."""
+    kept = slices.reindex(sources)
+    return [(column, value) for column in slices for value in sorted(set(slices[column]) - set(kept[column]))]
+
+
+def _duplicate_gallery(duplicates: pd.DataFrame, test_set: ImageSet, train_set: ImageSet | None) -> Gallery:
+    """A few duplicates beside their matches. Those that are not identical come first, since a reader may doubt them."""
+    shown = duplicates.sort_values("identical", kind="stable").head(GALLERY_SIZE).reset_index(drop=True)
+    matches = []
+    for pair in shown.itertuples():
+        match_set = train_set if train_set and pair.match_set == "train" else test_set
+        matches.append(match_set.images[[pair.match_source]][0])
+    return Gallery(
+        cases=shown.assign(how=np.where(shown.identical, "identical", "nearly identical")),
+        before=np.array([test_set.images[[source]][0] for source in shown.source]),
+        after=np.array(matches),
+    )

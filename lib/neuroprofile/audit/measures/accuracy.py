@@ -1,0 +1,51 @@
+"""Accuracy: on clean inputs and under each family of transformations, overall and by class."""
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.audit.findings import GALLERY_SIZE, Findings
+from neuroprofile.audit.outcomes import Traced, clean_rows
+from neuroprofile.stats import robustness
+from neuroprofile.stats.acceptance import CONFIDENT
+from neuroprofile.stats.estimates import Estimate, share
+
+TOO_FEW_IN_A_CLASS = f"It takes {robustness.FEWEST_IN_A_CLASS} test images of a class."
+
+
+def measure_accuracy(outcomes: pd.DataFrame) -> Findings:
+    """The clean accuracy, and the accuracy by family and by strength. Its table "changes" has the worst first."""
+    clean = clean_rows(outcomes)
+    by_family = robustness.by_family(outcomes)
+    findings = Findings(tables={"changes": by_family, "strengths": robustness.by_strength(outcomes)})
+    findings.figures["accuracy"] = share(clean.right, clean.group)
+    findings.figures.add(by_family, "changes.{change}.accuracy", "accuracy")
+    findings.figures.add(by_family, "changes.{change}.drop", "drop")
+    return findings
+
+
+def measure_classes(outcomes: pd.DataFrame, class_names: list[str]) -> Findings:
+    """Each class's accuracy and number of test inputs, and the lowest accuracy of any class."""
+    clean = clean_rows(outcomes)
+    by_class = robustness.by_class(outcomes)
+    findings = Findings(tables={"classes": by_class})
+    figures = findings.figures
+    counts = np.bincount(clean.label, minlength=len(class_names)).tolist()
+    for name, count in zip(class_names, counts, strict=True):
+        figures["classes", name, "accuracy"] = Estimate(left_out=TOO_FEW_IN_A_CLASS)
+        figures.counts["classes", name] = count
+    names = [class_names[label] for label in by_class["class"]]
+    figures.add(by_class.assign(name=names), "classes.{name}.accuracy", "accuracy")
+    # `by_class` leaves out small classes, but one of those may be the worst.
+    accuracies = [share(rows.right, rows.group).columns("accuracy") for _, rows in clean.groupby("label")]
+    figures.add_worst(pd.DataFrame(accuracies), "worst_class", "accuracy")
+    return findings
+
+
+def measure_confident_errors(outcomes: pd.DataFrame, traced: Traced) -> Findings:
+    """The clean inputs that the model gets wrong with high confidence, the most confident first."""
+    clean = clean_rows(outcomes)
+    errors = clean[~clean.right & (clean.confidence >= CONFIDENT)].sort_values("doubt", kind="stable")
+    return Findings(
+        tables={"confident_errors": errors[["source", "file", "label", "prediction", "confidence"]]},
+        galleries={"surest_errors": traced.gallery(errors.head(GALLERY_SIZE))},
+    )

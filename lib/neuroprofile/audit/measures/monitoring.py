@@ -1,0 +1,217 @@
+"""The monitor in an audit: fitting it, the failures that it misses, and how well it detects OOD inputs."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import Array, batches
+from neuroprofile.audit.cache import StepCache
+from neuroprofile.audit.findings import GALLERY_SIZE, Findings
+from neuroprofile.audit.measures.risk import Risks, score_inputs
+from neuroprofile.audit.outcomes import LOGITS_IN_A_BATCH, Traced, clean_rows, stratified_mask
+from neuroprofile.audit.subject import Subject
+from neuroprofile.data.dataset import Split
+from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
+from neuroprofile.detectors.histograms import ProfileModel, distance_table
+from neuroprofile.detectors.log_odds import error_log_odds
+from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.stats import acceptance
+from neuroprofile.stats.detection import contest
+from neuroprofile.stats.estimates import Estimate, share
+from neuroprofile.stats.robustness import UNCHANGED
+from neuroprofile.trace import Trace
+
+# The fitting part of the test set is shared out by the next five constants, which were chosen by trial.
+MIN_PER_CLASS = 4  # inputs on average, for the monitor to learn from
+LEARNING_SHARE = 0.7  # of the fitting part, where there are no training inputs to learn from
+TUNING_SHARE = 0.3  # of what is then left; the rest calibrates
+MIN_TUNING_INPUTS = 100  # correctly classified ones; with fewer, the monitor keeps its fixed weights
+MAX_TUNING_INPUTS = 600
+
+TOO_FEW_TO_LEARN = (
+    f"The monitor needs {MIN_PER_CLASS} images of a class to learn from, on average. Give more with --train."
+)
+# Each score that is tried on OOD inputs, with its key in audit.json.
+OOD_KEYS = {
+    "monitor": "novelty.monitor_auroc",
+    "novelty": "novelty.auroc",
+    "confidence": "novelty.confidence_auroc",
+}
+
+
+class Detectors(NamedTuple):
+    """The monitor and the paper's profiles. Each is None where there are too few inputs to fit it."""
+
+    monitor: Monitor | None
+    profiles: ProfileModel | None
+
+
+def fit_detectors(subject: Subject, traced: Traced, risks: Risks, cache: StepCache) -> Detectors:
+    """Fit both on the training inputs, or else on most of the fitting part. The rest tunes and calibrates."""
+    test = subject.test
+    clean = traced.traces[UNCHANGED]
+    held_out = np.flatnonzero(traced.is_fitting)
+    min_inputs = MIN_PER_CLASS * len(set(test.labels))
+    if subject.train and traced.training and len(subject.train) >= min_inputs:
+        trace = traced.training
+        labels = subject.train.labels
+    else:
+        learning, held_out = _split(subject, held_out, LEARNING_SHARE, seed_for="calibration")
+        trace = clean[learning]
+        labels = test.labels[learning]
+    if len(labels) < min_inputs:
+        return Detectors(monitor=None, profiles=None)
+
+    monitor = Monitor(seed=subject.seed("monitor")).fit(trace, labels)
+    max_tuning = min(MAX_TUNING_INPUTS, subject.kind.tuning_size())
+    tuning_share = min(TUNING_SHARE, max_tuning / max(1, len(held_out)))
+    tuning, rest = _split(subject, held_out, tuning_share, seed_for="tuning")
+    n_correct = (clean.predictions[tuning] == test.labels[tuning]).sum()
+    if n_correct >= MIN_TUNING_INPUTS and len(rest) >= len(tuning):
+        held_out = rest
+        examples = subject.kind.tuning_set(test[tuning], monitor.seed)
+        cache.bar.total += 2  # steps that could not be foreseen
+        monitor.learn(
+            examples, *_trace_and_logits(examples.images, "monitor tuning", tuning.tolist(), risks, cache)
+        )
+    with warnings.catch_warnings(action="ignore"):  # the page names the classes that are pooled
+        monitor.calibrate(clean[held_out], viewed=risks.clean_logits[held_out])
+
+    is_right = trace.predictions == labels
+    profiles = ProfileModel().fit(trace[is_right].activations, labels[is_right]) if is_right.any() else None
+    return Detectors(monitor=monitor, profiles=profiles)
+
+
+def detectors_to_store(subject: Subject, traced: Traced, detectors: Detectors) -> Findings:
+    """With the distances of the correctly classified evaluation inputs, among which scoring ranks a new distance."""
+    findings = Findings(stored=detectors._asdict())
+    if detectors.profiles:
+        clean = traced.traces[UNCHANGED]
+        rows = np.flatnonzero(~traced.is_fitting & (clean.predictions == subject.test.labels))
+        parts = [rows[batch] for batch in batches((len(rows), subject.dataset.n_classes))] or [rows]
+        tables = [
+            distance_table(detectors.profiles, clean[part], "test", subject.test[part]) for part in parts
+        ]
+        findings.stored["real_distances"] = pd.concat(tables)
+    return findings
+
+
+def monitor_scores(monitor: Monitor | None, traced: Traced, risks: Risks) -> pd.DataFrame:
+    """The columns p_value and novelty, for the outcomes of the evaluation part. NaN without a monitor."""
+    scores = np.full((2, len(risks.scores)), np.nan)
+    if monitor:
+        parts = _evaluation_batches(traced, risks, traced.copies)
+        scores = np.hstack([monitor.assess(trace, logits) for trace, logits in parts])
+    return pd.DataFrame(scores.T, risks.scores.index, columns=["p_value", "novelty"])
+
+
+def measure_missed_failures(traced: Traced, outcomes: pd.DataFrame, risks: Risks) -> Findings:
+    """The failures that pass every check: they are confident, have a low risk, and are not flagged by the monitor."""
+    risk_limit = risks.threshold or 0.5
+    failures = acceptance.slipping(outcomes[~outcomes.fitted_on], risk_limit, FALSE_ALARM_RATE)
+    checks = ["confident", "low_risk", "unflagged"]
+    counts = failures.assign(failures=True).groupby("images", sort=False)[["failures", *checks]].sum()
+    missed = failures[failures.unflagged].sort_values("doubt", kind="stable").drop(columns=checks)
+    shown = missed[missed.was_right].drop_duplicates("source").head(GALLERY_SIZE)
+    return Findings(
+        tables={"slipping": counts.assign(risk_limit=risk_limit).reset_index(), "slipped": missed},
+        galleries={"slipped_most": traced.gallery(shown)},
+    )
+
+
+def measure_ood_detection(
+    subject: Subject,
+    unfamiliar: Split,
+    traced: Traced,
+    outcomes: pd.DataFrame,
+    risks: Risks,
+    monitor: Monitor | None,
+    cache: StepCache,
+) -> Findings:
+    """How well three scores tell the user's out-of-distribution (OOD) inputs from clean test inputs.
+
+    The scores are the monitor's, its novelty alone, and the model's confidence. `outcomes` has the `monitor_scores`.
+    """
+    findings = Findings()
+    has_enough = len(unfamiliar) >= acceptance.FEWEST_OF_A_KIND
+    if not (has_enough and monitor):
+        reason = (
+            TOO_FEW_TO_LEARN if has_enough else f"It takes {acceptance.FEWEST_OF_A_KIND} unfamiliar images."
+        )
+        for name in ("auroc", "monitor_auroc", "confidence_auroc", "flagged"):
+            findings.figures["novelty", name] = Estimate(left_out=reason)
+        return findings
+
+    trace, logits = _trace_and_logits(
+        unfamiliar.images, "unfamiliar", subject.hashes["unfamiliar"], risks, cache
+    )
+    p_values, novelty = monitor.assess(trace, logits)
+    ood = pd.DataFrame(subject.identify("unfamiliar", unfamiliar.rows))
+    ood = ood.assign(set="unfamiliar", novelty=novelty, doubt=error_log_odds(trace.logits), p_value=p_values)
+    clean = clean_rows(outcomes[~outcomes.fitted_on]).assign(set="test")
+    both = pd.concat([clean[ood.columns], ood])
+
+    clean_scores = [monitor.score(*batch) for batch in _evaluation_batches(traced, risks, [UNCHANGED])]
+    scores = both.assign(
+        monitor=np.concatenate([*clean_scores, monitor.score(trace, logits)]),
+        confidence=both.doubt,
+        # The bootstrap resamples sources. Those are the test set's groups, and each OOD input under a new number.
+        source=np.append(clean.group, len(outcomes) + np.arange(len(ood))),
+    )
+    aurocs = contest(
+        scores,
+        detectors=list(OOD_KEYS),
+        negatives={"unfamiliar": "test"},
+        reference="monitor",
+        mean_of=[],
+        seed=subject.seed("bootstrap"),
+    )
+    aurocs["key"] = aurocs.detector.map(OOD_KEYS)
+    findings.tables = {"novelties": both, "strangers": aurocs}
+    findings.figures.add(aurocs, "", "auroc")
+    why_not = why_no_flags(monitor)
+    findings.figures["novelty.flagged"] = (
+        Estimate(left_out=why_not) if why_not else share(p_values <= FALSE_ALARM_RATE)
+    )
+    return findings
+
+
+def why_no_flags(monitor: Monitor | None) -> str | None:
+    """Why the monitor can flag no input at all, if that is so."""
+    if monitor is None or monitor.calibration_ is None:
+        return TOO_FEW_TO_LEARN
+    smallest_p_value = 1 / (1 + len(monitor.calibration_.scores))
+    if smallest_p_value > FALSE_ALARM_RATE:
+        return "There are too few held-out images for the monitor to flag anything at 5% false alarms."
+    return None
+
+
+def _split(
+    subject: Subject, rows: np.ndarray, share: float, *, seed_for: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """A share of each class among the test inputs `rows`, and the rest. No group is divided."""
+    chosen = stratified_mask(subject.test.labels[rows], share, subject.seed(seed_for), subject.groups[rows])
+    return rows[chosen], rows[~chosen]
+
+
+def _trace_and_logits(
+    inputs: Array, step: str, depends_on: object, risks: Risks, cache: StepCache
+) -> tuple[Trace, np.ndarray]:
+    """Two cached steps: the inputs' trace, and their logits averaged over the error model's augmentations."""
+    trace = cache.trace(step, depends_on, inputs)
+    _, logits = score_inputs(risks.model, [(inputs, trace)], cache, step=f"{step} in views", traced_in=[step])
+    return trace, logits
+
+
+def _evaluation_batches(
+    traced: Traced, risks: Risks, names: Iterable[str]
+) -> Iterator[tuple[Trace, np.ndarray]]:
+    """The trace and the averaged logits of the named sets' evaluation inputs, a batch at a time."""
+    for name in names:
+        rows = traced.evaluation_rows(name)
+        logits = risks.evaluation_logits[name]
+        for batch in batches(logits.shape, LOGITS_IN_A_BATCH):
+            yield traced.traces[name][rows[batch]], logits[batch]

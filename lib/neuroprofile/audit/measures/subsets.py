@@ -1,0 +1,78 @@
+"""Where errors gather: in the slices that the user named, in weak spots that nobody named, and in doubtful labels."""
+
+import numpy as np
+import pandas as pd
+
+from neuroprofile.arrays import batches, evenly
+from neuroprofile.audit.exclusions import empty_slices
+from neuroprofile.audit.findings import GALLERY_SIZE, Findings
+from neuroprofile.audit.measures.risk import Risks
+from neuroprofile.audit.outcomes import Traced, clean_rows, stratified_mask
+from neuroprofile.audit.subject import Subject
+from neuroprofile.detectors.error_model.encoding import Embedding
+from neuroprofile.detectors.error_model.model import EMBEDDING_SAMPLE_SIZE
+from neuroprofile.stats import slices
+from neuroprofile.stats.label_noise import doubtful_labels
+from neuroprofile.stats.robustness import UNCHANGED
+
+NONE_IN_A_SLICE = "There is no threshold, or the slice has no such images."
+
+
+def measure_slices(outcomes: pd.DataFrame, columns: pd.DataFrame, risks: Risks) -> Findings:
+    """Accuracy, coverage and selective risk for each value of the user's `columns`, which are indexed by source."""
+    table = slices.by_slice(outcomes, columns, risks.threshold)
+    findings = Findings(tables={"slices": table.assign(max_error=risks.max_error)})
+    for name in slices.MEASURES:
+        findings.figures.add(table, "slices.{column}.{slice}." + name, name, otherwise=NONE_IN_A_SLICE)
+    for row in table.itertuples():
+        findings.figures.counts["slices", row.column, row.slice] = row.n
+    findings.figures.add_worst(table, "worst_slice", "accuracy")
+    return findings
+
+
+def measure_weak_spots(subject: Subject, traced: Traced, outcomes: pd.DataFrame) -> Findings:
+    """Subsets with more errors than their classes explain: found on half of the inputs, and confirmed on the rest.
+
+    The candidates are the extremes of the inputs' traits, such as brightness, and clusters of their activations.
+    """
+    clean = clean_rows(outcomes)
+    seed = subject.seed("spots")
+    is_searched = stratified_mask(subject.test.labels, 0.5, seed, subject.groups)
+    activations = traced.traces[UNCHANGED].activations
+    embedding = Embedding.fit(activations[evenly(range(len(activations)), EMBEDDING_SAMPLE_SIZE)], seed)
+    embedded = np.vstack([embedding.of(activations[part]) for part in batches(activations.shape)])
+    traits = subject.kind.traits(subject.test, subject.original_sizes)
+    candidates = list(slices.candidates(traits, embedded, is_searched, seed))
+    spots, masks = slices.weak_spots(clean, candidates, is_searched)
+
+    by_spot = [clean[mask].assign(spot=number) for number, mask in enumerate(masks, start=1)]
+    members = pd.concat(by_spot) if by_spot else clean.head(0).assign(spot=0)
+    listed = members[["spot", "source", "file", "label", "prediction", "right"]]
+    findings = Findings(tables={"weak_spots": spots, "weak_spot_images": listed})
+    for number, errors in members[~members.right].groupby("spot"):
+        findings.galleries[f"weak_spot_{number}"] = traced.gallery(
+            errors.loc[evenly(errors.index, GALLERY_SIZE)]
+        )
+    return findings
+
+
+def measure_labels(traced: Traced, outcomes: pd.DataFrame, risks: Risks) -> Findings:
+    """All test inputs, ranked by the probability that their label is wrong."""
+    clean = clean_rows(outcomes)
+    table = clean[["source", "file", "label"]].join(
+        doubtful_labels(risks.clean_logits, clean.label.to_numpy())
+    )
+    table = table.sort_values("suspicion", ascending=False, kind="stable")
+    shown = table[table.suspicion > 0.5].head(2 * GALLERY_SIZE)
+    gallery = traced.gallery(shown.assign(prediction=shown.likelier, how=""))
+    return Findings(tables={"doubtful_labels": table}, galleries={"most_doubtful": gallery})
+
+
+def untested(subject: Subject) -> dict[str, list[str]]:
+    """The names of the classes, and of the slices, that have no test input."""
+    names = subject.dataset.class_names
+    # The outputs before the first label, such as a background, are no classes of the test set.
+    first_class = max(0, subject.settings.label_offset or 0)
+    classes = np.setdiff1d(range(first_class, len(names)), subject.test.labels)
+    slice_names = [f"{column}.{value}" for column, value in empty_slices(subject.slices, subject.test.rows)]
+    return {"classes": [names[label] for label in classes], "slices": slice_names}

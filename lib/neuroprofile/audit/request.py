@@ -1,0 +1,117 @@
+"""The arguments of `Audit.run`, checked as far as they can be without opening the model or the inputs."""
+
+import os
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+
+from neuroprofile.audit.baseline import require_sound
+from neuroprofile.audit.folder import AuditFolder
+from neuroprofile.audit.gates import Gate, name_in, why_not_asked_for
+from neuroprofile.audit.settings import AuditSettings, changed
+from neuroprofile.changes.families import Family
+from neuroprofile.changes.kinds import kind_named
+from neuroprofile.changes.own import named_families
+from neuroprofile.checks import require_choice
+from neuroprofile.images.preprocess import Preprocess
+from neuroprofile.serving.sources import source_files
+
+# A family's name is also that of a cached step and of a column of the table "classes". These are taken there.
+RESERVED_NAMES = (
+    "(un)?changed|training|unfamiliar|risks|failures|error_model|monitor_tuning|.*_search|.*_in_views|"
+    "n|class|taken_for|accuracy.*"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a user asks of an audit.
+
+    Attributes:
+        model, test, train, unfamiliar, preprocess, trust: as `Audit.run` was given them.
+        settings: every setting, as attributes. Those for the model and the sets are None unless they are paths.
+        families: the transformations by name. None stands for a built-in one.
+        gates: the conditions that decide whether the audit passes.
+        baseline: the earlier audit to compare with, if any.
+        baseline_notes: on the input checks that the earlier audit fails, which the user has overruled.
+        files: the user's files and folders, which the audit must not write over.
+    """
+
+    model: Any
+    test: Any
+    train: Any
+    unfamiliar: Any
+    preprocess: Preprocess | None
+    trust: bool
+    settings: SimpleNamespace
+    families: dict[str, Family | None]
+    gates: list[Gate]
+    baseline: AuditFolder | None
+    baseline_notes: list[str]
+    files: list[Path]
+
+    @classmethod
+    def checked(
+        cls,
+        sources: Mapping[str, Any],
+        changes: Iterable[str] | Mapping[str, Family | None] | None,
+        settings: Mapping[str, Any],
+        *,
+        preprocess: Preprocess | None,
+        trust: bool,
+    ) -> Self:
+        """`sources` has the arguments model, test, train, unfamiliar and against, each a path, an object or None."""
+        if sources["model"] is None or sources["test"] is None:
+            raise ValueError("An audit needs a model and labelled test images: set model and test.")
+        if not isinstance(preprocess, Preprocess | None):
+            raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
+        # Objects are no settings, since a manifest cannot store them.
+        given: dict[str, Any] = {
+            name: path for name, path in sources.items() if isinstance(path, str | os.PathLike)
+        }
+        if changes is not None and not isinstance(changes, Mapping):
+            given["changes"] = changes
+        values = changed({}, given | dict(settings), AuditSettings)
+        gates = [Gate.parse(text) for text in values["require"]]
+        files = list(source_files(values, sources).values())
+        built_in = kind_named().default_families()
+        wanted = changes if isinstance(changes, Mapping) else values["changes"]
+        families = named_families(wanted, built_in, reserved=RESERVED_NAMES, trust=trust)
+        values["changes"] = list(families)
+        baseline = AuditFolder(values["against"]).require() if values["against"] else None
+
+        request = cls(
+            model=sources["model"],
+            test=sources["test"],
+            train=sources["train"],
+            unfamiliar=sources["unfamiliar"],
+            preprocess=preprocess,
+            trust=trust,
+            settings=SimpleNamespace(**values),
+            families=families,
+            gates=gates,
+            baseline=baseline,
+            baseline_notes=require_sound(baseline, values["despite"]) if baseline else [],
+            files=files,
+        )
+        request.require_gates_on("changes", {**built_in, **families})
+        for gate in gates:
+            if reason := why_not_asked_for(gate.key, request.asked_for):
+                warnings.warn(f"The gate {gate} will fail. {reason}", stacklevel=3)
+        return request
+
+    @property
+    def asked_for(self) -> list[str]:
+        """The names of the families, and of the optional arguments that some figures need and that were given."""
+        optional = {"unfamiliar": self.unfamiliar, "against": self.baseline, "by": self.settings.by}
+        return [*self.families, *(name for name, value in optional.items() if value is not None)]
+
+    def require_gates_on(self, topic: str, names: Collection[str]) -> None:
+        """Refuse a gate on "classes", "changes" or "slices", whichever `topic` is, that names none of these."""
+        for gate in self.gates:
+            gate_topic, name = name_in(gate.key)
+            if gate_topic == topic:
+                require_choice(f"A name under {topic} in a gate", name, names)

@@ -1,0 +1,128 @@
+"""A user's own transformations: opening them by name, and making a random one repeatable."""
+
+import hashlib
+import inspect
+import re
+import tempfile
+import uuid
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from neuroprofile.arrays import Array
+from neuroprofile.changes.families import Batch, Family, Perturbation, StrengthFamily
+from neuroprofile.data.dataset import Dataset
+from neuroprofile.models.opening import from_file
+
+DEFAULT_STRENGTHS = (0.2, 0.4, 0.6, 0.8, 1)  # for a bare function of inputs and a strength
+N_TRIAL_INPUTS = 6  # of the user's own, on which a function is tried before any long work
+N_PROBES = 2  # fixed random inputs, on which two audits compare their functions
+
+
+def named_families(
+    changes: Iterable[str] | Mapping[str, Family | None],
+    built_in: Collection[str],
+    *,
+    reserved: str,
+    trust: bool,
+) -> dict[str, Family | None]:
+    """The families that a user asks for, by name. A built-in one is None, since the settings decide its bounds.
+
+    Args:
+        changes: families by name, or a list of built-in names and of "file.py:function".
+        built_in: the names of the built-in families.
+        reserved: a regular expression for the names that the caller uses otherwise.
+        trust: allow the code of a file to run.
+    """
+    if isinstance(changes, Mapping):
+        pairs = list(changes.items())
+    else:
+        pairs = [
+            (name.rpartition(":")[2], None if name in built_in else from_file(name, _as_family, trust=trust))
+            for name in changes
+        ]
+    for name, family in pairs:
+        is_built_in = family is None and name in built_in
+        if not is_built_in and not isinstance(family, Family):
+            raise ValueError(f"The change {name!r} must be a family, such as a Perturbation, not {family!r}.")
+        if not re.fullmatch(r"[^\W_][\w -]*", str(name)) or re.fullmatch(reserved, _as_file_name(name)):
+            raise ValueError(f"A change cannot be called {name!r}. Rename it, in letters, digits, - and _.")
+    if not pairs or len({_as_file_name(name) for name, _ in pairs}) < len(pairs):
+        raise ValueError("changes must name one or more families, each with a name of its own.")
+    return dict(pairs)
+
+
+def _as_file_name(name: str) -> str:
+    """Names that differ only in case or in a space would share a file."""
+    return name.lower().replace(" ", "_")
+
+
+def _as_family(found: Any) -> Any:
+    """From a family, from a function that returns one, or from a function of inputs and a strength."""
+    if not callable(found):
+        return found
+    return Perturbation(found, DEFAULT_STRENGTHS) if inspect.signature(found).parameters else found()
+
+
+class RecordedPerturbation(StrengthFamily):
+    """A `Perturbation` that gives the same result whenever it meets the same input at the same strength.
+
+    Transformed copies are computed again whenever they are read, and a random function would then give other ones. So
+    each result is kept in a temporary file. The `repr` identifies the function by its results, for use in a cache key.
+
+    Args:
+        perturbation: the user's.
+        inputs: the user's inputs, of which the first few serve to try the function.
+        dataset: their shape and range of values.
+
+    Attributes:
+        effect: a few random projections of how the function moves some fixed inputs, by which two audits tell that
+            they used the same function. Empty if the function is random.
+    """
+
+    def __init__(self, perturbation: Perturbation, inputs: Array, dataset: Dataset) -> None:
+        super().__init__(self._recorded, perturbation.strengths, perturbation.unit)
+        self._perturbation = perturbation
+        self._offsets: dict[bytes, int] = {}  # where each result lies in the file
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+        values = dataset.values
+        probes = np.random.default_rng(0).uniform(values.low, values.high, (N_PROBES, *dataset.shape))
+        probes = probes.astype(np.float32)
+        trial = np.concatenate([probes.round() if values.whole else probes, inputs[:N_TRIAL_INPUTS]])
+        directions = np.random.default_rng(1).standard_normal((3, probes.size))
+        results_hash = hashlib.sha256()
+        effect = []
+        is_random = False
+        for strength in self.strengths:
+            transformed = perturbation.transformed(trial, strength)
+            # In reverse order, which also shows a function that seeds itself on every call.
+            again = perturbation.transformed(trial[::-1], strength)[::-1]
+            is_random |= not np.allclose(transformed, again, atol=1e-4)
+            results_hash.update(transformed.tobytes())
+            movement = (transformed[:N_PROBES] - trial[:N_PROBES]).ravel() / values.span
+            effect += (directions @ movement / movement.size**0.5).tolist()
+        self.effect = [] if is_random else effect
+        self._key = uuid.uuid4().hex if is_random else results_hash.hexdigest()
+
+    def __repr__(self) -> str:
+        return f"RecordedPerturbation({self.strengths}, {self._key})"
+
+    def _recorded(self, batch: Batch, strength: float) -> np.ndarray:
+        """Transform and record the inputs that are new, and read all results back."""
+        inputs = batch.images.astype(np.float32)
+        keys = [hashlib.sha256(item.tobytes() + f"{strength:g}".encode()).digest() for item in inputs]
+        if new_rows := [row for row, key in enumerate(keys) if key not in self._offsets]:
+            for row, result in zip(
+                new_rows, self._perturbation.transformed(inputs[new_rows], strength), strict=True
+            ):
+                self._offsets[keys[row]] = self._file.seek(0, 2)
+                self._file.write(result.tobytes())
+        results = np.empty(inputs.shape, np.float32)
+        for result, key in zip(results, keys, strict=True):
+            self._file.seek(self._offsets[key])
+            self._file.readinto(result)
+        return results
