@@ -14,7 +14,6 @@ dependencies:
   - python>=3.11
   - pip
   - bqplot>=0.13
-  - charset-normalizer>=3.4
   - distributed>=2024.8
   - filelock>=3.13
   - h5py>=3.11

@@ -1,4 +1,4 @@
-"""Files of class names."""
+"""Files of class names, in the forms in which they ship with models."""
 
 import ast
 import json
@@ -7,18 +7,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from neuroprofile.data.labels import as_numbers, counts_up
+from neuroprofile.data.labels import counts_up
 from neuroprofile.data.streams import read_text
+
+# A class's number and then its name, as in "0: tench" or "1. goldfish".
+_NUMBERED_LINE = re.compile(r"(\d+)(?:\.?[\s:,;])+(.+)")
 
 
 def read_names(path: Path) -> Any:
-    """A file of class names: JSON, or one a line. If each line begins with its number, a dict by those."""
-    if (text := read_text(path).strip()).startswith(("{", "[")):
+    """The list or dict in a file of class names.
+
+    The file has JSON, a Python literal, or one name to a line. If the lines are numbered from 0 or 1, the result
+    is a dict from each number, as text, to its name.
+    """
+    text = read_text(path).strip()
+    if text.startswith(("{", "[")):
+        parse = json.loads if '"' in text[:20] else ast.literal_eval
         with suppress(ValueError, SyntaxError):
-            return json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
+            return parse(text)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    numbered = {x[1]: x[2] for line in lines if (x := re.fullmatch(r"(\d+)(?:\.?[\s:,;])+(.+)", line))}
-    is_numbered = len(numbered) == len(lines) and counts_up(np.sort(as_numbers(numbered)))
-    return {k: name.strip('"') for k, name in numbered.items()} if is_numbered else lines
+    matches = filter(None, map(_NUMBERED_LINE.fullmatch, lines))
+    by_number = {match[1]: match[2].strip('"') for match in matches}
+    is_numbered = len(by_number) == len(lines) and counts_up(sorted(map(int, by_number)))
+    return by_number if is_numbered else lines

@@ -2,4 +2,4 @@
 
 
 class ShapeNeeded(ValueError):
-    """The images can be read in more than one way, and giving `shape` would settle it."""
+    """The input can be read in more than one way, and giving `shape` would settle it."""

@@ -1,4 +1,4 @@
-"""The labels in a listing: one column of names or numbers, or a one-hot column for each class."""
+"""The labels in a table: one column of names or numbers, or a one-hot column for each class."""
 
 import re
 from collections.abc import Iterable
@@ -9,8 +9,6 @@ import pandas as pd
 
 from neuroprofile.data.labels import (
     LABELS,
-    are_names,
-    are_text,
     as_numbers,
     bare,
     classes_fitting,
@@ -52,7 +50,7 @@ def label_fields(
     classes: list[str] | None,
     origin: Any,
 ) -> dict[str, Any]:
-    """The fields of an ImageSet that a listing's `columns` of text give: labels, class names and columns.
+    """Keyword arguments for a loaded set, from a table's `columns` of text: those of `encode_labels`, and `columns`.
 
     `stated_names` has the names that the file states for its columns of indices. `classes` are the user's.
     """
@@ -75,15 +73,7 @@ def label_fields(
             values = as_numbers(indices)
         else:
             values = _unpacked(shown[headings[0]].to_numpy(object), origin)
-    classes = classes or own_names or None
-    labels, class_names = encode_labels(values, classes, origin)
-    return {
-        "labels": labels,
-        "class_names": class_names,
-        "labels_are_names": labels is not None and are_names(values, classes),
-        "labels_are_text": are_text(values),
-        "columns": shown,
-    }
+    return encode_labels(values, classes or own_names or None, origin) | {"columns": shown}
 
 
 def _class_columns(columns: pd.DataFrame, classes: list[str] | None) -> list[str]:
@@ -121,6 +111,7 @@ def _among(names: list[str], classes: list[str]) -> list[str]:
 
 
 def _one_hot_indices(flags: pd.DataFrame, origin: Any) -> np.ndarray:
+    """The position of the one marked column in each row."""
     marks = _marks(flags)
     faulty = np.flatnonzero(marks.sum(axis=1) != 1)
     if len(faulty):
@@ -145,5 +136,7 @@ def _unpacked(values: np.ndarray, origin: Any) -> np.ndarray:
     if len(lengths) == 1 and not np.isnan(numbers).any():
         return numbers.reshape(len(rows), -1)
     row = next(k for k, items in enumerate(rows) if len(items) > 1)
-    found = f"Row {row} of {origin} has the labels {values[row][:80]}."
-    raise ValueError(f"{found} Multi-label rows are not supported, so give each image one class.")
+    raise ValueError(
+        f"Row {row} of {origin} has the labels {values[row][:80]}. "
+        "Multi-label rows are not supported, so give each image one class."
+    )

@@ -1,50 +1,70 @@
 """Reading a file's bytes or text, gzipped or not, within limits on its size."""
 
 import gzip
+import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
-from neuroprofile.storage.files import PathLike
-
+# The limits turn a wrong or damaged file into an error before it fills the memory. They are generous round numbers.
 MAX_FILE_BYTES = 256 * 2**30
-MAX_UNPACKED_BYTES = 16 * 2**30
+MAX_UNPACKED_BYTES = (
+    16 * 2**30
+)  # for content that must be unpacked or converted, and so cannot stay where it is
 MAX_LINE_BYTES = 64 * 2**20
+# So much of a file is read to recognise its format, and the layout of a table.
+PREVIEW_BYTES = 2**16
+
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_WEB_PAGE_STARTS = (b"<!doctype", b"<html", b"<?xml")
 
 
-def check_unpacked_size(origin: PathLike, size: float) -> None:
+def check_unpacked_size(origin: object, size: float) -> None:
+    """Refuse content of more than `MAX_UNPACKED_BYTES`. The message calls it `origin`."""
     if size > MAX_UNPACKED_BYTES:
-        found = f"The content of {origin} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB."
-        raise ValueError(f"{found} Use less, or a plain .npy file of uint8 or float32, which stays on disk.")
+        raise ValueError(
+            f"The content of {origin} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB. "
+            "Use less, or a plain .npy file of uint8 or float32, which stays on disk."
+        )
 
 
 @contextmanager
 def unzipped(path: Path) -> Iterator[Any]:
-    """A file's bytes as a stream. Its content shows if it is gzipped: browsers unpack a download and keep .gz."""
+    """Open a file as a stream of bytes, unpacking it if it is gzipped.
+
+    The content decides and not the suffix, because browsers may unpack a download and keep its name.
+    """
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES >> 30} GiB. Use a sample of it.")
     try:
         with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_SIGNATURE) else file
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from error
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough of the unzipped file to tell its format."""
+    """The start of the unzipped file. A failed download, which is empty or a web page, is refused."""
     with unzipped(path) as stream:
-        start = stream.read(512)
-    if not start or start.lstrip(b"\xef\xbb\xbf \r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise ValueError(f"{path} is {'a web page, not data' if start else 'empty'}. Download it again.")
+        start = stream.read(PREVIEW_BYTES)
+    if not start:
+        raise ValueError(f"{path} is empty. Download it again.")
+    if start.lstrip(b"\xef\xbb\xbf \r\n").lower().startswith(_WEB_PAGE_STARTS):
+        raise ValueError(f"{path} is a web page, not data. Download it again.")
     return start
 
 
+def first_text(path: Path) -> str:
+    """The start of the unzipped file as text. Bytes that cannot be decoded become U+FFFD."""
+    start = first_bytes(path)
+    return start.decode(json.detect_encoding(start), "replace")
+
+
 def read_text(path: Path) -> str:
-    """The text of a file, gzipped or not, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """The whole text of a file, gzipped or not, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    check_unpacked_size(path, _estimated_size(path))
     content = bytearray()
     with unzipped(path) as stream:
         while block := stream.read(MAX_LINE_BYTES):
@@ -52,12 +72,21 @@ def read_text(path: Path) -> str:
                 raise ValueError(f"{path} has a line over the limit of {MAX_LINE_BYTES >> 20} MiB. Use .npy.")
             content += block
             check_unpacked_size(path, len(content))
-    # Given every encoding, the library takes a short Western file for Chinese or Arabic.
-    likely = ["utf_16_le", "utf_16_be"] if 0 in content[:8] else ["utf_8", "cp1252"]
-    likely += ["utf_16", "utf_32"]
-    found = charset_normalizer.from_bytes(bytes(content), threshold=9, cp_isolation=likely)
-    # It may also rank Windows-1252 above valid UTF-8.
-    best = next((each for each in found if each.encoding == "utf_8"), found.best())
-    if best is None or "\0" in (text := str(best)):
-        raise ValueError(f"{path} is damaged, or in an unknown encoding. Save it again as UTF-8.")
-    return text
+    # `detect_encoding` tells the Unicode encodings apart. Excel on Windows writes the other one.
+    for encoding in (json.detect_encoding(content), "cp1252"):
+        with suppress(UnicodeDecodeError):
+            text = content.decode(encoding)
+            if "\0" not in text:
+                return text.rstrip("\x1a")  # DOS's mark for the end of a file
+    raise ValueError(f"{path} is damaged, or in an unknown encoding. Save it again as UTF-8.")
+
+
+def _estimated_size(path: Path) -> float:
+    """The unzipped size, from how well the file's start is compressed. gzip records it only modulo 4 GiB."""
+    with path.open("rb") as file:
+        start = file.read(PREVIEW_BYTES)
+    ratio = 1.0
+    if start.startswith(_GZIP_SIGNATURE):
+        with suppress(zlib.error):  # `unzipped` reports the damage
+            ratio = len(zlib.decompressobj(wbits=31).decompress(start)) / len(start)
+    return ratio * path.stat().st_size

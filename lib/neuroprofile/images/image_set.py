@@ -15,15 +15,23 @@ from neuroprofile.storage.files import PathLike
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ImageSet(Summarised):
-    """`images` is (n, height, width, channels), and `class_names[label]` names a label.
+    """Images as they were read, with whatever else their source gave.
 
-    `sources` holds each picture's path within its folder. Without it, the row number identifies an image.
-    `levels` says how 16-bit pictures were read, and `caution` why that may be wrong. `columns` has a listing's or a
-    data set's other columns, as text. `sizes` is (n, 2): each picture's own height and width, once it has been read.
-    `index` has each image's row label, if the set came from a DataFrame or a Series.
+    Attributes:
+        images: (n, height, width, channels). An ndarray, or if loaded lazily something that gives one when sliced.
+        labels: (n,) class indices.
+        class_names: The name of each class index.
+        sources: Each picture's path within its folder. Without them, the row number identifies an image.
+        levels: How the values of 16-bit pictures were scaled.
+        caution: Why that scaling may be wrong.
+        labels_are_names: Whether the source gave names, so that the indices hold only for these `class_names`.
+        columns: The further columns of a listing or a data set, as text.
+        sizes: (n, 2). Each picture's own height and width, once it has been read.
+        index: Each image's row label, if the source was a DataFrame or a Series.
+        labels_are_text: Whether the labels were stored as text, where 2 may be an index or the name of a class.
     """
 
-    images: Any  # an ndarray, or if loaded lazily something that gives one when sliced
+    images: Any
     labels: np.ndarray | None = None
     class_names: list[str] | None = None
     sources: list[str] | None = None
@@ -33,22 +41,28 @@ class ImageSet(Summarised):
     columns: pd.DataFrame | None = None
     sizes: np.ndarray | None = None
     index: pd.Index | None = None
-    labels_are_text: bool = False  # as in a table, where 2 may be an index or the name of a class
+    labels_are_text: bool = False
 
-    def split(self) -> "Split":
-        """All of it. Images without labels get 0. Listed files are in a folder's order, so that no draw differs."""
+    def split(self) -> Split:
+        """The whole set as a `Split`. Images without labels get the label 0.
+
+        The files of a listing are put in the order that class folders would give, so that both give the same figures.
+        """
         rows = np.arange(len(self.images))
-        whole = Split(self.images, 0 * rows if self.labels is None else self.labels, rows)
+        labels = np.zeros_like(rows) if self.labels is None else self.labels
+        whole = Split(images=self.images, labels=labels, rows=rows)
         if self.columns is None or not self.sources:
             return whole
-        paths = [(name.split("/")[:-1], name) for name in self.sources]
-        if all(folders == paths[0][0] for folders, _ in paths):  # as if each class had a folder
-            known = self.class_names if self.labels_are_names else None
-            names = np.take(known, whole.labels, mode="clip") if known else whole.labels
-            paths = [([str(label)], name) for label, name in zip(names, self.sources, strict=True)]
-        return whole[sorted(rows, key=paths.__getitem__)]
+        folders = [path.split("/")[:-1] for path in self.sources]
+        if all(folder == folders[0] for folder in folders):  # sort them as if each class had a folder
+            has_names = self.labels_are_names and self.class_names
+            names = np.take(self.class_names or [], labels, mode="clip") if has_names else labels
+            folders = [[str(name)] for name in names]
+        sort_keys = list(zip(folders, self.sources, strict=True))
+        return whole[sorted(rows, key=sort_keys.__getitem__)]
 
     def _summary(self) -> dict[str, str]:
+        """What is shown when the set is printed."""
         size = " x ".join(map(str, self.images.shape[1:]))
         facts = {"images": f"{len(self.images):,} of {size}, {self.images.dtype}"}
         if self.levels:
@@ -60,7 +74,7 @@ class ImageSet(Summarised):
 
 
 def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
-    """Only such images are copied into a run folder."""
+    """Whether images have at most 64 x 64 pixels. Only such small ones are copied into a run folder."""
     return image_shape[0] * image_shape[1] <= 64 * 64
 
 
@@ -80,8 +94,11 @@ def numbers_as_names(data: ImageSet, class_names: list[str] | None) -> ImageSet:
 def renamed(
     data: ImageSet, class_names: list[str], origin: PathLike = "the set", synsets: Mapping[str, str] = {}
 ) -> ImageSet:
-    """A set whose labels are names, numbered by these. `synsets` has the class name for such as n01440764."""
+    """A set whose labels are names, renumbered to follow `class_names`.
+
+    `synsets` has the class name for each ImageNet synset, such as n01440764. Messages call the set `origin`.
+    """
     assert data.labels is not None and data.class_names
-    used, places = np.unique(data.labels, return_inverse=True)
-    names = [synsets.get(data.class_names[k], data.class_names[k]) for k in used]
-    return replace(data, labels=index_by_name(names, class_names, origin)[places], class_names=class_names)
+    used, positions = np.unique(data.labels, return_inverse=True)
+    names = [synsets.get(data.class_names[label], data.class_names[label]) for label in used]
+    return replace(data, labels=index_by_name(names, class_names, origin)[positions], class_names=class_names)

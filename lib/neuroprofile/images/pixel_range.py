@@ -6,37 +6,64 @@ import numpy as np
 
 from neuroprofile.arrays import Array, ValueRange, as_many_as_fit, evenly, extremes, require_finite
 
+# The ranges that pixels are usually scaled to.
 _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+# A sample has at most so many values: 32 MiB as float32.
+_MAX_SAMPLE_VALUES = 2**23
+# Pixels that were scaled to 0..1 or standardised span less than this. With ImageNet's means and deviations, 4.8.
+_MAX_NORMALISED_SPAN = 6
 
 
 def pixel_range_of(images: Array) -> tuple[float, float]:
-    """A usual range of which the images fill over half, and otherwise their own."""
+    """The lowest and highest pixel value: a usual range if the images fill over half of it, or else their own."""
     sample = pixel_sample(images)
-    low, high = ValueRange.of(sample)[:2] if sample.size else (0.0, 1.0)
+    if not sample.size:
+        return _USUAL_RANGES[0]
+    low, high, _ = ValueRange.of(sample)
     for start, end in _USUAL_RANGES:
         if start <= low and high <= end and high - low > (end - start) / 2:
             return start, end
-    return (low, high) if high > low else (min(low, 0.0), max(high, 1.0))
+    if low == high:
+        return min(low, 0.0), max(high, 1.0)
+    return low, high
 
 
 def scale_problem(images: Array, known: Sequence[float], owner: str) -> str | None:
-    """If the pixels are on another scale than from `known[0]` to `known[1]`. Dark or bright images are not."""
-    if not (sample := pixel_sample(images, 64)).size:
+    """A message if the pixels are on another scale than `known`, the (low, high) of what it calls `owner`.
+
+    Images that are merely dark or bright must pass, so only the three usual mistakes are looked for. The factors
+    in these rules were chosen by judgement.
+    """
+    sample = pixel_sample(images, 64)
+    if not sample.size:
         return None
-    (lows, highs, whole), usual = extremes(sample), np.ptp(known)
-    span, are_bytes = highs.max() - lows.min(), whole and lows.min() >= 0 and highs.max() <= 255
-    is_near_1 = 0 < span < min(6, usual / 10) and (not whole or len(sample) >= 10)
-    if not (is_near_1 or 128 <= span < usual / 20 or (span >= 2 * usual and not (are_bytes and usual >= 64))):
-        return None
-    found = f"from {lows.min():g} to {highs.max():g}, and not from {known[0]:g} to {known[1]:g}"
-    return f"These pixels run {found}. Give images on the scale of {owner}."
+    lows, highs, are_whole = extremes(sample)
+    low = lows.min()
+    high = highs.max()
+    span = high - low
+    known_span = np.ptp(known)
+
+    # A few images of small whole numbers may just be nearly black.
+    may_be_dark = are_whole and len(sample) < 10
+    are_normalised = 0 < span < min(_MAX_NORMALISED_SPAN, known_span / 10) and not may_be_dark
+    have_too_few_bits = 128 <= span < known_span / 20
+    # Bytes may well be brighter than a dim set of bytes.
+    may_be_bright = are_whole and low >= 0 and high <= 255 and known_span >= 64
+    are_too_large = span >= 2 * known_span and not may_be_bright
+    if are_normalised or have_too_few_bits or are_too_large:
+        return (
+            f"These pixels run from {low:g} to {high:g}, and not from {known[0]:g} to {known[1]:g}. "
+            f"Give images on the scale of {owner}."
+        )
+    return None
 
 
 def pixel_sample(images: Array, most: int = 1000) -> np.ndarray:
     """At most `most` evenly spaced images, as float32. NaN and infinity are refused."""
-    rows = np.array(evenly(range(len(images)), as_many_as_fit(images.shape[1:], most, 2**23)), np.int64)
+    size = as_many_as_fit(images.shape[1:], most, _MAX_SAMPLE_VALUES)
+    rows = np.array(evenly(range(len(images)), size), np.int64)
     sample = np.asarray(images[rows], np.float32)
     if not np.isfinite(sample).all():
-        row = rows[np.argmin(np.isfinite(sample).reshape(len(rows), -1).all(axis=1))]
-        require_finite(images[row : row + 1], "Images", row)
+        for row in rows:
+            require_finite(images[row : row + 1], "Images", row)
     return sample

@@ -16,7 +16,8 @@ from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
 from neuroprofile.detectors.shift import Accuracy, RiskScores
 from neuroprofile.display import printable
-from neuroprofile.images.reading.listing import is_listing, listed_files
+from neuroprofile.images.reading.listing import listed_files
+from neuroprofile.images.reading.loading import is_listing
 from neuroprofile.images.reading.pictures import pictures_in
 from neuroprofile.models.opening import model_file
 from neuroprofile.serving.folder import ModelFolder

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from neuroprofile.images.reading.label_files import labels_beside
-from neuroprofile.images.reading.listing import is_listing, listed_files
+from neuroprofile.images.reading.listing import listed_files
+from neuroprofile.images.reading.loading import is_listing
 from neuroprofile.images.reading.pictures import is_picture
 from neuroprofile.models.opening import model_file
 from neuroprofile.storage.files import digest, hash_of

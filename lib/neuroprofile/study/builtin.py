@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import string
 import struct
 import subprocess
 import tempfile
@@ -14,16 +15,28 @@ import numpy as np
 import platformdirs
 
 from neuroprofile.images.image_set import ImageSet
-from neuroprofile.images.reading.arrays import read_idx
+from neuroprofile.images.reading.array_files import read_idx
 from neuroprofile.storage.files import PathLike, written_whole
 
+# The environment variable in which a user names a folder with Fashion-MNIST's files.
 FOLDER_VARIABLE = "NEUROPROFILE_DATA"
+# As given in Fashion-MNIST's README. It is plain HTTP, so every download is checked against `CHECKSUMS`.
 OFFICIAL_ADDRESS = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 DEBIAN_PACKAGE = "dataset-fashion-mnist"
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-FASHION_CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"]
-FASHION_CLASSES += ["Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
-# Of the unzipped bytes, because Debian recompressed the files.
+FASHION_CLASSES = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
+# The SHA-256 of each file's unzipped bytes, because Debian recompressed the files.
 CHECKSUMS = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
@@ -31,11 +44,18 @@ CHECKSUMS = {
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
 
+# Downloads the four files into an empty scratch folder, and returns the folder in which they lie.
+Download = Callable[[Path], Path]
+
 
 def load_fashion_mnist(folder: PathLike | None = None) -> tuple[ImageSet, ImageSet]:
-    """The training and test sets: from `folder`, our cache, Debian's package or the official download."""
-    arrays, names = find_or_fetch(folder, [download_official]), [*FASHION_CLASSES]
-    train, test = (ImageSet(arrays[k][..., None], arrays[k + 1].astype(np.int64), names) for k in (0, 2))
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017): 60,000 training and 10,000 test images of 28 x 28 x 1.
+
+    They come from `folder`, or else from the cache, Debian's package or the official download.
+    """
+    train_images, train_labels, test_images, test_labels = find_or_fetch(folder, [download_official])
+    train = _grey_set(train_images, train_labels, FASHION_CLASSES)
+    test = _grey_set(test_images, test_labels, FASHION_CLASSES)
     return train, test
 
 
@@ -45,9 +65,11 @@ def load_digits() -> tuple[ImageSet, ImageSet]:
     from sklearn.model_selection import train_test_split
 
     digits = datasets.load_digits()
-    images, labels = digits.images.astype(np.uint8)[..., None], digits.target.astype(np.int64)
-    parts = train_test_split(np.arange(len(labels)), test_size=0.4, stratify=labels, random_state=0)
-    train, test = (ImageSet(images[rows], labels[rows], list("0123456789")) for rows in parts)
+    train_images, test_images, train_labels, test_labels = train_test_split(
+        digits.images, digits.target, test_size=0.4, stratify=digits.target, random_state=0
+    )
+    train = _grey_set(train_images, train_labels, string.digits)
+    test = _grey_set(test_images, test_labels, string.digits)
     return train, test
 
 
@@ -60,6 +82,7 @@ def is_fashion_mnist(train: ImageSet, test: ImageSet) -> bool:
 
 
 def cache_folder() -> Path:
+    """Where a download is kept: data/raw in a checkout, and otherwise the user's cache folder."""
     library = Path(__file__).resolve().parents[2]
     if library.name == "lib" and (library.parent / "pyproject.toml").is_file():
         return library.parent / "data" / "raw"
@@ -67,38 +90,48 @@ def cache_folder() -> Path:
 
 
 def named_folder() -> Path | None:
-    """The folder in NEUROPROFILE_DATA: from here, or else from the shell that started JupyterLab."""
-    if not (named := os.environ.get(FOLDER_VARIABLE)):
+    """The folder in NEUROPROFILE_DATA, if that is set.
+
+    A relative path counts from the working folder, or else from that of the shell, which JupyterLab has left.
+    """
+    named = os.environ.get(FOLDER_VARIABLE)
+    if not named:
         return None
-    here = Path(named).expanduser().absolute()
-    return there if not here.exists() and (there := Path(os.environ.get("PWD", ""), named)).exists() else here
+    from_here = Path(named).expanduser().absolute()
+    from_shell = Path(os.environ.get("PWD", ""), named)
+    return from_shell if from_shell.exists() and not from_here.exists() else from_here
 
 
-def find_or_fetch(folder: PathLike | None, downloads: Sequence[Callable[[Path], Path]]) -> list[np.ndarray]:
-    """Fashion-MNIST's four arrays: from the folder named, or else from this machine or each download in turn."""
-    named, cache = folder or named_folder(), cache_folder()
-    failures: list[str] = []
-    sources: list[Path | Callable[[Path], Path]] = [cache, DEBIAN_FOLDER, *downloads]
-    for source in [Path(named).expanduser()] if named else sources:
+def find_or_fetch(folder: PathLike | None, downloads: Sequence[Download]) -> list[np.ndarray]:
+    """Fashion-MNIST's four arrays, in the order of `CHECKSUMS`.
+
+    If `folder` or NEUROPROFILE_DATA names a folder, only that is tried. Otherwise the cache is tried, then Debian's
+    folder, and then each of `downloads`.
+    """
+    folder = folder or named_folder()
+    cache = cache_folder()
+    sources: list[Path | Download]
+    if folder:
+        sources = [Path(folder).expanduser()]
+        remedy = "or name no folder to have them found or downloaded"
+    else:
+        sources = [cache, DEBIAN_FOLDER, *downloads]
+        remedy = (
+            f"copy them into {cache}, install Debian's package {DEBIAN_PACKAGE}, or connect to the network"
+        )
+    failures = ""
+    for source in sources:
         try:
-            if isinstance(source, Path):
-                return _read_folder(source)
-            with tempfile.TemporaryDirectory() as scratch:
-                arrays = _read_folder(fetched := source(Path(scratch)))
-                for name in CHECKSUMS:
-                    with written_whole(cache / f"{name}.gz") as target:
-                        shutil.copyfile(fetched / f"{name}.gz", target)
-                return arrays
+            return _read_folder(source) if isinstance(source, Path) else _fetch(source, cache)
         except (ValueError, OSError, ImportError, subprocess.SubprocessError) as error:
-            failures.append(f"  {error}\n")
-    remedy = f"copy them into {cache}, install Debian's package {DEBIAN_PACKAGE}, or connect to the network"
-    remedy = "or name no folder to have them found or downloaded" if named else remedy
-    found = f"Fashion-MNIST was not found:\n{''.join(failures)}"
-    raise ValueError(f"{found}Set {FOLDER_VARIABLE} to a folder with its four files, {remedy}.")
+            failures += f"  {error}\n"
+    raise ValueError(
+        f"Fashion-MNIST was not found:\n{failures}Set {FOLDER_VARIABLE} to a folder with its four files, {remedy}."
+    )
 
 
 def download_official(scratch: Path) -> Path:
-    """Download the four files, and return their folder."""
+    """A `Download` from Fashion-MNIST's own address."""
     import pooch  # here, since only the study extra has it
 
     for name in CHECKSUMS:
@@ -107,7 +140,7 @@ def download_official(scratch: Path) -> Path:
 
 
 def download_debian_package(scratch: Path) -> Path:
-    """The same from Debian's package, which is only unpacked. apt's state is private, so this needs no root."""
+    """A `Download` of Debian's package, which is only unpacked. apt's state is private, so this needs no root."""
     (scratch / "lists/partial").mkdir(parents=True)
     (scratch / "cache/archives/partial").mkdir(parents=True)
     run = partial(subprocess.run, cwd=scratch, capture_output=True, timeout=600)
@@ -118,21 +151,46 @@ def download_debian_package(scratch: Path) -> Path:
     return scratch / "unpacked/usr/share/datasets/fashion-mnist"
 
 
+def _grey_set(images: np.ndarray, labels: np.ndarray, class_names: Sequence[str]) -> ImageSet:
+    """A set from images of shape (n, height, width) whose values fit in a byte."""
+    pixels = images.astype(np.uint8, copy=False)[..., None]
+    return ImageSet(images=pixels, labels=labels.astype(np.int64), class_names=list(class_names))
+
+
+def _fetch(download: Download, cache: Path) -> list[np.ndarray]:
+    """Download and read the four files. They are cached only if all their checksums are right."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = download(Path(scratch))
+        arrays = _read_folder(folder)
+        for name in CHECKSUMS:
+            with written_whole(cache / f"{name}.gz") as target:
+                shutil.copyfile(folder / f"{name}.gz", target)
+    return arrays
+
+
 def _read_folder(folder: Path) -> list[np.ndarray]:
+    """The four arrays in a folder, once their checksums are found to be right."""
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder.")
     arrays = []
     for name in CHECKSUMS:
-        paths = [folder / (x + end) for x in (name, name.replace("-idx", ".idx")) for end in (".gz", "")]
-        if not (path := next(filter(Path.is_file, paths), None)):
-            raise ValueError(f"{folder} {f'lacks {name}.gz' if folder.is_dir() else 'is not a folder'}.")
-        arrays.append(read_idx(path))
-        if arrays[-1].dtype != np.uint8 or not _is_official(name, arrays[-1]):
+        spellings = (name, name.replace("-idx", ".idx"))  # some mirrors write a point
+        paths = [folder / (spelling + suffix) for spelling in spellings for suffix in (".gz", "")]
+        path = next(filter(Path.is_file, paths), None)
+        if not path:
+            raise ValueError(f"{folder} lacks {name}.gz.")
+        array = read_idx(path)
+        if array.dtype != np.uint8 or not _is_official(name, array):
             raise ValueError(f"{path} has the wrong checksum: it is damaged, or belongs to another data set.")
+        arrays.append(array)
     return arrays
 
 
 def _is_official(name: str, values: np.ndarray | None) -> bool:
     """Whether these values, written as IDX, would be the official file of this name."""
-    if values is None or not np.array_equal(as_bytes := values.astype(np.uint8), values):
+    if values is None:
         return False
-    header = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)
-    return hashlib.sha256(header + as_bytes.tobytes()).hexdigest() == CHECKSUMS[name]
+    as_bytes = values.astype(np.uint8)
+    header = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)  # 8 is IDX's code for uint8
+    checksum = hashlib.sha256(header + as_bytes.tobytes()).hexdigest()
+    return checksum == CHECKSUMS[name] and np.array_equal(as_bytes, values)

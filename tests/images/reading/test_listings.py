@@ -35,6 +35,8 @@ def loaded(folder, content, **options):
 SAVED = {
     "clean": CLEAN,
     "with an index": TABLE.to_csv(),
+    "R row names": TABLE.to_csv(index_label=False),
+    "a line break in a cell": TABLE.assign(note="a,\nb;c").to_csv(index=False),
     "tabs in UTF-16": TABLE.to_csv(index=False, sep="\t").encode("utf-16"),
     "Excel": ("sep=;\n" + TABLE.to_csv(index=False, sep=";")).replace("\n", ";\r\n").encode("cp1252"),
     "a title and blank rows": "\ufeffExported, May,\n\n" + CLEAN.replace("\n", "\n,,\n"),
@@ -74,6 +76,7 @@ def test_a_data_frame_counts_from_the_working_folder(folder):
 
 def test_listings_without_a_header(folder):
     assert [*loaded(folder, "images/d.png 3\nimages/007.png 1\n").labels] == [3, 1]
+    assert loaded(folder, 'images/b c.png\n"images/d.png"\n').sources == ["images/b c.png", "images/d.png"]
     assert loaded(folder, "images/d,y\nimages/007,n\n").class_names == ["n", "y"]
     data = loaded(folder, "\n".join(TABLE.file))
     assert data.labels is None and np.array_equal(data.images, IMAGES)
@@ -104,6 +107,7 @@ def test_the_true_label_is_told_from_other_columns(folder):
         (CLEAN.replace("a.b", "a,b"), "more values than columns"),
         (CLEAN.replace("a.b", '"a.b'), "stray quote"),
         (CLEAN.replace(",cat,a", ",,a"), "lack one in row 1"),
+        ("images/d.png,\nimages/007.png,cat\nimages/café.png,dog\n", "lack one in row 0"),
         (CLEAN.replace("site", "label"), "Two columns are named label"),
         ('{"images": [{"id": 1, "file_name": "d.png"}], "annotations": []}', "COCO's format"),
         ('{"a": [1], "b": [1, 2]}', "is valid JSON, but holds no list of records"),

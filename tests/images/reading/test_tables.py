@@ -78,6 +78,10 @@ LABELLED = {
     "quoted": text(table(), quoting=csv.QUOTE_ALL),
     "title": "Scans, March 2024\n\n" + PLAIN,
     "padded title": "Scans" + "," * 36 + "\n" + PLAIN,
+    "spaces, numbered, index": text(table(range(36), label=36, at=36), sep=" ", index=True),
+    "title, decimal commas, no header": "Scans, March\n"
+    + text(table().astype(float), sep=";", decimal=",", header=False),
+    "totals": PLAIN + "Total," + ",".join(map(str, ROWS.sum(axis=0))),
     "blank rows": PLAIN.replace("\n", "\n\n" + "," * 36 + "\n"),
     "trailing separators": PLAIN.replace("\n", ",\n"),
     "no final newline": PLAIN.rstrip(),
@@ -186,6 +190,7 @@ def with_line(number, change):
 
 BROKEN = {
     r"line 2: 36 values": with_line(2, lambda line: line.rpartition(",")[0]),
+    r"line 1: 36 values": text(table(), header=False).replace(",0\n", "\n", 1),
     r"line 4: 38 values": with_line(4, lambda line: line + ",7"),
     r"line 9: .*cut short": PLAIN[:-40],
     r"line 4: .*'nan'": with_line(4, lambda line: line.rpartition(",")[0] + ",nan"),

@@ -110,8 +110,9 @@ def depth_facts(peak: int | None, bits: int | None, origin: str) -> dict[str, An
     levels = f"0 to {2 ** (bits or 16) - 1} read as 0 to 255"
     caution = None
     if _depth_is_in_doubt(peak, bits):
-        found = f"The 16-bit pictures in {origin} have {levels}, but reach only {peak}."
-        caution = f"{found} {_advice_on_bits(peak)}"
+        caution = (
+            f"The 16-bit pictures in {origin} have {levels}, but reach only {peak}. {_advice_on_bits(peak)}"
+        )
     return {"levels": levels, "caution": caution}
 
 
@@ -121,8 +122,10 @@ def _white_level(peak: int, framing: Framing) -> int:
     if peak > white:
         raise ValueError(f"It holds the value {peak}, beyond {framing.bits} bits. Raise --bits.")
     if framing.check_each_depth and _depth_is_in_doubt(peak, framing.bits):
-        found = f"Its 16-bit values reach only {peak} of {white}, so the model would see it far too dark."
-        raise ValueError(f"{found} {_advice_on_bits(peak)}")
+        raise ValueError(
+            f"Its 16-bit values reach only {peak} of {white}, "
+            f"so the model would see it far too dark. {_advice_on_bits(peak)}"
+        )
     return white
 
 

@@ -1,18 +1,21 @@
 """Tables that hold the pictures themselves, as the Parquet files on the Hugging Face Hub do."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL import Image
 
 from neuroprofile.data.label_columns import label_fields
 from neuroprofile.data.labels import bare
+from neuroprofile.data.tables import TableSource, as_texts, is_parquet, origin_of, read_parquet
 from neuroprofile.display import listed
-from neuroprofile.images.framing import Framing
 from neuroprofile.images.image_set import ImageSet
-from neuroprofile.images.reading.listing import as_texts, origin_of, read_table
-from neuroprofile.images.reading.objects import load_data_set
-from neuroprofile.images.reading.table_formats import holds_picture, picture_columns
+from neuroprofile.images.reading.decoding import decoded
+from neuroprofile.images.reading.listing import read_cells
+from neuroprofile.images.reading.objects.reading import load_data_set
+from neuroprofile.images.reading.options import ReadOptions
 
 
 class _Items:
@@ -29,26 +32,50 @@ class _Items:
         return {"image": {"bytes": cell} if isinstance(cell, bytes) else cell}
 
 
-def load_embedded(
-    source: Any, classes: list[str] | None, channels: int | None, framing: Framing, label_column: str | None
-) -> ImageSet:
+def has_pictures_inside(source: TableSource) -> bool:
+    """Whether this is a Parquet file, a DataFrame or a Series that holds pictures, and not just their paths."""
+    if not isinstance(source, Path):
+        return bool(_picture_columns(pd.DataFrame(source)))
+    return is_parquet(source) and bool(_picture_columns(read_parquet(source, first_row_only=True).cells))
+
+
+def load_embedded(source: TableSource, options: ReadOptions) -> ImageSet:
     """The pictures in a Parquet file, a DataFrame or a Series, with the labels in its other columns."""
     origin = origin_of(source)
-    table = read_table(source)
-    headings = picture_columns(table.cells)
+    table = read_cells(source)
+    headings = _picture_columns(table.cells)
     chosen = [heading for heading in headings if bare(str(heading)) in ("image", "img")] or headings
     if len(chosen) > 1:
-        found = f"There are pictures inside the columns {listed(headings)} of {origin}."
-        raise ValueError(f"{found} Name the one to classify `image`.")
+        raise ValueError(
+            f"There are pictures inside the columns {listed(headings)} of {origin}. "
+            "Name the one to classify `image`."
+        )
     cells = table.cells[chosen[0]].tolist()
     for row, cell in enumerate(cells):
-        if not (isinstance(cell, bytes) or holds_picture(cell)):
+        if not (isinstance(cell, bytes) or _holds_picture(cell)):
             raise ValueError(f"Row {row} of {origin} has no picture inside, as the others do. Remove it.")
 
-    columns = as_texts(table.cells.drop(columns=headings), keep_blank_rows=True)
-    fields = label_fields(columns, table.class_names, label_column, classes, origin)
-    data = load_data_set(_Items(cells), None, channels, framing, "", None)
+    columns = as_texts(table.cells.drop(columns=headings))
+    fields = label_fields(columns, table.class_names, options.label_column, options.class_names, origin)
+    data = load_data_set(_Items(cells), ReadOptions(channels=options.channels, framing=options.framing))
     paths: list[Any] = [cell.get("path") if isinstance(cell, dict) else None for cell in cells]
     are_identifying = all(paths) and len(set(paths)) == len(paths)
-    index = source.index if isinstance(source, pd.DataFrame | pd.Series) else None
+    index = None if isinstance(source, Path) else source.index
     return replace(data, sources=paths if are_identifying else None, index=index, **fields)
+
+
+def _picture_columns(cells: pd.DataFrame) -> list[Any]:
+    """The headings of the columns whose first cell holds a picture."""
+    return [heading for heading, column in cells.items() if len(column) and _holds_picture(column.iloc[0])]
+
+
+def _holds_picture(cell: Any) -> bool:
+    """Whether this is a Pillow picture, a picture file's bytes, or Hugging Face's {"bytes": ..., "path": ...}."""
+    if isinstance(cell, dict):
+        return isinstance(cell.get("bytes"), bytes)
+    if not isinstance(cell, bytes):
+        return isinstance(cell, Image.Image)
+    try:
+        return decoded(cell, "A cell", lambda picture: True)
+    except ValueError:  # such as a checksum
+        return False

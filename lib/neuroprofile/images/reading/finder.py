@@ -45,6 +45,10 @@ class Finder:
             return [""]
         return [place for place in subfolders if any(self.find(name, place) for name in names)]
 
+    def names_a_picture(self, text: str) -> bool:
+        """Whether a text has a picture's suffix, or else stands for a picture here or in a folder directly below."""
+        return is_picture(text) or bool(self.places([text]))
+
     def _entry(self, parent: str, written: str, whole_name: str) -> str | None:
         """The one entry of `parent` that `written` stands for."""
         similar = self._entries(parent).get(written.lower(), [])
@@ -52,8 +56,10 @@ class Finder:
         if not fitting and self._ignore_case:
             fitting = similar
         if len(fitting) > 1:
-            found = f"{whole_name} may be {listed(fitting)} in {self.folder / parent}."
-            raise ValueError(f"{found} List the whole name, in its letter case.")
+            raise ValueError(
+                f"{whole_name} may be {listed(fitting)} in {self.folder / parent}. "
+                "List the whole name, in its letter case."
+            )
         return fitting[0] if fitting else None
 
     def _list(self, parent: str) -> dict[str, list[str]]:

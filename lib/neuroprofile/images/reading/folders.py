@@ -8,9 +8,11 @@ import pandas as pd
 from neuroprofile.data.label_columns import is_one_hot, label_columns, label_fields
 from neuroprofile.data.labels import bare
 from neuroprofile.display import counted, listed
-from neuroprofile.images.framing import Framing
 from neuroprofile.images.image_set import ImageSet
-from neuroprofile.images.reading.listing import Listing, is_listing, read_listing
+from neuroprofile.images.reading.embedded import has_pictures_inside
+from neuroprofile.images.reading.listing import Listing, read_listing
+from neuroprofile.images.reading.listing_layout import lists_files
+from neuroprofile.images.reading.options import ReadOptions
 from neuroprofile.images.reading.pictures import load_pictures, picture_set, pictures_in
 from neuroprofile.storage.files import legible
 
@@ -20,14 +22,14 @@ _TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", _ROBOFLOW_TABLE
 _VAGUE_HEADINGS = ("y", "category", "target")
 
 
-def load_folder(
-    folder: Path, classes: list[str] | None, channels: int | None, framing: Framing, label_column: str | None
-) -> ImageSet:
+def load_folder(folder: Path, options: ReadOptions) -> ImageSet:
     """A folder's pictures. Labels in a table such as metadata.csv overrule the names of its subfolders."""
+    classes = options.class_names
+    label_column = options.label_column
     if label_column == "":
         if _tables_in(folder):
-            return picture_set(folder, pictures_in(folder), channels, framing)
-        return load_pictures(folder, classes, channels, framing)
+            return picture_set(folder, pictures_in(folder), options.channels, options.framing)
+        return load_pictures(folder, options)
 
     listings = [read_listing(path) for path in _tables_in(folder)]
     labelled = [listing for listing in listings if _has_labels(listing, folder, label_column, classes)]
@@ -37,7 +39,7 @@ def load_folder(
         )
     if not labelled:
         _refuse_tables_below(folder, classes)
-        return load_pictures(folder, classes, channels, framing)
+        return load_pictures(folder, options)
 
     listing = labelled[0]
     files = _files_of_whole_folder(listing, folder)
@@ -45,18 +47,17 @@ def load_folder(
     subfolders = [legible(file.partition("/")[0]) for file in files if "/" in file]
     indices, names = pd.factorize(pd.Series(subfolders), sort=True)
     if not fields["class_names"] and len(names) > 1 and list(indices) == list(fields["labels"]):
-        fields |= {
-            "class_names": list(names),
-            "labels_are_names": True,
-        }  # the table numbers the class folders
-    return picture_set(folder, files, channels, framing, **fields)
+        # The table's numbers are those of the class folders, so these name the classes.
+        fields |= {"class_names": list(names), "labels_are_names": True}
+    return picture_set(folder, files, options.channels, options.framing, **fields)
 
 
 def _tables_in(folder: Path) -> list[Path]:
     paths = [folder / name for name in _TABLES]
     if (folder / "data").is_dir():
         paths.append(folder / "labels.json")  # FiftyOne's. Elsewhere that name often holds only class names.
-    return [path for path in paths if path.is_file() and path.stat().st_size and is_listing(path)]
+    tables = [path for path in paths if path.is_file() and path.stat().st_size]
+    return [path for path in tables if not has_pictures_inside(path) and lists_files(path)]
 
 
 def _has_labels(listing: Listing, folder: Path, wanted: str | None, classes: list[str] | None) -> bool:
@@ -91,9 +92,9 @@ def _refuse_tables_below(folder: Path, classes: list[str] | None) -> None:
             continue
         for path in _tables_in(subfolder):
             if path.name == _ROBOFLOW_TABLE or _has_label_heading(read_listing(path), classes):
-                found = f"The labels are in {path}, so the subfolders of {folder} are not classes."
                 raise ValueError(
-                    f"{found} Name one subfolder, or join the tables in one metadata.csv above them."
+                    f"The labels are in {path}, so the subfolders of {folder} are not classes. "
+                    "Name one subfolder, or join the tables in one metadata.csv above them."
                 )
 
 
@@ -110,8 +111,8 @@ def _files_of_whole_folder(listing: Listing, folder: Path) -> list[str]:
         files = [Path(os.path.relpath(folder / file, folder)).as_posix() for file in files]
     differing = sorted(set(files) ^ set(pictures))
     if differing:
-        found = f"{listing.origin} and its folder differ by {counted(len(differing), 'picture')}"
         raise ValueError(
-            f"{found}: {listed(differing)}. Correct the table, or name it to use just what it lists."
+            f"{listing.origin} and its folder differ by {counted(len(differing), 'picture')}: "
+            f"{listed(differing)}. Correct the table, or name it to use just what it lists."
         )
     return files

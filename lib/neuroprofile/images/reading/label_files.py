@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+# The word in a name that says "images". An x counts only by itself or before the name of a split, as in xtest.
 IMAGES_WORD = re.compile(r"images?|imgs?|data|features|inputs|(?<![a-z0-9])x(?=train|test|val|[^a-z]|$)")
+# What stands in its place in the name of the labels, the likeliest first.
+_LABELS_WORDS = ("labels", "y", "label", "targets", "target", "classes")
 
 
 def labels_beside(path: Path) -> Path | None:
@@ -15,13 +18,16 @@ def labels_beside(path: Path) -> Path | None:
 
 def labels_among(images_name: str, names: Iterable[str]) -> str | None:
     """The name that has a word such as `labels` or `y` where `images_name` has one such as `images` or `x`."""
-    name, by_key = images_name.lower(), {_key(other): other for other in sorted(names)}
-    words = "labels", "y", "label", "targets", "target", "classes"
-    spans = (found.span() for found in IMAGES_WORD.finditer(name))
-    partners = [_key(name[:start] + word + name[end:]) for start, end in spans for word in words]
-    return next((by_key[partner] for partner in partners if partner in by_key), None)
+    by_key = {_key(name): name for name in sorted(names)}
+    images_name = images_name.lower()
+    for match in IMAGES_WORD.finditer(images_name):
+        for word in _LABELS_WORDS:
+            key = _key(images_name[: match.start()] + word + images_name[match.end() :])
+            if key in by_key:
+                return by_key[key]
+    return None
 
 
 def _key(name: str) -> str:
-    # Mirrors punctuate one name in several ways, and an IDX file's name counts its axes.
+    """A name without .gz and punctuation, which differ between mirrors, and without an IDX file's number of axes."""
     return re.sub(r"\.gz$|(?<=idx)\d|[-_. ]", "", name.lower())

@@ -25,13 +25,15 @@ from neuroprofile.images.reading.decoding import (
     formats_by_suffix,
     pixels_of,
 )
+from neuroprofile.images.reading.options import ReadOptions
 from neuroprofile.storage.files import PathLike, deeper, legible
 
 # So many of a set's deep pictures are decoded in advance, to see how many bits they use.
 DEPTH_SAMPLE = 32
 # These count as pictures, so that a folder's are reported and not passed over like a stray README.
 _UNREADABLE = {".avif", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".psd", ".svg"}
-_SETS = r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev|holdout)(?![a-z])"
+# The usual words for a part of a data set.
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev|holdout)(?![a-z])")
 
 
 def _suffix(path: PathLike) -> str:
@@ -86,17 +88,19 @@ class _Pictures(Made):
         return peaks
 
     def _make(self, rows: np.ndarray) -> np.ndarray:
+        """Decode these rows, on several threads."""
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
 
         def fill(part: slice) -> None:
+            """Decode one thread's share of the rows into `result`."""
             for place, row in enumerate(rows[part], part.start):
                 pixels = self._read(row).pixels
                 if pixels.shape[:2] != self.shape[1:3]:
-                    first = self._names[0]
-                    other = self._names[row]
-                    found = f"several sizes: {first} is {self.shape[1:3]} and {other} is {pixels.shape[:2]}"
                     remedy = "Add a --crop." if self._framing else GIVE_SHAPE
-                    raise ShapeNeeded(f"{self._folder} has pictures of {found}. {remedy}")
+                    raise ShapeNeeded(
+                        f"{self._folder} has pictures of several sizes: {self._names[0]} is {self.shape[1:3]} "
+                        f"and {self._names[row]} is {pixels.shape[:2]}. {remedy}"
+                    )
                 require_finite(pixels[None], f"The pixels of {self._path(row)}")
                 result[place] = pixels  # grey among colour is repeated in each channel
 
@@ -119,29 +123,49 @@ class _Pictures(Made):
         return os.path.join(self._folder, self._names[row])
 
 
-def load_pictures(path: Path, classes: list[str] | None, channels: int | None, framing: Framing) -> ImageSet:
+def load_pictures(path: Path, options: ReadOptions) -> ImageSet:
     """One picture, a flat folder or a folder per class, to be decoded when `images` is sliced."""
     folder = path if path.is_dir() else path.parent
-    sources = pictures_in(path) if path.is_dir() else [path.name]
+    files = pictures_in(path) if path.is_dir() else [path.name]
+    class_names = options.class_names
     labels = None
-    if folders := [source.partition("/")[0] for source in sources if "/" in source]:
-        if len(folders) < len(sources):
-            raise ValueError(f"{path} has {sources[0]} outside its class folders. Move it into one.")
-        found, inner = sorted(set(folders)), {name.split("/")[1] for name in sources if name.count("/") > 1}
-        are_sets = all(re.search(_SETS if inner else f"^{_SETS}$", name.lower()) for name in found)
-        if (are_sets and (inner or found[1:])) or (inner and inner <= set(classes or ()) - set(found)):
-            raise ValueError(f"{path} holds the sets {listed(found)}, not classes. Name one of them.")
+    subfolders = [file.partition("/")[0] for file in files if "/" in file]
+    if subfolders:
+        if len(subfolders) < len(files):
+            raise ValueError(f"{path} has {files[0]} outside its class folders. Move it into one.")
+        if _are_splits(set(subfolders), files, class_names or []):
+            raise ValueError(
+                f"{path} holds the sets {listed(sorted(set(subfolders)))}, not classes. Name one of them."
+            )
         # An empty folder keeps its place among the classes, as it does in Keras.
-        classes = classes or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
-        labels = index_by_name(folders, classes, path)
-    facts = {"labels": labels, "class_names": classes, "labels_are_names": True}
-    return picture_set(folder, sources, channels, framing, **facts)
+        class_names = class_names or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
+        labels = index_by_name(subfolders, class_names, path)
+    return picture_set(
+        folder,
+        files,
+        options.channels,
+        options.framing,
+        labels=labels,
+        class_names=class_names,
+        labels_are_names=True,
+    )
+
+
+def _are_splits(subfolders: set[str], files: list[str], class_names: list[str]) -> bool:
+    """Whether the subfolders are such as train/ and test/, to judge by their names or by the class folders in them."""
+    second_level = {file.split("/")[1] for file in files if file.count("/") > 1}
+    if not second_level:
+        return len(subfolders) > 1 and all(_SPLIT_NAME.fullmatch(name.lower()) for name in subfolders)
+    return (
+        all(_SPLIT_NAME.search(name.lower()) for name in subfolders)
+        or second_level <= set(class_names) - subfolders
+    )
 
 
 def picture_set(
     folder: Path, files: list[str], channels: int | None, framing: Framing, **facts: Any
 ) -> ImageSet:
-    """`facts` are further fields of the ImageSet."""
+    """The picture `files` under `folder`, to be decoded when sliced. `facts` are further fields of the set."""
     if channels not in (None, *MODES):
         raise ValueError(f"Pictures in {folder} cannot be converted to {channels} channels, only 1 to 4.")
     images = _Pictures(folder, files, channels, framing)
@@ -150,14 +174,17 @@ def picture_set(
 
 
 def pictures_in(folder: Path) -> list[str]:
-    if not (names := _pictures_under(folder, "", ())):
+    """The paths within a folder of all its pictures, in sorted order. Hidden files and folders are skipped."""
+    names = _pictures_under(folder, "", ())
+    if not names:
         raise ValueError(f"{folder} holds no pictures. Name a folder of them, or the file of images itself.")
     return names
 
 
 def _pictures_under(folder: Path, prefix: str, above: tuple[Path, ...]) -> list[str]:
     """The pictures at any depth, a folder's own first."""
-    above, entries = deeper(folder, above), _visible(folder)
+    above = deeper(folder, above)  # refuses a link that leads in a circle
+    entries = _visible(folder)
     pictures = [prefix + entry.name for entry in entries if not entry.is_dir() and is_picture(entry.name)]
     for child in filter(os.DirEntry.is_dir, entries):
         pictures += _pictures_under(folder / child.name, f"{prefix}{child.name}/", above)

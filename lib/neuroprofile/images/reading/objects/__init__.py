@@ -1,5 +1,5 @@
-"""The data set objects of PyTorch, TensorFlow, Keras and Hugging Face. No framework is imported to recognise one."""
+"""The data set objects of PyTorch, TensorFlow, Keras and Hugging Face. No framework is imported to recognise one.
 
-from neuroprofile.images.reading.objects.reading import is_data_set, load_data_set
-
-__all__ = ["is_data_set", "load_data_set"]
+`reading.load_data_set` is the entry point. `sources` goes through a data set, `items` takes apart what it yields, and
+`names` finds its class names.
+"""

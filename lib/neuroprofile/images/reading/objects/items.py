@@ -42,8 +42,10 @@ def image_key(fields: Mapping[str, Any]) -> str:
     """The name of the entry that the model is given."""
     candidates = [name for name, value in fields.items() if _may_be_image(value)]
     if not candidates:
-        remedy = "Give (image, label) pairs, or paths in a list."
-        raise ValueError(f"The data set's items have no image, but {list(fields)}. {remedy}")
+        raise ValueError(
+            f"The data set's items have no image, but {list(fields)}. "
+            "Give (image, label) pairs, or paths in a list."
+        )
     usual = [name for name in IMAGE_KEYS if name in candidates]
     return (usual or candidates)[0]
 

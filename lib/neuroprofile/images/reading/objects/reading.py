@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import IO, Any
@@ -13,15 +14,15 @@ import pandas as pd
 
 from neuroprofile.arrays import Made, require_finite
 from neuroprofile.data import streams
+from neuroprofile.data.errors import ShapeNeeded
 from neuroprofile.data.labels import encode_labels, label_among
-from neuroprofile.images.framing import Framing
+from neuroprofile.data.tables import as_texts
 from neuroprofile.images.image_set import ImageSet, renamed
-from neuroprofile.images.reading import arrays
 from neuroprofile.images.reading.decoding import Decoded, decoded, depth_facts, pixels_of
-from neuroprofile.images.reading.listing import as_texts
 from neuroprofile.images.reading.objects.items import ORIGIN
 from neuroprofile.images.reading.objects.names import names_of
 from neuroprofile.images.reading.objects.sources import SAMPLE_SIZE, Source, fingerprint, is_a
+from neuroprofile.images.reading.options import ReadOptions
 from neuroprofile.storage.files import writing
 
 # Undoing float32 arithmetic on whole pixel values misses them by less than this.
@@ -34,17 +35,10 @@ def is_data_set(source: Any) -> bool:
     return hasattr(source, "__iter__") or hasattr(source, "__getitem__")
 
 
-def load_data_set(
-    given: Any,
-    classes: list[str] | None,
-    channels: int | None,
-    framing: Framing,
-    label_column: str | None,
-    preprocess: Any,
-) -> ImageSet:
+def load_data_set(given: Any, options: ReadOptions) -> ImageSet:
     """One pass finds the labels. What cannot be indexed goes to a temporary file meanwhile, so memory stays flat."""
-    source = Source(given, label_column)
-    converter = _Converter(_repeatable_sample(source), channels, framing, preprocess)
+    source = Source(given, options.label_column)
+    converter = _Converter(_repeatable_sample(source), options)
     records = []
     sizes = []
     peaks = []
@@ -67,27 +61,38 @@ def load_data_set(
         else:
             images = _Spooled(spool, are_bytes, shape, dtype)
 
-    table = pd.DataFrame(records, index=range(len(records)))
-    label = label_among([*table], label_column, ORIGIN)
-    names = {column: names_of(source, column, _values(table[column]), column == label) for column in table}
-    named = {
-        column: table[column].map(dict(enumerate(x))) for column, x in names.items() if x and column != label
-    }
-    facts = depth_facts(max(peaks, default=None), framing.bits, ORIGIN)
-    facts["sources"] = _file_names(source, len(records))
-    facts["sizes"] = np.array(sizes)
-    if not label:
-        return ImageSet(images, columns=as_texts(table.assign(**named, row=table.index)), **facts)
+    data = ImageSet(
+        images,
+        sources=_file_names(source, len(records)),
+        sizes=np.array(sizes),
+        **depth_facts(max(peaks, default=None), options.framing.bits, ORIGIN),
+    )
+    return _with_labels(data, pd.DataFrame(records, index=range(len(records))), source, options)
 
-    values = _values(table[label])
-    own_names = names[label]
-    if own_names and values.ndim == 1:
-        named[label] = table[label].map(dict(enumerate(own_names)))
-    facts["columns"] = as_texts(table.assign(**named, row=table.index))
-    if own_names and classes and not {*own_names} & {*classes}:
+
+def _with_labels(data: ImageSet, table: pd.DataFrame, source: Source, options: ReadOptions) -> ImageSet:
+    """Add the labels and further columns to a set. `table` has a row for each item, with all but its image."""
+    label = label_among(list(table), options.label_column, ORIGIN)
+    shown = table.assign(row=table.index)
+    own_names = None
+    for column in table:
+        values = _values(table[column])
+        names = names_of(source, column, values, column == label)
+        if names and (column != label or values.ndim == 1):
+            shown[column] = table[column].map(dict(enumerate(names)))
+        if column == label:
+            own_names = names
+    data = replace(data, columns=as_texts(shown))
+    if not label:
+        return data
+
+    classes = options.class_names
+    if own_names and classes and set(own_names).isdisjoint(classes):
         own_names = None  # the caller's names are others for the same numbers
-    facts["labels_are_names"] = bool(own_names) or values.dtype.kind in "US"
-    data = ImageSet(images, *encode_labels(values, own_names or classes, ORIGIN), **facts)
+    values = _values(table[label])
+    fields = encode_labels(values, own_names or classes, ORIGIN)
+    fields["labels_are_names"] = bool(own_names) or values.dtype.kind in "US"
+    data = replace(data, **fields)
     return renamed(data, classes, ORIGIN) if own_names and classes else data
 
 
@@ -127,12 +132,12 @@ def _file_names(source: Source, count: int) -> list[str] | None:
 class _Converter:
     """Turns an item's image into what its file would give: scaling and normalising, if done already, are undone."""
 
-    def __init__(self, sample: list[Any], channels: int | None, framing: Framing, preprocess: Any) -> None:
-        self._channels = channels
-        self._framing = framing
+    def __init__(self, sample: list[Any], options: ReadOptions) -> None:
+        self._channels = options.channels
+        self._framing = options.framing
         floats = [image for image in sample if isinstance(image, np.ndarray) and image.dtype.kind == "f"]
-        self._undo = preprocess.undoing(floats) if floats and preprocess else None
-        if not channels:
+        self._undo = options.preprocess.undoing(floats) if floats and options.preprocess else None
+        if not self._channels:
             self._channels = max(
                 self._decoded(image, row).pixels.shape[2] for row, image in enumerate(sample)
             )
@@ -142,13 +147,14 @@ class _Converter:
         """The image in the data set's one shape: uint8 if that holds its values, and otherwise float32."""
         result = self._decoded(image, row)
         if result.pixels.shape != self.shape:
-            found = (
-                f"Row {row} of the data set has the shape {result.pixels.shape}, and the first {self.shape}."
+            raise ShapeNeeded(
+                f"Row {row} of the data set has the shape {result.pixels.shape}, and the first {self.shape}. "
+                "Give a Preprocess with resize and crop."
             )
-            raise arrays.ShapeNeeded(f"{found} Give a Preprocess with resize and crop.")
         return result._replace(pixels=_as_bytes_if_exact(result.pixels))
 
     def _decoded(self, image: Any, row: int) -> Decoded:
+        """The pixels of an array, of a picture file's bytes, or of a Pillow picture."""
         if isinstance(image, np.ndarray):
             return Decoded(pixels=self._pixels_of_array(image, row), size=image.shape[:2])
         read = partial(pixels_of, channels=self._channels, framing=self._framing)
@@ -160,6 +166,7 @@ class _Converter:
             raise ValueError(f"Row {row} of the data set cannot be read as a picture: {error}") from error
 
     def _pixels_of_array(self, image: np.ndarray, row: int) -> np.ndarray:
+        """An array of (height, width, channels) with its preprocessing undone, and resized and cropped."""
         require_finite(image[None], "The data set's images", row)
         if self._undo:
             image = self._undo(image)

@@ -123,8 +123,10 @@ def _first_image(elements: Iterator[Any]) -> np.ndarray:
 
 def _refuse_what_cannot_be_read_whole(given: Any) -> None:
     if inspect.isgenerator(given):
-        remedy = "Give a data set that can be read again, or a pair of arrays (images, labels)."
-        raise ValueError(f"A generator runs only once, and may be endless. {remedy}")
+        raise ValueError(
+            "A generator runs only once, and may be endless. "
+            "Give a data set that can be read again, or a pair of arrays (images, labels)."
+        )
     if hasattr(given, "cardinality") and given.cardinality() == _TF_INFINITE:
         raise ValueError(f"The data set repeats for ever. {_ONE_PASS}")
     if re.search(_TF_FIXED_BATCHES, str(getattr(given, "element_spec", ""))):
@@ -132,14 +134,17 @@ def _refuse_what_cannot_be_read_whole(given: Any) -> None:
 
 
 def _refuse_if_endless(count: int, distinct: int) -> None:
+    """Refuse a stream that has given `count` images beyond its stated length, `distinct` of them different."""
     if count > max(MIN_ENDLESS_LENGTH, MAX_REPETITIONS * distinct):
-        found = f"its first {count:,} images hold only {distinct:,} different ones"
-        raise ValueError(f"The data set seems to repeat for ever: {found}. {_ONE_PASS}")
-    if count > MAX_STREAM_LENGTH:
-        found = (
-            f"The data set seems endless: it has given {MAX_STREAM_LENGTH:,} images, and states no length."
+        raise ValueError(
+            "The data set seems to repeat for ever: "
+            f"its first {count:,} images hold only {distinct:,} different ones. {_ONE_PASS}"
         )
-        raise ValueError(f"{found} {_ONE_PASS} If it does end, give it a __len__.")
+    if count > MAX_STREAM_LENGTH:
+        raise ValueError(
+            f"The data set seems endless: it has given {MAX_STREAM_LENGTH:,} images, "
+            f"and states no length. {_ONE_PASS} If it does end, give it a __len__."
+        )
 
 
 def _refuse_an_unknown_transform(dataset: Any) -> None:
@@ -151,9 +156,9 @@ def _refuse_an_unknown_transform(dataset: Any) -> None:
     for name, value in fields.items():
         is_added = name.split(".")[0] not in dataset.features
         if is_added and isinstance(value, np.ndarray) and value.ndim > 2:
-            found = f"The data set's transform adds {name!r} beside the picture {key!r}."
             raise ValueError(
-                f"{found} Name it 'pixel_values' if the model takes it, and otherwise remove it."
+                f"The data set's transform adds {name!r} beside the picture {key!r}. "
+                "Name it 'pixel_values' if the model takes it, and otherwise remove it."
             )
 
 
@@ -186,8 +191,10 @@ def _sampled_rows(loader: Any) -> list[Any] | None:
     first = _one_epoch(sampler, len(loader.dataset))
     second = _one_epoch(sampler, len(loader.dataset))
     if set(first) != set(second):
-        remedy = "Give its .dataset, or a Subset of that."
-        raise ValueError(f"The DataLoader's sampler draws other images in each epoch. {remedy}")
+        raise ValueError(
+            "The DataLoader's sampler draws other images in each epoch. "
+            "Give its .dataset, or a Subset of that."
+        )
     shuffles = first != second or type(sampler) is data.SubsetRandomSampler
     return sorted(set(first)) if shuffles else list(dict.fromkeys(first))
 
@@ -197,8 +204,9 @@ def _one_epoch(sampler: Any, dataset_size: int) -> list[Any]:
     most = max(MIN_ENDLESS_LENGTH, MAX_REPETITIONS * dataset_size)
     draws = list(islice(sampler, most + 1))
     if len(draws) > most:
-        remedy = "Give its .dataset, or a Subset of that."
-        raise ValueError(f"The DataLoader's sampler seems to repeat for ever. {remedy}")
+        raise ValueError(
+            "The DataLoader's sampler seems to repeat for ever. Give its .dataset, or a Subset of that."
+        )
     indices: list[Any] = []
     for draw in draws:
         indices += draw if np.ndim(draw) and not isinstance(draw, tuple) else [draw]
