@@ -9,8 +9,8 @@ import reference
 from neuroprofile.storage import bundled as resources
 from neuroprofile.storage.bundled import code_cells
 from neuroprofile.study import article as study
+from neuroprofile.study.agreement import range_in_words
 from neuroprofile.study.folder import Run
-from neuroprofile.study.variability import beside
 
 README = "before\n<!-- findings -->\nold\n<!-- end of findings -->\nafter\n"
 
@@ -36,7 +36,7 @@ def root(tmp_path):
     ],
 )
 def test_a_run_outside_the_other_seeds_range_is_said_to_be(value, lowest, highest, words):
-    assert beside(value, lowest, highest, ".0%") == words
+    assert range_in_words(value, lowest, highest, ".0%") == words
 
 
 def test_only_the_standard_study_is_published(quick_run, root):

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from neuroprofile.study.tables import noise_effect, rotation_agreement
+from neuroprofile.study.agreement import noise_effect, rotation_agreement
 
 
 def in_bag(noise):

@@ -3,14 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from neuroprofile.study.tables import SET_TITLES, Layout, Layouts, distance_layouts
+from neuroprofile.study.tables import SET_TITLES, CaptionedTable, CaptionedTables, distance_layouts
 
 
 def test_latex_escapes_cells_headings_and_captions():
     cells = pd.DataFrame(
         {"class": ["$a_$", "<b>x", r"\x{y}", "[1]"], "95% interval": ["≤0.001", "a&b", "#~^", "*"]}
     )
-    lines = Layout(cells, "50% of A_1").latex().splitlines()
+    lines = CaptionedTable(cells, "50% of A_1").latex().splitlines()
     assert r"\caption{50\% of A\_1}" in lines
     assert r"\begin{tabular}{lr}" in lines
     # A bare [ or * at the start of a row would be read as an argument of the line break before it.
@@ -24,7 +24,7 @@ def test_latex_escapes_cells_headings_and_captions():
 
 
 def test_names_stay_text_in_a_notebook():
-    html = Layouts(one=Layout(pd.DataFrame({"<b>x": ["<b>x"]}), "<b>x"))._repr_html_()
+    html = CaptionedTables(one=CaptionedTable(pd.DataFrame({"<b>x": ["<b>x"]}), "<b>x"))._repr_html_()
     assert "<b>x" not in html and html.count("&lt;b&gt;x") == 3
 
 

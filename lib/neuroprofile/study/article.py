@@ -1,4 +1,8 @@
-"""report.html: one offline article, worded by the templates from what the finished stages saved."""
+"""The study's report.html, a single page that needs no other file.
+
+The Jinja templates in templates/ hold all of its wording. This module gives them the tables, figures and settings
+that the finished stages saved, and the functions that they call.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -25,153 +29,268 @@ from neuroprofile.storage.files import hash_of, write_text
 from neuroprofile.storage.manifest import Record
 from neuroprofile.study import tables
 from neuroprofile.study.additions import ADDITIONS, without_folders
-from neuroprofile.study.claims import MANY
+from neuroprofile.study.agreement import OtherSeeds, noise_effect, paper_within_range
+from neuroprofile.study.claims import MANY, UNTESTED
 from neuroprofile.study.folder import Run
 from neuroprofile.study.names import DETECTORS
 from neuroprofile.study.settings import PLACES, preset_settings
 from neuroprofile.study.stages import STAGES, concerns
 from neuroprofile.study.templating import report_environment
-from neuroprofile.study.variability import OtherSeeds
 
-_OF_NETWORK = ("network", "width", "activation", "batch_norm")
-_OF_TRAINING = (*_OF_NETWORK, "epochs", "batch_size", "learning_rate", "network_cache")
-_NARROW_INCHES = 5  # a phone shows so wide a figure whole
-_PAGE_SHAPE = 1.3  # height over width of what A4 leaves for a figure
+# These settings have no effect when the user brings a model.
+_TRAINING_SETTINGS = (
+    "network",
+    "width",
+    "activation",
+    "batch_norm",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "network_cache",
+)
+_NARROW_FIGURE_INCHES = 5  # a phone shows a figure of this width without scrolling
+_PAGE_ASPECT_RATIO = 1.3  # height over width of the space that an A4 page leaves for a figure
+
+# Renders the body of a template's `{% call %}` block. Jinja passes it as the argument `caller`.
 Body = Callable[[], str]
 
 
 def write_report(run: Run) -> Path:
-    write_text(path := run.folder / "report.html", Article(run).html)
+    """Write report.html into the run's folder, and return its path."""
+    path = run.folder / "report.html"
+    write_text(path, Article(run).html)
     return path
 
 
 def warnings_of(run: Run, stage: str) -> list[str]:
+    """The warnings that a finished stage gave."""
     if run.manifest.is_from_version_1(stage):
         return list(run.facts(f"notes/{stage}")["warnings"].values())
     return run.manifest.records[stage]["warnings"]
 
 
 class Article:
-    """The page. Only stages whose results still stand take part."""
+    """The report of a run. It leaves out any stage that is unfinished, or out of date with the stages before it.
+
+    Attributes:
+        html: The page.
+        environment: The Jinja environment with this run's results, which can render other templates too.
+    """
 
     def __init__(self, run: Run) -> None:
         manifest = run.manifest
-        standing = [name for name in STAGES if manifest.stands(name) and concerns(name, manifest.settings)]
-        records = {name: manifest.records[name] for name in standing}
-        used = [item for record in records.values() for item in record["settings"].items()]
-        settings, standard = _shown(dict(used)), preset_settings("paper")
-        departures = {n: v for n, v in settings.items() if v != standard.get(n) and n not in PLACES}
-        is_standard = departures.keys() <= {"seed"} and not (settings["model"] or settings["train"])
-        self.environment = environment = report_environment()
-        environment.globals |= {
-            "MANY": MANY,
-            "paper_tables": tables,
-            "math": lambda source, display="inline": Markup(convert(source, display=display)),
-            "hash_of": _results_hash,
-            "moved_verdicts": _moved_verdicts,
-            "detectors": DETECTORS,
-            "FAMILIES": FAMILIES,
-            "evenly": evenly,
-            "relative_distances": relative_distances,
-            "table_of": pd.DataFrame,
+        records = {}
+        for stage in STAGES:
+            if manifest.stands(stage) and concerns(stage, manifest.settings):
+                records[stage] = manifest.records[stage]
+
+        used, mixed = _settings_used(records)
+        settings = _settings_to_show(used)
+        standard = preset_settings("paper")
+        departures = {
+            name: value
+            for name, value in settings.items()
+            if name not in PLACES and value != standard.get(name)
+        }
+        is_standard = departures.keys() <= {"seed"} and not settings["model"] and not settings["train"]
+
+        self.environment = report_environment()
+        self.environment.globals |= {
             "run": run,
             "dataset": run.dataset,
             "saved": cache(run.table),
             "settings": settings,
             "is_standard": is_standard,
-            "seeds": OtherSeeds(run, standard=is_standard),
+            "seeds": OtherSeeds(run, is_standard=is_standard),
+            "MANY": MANY,
+            "FAMILIES": FAMILIES,
+            "detectors": DETECTORS,
+            "paper_tables": tables,
+            "evenly": evenly,
+            "hash_of": _results_hash,
+            "math": _mathml,
+            "moved_verdicts": _moved_verdicts,
+            "noise_effect": noise_effect,
+            "paper_within_range": paper_within_range,
+            "relative_distances": relative_distances,
+            "table_of": pd.DataFrame,
         }
-        parts, numbers = environment.get_template("pieces.html.j2").module, count(1)
-        self.html = environment.get_template("report.html.j2").render(
-            of={name: Pieces(run, name, parts, numbers) for name in records},
+        macros = self.environment.get_template("pieces.html.j2").module
+        figure_numbers = count(1)
+        self.html = self.environment.get_template("report.html.j2").render(
+            of={stage: StageContent(run, stage, macros, figure_numbers) for stage in records},
             records=records,
-            code={name: _code_that_ran(run, name) for name in records},
-            warnings=dict.fromkeys(text for name in records for text in warnings_of(run, name)),
-            mixed=sorted({name for name, value in used if value != dict(used)[name]}),
+            code={stage: _highlighted_code(run, stage) for stage in records},
+            warnings=dict.fromkeys(text for stage in records for text in warnings_of(run, stage)),
+            mixed=mixed,
             departures=departures,
         )
 
 
-def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFrame:
-    """Each claim's verdict in the first row of `variants`, and how many of the others judge it otherwise."""
-    statements, rows = claims.groupby("claim").statement.first(), []
-    for column, (first, *others) in variants.filter(like="claim_").items():
-        if first != "untested":
-            number = int(column.removeprefix("claim_"))
-            moved = sum(each not in (first, "untested") for each in others)
-            rows.append((number, statements[number], first, moved))
-    return pd.DataFrame(rows, columns=["claim", "statement", "verdict", "moved"])
+class StageContent:
+    """Sets one stage's findings, figures and tables on the page.
 
+    A template calls a method in a `{% call %}` block, whose body is the text of the finding or of the caption:
 
-def _shown(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without what a user's own data or model made irrelevant, or the folders of whoever made the report."""
-    unused = ("data",) * bool(settings["train"]) + _OF_TRAINING * bool(settings["model"])
-    settings = settings | {name: without_folders(settings[name]) for name in ADDITIONS if settings.get(name)}
-    return {n: Path(v).name if n in PLACES and v else v for n, v in settings.items() if n not in unused}
+        {% call of["05_stats"].figure("deltas", "Text for a screen reader") %}The caption.{% endcall %}
 
+    A stage in format version 1 stored its finished wording, but not every number behind it. Such a stage is shown
+    in its stored wording, and the bodies are never rendered.
 
-def _results_hash(record: Record) -> str:
-    others = ("figures/", "notes/", "model.")
-    return hash_of(*sorted(item for item in record["files"].items() if not item[0].startswith(others)))
-
-
-def _code_that_ran(run: Run, stage: str) -> Markup | None:
-    """None after a run by hand, whose cells may have been edited."""
-    executed = run.folder / "notebooks" / f"{stage}.ipynb"
-    if not (run.manifest.records[stage]["batch"] and executed.exists()):
-        return None
-    source = "\n\n".join(executed_code(executed))
-    return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))
-
-
-def _strips(image: Image.Image) -> list[Image.Image]:
-    """A tall figure is cut where it has least ink, so that it prints over pages and is not shrunk to fit one."""
-    if image.height <= (most := int(_PAGE_SHAPE * image.width)):
-        return [image]
-    cut = most - int(np.asarray(image)[most : most // 2 : -1].sum(axis=(1, 2)).argmax())
-    return [image.crop((0, 0, image.width, cut)), *_strips(image.crop((0, cut, *image.size)))]
-
-
-class Pieces:
-    """One stage's part of a page. `parts` has the macros that set each kind of piece.
-
-    A stage in format version 1 stored its own words, and not every number behind them. It is told in those
-    words, and the bodies are never run.
+    Args:
+        run: The run.
+        stage: The name of a finished stage.
+        macros: The macros of pieces.html.j2, which hold the HTML of a figure and of a table.
+        figure_numbers: A counter that all the stages share.
     """
 
-    def __init__(self, run: Run, stage: str, parts: Any, numbers: Iterator[int]) -> None:
-        self.run, self.parts, self.numbers = run, parts, numbers
+    def __init__(self, run: Run, stage: str, macros: Any, figure_numbers: Iterator[int]) -> None:
+        self._run = run
+        self._macros = macros
+        self._figure_numbers = figure_numbers
         self.files = run.manifest.records[stage]["files"]
         self.stored = run.facts(f"notes/{stage}") if run.manifest.is_from_version_1(stage) else None
 
     def words(self, key: str, caller: Body) -> Markup:
-        """A finding, to go inside a paragraph. One with an empty body is left out."""
-        return Markup.escape(self.stored["findings"].get(key, "")) if self.stored else tidy(caller())
+        """A finding, to go inside a paragraph."""
+        if self.stored:
+            return Markup.escape(self.stored["findings"].get(key, ""))
+        return tidy(caller())
 
     def finding(self, key: str, caller: Body) -> Markup:
+        """A finding as a paragraph of its own, or nothing if its text is empty."""
         text = self.words(key, caller)
         return Markup("<p>{}</p>").format(text) if text else text
 
     def figure(self, key: str, alt: str, caller: Body, table: str | list[str] | None = None) -> str:
-        """Left out if the stage had nothing to draw. `table` has the keys of the tables with its numbers."""
-        if f"figures/{key}.png" not in self.files:
+        """The figure saved as `key`, or nothing if the stage drew none. `table` names the tables with its numbers."""
+        file = f"figures/{key}.png"
+        if file not in self.files:
             return ""
-        stored = self.stored["figures"][key] if self.stored else None
-        note = stored or {"caption": tidy(caller()), "alt": alt, "table": table}
-        with Image.open(self.run.file(f"figures/{key}.png")) as image:
-            narrow = image.width / image.info["dpi"][0] <= _NARROW_INCHES
-            strips = _strips(image.convert("RGB"))
-        # Lossless WebP takes a third of the size of the PNG.
-        sources = [(inline(x.save, "webp", lossless=True, quality=25, method=1), x.size) for x in strips]
-        return self.parts.figure(key, next(self.numbers), note, sources, narrow)
+        if self.stored:
+            description = self.stored["figures"][key]
+        else:
+            description = {"caption": tidy(caller()), "alt": alt, "table": table}
+
+        with Image.open(self._run.file(file)) as image:
+            width_in_inches = image.width / image.info["dpi"][0]
+            strips = _page_sized_strips(image.convert("RGB"))
+        sources = []
+        for strip in strips:
+            # Lossless WebP takes a third of the size of the PNG.
+            url = inline(strip.save, "webp", lossless=True, quality=25, method=1)
+            sources.append((url, strip.size))
+        is_narrow = width_in_inches <= _NARROW_FIGURE_INCHES
+        return self._macros.figure(key, next(self._figure_numbers), description, sources, is_narrow)
 
     def table(self, key: str, caller: Body) -> str:
-        """The body is `cells(...)`, then the caption. A table without rows is left out."""
-        self._cells: dict[str, Any] = {"rows": []}
-        note = self.stored["tables"].get(key) if self.stored else {"caption": tidy(caller())} | self._cells
-        return self.parts.table(key, note) if note and note["rows"] else ""
+        """A table, or nothing if it has no rows. The body calls `cells`, and its text is the caption."""
+        if self.stored:
+            content = self.stored["tables"].get(key)
+        else:
+            self._cells: dict[str, Any] = {"rows": []}
+            caption = tidy(caller())  # the body's call of `cells` replaces `self._cells`
+            content = {"caption": caption, **self._cells}
+        if not content or not content["rows"]:
+            return ""
+        return self._macros.table(key, content)
 
     def cells(self, table: pd.DataFrame, formats: Any = ".3g", csv: str | None = None) -> str:
-        """Give the table that is being worded its cells. `csv` names the saved table that they come from."""
+        """Within the body of `table`, give that table its cells. `csv` names the saved table that they come from."""
         self._cells = cells_of(table, formats, csv)
         return ""
+
+
+def _settings_used(records: dict[str, Record]) -> tuple[dict[str, Any], list[str]]:
+    """The settings of all the stages together, and the names of those on which two stages differ.
+
+    Stages can differ if notebooks were run by hand. The later stage's value is the one returned.
+    """
+    settings: dict[str, Any] = {}
+    mixed = set()
+    for record in records.values():
+        for name, value in record["settings"].items():
+            if name in settings and settings[name] != value:
+                mixed.add(name)
+            settings[name] = value
+    return settings, sorted(mixed)
+
+
+def _settings_to_show(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that had an effect. Paths are cut to their last part, since a report may be shared."""
+    unused: list[str] = []
+    if settings["train"]:
+        unused.append("data")
+    if settings["model"]:
+        unused.extend(_TRAINING_SETTINGS)
+    shown = {}
+    for name, value in settings.items():
+        if name in unused:
+            continue
+        if value and name in ADDITIONS:
+            shown[name] = without_folders(value)
+        elif value and name in PLACES:
+            shown[name] = Path(value).name
+        else:
+            shown[name] = value
+    return shown
+
+
+def _moved_verdicts(variants: pd.DataFrame, claims: pd.DataFrame) -> pd.DataFrame:
+    """For each claim, how many variants of the method change its verdict.
+
+    Args:
+        variants: A row for each variant, with its verdicts in the columns "claim_1" and so on. The first row is the
+            run's own method.
+        claims: The table of `judge_claims`.
+
+    Returns:
+        A row for each "claim" that the run could test, with its "statement", its "verdict" and the count, "moved".
+    """
+    statements = claims.groupby("claim").statement.first()
+    rows = []
+    for column, verdicts in variants.filter(like="claim_").items():
+        own_verdict = verdicts.iloc[0]
+        if own_verdict == UNTESTED:
+            continue
+        number = int(column.removeprefix("claim_"))
+        n_moved = sum(verdict not in (own_verdict, UNTESTED) for verdict in verdicts)
+        rows.append((number, statements[number], own_verdict, n_moved))
+    return pd.DataFrame(rows, columns=["claim", "statement", "verdict", "moved"])
+
+
+def _results_hash(record: Record) -> str:
+    """A hash of a stage's numerical results. It leaves out files whose bytes can differ between equal runs."""
+    left_out = ("figures/", "notes/", "model.")
+    files = [(name, digest) for name, digest in record["files"].items() if not name.startswith(left_out)]
+    return hash_of(*sorted(files))
+
+
+def _mathml(latex: str, display: str = "inline") -> Markup:
+    """A formula that a browser shows without any script. `display` is "inline" or "block"."""
+    return Markup(convert(latex, display=display))
+
+
+def _highlighted_code(run: Run, stage: str) -> Markup | None:
+    """The code that a stage ran, as HTML. It is None after a run by hand, since the cells may have been edited."""
+    notebook = run.folder / "notebooks" / f"{stage}.ipynb"
+    if not run.manifest.records[stage]["batch"] or not notebook.exists():
+        return None
+    source = "\n\n".join(executed_code(notebook))
+    return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))
+
+
+def _page_sized_strips(image: Image.Image) -> list[Image.Image]:
+    """Cut a tall figure into strips, so that it prints over several pages and is not shrunk to fit one.
+
+    Each cut is at the whitest row of pixels in the lower half of the page, and at the lowest such row if they tie.
+    """
+    page_height = int(_PAGE_ASPECT_RATIO * image.width)
+    if image.height <= page_height:
+        return [image]
+    rows_from_bottom = np.asarray(image)[page_height : page_height // 2 : -1]
+    brightness = rows_from_bottom.sum(axis=(1, 2))
+    cut = page_height - int(brightness.argmax())
+    top = image.crop((0, 0, image.width, cut))
+    rest = image.crop((0, cut, image.width, image.height))
+    return [top, *_page_sized_strips(rest)]

@@ -1,4 +1,13 @@
-"""The paper's ten claims, each with the rule that judges it beside the words of that rule."""
+"""The paper's ten claims, and the rules by which we judge them.
+
+The paper scores an image by its *distance*, which says how unlikely its neurons' activations are for the predicted
+class. It compares the distances of four sets of images: training images, test images, noise, and *rotation
+failures*, which are rotated images that the network misclassifies. Most claims concern Cliff's delta of the training
+images against another set. Delta runs from -1 to 1, and is -1 if the whole other set has the larger distances.
+
+The paper states its claims in words, so the rules and their limits are our own. We set them after a first trial.
+Each claim is a class that holds the wording of its rule beside the code that applies the rule.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -15,50 +24,85 @@ from neuroprofile.stats.effect_sizes import SIZE_LIMITS
 from neuroprofile.stats.two_sample import AD_FLOOR
 from neuroprofile.storage.bundled import PAPER_TABLES
 
-HOLDS, PARTLY, FAILS, UNTESTED, NOT_APPLICABLE = "holds", "partly", "fails", "untested", "not applicable"
-NEGLIGIBLE, LARGE, MANY = SIZE_LIMITS["negligible"], SIZE_LIMITS["medium"], 0.25
-COLUMNS = ["claim", "set", "rule", "paper", "ours", "verdict", "statement", "question"]
-TOO_FEW = "no class has enough images"
-_ENOUGH = f"{MIN_IMAGES} images or more"
-BY_CLASS = f"Judged by class: it holds if all classes with {_ENOUGH} pass, partly if half do."
-TWO_PARTS = "One of the two is enough for partly."
+HOLDS = "holds"
+PARTLY = "partly"
+FAILS = "fails"
+UNTESTED = "untested"  # the run has too few images to judge the claim
+NOT_APPLICABLE = "not applicable"  # the claim names classes that the run's data do not have
+
+NEGLIGIBLE = SIZE_LIMITS["negligible"]  # a smaller |delta| is conventionally called negligible
+LARGE = SIZE_LIMITS["medium"]  # from this |delta| on, an effect is conventionally called large
+MANY = 0.25  # the share of failures that we call "many"; our own choice
+
+_TOO_FEW = "no class has enough images"
+_BY_CLASS = (
+    f"Judged by class: it holds if all classes with {MIN_IMAGES} images or more pass, partly if half do."
+)
+_TWO_PARTS = "One of the two is enough for partly."
 _PERCENTILE = f"{100 * QUANTILE:.0f}th percentile"
 
 
+class PrintedTables(NamedTuple):
+    """The paper's numbers. Both tables have a row for each "set" and "class", and name their "table" in the paper."""
+
+    distances: pd.DataFrame
+    tests: pd.DataFrame
+
+
+def printed_tables() -> PrintedTables:
+    """Tables II to V (`distances`) and VI to VIII (`tests`), as the paper prints them."""
+    return PrintedTables(
+        distances=pd.read_csv(PAPER_TABLES / "distances.csv"),
+        tests=pd.read_csv(PAPER_TABLES / "tests.csv"),
+    )
+
+
 class Finding(NamedTuple):
-    seen: str
+    """What was observed, in words for a reader, and the verdict that follows from it."""
+
+    observed: str
     verdict: str
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """`table` is indexed by set and class. It has n, mean, std and cliffs_delta, and for a run the shares.
+class Measurements:
+    """The numbers from which the claims are judged: those of a run, or those that the paper prints.
 
-    A p-value in `tests` rejects at or under `level`, which is corrected for the number of classes.
+    Attributes:
+        table: Indexed by set and class. It has the "n", "mean" and "std" of the distances, and "cliffs_delta".
+            A run's table also has the columns of `share_inside`.
+        tests: The table of `compare_sets`, if there is one.
+        neurons: The table of `describe_neurons`, if there is one.
+        alpha: The significance level for `tests`, already corrected for the number of classes.
     """
 
     table: pd.DataFrame
     tests: pd.DataFrame | None = None
     neurons: pd.DataFrame | None = None
-    level: float = 0.0
+    alpha: float = 0.0
 
     def of(self, set_name: str) -> pd.DataFrame:
         """One set's rows, indexed by class."""
         return self.table.xs(set_name)
 
-    def paired(self, set_name: str, reference: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The rows of two sets, for the classes that have enough images in both."""
-        rows, reference_rows = self.of(set_name), self.of(reference)
-        enough = (rows["n"] >= MIN_IMAGES) & (reference_rows["n"] >= MIN_IMAGES)
-        return rows[enough], reference_rows[enough]
+    def comparable_classes(self, first_set: str, second_set: str) -> pd.Series:
+        """For each class, whether both sets have enough images in it."""
+        return (self.of(first_set)["n"] >= MIN_IMAGES) & (self.of(second_set)["n"] >= MIN_IMAGES)
 
     def deltas(self, set_name: str) -> pd.Series:
-        """Cliff's delta of train against a set, for the classes with enough images."""
-        return self.paired(set_name, "train")[0]["cliffs_delta"]
+        """Cliff's delta of the training images against a set, for each class with enough images."""
+        return self.of(set_name)["cliffs_delta"][self.comparable_classes(set_name, "train")]
 
 
 class Claim(ABC):
-    """`question` is 1 for what the distributions are, and 2 for how they differ."""
+    """One claim of the paper.
+
+    Attributes:
+        statement: The claim in one sentence.
+        rule: How we judge it, in words.
+        question: The paper's research question: 1 asks what the distributions are, and 2 how they differ.
+        about: The set of images that it concerns. A claim about "rotation" is judged on each set of rotation failures.
+    """
 
     statement: str
     rule: str
@@ -66,195 +110,280 @@ class Claim(ABC):
     about = "rotation"
 
     @abstractmethod
-    def judge(self, evidence: Evidence, name: str) -> Finding | None:
-        """What the evidence shows of the set `name`. None if it lacks the table that this claim needs."""
+    def judge(self, measured: Measurements, set_name: str) -> Finding | None:
+        """Apply the rule to one set. The result is None if `measured` lacks the table that this claim needs."""
 
-    def in_paper(self, paper: Evidence) -> str:
-        """What the paper reports. Our own rule reads its tables wherever those suffice."""
+    def in_paper(self, paper: Measurements) -> str:
+        """What the paper reports. By default, that is what our rule observes in the paper's tables."""
         finding = self.judge(paper, self.about)
-        return finding.seen if finding else "asserted, without figures"
+        return finding.observed if finding else "asserted, without figures"
 
 
 class AboutNamedClasses(Claim):
-    elsewhere = "The claim names Fashion-MNIST's classes, so other data get a description and no verdict."
+    """A claim about particular classes of Fashion-MNIST, which cannot be judged on other data."""
+
+    rule_on_other_data = (
+        "The claim names Fashion-MNIST's classes, so other data get a description and no verdict."
+    )
 
     @abstractmethod
-    def describe(self, evidence: Evidence, name: str) -> Finding: ...
+    def describe(self, measured: Measurements, set_name: str) -> str:
+        """What other data show of the same matter."""
 
 
 class NotNormal(Claim):
-    statement, question, about, most = "Neurons do not fire in a bell curve", 1, "train", 0.9
-    rule = f"The D'Agostino-Pearson test rejects normality for {most:.0%} or more of the neurons that vary. {BY_CLASS}"
+    """Within a class, a neuron's activations are not normally distributed."""
 
-    def judge(self, evidence: Evidence, name: str) -> Finding | None:
-        if (neurons := evidence.neurons) is None:
+    statement = "Neurons do not fire in a bell curve"
+    question = 1
+    about = "train"
+    min_share = 0.9  # of the neurons
+    rule = (
+        f"The D'Agostino-Pearson test rejects normality for {min_share:.0%} or more of the neurons that vary. "
+        f"{_BY_CLASS}"
+    )
+
+    def judge(self, measured: Measurements, set_name: str) -> Finding | None:
+        """Count the classes in which enough of the neurons fail the test of normality."""
+        neurons = measured.neurons
+        if neurons is None:
             return None
         shares = neurons.loc[neurons["n"] >= MIN_IMAGES, "non_normal_share"].dropna()
-        seen = f"{span(shares, '.1%')} of varying neurons fail the test"
-        return across_classes(shares >= self.most, "met", seen)
+        detail = f"{span(shares, '.1%')} of varying neurons fail the test"
+        return _finding_by_class(shares >= self.min_share, "met", detail)
 
 
 class HeldOutLikeTrain(Claim):
-    statement, about = "Test images score like training images", "test"
-    rule = f"Cliff's delta of train against test is under {NEGLIGIBLE} in size. {BY_CLASS}"
+    """Test and training images have the same distribution of distances."""
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        deltas = evidence.deltas(name)
-        return across_classes(deltas.abs() < NEGLIGIBLE, "negligible", f"delta {span(deltas, '.3f')}")
+    statement = "Test images score like training images"
+    about = "test"
+    rule = f"Cliff's delta of train against test is under {NEGLIGIBLE} in size. {_BY_CLASS}"
+
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        deltas = measured.deltas(set_name)
+        return _finding_by_class(deltas.abs() < NEGLIGIBLE, "negligible", f"delta {span(deltas, '.3f')}")
 
 
 class NoiseFarFromTrain(Claim):
-    statement, about = "Noise scores far beyond training images", "noise"
-    rule = f"Cliff's delta of train against noise is {-LARGE} or lower. {BY_CLASS}"
+    """Noise has much larger distances than training images."""
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        deltas = evidence.deltas(name)
-        return across_classes(deltas <= -LARGE, "large and negative", f"delta {span(deltas, '.3f')}")
+    statement = "Noise scores far beyond training images"
+    about = "noise"
+    rule = f"Cliff's delta of train against noise is {-LARGE} or lower. {_BY_CLASS}"
+
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        deltas = measured.deltas(set_name)
+        return _finding_by_class(deltas <= -LARGE, "large and negative", f"delta {span(deltas, '.3f')}")
 
 
 class NoiseFavoursClasses(AboutNamedClasses):
-    statement, question, about = "Most noise lands in a few classes", 1, "noise"
-    favoured, most, shunned, little = (6, 8), 0.8, (3, 5, 7), 0.01
+    """The network predicts the same few classes for most noise images."""
+
+    statement = "Most noise lands in a few classes"
+    question = 1
+    about = "noise"
+    frequent_classes = (6, 8)  # Shirt and Bag
+    min_frequent_share = 0.8
+    rare_classes = (3, 5, 7)  # Dress, Sandal and Sneaker
+    max_rare_share = 0.01
     rule = (
-        f"Classes {listed(favoured)} take {most:.0%} or more of the noise, and {listed(shunned)} under "
-        f"{little:.0%} in all. {TWO_PARTS}"
+        f"Classes {listed(frequent_classes)} take {min_frequent_share:.0%} or more of the noise, and "
+        f"{listed(rare_classes)} under {max_rare_share:.0%} in all. {_TWO_PARTS}"
     )
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        counts = evidence.of(name)["n"]
-        if (total := counts.sum()) < MIN_IMAGES:
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        """Compare the shares of the noise that the frequent and the rare classes take with their limits."""
+        counts = measured.of(set_name)["n"]
+        total = counts.sum()
+        if total < MIN_IMAGES:
             return Finding("too few noise images", UNTESTED)
-        high, low = (counts.loc[list(classes)].sum() / total for classes in (self.favoured, self.shunned))
-        seen = f"classes {listed(self.favoured)} take {high:.1%} of the noise; {listed(self.shunned)} take {low:.2%}"
-        return Finding(seen, two_parts(high >= self.most, low < self.little))
+        frequent_share = counts.loc[list(self.frequent_classes)].sum() / total
+        rare_share = counts.loc[list(self.rare_classes)].sum() / total
+        observed = (
+            f"classes {listed(self.frequent_classes)} take {frequent_share:.1%} of the noise; "
+            f"{listed(self.rare_classes)} take {rare_share:.2%}"
+        )
+        conditions = [frequent_share >= self.min_frequent_share, rare_share < self.max_rare_share]
+        return Finding(observed, verdict_of(conditions))
 
-    def describe(self, evidence: Evidence, name: str) -> Finding:
-        counts = evidence.of(name)["n"]
+    def describe(self, measured: Measurements, set_name: str) -> str:
+        """Name the two classes that take the most noise, and count those that take none."""
+        counts = measured.of(set_name)["n"]
         if not counts.any():
-            return Finding("no noise images", NOT_APPLICABLE)
-        top = (counts[counts > 0] / counts.sum()).nlargest(2)
-        shares = listed(f"class {k} takes {share:.1%}" for k, share in top.items())
-        return Finding(f"{shares} of the noise; none goes to {tally(counts == 0, 'classes')}", NOT_APPLICABLE)
+            return "no noise images"
+        shares = counts[counts > 0] / counts.sum()
+        top_two = listed(f"class {k} takes {share:.1%}" for k, share in shares.nlargest(2).items())
+        return f"{top_two} of the noise; none goes to {_tally(counts == 0)} classes"
 
 
 class FailuresSpreadWide(Claim):
-    statement, question = "Rotation failures cover a broad range of distances", 1
-    rule = f"The failures' distances have a larger standard deviation than the test images'. {BY_CLASS}"
+    """The distances of rotation failures vary more than those of test images."""
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        failures, test = (rows["std"] for rows in evidence.paired(name, "test"))
-        seen = f"std {span(failures, '.1f')} against {span(test, '.1f')} for test images"
-        return across_classes(failures > test, "wider", seen)
+    statement = "Rotation failures cover a broad range of distances"
+    question = 1
+    rule = f"The failures' distances have a larger standard deviation than the test images'. {_BY_CLASS}"
+
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        comparable = measured.comparable_classes(set_name, "test")
+        failure_std = measured.of(set_name)["std"][comparable]
+        test_std = measured.of("test")["std"][comparable]
+        detail = f"std {span(failure_std, '.1f')} against {span(test_std, '.1f')} for test images"
+        return _finding_by_class(failure_std > test_std, "wider", detail)
 
 
 class ClassesDiffer(AboutNamedClasses):
+    """The effect of rotation on the distance is largest and smallest in the classes that the paper names."""
+
     statement = "Rotation failures stand out more in some classes than in others"
-    largest, smallest = (1, 7, 9), (2, 4, 5)
+    largest = (1, 7, 9)  # Trouser, Sneaker and Ankle boot
+    smallest = (2, 4, 5)  # Pullover, Coat and Sandal
     rule = (
         f"Ranked by the size of delta, classes {listed(largest)} are in the top four, and {listed(smallest)} in "
-        f"the bottom five. {TWO_PARTS}"
+        f"the bottom five. {_TWO_PARTS}"
     )
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        sizes = evidence.deltas(name).abs()
-        if missing := ", ".join(map(str, evidence.of(name).index.difference(sizes.index))):
-            # Places in a ranking mean nothing while some entrants are absent.
-            return Finding(f"too few images to rank every class (short: {missing})", UNTESTED)
-        # A tie takes the worst of its places, so that equal deltas cannot be both the largest and the smallest.
-        in_top_four = sizes.rank(method="max", ascending=False).loc[list(self.largest)].max() <= 4
-        in_bottom_five = sizes.rank(method="max").loc[list(self.smallest)].max() <= 5
-        order = ", ".join(map(str, sizes.sort_values(ascending=False, kind="stable").index))
-        seen = f"classes from the largest delta to the smallest: {order}"
-        return Finding(seen, two_parts(in_top_four, in_bottom_five))
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        """Rank the classes by |delta|. Ranks are comparable with the paper's only if no class is missing."""
+        sizes = measured.deltas(set_name).abs()
+        missing = measured.of(set_name).index.difference(sizes.index)
+        if len(missing):
+            return Finding(
+                f"too few images to rank every class (short: {', '.join(map(str, missing))})", UNTESTED
+            )
 
-    def describe(self, evidence: Evidence, name: str) -> Finding:
-        sizes = evidence.deltas(name).abs()
+        # Tied classes get the worst of their ranks, so that equal deltas cannot be both largest and smallest.
+        rank_from_top = sizes.rank(method="max", ascending=False)
+        rank_from_bottom = sizes.rank(method="max")
+        in_top_four = rank_from_top.loc[list(self.largest)].max() <= 4
+        in_bottom_five = rank_from_bottom.loc[list(self.smallest)].max() <= 5
+        order = sizes.sort_values(ascending=False, kind="stable").index
+        observed = f"classes from the largest delta to the smallest: {', '.join(map(str, order))}"
+        return Finding(observed, verdict_of([in_top_four, in_bottom_five]))
+
+    def describe(self, measured: Measurements, set_name: str) -> str:
+        """Name the classes with the smallest and the largest |delta|."""
+        sizes = measured.deltas(set_name).abs()
         if sizes.empty:
-            return Finding(TOO_FEW, NOT_APPLICABLE)
-        ends = f"{sizes.min():.3f} (class {sizes.idxmin()}) to {sizes.max():.3f} (class {sizes.idxmax()})"
-        return Finding(f"the size of delta runs from {ends}", NOT_APPLICABLE)
+            return _TOO_FEW
+        return (
+            f"the size of delta runs from {sizes.min():.3f} (class {sizes.idxmin()}) "
+            f"to {sizes.max():.3f} (class {sizes.idxmax()})"
+        )
 
 
 class FailuresEvade(Claim):
+    """A threshold on the distance, at a false-positive rate of 5%, misses many rotation failures."""
+
     statement = "Many failures pass for ordinary images"
     rule = (
         f"{MANY:.0%} or more of the failures score below the {_PERCENTILE} of test images. Pooled over failures, "
         "each against the percentile of its own class."
     )
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        rows = evidence.of(name)[evidence.of("test")["n"] >= MIN_IMAGES]
-        return many_failures(rows, "under_test_p95", f"the {_PERCENTILE} of their class's test images")
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        has_threshold = measured.of("test")["n"] >= MIN_IMAGES
+        failures = measured.of(set_name)[has_threshold]
+        return _pooled_finding(failures, "under_test_p95", f"the {_PERCENTILE} of their class's test images")
 
-    def in_paper(self, paper: Evidence) -> str:
-        failures, test = (paper.of(name)["mean"] for name in ("rotation", "test"))
-        k = (failures - test).abs().idxmin()
-        means = f"failures average {failures[k]:.0f} and test images {test[k]:.0f}"
-        return f"no share given; in the closest class, {k}, {means}"
+    def in_paper(self, paper: Measurements) -> str:
+        failure_means = paper.of("rotation")["mean"]
+        test_means = paper.of("test")["mean"]
+        closest = (failure_means - test_means).abs().idxmin()
+        return (
+            f"no share given; in the closest class, {closest}, "
+            f"failures average {failure_means[closest]:.0f} and test images {test_means[closest]:.0f}"
+        )
 
 
 class MeasuresAgree(Claim):
-    statement, about, most = "The choice of test or effect size does not matter", "all", 0.9
-    others = (("ks_p", "Kolmogorov-Smirnov"), ("ad_p", "Anderson-Darling"), ("ranksum_p", "rank-sum"))
+    """Other two-sample tests agree with the paper's Epps-Singleton test, and Cohen's d with Cliff's delta."""
+
+    statement = "The choice of test or effect size does not matter"
+    about = "all"
+    min_share = 0.9  # of the comparisons, of which there is one for each set and class
+    other_tests = {"ks_p": "Kolmogorov-Smirnov", "ad_p": "Anderson-Darling", "ranksum_p": "rank-sum"}  # noqa: RUF012
     rule = (
-        f"In {most:.0%} or more of the rows, {listed(dict(others).values())} all reach Epps-Singleton's decision "
+        f"In {min_share:.0%} or more of the rows, {listed(other_tests.values())} all reach Epps-Singleton's decision "
         "at the Bonferroni level; and wherever delta is more than negligible, Cohen's d points the same way. "
-        f"{TWO_PARTS}"
+        f"{_TWO_PARTS}"
     )
 
-    def judge(self, evidence: Evidence, name: str) -> Finding | None:
-        if (tests := evidence.tests) is None:
+    def judge(self, measured: Measurements, set_name: str) -> Finding | None:
+        """Compare the tests' decisions, and the effect sizes' signs, over the paper's three comparisons."""
+        tests = measured.tests
+        if tests is None:
             return None
-        others, level = dict(self.others), evidence.level
-        rows = tests[tests["set"].isin(["test", "noise", "rotation"])].dropna(subset=["es_p_valid", *others])
+        rows = tests[tests["set"].isin(["test", "noise", "rotation"])]
+        rows = rows.dropna(subset=["es_p_valid", *self.other_tests])
         if rows.empty:
             return Finding("no row has all four tests", UNTESTED)
-        # Anderson-Darling's floor stands for every smaller p, so it rejects at any level.
-        rejects = (rows[list(others)] <= level).assign(ad_p=rows["ad_p"] <= max(level, AD_FLOOR))
-        agrees = rejects.eq(rows["es_p_valid"] <= level, axis=0)
-        all_agree, marked = agrees.all(axis=1), rows[rows["cliffs_delta"].abs() >= NEGLIGIBLE]
-        same_sign = np.sign(marked["cohens_d"]) == np.sign(marked["cliffs_delta"])
-        each = ", ".join(f"{title} {agrees[column].sum()}" for column, title in others.items())
-        signs = f"d shares the sign of {tally(same_sign, 'deltas')} that are not negligible"
-        seen = f"all three agree in {tally(all_agree, 'rows')} ({each}); {signs}"
-        return Finding(seen, two_parts(all_agree.mean() >= self.most, same_sign.all()))
+
+        rejects = rows[list(self.other_tests)] <= measured.alpha
+        # SciPy reports every smaller Anderson-Darling p-value as this floor, so the floor rejects at any level.
+        rejects["ad_p"] |= rows["ad_p"] <= AD_FLOOR
+        agrees = rejects.eq(rows["es_p_valid"] <= measured.alpha, axis=0)
+        all_agree = agrees.all(axis=1)
+
+        effects = rows[rows["cliffs_delta"].abs() >= NEGLIGIBLE]
+        same_sign = np.sign(effects["cohens_d"]) == np.sign(effects["cliffs_delta"])
+
+        by_test = ", ".join(f"{title} {agrees[column].sum()}" for column, title in self.other_tests.items())
+        observed = (
+            f"all three agree in {_tally(all_agree)} rows ({by_test}); "
+            f"d shares the sign of {_tally(same_sign)} deltas that are not negligible"
+        )
+        return Finding(observed, verdict_of([all_agree.mean() >= self.min_share, same_sign.all()]))
 
 
 class RotationFarFromTrain(Claim):
-    statement, most, some = "Rotation failures score far from training images", 0.7, 0.4
+    """In most classes, rotation failures and training images differ by a large effect."""
+
+    statement = "Rotation failures score far from training images"
+    share_to_hold = 0.7  # of the classes
+    share_for_partly = 0.4
     rule = (
-        f"Cliff's delta of train against the failures is {LARGE} or more in size for at least {most:.0%} of all "
-        f"classes; {some:.0%} is enough for partly."
+        f"Cliff's delta of train against the failures is {LARGE} or more in size for at least {share_to_hold:.0%} "
+        f"of all classes; {share_for_partly:.0%} is enough for partly."
     )
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        deltas, n_classes = evidence.deltas(name), len(evidence.of(name))
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        """Count the large effects. A class with too few images counts against the claim."""
+        deltas = measured.deltas(set_name)
         if deltas.empty:
-            return Finding(TOO_FEW, UNTESTED)
-        large = (deltas.abs() >= LARGE).sum()
-        seen = f"large in {large} of {n_classes} classes; delta {span(deltas, '.3f')}"
+            return Finding(_TOO_FEW, UNTESTED)
+        n_classes = len(measured.of(set_name))
+        n_large = (deltas.abs() >= LARGE).sum()
+        observed = f"large in {n_large} of {n_classes} classes; delta {span(deltas, '.3f')}"
         if len(deltas) < n_classes:
-            seen += f"; too few images in {n_classes - len(deltas)}"
-        return Finding(seen, graded(large / n_classes >= self.most, large / n_classes >= self.some))
+            observed += f"; too few images in {n_classes - len(deltas)}"
+        share = n_large / n_classes
+        return Finding(observed, verdict_of([share >= self.share_to_hold, share >= self.share_for_partly]))
 
 
 class FailuresUndercutNoise(Claim):
+    """Many rotation failures have smaller distances than nearly all noise."""
+
     statement = "Rotation failures reach distances that noise leaves untouched"
     rule = (
         f"{MANY:.0%} or more of the failures score below the 1st percentile of noise. Pooled over the failures in "
         f"classes with {MIN_NOISE_IMAGES} noise images or more, each against its own class's percentile."
     )
 
-    def judge(self, evidence: Evidence, name: str) -> Finding:
-        enough = evidence.of("noise")["n"] >= MIN_NOISE_IMAGES
-        where = f"the 1st percentile of their class's noise, in {tally(enough, 'classes')}"
-        return many_failures(evidence.of(name)[enough], "under_noise_p1", where)
+    def judge(self, measured: Measurements, set_name: str) -> Finding:
+        has_noise = measured.of("noise")["n"] >= MIN_NOISE_IMAGES
+        limit = f"the 1st percentile of their class's noise, in {_tally(has_noise)} classes"
+        return _pooled_finding(measured.of(set_name)[has_noise], "under_noise_p1", limit)
 
-    def in_paper(self, paper: Evidence) -> str:
+    def in_paper(self, paper: Measurements) -> str:
+        """Compare the means, since the paper prints no percentiles."""
         noise = paper.of("noise")
-        lower = (paper.of("rotation")["mean"] < noise["mean"])[noise["n"] >= MIN_NOISE_IMAGES]
-        classes = f"{lower.sum()} of the {len(lower)} classes with {MIN_NOISE_IMAGES} noise images"
-        return f"no share given; failures average less than noise in {classes}"
+        is_lower = paper.of("rotation")["mean"] < noise["mean"]
+        is_lower = is_lower[noise["n"] >= MIN_NOISE_IMAGES]
+        return (
+            f"no share given; failures average less than noise in {is_lower.sum()} of the {len(is_lower)} "
+            f"classes with {MIN_NOISE_IMAGES} noise images"
+        )
 
 
 CLAIMS: dict[int, Claim] = {
@@ -279,67 +408,98 @@ def judge_claims(
     neurons: pd.DataFrame | None = None,
     alpha: float = 0.05,
 ) -> pd.DataFrame:
-    """A row per claim, and for claims about rotation a row per rotation set.
+    """Judge the paper's claims on the results of a run.
 
-    `tests` comes from `compare_sets` and `neurons` from `describe_neurons`; without them claims 8 and 1 are
-    left out. On other data than the paper's, its column is empty, and claims 4 and 6 are not applicable.
+    Args:
+        distances: A row for each image, with its "set", "prediction" and "distance".
+        dataset: The run's data. On other data than the paper's, claims 4 and 6 are not applicable.
+        tests: The table of `compare_sets`. Without it, claim 8 is left out.
+        neurons: The table of `describe_neurons`. Without it, claim 1 is left out.
+        alpha: The significance level, before Bonferroni's correction for the number of classes.
+
+    Returns:
+        A row for each "claim" and each "set" that it is judged on. The row has the "rule", what the "paper" reports
+        (empty on other data), what we observed ("ours"), the "verdict", the "statement" and the "question".
     """
-    seen = {name for table in (distances, tests) if table is not None for name in table["set"].unique()}
-    rotations = ["rotation", "rotation_bounded"] if "rotation_bounded" in seen else ["rotation"]
-    names, others = [""] * dataset.n_classes, ["test", "noise", *rotations]
-    figures = _joined(
-        by_class.summarise(distances, names, ["train", *others]),
-        by_class.class_deltas(distances, dataset.n_classes, others),
-        by_class.share_inside(distances, names, rotations),
+    rotation_sets = ["rotation"]
+    if any(table is not None and "rotation_bounded" in table["set"].unique() for table in (distances, tests)):
+        rotation_sets.append("rotation_bounded")
+    other_sets = ["test", "noise", *rotation_sets]
+    class_names = [""] * dataset.n_classes  # findings refer to a class by its index
+    table = _joined_by_set_and_class(
+        by_class.summarise(distances, class_names, ["train", *other_sets]),
+        by_class.class_deltas(distances, dataset.n_classes, other_sets),
+        by_class.share_inside(distances, class_names, rotation_sets),
     )
-    evidence = Evidence(figures, tests, neurons, alpha / dataset.n_classes)
-    paper = Evidence(_joined(*printed_tables()))
+    ours = Measurements(table, tests=tests, neurons=neurons, alpha=alpha / dataset.n_classes)
+    paper = Measurements(_joined_by_set_and_class(*printed_tables()))
+
     rows = []
     for number, claim in CLAIMS.items():
-        judge, rule = claim.judge, claim.rule
-        if isinstance(claim, AboutNamedClasses) and not dataset.is_paper_data:
-            judge, rule = claim.describe, claim.elsewhere
-        reported = claim.in_paper(paper) if dataset.is_paper_data else ""
-        for name in rotations if claim.about == "rotation" else [claim.about]:
-            if finding := judge(evidence, name):
-                rows.append((number, name, rule, reported, *finding, claim.statement, claim.question))
-    return pd.DataFrame(rows, columns=COLUMNS)
+        set_names = rotation_sets if claim.about == "rotation" else [claim.about]
+        for set_name in set_names:
+            finding: Finding | None
+            if isinstance(claim, AboutNamedClasses) and not dataset.is_paper_data:
+                rule = claim.rule_on_other_data
+                finding = Finding(claim.describe(ours, set_name), NOT_APPLICABLE)
+            else:
+                rule = claim.rule
+                finding = claim.judge(ours, set_name)
+            if finding is None:
+                continue
+            row = {
+                "claim": number,
+                "set": set_name,
+                "rule": rule,
+                "paper": claim.in_paper(paper) if dataset.is_paper_data else "",
+                "ours": finding.observed,
+                "verdict": finding.verdict,
+                "statement": claim.statement,
+                "question": claim.question,
+            }
+            rows.append(row)
+    return pd.DataFrame(rows)
 
 
-def printed_tables() -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Tables II to V (distances) and VI to VIII (tests), as the paper prints them."""
-    return pd.read_csv(PAPER_TABLES / "distances.csv"), pd.read_csv(PAPER_TABLES / "tests.csv")
+def verdict_of(conditions: pd.Series | list[bool]) -> str:
+    """A claim holds if all of its conditions are met, and holds partly if at least half of them are."""
+    if all(conditions):
+        return HOLDS
+    if 2 * sum(conditions) >= len(conditions):
+        return PARTLY
+    return FAILS
 
 
-def graded(wholly: bool, partly: bool) -> str:
-    return HOLDS if wholly else PARTLY if partly else FAILS
+def _finding_by_class(is_met: pd.Series, outcome: str, detail: str) -> Finding:
+    """The finding for a condition on each class. `outcome` says in a word or two that the condition is met."""
+    if is_met.empty:
+        return Finding(_TOO_FEW, UNTESTED)
+    return Finding(f"{outcome} in {_tally(is_met)} classes; {detail}", verdict_of(is_met))
 
 
-def across_classes(met: pd.Series, outcome: str, detail: str) -> Finding:
-    if met.empty:
-        return Finding(TOO_FEW, UNTESTED)
-    verdict = graded(met.all(), 2 * met.sum() >= len(met))
-    return Finding(f"{outcome} in {tally(met, 'classes')}; {detail}", verdict)
+def _pooled_finding(failures: pd.DataFrame, share_column: str, limit: str) -> Finding:
+    """Whether, over all classes together, `MANY` of the failures lie under their own class's limit.
 
-
-def two_parts(first: bool, second: bool) -> str:
-    return graded(first and second, first or second)
-
-
-def many_failures(rows: pd.DataFrame, share_column: str, where: str) -> Finding:
-    """Whether, over all these classes together, `MANY` of the failures lie under their class's limit."""
-    if (total := rows["n"].sum()) < MIN_IMAGES:
+    Args:
+        failures: A row for each class, with its number of failures in "n".
+        share_column: The column with the share of those failures that lie under the limit.
+        limit: The limit in words.
+    """
+    total = failures["n"].sum()
+    if total < MIN_IMAGES:
         return Finding("too few failures in classes that have such a percentile", UNTESTED)
-    share = round((rows["n"] * rows[share_column]).sum()) / total
-    return Finding(f"{share:.1%} of {total:,} failures lie under {where}", HOLDS if share >= MANY else FAILS)
+    n_under = round((failures["n"] * failures[share_column]).sum())
+    share = n_under / total
+    return Finding(f"{share:.1%} of {total:,} failures lie under {limit}", verdict_of([share >= MANY]))
 
 
-def tally(met: pd.Series, things: str) -> str:
-    return f"{int(met.sum())} of {len(met)} {things}"
+def _tally(is_met: pd.Series) -> str:
+    """How many of the values are true, such as "7 of 10"."""
+    return f"{int(is_met.sum())} of {len(is_met)}"
 
 
-def _joined(table: pd.DataFrame, *others: pd.DataFrame) -> pd.DataFrame:
-    """Indexed by set and class, with the further columns of the `others`."""
+def _joined_by_set_and_class(table: pd.DataFrame, *others: pd.DataFrame) -> pd.DataFrame:
+    """`table` with the columns of the `others`, indexed by set and class. Its own columns keep their names."""
     for other in others:
         table = table.merge(other, on=["set", "class"], how="left", suffixes=("", " again"))
     return table.set_index(["set", "class"])

@@ -41,7 +41,7 @@ from neuroprofile.study.derived import Noise
 from neuroprofile.study.folder import Run
 from neuroprofile.study.manifest import RunManifest, stage_source_hashes
 from neuroprofile.study.settings import Settings, preset_sizes
-from neuroprofile.study.tables import Layouts
+from neuroprofile.study.tables import CaptionedTables
 from neuroprofile.trace import Trace
 
 _INTO_VIEW = {"application/javascript": "setTimeout(() => element.scrollIntoView({block: 'center'}), 300)"}
@@ -138,7 +138,7 @@ class Stage(Run):
         """Keep a table, a figure or anything with a `save` method, and return it to look at. None keeps nothing."""
         if isinstance(result, Figure):
             result = self._save_figure(name, result)
-        elif isinstance(result, Layouts):
+        elif isinstance(result, CaptionedTables):
             for key, layout in result.items():
                 write_text(self.outputs.path(f"tables/{key}.tex"), layout.latex())
         elif self.outputs.write(name, result) is not None:
