@@ -20,7 +20,7 @@ from neuroprofile.cli import main
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.resampling import transform
 
-SERVICE, FILE = re.findall(
+SERVICE, FILE, _ = re.findall(
     r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/serving.md").read_text()
 )
 FORKING = """

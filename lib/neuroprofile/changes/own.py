@@ -23,9 +23,9 @@ N_PROBES = 2  # fixed random inputs, on which two audits compare their functions
 
 def named_families(
     changes: Iterable[str] | Mapping[str, Family | None],
-    built_in: Collection[str],
+    built_in: Collection[str] = (),
     *,
-    reserved: str,
+    reserved: str = "",
     trust: bool,
 ) -> dict[str, Family | None]:
     """The families that a user asks for, by name. A built-in one is None, since the settings decide its bounds.

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neuroprofile.arrays import evenly, require_finite
-from neuroprofile.audit.own_families import Remembered
 from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.changes.families import Family, Perturbation
-from neuroprofile.changes.own import named_families
+from neuroprofile.changes.own import RecordedPerturbation, named_families
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.detectors.monitor import further_layers
 from neuroprofile.images.catalogue import FAMILIES
@@ -53,7 +52,7 @@ def own_changes(run: "Stage") -> dict[str, Family]:
         sample = testing[:N_TRIAL_INPUTS]
         with _users_code(f"The change {name}"):
             if isinstance(family, Perturbation):
-                family = Remembered(family, sample.images[:], run.dataset)
+                family = RecordedPerturbation(family, sample.images[:], run.dataset)
             family = family.fitted_to(testing.images)
             grid = family.grid(run.dataset.shape)
             changes = grid.iloc[evenly(range(len(grid)), len(sample))]
@@ -78,7 +77,7 @@ def own_detectors(run: "Stage") -> dict[str, Baseline]:
 
 def _open_changes(references: Sequence[str], trust: bool) -> dict[str, Any]:
     _require_usable(references, trust)
-    return named_families(references, trust) if references else {}
+    return named_families(references, trust=trust) if references else {}
 
 
 def _open_detectors(references: Sequence[str], trust: bool) -> dict[str, Any]:
