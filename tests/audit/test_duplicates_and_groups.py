@@ -56,6 +56,13 @@ def test_ten_copies_of_each_image_count_as_one(held, command):
 
 
 @without_warnings
+def test_a_picture_that_is_there_a_hundred_times_gets_no_more_copies(held, command):
+    rows = np.append(np.arange(100), np.full(100, 7))
+    command((held[0][rows], held[1][rows]))
+    copies = pd.read_csv("out/tables/outcomes.csv").query("change == 'noise'").source.value_counts()
+    assert len(copies) == 100 and copies.max() <= 4  # 300 copies, or 3 of each on average
+
+
 def test_each_duplicate_is_listed_beside_its_match(audited, listing):
     relabelled = listing[:2].assign(label=(listing.label[:2] + 1) % 10)
     test = pd.concat([listing[:201], relabelled])

@@ -108,7 +108,7 @@ class Audit(Summarised):
             against._results.require_unchanged()
             against = against.folder
         request = Request.checked(
-            sources={
+            arguments={
                 "model": model,
                 "test": test,
                 "train": train,
@@ -261,9 +261,10 @@ def _write_audit(request: Request, manifest: AuditManifest) -> Classifier:
                 f"{column}.{value}" for column, values in subject.slices.items() for value in values.unique()
             ]
             request.require_gates_on("slices", slices)
-        # The training set is known by the hash of those of its inputs that are used.
-        sources = source_hashes({name: settings[name] for name in ("model", "test")})
-        design = subject.design(files_hash=sources.get("test pictures", sources.get("test")))
+        # Hashing the files of a training set would take long, and nothing reads them later.
+        file_hashes = source_hashes({name: settings[name] for name in ("model", "test")})
+        # "test pictures" is the hash of the files that a listing names, and "test" that of a folder or a file itself.
+        design = subject.design(files_hash=file_hashes.get("test pictures", file_hashes.get("test")))
         outputs.write("data/design", design)
         earlier = EarlierAudit(request.baseline, subject, design) if request.baseline else None
 
@@ -272,7 +273,8 @@ def _write_audit(request: Request, manifest: AuditManifest) -> Classifier:
         document = measure(subject, earlier, folder, outputs)
         document["gates"] = [gate.judged(document, request.asked_for) for gate in request.gates]
         outputs.write("audit", document)
-        outputs.commit({"settings": settings, "sources": sources, "after": manifest.before(RECORD)})
+        # Every record of a manifest has "after", a hash of the records that it builds on. An audit's builds on none.
+        outputs.commit({"settings": settings, "sources": file_hashes, "after": manifest.before(RECORD)})
     finally:
         outputs.discard()
 

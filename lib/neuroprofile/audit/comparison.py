@@ -68,9 +68,10 @@ class EarlierAudit:
 
 def _different_transformations(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The names of the families, and of the settings for drawing copies, in which two designs differ."""
-    before = earlier["changes"] | earlier["draws"]
-    after = now["changes"] | now["draws"]
-    different = [name for name in before | after if before.get(name) != after.get(name)]
+    different = []
+    for part in ("changes", "draws"):
+        names = earlier[part] | now[part]
+        different += [name for name in names if earlier[part].get(name) != now[part].get(name)]
     # A user's own function is known by its effect on a few fixed inputs, whose last digits vary by machine.
     for name, effect in now["effects"].items():
         earlier_effect = earlier["effects"].get(name, [])

@@ -13,7 +13,7 @@ from neuroprofile.audit import loading
 from neuroprofile.audit.findings import GALLERY_SIZE, Findings, Gallery
 from neuroprofile.audit.groups import FEWEST_GROUPS, is_in_training, notes_on_groups
 from neuroprofile.changes.kinds import InputKind
-from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.data.duplicates import IN_TRAINING
 from neuroprofile.display import counted, listed
 from neuroprofile.images.image_set import ImageSet
@@ -49,9 +49,7 @@ def exclude(
 ) -> Kept:
     """Decide which inputs of `test`, a sample of `test_set`, remain. `group_ids` has an entry for each of them."""
     # For each input: its own position if it stays, that of the input that it duplicates, or IN_TRAINING.
-    originals, table, notes = loading.check_duplicates(
-        test, test_set, train_set, type(kind), dataset, settings
-    )
+    originals, table, notes = check_duplicates(test, test_set, train_set, type(kind), dataset, settings)
     findings = Findings(notes=notes)
     if table is not None:
         findings.tables["duplicates"] = table
@@ -81,11 +79,60 @@ def exclude(
         notes.append(f"No test image is left of {listed(sorted(emptied))}, so no figure holds there.")
     notes += loading.untested(test.labels[positions], dataset)
 
-    # A duplicate's original stands in for it. An input from the training set has none, so any kept input does.
-    stand_ins = np.where(
-        originals == IN_TRAINING, everything % len(positions), positions.searchsorted(originals)
-    )
+    # The copies of the inputs that were left out go evenly to the kept ones. A duplicate's do not go to its original,
+    # or a picture that the set holds a hundred times would weigh a hundredfold in the figures under transformation.
+    stand_ins = everything % len(positions)
+    stand_ins[positions] = np.arange(len(positions))
     return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)
+
+
+class DuplicateCheck(NamedTuple):
+    """`originals` is as in `Duplicates`, and `table` lists each duplicate beside its match."""
+
+    originals: np.ndarray
+    table: pd.DataFrame | None
+    notes: list[str]
+
+
+def check_duplicates(
+    test: Split,
+    test_set: ImageSet,
+    train_set: ImageSet | None,
+    kind: type[InputKind],
+    dataset: Dataset,
+    settings: Any,
+) -> DuplicateCheck:
+    """Look for duplicates in `test`, a sample of `test_set`. Under --despite repeats there is no table."""
+    if "repeats" in (settings.despite or ()):
+        note = "You chose to go on, with --despite repeats. Repeated and training images count as tests."
+        return DuplicateCheck(originals=np.arange(len(test)), table=None, notes=[note])
+    train = train_set.split() if train_set else None
+    duplicates = kind.duplicates(test, train)
+    duplicates.require_unseen_images()
+
+    pairs = duplicates.pairs
+    sources = test.rows[pairs.position]
+    match_sources = []
+    match_files = []
+    for match_set, position in zip(pairs.match_set, pairs.match_position, strict=True):
+        split, data = (train, train_set) if train and train_set and match_set == "train" else (test, test_set)
+        match_sources.append(split.rows[position])
+        match_files += file_names(data.sources, [split.rows[position]])
+    table = pd.DataFrame(
+        {
+            "source": sources,
+            "file": file_names(test_set.sources, sources),
+            "label": pairs.label,
+            "label_name": [dataset.class_names[label] for label in pairs.label],
+            "match_set": pairs.match_set,
+            "match_source": match_sources,
+            "match_file": match_files,
+            "match_label": pairs.match_label,
+            "match_label_name": [dataset.class_names[label] for label in pairs.match_label],
+            "identical": pairs.identical,
+        }
+    )
+    return DuplicateCheck(originals=duplicates.originals, table=table, notes=duplicates.notes())
 
 
 def empty_slices(slices: pd.DataFrame, sources: np.ndarray) -> list[tuple[str, str]]:

@@ -68,13 +68,13 @@ class Figures:
         self.estimates |= other.estimates
         self.counts |= other.counts
 
-    def add(self, table: pd.DataFrame, key: str, column: str, otherwise: str = "") -> None:
+    def add(self, table: pd.DataFrame, key: str | None, column: str, otherwise: str = "") -> None:
         """Add a figure for each row of a table.
 
         Args:
             table: has `column`, and the ends of its interval in `column` + "_low" and `column` + "_high".
-            key: the figure's key, in which braces name other columns, as in "changes.{change}.drop". If it is
-                empty, the table's column "key" has each row's key.
+            key: the figure's key, in which braces name other columns, as in "changes.{change}.drop". With
+                None, the table's column "key" has each row's whole key.
             column: the column of values.
             otherwise: why a figure is left out, where its value is NaN.
         """

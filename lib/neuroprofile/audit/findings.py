@@ -42,7 +42,7 @@ class Findings:
     Attributes:
         figures: its numbers, for audit.json and the gates.
         tables: each becomes tables/NAME.csv.
-        galleries: each becomes a table, and previews in figures/NAME.npy.
+        galleries: each becomes a table, and previews in the folder of pictures, as figures/NAME.npy.
         stored: what scoring reads later, by name: fitted detectors and their tables. None stores nothing.
         notes: sentences for the top of the page.
     """

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from neuroprofile.arrays import Array, sample_rows
 from neuroprofile.audit.settings import preprocess_under
-from neuroprofile.changes.kinds import InputKind, kind_for, kind_named
-from neuroprofile.data.dataset import Dataset, Split, file_names
+from neuroprofile.changes.kinds import kind_for, kind_named
+from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.display import listed
 from neuroprofile.images.image_set import ImageSet, numbers_as_names, renamed
 from neuroprofile.images.preprocess import Preprocess
@@ -110,55 +109,6 @@ def checked_names(
 def sample_of(data: ImageSet, size: int | None, seed: int) -> Split:
     """A random sample of a set, in order. All of it if `size` is None."""
     return data.split()[sample_rows(np.arange(len(data.images)), size, seed)]
-
-
-class DuplicateCheck(NamedTuple):
-    """`originals` is as in `Duplicates`, and `table` lists each duplicate beside its match."""
-
-    originals: np.ndarray
-    table: pd.DataFrame | None
-    notes: list[str]
-
-
-def check_duplicates(
-    test: Split,
-    test_set: ImageSet,
-    train_set: ImageSet | None,
-    kind: type[InputKind],
-    dataset: Dataset,
-    settings: Any,
-) -> DuplicateCheck:
-    """Look for duplicates in `test`, a sample of `test_set`. Under --despite repeats there is no table."""
-    if "repeats" in (settings.despite or ()):
-        note = "You chose to go on, with --despite repeats. Repeated and training images count as tests."
-        return DuplicateCheck(originals=np.arange(len(test)), table=None, notes=[note])
-    train = train_set.split() if train_set else None
-    duplicates = kind.duplicates(test, train)
-    duplicates.require_unseen_images()
-
-    pairs = duplicates.pairs
-    sources = test.rows[pairs.position]
-    match_sources = []
-    match_files = []
-    for match_set, position in zip(pairs.match_set, pairs.match_position, strict=True):
-        split, data = (train, train_set) if train and train_set and match_set == "train" else (test, test_set)
-        match_sources.append(split.rows[position])
-        match_files += file_names(data.sources, [split.rows[position]])
-    table = pd.DataFrame(
-        {
-            "source": sources,
-            "file": file_names(test_set.sources, sources),
-            "label": pairs.label,
-            "label_name": [dataset.class_names[label] for label in pairs.label],
-            "match_set": pairs.match_set,
-            "match_source": match_sources,
-            "match_file": match_files,
-            "match_label": pairs.match_label,
-            "match_label_name": [dataset.class_names[label] for label in pairs.match_label],
-            "identical": pairs.identical,
-        }
-    )
-    return DuplicateCheck(originals=duplicates.originals, table=table, notes=duplicates.notes())
 
 
 def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:

@@ -3,7 +3,7 @@
 The table has a row for each clean test input, in order, and then for each copy, family by family:
 
 - change: the family's name, or "unchanged" for a clean input.
-- images: "unchanged" or "changed".
+- images: "unchanged" for a clean input, and "changed" for a copy of any family.
 - source, file: the original input's row in the test set as it was loaded, and its file, if it has one.
 - group: the number of the original's group. Rows of one group are not independent, and intervals count them as one.
 - label, prediction, right: the true class, the predicted class, and whether they agree.
@@ -13,7 +13,11 @@ The table has a row for each clean test input, in order, and then for each copy,
 - fitted_on: whether the original is in the *fitting part* of the test set, from which the error model, the monitor and
   the thresholds learn. They are evaluated on the other inputs and their copies, the *evaluation part*.
 
-Later steps add the columns risk, unfamiliarity and p_value, for the evaluation part.
+Later steps add three columns, for the evaluation part:
+
+- risk: the error model's probability that the prediction is wrong.
+- unfamiliarity: the Mahalanobis distance to the nearest class, in standard deviations above that of clean inputs.
+- p_value: the monitor's. It is small for an input whose activations are unusual for its predicted class.
 """
 
 import math

@@ -94,7 +94,7 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
 
 def _count_cached_steps(subject: Subject) -> int:
     """For the progress bar."""
-    count = len(["unchanged", "error model", "risks", "failures"])
+    count = 4  # tracing the clean inputs, fitting the error model, scoring with it, and tracing the failures
     count += 2 * len(subject.families)  # a trace and a search for each
     if subject.train:
         count += 1

@@ -56,27 +56,27 @@ class Request:
     @classmethod
     def checked(
         cls,
-        sources: Mapping[str, Any],
+        arguments: Mapping[str, Any],
         changes: Iterable[str] | Mapping[str, Family | None] | None,
         settings: Mapping[str, Any],
         *,
         preprocess: Preprocess | None,
         trust: bool,
     ) -> Self:
-        """`sources` has the arguments model, test, train, unfamiliar and against, each a path, an object or None."""
-        if sources["model"] is None or sources["test"] is None:
+        """`arguments` has model, test, train, unfamiliar and against, each a path, an object or None."""
+        if arguments["model"] is None or arguments["test"] is None:
             raise ValueError("An audit needs a model and labelled test images: set model and test.")
         if not isinstance(preprocess, Preprocess | None):
             raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         # Objects are no settings, since a manifest cannot store them.
         given: dict[str, Any] = {
-            name: path for name, path in sources.items() if isinstance(path, str | os.PathLike)
+            name: path for name, path in arguments.items() if isinstance(path, str | os.PathLike)
         }
         if changes is not None and not isinstance(changes, Mapping):
             given["changes"] = changes
         values = changed({}, given | dict(settings), AuditSettings)
         gates = [Gate.parse(text) for text in values["require"]]
-        files = list(source_files(values, sources).values())
+        files = list(source_files(values, arguments).values())
         built_in = kind_named().default_families()
         wanted = changes if isinstance(changes, Mapping) else values["changes"]
         families = named_families(wanted, built_in, reserved=RESERVED_NAMES, trust=trust)
@@ -84,10 +84,10 @@ class Request:
         baseline = AuditFolder(values["against"]).require() if values["against"] else None
 
         request = cls(
-            model=sources["model"],
-            test=sources["test"],
-            train=sources["train"],
-            unfamiliar=sources["unfamiliar"],
+            model=arguments["model"],
+            test=arguments["test"],
+            train=arguments["train"],
+            unfamiliar=arguments["unfamiliar"],
             preprocess=preprocess,
             trust=trust,
             settings=SimpleNamespace(**values),

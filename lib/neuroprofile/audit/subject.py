@@ -68,8 +68,9 @@ class Subject:
         settings: the audit's settings, as attributes.
         given: the test inputs that the user gave, or the sample that `test_size` asks for.
         test: what remains of those, without duplicates and without inputs from the training set.
-        stand_ins: (given,), for each given input the position in `test` of itself, or of an input that takes its
-            place. Copies are drawn through these, so that leaving out one input changes no other's copies.
+        stand_ins: (given,), for each given input its position in `test`, or for one that was left out that of some
+            kept input. The originals of the copies are drawn from this array. So two audits that leave out different
+            inputs still make the same copies of all the others, and can be compared.
         groups: (test,), the number of each input's group. Without `--group`, each input has its own.
         slices: the columns that `--by` names, indexed by source.
         original_sizes: by source, each test input's size before it was resized, if that is known.
@@ -109,7 +110,7 @@ class Subject:
         return [failure.message for failure in self.failed_checks]
 
     @property
-    def approximate(self) -> list[str]:
+    def approximate_families(self) -> list[str]:
         """The families that get the approximate search. One with a gate on its failure rate gets the exact search."""
         if not self.sizes.approximate:
             return []
@@ -135,6 +136,7 @@ class Subject:
             "effects": {name: getattr(family, "effect", []) for name, family in self.families.items()},
             "units": {name: family.unit for name, family in self.families.items()},
             "draws": {"seed": self.settings.seed, "copies": self.sizes.copies, "border": self.kind.fill},
-            "sizes": self.sizes._asdict() | {"train": len(self.train or ()), "approximate": self.approximate},
+            "sizes": self.sizes._asdict()
+            | {"train": len(self.train or ()), "approximate": self.approximate_families},
             "failed_checks": self.failed_checks,
         }

@@ -44,7 +44,7 @@ class Duplicates:
         if n_trained_on and self.n_test - n_trained_on < FEWEST_UNSEEN_IMAGES:
             raise ValueError(
                 f"Of {self.n_test:,} test images, {n_trained_on:,} are also training images. "
-                "Test on other images, or add --despite repeats to keep them."
+                "Test on other images. An audit or a run keeps them under --despite repeats."
             )
 
     def notes(self) -> list[str]:

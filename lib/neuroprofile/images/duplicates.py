@@ -24,14 +24,29 @@ MIN_SIDE = 32  # pixels; at 28, different trousers of Fashion-MNIST are as alike
 THUMBNAIL_SIDE = 8  # blocks
 LUMA_WEIGHTS = (0.299, 0.587, 0.114)  # ITU-R BT.601: the brightness that JPEG preserves best
 GREY_LEVEL = 1 / 255  # of the pair's range of pixel values: what rounding to bytes may change
-MAX_BRIGHTNESS_DIFFERENCE = 0.05  # of the thumbnail's contrast; 95% of half-size copies stay under it
-MAX_COLOUR_DIFFERENCE = 0.15  # likewise, for the channels: JPEG stores colour more coarsely
-MAX_GRAIN_DIFFERENCE = 1.2  # of the stronger grain; independent grain gives sqrt(2), and smoothing it away 1
-COMPRESSION_NOISE = 1.5  # grey levels; JPEG's error spreads evenly once the picture has been shrunk
-MAX_FLAT_DIFFERENCE = 0.75  # of the difference at edges; sensor noise gives 1, and a typical copy under 0.5
-MAX_EDGE_DIFFERENCE = 0.3  # of an edge's height: what blurring the edge may change beside it
-MAX_UNEXPLAINED_PEAK = 10  # times the mean difference; a higher peak away from edges is a local change
-MAX_PEAK = 50  # likewise, for a peak anywhere, such as a chip in an edge
+
+# How far the thumbnails of two copies may differ, as shares of their contrast.
+MAX_BRIGHTNESS_DIFFERENCE = 0.05  # 95% of half-size copies stay under it
+MAX_COLOUR_DIFFERENCE = 0.15  # JPEG stores colour more coarsely than brightness
+
+# Two exposures of one scene differ by sensor noise, and copies do not. An image's *grain* is what smoothing removes
+# from it, which on a plain surface is its sensor noise.
+MAX_GRAIN_RATIO = (
+    1.2  # the grains' difference over the stronger grain: sqrt(2) if independent, 1 if one was smoothed
+)
+MAX_FLAT_TO_EDGE_RATIO = (
+    0.75  # the difference in flat areas over that at edges: 1 for noise, under 0.5 for most copies
+)
+COMPRESSION_NOISE = (
+    1.5  # grey levels that JPEG may change in flat areas too, once the picture has been shrunk
+)
+
+# A scratch makes one spot differ far more than the rest. The peak ratios are that spot's difference over the mean one.
+EDGE_ALLOWANCE = (
+    0.3  # the share of an edge's height that blurring may change beside it, which is subtracted first
+)
+MAX_UNEXPLAINED_PEAK_RATIO = 10  # after subtracting that allowance
+MAX_PEAK_RATIO = 50  # without subtracting it, which catches a chip in an edge
 
 
 def find_duplicates(test: Split, train: Split | None = None) -> Duplicates:
@@ -59,7 +74,8 @@ def find_duplicates(test: Split, train: Split | None = None) -> Duplicates:
         if first_identical[number] < number:
             originals[number] = originals[first_identical[number]]
         elif number in candidates:
-            # A candidate that was left out is replaced by its match, so that similar images form no chain.
+            # If the candidate is itself a copy, compare with its original. Otherwise A ~ B and B ~ C would drop C as
+            # a copy of A, however much those two differ.
             original = originals[candidates[number]]
             if is_same_picture(read(number), read(original)):
                 originals[number] = original
@@ -118,14 +134,14 @@ def _differs_by_noise(pair: np.ndarray, grey_level: float) -> bool:
     # On a plain surface, a copy keeps or loses the original's grain. Another exposure has different grain.
     grain = (brightness - smooth)[:, is_flat]
     stronger_grain = abs(grain).mean(axis=1).max()
-    if abs(grain[0] - grain[1]).mean() > max(grey_level, MAX_GRAIN_DIFFERENCE * stronger_grain):
+    if abs(grain[0] - grain[1]).mean() > max(grey_level, MAX_GRAIN_RATIO * stronger_grain):
         return True
 
     # A textured surface hides the grain. But noise is as strong in flat areas as at edges, unlike a copy's error.
     difference = abs(brightness[0] - brightness[1])
     in_flat_areas = difference[is_flat].mean()
     at_edges = difference[edges >= busiest_tenth].mean()
-    return bool(in_flat_areas > max(COMPRESSION_NOISE * grey_level, MAX_FLAT_DIFFERENCE * at_edges))
+    return bool(in_flat_areas > max(COMPRESSION_NOISE * grey_level, MAX_FLAT_TO_EDGE_RATIO * at_edges))
 
 
 def _differs_locally(pair: np.ndarray, grey_level: float) -> bool:
@@ -133,10 +149,10 @@ def _differs_locally(pair: np.ndarray, grey_level: float) -> bool:
     smooth = _smoothed(pair)
     difference = abs(smooth[0] - smooth[1]).max(axis=-1)
     edges = _shared_edges(smooth).max(axis=-1)
-    unexplained = difference - MAX_EDGE_DIFFERENCE * edges
+    unexplained = difference - EDGE_ALLOWANCE * edges
     return bool(
-        unexplained.max() > grey_level + MAX_UNEXPLAINED_PEAK * difference.mean()
-        or difference.max() > grey_level + MAX_PEAK * difference.mean()
+        unexplained.max() > grey_level + MAX_UNEXPLAINED_PEAK_RATIO * difference.mean()
+        or difference.max() > grey_level + MAX_PEAK_RATIO * difference.mean()
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from neuroprofile.arrays import ValueRange, as_many_as_fit
 from neuroprofile.audit import loading as inputs
+from neuroprofile.audit.exclusions import check_duplicates
 from neuroprofile.audit.settings import preprocess_under
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
@@ -80,7 +81,7 @@ def load_inputs(stage: Stage) -> Inputs:
     )
     said = [failure.message for failure in failed_checks]
     if settings.train and not dataset.is_paper_data:
-        duplicates = inputs.check_duplicates(test, sets[1], sets[0], Images, dataset, settings)
+        duplicates = check_duplicates(test, sets[1], sets[0], Images, dataset, settings)
         stage.outputs.write("duplicates", duplicates.table)
         test = test[duplicates.originals == np.arange(len(test))]
         said += duplicates.notes

@@ -25,7 +25,7 @@ def measure_differences(traced: Traced, paired: pd.DataFrame, slice_columns: pd.
 
     by_family = pd.DataFrame([_family_row(name, rows) for name, rows in paired.groupby("change", sort=False)])
     findings.tables["against"] = by_family
-    figures.add(by_family, "", "difference")
+    figures.add(by_family, None, "difference")
 
     by_class = _greatest_fall_first(
         [{"class": label} | _difference(rows) for label, rows in clean.groupby("label")]

@@ -31,7 +31,7 @@ def search_family(
     family = subject.families[name]
     tried = subject.test[positions]
     fill = subject.kind.fill
-    approximate = name in subject.approximate
+    approximate = name in subject.approximate_families
 
     def run_search() -> dict[str, np.ndarray]:
         logits = clean.logits[positions]

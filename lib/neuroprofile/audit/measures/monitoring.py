@@ -34,7 +34,8 @@ MAX_TUNING_INPUTS = 600
 TOO_FEW_TO_LEARN = (
     f"The monitor needs {MIN_PER_CLASS} images of a class to learn from, on average. Give more with --train."
 )
-# Each score that is tried on OOD inputs, with its key in audit.json.
+# Each score that is tried on OOD inputs, with its key in audit.json. The monitor's score joins the novelty of the
+# activations with the doubt in the logits. The section "novelty" has all three, and plain "auroc" is novelty's alone.
 OOD_KEYS = {
     "monitor": "novelty.monitor_auroc",
     "novelty": "novelty.auroc",
@@ -53,13 +54,14 @@ def fit_detectors(subject: Subject, traced: Traced, risks: Risks, cache: StepCac
     """Fit both on the training inputs, or else on most of the fitting part. The rest tunes and calibrates."""
     test = subject.test
     clean = traced.traces[UNCHANGED]
-    held_out = np.flatnonzero(traced.is_fitting)
+    # Learning and tuning each take a share of the fitting part, and what is then unused calibrates.
+    unused = np.flatnonzero(traced.is_fitting)
     min_inputs = MIN_PER_CLASS * len(set(test.labels))
     if subject.train and traced.training and len(subject.train) >= min_inputs:
         trace = traced.training
         labels = subject.train.labels
     else:
-        learning, held_out = _split(subject, held_out, LEARNING_SHARE, seed_for="calibration")
+        learning, unused = _split(subject, unused, LEARNING_SHARE, seed_for="calibration")
         trace = clean[learning]
         labels = test.labels[learning]
     if len(labels) < min_inputs:
@@ -67,18 +69,18 @@ def fit_detectors(subject: Subject, traced: Traced, risks: Risks, cache: StepCac
 
     monitor = Monitor(seed=subject.seed("monitor")).fit(trace, labels)
     max_tuning = min(MAX_TUNING_INPUTS, subject.kind.tuning_size())
-    tuning_share = min(TUNING_SHARE, max_tuning / max(1, len(held_out)))
-    tuning, rest = _split(subject, held_out, tuning_share, seed_for="tuning")
+    tuning_share = min(TUNING_SHARE, max_tuning / max(1, len(unused)))
+    tuning, rest = _split(subject, unused, tuning_share, seed_for="tuning")
     n_correct = (clean.predictions[tuning] == test.labels[tuning]).sum()
     if n_correct >= MIN_TUNING_INPUTS and len(rest) >= len(tuning):
-        held_out = rest
+        unused = rest
         examples = subject.kind.tuning_set(test[tuning], monitor.seed)
         cache.bar.total += 2  # steps that could not be foreseen
         monitor.learn(
             examples, *_trace_and_logits(examples.images, "monitor tuning", tuning.tolist(), risks, cache)
         )
     with warnings.catch_warnings(action="ignore"):  # the page names the classes that are pooled
-        monitor.calibrate(clean[held_out], viewed=risks.clean_logits[held_out])
+        monitor.calibrate(clean[unused], viewed=risks.clean_logits[unused])
 
     is_right = trace.predictions == labels
     profiles = ProfileModel().fit(trace[is_right].activations, labels[is_right]) if is_right.any() else None
@@ -109,9 +111,14 @@ def monitor_scores(monitor: Monitor | None, traced: Traced, risks: Risks) -> pd.
 
 
 def measure_missed_failures(traced: Traced, outcomes: pd.DataFrame, risks: Risks) -> Findings:
-    """The failures that pass every check: they are confident, have a low risk, and are not flagged by the monitor."""
+    """The failures that pass every check: they are confident, have a low risk, and are not flagged by the monitor.
+
+    The table "slipping" counts how many pass each check, "slipped" lists those that pass all, and the gallery
+    "slipped_most" shows the most confident of those.
+    """
     risk_limit = risks.threshold or 0.5
     failures = acceptance.slipping(outcomes[~outcomes.fitted_on], risk_limit, FALSE_ALARM_RATE)
+    # These columns are cumulative: each is true of the failures that pass that check and all before it.
     checks = ["confident", "low_risk", "unflagged"]
     counts = failures.assign(failures=True).groupby("images", sort=False)[["failures", *checks]].sum()
     missed = failures[failures.unflagged].sort_values("doubt", kind="stable").drop(columns=checks)
@@ -171,7 +178,7 @@ def measure_ood_detection(
     )
     aurocs["key"] = aurocs.detector.map(OOD_KEYS)
     findings.tables = {"novelties": both, "strangers": aurocs}
-    findings.figures.add(aurocs, "", "auroc")
+    findings.figures.add(aurocs, None, "auroc")
     why_not = why_no_flags(monitor)
     findings.figures["novelty.flagged"] = (
         Estimate(left_out=why_not) if why_not else share(p_values <= FALSE_ALARM_RATE)

@@ -130,11 +130,11 @@ def score_inputs(
 def measure_risk(outcomes: pd.DataFrame, risks: Risks, seed: int) -> Findings:
     """The risk against plain confidence on the evaluation part: AUROC, thresholds, coverage curves and calibration."""
     evaluated = outcomes[~outcomes.fitted_on]
-    fitted_on = clean_rows(outcomes[outcomes.fitted_on])
+    fitting_part = clean_rows(outcomes[outcomes.fitted_on])
     aurocs = acceptance.aurocs(evaluated, seed=seed)
     tables = {
         "aurocs": aurocs,
-        "thresholds": acceptance.thresholds(evaluated, fitted_on, risks.thresholds),
+        "thresholds": acceptance.thresholds(evaluated, fitting_part, risks.thresholds),
         "acceptance": acceptance.curves(evaluated),
         "calibration": acceptance.calibration(evaluated),
     }
@@ -187,16 +187,14 @@ def _fit_error_model(subject: Subject, traced: Traced, cache: StepCache) -> tupl
 
     It learns from the copies that are traced already, so it costs few further forward passes.
     """
-    held_out = subject.test[traced.is_fitting]
+    fitting_part = subject.test[traced.is_fitting]
     train = (subject.train.images, subject.train.labels) if subject.train else None
 
     def fit(folder: Path) -> None:
-        position_in_held_out = np.cumsum(traced.is_fitting) - 1
+        position_in_part = np.cumsum(traced.is_fitting) - 1
         known = {}
         for name, copies in traced.copies.items():
-            renumbered = copies._replace(
-                places=position_in_held_out[copies.places], trace=traced.traces[name]
-            )
+            renumbered = copies._replace(places=position_in_part[copies.places], trace=traced.traces[name])
             known[name] = renumbered.some(np.flatnonzero(traced.is_fitting[copies.places]))
         model = ErrorModel(
             subject.net,
@@ -207,11 +205,11 @@ def _fit_error_model(subject: Subject, traced: Traced, cache: StepCache) -> tupl
             size=subject.sizes.errors_size,
         )
         examples, training = model.examples(
-            held_out.images, held_out.labels, train=train, traced=known, train_trace=traced.training
+            fitting_part.images, fitting_part.labels, train=train, traced=known, train_trace=traced.training
         )
         examples.groups = pd.factorize(subject.groups[traced.is_fitting])[0]
         model.learn(examples, training).save(folder / "errors.npz")
-        logits = [examples.encoding(name).logits[: len(held_out)] for name in (AS_GIVEN, *model.views_)]
+        logits = [examples.encoding(name).logits[: len(fitting_part)] for name in (AS_GIVEN, *model.views_)]
         np.save(folder / "logits.npy", np.mean(logits, axis=0))
 
     trace_keys = [cache.keys.get(name) for name in (*traced.copies, "training")]

@@ -25,8 +25,11 @@ N_FOLDS = 4
 CLEAN_SHARE = 0.25
 # The copies of one input are far from independent, so each input counts as at most this many examples. Chosen by trial.
 MAX_WEIGHT_OF_AN_INPUT = 5
-# 95% of clean inputs keep their log odds of being OOD under this, which is a probability of 0.1%.
+# The OOD regression is sharpened until 95% of clean inputs have log odds under this, a probability of 0.1%.
 CLEAN_OOD_LOG_ODDS = -7.0
+MAX_SHARPENING = (
+    7  # the largest factor for that, where the regression can hardly tell OOD inputs from clean ones
+)
 
 
 class CrossFit:
@@ -68,7 +71,7 @@ class CrossFit:
     def features(self, without: str | None = None) -> np.ndarray:
         """(examples, features), from probes that saw neither the example's fold nor the family `without`."""
         held_out = self._held_out
-        in_family = held_out.families == without
+        in_family = held_out.families == without  # all False for None, so that nothing is subtracted
         family = SufficientStatistics.of(held_out, in_family)
         if self._training:
             family += SufficientStatistics.of(self._training, self._training.families == without)
@@ -116,7 +119,9 @@ class CrossFit:
             log_odds[fold] = weights[0] + features[fold] @ weights[1:]
         # Where OOD inputs hardly stand out, their probability would drown the small risks of clean inputs. Multiplying
         # the log odds prevents that, and leaves the decision boundary where it is.
-        clean_log_odds = min(np.quantile(log_odds[self._held_out.is_clean], 0.95), -1)
+        clean_log_odds = min(
+            np.quantile(log_odds[self._held_out.is_clean], 0.95), CLEAN_OOD_LOG_ODDS / MAX_SHARPENING
+        )
         sharpening = max(1, CLEAN_OOD_LOG_ODDS / clean_log_odds)
         weights = fit_ood_regression(features, ood_features, centre, spread)
         return sharpening * weights, expit(sharpening * log_odds)

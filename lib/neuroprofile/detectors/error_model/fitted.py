@@ -30,7 +30,7 @@ class Fitted(NamedTuple):
             held-out inputs.
         held_out: how the risk performed on held-out inputs. Thresholds and estimates of accuracy come from that.
         validation: a row for each family, as `ErrorModel.validation_` describes.
-        fallback: why the risk is only the network's calibrated confidence, or "" if it is more.
+        fallback: why the chance of an error is only the network's calibrated confidence, or "" if it is more.
     """
 
     encoder: Encoder
@@ -44,7 +44,10 @@ class Fitted(NamedTuple):
     fallback: str
 
     def scores(self, features: np.ndarray, predictions: np.ndarray) -> RiskScores:
-        """The risk and the unfamiliarity of some inputs, from their `feature_matrix`."""
+        """The risk and the unfamiliarity of some inputs, from their `feature_matrix`.
+
+        Unfamiliarity is the feature penultimate_mahalanobis, in standard deviations above its mean on clean inputs.
+        """
         risks = chance_of_either(
             probability(self.error_weights, features), probability(self.ood_weights, features)
         )
@@ -53,7 +56,7 @@ class Fitted(NamedTuple):
         return RiskScores(risks=risks, unfamiliarity=(distances - mean) / std, predictions=predictions)
 
     def arrays(self) -> dict[str, Any]:
-        """The arrays of the stored file, which docs/errors.md lists."""
+        """The arrays of the stored file, which docs/errors.md lists. Their names are fixed by the released formats."""
         facts = {
             "signature": self.encoder.signature,
             "fill": self.encoder.kind.fill,

@@ -6,16 +6,19 @@ import scipy
 from scipy.special import log_softmax
 
 from neuroprofile.changes.kinds import AS_GIVEN
-from neuroprofile.detectors.error_model.cross_fitting import CLEAN_SHARE, CrossFit
+from neuroprofile.detectors.error_model.cross_fitting import CrossFit
 from neuroprofile.detectors.error_model.examples import Examples
 from neuroprofile.detectors.error_model.features import by_name, feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
-from neuroprofile.detectors.error_model.regression import OOD_WEIGHT, chance_of_either
+from neuroprofile.detectors.error_model.regression import chance_of_either
 from neuroprofile.detectors.shift import FEWEST_WRONG, HeldOutRecord, RiskScores
 from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
 
-MAX_OOD_INPUTS = OOD_WEIGHT  # so that each has a weight of at least 1
+MAX_OOD_INPUTS = 200  # synthetic ones, which is plenty for a regression on a few dozen features
+# In the validation, the clean examples' weight is cut to this share of what all rows weighed before the cut. There may
+# be many more of them than of any family's copies.
+MAX_CLEAN_VALIDATION_WEIGHT = 0.25
 LOG_SHARPNESS_BOUNDS = (-3, 4)  # of the factor on standardised logits, from 0.05 to 55
 
 
@@ -25,7 +28,8 @@ def fit_and_validate(
     """Fit an error model, or only calibrate the network's confidence if the learnt risk does not beat that.
 
     The validation imitates a corruption that the model has never met: each family's copies are scored by a fit
-    without that family, and without the inputs that they were made from.
+    without that family, and without the inputs that they were made from. It judges the chance of an error alone, before
+    that of an OOD input is added. The fallback likewise replaces only the chance of an error.
 
     Args:
         held_out: examples made from inputs that the network was not trained on.
@@ -148,7 +152,9 @@ def _reason_to_fall_back(validation: pd.DataFrame, n_wrong: int) -> str:
         return "No family has both right and wrong predictions"
     # An AUROC from few errors, or from few correct predictions, counts for little.
     weights = validation.n * validation.wrong * (1 - validation.wrong)
-    weights[0] = min(weights[0], CLEAN_SHARE * weights.sum())  # the first row is of the clean examples
+    weights[0] = min(
+        weights[0], MAX_CLEAN_VALIDATION_WEIGHT * weights.sum()
+    )  # the first row is of the clean examples
     mean_gain = (gains * weights).sum() / weights.sum()
     if mean_gain > 0:
         return ""

@@ -40,7 +40,7 @@ InputsAndLabels = tuple[ArrayLike | Array, ArrayLike]
 
 
 class FallbackWarning(UserWarning):
-    """The error model could not beat the network's confidence, so its risk is that confidence, calibrated."""
+    """The error model could not beat the network's confidence, so it only calibrates that confidence."""
 
 
 class ScoredBatch(NamedTuple):
@@ -154,8 +154,8 @@ class ErrorModel(display.Summarised):
             raise ValueError("train must be a pair: (images, labels).")
         traced = traced or {}
         inputs = self._kind.load(images, self.net)
-        if len(inputs) < N_FOLDS and not traced:
-            raise ValueError(f"An error model needs at least {N_FOLDS} held-out images, not {len(inputs)}.")
+        if not traced:
+            _require_enough(len(inputs))
         encoder = self._fit_encoder(inputs, traced.get(UNCHANGED))
         families = {name: family.fitted_to(inputs) for name, family in self.changes.items()}
         size = self.size or as_many_as_fit(encoder.kind.shape, DEFAULT_SIZE)
@@ -169,6 +169,7 @@ class ErrorModel(display.Summarised):
             duplicates = self._kind.duplicates(held_out, training)
             duplicates.require_unseen_images()
             held_out = held_out[duplicates.is_kept]
+            _require_enough(len(held_out))
             for note in duplicates.notes():
                 warnings.warn(note, stacklevel=3)
 
@@ -176,7 +177,8 @@ class ErrorModel(display.Summarised):
         examples = with_copies(encoder, held_out, families, size, seed, traced)
         if not training:
             return examples, None
-        # Training inputs add little beside many held-out ones, so they get a small share of the forward passes.
+        # Training inputs only help the probes, so their cost is bounded: at most 2 * size of them, however many there
+        # are, and half as many copies for each family as the held-out inputs may get.
         rows = sample_rows(training.rows, 2 * size, self.seed)
         clean = Copies.unchanged(training[rows], train_trace and train_trace[rows])
         seed = child_seed(self.seed, "training images")
@@ -267,13 +269,14 @@ class ErrorModel(display.Summarised):
         """How the risk and the network's confidence ranked the errors, on the clean images and under each family.
 
         The columns are change, n, wrong (the error rate), mean_risk, auroc and confidence_auroc. Each image was scored
-        by a fit that saw neither its family nor its original, except in the choice of the augmentations.
+        by a fit that saw neither its family nor its original, except in the choice of the augmentations. The
+        figures are of the learnt chance of an error without the OOD term, even if they then led to the fallback.
         """
         return self.fitted_.validation.copy()
 
     @property
     def fallback_(self) -> str | None:
-        """Why the risk is only the network's calibrated confidence, or None if it is more."""
+        """Why the chance of an error is only the network's calibrated confidence, or None if it is more."""
         reason = self.fitted_.fallback
         return f"The error model falls back to calibrated confidence. {reason}." if reason else None
 
@@ -332,6 +335,13 @@ class ErrorModel(display.Summarised):
             "held-out images": f"{len(self.held_out_.risks):,}",
             "changed copies": f"{self._fitted.validation.n[1:].sum():,}",
         }
+
+
+def _require_enough(n_held_out: int) -> None:
+    if n_held_out < N_FOLDS:
+        raise ValueError(
+            f"An error model needs at least {N_FOLDS} different held-out images, not {n_held_out}."
+        )
 
 
 def _labelled(inputs: Array, labels: ArrayLike, encoder: Encoder) -> Split:
