@@ -54,7 +54,7 @@ lab: env
 	$(BIN)/jupyter-lab --ContentsManager.preferred_dir=notebooks $(if $(filter 0,$(shell id -u)),--allow-root)
 
 env: $(INSTALLED)
-	$(BIN)/python -m neuroprofile.study.fetch_data
+	$(BIN)/python -m neuroprofile.data
 
 reference: $(INSTALLED)
 	$(BIN)/python scripts/reference.py runs/paper

@@ -24,3 +24,9 @@ def test_rows_have_the_line_numbers_of_the_file():
     layout = sniff(text)
     assert layout.header == ["name", "weight"]
     assert list(layout.rows(text, "a.csv")) == [(4, ["a", "0,5"]), (6, ["b", "1,5"])]
+
+
+@pytest.mark.parametrize("label", ["coat,long", "coat;long"])
+def test_a_label_with_another_separator_does_not_hide_the_spaces(label):
+    layout = sniff("".join(f"{label} {' '.join([str(row)] * 64)}\n" for row in range(5)))
+    assert (layout.separator, len(layout.sample[0])) == (" ", 65)

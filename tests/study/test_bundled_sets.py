@@ -33,7 +33,7 @@ def byte_header(shape):
 
 def main():
     try:
-        runpy.run_module("neuroprofile.study.fetch_data", run_name="__main__")
+        runpy.run_module("neuroprofile.data", run_name="__main__")
     except SystemExit as stop:
         return stop.code
     return 0
@@ -169,3 +169,9 @@ def test_digits_have_a_fixed_stratified_split():
     assert (train.images.dtype, train.images.max(), train.class_names) == (np.uint8, 16, list("0123456789"))
     assert np.allclose(np.bincount(test.labels) / np.bincount(train.labels), 2 / 3, atol=0.02)
     np.testing.assert_array_equal(load_digits()[1].images, test.images)
+
+
+def test_the_sets_are_public_under_the_names_that_the_docs_show():
+    from neuroprofile import data
+
+    assert (data.load_digits, data.load_fashion_mnist) == (load_digits, load_fashion_mnist)

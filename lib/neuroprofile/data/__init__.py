@@ -7,6 +7,18 @@
 - `streams`: a file's bytes or text, gzipped or not.
 """
 
+import pkgutil
+from typing import Any
+
 from neuroprofile.data.errors import ShapeNeeded
 
-__all__ = ["ShapeNeeded"]
+# The study's data sets are public under this package's name. They are found by name on first use, so that nothing
+# here depends on the study.
+BUILT_IN_SETS = "neuroprofile.study.builtin"
+__all__ = ["ShapeNeeded", "load_digits", "load_fashion_mnist"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{BUILT_IN_SETS}:{name}")

@@ -22,6 +22,8 @@ SAMPLE_ROWS = 50
 _SEPARATORS = "\t;|,"
 # The separator is looked for in so many characters of each line, since a row of pixels can have millions.
 _LINE_PREVIEW = 4096
+# No cell holds this many numbers between spaces, not even a file's name with a date and a time in it.
+_MIN_NUMBERS_PER_CELL = 8
 # Where such characters separate nothing: in quotes, and as decimal commas beside another separator (0,5;0,25).
 _NOT_SEPARATING = re.compile(r'"[^"]*"|,(?=\d[\deE+-]*[\t;|])|(?<=[\t;|]) *-?\d+,')
 # Fewer cells than this may count 0, 1, 2 by chance. Chosen by judgement, as is the next.
@@ -113,6 +115,10 @@ def _separator(lines: list[str], is_value: Callable[[str], bool]) -> str:
     last = lines[-1]  # this is no title, but it may be cut short
     n_lines = {mark: sum(mark in line for line in lines) for mark in _SEPARATORS}
     best = max(_SEPARATORS, key=lambda mark: (n_lines[mark], last.count(mark)))
+    # In a row of many numbers between spaces, a comma or a semicolon is part of the label.
+    n_spaced_numbers = np.isfinite(as_numbers(last.split(" "))).sum()
+    if n_spaced_numbers >= _MIN_NUMBERS_PER_CELL * (last.count(best) + 1):
+        return " "
     return best if best in last or 2 * n_lines[best] > len(lines) or is_value(last) else " "
 
 

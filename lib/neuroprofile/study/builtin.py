@@ -102,6 +102,11 @@ def named_folder() -> Path | None:
     return from_shell if from_shell.exists() and not from_here.exists() else from_here
 
 
+def fill_cache() -> None:
+    """Download Fashion-MNIST, unless this machine already has it."""
+    find_or_fetch(None, [download_debian_package, download_official])
+
+
 def find_or_fetch(folder: PathLike | None, downloads: Sequence[Download]) -> list[np.ndarray]:
     """Fashion-MNIST's four arrays, in the order of `CHECKSUMS`.
 
