@@ -8,13 +8,13 @@ import nbformat
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-import neuroprofile
 from neuroprofile.audit.settings import AuditSettings
 from neuroprofile.study.settings import PRESETS, Settings, preset_settings
 from neuroprofile.study.stages import STAGES, settings_taken
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
+USER_NOTEBOOKS = ("audit", "drift", "tutorial")
 PUBLIC_PACKAGES = ("neuroprofile", "neuroprofile.study", "neuroprofile.stats", "neuroprofile.plots")
 
 
@@ -48,19 +48,18 @@ def test_every_numbered_notebook_is_a_stage():
     )
 
 
-def test_the_audits_parameters_are_its_settings_with_their_defaults():
+def test_the_audits_parameters_are_the_usual_inputs_with_their_defaults():
     (cell,) = tagged("audit", "parameters")
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(cell.source).body}
-    defaults = {name: field.default for name, field in AuditSettings.model_fields.items()}
-    assert values == {"run_dir": None, "trust_model": False, **defaults}
+    usual = ("model", "test", "train", "input_scale")
+    defaults = {name: AuditSettings.model_fields[name].default for name in usual}
+    assert values == {**defaults, "run_dir": None, "trust_model": False}
 
 
-@pytest.mark.parametrize("name", ["audit", "drift", "tutorial"])
-def test_a_users_notebook_has_public_names_alone(name):
-    lines = ast.walk(ast.parse("\n".join(cell.source for cell in code_cells(name))))
-    imports = [line for line in lines if isinstance(line, ast.ImportFrom) and "neuroprofile" in line.module]
-    assert {line.module for line in imports} == {"neuroprofile"}
-    assert {each.name for line in imports for each in line.names} <= set(neuroprofile.__all__)
+def test_no_result_in_the_audits_notebook_is_named_like_a_setting():
+    # Running the first cells again would otherwise pass the result on as that setting.
+    _parameters, *others = code_cells("audit")
+    assert assigned(others) & set(AuditSettings.model_fields) == set()
 
 
 def library_names(name):
@@ -76,6 +75,15 @@ def library_names(name):
         if isinstance(node, ast.Attribute) and imported.get(ast.unparse(node.value)) in PUBLIC_PACKAGES:
             used.add(f"{imported[ast.unparse(node.value)]}.{node.attr}")
     return {dotted for dotted in used if dotted.startswith("neuroprofile")}
+
+
+@pytest.mark.parametrize("name", USER_NOTEBOOKS)
+def test_a_users_notebook_has_public_names_alone(name):
+    packages = ("neuroprofile", "neuroprofile.plots")
+    public = {f"{package}.{each}" for package in packages for each in import_module(package).__all__}
+    used = library_names(name)
+    assert "neuroprofile.Audit" in used
+    assert used - public - set(packages) == set()
 
 
 @pytest.mark.parametrize("name", STAGES)
@@ -103,8 +111,8 @@ def test_nbval_compares_a_real_number(name):
     assert re.search(r"\d\.\d|\d%", " ".join(texts))
 
 
-@pytest.mark.parametrize("name", STAGES)
-def test_a_stage_ends_with_what_it_found(name):
+@pytest.mark.parametrize("name", [*STAGES, *USER_NOTEBOOKS])
+def test_a_notebook_ends_with_what_it_found(name):
     cells = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4).cells
     headings = [cell.source.splitlines()[0] for cell in cells if cell.source.startswith("## ")]
     assert headings[-1] == "## What we found"

@@ -126,7 +126,7 @@ def test_a_notebook_shows_the_page_whose_links_stay_in_its_frame(live, browser_p
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
-def test_the_notebook_walks_through_the_audit_of_its_parameters(audited, tmp_path):
+def test_the_notebook_walks_through_the_audit_of_its_parameters(audited, tmp_path, capsys):
     parameters, *cells = code_cells("audit")
     exec(parameters, names := {})
     names |= {
@@ -136,9 +136,14 @@ def test_the_notebook_walks_through_the_audit_of_its_parameters(audited, tmp_pat
         "input_scale": "1/255",
     }
     names |= {"changes": ["rotation"], "search_size": 5, "max_rotation": 20}
+    names["In"] = ["# Parameters\nsearch_size = 5\nmax_rotation = 20\n"]  # as papermill injects them
     exec("\n".join(cells), names)
-    figures = Audit.load(tmp_path).figures["changes"]["rotation"]
-    assert names["by_change"].after.rotation == pytest.approx(figures["accuracy"])
+    figures = Audit.load(tmp_path).figures
+    rotated_accuracy = figures["changes"]["rotation"]["accuracy"]
+    assert names["by_change"].after.unchanged == pytest.approx(figures["accuracy"])
+    assert names["by_change"].after.rotation == pytest.approx(rotated_accuracy)
+    assert f"is rotation, with an accuracy of {rotated_accuracy:.1%}." in capsys.readouterr().out
+    assert {"model", "test", "out", "max_rotation"} <= set(Audit.arguments_in(names))
     assert names["outcomes"].strength.max() == 20
     with pytest.raises(ValueError, match="Did you mean copies"):
         Audit.arguments_in(names | {"In": ["# Parameters\ncopys = 3\n"]})

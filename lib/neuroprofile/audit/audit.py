@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from html import escape
@@ -50,6 +50,11 @@ class Audit(Summarised):
     Attributes:
         folder: has the page report.html, audit.json and the tables.
         figures: the content of audit.json.
+
+    Example:
+        >>> audit = Audit.run("mine.onnx", (test_images, test_labels), input_scale=1 / 255, changes=["blur"])
+        >>> accuracy = audit.figures["accuracy"]
+        >>> accepted = audit.watch(max_error=0.05).score(new_images).accepted
     """
 
     def __init__(self, results: AuditFolder, model: Model | None) -> None:
@@ -152,13 +157,27 @@ class Audit(Summarised):
         return cls(AuditFolder(folder, trust=trust).require(), model)
 
     @staticmethod
-    def arguments_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments for `run` that the parameters cell of the audit's notebook has put in `globals()`."""
-        require_parameters("audit", namespace)
+    def arguments_in(namespace: Mapping[str, Any], *, besides: Collection[str] = ()) -> dict[str, Any]:
+        """The arguments for `run` that a notebook's parameters cell, or `papermill -p`, has put in `globals()`.
+
+        Args:
+            namespace: the notebook's variables. Each that is named like a setting becomes an argument. `run_dir`
+                becomes `out`, by default runs/audit, and `trust_model` becomes `trust`.
+            besides: the arguments to leave out, because the caller passes them itself.
+
+        Raises:
+            ValueError: if papermill was given a name that is no setting.
+
+        Example:
+            >>> variables = {"model": "mine.onnx", "max_rotation": 15, "run_dir": "audits/first"}
+            >>> Audit.arguments_in(variables, besides=["model"])
+            {'max_rotation': 15, 'out': 'audits/first', 'trust': False}
+        """
+        require_parameters("audit", namespace, also=AuditSettings.model_fields)
         arguments = {name: namespace[name] for name in AuditSettings.model_fields if name in namespace}
-        arguments["out"] = namespace["run_dir"] or default_run_folder("audit")
-        arguments["trust"] = namespace["trust_model"] is True
-        return arguments
+        arguments["out"] = namespace.get("run_dir") or default_run_folder("audit")
+        arguments["trust"] = namespace.get("trust_model") is True
+        return {name: value for name, value in arguments.items() if name not in besides}
 
     @property
     def passed(self) -> bool:

@@ -212,8 +212,15 @@ def require_grids(settings: Any, *families: Callable[[Any], object]) -> None:
             raise ValueError(f"The settings of the {name} conflict: {error}") from error
 
 
-def require_parameters(name: str, namespace: Mapping[str, Any]) -> None:
-    """Refuse a `papermill -p` that this notebook does not have, of which papermill only warns."""
+def require_parameters(name: str, namespace: Mapping[str, Any], also: Iterable[str] = ()) -> None:
+    """Refuse a `papermill -p` that the notebook `name` does not take, of which papermill only warns.
+
+    A notebook takes the names in its parameters cell, and those in `also`. `namespace` is its `globals()`, in which
+    IPython keeps the source of each executed cell under `In`.
+    """
     injected = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
-    for given in re.findall(r"(?m)^(\w+) = ", "".join(injected[-1:])):
-        require_known(given, ["trust_model", *parameters(name)])
+    if not injected:
+        return
+    known = dict.fromkeys(["trust_model", *parameters(name), *also])
+    for given in re.findall(r"(?m)^(\w+) = ", injected[-1]):
+        require_known(given, known)
