@@ -20,19 +20,19 @@ def moves(explorer: Explorer) -> dict[str, tuple[Any, Iterable[Any]]]:
     """For each kind of update, a control and the values to give it."""
     images, neurons, failures = explorer.images, explorer.neurons, explorer.failures
 
-    def dragged(dial: Any) -> tuple[Any, Iterable[float]]:
-        return dial.slider, np.linspace(dial.slider.min, dial.slider.max, MOVES).tolist()
+    def dragged(control: Any) -> tuple[Any, Iterable[float]]:
+        return control.slider, np.linspace(control.slider.min, control.slider.max, MOVES).tolist()
 
     def chosen(dropdown: Any) -> tuple[Any, Iterable[Any]]:
         return dropdown, [value for _, value in dropdown.options]
 
     return {
-        "rotation": dragged(images.dials["rotate"]),
-        "shift": dragged(images.dials["shift_x"]),
-        "scale": dragged(images.dials["scale_x"]),
+        "rotation": dragged(images.controls["rotate"]),
+        "shift": dragged(images.controls["shift_x"]),
+        "scale": dragged(images.controls["scale_x"]),
         "image": chosen(images.image),
         "class": chosen(images.label),
-        "bin width": dragged(neurons.c),
+        "bin width": dragged(neurons.bin_width),
         "neuron": (neurons.neuron, range(neurons.neuron.max + 1)),
         "failure page": (failures.page, range(1, failures.page.max + 1)),
         "failure filter": chosen(failures.label),

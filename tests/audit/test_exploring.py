@@ -8,7 +8,7 @@ from neuroprofile.cli.folders import show_explorer
 def test_the_explorer_shows_what_the_audit_scores(audited):
     explorer = show_explorer(audited.folder)
     images = explorer.images
-    images.dials["rotate"].box.value = 12.5
+    images.controls["rotate"].box.value = 12.5
     image = np.load(audited.folder / "data/test_images.npy")[[images.image.value]]
     scored = Audit.load(audited.folder).score(transform(image, rotate=12.5)).iloc[0]
     for words in (
@@ -17,7 +17,7 @@ def test_the_explorer_shows_what_the_audit_scores(audited):
         f"{scored.distance:,.1f} nats",
     ):
         assert words in images.verdict.value
-    assert "This image pays" in explorer.neurons.histogram.value
+    assert "This image pays" in explorer.neurons.caption.value
     assert f"of {len(Suite.load(audited.folder / 'suite.npz')):,} failures" in explorer.failures.gallery.value
     assert explorer.alert.value == ""
 

@@ -21,7 +21,7 @@ from neuroprofile.cli import main
 from neuroprofile.cli.folders import chosen_folder, show_explorer
 from neuroprofile.data.dataset import Split
 from neuroprofile.explore import ui
-from neuroprofile.explore.charts import DistanceAmong
+from neuroprofile.explore.charts import DistanceHistograms
 from neuroprofile.explore.exploring import explorer_of, probe_of
 from neuroprofile.explore.panels import Explorer, FailurePanel
 from neuroprofile.explore.probe import Probe
@@ -74,7 +74,7 @@ def test_a_reading_is_what_the_library_computes(run, probe, library):
     trace, distance = library(7, rotate=25, shift=(2, -1), scale=(0.9, 1.1))
     assert (reading.label, reading.prediction) == (run.split("test").labels[7], trace.predictions[0])
     assert reading.confidence == pytest.approx(trace.probabilities.max())
-    assert [reading.distance, reading.costs.sum()] == pytest.approx([distance, distance])
+    assert [reading.distance, reading.distance_shares.sum()] == pytest.approx([distance, distance])
     assert reading.risk == pytest.approx(run.errors(probe.net).risk(reading.image[None])[0])
     assert reading.p_value == run.monitor().p_value(trace)[0]
     assert reading.novelty_shares.sum() == pytest.approx(run.monitor().parts(trace)[0][0], abs=1e-3)
@@ -123,7 +123,10 @@ def test_failures_are_filtered_by_class_family_and_flag(run, probe):
 
 
 def test_the_distances_chart_has_text_before_its_first_reading():
-    assert list(DistanceAmong(["train", "test"], np.geomspace(1, 100, 5)).marks[-1].text) == ["train", "test"]
+    assert list(DistanceHistograms(["train", "test"], np.geomspace(1, 100, 5)).marks[-1].text) == [
+        "train",
+        "test",
+    ]
 
 
 def test_the_controls_drive_the_panels(run, library):
@@ -131,25 +134,25 @@ def test_the_controls_drive_the_panels(run, library):
     images, neurons, failures = explorer.images, explorer.neurons, explorer.failures
     images.label.value = 4
     images.image.index = 2
-    images.dials["shift_y"].slider.value = 3
+    images.controls["shift_y"].slider.value = 3
     row = np.flatnonzero(run.split("test").labels == 4)[2]
     assert f"{library(row, shift=(0, 3))[1]:,.1f} nats" in images.verdict.value
     images.reset.click()
-    images.dials["rotate"].box.value, neurons.c.box.value = 12.5, 0.33
-    neurons.c.slider.value = 0.35000000000000003  # the browser's echo of the nearest step
-    assert (images.dials["rotate"].box.value, neurons.c.box.value) == (12.5, 0.33)
+    images.controls["rotate"].box.value, neurons.bin_width.box.value = 12.5, 0.33
+    neurons.bin_width.slider.value = 0.35000000000000003  # the browser's echo of the nearest step
+    assert (images.controls["rotate"].box.value, neurons.bin_width.box.value) == (12.5, 0.33)
     assert f"{library(row, rotate=12.5)[1]:,.1f} nats" in images.verdict.value
     assert "% that it is wrong" in images.verdict.value
-    neurons.c.slider.value = 1
+    neurons.bin_width.slider.value = 1
     images.reset.click()
     trace, distance = library(row)
     assert f"{distance:,.1f} nats" in images.verdict.value
 
     costs = run.profiles().contributions(trace.activations, trace.predictions)[0]
-    assert f"Neuron {costs.argmax()} in" in neurons.histogram.value
+    assert f"Neuron {costs.argmax()} in" in neurons.caption.value
     neurons.neuron.value = other = int(np.argsort(-costs, kind="stable")[1])
-    assert f"Neuron {other} in" in neurons.histogram.value
-    assert f"pays {costs[other]:.1f} nats" in neurons.histogram.value
+    assert f"Neuron {other} in" in neurons.caption.value
+    assert f"pays {costs[other]:.1f} nats" in neurons.caption.value
 
     failures.page.value = 2
     failures.family.value = "evasion"
@@ -160,7 +163,7 @@ def test_the_controls_drive_the_panels(run, library):
 
 def test_an_error_in_an_update_is_shown_until_one_succeeds(probe, monkeypatch):
     explorer = Explorer("", probe, {}, [])
-    rotation = explorer.images.dials["rotate"].slider
+    rotation = explorer.images.controls["rotate"].slider
     with monkeypatch.context() as patch:
         patch.setattr(Probe, "read", lambda *_: 1 / 0)
         rotation.value = 10
@@ -196,7 +199,7 @@ def test_classes_without_a_profile_or_test_images(run, probe):
     explorer = Explorer("", replace(probe, testing=testing, profiles=profiles, monitor=monitor), {}, [])
     assert [k for _, k in explorer.images.label.options] == list(range(1, 10))
     explorer.images.image.value = int(np.argmax((test_labels == 1) & (run.trace("test").predictions == 1)))
-    explorer.neurons.c.slider.value = 0.5
+    explorer.neurons.bin_width.slider.value = 0.5
     assert explorer.alert.value == ""
     for words in ("so it has no distances", "has no histograms", "never saw this class"):
         assert words in shown(explorer)

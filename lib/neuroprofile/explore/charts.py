@@ -1,6 +1,7 @@
-"""The explorer's three charts, as widgets that take new data in place: matplotlib is too slow to follow a slider.
+"""The explorer's three charts.
 
-In each, a dashed line marks the image in hand.
+They are bqplot widgets, which take new data in place. Redrawing with matplotlib is too slow to follow a slider.
+Sizes and margins are in pixels, and were chosen by eye.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,111 +13,166 @@ import pandas as pd
 
 from neuroprofile.display import BLUE, GREEN, INK, RED, SET_STYLES, SKY
 
+_HISTOGRAM_HEIGHT = 0.85  # of its row, which leaves a gap between the histograms
+_LABEL_HEIGHT = 0.7  # of a row, at which its label stands
+_BIN_GAP = 1 / 30  # of a bin's width, left blank on each side
+_SPIKE_HALF_WIDTH = 1 / 100  # of the x axis, for a bin that has no width of its own
+
 
 class Chart(bq.Figure):
-    """Heights run from 0 to 1 on `unit`, unless a mark is given a scale of its own."""
+    """A chart with an x axis, and a dashed vertical line that marks the current image.
+
+    Attributes:
+        x: The horizontal scale.
+        unit: A vertical scale from 0 to 1, which a line uses unless it is given another.
+    """
 
     axes: list[bq.Axis]
     marks: list[bq.Mark]
 
-    def __init__(self, x: bq.Scale, label: str, **axis: Any) -> None:
+    def __init__(self, x: bq.Scale, label: str, **axis_options: Any) -> None:
         margins = {"top": 8, "bottom": 42, "left": 52, "right": 46}
         super().__init__(fig_margin=margins, layout={"width": "auto", "height": "230px"}, padding_y=0)
-        self.x, self.unit = x, bq.LinearScale(min=0, max=1)
-        self.add_axis(x, label, "bottom", **axis)
-        self._in_hand = self.add_line(INK, line_style="dashed", y=[0, 1])
+        self.x = x
+        self.unit = bq.LinearScale(min=0, max=1)
+        self.add_axis(x, label, "bottom", **axis_options)
+        self._marker = self.add_line(INK, line_style="dashed", y=[0, 1])
 
     def add_axis(self, scale: bq.Scale, label: str, side: str, **options: Any) -> None:
-        orientation = "horizontal" if side == "bottom" else "vertical"
-        style = {"grid_lines": "none", "label_offset": "34px" if side == "bottom" else "38px", "num_ticks": 5}
-        axis = bq.Axis(scale=scale, label=label, side=side, orientation=orientation, **style | options)
-        self.axes = [*self.axes, axis]
+        """Add an axis at the "bottom", "left" or "right". `options` go to `bqplot.Axis`."""
+        axis = bq.Axis(
+            scale=scale,
+            label=label,
+            side=side,
+            orientation="horizontal" if side == "bottom" else "vertical",
+            label_offset="34px" if side == "bottom" else "38px",
+            grid_lines="none",
+            num_ticks=5,
+            **options,
+        )
+        self.axes = [*self.axes, axis]  # a widget notices an assignment, but not an `append`
 
-    def add_line(self, colour: str, scale: bq.Scale | None = None, **options: Any) -> bq.Lines:
+    def add_line(
+        self, colour: str, scale: bq.Scale | None = None, width: float = 1.6, **options: Any
+    ) -> bq.Lines:
+        """Add a line behind the earlier ones. `options` go to `bqplot.Lines`."""
         scales = {"x": self.x, "y": scale or self.unit}
-        line = bq.Lines(scales=scales, colors=[colour], **{"stroke_width": 1.6} | options)
+        line = bq.Lines(scales=scales, colors=[colour], stroke_width=width, **options)
         self.marks = [line, *self.marks]
         return line
 
     def add_bars(self, colour: str, scale: bq.Scale | None = None, opacity: float = 0.8) -> bq.Lines:
-        style = {"fill": "inside", "fill_opacities": [opacity], "opacities": [opacity], "stroke_width": 1}
-        return self.add_line(colour, scale, **style)
+        """Add a filled outline, for `_set_bars` to shape."""
+        return self.add_line(
+            colour, scale, width=1, fill="inside", fill_opacities=[opacity], opacities=[opacity]
+        )
 
-    def mark(self, value: float) -> None:
-        self._in_hand.x = [value, value]
+    def mark(self, x: float) -> None:
+        """Move the dashed line."""
+        self._marker.x = [x, x]
 
 
-class DistanceAmong(Chart):
-    """A histogram on the logarithmic `edges` for each set of distances, the first on top."""
+class DistanceHistograms(Chart):
+    """A histogram of distances for each set of images, with the first set on top.
 
-    def __init__(self, names: Sequence[str], edges: np.ndarray) -> None:
-        nats = bq.LogScale(min=edges[0], max=edges[-1])
-        super().__init__(nats, "distance (nats, log scale)", tick_format=",.0f")
-        self._edges, self._ridges = edges, {name: self.add_bars(SET_STYLES[name][0]) for name in names}
-        self._bases = dict(zip(names, np.linspace(1, 0, len(names) + 1)[1:], strict=True))
-        places = {"x": np.zeros(len(names)), "y": np.array(list(self._bases.values())) + 0.7 / len(names)}
-        style = {"colors": [INK], "default_size": 11, "font_weight": "normal"}
-        # The browser draws the label before the first `show`, and throws if it has no text.
-        self._texts = bq.Label(text=list(names), scales={"x": self.unit, "y": self.unit}, **places, **style)
-        self.marks = [*self.marks, self._texts]
+    `edges` are the edges of the bins, on a logarithmic axis. A distance beyond them counts in the outermost bin.
+    """
 
-    def show(self, sets: Mapping[str, np.ndarray], distance: float) -> None:
+    def __init__(self, set_names: Sequence[str], edges: np.ndarray) -> None:
+        distance_scale = bq.LogScale(min=edges[0], max=edges[-1])
+        super().__init__(distance_scale, "distance (nats, log scale)", tick_format=",.0f")
+        n_sets = len(set_names)
+        row_bottoms = np.linspace(1, 0, n_sets + 1)[1:]
+        self._edges = edges
+        self._row_bottoms = dict(zip(set_names, row_bottoms, strict=True))
+        self._bars = {name: self.add_bars(SET_STYLES[name][0]) for name in set_names}
+        self._labels = bq.Label(
+            text=list(
+                set_names
+            ),  # the browser draws the labels before the first `show`, and fails without text
+            x=np.zeros(n_sets),
+            y=row_bottoms + _LABEL_HEIGHT / n_sets,
+            scales={"x": self.unit, "y": self.unit},
+            colors=[INK],
+            default_size=11,
+            font_weight="normal",
+        )
+        self.marks = [*self.marks, self._labels]
+
+    def show(self, distances_by_set: Mapping[str, np.ndarray], distance: float) -> None:
+        """Draw each set's distances, and say where the current image's `distance` ranks among them."""
         edges = self._edges
-        for name, values in sets.items():
-            counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0]
-            heights = 0.85 / len(sets) * counts / max(1, counts.max())
-            _set_bars(self._ridges[name], edges[:-1], edges[1:], heights, self._bases[name])
-        self._texts.text = [f"{name}: {_standing(distance, values)}" for name, values in sets.items()]
+        labels = []
+        for name, distances in distances_by_set.items():
+            counts, _ = np.histogram(distances.clip(edges[0], edges[-1]), edges)
+            heights = _HISTOGRAM_HEIGHT / len(distances_by_set) * counts / max(1, counts.max())
+            _set_bars(self._bars[name], edges[:-1], edges[1:], heights, self._row_bottoms[name])
+            if len(distances):
+                labels.append(
+                    f"{name}: {(distances <= distance).mean():.0%} of {len(distances):,} at or below"
+                )
+            else:
+                labels.append(f"{name}: no images")
+        self._labels.text = labels
         self.mark(np.clip(distance, edges[0], edges[-1]))
 
 
-class AlongRotation(Chart):
-    """Distance and confidence, for the table of `Probe.whole_rotation`. Failing angles are shaded."""
+class RotationCurves(Chart):
+    """An image's distance and confidence at each angle of rotation. Angles with a wrong prediction are shaded."""
 
     def __init__(self) -> None:
-        degrees, nats = bq.LinearScale(min=-180, max=180), bq.LinearScale(min=0)
-        super().__init__(degrees, "rotation (degrees)", tick_values=[-180, -90, 0, 90, 180])
-        self.add_axis(nats, "distance (nats)", "left", label_color=BLUE, tick_format="~s")
+        angle_scale = bq.LinearScale(min=-180, max=180)
+        distance_scale = bq.LinearScale(min=0)
+        super().__init__(angle_scale, "rotation (degrees)", tick_values=[-180, -90, 0, 90, 180])
+        self.add_axis(distance_scale, "distance (nats)", "left", label_color=BLUE, tick_format="~s")
         self.add_axis(self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%")
-        self._distance = self.add_line(BLUE, nats)
+        self._distance = self.add_line(BLUE, distance_scale)
         self._confidence = self.add_line(GREEN, line_style="dotted")
-        self._failing = self.add_bars(RED, opacity=0.13)
+        self._shading = self.add_bars(RED, opacity=0.13)
 
     def show(self, curve: pd.DataFrame, angle: float) -> None:
-        angles, reach = curve.angle.to_numpy(float), (curve.angle[1] - curve.angle[0]) / 2
+        """Draw the table of `Probe.whole_rotation`, and mark the current `angle`."""
+        angles = curve.angle.to_numpy(float)
         _set_line(self._distance, angles, curve.distance.to_numpy())
         _set_line(self._confidence, angles, curve.confidence.to_numpy())
-        left, right = np.clip([angles - reach, angles + reach], -180, 180)
-        _set_bars(self._failing, left, right, curve.fails.to_numpy(float))
+        half_step = (angles[1] - angles[0]) / 2
+        left, right = np.clip([angles - half_step, angles + half_step], -180, 180)
+        _set_bars(self._shading, left, right, curve.fails.to_numpy(float))
         self.mark(angle)
 
 
-class NeuronBins(Chart):
-    """The table of `ProfileModel.histogram`."""
+class NeuronHistogram(Chart):
+    """One neuron's activations on the training images of one class."""
 
     def __init__(self) -> None:
         super().__init__(bq.LinearScale(), "activation")
-        self.add_axis(shares := bq.LinearScale(min=0), "share of the class", "left", tick_format=".0%")
-        self._bars = self.add_bars(SKY, shares)
+        share_scale = bq.LinearScale(min=0)
+        self.add_axis(share_scale, "share of the class", "left", tick_format=".0%")
+        self._bars = self.add_bars(SKY, share_scale)
 
     def show(self, bins: pd.DataFrame, activation: float) -> None:
-        left, right, counts = (bins[name].to_numpy() for name in ("left", "right", "count"))
-        # A gap parts the bins. One that holds a single exact value has no width, so it is given some.
-        inset = np.where(left == right, -(abs(activation - left[0]) or 1) / 100, (right - left) / 30)
+        """Draw the table of `ProfileModel.histogram`, and mark the current image's `activation`."""
+        left = bins["left"].to_numpy()
+        right = bins["right"].to_numpy()
+        counts = bins["count"].to_numpy()
+        # A neuron that never varied has a bin without width, which is widened so that it can be seen.
+        axis_length = abs(activation - left[0]) or 1
+        inset = np.where(left == right, -_SPIKE_HALF_WIDTH * axis_length, _BIN_GAP * (right - left))
         _set_bars(self._bars, left + inset, right - inset, counts / counts.sum())
         self.mark(activation)
 
 
-def _standing(distance: float, others: np.ndarray) -> str:
-    return f"{(others <= distance).mean():.0%} of {len(others):,} at or below" if len(others) else "no images"
-
-
 def _set_line(line: bq.Lines, x: np.ndarray, y: np.ndarray) -> None:
+    """Send both coordinates to the browser in one message, so that it never draws new x with old y."""
     with line.hold_sync():
-        line.x, line.y = x, y
+        line.x = x
+        line.y = y
 
 
-def _set_bars(line: bq.Lines, left: Any, right: Any, heights: np.ndarray, base: float = 0.0) -> None:
-    """Bars as one outline, since bqplot's own cannot differ in width."""
+def _set_bars(
+    line: bq.Lines, left: np.ndarray, right: np.ndarray, heights: np.ndarray, bottom: float = 0.0
+) -> None:
+    """Draw bars as one outline through the four corners of each, since bqplot's own bars cannot differ in width."""
     x = np.column_stack([left, left, right, right]).ravel()
-    _set_line(line, x, base + np.outer(heights, [0, 1, 1, 0]).ravel())
+    y = bottom + np.outer(heights, [0, 1, 1, 0]).ravel()
+    _set_line(line, x, y)

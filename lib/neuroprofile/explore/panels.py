@@ -1,4 +1,7 @@
-"""The explorer: a panel for one changed test image, one for its neurons, and one for stored failures."""
+"""The explorer and its three panels: a transformed test image, its neurons, and the stored failures.
+
+Each panel builds its controls, asks a `Probe` for the numbers, and offers itself for display as `widget`.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,219 +18,306 @@ from neuroprofile.display import listed, log_edges, short
 from neuroprofile.explore import charts, ui
 from neuroprofile.explore.probe import Probe, Reading
 
-PAGE_SIZE = 12
-_LISTED = 8  # neurons
-_ROTATION_SECONDS = 0.1  # the whole rotation's part of the 200 ms that an update may take
-_NO_RISK = "None in this run: stage 10_errors adds it."
-_ANY = "any"  # not None, which a dropdown may take for no choice and show as blank
-_COMPACT = {"indent": False, "layout": {"width": "auto"}}
+PAGE_SIZE = 12  # failures on one page of the gallery
+_LISTED_NEURONS = 8  # in each list of the neurons that add most to a score
+_DISTANCE_BINS = 48  # chosen by eye
+_ROTATION_SECONDS = 0.1  # the rotation curve's part of the 200 ms that an update may take
+_ANY = "any"  # the choice that turns a filter off; a dropdown would show None as blank
+_COMPACT_CHECKBOX = {"indent": False, "layout": {"width": "auto"}}
 
 
 class Explorer(widgets.VBox):
-    """All the panels. Each is drawn once at the start, which also warms the network and numba up."""
+    """All the panels in one widget. Each is drawn once at the start, which also warms up the network and Numba.
 
-    def __init__(self, title: str, probe: Probe, suites: Mapping[str, Suite], lacking: Sequence[str]) -> None:
+    Args:
+        title: The heading.
+        probe: The network, its test images and its detectors.
+        suites: The stored failures, by the name of their suite.
+        missing_stages: The stages that would add more failures, if they were run.
+    """
+
+    def __init__(
+        self, title: str, probe: Probe, suites: Mapping[str, Suite], missing_stages: Sequence[str]
+    ) -> None:
         updates = ui.Updates()
         self.alert = updates.alert
         self.neurons = NeuronPanel(probe, updates)
-        self.images = ImagePanel(probe, updates, self.neurons.show)
-        self.failures = FailurePanel(probe, suites, lacking, updates)
-        top = widgets.HTML(ui.card(ui.heading(title)))
-        super().__init__([top, self.alert, self.images.widget, self.neurons.widget, self.failures.widget])
+        self.images = ImagePanel(probe, updates, on_reading=self.neurons.show)
+        self.failures = FailurePanel(probe, suites, missing_stages, updates)
+        heading = widgets.HTML(ui.card(ui.heading(title)))
+        super().__init__([heading, self.alert, self.images.widget, self.neurons.widget, self.failures.widget])
 
 
 class ImagePanel:
-    """One test image, the controls that change it, and its verdict. `on_reading` gets every new reading."""
+    """One test image, the controls that transform it, and what the network and the detectors make of it.
+
+    `on_reading` is called with the results whenever the image or its transformation changes.
+    """
 
     def __init__(self, probe: Probe, updates: ui.Updates, on_reading: Callable[[Reading], None]) -> None:
-        self._probe, self._on_reading, self._titles = probe, on_reading, probe.dataset.titles
-        # One axis for all classes, so that it stays put when the prediction changes.
-        self._ridges = charts.DistanceAmong(probe.sets, log_edges(probe.distances.distance, 48))
-        self._curves = charts.AlongRotation()
+        self._probe = probe
+        self._on_reading = on_reading
+        self._titles = probe.dataset.titles
         self.rotation_step = probe.rotation_step_within(_ROTATION_SECONDS)
+        # The curve stays the same while only the angle changes.
         self._whole_rotation = lru_cache(maxsize=1)(probe.whole_rotation)
 
         classes = [(self._titles[k], k) for k in np.unique(probe.testing.labels).tolist()]
         self.label = widgets.Dropdown(options=classes, **ui.labelled("Class"))
         self.image = widgets.Dropdown(**ui.labelled("Test image"))
-        height, width = (max(1, side // 3) for side in probe.dataset.image_shape[:2])
-        self.dials = {
-            "rotate": ui.Dial("Rotation (°)", 0, -180, 180, 1),
-            "shift_x": ui.Dial("Shift right", 0, -width, width, 0.5),
-            "shift_y": ui.Dial("Shift down", 0, -height, height, 0.5),
-            "scale_x": ui.Dial("Scale x", 1, 0.5, 1.5, 0.01),
-            "scale_y": ui.Dial("Scale y", 1, 0.5, 1.5, 0.01),
-        }
+        self.controls = _transformation_controls(probe.dataset.image_shape)
         self.reset = widgets.Button(description="Undo the changes")
-        self.verdict, self.among = widgets.HTML(), widgets.HTML()
-        title = f"The whole rotation, every {self.rotation_step}° (shaded: wrong)"
-        along = widgets.HTML(ui.card(ui.heading(title)))
-        drawn = ui.columns(widgets.VBox([self.among, self._ridges]), widgets.VBox([along, self._curves]))
-        controls = widgets.VBox([self.label, self.image, *self.dials.values(), self.reset])
-        self.widget = widgets.VBox([ui.columns(controls, self.verdict), drawn])
+        self.verdict = widgets.HTML()
+        inputs = widgets.VBox([self.label, self.image, *self.controls.values(), self.reset])
+
+        # All classes share one axis, so that it stays put when the prediction changes.
+        edges = log_edges(probe.distances.distance, _DISTANCE_BINS)
+        self._histograms = charts.DistanceHistograms(probe.sets, edges)
+        self._histograms_heading = widgets.HTML()
+        self._curves = charts.RotationCurves()
+        curves_title = f"The whole rotation, every {self.rotation_step}° (shaded: wrong)"
+        curves_heading = widgets.HTML(ui.card(ui.heading(curves_title)))
+        chart_row = ui.columns(
+            widgets.VBox([self._histograms_heading, self._histograms]),
+            widgets.VBox([curves_heading, self._curves]),
+        )
+        self.widget = widgets.VBox([ui.columns(inputs, self.verdict), chart_row])
 
         updates.run(self._list_images)
         updates.on_change(self._list_images, self.label)
-        updates.on_change(self._redraw, self.image, *(dial.box for dial in self.dials.values()))
+        updates.on_change(self._redraw, self.image, *(control.box for control in self.controls.values()))
         self.reset.on_click(lambda _: updates.run(self._undo))
 
     def _list_images(self) -> None:
-        rows = np.flatnonzero(self._probe.testing.labels == self.label.value)
-        self.image.options = list(zip(map(str, self._probe.testing.rows[rows]), rows.tolist(), strict=True))
+        """Offer the test images of the chosen class, under their numbers in the original data, and show the first."""
+        testing = self._probe.testing
+        rows = np.flatnonzero(testing.labels == self.label.value).tolist()
+        self.image.options = [(str(testing.rows[row]), row) for row in rows]
         self.image.index = 0
         self._redraw()
 
     def _undo(self) -> None:
-        for name, value in Change()._asdict().items():
-            self.dials[name].box.value = value
+        for name, default in Change()._asdict().items():
+            self.controls[name].box.value = default
         self._redraw()
 
     def _redraw(self) -> None:
-        row, change = self.image.value, Change(**{name: dial.box.value for name, dial in self.dials.items()})
+        """Score the chosen image under the chosen transformation, and show the results."""
+        row = self.image.value
+        change = Change(**{name: control.box.value for name, control in self.controls.items()})
         reading = self._probe.read(row, change)
         curve = self._whole_rotation(row, change._replace(rotate=0.0), self.rotation_step)
-        self.verdict.value = self._verdict(reading, change)
-        self._show_among(reading)
+        self.verdict.value = self._verdict_html(reading, change)
+        self._show_histograms(reading)
         self._curves.show(curve, change.rotate)
         self._on_reading(reading)
 
-    def _verdict(self, reading: Reading, change: Change) -> str:
-        alt = f"An image of class {self._titles[reading.label]}, {change}"
+    def _verdict_html(self, reading: Reading, change: Change) -> str:
+        """The transformed image, above a table of the prediction and each detector's score."""
         outcome = "right" if reading.prediction == reading.label else "wrong"
-        flag = "flagged" if reading.p_value <= FALSE_ALARM_RATE else "not flagged"
-        monitor = f"p = {reading.p_value:.3g}, {flag} at {FALSE_ALARM_RATE:.0%} false alarms"
         facts = {
             "Prediction": f"{self._titles[reading.prediction]} ({outcome})",
             "Confidence": f"{reading.confidence:.1%}",
-            "Distance": "none" if reading.costs is None else f"{reading.distance:,.1f} nats",
-            "Monitor": monitor if self._probe.monitor else self._probe.no_monitor,
-            "Risk": f"{reading.risk:.1%} that it is wrong" if self._probe.errors else _NO_RISK,
+            "Distance": "none",
+            "Monitor": self._probe.no_monitor,
+            "Risk": "None in this run: stage 10_errors adds it.",
         }
-        return ui.card(ui.picture(reading.image, self._probe.dataset.values[:2], 160, alt), ui.facts(facts))
+        if reading.distance_shares is not None:
+            facts["Distance"] = f"{reading.distance:,.1f} nats"
+        if self._probe.monitor:
+            flag = "flagged" if reading.p_value <= FALSE_ALARM_RATE else "not flagged"
+            facts["Monitor"] = f"p = {reading.p_value:.3g}, {flag} at {FALSE_ALARM_RATE:.0%} false alarms"
+        if self._probe.errors:
+            facts["Risk"] = f"{reading.risk:.1%} that it is wrong"
+        alt = f"An image of class {self._titles[reading.label]}, {change}"
+        picture = ui.picture(reading.image, self._probe.dataset.values[:2], side=160, alt=alt)
+        return ui.card(picture, ui.facts(facts))
 
-    def _show_among(self, reading: Reading) -> None:
-        title = ui.heading(f"Among the images predicted as {self._titles[reading.prediction]}")
-        if reading.costs is None:
-            title += ui.lines("This class has no profile, so it has no distances.")
+    def _show_histograms(self, reading: Reading) -> None:
+        """Set the image's distance among those of the other images with the same prediction."""
+        heading = ui.heading(f"Among the images predicted as {self._titles[reading.prediction]}")
+        if reading.distance_shares is None:
+            heading += ui.lines("This class has no profile, so it has no distances.")
+            self._histograms.layout.visibility = "hidden"
         else:
-            self._ridges.show(self._probe.distances_of(reading.prediction), reading.distance)
-        self.among.value = ui.card(title)
-        self._ridges.layout.visibility = "hidden" if reading.costs is None else "visible"
+            self._histograms.show(self._probe.distances_of(reading.prediction), reading.distance)
+            self._histograms.layout.visibility = "visible"
+        self._histograms_heading.value = ui.card(heading)
+
+
+def _transformation_controls(image_shape: Sequence[int]) -> dict[str, ui.NumberSlider]:
+    """A control for each field of `Change`. An image can be shifted by up to a third of its size."""
+    max_down = max(1, image_shape[0] // 3)
+    max_right = max(1, image_shape[1] // 3)
+    return {
+        "rotate": ui.NumberSlider("Rotation (°)", value=0, low=-180, high=180, step=1),
+        "shift_x": ui.NumberSlider("Shift right", value=0, low=-max_right, high=max_right, step=0.5),
+        "shift_y": ui.NumberSlider("Shift down", value=0, low=-max_down, high=max_down, step=0.5),
+        "scale_x": ui.NumberSlider("Scale x", value=1, low=0.5, high=1.5, step=0.01),
+        "scale_y": ui.NumberSlider("Scale y", value=1, low=0.5, high=1.5, step=0.01),
+    }
 
 
 class NeuronPanel:
-    """The neurons behind a reading's scores, and the histogram of one. Empty until `show` is called."""
+    """The neurons that add most to an image's scores, and the histogram of one. It is empty until `show` is called."""
 
     def __init__(self, probe: Probe, updates: ui.Updates) -> None:
-        self._probe, self._titles = probe, probe.dataset.titles
+        self._probe = probe
+        self._titles = probe.dataset.titles
         self._refitted = lru_cache(maxsize=1)(probe.refitted)
-        c = probe.profiles.c if probe.profiles else 1.0
 
         self.neuron = widgets.BoundedIntText(**ui.labelled("Neuron", "170px"))
-        self.follow = widgets.Checkbox(True, description="Follow the costliest", **_COMPACT)
-        self.c = ui.Dial("Bin width c", c, min(c, 0.05), max(c, 4), 0.05)
-        self.responsible, self.histogram = widgets.HTML(), widgets.HTML()
-        self._bins = charts.NeuronBins()
-        controls = [widgets.HBox([self.neuron, self.follow]), *([self.c] if probe.fitted_on else [])]
-        self.widget = ui.columns(self.responsible, widgets.VBox([*controls, self.histogram, self._bins]))
+        self.follow = widgets.Checkbox(True, description="Follow the costliest", **_COMPACT_CHECKBOX)
+        c = probe.profiles.c if probe.profiles else 1.0
+        self.bin_width = ui.NumberSlider("Bin width c", value=c, low=min(c, 0.05), high=max(c, 4), step=0.05)
+        controls = [widgets.HBox([self.neuron, self.follow])]
+        if probe.fitted_on:  # another bin width needs the training activations
+            controls.append(self.bin_width)
 
-        updates.on_change(self._keep_neuron, self.neuron)
-        updates.on_change(self._redraw_histogram, self.follow, self.c.box)
+        self.top_neurons = widgets.HTML()
+        self.caption = widgets.HTML()
+        self._histogram = charts.NeuronHistogram()
+        self.widget = ui.columns(self.top_neurons, widgets.VBox([*controls, self.caption, self._histogram]))
+
+        updates.on_change(self._keep_chosen_neuron, self.neuron)
+        updates.on_change(self._redraw_histogram, self.follow, self.bin_width.box)
 
     def show(self, reading: Reading) -> None:
-        self._reading, self.neuron.max = reading, len(reading.activations) - 1
-        unseen = "The monitor never saw this class." if self._probe.monitor else self._probe.no_monitor
+        """Show the neurons of a new image."""
+        self._reading = reading
+        self.neuron.max = len(reading.activations) - 1
+        no_novelty = "The monitor never saw this class." if self._probe.monitor else self._probe.no_monitor
         lists = [
-            _largest("Share of the distance", reading.costs, "{:.1f} nats", "This class has no profile."),
-            _largest("Share of the novelty", reading.novelty_shares, "{:+.3f}", unseen),
+            _top_neurons(
+                "Share of the distance", reading.distance_shares, "{:.1f} nats", "This class has no profile."
+            ),
+            _top_neurons("Share of the novelty", reading.novelty_shares, "{:+.3f}", no_novelty),
         ]
-        self.responsible.value = ui.card(ui.heading("The neurons responsible"), ui.side_by_side(lists, 160))
+        self.top_neurons.value = ui.card(
+            ui.heading("The neurons responsible"), ui.side_by_side(lists, min_width=160)
+        )
         self._redraw_histogram()
 
-    def _keep_neuron(self) -> None:
+    def _keep_chosen_neuron(self) -> None:
         self.follow.value = False
         self._redraw_histogram()
 
     def _redraw_histogram(self) -> None:
-        reading, k = self._reading, self._reading.prediction
-        self._bins.layout.visibility = "hidden" if reading.costs is None else "visible"
-        if reading.costs is None:
-            self.histogram.value = ui.card(ui.heading(f"{self._titles[k]} has no histograms"))
+        """Draw the chosen neuron's histogram in the predicted class, and say what the neuron adds to the distance."""
+        reading = self._reading
+        prediction = reading.prediction
+        if reading.distance_shares is None:
+            self._histogram.layout.visibility = "hidden"
+            self.caption.value = ui.card(ui.heading(f"{self._titles[prediction]} has no histograms"))
             return
         if self.follow.value:
-            self.neuron.value = int(reading.costs.argmax())
+            self.neuron.value = int(reading.distance_shares.argmax())
         neuron = self.neuron.value
+
         if self._probe.fitted_on:
-            model = self._refitted(k, neuron, self.c.box.value)
-            place, values = 0, reading.activations[[neuron]]
+            model = self._refitted(prediction, neuron, self.bin_width.box.value)
+            activations = reading.activations[[neuron]]
+            column = 0  # the refitted model has this one neuron only
         else:
-            assert self._probe.profiles, "a reading with costs has profiles"
-            model, place, values = self._probe.profiles, neuron, reading.activations
-        bins, cost = model.histogram(k, place), model.contributions([values], [k])[0, place]
-        filling = f"{(bins['count'] == 0).sum():,} of {len(bins):,} bins are empty."
-        if not (bins.right > bins.left).any():
-            filling = "It never varied in this class."
-        self._bins.show(bins, values[place])
-        outside = ", for falling in no filled bin" if np.isclose(cost, -np.log(model.floor)) else ""
-        title, text = f"Neuron {neuron} in {self._titles[k]}", f"This image pays {cost:.1f} nats{outside}."
-        self.histogram.value = ui.card(ui.heading(title), ui.lines(f"{filling} {text}"))
+            assert self._probe.profiles, "a reading with distance shares has profiles"
+            model = self._probe.profiles
+            activations = reading.activations
+            column = neuron
+        bins = model.histogram(prediction, column)
+        self._histogram.show(bins, activations[column])
+        self._histogram.layout.visibility = "visible"
+
+        if (bins.right > bins.left).any():
+            about_bins = f"{(bins['count'] == 0).sum():,} of {len(bins):,} bins are empty."
+        else:
+            about_bins = "It never varied in this class."
+        nats = model.contributions([activations], [prediction])[0, column]
+        reason = ", for falling in no filled bin" if np.isclose(nats, -np.log(model.floor)) else ""
+        self.caption.value = ui.card(
+            ui.heading(f"Neuron {neuron} in {self._titles[prediction]}"),
+            ui.lines(f"{about_bins} This image pays {nats:.1f} nats{reason}."),
+        )
 
 
-def _largest(title: str, shares: np.ndarray | None, pattern: str, why_none: str) -> str:
+def _top_neurons(title: str, shares: np.ndarray | None, share_format: str, if_missing: str) -> str:
+    """A titled list of the neurons with the largest shares of a score, or the text `if_missing` without shares."""
     if shares is None:
-        return ui.lines(title, why_none)
-    neurons = np.argsort(-shares, kind="stable")[:_LISTED]
-    return ui.lines(title) + ui.facts({f"neuron {n}": pattern.format(shares[n]) for n in neurons})
+        return ui.lines(title, if_missing)
+    neurons = np.argsort(-shares, kind="stable")[:_LISTED_NEURONS]
+    rows = {f"neuron {neuron}": share_format.format(shares[neuron]) for neuron in neurons}
+    return ui.lines(title) + ui.facts(rows)
 
 
 class FailurePanel:
-    """A gallery of the suites' cases, with filters. `lacking` names the stages that would add more."""
+    """A gallery of the suites' failures, in pages. `matches` holds the cases that pass its filters."""
 
     def __init__(
-        self, probe: Probe, suites: Mapping[str, Suite], lacking: Sequence[str], updates: ui.Updates
+        self, probe: Probe, suites: Mapping[str, Suite], missing_stages: Sequence[str], updates: ui.Updates
     ) -> None:
         self._failures = probe.failures(suites)
-        self._titles, self._value_range = probe.dataset.titles, probe.dataset.values[:2]
+        self._titles = probe.dataset.titles
+        self._value_range = probe.dataset.values[:2]
 
-        classes = [(_ANY, _ANY), *((title, k) for k, title in enumerate(self._titles))]
-        families = [(_ANY, _ANY), *((name, name) for name in self._failures.family.unique())]
-        self.label = widgets.Dropdown(options=classes, **ui.labelled("True class", "230px"))
-        self.family = widgets.Dropdown(options=families, **ui.labelled("Family", "230px"))
-        self.unflagged = widgets.Checkbox(description="Not flagged", disabled=not probe.monitor, **_COMPACT)
+        classes = [(title, k) for k, title in enumerate(self._titles)]
+        families = [(name, name) for name in self._failures.family.unique()]
+        self.label = widgets.Dropdown(options=[(_ANY, _ANY), *classes], **ui.labelled("True class", "230px"))
+        self.family = widgets.Dropdown(options=[(_ANY, _ANY), *families], **ui.labelled("Family", "230px"))
+        self.unflagged = widgets.Checkbox(
+            description="Not flagged", disabled=not probe.monitor, **_COMPACT_CHECKBOX
+        )
         self.page = widgets.BoundedIntText(1, min=1, **ui.labelled("Page", "160px"))
         self.gallery = widgets.HTML()
 
-        title = ui.heading("Stored failures")
-        if lacking:
-            title += ui.lines(f"This run lacks the failures that come from {listed(lacking)}.")
-        filters = [self.label, self.family, self.unflagged, self.page]
-        browser = [widgets.Box(filters, layout={"flex_flow": "row wrap"}), self.gallery] if suites else []
-        self.widget = widgets.VBox([widgets.HTML(ui.card(title)), *browser])
+        heading = ui.heading("Stored failures")
+        if missing_stages:
+            heading += ui.lines(f"This run lacks the failures that come from {listed(missing_stages)}.")
+        parts = [widgets.HTML(ui.card(heading))]
+        if suites:
+            filters = [self.label, self.family, self.unflagged, self.page]
+            parts += [widgets.Box(filters, layout={"flex_flow": "row wrap"}), self.gallery]
+        self.widget = widgets.VBox(parts)
 
         self._filter()
         updates.on_change(self._filter, self.label, self.family, self.unflagged)
         updates.on_change(self._redraw, self.page)
 
     def _filter(self) -> None:
+        """Apply the filters, and go back to the first page."""
         cases = self._failures
-        for column, menu in (("label", self.label), ("family", self.family)):
-            cases = cases if menu.value == _ANY else cases[cases[column] == menu.value]
-        self.matches = cases[cases.p_value > FALSE_ALARM_RATE] if self.unflagged.value else cases
-        self.page.value, self.page.max = 1, max(1, math.ceil(len(self.matches) / PAGE_SIZE))
+        if self.label.value != _ANY:
+            cases = cases[cases.label == self.label.value]
+        if self.family.value != _ANY:
+            cases = cases[cases.family == self.family.value]
+        if self.unflagged.value:
+            cases = cases[cases.p_value > FALSE_ALARM_RATE]
+        self.matches = cases
+        self.page.value = 1
+        self.page.max = max(1, math.ceil(len(cases) / PAGE_SIZE))
         self._redraw()
 
     def _redraw(self) -> None:
-        cases = self.matches.iloc[(self.page.value - 1) * PAGE_SIZE :].head(PAGE_SIZE)
-        count = f"{len(self.matches):,} of {len(self._failures):,} failures match."
-        tiles = ui.side_by_side([self._tile(case) for case in cases.itertuples()], 120)
-        page = f"Page {self.page.value:,} of {self.page.max:,}."
-        self.gallery.value = ui.card(ui.lines(f"{count} {page}"), tiles)
+        """Show the chosen page of the matches."""
+        start = (self.page.value - 1) * PAGE_SIZE
+        cases = self.matches.iloc[start : start + PAGE_SIZE]
+        tiles = [self._tile(case) for case in cases.itertuples()]
+        summary = (
+            f"{len(self.matches):,} of {len(self._failures):,} failures match. "
+            f"Page {self.page.value:,} of {self.page.max:,}."
+        )
+        self.gallery.value = ui.card(ui.lines(summary), ui.side_by_side(tiles, min_width=120))
 
     def _tile(self, case: Any) -> str:
-        label, prediction = (short(self._titles[k]) for k in (case.label, case.prediction))
-        how = f"{case.family} {change_text(case)}"
-        caption = [f"{label} → {prediction}", f"test image {case.source}", how]
-        caption += [] if np.isnan(case.distance) else [f"{case.distance:,.0f} nats"]
-        caption += [] if np.isnan(case.p_value) else [f"p = {case.p_value:.3g}"]
-        picture = ui.picture(case.image, self._value_range, 84, f"{label}, taken for {prediction}")
+        """The image and the caption for one row of `Probe.failures`."""
+        label = short(self._titles[case.label])
+        prediction = short(self._titles[case.prediction])
+        caption = [
+            f"{label} → {prediction}",
+            f"test image {case.source}",
+            f"{case.family} {change_text(case)}",
+        ]
+        if not np.isnan(case.distance):
+            caption.append(f"{case.distance:,.0f} nats")
+        if not np.isnan(case.p_value):
+            caption.append(f"p = {case.p_value:.3g}")
+        picture = ui.picture(case.image, self._value_range, side=84, alt=f"{label}, taken for {prediction}")
         return f'{picture}<div style="font-size:11.5px">{ui.lines(*caption)}</div>'

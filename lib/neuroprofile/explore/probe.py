@@ -1,4 +1,8 @@
-"""What a network and its detectors make of one changed test image."""
+"""The explorer's computations: what a network and its detectors make of one transformed test image.
+
+Nothing here draws. An image's *distance* is the paper's score: the negative log-likelihood, in nats, of its
+activations under the histograms of its predicted class.
+"""
 
 import timeit
 from collections.abc import Callable, Mapping, Sequence
@@ -20,112 +24,162 @@ from neuroprofile.images.resampling import apply_change
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.trace import Trace
 
-_ROTATION_STEPS = (3, 5, 10, 15, 30)
+_ROTATION_STEPS = (3, 5, 10, 15, 30)  # degrees, from fine to coarse; each divides 180, so a curve includes 0
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """One changed image. `activations`, `costs` and `novelty_shares` have a value for each neuron.
+    """The results for one transformed image.
 
-    What a missing detector, or one that never saw the predicted class, would give is NaN or None.
+    A detector's results are NaN or None if the detector is missing, or was never fitted on the predicted class.
     """
 
-    image: np.ndarray
+    image: np.ndarray  # (height, width, channels), after the transformation
     label: int
     prediction: int
-    confidence: float
-    activations: np.ndarray
+    confidence: float  # the probability of the predicted class
+    activations: np.ndarray  # (neurons,)
     distance: float
-    costs: np.ndarray | None
-    p_value: float
-    novelty_shares: np.ndarray | None
-    risk: float
+    distance_shares: np.ndarray | None  # (neurons,), which sum to the distance
+    p_value: float  # from the monitor
+    novelty_shares: np.ndarray | None  # (neurons,), which sum to the monitor's novelty
+    risk: float  # the error model's probability that the prediction is wrong
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """A network, its test images and its detectors. A `row` is a place in `testing`."""
+    """A network, its test images and its detectors. The methods name an image by its `row` in `testing`.
+
+    Attributes:
+        dataset: The class names, the image shape and the range of the pixels.
+        testing: The test images and their labels.
+        net: The network.
+        fill: The value of the pixels that a transformation brings in from outside the image.
+        sets: The names of the sets of images, such as "test", with which an image's distance is compared.
+        distances: A row for each image of those sets, with its "set", "prediction" and "distance".
+        profiles: The paper's histograms, if the folder has them.
+        monitor: The out-of-distribution detector, if the folder has one.
+        errors: The error model, if the folder has one.
+        no_monitor: The text to show if there is no monitor.
+        fitted_on: Takes a class and a neuron, and gives the activations that their histogram was fitted on. It is
+            None for an audit, which does not keep them.
+    """
 
     dataset: Dataset
     testing: Split
     net: Classifier
     fill: Fill
     sets: Sequence[str]
-    distances: pd.DataFrame  # "set", "prediction" and "distance", for the images of those sets
+    distances: pd.DataFrame
     profiles: ProfileModel | None
     monitor: Monitor | None
     errors: ErrorModel | None
-    no_monitor: str  # what to say if there is none
-    fitted_on: Callable[[int, int], np.ndarray] | None  # a class's training activations of one neuron
+    no_monitor: str
+    fitted_on: Callable[[int, int], np.ndarray] | None
 
-    def distances_of(self, k: int) -> dict[str, np.ndarray]:
-        """For each set, the distances of its images that were predicted as class `k`."""
-        own = self.distances[self.distances.prediction == k]
-        return {name: own.distance[own["set"] == name].to_numpy() for name in self.sets}
+    def distances_of(self, class_index: int) -> dict[str, np.ndarray]:
+        """For each set, the distances of its images that were predicted as this class."""
+        rows = self.distances[self.distances.prediction == class_index]
+        return {name: rows.distance[rows["set"] == name].to_numpy() for name in self.sets}
 
     def read(self, row: int, change: Change) -> Reading:
-        image = self._changed(row, change)
-        trace = self.net.trace(image)
-        k = int(trace.predictions[0])
-        profiles = self.profiles if self.profiles and k in self.profiles.classes_ else None
-        monitor = self.monitor if self.monitor and self.monitor.parts(trace)[0][0] != UNSEEN else None
+        """Transform one test image, and run the network and every detector on it."""
+        batch = self._transformed(row, change)
+        trace = self.net.trace(batch)
+        prediction = int(trace.predictions[0])
+
+        distance_shares = None
+        if self.profiles and prediction in self.profiles.classes_:
+            distance_shares = self.profiles.contributions(trace.activations, [prediction])[0]
+        novelty_shares = None
+        if self.monitor:
+            novelty, _ = self.monitor.parts(trace)
+            if novelty[0] != UNSEEN:
+                novelty_shares = self.monitor.contributions(trace)[0]
         return Reading(
-            image=image[0],
+            image=batch[0],
             label=int(self.testing.labels[row]),
-            prediction=k,
+            prediction=prediction,
             confidence=float(trace.probabilities.max()),
             activations=trace.activations[0],
             distance=float(self._distances(trace)[0]),
-            costs=profiles.contributions(trace.activations, [k])[0] if profiles else None,
-            p_value=float(self._p_values(image)[0]),
-            novelty_shares=monitor.contributions(trace)[0] if monitor else None,
-            risk=float(self.errors.risk(image)[0]) if self.errors else np.nan,
+            distance_shares=distance_shares,
+            p_value=float(self._p_values(batch)[0]),
+            novelty_shares=novelty_shares,
+            risk=float(self.errors.risk(batch)[0]) if self.errors else np.nan,
         )
 
     def whole_rotation(self, row: int, change: Change, step: int) -> pd.DataFrame:
-        """Angle, distance, confidence and "fails" from -180° to 180°, at the shift and scale of `change`."""
+        """Rotate one test image from -180° to 180° in steps of `step` degrees, at the shift and scale of `change`.
+
+        Returns:
+            A row for each "angle", with the "distance", the "confidence", and whether the prediction "fails".
+        """
         angles = np.arange(-180, 181, step)
-        turned = [self._changed(row, change._replace(rotate=float(angle))) for angle in angles]
-        trace = self.net.trace(np.concatenate(turned))
-        curve = pd.DataFrame({"angle": angles, "distance": self._distances(trace)})
-        fails = trace.predictions != self.testing.labels[row]
-        return curve.assign(confidence=trace.probabilities.max(axis=1), fails=fails)
+        rotated = [self._transformed(row, change._replace(rotate=float(angle))) for angle in angles]
+        trace = self.net.trace(np.concatenate(rotated))
+        return pd.DataFrame(
+            {
+                "angle": angles,
+                "distance": self._distances(trace),
+                "confidence": trace.probabilities.max(axis=1),
+                "fails": trace.predictions != self.testing.labels[row],
+            }
+        )
 
     def rotation_step_within(self, seconds: float) -> int:
-        """The finest step at which a whole rotation takes about that long here, or else the coarsest."""
+        """The finest step at which `whole_rotation` should take at most that long here, or else the coarsest step."""
         coarsest = _ROTATION_STEPS[-1]
-        # The least of three, since the first call also compiles.
-        taken = min(timeit.repeat(lambda: self.whole_rotation(0, Change(), coarsest), repeat=3, number=1))
-        return next((step for step in _ROTATION_STEPS if taken * coarsest / step <= seconds), coarsest)
+        # The fastest of three calls counts, since the first also compiles.
+        timings = timeit.repeat(lambda: self.whole_rotation(0, Change(), coarsest), repeat=3, number=1)
+        for step in _ROTATION_STEPS:
+            if min(timings) * coarsest / step <= seconds:
+                return step
+        return coarsest
 
-    def refitted(self, k: int, neuron: int, c: float) -> ProfileModel:
-        """A model of one neuron in class `k`, fitted as `profiles` was but for the bin width `c`."""
+    def refitted(self, class_index: int, neuron: int, c: float) -> ProfileModel:
+        """A model of one neuron in one class, fitted with the options of `profiles` but with the bin width `c`."""
         assert self.fitted_on
-        values = self.fitted_on(k, neuron)
-        # Counts stay shares of the class: the printed normalization needs every other class too.
+        activations = self.fitted_on(class_index, neuron)
+        # Counts are divided by the size of this class, since the other normalization needs every class.
         options: dict[str, Any] = options_of(self.profiles) | {"c": c, "normalization": "class"}
-        return ProfileModel(**options).fit(values[:, None], np.full(len(values), k))
+        labels = np.full(len(activations), class_index)
+        return ProfileModel(**options).fit(activations[:, None], labels)
 
     def failures(self, suites: Mapping[str, Suite]) -> pd.DataFrame:
-        """The suites' cases, each with its "image" and "p_value". Those of "evasion_suite" are family "evasion"."""
+        """The cases of all the suites in one table, each with its "image" and the monitor's "p_value".
+
+        The cases of the suite "evasion_suite", which were searched for to evade the monitor, get the family "evasion".
+        """
+        if not suites:
+            return pd.DataFrame(columns=[*CASE_COLUMNS, "p_value"])
         tables = []
         for name, suite in suites.items():
             images = suite.images[:]
-            p_values = [p for part in batches(images.shape) for p in self._p_values(images[part])]
-            table = suite.cases.assign(image=list(images), p_value=np.array(p_values))
-            tables.append(table.assign(family="evasion") if name == "evasion_suite" else table)
-        return pd.concat(tables or [pd.DataFrame(columns=[*CASE_COLUMNS, "p_value"])], ignore_index=True)
+            p_values = np.empty(len(images))
+            for part in batches(images.shape):
+                p_values[part] = self._p_values(images[part])
+            table = suite.cases.assign(image=list(images), p_value=p_values)
+            if name == "evasion_suite":
+                table["family"] = "evasion"
+            tables.append(table)
+        return pd.concat(tables, ignore_index=True)
 
     def _p_values(self, images: np.ndarray) -> np.ndarray:
+        """The monitor's p-value for each image, with test-time augmentation if it was calibrated with that."""
         if not self.monitor:
             return np.full(len(images), np.nan)
         if self.errors and self.monitor.viewed_:
-            _, viewed, trace = self.errors.score_batch(images)
-            return self.monitor.assess(trace, viewed)[0]
+            _, averaged_logits, trace = self.errors.score_batch(images)
+            p_values, _ = self.monitor.assess(trace, averaged_logits)
+            return p_values
         return self.monitor.p_value(self.net.trace(images))
 
     def _distances(self, trace: Trace) -> np.ndarray:
-        return distance_of(self.profiles, trace) if self.profiles else np.full(len(trace), np.nan)
+        if not self.profiles:
+            return np.full(len(trace), np.nan)
+        return distance_of(self.profiles, trace)
 
-    def _changed(self, row: int, change: Change) -> np.ndarray:
+    def _transformed(self, row: int, change: Change) -> np.ndarray:
+        """One transformed test image, as a batch of the shape (1, height, width, channels)."""
         return apply_change(self.testing.images[row : row + 1], change, self.fill)
