@@ -1,10 +1,15 @@
-"""Our own networks: what to train, and the cache that spares training it twice."""
+"""The settings of the study's own networks, and a cache so that no network is trained twice.
+
+A cache is a folder with three files for each network, named by `Recipe.key`: the model (.keras), its training
+history (.csv), and the checksums of both (.sha256). TensorFlow is imported only when it is needed.
+"""
 
 import inspect
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import pandas as pd
@@ -20,27 +25,31 @@ from neuroprofile.storage.tables import read_table, write_table
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """All but `seed` are the settings of the same names."""
+    """A network's architecture and how to train it. All fields but `seed` are the run's settings of the same names."""
 
-    network: str
-    width: int
+    network: str  # such as "cnn" or "mlp"
+    width: int  # neurons in the last hidden layer
     activation: str
     batch_norm: bool
     epochs: int
     batch_size: int
-    learning_rate: float
-    seed: int
+    learning_rate: float  # at the start of training
+    seed: int  # of the initial weights, the dropout and the order of the images
 
     @classmethod
     def of(cls, settings: Any, *, seed: int) -> Self:
-        return cls(**{f.name: getattr(settings, f.name) for f in fields(cls) if f.name != "seed"}, seed=seed)
+        """The recipe that a run's settings describe."""
+        names = [field.name for field in fields(cls) if field.name != "seed"]
+        return cls(seed=seed, **{name: getattr(settings, name) for name in names})
 
     def untrained(self, dataset: Dataset) -> Any:
-        return _networks().build(self, dataset.shape, dataset.n_classes)
+        """A Keras model of this architecture for the data, with random weights."""
+        return _import_networks().build(self, dataset.shape, dataset.n_classes)
 
     def key(self, dataset: Dataset, train: Split, test: Split) -> str:
-        """A hash of all that a trained network follows from: data, settings and training code."""
-        code = inspect.getsource(_networks()), inspect.getsource(_networks().FusedAdam)
+        """A hash of everything that determines a network and its history: the recipe, the data and the code."""
+        networks = _import_networks()
+        code = [inspect.getsource(networks), inspect.getsource(networks.FusedAdam)]
         data = [content_hash(array) for array in (train.images, train.labels, test.images, test.labels)]
         return hash_of(self, dataset.n_classes, dataset.input_scale, code, data)
 
@@ -48,41 +57,55 @@ class Recipe:
 def train_network(
     recipe: Recipe, dataset: Dataset, train: Split, test: Split, *, caches: Sequence[Path]
 ) -> tuple[Classifier, pd.DataFrame]:
-    """The trained network, and a row per epoch. `test` is only watched: it selects nothing.
+    """Train a network, unless one of the caches has it already.
 
-    A network that one of the folders `caches` has is not trained again. Afterwards each of them has it.
+    Args:
+        recipe: What to train.
+        dataset: The image shape, the number of classes and the scale of the pixels.
+        train: The images to train on.
+        test: Images to measure after each epoch. They have no influence on the network.
+        caches: At least one folder. Afterwards, each of them has the network.
+
+    Returns:
+        The network, and a row for each "epoch" with the loss and the accuracy on both splits.
     """
     key = recipe.key(dataset, train, test)
-    having = [cache for cache in caches if _has_network(cache, key)]
-    source = (having or caches)[0]
-    model, history = source / f"{key}.keras", source / f"{key}.csv"
-    if not having:
-        with written_whole(model) as scratch:
-            write_table(history, _networks().fit(recipe, dataset, train, test, scratch))
+    hits = [cache for cache in caches if _has_network(cache, key)]
+    source = hits[0] if hits else caches[0]
+    model_file = source / f"{key}.keras"
+    history_file = source / f"{key}.csv"
+    if not hits:
+        with written_whole(model_file) as scratch:
+            history = _import_networks().fit(recipe, dataset, train, test, scratch)
+            write_table(history_file, history)
     for cache in caches:
-        if cache not in having:
-            cache_network(model, history, cache, key)
-    return Classifier(model, preprocess=preprocess_of(dataset)), read_table(history)
+        if cache not in hits:
+            cache_network(model_file, history_file, cache, key)
+    return Classifier(model_file, preprocess=preprocess_of(dataset)), read_table(history_file)
 
 
-def cache_network(model: Path, history: Path, cache: Path, key: str) -> None:
-    for path in (model, history):
+def cache_network(model_file: Path, history_file: Path, cache: Path, key: str) -> None:
+    """Copy a trained network into a cache. The checksums come last, so an interrupted copy counts as missing."""
+    for path in (model_file, history_file):
         with written_whole(cache / f"{key}{path.suffix}") as scratch:
             shutil.copyfile(path, scratch)
     write_text(cache / f"{key}.sha256", _checksums(cache, key))
 
 
-def _networks() -> Any:
-    with needing("keras"):
-        from neuroprofile.study import networks
-    return networks
-
-
 def _has_network(cache: Path, key: str) -> bool:
-    """A damaged or exchanged file counts as a missing one."""
-    files = [cache / f"{key}{suffix}" for suffix in (".sha256", ".keras", ".csv")]
-    return all(map(Path.is_file, files)) and files[0].read_bytes() == _checksums(cache, key).encode()
+    """Whether the cache has this network. A damaged or exchanged file counts as a missing one."""
+    if not all((cache / f"{key}{suffix}").is_file() for suffix in (".keras", ".csv", ".sha256")):
+        return False
+    return (cache / f"{key}.sha256").read_bytes() == _checksums(cache, key).encode()
 
 
 def _checksums(cache: Path, key: str) -> str:
+    """The checksums of a network's model and history, in the format of `sha256sum`."""
     return "".join(f"{digest(cache / name)}  {name}\n" for name in (f"{key}.keras", f"{key}.csv"))
+
+
+def _import_networks() -> ModuleType:
+    """The module that needs TensorFlow. If that is not installed, the error says how to install it."""
+    with needing("keras"):
+        from neuroprofile.study import networks
+    return networks
