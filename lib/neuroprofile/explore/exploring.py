@@ -24,6 +24,7 @@ with needing("study"):
 # How `neuroprofile explore` tells the notebook which folder to open, and that the user trusts its model.
 RUN_VARIABLE = "NEUROPROFILE_EXPLORE_RUN"
 TRUST_VARIABLE = "NEUROPROFILE_EXPLORE_TRUST"
+# Windows has no SIGHUP.
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -60,42 +61,69 @@ def refusal(error: ValueError) -> HTML:
 
 
 def open_explorer(run: ModelFolder) -> int:
-    """Serve the explorer until JupyterLab is shut down, or this process is told to stop."""
+    """Serve a scratch copy of the explorer's notebook, until JupyterLab shuts down or this process is told to stop.
+
+    Returns:
+        0, as the command's exit status. If JupyterLab fails, OSError is raised.
+    """
     run.require_explorable()
-    with TemporaryDirectory(prefix="neuroprofile-explore-") as name:
-        served, private = Path(name, "notebook"), Path(name, "jupyter")
-        served.mkdir()
-        notebook = shutil.copyfile(notebook_path("explore"), served / "explore.ipynb")
+    with TemporaryDirectory(prefix="neuroprofile-explore-") as scratch:
+        served_folder = Path(scratch, "notebook")
+        served_folder.mkdir()
+        shutil.copyfile(notebook_path("explore"), served_folder / "explore.ipynb")
         command = [
-            *(sys.executable, "-P", "-m", jupyterlab.__name__),
-            f"--ServerApp.root_dir={served}",
-            f"--LabApp.default_url=/lab/tree/{notebook.name}",
-            *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+            sys.executable,
+            "-P",  # import nothing from the current directory
+            "-m",
+            jupyterlab.__name__,
+            f"--ServerApp.root_dir={served_folder}",
+            "--LabApp.default_url=/lab/tree/explore.ipynb",
         ]
-        advice = "The notebook is a scratch copy: download it to keep your changes."
-        steps = "Choose Run > Run All Cells there, and Ctrl-C here to stop."
-        print(f"Opening {run.folder} in JupyterLab. {steps}\n{advice}", file=sys.stderr)
-        # Put this interpreter ahead of any "python3" kernel of the user's, and leave their saved tabs alone.
-        (private / "kernels").mkdir(parents=True)
-        write_kernel_spec(private / "kernels" / "python3")
-        variables = {
-            "JUPYTER_PATH": os.pathsep.join(filter(None, [str(private), os.environ.get("JUPYTER_PATH")])),
-            "JUPYTERLAB_WORKSPACES_DIR": str(private / "workspaces"),
-            RUN_VARIABLE: str(run.folder),
-            TRUST_VARIABLE: "1" if run.trust else "",  # always set, so that none is inherited
-        }
-        _serve(command, os.environ | variables)
+        if hasattr(os, "geteuid") and os.geteuid() == 0:
+            command.append("--allow-root")
+        print(
+            f"Opening {run.folder} in JupyterLab. Choose Run > Run All Cells there, and Ctrl-C here to stop.\n"
+            "The notebook is a scratch copy: download it to keep your changes.",
+            file=sys.stderr,
+        )
+        _serve(command, _jupyter_environment(run, Path(scratch, "jupyter")))
     return 0
 
 
+def _jupyter_environment(run: ModelFolder, private_folder: Path) -> dict[str, str]:
+    """The environment variables that tell the notebook about `run`, and give Jupyter a folder of its own.
+
+    A kernel for this interpreter is written into that folder, and takes precedence over any "python3" kernel of the
+    user's. The open tabs are saved there too, so that the user's own stay as they are.
+    """
+    kernels = private_folder / "kernels"
+    kernels.mkdir(parents=True)
+    write_kernel_spec(kernels / "python3")
+    search_path = str(private_folder)
+    if users_path := os.environ.get("JUPYTER_PATH"):
+        search_path += os.pathsep + users_path
+    return os.environ | {
+        "JUPYTER_PATH": search_path,
+        "JUPYTERLAB_WORKSPACES_DIR": str(private_folder / "workspaces"),
+        RUN_VARIABLE: str(run.folder),
+        TRUST_VARIABLE: "1" if run.trust else "",  # always set, so that trust is never inherited
+    }
+
+
 def _serve(command: list[str], environment: dict[str, str]) -> None:
-    # Away from the terminal, JupyterLab hears of Ctrl-C once, from us, and shuts its kernels down unasked.
+    """Run JupyterLab until it ends, and pass on any signal to stop.
+
+    JupyterLab runs detached from the terminal. It therefore hears of Ctrl-C only once, from this process, and shuts
+    its kernels down without asking for confirmation.
+    """
     server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
-    before = {number: signal.signal(number, lambda *_: server.terminate()) for number in _STOP_SIGNALS}
+    earlier_handlers = {}
+    for number in _STOP_SIGNALS:
+        earlier_handlers[number] = signal.signal(number, lambda *_: server.terminate())
     try:
         status = server.wait()
     finally:
-        for number, handler in before.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
     if status not in (0, -signal.SIGTERM):  # the latter if it was stopped while still starting
         raise OSError(f"JupyterLab ended with status {status}. Its messages above say why.")
