@@ -7,6 +7,7 @@ steps are left out, and the audit's paths were made relative.
 import io
 import json
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,19 @@ def test_every_stage_of_the_run_stands_and_its_report_is_written_again(home):
     run = Run(home / "run")
     assert all(run.manifest.stands(name) for name in STAGES)
     assert "digits" in write_report(run).read_text(encoding="utf-8")
+
+
+def test_a_later_release_repeats_the_run_with_its_stored_network(tmp_path, without_kernels, monkeypatch):
+    # An editable install reports the version that it was installed with, which may be the one that made the run.
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "99" if name == "neuroprofile" else installed(name))
+    shutil.unpack_archive(STORED / "run.tar.xz", tmp_path, filter="data")
+    run = tmp_path / "run"
+    stored_model = (run / "model.keras").read_bytes()
+    settings = "--preset quick --set data=digits width=16 epochs=8 batch_size=32 learning_rate=0.01"
+    with without_kernels():
+        assert main(["run", "--out", str(run), "--stages", "01", *settings.split()]) == 0
+    assert [path.read_bytes() for path in run.glob("networks/*.keras")] == [stored_model]
 
 
 def test_the_audit_gives_its_figures_tables_and_scores(home):

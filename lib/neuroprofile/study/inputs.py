@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -93,13 +94,19 @@ def load_inputs(stage: Stage) -> Inputs:
 
 
 def _network_caches(stage: Stage) -> list[Path]:
-    """The run's own cache, and any shared one. The network of an older format's folder is put in."""
-    own, shared = stage.folder / "networks", stage.settings.network_cache
-    if "inputs" in stage.manifest.records.get(stage.name, {}):
+    """The run's own cache, and any shared one.
+
+    A network's key includes the text of the training code, which differs between releases. If another release made
+    this folder, its network is therefore cached again under today's key, so that the run keeps it.
+    """
+    own = stage.folder / "networks"
+    shared = stage.settings.network_cache
+    record = stage.manifest.records.get(stage.name)
+    if record and record["packages"].get("neuroprofile") != metadata.version("neuroprofile"):
         with suppress(BadInput):  # it studied a user's model, or its files are damaged
             earlier = Run(stage.folder)
             files = earlier.file("model.keras"), earlier.file("tables/history.csv")
-            seed = earlier.manifest.records[stage.name]["seeds"]["training"]
+            seed = record["seeds"]["training"]
             recipe = Recipe.of(earlier.settings_of(stage.name), seed=seed)
             key = recipe.key(earlier.dataset, earlier.split("train"), earlier.split("test"))
             cache_network(*files, own, key)
