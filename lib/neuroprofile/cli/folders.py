@@ -34,7 +34,7 @@ def show_explorer(run_dir: PathLike | None = None, *, trust: bool = False) -> ob
 
     Example:
         >>> from neuroprofile import show_explorer
-        >>> explorer = show_explorer("runs/quick")
+        >>> explorer = show_explorer(audit.folder)
     """
     from neuroprofile.explore import exploring  # needs IPython and the widgets
 

@@ -28,6 +28,12 @@ class Preprocess:
     `std` are one number, or one for each channel. `resize` is the shorter side, or (height, width); `crop` is
     the side of a square, or (height, width). `bits` is how many bits a 16-bit picture file uses: its values up
     to 2**bits - 1 become 0 to 255.
+
+    Example:
+        >>> preprocess = Preprocess(scale=1 / 255, resize=10, crop=8)
+        >>> net = Classifier("mine.onnx", preprocess=preprocess)
+        >>> net.trace(np.zeros((2, 30, 40, 1), dtype=np.uint8)).logits.shape  # the model takes 8 x 8 pixels
+        (2, 10)
     """
 
     scale: float = 1.0

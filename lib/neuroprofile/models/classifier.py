@@ -44,6 +44,12 @@ class Classifier(Summarised):
         trust: allow code from the model's file to run: a Lambda layer, or "file.py:function".
         preprocess: how images become the model's input; by default as they are, or as an "hf:" model says.
         layers: more layers to summarise in `Trace.layers`: their names, or "auto" for the ends of blocks.
+
+    Example:
+        >>> net = Classifier("mine.onnx", input_scale=1 / 255)
+        >>> trace = net.trace(test_images[:5])
+        >>> trace.logits.shape  # 5 images, 10 classes
+        (5, 10)
     """
 
     def __init__(
