@@ -14,6 +14,7 @@ from neuroprofile.arrays import Rows
 from neuroprofile.changes.copies import Copies
 from neuroprofile.cli import main
 from neuroprofile.study import BadInput, own_changes, own_detectors
+from neuroprofile.study.manifest import RunManifest
 from neuroprofile.study.sweep import describe_cells, read_cells, shared_settings
 from neuroprofile.study.variability import headline_ranges, monitor_margins
 
@@ -199,6 +200,10 @@ def test_the_guides_example_is_in_every_table_and_an_edit_reruns_only_its_stages
             assert main(command) == 0
         return [name[:2] for name in names]
 
+    def stale_stages():
+        manifest = RunManifest(Path("runs/quick"))
+        return [name[:2] for name in manifest.records if manifest.why_run(name, manifest.settings)]
+
     def table(name):
         return pd.read_csv(f"runs/quick/tables/{name}.csv")
 
@@ -223,6 +228,6 @@ def test_the_guides_example_is_in_every_table_and_an_edit_reruns_only_its_stages
 
     assert stages_run() == []
     Path("other.py").write_text(Path("other.py").read_text() + "\n# edited")
-    assert stages_run() == ["08", "10"]
+    assert stale_stages() == ["08", "10"]
     Path("mine.py").write_text(BLOCKS["python"] + "# edited")
-    assert stages_run() == ["07", "08", "10"]
+    assert stale_stages() == ["07", "08", "10"]

@@ -5,6 +5,7 @@ import timeit
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.detectors.monitor import further_layers
 from neuroprofile.images.catalogue import FAMILIES
 from neuroprofile.models.opening import from_file
-from neuroprofile.study.additions import split_reference
+from neuroprofile.study.additions import addition_files, split_reference
 from neuroprofile.study.baselines import Baseline
 from neuroprofile.study.names import DISPLAY_NAMES
 from neuroprofile.trace import Trace
@@ -46,11 +47,12 @@ def own_changes(run: "Stage") -> dict[str, Family]:
 
     A `Perturbation` may be random, so it is made to remember its result for each image and strength.
     """
+    files = addition_files(vars(run.settings))
     families = {}
     for name, family in _open_changes(run.settings.changes or [], run.trust).items():
         testing = run.split("test")
         sample = testing[:N_TRIAL_INPUTS]
-        with _users_code(f"The change {name}"):
+        with _users_code(f"The change {name}", files[f"changes {name}"]):
             if isinstance(family, Perturbation):
                 family = RecordedPerturbation(family, sample.images[:], run.dataset)
             family = family.fitted_to(testing.images)
@@ -68,9 +70,13 @@ def own_detectors(run: "Stage") -> dict[str, Baseline]:
 
     Empty without that setting.
     """
+    files = addition_files(vars(run.settings))
     detectors = {}
     for name, detector in _open_detectors(run.settings.detectors or [], run.trust).items():
-        detectors[name] = _fitted(name, detector, run.trace("train", layers=True), run.split("train").labels)
+        file = files[f"detectors {name}"]
+        detectors[name] = _fitted(
+            name, file, detector, run.trace("train", layers=True), run.split("train").labels
+        )
         detectors[name].score(run.trace("test", layers=True)[:N_TRIAL_INPUTS])
     return detectors
 
@@ -116,19 +122,19 @@ def _require_usable(references: Sequence[str], trust: bool) -> None:
         seen.add(name.lower())
 
 
-def _fitted(name: str, detector: Any, train: Trace, labels: np.ndarray) -> Baseline:
+def _fitted(name: str, file: Path, detector: Any, train: Trace, labels: np.ndarray) -> Baseline:
     """Fit a user's detector, and wrap it so that it gets plain arrays and its scores are checked."""
     layers = further_layers(train)
     train = _copied(train, layers)
     began = timeit.default_timer()
-    with _users_code(f"{name}.fit"):
+    with _users_code(f"{name}.fit", file):
         detector.fit(train, np.array(labels))
     fit_seconds = timeit.default_timer() - began
 
     def score(trace: Trace) -> np.ndarray:
         if not len(trace):  # scikit-learn, for one, refuses empty arrays
             return np.empty(0)
-        with _users_code(f"{name}.score"):
+        with _users_code(f"{name}.score", file):
             scores = np.array(detector.score(_copied(trace, layers)), dtype=float)
         if scores.shape != (len(trace),):
             raise BadInput(
@@ -156,17 +162,13 @@ def _copied(trace: Trace, layers: Sequence[str]) -> Trace:
 
 
 @contextmanager
-def _users_code(what: str) -> Iterator[None]:
-    """Report an exception in a user's code as bad input, with the line that raised it."""
+def _users_code(what: str, file: Path) -> Iterator[None]:
+    """Report an exception in a user's code as bad input, with the last line of their `file` that it came through."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        cause = error.__cause__ or error
-        # Only the modules that `from_file` made have such names.
-        places = [
-            f" at line {line} of {frame.f_code.co_filename}"
-            for frame, line in traceback.walk_tb(cause.__traceback__)
-            if frame.f_globals.get("__name__", "").startswith("neuroprofile_model_")
-        ]
-        place = places[-1] if places else ""
+        cause = error.__cause__ or error  # a Perturbation has wrapped it once already
+        frames = traceback.extract_tb(cause.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename) == file.absolute()]
+        place = f" at line {lines[-1]} of {file}" if lines else ""
         raise BadInput(f"{what} failed{place}: {type(cause).__name__}: {cause}") from error
