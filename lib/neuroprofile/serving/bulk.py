@@ -25,15 +25,20 @@ from neuroprofile.serving.score_log import LOGGED
 from neuroprofile.serving.scoring import MAX_ERROR, Scored, Scorer
 from neuroprofile.storage.files import digest
 
-Batch = tuple[Scored | None, list[str]]  # with why some pictures could not be read
-_LOADING = threading.Lock()
+Batch = tuple[
+    Scored | None, list[str]
+]  # the scores, if any picture could be read, and why the others could not
+_CHECKED_PICTURES = (
+    64  # from all over a set, to check their scale before the long work. `Scorer.read` uses no more.
+)
+_LOADING = threading.Lock()  # so that the threads of a worker load the model only once
 
 
 class Job(NamedTuple):
     """What a worker needs to load the audit, and to know that it has loaded the same as the command did.
 
-    `model` is where to look for the model, if not where the folder says. `results_hash` is the manifest's, and
-    `code_hash` that of the file which builds the model, if it is Python code.
+    `folder_class` opens `folder`. `model` is where to look for the model, if not where the folder says.
+    `results_hash` is the manifest's, and `code_hash` that of the file which builds the model, if it is Python code.
     """
 
     folder_class: type[ModelFolder]
@@ -45,6 +50,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, run: ModelFolder, model: str | None) -> "Job":
+        """The job of scoring with this folder, as it is now."""
         return cls(
             folder_class=type(run),
             folder=run.folder,
@@ -82,81 +88,121 @@ def _loaded(job: Job) -> Scorer:
 def batches_of(
     scorer: Scorer, images: Path, rate: float, job: Job, workers: int | None, scheduler: str | None
 ) -> Iterator[Batch]:
-    """In order. They are cut alike however many processes score them, so that the table is the same."""
+    """Score a folder, a listing or an array file, in order. `rate` is the false-alarm rate.
+
+    With `workers` or a `scheduler`, Dask workers load the `job` and score the batches. The batches are the same
+    however many processes score them, and so is the table.
+    """
     images = images.expanduser().absolute()
-    if not (images.is_dir() or is_listing(images)):
-        if workers or scheduler:
-            raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
+    uses_dask = workers or scheduler
+    if images.is_dir():
+        folder = images
+        files = pictures_in(images)
+    elif is_listing(images):
+        folder, files, _ = listed_files(images, allow_missing=True)
+    elif uses_dask:
+        raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
+    else:
         data = scorer.read(images, rate, warnings.warn)
         for part in scorer.parts(len(data.images)):
             yield scorer.scored(data.images[part], data.sources, part, rate), []
         return
-    folder, files = (
-        (images, pictures_in(images)) if images.is_dir() else listed_files(images, allow_missing=True)[:2]
-    )
-    sample, faults = scorer.pictures(folder, evenly(files, 64))
+
+    sample, faults = scorer.pictures(folder, evenly(files, _CHECKED_PICTURES))
     if sample:
         scorer.read(sample.images, rate, warnings.warn)
     elif len(faults) < len(files):  # a fault of the whole set, which need not be repeated for every file
         raise ValueError(f"None of {len(faults)} pictures from all over the set can be read. {faults[0]}")
+
     tasks = (files[part] for part in scorer.parts(len(files)))
-    if not (workers or scheduler):
-        yield from (_score_files(scorer, folder, rate, task) for task in tasks)
+    if not uses_dask:
+        yield from map(partial(_score_files, scorer, folder, rate), tasks)
         return
     with needing("bulk"):
         from neuroprofile.serving.cluster import in_order
-    yield from in_order(partial(_score_files, job, folder, rate), tasks, workers, scheduler)
+    yield from in_order(partial(_score_on_worker, job, folder, rate), tasks, workers, scheduler)
 
 
-def _score_files(scorer: Scorer | Job, folder: Path, rate: float, files: list[str]) -> Batch:
-    if isinstance(scorer, Job):
-        with _LOADING:
-            scorer = _loaded(scorer)
+def _score_on_worker(job: Job, folder: Path, rate: float, files: list[str]) -> Batch:
+    with _LOADING:
+        scorer = _loaded(job)
+    return _score_files(scorer, folder, rate, files)
+
+
+def _score_files(scorer: Scorer, folder: Path, rate: float, files: list[str]) -> Batch:
     data, faults = scorer.pictures(folder, files)
-    scored = scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate) if data else None
-    return scored, faults
+    if data is None:
+        return None, faults
+    return scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate), faults
 
 
 def write_scores(
-    scorer: Scorer, batches: Iterator[Batch], max_error: float | None, write: Callable, say: Callable
+    scorer: Scorer,
+    batches: Iterator[Batch],
+    max_error: float | None,
+    write: Callable[[pd.DataFrame], None],
+    say: Callable[[str], None],
 ) -> tuple[Accuracy | None, int]:
-    """Writes the table a batch at a time. Returns the accuracy of all the images, and how many were unreadable.
+    """Give each batch's table to `write`, and warnings and a summary to `say`.
 
-    A watch judges them in one call, since a folder's order is not that of time. The rows wait on disk meanwhile.
+    A watch decides which predictions are accepted. It sees all of them in one call, since a folder's order is not
+    that of time. Meanwhile the tables wait in a temporary file, and only three numbers for each image in memory.
+
+    Returns:
+        The estimated accuracy on all the images, or None without an error model, and how many were unreadable.
     """
-    watch = scorer.watch(max_error or MAX_ERROR, pd.DataFrame) if scorer.can_watch or max_error else None
-    for text in scorer.caveats():
-        say(f"Warning: {text}")
-    weighed, logged, unscored, unreadable = [], [], 0, 0
+    watch = None
+    if scorer.can_watch or max_error:
+        watch = scorer.watch(max_error or MAX_ERROR, pd.DataFrame)
+    for caveat in scorer.caveats():
+        say(f"Warning: {caveat}")
+
+    risk_scores = []
+    logged = []
+    n_without_distance = 0
+    n_unreadable = 0
     with tempfile.TemporaryFile() as waiting:
         for scored, faults in batches:
             for fault in faults:
                 say(f"neuroprofile: {printable(fault)}")
-            unreadable += len(faults)
-            if not scored:
-                continue
-            table, evidence = scored
-            weighed.append(evidence)
-            logged.append(table.filter(LOGGED).copy())
-            unscored += table.distance.isna().sum()
-            pickle.dump(table, waiting)
-        if not weighed:
+            n_unreadable += len(faults)
+            if scored:
+                table, scores = scored
+                risk_scores.append(scores)
+                logged.append(table.filter(LOGGED).copy())
+                n_without_distance += table.distance.isna().sum()
+                pickle.dump(table, waiting)
+        if not risk_scores:
             raise ValueError("None of the pictures can be read.")
+
         accepted = watch.add(pd.concat(logged)).accepted.to_numpy() if watch else np.empty(0)
         waiting.seek(0)
-        for _ in weighed:
+        for _ in risk_scores:
             table = pickle.load(waiting)
-            write(table.assign(accepted=accepted[: len(table)]) if watch else table)
-            accepted = accepted[len(table) :]
-    if unscored and scorer.profiles:
-        say(f"Warning: {unscored:,} images have no distance, because their predicted class has no profile.")
-    if not scorer.errors:
-        return None, unreadable
-    held = scorer.errors.held_out_
-    accuracy = watch.status().accuracy if watch else held.accuracy(RiskScores.joined(weighed))
-    estimate = "{:.1%} (95% interval {:.1%} to {:.1%}).".format(*accuracy)
-    say(f"Estimated accuracy: {estimate if accuracy.high - accuracy.low < 1 else 'cannot tell.'}")
+            if watch:
+                table["accepted"] = accepted[: len(table)]
+                accepted = accepted[len(table) :]
+            write(table)
+
+    if n_without_distance and scorer.profiles:
+        say(
+            f"Warning: {n_without_distance:,} images have no distance, because their predicted class has no profile."
+        )
+    accuracy = None
     if watch:
-        alarm, _, threshold, share = watch.status()
-        say(f"Accepted: {share:.1%}, at a risk up to {threshold:.3g}. Alarm: {alarm or 'none.'}")
-    return accuracy, unreadable
+        status = watch.status()
+        accuracy = status.accuracy
+        say(_accuracy_line(accuracy))
+        say(
+            f"Accepted: {status.accepted:.1%}, at a risk up to {status.threshold:.3g}. Alarm: {status.alarm or 'none.'}"
+        )
+    elif scorer.errors:
+        accuracy = scorer.errors.held_out_.accuracy(RiskScores.joined(risk_scores))
+        say(_accuracy_line(accuracy))
+    return accuracy, n_unreadable
+
+
+def _accuracy_line(accuracy: Accuracy) -> str:
+    if accuracy.high - accuracy.low < 1:
+        return f"Estimated accuracy: {accuracy.value:.1%} (95% interval {accuracy.low:.1%} to {accuracy.high:.1%})."
+    return "Estimated accuracy: cannot tell."

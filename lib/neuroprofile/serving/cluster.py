@@ -18,35 +18,41 @@ from distributed.system import MEMORY_LIMIT
 
 from neuroprofile.arrays import usable_cores
 
-TASK_BYTES = 4 * 10**9
-CONNECT_SECONDS = 10
+TASK_BYTES = 4 * 10**9  # the memory allowed for one run of a sweep, which limits the number of local workers
+CONNECT_SECONDS = 10  # to reach an existing scheduler
+_TASKS_PER_THREAD = 4  # submitted ahead, so that no worker idles while few results wait in memory
 
 
 def spread(work: Callable, tasks: list, scheduler: str | None) -> Generator[tuple[Any, Any], None, None]:
-    """Each task as it ends, with the result or the exception of `work(task, threads, scratch_folder)`."""
+    """Call `work(task, threads, scratch_folder)` for each task, on the `scheduler` or on a new local cluster.
+
+    Yields each task as it ends, with its result or its exception.
+    """
     if not tasks:
         return
-    # Thread counts can change last digits, so the number of tasks plays no part in them.
+    # The number of threads can change a result's last digits, so it must not depend on the number of tasks.
     workers, threads = local_layout(min(usable_cores(), CPU_COUNT), MEMORY_LIMIT)
     with _existing(scheduler) if scheduler else _local(min(workers, len(tasks))) as client:
         call = partial(_on_worker, work, None if scheduler else threads)
-        futures = dict(zip(client.map(call, tasks, pure=False), tasks, strict=True))
+        futures = client.map(call, tasks, pure=False)
+        task_of = dict(zip(futures, tasks, strict=True))
         for future in as_completed(futures, loop=client.loop):
             try:
                 result = future.result()
             except Exception as error:  # one task's failure must not stop the others
                 result = error
             future.release()  # or Dask would run it again if the worker that holds the result were lost
-            yield futures[future], result
+            yield task_of[future], result
 
 
 def in_order(work: Callable, tasks: Iterable, workers: int | None, scheduler: str | None) -> Iterator[Any]:
-    """`map(work, tasks)`, with only a few results waiting. Dask does a lost worker's tasks again."""
+    """`map(work, tasks)` on the `scheduler`, or on so many local `workers`. Dask repeats a lost worker's tasks."""
     with _existing(scheduler) if scheduler else _local(workers or 1) as client:
-        ahead, waiting = 4 * max(1, sum(client.nthreads().values())), deque[Any]()
+        n_threads = max(1, sum(client.nthreads().values()))
+        waiting: deque[Any] = deque()
         for task in tasks:
             waiting.append(client.submit(work, task, pure=False))
-            if len(waiting) > ahead:
+            if len(waiting) > _TASKS_PER_THREAD * n_threads:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
 
@@ -58,8 +64,10 @@ def local_layout(cores: int, memory_bytes: int) -> tuple[int, int]:
 
 
 def _on_worker(work: Callable, threads: int | None, task: Any) -> Any:
-    if threads is None:  # each Dask thread on this host may be running a task
-        host, workers = get_address_host(get_worker().address), get_client().nthreads()
+    """Without `threads`, the host's cores are shared among its Dask threads, each of which may have a task."""
+    if threads is None:
+        host = get_address_host(get_worker().address)
+        workers = get_client().nthreads()
         at_once = sum(count for address, count in workers.items() if get_address_host(address) == host)
         threads = min(max(1, CPU_COUNT // max(1, at_once)), usable_cores())
     return work(task, threads, get_worker().local_directory)
@@ -67,6 +75,7 @@ def _on_worker(work: Callable, threads: int | None, task: Any) -> Any:
 
 @contextmanager
 def _local(workers: int) -> Iterator[Client]:
+    """A client of a new cluster of processes, which only this machine can reach, and which ends with the block."""
     with (
         TemporaryDirectory(prefix="neuroprofile-workers-", ignore_cleanup_errors=True) as scratch,
         patch.dict(os.environ),  # Dask sets thread variables in this process before it spawns a worker
@@ -86,11 +95,14 @@ def _local(workers: int) -> Iterator[Client]:
 
 
 def _existing(address: str) -> Client:
+    """A client of the scheduler at this address."""
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        remedy = "Check that it runs at tcp://HOST:8786 or the like, or leave out --scheduler."
-        raise ValueError(f"Cannot reach a Dask scheduler at {address} ({error}). {remedy}") from error
+        raise ValueError(
+            f"Cannot reach a Dask scheduler at {address} ({error}). "
+            "Check that it runs at tcp://HOST:8786 or the like, or leave out --scheduler."
+        ) from error
     if not client.nthreads():
         print(f"The scheduler at {address} has no workers yet. Waiting for one.", file=sys.stderr)
     return client

@@ -111,7 +111,9 @@ class ModelFolder(ResultFolder, ABC):
         return self.facts("traces/network")
 
     def split(self, name: str) -> Split:
-        labels, rows = (self.array(f"data/{name}_{part}") for part in ("labels", "rows"))
+        """The images of "train" or "test", with their labels and their rows in the set that the user gave."""
+        labels = self.array(f"data/{name}_labels")
+        rows = self.array(f"data/{name}_rows")
         if self.manifest.writer(f"data/{name}_images.npy"):
             return Split(self.read(f"data/{name}_images.npy", mapped_images), labels, rows)
         return Split(Rows(self._images_outside(name), rows), labels, rows)
@@ -121,7 +123,8 @@ class ModelFolder(ResultFolder, ABC):
         return self.facts("data/test_files")["names"] if self.manifest.has("data/test_files.json") else None
 
     def trace(self, name: str, *, layers: bool = False) -> Trace:
-        stem = f"{'traces' if name in ('train', 'test') else 'derived'}/{name}"
+        """The stored trace of a split or of a derived set, with the earlier layers if `layers` is set."""
+        stem = f"traces/{name}" if name in ("train", "test") else f"derived/{name}"
         names = self.tracing.get("layers", []) if layers else []
         arrays = [self.array(f"{stem}_{part}") for part in trace_parts(names)]
         return trace_from(arrays, names, self.tracing["identity"])
@@ -150,31 +153,40 @@ class ModelFolder(ResultFolder, ABC):
         return str(self.folder / saved) if saved else self._place_of("model")
 
     def _opened(self, model: Any, layer: str | None, identity: str) -> Classifier:
-        """A model is known by its identity and not by its file, so it may have been saved again."""
+        """The folder's network, read at `layer`: `model`, or else the one at `model_place`.
+
+        It must have this `identity`. Its file is not compared, so it may have been saved again.
+        """
         if model is None:
             model = self.model_place()
         if model is None:
             raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
         preprocess = preprocess_of(self.dataset)
-        if not isinstance(net := model, Classifier):
+        net = model
+        if not isinstance(net, Classifier):
             net = Classifier(model, trust=self.trust, preprocess=preprocess)
             net.backend.first_head_will_do = ";" not in identity  # which then has no fingerprint
         net = with_layer(with_preprocess(net, preprocess), layer)
         if not same_model(net.identity(), identity):
-            name, command = model if isinstance(model, str | Path) else "That", self.manifest.kind.command
+            name = model if isinstance(model, str | Path) else "That"
+            command = self.manifest.kind.command
             raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
         return net
 
     @blaming_input()
     def _images_outside(self, name: str) -> Array:
-        if name not in self._outside:
-            path, record = self._place_of(name), self.source_record
-            now = source_hashes({name: path}) if Path(path).exists() else {name: None}
-            if any(record["sources"].get(key, found) != found for key, found in now.items()):
-                raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
-            options = {"shape": record["settings"]["image_shape"], "preprocess": preprocess_of(self.dataset)}
-            self._outside[name] = load_for_shape(path, self.dataset.shape, **options).images
-        return self._outside[name]
+        """The images of a split that was too large to copy into the folder, if the user's files are unchanged."""
+        if name in self._outside:
+            return self._outside[name]
+        path = self._place_of(name)
+        recorded = self.source_record["sources"]
+        hashes = source_hashes({name: path}) if Path(path).exists() else {name: None}
+        if any(key in recorded and recorded[key] != hashes[key] for key in hashes):
+            raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
+        shape = self.source_record["settings"]["image_shape"]
+        data = load_for_shape(path, self.dataset.shape, shape=shape, preprocess=preprocess_of(self.dataset))
+        self._outside[name] = data.images
+        return data.images
 
     def _place_of(self, setting: str) -> str:
         """The path or name that was given for the model, or for a set of images."""

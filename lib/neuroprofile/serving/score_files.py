@@ -99,15 +99,15 @@ class _ParquetWriter:
             self.flush()
 
     def flush(self) -> None:
+        """Write the gathered batches as one row group."""
         import pyarrow
 
         if not self._batches:
             return
         rows = pd.concat(self._batches, ignore_index=True)
+        # Parquet holds only UTF-8, and a file name need not be that.
         for name in rows.columns:
-            if pd.api.types.is_string_dtype(
-                rows[name]
-            ):  # Parquet holds only UTF-8, and a file name need not be
+            if pd.api.types.is_string_dtype(rows[name]):
                 rows[name] = rows[name].map(legible)
         group = pyarrow.Table.from_pandas(rows, preserve_index=False)
         if self._writer is None:
@@ -123,6 +123,7 @@ class _ParquetWriter:
 
 @contextmanager
 def _parquet_file(path: Path) -> Iterator[WriteBatch]:
+    """The `table_writer` for Parquet."""
     import pyarrow.parquet
 
     with written_whole(path) as scratch, scratch.open("wb") as stream:

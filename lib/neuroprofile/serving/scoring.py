@@ -1,10 +1,11 @@
-"""New images against a finished run or audit."""
+"""Scoring new images with the model and the detectors of a finished audit or run."""
 
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -29,76 +30,90 @@ from neuroprofile.images.reading.pictures import picture_set
 from neuroprofile.serving.folder import ModelFolder
 from neuroprofile.serving.watch import Watch
 
-MAX_ERROR = 0.02
-Scored = tuple[pd.DataFrame, RiskScores]  # the second is for an estimate of accuracy
+MAX_ERROR = 0.02  # the default limit on the error rate among accepted predictions
+Scored = tuple[pd.DataFrame, RiskScores]  # a table, and the scores from which accuracy is estimated
 
 
 class Scorer:
-    """Reads the folder once. `model` is its network, or where to look for that instead."""
+    """The model and the detectors of a folder, read once and kept in memory. Any thread may score with it.
+
+    Args:
+        run: the folder of a finished audit or run.
+        model: the folder's network, or where to look for it, if the folder cannot find it.
+
+    Attributes:
+        profiles, monitor, errors: the paper's histograms, the monitor and the error model. Each may be None.
+        tested: (classes,), whether each class had a test image. Predictions of the others get no risk.
+    """
 
     def __init__(self, run: ModelFolder, model: Any = None) -> None:
         detectors = run.require_scorable().detectors()
-        self._wording = run.wording
-        self.dataset, self.net = run.dataset, run.classifier(layers=True, model=model)
+        self.dataset = run.dataset
+        self.net = run.classifier(layers=True, model=model)
         self.profiles = run.profiles() if detectors.profiles else None
         self.monitor = run.monitor() if detectors.monitor else None
         self.errors = run.errors(self.net) if detectors.error_model else None
-        remedy = run.wording.gain_watch
-        self._why_no_watch = f"{run.folder} lacks what a watch needs, which is new in version 0.2. {remedy}."
-        self._checks_pixels = "pixels" not in (run.source_record["settings"].get("despite") or ())
         self.tested = run.tested_classes()
-        self._names, self._turns = pd.Series(self.dataset.class_names).array, dict[int, Any]()
+
+        self._wording = run.wording
+        self._why_no_watch = (
+            f"{run.folder} lacks what a watch needs, which is new in version 0.2. {run.wording.gain_watch}."
+        )
+        self._checks_scale = "pixels" not in (run.source_record["settings"].get("despite") or ())
+        self._cannot_flag = lru_cache(partial(cannot_flag, self.monitor, titles=self.dataset.titles))
+        self._class_names = pd.Series(self.dataset.class_names).array
+        self._locks: dict[int, Lock] = {}
         self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
         self._preprocess = preprocess_for_files(self.dataset)
         framing = replace(self._preprocess.framing, check_each_depth=True)
         self._framing = framing or replace(framing, resize=self.dataset.shape[:2])
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
-            distances, classes = test.distance.to_numpy(float), test.prediction.to_numpy(int)
-            self._held_out = Calibration(distances, classes, self.dataset.n_classes, 0)
+            self._test_distances = Calibration(
+                scores=test.distance.to_numpy(float),
+                classes=test.prediction.to_numpy(int),
+                n_classes=self.dataset.n_classes,
+                min_class_size=0,
+            )
 
     def read(self, images: Any, false_alarm_rate: float, warn: Callable[[str], None]) -> ImageSet:
-        """The images in the model's shape, if they are on its scale."""
+        """Anything that `Audit.score` takes, as images in the model's shape.
+
+        Pixels on another scale than the folder's are refused. `warn` is called if some class has too few
+        calibration images to be flagged at `false_alarm_rate`.
+        """
         require_number("The false-alarm rate", false_alarm_rate, above=0, at_most=1)
         data = images_for(images, self.dataset.shape, self._preprocess)
-        owner = self._wording.scale_source
-        if self._checks_pixels and (problem := scale_problem(data.images, self.dataset.values[:2], owner)):
-            raise ValueError(problem)
-        if unflaggable := cannot_flag(self.monitor, false_alarm_rate, self.dataset.titles):
-            warn(unflaggable)
+        if self._checks_scale:
+            problem = scale_problem(data.images, self.dataset.values[:2], self._wording.scale_source)
+            if problem:
+                raise ValueError(problem)
+        if warning := self._cannot_flag(float(false_alarm_rate)):
+            warn(warning)
         return data
 
     def pictures(self, folder: Path, files: list[str]) -> tuple[ImageSet | None, list[str]]:
-        """Those of the files that can be read, in memory, and why each of the others cannot."""
-
-        def read(names: list[str]) -> ImageSet:
-            data = picture_set(folder, names, self.dataset.shape[2], self._framing)
-            if data.images.shape[1:] != self.dataset.shape:
-                found = f"{folder / names[0]} has the shape {data.images.shape[1:]} after resizing"
-                raise ValueError(
-                    f"{found}, but the model was tested on {self.dataset.shape}. Audit with a --crop."
-                )
-            return replace(data, images=data.images[:])
-
+        """Read picture files into memory. Returns those that can be read, and why each of the others cannot."""
         with suppress(ValueError, OSError):
-            return read(files), []
-        faults = {}
+            return self._read_pictures(folder, files), []
+        readable = []
+        faults = []
         for name in files:
             try:
-                read([name])
+                self._read_pictures(folder, [name])
+                readable.append(name)
             except (ValueError, OSError) as error:
-                faults[name] = str(error)
-        readable = [name for name in files if name not in faults]
-        return read(readable) if readable else None, [*faults.values()]
+                faults.append(str(error))
+        return (self._read_pictures(folder, readable) if readable else None), faults
 
     def caveats(self) -> Iterator[str]:
-        """What this folder cannot give, whatever the images."""
-        if self.monitor:
-            yield from filter(None, [pooled_classes(self.monitor, self.dataset.titles)])
-        else:
+        """Warnings about what this folder cannot give, whatever the images."""
+        if not self.monitor:
             yield self._wording.no_monitor
+        elif warning := pooled_classes(self.monitor, self.dataset.titles):
+            yield warning
         if not self.tested.all():
-            names = listed(self._names[~self.tested])
+            names = listed(self._class_names[~self.tested])
             yield f"No test image is of class {names}, so no figure or threshold holds for such answers."
         if not self.errors:
             yield self._wording.no_error_model
@@ -109,79 +124,145 @@ class Scorer:
 
     @property
     def can_watch(self) -> bool:
+        """A watch needs the predictions on the held-out images, which an error model of release 0.1 lacks."""
         return bool(self.errors and self.errors.held_out_.predictions.size)
 
     def watchable(self) -> ErrorModel:
+        """The error model, or a refusal if it cannot serve a watch."""
         if not (self.errors and self.can_watch):
             raise ValueError(self._why_no_watch)
         return self.errors
 
     def watch(self, max_error: float, score: Callable[..., pd.DataFrame]) -> Watch:
-        self.watchable().threshold(max_error=max_error)  # which warns if nothing can be accepted
-        return Watch(self.watchable().held_out_, max_error, self.tested, score)
+        """A new watch, which scores images by calling `score`."""
+        errors = self.watchable()
+        errors.threshold(max_error=max_error)  # which warns if nothing can be accepted
+        return Watch(errors.held_out_, max_error, self.tested, score)
 
     def parts(self, n: int) -> list[slice]:
-        """The batches in which so many images are scored, wherever that is done."""
-        return [*self._signature.batches((n, *self.dataset.shape))] or [slice(0, 0)]
+        """The batches in which `n` images are scored, here or on workers. No images make one empty batch."""
+        return list(self._signature.batches((n, *self.dataset.shape))) or [slice(0, 0)]
 
     def table(
         self, images: Any, sources: Sequence[str] | None = None, rate: float = FALSE_ALARM_RATE
     ) -> pd.DataFrame:
-        """A row for each image."""
+        """A row of scores for each image. `sources` are their files, and `rate` is the false-alarm rate."""
         tables = [self.scored(images[part], sources, part, rate)[0] for part in self.parts(len(images))]
-        return pd.concat(tables, ignore_index=True) if tables[1:] else tables[0]
+        return tables[0] if len(tables) == 1 else pd.concat(tables, ignore_index=True)
 
     def scored(self, batch: np.ndarray, sources: Sequence[str] | None, part: slice, rate: float) -> Scored:
-        """`batch` is that `part` of a set, whose files are `sources`."""
+        """Score one batch, which is that `part` of a set whose files are `sources`.
+
+        A column is empty if the folder lacks its detector.
+        """
         require_finite(batch, "Images", part.start)
-        rows, nothing = np.arange(part.start, part.stop), np.full(len(batch), np.nan)
-        # A framework spreads one call over the cores, so taking turns costs little. A lock does not survive a fork.
-        turn = self._turns.setdefault(os.getpid(), Lock())
-        with nullcontext() if self.net.backend.is_thread_safe else turn:
+        distances, percentiles, p_values, novelty = np.full((4, len(batch)), np.nan)
+        with self._network_lock():
             if self.errors and len(batch):
-                evidence, viewed, trace = self.errors.score_batch(batch, first_row=part.start)
+                scores, mean_logits, trace = self.errors.score_batch(batch, first_row=part.start)
             else:
-                trace, viewed = self.net.trace(batch), None
-                evidence = RiskScores(nothing, nothing, trace.predictions)
-        predictions = evidence.predictions
-        profiles, monitor = (self.profiles, self.monitor) if len(batch) else (None, None)
-        distances = distance_of(profiles, trace) if profiles else nothing
-        p_values, novelty = monitor.assess(trace, viewed) if monitor else (nothing, nothing)
+                trace = self.net.trace(batch)
+                mean_logits = None
+                risks, unfamiliarity = np.full((2, len(batch)), np.nan)
+                scores = RiskScores(risks, unfamiliarity, trace.predictions)
+        predictions = scores.predictions
+        if self.profiles and len(batch):
+            distances = distance_of(self.profiles, trace)
+            percentiles = self._test_distances.percentile(distances, predictions)
+        if self.monitor and len(batch):
+            p_values, novelty = self.monitor.assess(trace, mean_logits)
+
+        rows = np.arange(part.start, part.stop)
         columns = {
             "source": rows if sources is None else np.array(file_names(sources, rows), object),
             "prediction": predictions,
-            "class_name": self._names[predictions],
+            "class_name": self._names_of(predictions),
             "confidence": trace.probabilities.max(axis=1),
             "distance": distances,
-            "percentile": self._held_out.percentile(distances, predictions) if profiles else nothing,
+            "percentile": percentiles,
             "p_value": pd.arrays.FloatingArray(p_values, np.isnan(p_values)),
             "flagged": pd.arrays.BooleanArray(p_values <= rate, np.isnan(p_values)),
-            "risk": np.where(self.tested[predictions], evidence.risks, np.nan),
+            "risk": np.where(self.tested[predictions], scores.risks, np.nan),
             "novelty": np.where(novelty < UNSEEN, novelty, np.nan),
         }
-        columns |= {"unfamiliarity": evidence.unfamiliarity} if self.can_watch else {}
-        return pd.DataFrame(columns), evidence
+        if self.can_watch:
+            columns["unfamiliarity"] = scores.unfamiliarity
+        return _data_frame(columns), scores
+
+    def _network_lock(self) -> AbstractContextManager[Any]:
+        """Makes threads call the network one at a time, if its framework needs that.
+
+        It costs little, since a framework spreads one call over the cores. Each process has its own lock, because
+        a fork could copy one while it is held.
+        """
+        if self.net.backend.is_thread_safe:
+            return nullcontext()
+        return self._locks.setdefault(os.getpid(), Lock())
+
+    def _names_of(self, predictions: np.ndarray) -> Any:
+        """The class name of each prediction, as a pandas array."""
+        if len(predictions) == 1:  # a slice of such an array is many times quicker than an index
+            label = int(predictions[0])
+            return self._class_names[label : label + 1].copy()
+        return self._class_names[predictions]
+
+    def _read_pictures(self, folder: Path, files: list[str]) -> ImageSet:
+        """All of the files in memory, or an error if any cannot be read in the model's shape."""
+        shape = self.dataset.shape
+        data = picture_set(folder, files, shape[2], self._framing)
+        if data.images.shape[1:] != shape:
+            raise ValueError(
+                f"{folder / files[0]} has the shape {data.images.shape[1:]} after resizing, "
+                f"but the model was tested on {shape}. Audit with a --crop."
+            )
+        return replace(data, images=data.images[:])
+
+
+def _data_frame(columns: dict[str, Any]) -> pd.DataFrame:
+    """`pd.DataFrame(columns)` in half the time. For one image, that call would cost more than any detector.
+
+    pandas is slow to copy the arrays and to index their names, so it gets numbered columns and a cached index.
+    """
+    numbered = dict(enumerate(columns.values()))
+    table = pd.DataFrame(numbered, index=pd.RangeIndex(len(numbered[0])), copy=False)
+    table.columns = _column_index(*columns).copy(deep=True)
+    return table
+
+
+@cache
+def _column_index(*names: str) -> pd.Index:
+    return pd.Index(names)
 
 
 def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:
     """A warning, if some classes have no false-alarm guarantee of their own."""
-    if not monitor or (held := monitor.calibration_) is None or not len(held.pooled_classes):
+    calibration = monitor.calibration_ if monitor else None
+    if calibration is None or not len(calibration.pooled_classes):
         return None
+    names = _named(calibration.pooled_classes, titles)
     return (
-        f"There are under {held.min_class_size} calibration images for {_named(held.pooled_classes, titles)}. "
+        f"There are under {calibration.min_class_size} calibration images for {names}. "
         "Their p-values come from all classes pooled, with no false-alarm guarantee for the class itself."
     )
 
 
 def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str]) -> str | None:
-    """A warning, if some classes have too few calibration images for any p-value to be as low as `rate`."""
-    if not monitor or (held := monitor.calibration_) is None:
+    """A warning, if some classes have too few calibration images for any p-value to be as low as `rate`.
+
+    The lowest conformal p-value that n calibration images can give is 1 / (n + 1).
+    """
+    calibration = monitor.calibration_ if monitor else None
+    if calibration is None:
         return None
-    ranked_among = np.where(held.counts < held.min_class_size, held.counts.sum(), held.counts)
-    if not len(classes := np.flatnonzero(1 / (ranked_among + 1) > rate)):
+    counts = calibration.counts
+    ranked_among = np.where(counts < calibration.min_class_size, counts.sum(), counts)
+    classes = np.flatnonzero(1 / (ranked_among + 1) > rate)
+    if not len(classes):
         return None
-    needed = f"{_named(classes, titles)}: that takes {math.ceil(1 / rate) - 1:,} calibration images"
-    return f"At a false-alarm rate of {rate:g}, nothing can be flagged for {needed}."
+    return (
+        f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}: "
+        f"that takes {math.ceil(1 / rate) - 1:,} calibration images."
+    )
 
 
 def _named(classes: np.ndarray, titles: list[str]) -> str:

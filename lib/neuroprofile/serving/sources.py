@@ -12,49 +12,68 @@ from neuroprofile.models.opening import model_file
 from neuroprofile.storage.files import digest, hash_of
 from neuroprofile.storage.manifest import belongs_to, made_by
 
-# Settings that name a user's files. A stage depends on what is in them, not on where they are.
+# Settings that name a user's files. Results depend on what is in them, not on where they are.
 SOURCES = ("model", "train", "test")
 
 
 def require_spare(flag: str, output: Path | None, inputs: Iterable[Path], folder: Path | None = None) -> None:
-    """`output` may be none of the inputs, and no file of a run or an audit, such as the one to come in `folder`."""
+    """Refuse an `output` that would write over one of the `inputs`, or over a file of any run or audit.
+
+    `flag` is what the message calls the output. `folder` is that of a run or an audit which is still to be made.
+    """
     if output is None:
         return
     if output.is_dir():
         raise ValueError(f"{output} is a folder. Name a file to write.")
     for given in map(Path.expanduser, inputs):
-        may_be_it = given.is_file() and output.exists()
-        files: Any = filter(None, [given, labels_beside(given)]) if may_be_it else []
-        among_pictures = is_picture(output) and output.resolve().is_relative_to(given.resolve())
-        if output.exists() and is_picture(output) and is_listing(given):
-            root, names, _ = listed_files(given)
-            files = (root / name for name in names)
-        if among_pictures or any(map(output.samefile, files)):
+        if _is_part_of(output, given):
             raise ValueError(f"{flag} {output} would write over the input {given}. Choose another file.")
-    for parent in filter(None, [folder, *filter(made_by, output.resolve().parents)]):
-        if belongs_to(parent, output):
+    result_folders = [parent for parent in output.resolve().parents if made_by(parent)]
+    for parent in [folder, *result_folders]:
+        if parent and belongs_to(parent, output):
             raise ValueError(f"{flag} {output} is among the files of {parent}. Choose another file.")
+
+
+def _is_part_of(output: Path, given: Path) -> bool:
+    """Whether `output` is the input `given`, its file of labels, or a picture that it holds or lists."""
+    if is_picture(output) and output.resolve().is_relative_to(given.resolve()):
+        return True
+    if not (output.exists() and given.is_file()):
+        return False
+    if is_picture(output) and is_listing(given):
+        root, names, _ = listed_files(given)
+        return any(output.samefile(root / name) for name in names)
+    return any(path and output.samefile(path) for path in (given, labels_beside(given)))
 
 
 def source_files(settings: dict[str, Any], names: Iterable[str] = SOURCES) -> dict[str, Path]:
     """The user's files and folders that these settings name. A model from a repository has none."""
     paths = {}
     for name in filter(settings.get, names):
-        if path := model_file(settings[name]) if name == "model" else Path(settings[name]):
-            if not path.exists():
-                raise ValueError(f"{path} does not exist. Check the path given for {name}.")
-            paths[name] = path
+        path = model_file(settings[name]) if name == "model" else Path(settings[name])
+        if path is None:
+            continue
+        if not path.exists():
+            raise ValueError(f"{path} does not exist. Check the path given for {name}.")
+        paths[name] = path
     return paths
 
 
 def source_hashes(settings: dict[str, Any]) -> dict[str, str]:
-    """Of the files outside the folder that a stage with these settings reads."""
-    paths = source_files(settings)
-    further = {"model": ""} if settings.get("model") else {}  # a repository is known by its identity alone
-    for name, path in list(paths.items()):
-        if name != "model" and path.is_file() and (labels := labels_beside(path)):
-            paths[f"{name} labels"] = labels
-        if name != "model" and is_listing(path):
+    """Hashes of the user's files that these settings name, and of the labels and pictures that go with those.
+
+    The keys are the setting's name, "NAME labels" and "NAME pictures".
+    """
+    hashes = {}
+    if settings.get("model"):
+        hashes["model"] = ""  # stays so for a model from a repository, which is known by its identity alone
+    for name, path in source_files(settings).items():
+        hashes[name] = digest(path)
+        if name == "model" or not path.is_file():
+            continue
+        if labels := labels_beside(path):
+            hashes[f"{name} labels"] = digest(labels)
+        if is_listing(path):
             folder, files, _ = listed_files(path)
-            further[f"{name} pictures"] = hash_of([digest(folder / file) for file in files])
-    return further | {key: digest(path) for key, path in paths.items()}
+            hashes[f"{name} pictures"] = hash_of([digest(folder / file) for file in files])
+    return hashes
