@@ -15,7 +15,7 @@ from neuroprofile.changes.copies import Copies
 from neuroprofile.cli import main
 from neuroprofile.study import BadInput, own_changes, own_detectors
 from neuroprofile.study.manifest import RunManifest
-from neuroprofile.study.sweep import describe_cells, read_cells, shared_settings
+from neuroprofile.study.sweep_grid import describe_cells, read_cells, shared_settings
 from neuroprofile.study.variability import headline_ranges, monitor_margins
 
 GUIDE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")

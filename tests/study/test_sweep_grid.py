@@ -2,7 +2,7 @@ import pytest
 
 from neuroprofile.storage.bundled import ROOT
 from neuroprofile.study.settings import preset_settings
-from neuroprofile.study.sweep import describe_cells, read_cells, shared_settings
+from neuroprofile.study.sweep_grid import describe_cells, read_cells, shared_settings
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from distributed import LocalCluster
 from neuroprofile.audit.settings import changed
 from neuroprofile.serving import cluster
 from neuroprofile.study.settings import Settings, preset_settings
-from neuroprofile.study.sweep import Cell, run_cell
+from neuroprofile.study.sweep import run_cell
+from neuroprofile.study.sweep_grid import Cell
 
 SETTINGS = changed(
     preset_settings("quick"), {"seed": 3, "train_size": None, "classes": ["a b", "-c=d"]}, Settings

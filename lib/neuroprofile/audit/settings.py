@@ -1,10 +1,13 @@
-"""The settings of an audit, and those that the study shares. The flags and docs/settings.md are made from these."""
+"""The settings of an audit, and those that the study shares with it.
+
+Each is a field of a pydantic model, whose type also parses the text of a flag. The flags' help and docs/settings.md
+are made from the descriptions.
+"""
 
 import difflib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -20,73 +23,90 @@ from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.opening import absolute_name
 from neuroprofile.storage.bundled import parameters
 
-Values = dict[str, Any]
+Values = dict[str, Any]  # settings by name
+# The settings that make up a `Preprocess`.
 PREPROCESSING = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 
 
 def _numeric(value: Any) -> Any:
-    """Text may be a fraction, such as 1/255. A flag is no number."""
-    if isinstance(value, str):
-        with suppress(ValueError, ZeroDivisionError, OverflowError):
-            top, _, bottom = value.partition("/")
-            if bottom:
-                return float(Fraction(top) / Fraction(bottom))
-            return int(value) if value.isdecimal() else float(value)
-    return str(value) if isinstance(value, bool) else value
+    """Parse text as a number, which may be a fraction such as 1/255. Other text is left for pydantic to refuse."""
+    if isinstance(value, bool):
+        return str(value)  # pydantic would take True for 1
+    if not isinstance(value, str):
+        return value
+    numerator, _, denominator = value.partition("/")
+    try:
+        if denominator:
+            return float(Fraction(numerator) / Fraction(denominator))
+        return int(value) if value.isdecimal() else float(value)
+    except (ValueError, ZeroDivisionError, OverflowError):
+        return value
 
 
-def _names(value: Any) -> list[str]:
-    """From a list, text with commas, a map between numbers and names, or a file of one of those."""
-    if isinstance(value, Path) or (isinstance(value, str) and ("," not in value or os.path.isfile(value))):  # noqa: PTH113
-        if not (path := Path(value).expanduser()).is_file():
+def _class_names(value: Any) -> list[str]:
+    """Class names from a list, text with commas, a mapping between numbers and names, or a file of one of those."""
+    # Unlike `Path.is_file`, `os.path.isfile` takes text that is too long to be a path.
+    names_a_file = isinstance(value, str) and ("," not in value or os.path.isfile(value))  # noqa: PTH113
+    if names_a_file or isinstance(value, Path):
+        path = Path(value).expanduser()
+        if not path.is_file():
             raise ValueError("is no file that exists, nor names separated by commas")
         value = read_names(path)
     if isinstance(value, Mapping):
-        value = _in_order(value.get("id2label", value))
+        value = _in_output_order(value.get("id2label", value))  # a Hugging Face config.json has them there
     names = _separated(value)
-    names = names if isinstance(value, str) else distinct_names(names)
-    if len(set(names)) < max(2, len(names)) or "" in names:
+    if not isinstance(value, str):
+        names = distinct_names(names)
+    if len(names) < 2 or len(set(names)) < len(names) or "" in names:
         raise ValueError("should be two or more different names, separated by commas")
     return names
 
 
-def _in_order(names: Mapping[Any, Any]) -> list[str]:
-    """From numbers to names, from names to numbers, or from synsets to names. Keras gives both for a number."""
+def _in_output_order(names: Mapping[Any, Any]) -> list[str]:
+    """The names in a mapping from numbers to names, from names to numbers, or from WordNet synsets to names."""
     if all(re.fullmatch(r"n\d{8}", str(key)) for key in names):
         return [f"{synset} {name}" for synset, name in sorted(names.items())]
-    if all(isinstance(k, int) for k in names.values()) or not all(str(k).isdecimal() for k in names):
-        names = {str(k): name for name, k in names.items()}
-    by_number = {int(k): name for k, name in names.items() if str(k).isdecimal()}
-    if sorted(by_number) not in ([*range(len(names))], [*range(1, len(names) + 1)]):
+    keys_are_numbers = all(str(key).isdecimal() for key in names)
+    values_are_numbers = all(isinstance(value, int) for value in names.values())
+    if values_are_numbers or not keys_are_numbers:
+        names = {str(number): name for name, number in names.items()}
+    by_number = {int(number): name for number, name in names.items() if str(number).isdecimal()}
+    numbers = sorted(by_number)
+    if numbers not in (list(range(len(names))), list(range(1, len(names) + 1))):
         raise ValueError("should number the classes from 0 or 1, without a gap")
-    return [" ".join(map(str, np.ravel(by_number[k]))) for k in sorted(by_number)]
+    # Keras gives a synset and a name for each number.
+    return [" ".join(map(str, np.ravel(by_number[number]))) for number in numbers]
 
 
 def _separated(value: Any) -> list[str]:
-    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).split(",")
+    """The texts in a list, or between commas."""
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str)
+    parts = value if is_collection else str(value).split(",")
     return [str(part).strip() for part in parts]
 
 
 def _families(value: Any) -> list[str]:
-    """Ours in their usual order, and then those that file.py:function names."""
-    own = [absolute_name(name) for name in _separated(value) if ".py:" in name]
-    if not (names := _separated(value)) or any(
-        ".py:" not in name for name in set(names) - set(DEFAULT_FAMILIES)
-    ):
+    """Families of transformations: ours in their usual order, and then the user's, each as file.py:function."""
+    names = _separated(value)
+    if not names or not all(name in DEFAULT_FAMILIES or ".py:" in name for name in names):
         raise ValueError(f"should be one or more of {', '.join(DEFAULT_FAMILIES)}, or file.py:function")
-    return [name for name in DEFAULT_FAMILIES if name in names] + own
+    ours = [name for name in DEFAULT_FAMILIES if name in names]
+    return ours + [absolute_name(name) for name in names if ".py:" in name]
 
 
 def _sizes(value: Any) -> Any:
-    if len(sizes := _items(value)) not in (2, 3):
+    sizes = _items(value)
+    if len(sizes) not in (2, 3):
         raise ValueError("should be HEIGHT,WIDTH or HEIGHT,WIDTH,CHANNELS")
     return sizes
 
 
 def _items(value: Any) -> Any:
+    """The items of a list, or of text such as 224,224 or 224x224."""
     return value if isinstance(value, list | tuple) else str(value).replace("x", ",").split(",")
 
 
+# The types of settings. A `BeforeValidator` parses a value before pydantic checks it.
 Number = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_numeric)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_numeric)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_numeric)]
@@ -97,27 +117,30 @@ ModelName = Annotated[Text, AfterValidator(absolute_name)]
 Numbers = Annotated[list[Annotated[float, BeforeValidator(_numeric)]], BeforeValidator(_items)]
 Sides = Annotated[list[Count], BeforeValidator(_items)]
 Words = Annotated[list[Text], BeforeValidator(_separated)]
-Names = Annotated[list[str], BeforeValidator(_names)]
+Names = Annotated[list[str], BeforeValidator(_class_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
 Families = Annotated[list[str], BeforeValidator(_families)]
 Border = Literal["auto", "fill", "reflect"]
-Sign = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
-Signs = Annotated[list[Sign], BeforeValidator(_separated)]
+InputCheck = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
+InputChecks = Annotated[list[InputCheck], BeforeValidator(_separated)]
 Gates = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 def setting(default: Any, meaning: str, **limits: Any) -> Any:
+    """A field. `meaning` is Markdown, and `limits` are pydantic's, such as `le` for the greatest value."""
     return Field(default, description=meaning, **limits)
 
 
 class SharedSettings(BaseModel):
-    """Those that a run and an audit both take."""
+    """The settings that an audit and the study both take."""
 
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
     classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
     label_column: Text | None = setting(None, "A [listing](image-files.md#listings)'s column of labels")
     label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
-    despite: Signs | None = setting(None, "Go on despite these failed [input checks](audit.md#what-stops-it)")
+    despite: InputChecks | None = setting(
+        None, "Go on despite these failed [input checks](audit.md#what-stops-it)"
+    )
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
     train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
     test: Place | None = setting(None, "Your labelled images that the model was not trained on")
@@ -147,12 +170,15 @@ class SharedSettings(BaseModel):
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
+        """Refuse values that are valid alone but not together, by building what they describe."""
         preprocess_under(vars(self), Preprocess())
         require_grids(self, combination)
         return self
 
 
 class AuditSettings(SharedSettings):
+    """The settings of `Audit.run` and of `neuroprofile audit`."""
+
     unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
     against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
     require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
@@ -169,6 +195,7 @@ class AuditSettings(SharedSettings):
 
 
 def require_known(name: str, known: Collection[str]) -> None:
+    """Refuse the name of a setting that does not exist, and suggest the closest one."""
     if name not in known:
         close = difflib.get_close_matches(str(name), known, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."
@@ -176,7 +203,10 @@ def require_known(name: str, known: Collection[str]) -> None:
 
 
 def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel]) -> Values:
-    """`settings` with checked `changes`. None, or the word none, clears a setting that is optional."""
+    """Every setting of `model`, parsed and checked: from `changes`, or else from `settings`, or else its default.
+
+    None, or the word none, clears a setting that is optional.
+    """
     given = dict(settings)
     for name, value in changes.items():
         require_known(name, model.model_fields)
@@ -187,23 +217,29 @@ def changed(settings: Values, changes: Mapping[str, Any], model: type[BaseModel]
     except ValidationError as errors:
         error = errors.errors()[0]
         cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
-        name = str(error["loc"][0]) if error["loc"] else ""
-        raise ValueError(f"{name} cannot be {given.get(name)!r}: it {cause}." if name else cause) from None
+        if not error["loc"]:  # a conflict between settings
+            raise ValueError(cause) from None
+        name = str(error["loc"][0])
+        raise ValueError(f"{name} cannot be {given.get(name)!r}: it {cause}.") from None
 
 
 def layers_of(settings: Any) -> str | list[str]:
     """The setting `layers`, as `Classifier` takes it."""
-    names = settings.layers
-    return "auto" if names == ["auto"] else [] if names in (["none"], ["None"]) else names
+    if settings.layers == ["auto"]:
+        return "auto"
+    if settings.layers in (["none"], ["None"]):
+        return []
+    return settings.layers
 
 
 def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
-    """`usual`, but for what `settings` give."""
+    """The preprocessing `usual`, with each field replaced that `settings` give a value for."""
     given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESSING}
     return replace(usual, **{field: value for field, value in given.items() if value is not None})
 
 
 def require_grids(settings: Any, *families: Callable[[Any], object]) -> None:
+    """Refuse settings from which one of these functions cannot build its family of transformations."""
     for family in families:
         try:
             family(settings)

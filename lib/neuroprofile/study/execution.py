@@ -16,12 +16,25 @@ with needing("study"):
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
 
-_START_SECONDS = 600  # a kernel crawls on a cold network disk
+_START_SECONDS = 600  # for a kernel to start, which can be very slow on a network disk
 
 
 def execute(name: str, folder: Path, parameters: Values, environment: Mapping[str, str], bar: bool) -> Path:
-    """Return the executed copy, which waits in the folder's .work/. `bar` shows progress, cell by cell."""
-    executed, failed = folder / f".work/{name}.ipynb", folder / f"notebooks/{name}.failed.ipynb"
+    """Execute a stage's notebook on a run folder, and return the executed copy, which waits in the folder's .work/.
+
+    Args:
+        name: of the stage.
+        folder: the run folder.
+        parameters: values for the notebook's parameters cell.
+        environment: more variables for the kernel.
+        bar: whether to show progress, cell by cell.
+
+    Raises:
+        ValueError: if the notebook refused the user's input, or could not write a file.
+        StageFailed: for any other failure. A notebook that raised an error is kept as notebooks/NAME.failed.ipynb.
+    """
+    executed = folder / f".work/{name}.ipynb"
+    failed = folder / f"notebooks/{name}.failed.ipynb"
     for path in (executed, failed):
         path.parent.mkdir(exist_ok=True)
     failed.unlink(missing_ok=True)
@@ -30,16 +43,16 @@ def execute(name: str, folder: Path, parameters: Values, environment: Mapping[st
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             # With no folders to search, "python3" is this interpreter, whatever kernels the user has installed.
             self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
-            options |= {"cwd": str(failed.parent), "env": {**os.environ, **environment}}
+            options["cwd"] = str(folder / "notebooks")
+            options["env"] = {**os.environ, **environment}
             await super().start_kernel(**options)
 
-    # papermill reads braces in a path as fields.
-    paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (notebook_path(name), executed))
     logging.getLogger("papermill").setLevel(logging.ERROR)
     try:
         with writing(executed):
             papermill.execute_notebook(
-                *paths,
+                _escaped(notebook_path(name)),
+                _escaped(executed),
                 parameters={"run_dir": "..", **parameters},  # so that the copy works after the folder moves
                 kernel_name="python3",
                 kernel_manager_class=OwnKernel,
@@ -53,8 +66,14 @@ def execute(name: str, folder: Path, parameters: Values, environment: Mapping[st
         if error.ename in ("BadInput", "NotWritten"):
             raise ValueError(error.evalue) from error
         executed.replace(failed)
-        cause = f"{error.ename}: {error.evalue}\nSee {failed}"
-        raise StageFailed(f"{name}.ipynb failed in cell [{error.exec_count}]: {cause}") from error
+        raise StageFailed(
+            f"{name}.ipynb failed in cell [{error.exec_count}]: {error.ename}: {error.evalue}\nSee {failed}"
+        ) from error
     except (RuntimeError, TimeoutError) as error:
         raise StageFailed(f"{name}.ipynb lost its kernel, perhaps for lack of memory: {error}") from error
     return executed
+
+
+def _escaped(path: Path) -> str:
+    """papermill reads braces in a path as the fields of a template."""
+    return str(path).replace("{", "{{").replace("}", "}}")

@@ -46,6 +46,7 @@ class Run(ModelFolder):
         return self.require("04_derive_data")
 
     def detectors(self) -> Detectors:
+        """The monitor and the error model count once their stages are up to date."""
         return Detectors(
             profiles=self.has_profiles,
             monitor=self.manifest.stands("08_monitor"),
@@ -53,6 +54,7 @@ class Run(ModelFolder):
         )
 
     def explorer_data(self) -> ExplorerData:
+        """A run has the paper's four sets, and the activations that its histograms were fitted on."""
         fitted, _ = self.counted("train", self.settings_of("03_density").correct_only)
         rows = np.searchsorted(self.split("train").rows, fitted.rows)
         activations = self.trace("train").activations
@@ -66,19 +68,20 @@ class Run(ModelFolder):
         )
 
     def settings_of(self, stage: str) -> SimpleNamespace:
-        """A setting that is newer than the run had its default."""
+        """The settings that a stage ran with. One that is newer than the run had its default."""
         return SimpleNamespace(**preset_settings("paper") | self.manifest.records[stage]["settings"])
 
     def counted(self, name: str, correct_only: bool) -> tuple[Split, Trace]:
         """The images of a split that count towards the profiles, and their trace."""
-        split, trace = self.split(name), self.trace(name)
-        counts = (trace.predictions == split.labels) | (not correct_only)
-        if name == "train" and not counts.any():
+        split = self.split(name)
+        trace = self.trace(name)
+        is_counted = (trace.predictions == split.labels) | (not correct_only)
+        if name == "train" and not is_counted.any():
             raise BadInput("The network gets no training image right. Check --classes and the preprocessing.")
-        return split[counts], trace[counts]
+        return split[is_counted], trace[is_counted]
 
     def fill(self, border: str) -> Fill:
-        """What geometric changes bring in from outside, under this value of the setting."""
+        """What geometric transformations bring in from outside an image, for this value of the setting `border`."""
         return REFLECT if border == "reflect" else self.dataset.values.low
 
     @blaming_input()

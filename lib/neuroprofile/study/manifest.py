@@ -31,16 +31,22 @@ class RunManifest(Manifest):
 
     def before(self, name: str) -> str:
         """A hash of the settings and results of the stages that this one needs."""
-        records = [self.records.get(each, {"settings": {}, "files": {}}) for each in stages.needs(name)]
-        # Saving a model twice gives different bytes. Its identity is in data/dataset.json.
+        # Saving a model twice gives different bytes, so its identity in data/dataset.json counts in their place.
         uncounted = (*PLACES, *SAVED_MODELS)
-        facts = [record[part] for record in records for part in ("settings", "files")]
-        return hash_of([{key: each[key] for key in each if key not in uncounted} for each in facts])
+        facts = []
+        for earlier in stages.needs(name):
+            for part in ("settings", "files"):
+                values = self.records.get(earlier, {}).get(part, {})
+                facts.append({key: value for key, value in values.items() if key not in uncounted})
+        return hash_of(facts)
 
     def first_missing(self, *names: str) -> str | None:
-        """The earliest stage to run before all of `names` stand."""
-        needed = (each for name in names for each in (*stages.needs(name), name))
-        return next((each for each in needed if not self.stands(each)), None)
+        """The first stage that must run before all of `names` are up to date, or None if they are."""
+        for name in names:
+            for needed in (*stages.needs(name), name):
+                if not self.stands(needed):
+                    return needed
+        return None
 
     def stamp(self, name: str, settings: Values) -> str:
         """A hash of all that a stage's results follow from: settings, code, input files and earlier results."""
@@ -50,7 +56,7 @@ class RunManifest(Manifest):
         return hash_of(counted, code, stage_source_hashes(own), self.before(name))
 
     def why_run(self, name: str, settings: Values) -> str | None:
-        """Why a batch run cannot skip this stage, if it cannot."""
+        """Why `neuroprofile run` must run this stage, or None if it can be skipped."""
         if name not in self.records:
             return "not run yet"
         if different := self.different_settings(name, settings):
@@ -63,9 +69,14 @@ class RunManifest(Manifest):
         return next((f"{each} is missing or altered" for each in damaged), None)
 
     def different_settings(self, name: str, settings: Values) -> list[str]:
-        """A setting that is newer than the record counts as having had its default."""
+        """The names of those `settings` that the stage ran with other values of.
+
+        A setting that is newer than the record counts as having had its default.
+        """
         used = preset_settings("paper") | self.records[name]["settings"]
-        return [n for n in stages.settings_taken(name) if n not in PLACES and used[n] != settings[n]]
+        return [
+            key for key in stages.settings_taken(name) if key not in PLACES and used[key] != settings[key]
+        ]
 
     def different_sources(self, name: str, settings: Values) -> list[str]:
         """Those of the files that `settings` name which the stage read with another content, or not at all."""
@@ -73,6 +84,7 @@ class RunManifest(Manifest):
         then = self.records[name]["sources"]
         if self.is_from_version_1(name):  # which hashed only the files that were named
             now = {key: found for key, found in now.items() if key in then or key in SOURCES}
+        # A key is a setting's name, and perhaps a word such as "labels". An empty setting keeps the earlier file.
         named = (key for key in now | then if settings.get(key.split()[0], True))
         return [key for key in named if now.get(key) != then.get(key)]
 

@@ -19,13 +19,18 @@ from neuroprofile.images.geometric import Rotation
 from neuroprofile.serving.sources import SOURCES
 from neuroprofile.study.additions import ADDITIONS, absolute_references
 
+# Settings that say where something is. A stage's results do not depend on that.
 PLACES = (*SOURCES, "data_dir", "network_cache", "sweep")
+# Settings whose one value is a list. In a sweep, a list of such lists gives the values to try.
 LISTS = ("classes", "image_shape", "mean", "std", "resize", "crop", "layers", "despite", *ADDITIONS)
 References = Annotated[list[str] | None, BeforeValidator(absolute_references)]
 NoiseKind = Literal["uniform", "by_column", "reseeded", "gaussian", "shuffled"]
 
 
 class Settings(SharedSettings):
+    """The settings of `neuroprofile run`. Their defaults are the preset "paper"."""
+
+    # The data and the network
     data: Literal["fashion-mnist", "digits"] = setting("fashion-mnist", "`fashion-mnist` or `digits`")
     data_dir: Place | None = setting(None, "A folder with Fashion-MNIST's files; also `NEUROPROFILE_DATA`")
     train_size: Count | None = setting(None, "Use a seeded sample of this many training images")
@@ -38,6 +43,7 @@ class Settings(SharedSettings):
     learning_rate: Number = setting(2.5e-3, "Adam's starting rate, which decays along a cosine")
     network_cache: Place | None = setting(None, "A folder of trained networks to share between runs")
 
+    # The paper's histograms
     c: Number = setting(1.0, "Bin width, in standard deviations")
     floor: Number = setting(1e-45, "The probability of an empty bin", le=1)
     normalization: Literal["class", "printed"] = setting("class", "Eq. 5: by the `class`, or as `printed`")
@@ -46,6 +52,7 @@ class Settings(SharedSettings):
     constant_neurons: Literal["exact", "ignore"] = setting("exact", "Score them (`exact`), or `ignore` them")
     correct_only: bool = setting(True, "Only correct images make the histograms and the train and test sets")
 
+    # The derived sets and their statistics
     border: Literal["fill", "reflect"] = setting("fill", "`fill` with the lowest pixel value, or `reflect`")
     noise_size: Count | None = setting(None, "Noise images. Without it, as many as there are training images")
     noise_kind: NoiseKind = setting("uniform", "`uniform`, `by_column`, `reseeded`, `gaussian` or `shuffled`")
@@ -58,6 +65,7 @@ class Settings(SharedSettings):
     bounded_limit: Number = setting(30.0, "Degrees either way", le=180)
     alpha: Number = setting(0.05, "The significance level, before correcting for the number of classes", le=1)
 
+    # The search for failures, and fine-tuning
     changes: References = setting(None, "[Your own transformations](extending.md): `file.py:name,...`")
     max_attack: Number = setting(0.05, "FGSM's and PGD's bound, as a share of the pixel range", le=1)
     attack_steps: Count = setting(10, "Steps of PGD")
@@ -70,6 +78,7 @@ class Settings(SharedSettings):
     fine_tune_steps: Count = setting(600, "Batches of 128")
     fine_tune_checks: Count = setting(1000, "Test images to search afterwards")
 
+    # The benchmark of detectors, and the later stages
     split_seed: Whole = setting(0, "Splits the test images. Apart from `seed`, so that the parts stay put")
     min_class_size: Count = setting(100, "A class with fewer calibration images is pooled with all others")
     contest_size: Count | None = setting(None, "At most this many source images from each part")
@@ -90,6 +99,7 @@ class Settings(SharedSettings):
         return self
 
 
+# How each preset departs from the defaults. "quick" is a small check that everything runs.
 PRESETS: dict[str, Values] = {
     "paper": {},
     "quick": {
@@ -116,19 +126,23 @@ PRESETS: dict[str, Values] = {
 
 
 def preset_settings(preset: str) -> Values:
+    """Every setting of the study, as this preset has it."""
     require_choice("preset", preset, PRESETS)
     return {name: field.default for name, field in Settings.model_fields.items()} | PRESETS[preset]
 
 
 def preset_sizes(preset: str) -> Values:
-    """Only the settings in which presets differ, to lay over a folder's own model and data."""
+    """Only the settings in which presets differ, so that changing the preset keeps a folder's model and data."""
     return {name: value for name, value in preset_settings(preset).items() if name in PRESETS["quick"]}
 
 
 def paper_rotation(settings: Any) -> Rotation:
-    limit, step = settings.rotation_limit, settings.rotation_step
-    return Rotation(limit=limit, step=step, direction=settings.rotation_direction)
+    """The angles of the set "rotation", which is the paper's."""
+    return Rotation(
+        limit=settings.rotation_limit, step=settings.rotation_step, direction=settings.rotation_direction
+    )
 
 
 def bounded_rotation(settings: Any) -> Rotation:
+    """The angles of the set "rotation_bounded", which are small enough to keep an image's class."""
     return Rotation(limit=settings.bounded_limit, step=settings.bounded_step)

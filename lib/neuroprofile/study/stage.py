@@ -1,4 +1,4 @@
-"""A notebook's handle on its run folder."""
+"""`Stage`: how a notebook of the study gets its settings, reads earlier results and saves its own."""
 
 import os
 import warnings
@@ -44,43 +44,58 @@ from neuroprofile.study.settings import Settings, preset_sizes
 from neuroprofile.study.tables import CaptionedTables
 from neuroprofile.trace import Trace
 
+# Scrolls to the cell that displays it, once JupyterLab has finished its own scrolling.
 _INTO_VIEW = {"application/javascript": "setTimeout(() => element.scrollIntoView({block: 'center'}), 300)"}
 
 
 class Stage(Run):
-    """Start a stage with the values of its notebook's parameters cell, found in `namespace`.
+    """A stage in progress. It reads the run folder, and what it saves enters the folder at `finish`.
 
-    `settings` has those alone. What the notebook saves enters the run at `finish`.
+    Args:
+        name: of the stage, such as "03_density".
+        namespace: the notebook's `globals()`, which hold the values of its parameters cell.
+
+    Attributes:
+        settings: those that the parameters cell names, and no others.
+        warnings: all that `warn` was given.
     """
 
     @blaming_input()
     def __init__(self, name: str, namespace: Mapping[str, Any]) -> None:
-        self.name, self._batch = name, os.environ.get(stages.BATCH_VARIABLE)
-        if not self._batch and (shell := get_ipython()):
-            shell.events.register("post_run_cell", _scroll_to_error)
-        folder = Path(namespace.get("run_dir") or default_run_folder("lab"))
-        trusted = os.getenv(stages.TRUST_VARIABLE) if self._batch else namespace.get("trust_model") is True
+        self.name = name
+        self._batch = os.environ.get(stages.BATCH_VARIABLE)  # set if `neuroprofile run` executes the notebook
+        if self._batch:
+            trust = bool(os.environ.get(stages.TRUST_VARIABLE))
+        else:
+            trust = namespace.get("trust_model") is True
+            if shell := get_ipython():
+                shell.events.register("post_run_cell", _scroll_to_error)
         require_parameters(name, namespace)
+        folder = Path(namespace.get("run_dir") or default_run_folder("lab"))
         RunManifest.to_write(folder)
-        super().__init__(folder, trust=bool(trusted))
-        if missing := [f"{each}.ipynb" for each in stages.needs(name) if not self.manifest.stands(each)]:
-            later = f", then {listed(missing[1:])}" if missing[1:] else ""
-            found = f"the results in {self.folder.resolve()} are missing or out of date"
-            raise ValueError(f"Run {missing[0]} first{later}: {found}. Or set run_dir to a finished run.")
+        super().__init__(folder, trust=trust)
+        self._require_earlier_stages()
+
         preset, settings = self._settings_from(namespace)
         self.settings = SimpleNamespace(**settings)
         self.outputs = Outputs(self.folder, RunManifest, name, by_hand=not self._batch)
         self.warnings: list[str] = []
         self._seeds: dict[str, int] = {}
         self._saved: set[str] = set()
-        self._record: dict[str, Any] = {"preset": preset, "settings": settings, "batch": self._batch}
-        self._record |= {"sources": stage_source_hashes(settings), "after": self.manifest.before(name)}
+        self._record = {
+            "preset": preset,
+            "settings": settings,
+            "batch": self._batch,
+            "sources": stage_source_hashes(settings),
+            "after": self.manifest.before(name),
+        }
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
-        pd.set_option("display.max_colwidth", None)  # a rule cut short says nothing
-        # `save` says the same of these detectors, and the report then has it too.
+        pd.set_option("display.max_colwidth", None)  # tables hold whole sentences
+        # `save` gives the same warnings about these detectors, and the report then has them too.
         warnings.filterwarnings("ignore", "Classes .* all inputs pooled|The error model falls back")
 
     def seed(self, use: str) -> int:
+        """The seed for one random step, from the master seed and the step's name. The manifest records it."""
         self._seeds[use] = child_seed(self.settings.seed, use)
         return self._seeds[use]
 
@@ -109,7 +124,8 @@ class Stage(Run):
             return Rows(self.noise(), rows)
         if self.manifest.has("derived/noise_images.npy"):
             return self.array("derived/noise_images")
-        used, like = self.settings_of("04_derive_data"), self.split("train").images
+        used = self.settings_of("04_derive_data")
+        like = self.split("train").images
         n = len(self.trace("noise"))
         return Noise(like, n, used.noise_kind, self.dataset.values, child_seed(used.seed, "noise"))
 
@@ -123,7 +139,7 @@ class Stage(Run):
         return {name: family for name, family in made.items() if family is not None}
 
     def fine_tunes(self, net: Classifier) -> bool:
-        """Whether the experiment is asked for, and can be done."""
+        """Whether the fine-tuning experiment is asked for, and can be done."""
         if self.settings.fine_tune and not can_fine_tune(net, self.dataset.shape):
             self.warn("Fine-tuning is left out: it needs a Keras model with weights that a gradient reaches.")
             return False
@@ -148,10 +164,13 @@ class Stage(Run):
         return result
 
     def save_suite(self, name: str, suite: Suite | None) -> Suite | None:
-        """Keep as many of the cases as memory holds, and return those."""
-        if suite is not None and len(held := suite.held()) < len(suite):
+        """Save as many of a suite's failures as fit in memory, and return those."""
+        if suite is None:
+            return self.save(name, None)
+        held = suite.held()
+        if len(held) < len(suite):
             self.warn(f"The images are large, so {name}.npz keeps {len(held):,} of {len(suite):,} failures.")
-        return self.save(name, None if suite is None else held)
+        return self.save(name, held)
 
     def save_network(self, name: str, net: Classifier, dataset: Dataset) -> Classifier:
         """Keep the network, or else its identity, with what is known of its images."""
@@ -160,7 +179,7 @@ class Stage(Run):
         return net
 
     def save_images(self, name: str, images: Array) -> None:
-        """Keep them if they are small."""
+        """Save images if they are thumbnails. Larger ones would fill the disk, and are made again when needed."""
         if are_thumbnails(images.shape[1:]):
             self.outputs.write_array(name, images)
         self._saved.add(name)
@@ -177,34 +196,56 @@ class Stage(Run):
         """Move what was saved into the run, unless one of these `results` has not been."""
         if unsaved := [name for name in results if name not in self._saved]:
             raise BadInput(f"{self.name} has not saved {listed(unsaved)}. Run all of its cells.")
-        with blaming_input(), nullcontext() if self._batch else locked(self.folder):
+        lock = nullcontext() if self._batch else locked(self.folder)  # a command holds the lock already
+        with blaming_input(), lock:
             facts = {"seeds": self._seeds, "warnings": list(dict.fromkeys(self.warnings))}
             self.outputs.commit(self._record | facts)
-            manifest = RunManifest(self.folder)
             if not self._batch:
+                manifest = RunManifest(self.folder)
                 print(f"Saved {len(manifest.records[self.name]['files'])} files in {self.folder.resolve()}.")
                 if not manifest.first_missing(stages.LAST_OF_PAPER):
                     write_report(Run(self.folder))
 
-    def _settings_from(self, namespace: Mapping[str, Any]) -> tuple[str, Values]:
-        """The cell's. In the place of None, an earlier stage's, or else those of the folder's last command."""
-        preset, settings = self.manifest.preset, self.manifest.settings
-        for name in filter(self.manifest.stands, () if self._batch else stages.STAGES):
-            if name < self.name:
-                record = self.manifest.records[name]
-                if name == stages.FIRST_STAGE and record["preset"] != preset:
-                    preset, settings = record["preset"], settings | preset_sizes(record["preset"])
-                settings = settings | record["settings"]
-        if namespace.get("preset"):
-            preset, settings = namespace["preset"], settings | preset_sizes(namespace["preset"])
-        taken = stages.settings_taken(self.name)
-        settings = changed(
-            settings, {n: namespace[n] for n in taken if namespace.get(n) is not None}, Settings
+    def _require_earlier_stages(self) -> None:
+        """Refuse to start unless the stages that this one needs are up to date."""
+        missing = [f"{name}.ipynb" for name in stages.needs(self.name) if not self.manifest.stands(name)]
+        if not missing:
+            return
+        first, *others = missing
+        then = f", then {listed(others)}" if others else ""
+        raise ValueError(
+            f"Run {first} first{then}: the results in {self.folder.resolve()} are missing or out of date. "
+            "Or set run_dir to a finished run."
         )
+
+    def _settings_from(self, namespace: Mapping[str, Any]) -> tuple[str, Values]:
+        """The preset, and the settings that this stage takes.
+
+        A value in the parameters cell wins. None there takes the value of an earlier stage, if the notebook is run
+        by hand, or else that of the folder's last command.
+        """
+        preset = self.manifest.preset
+        settings = dict(self.manifest.settings)
+        for name in stages.STAGES:
+            if self._batch or name >= self.name or not self.manifest.stands(name):
+                continue
+            record = self.manifest.records[name]
+            if name == stages.FIRST_STAGE and record["preset"] != preset:
+                preset = record["preset"]
+                settings |= preset_sizes(preset)
+            settings |= record["settings"]
+        if namespace.get("preset"):
+            preset = namespace["preset"]
+            settings |= preset_sizes(preset)
+        taken = stages.settings_taken(self.name)
+        in_cell = {name: namespace[name] for name in taken if namespace.get(name) is not None}
+        settings = changed(settings, in_cell, Settings)
         return preset, {name: settings[name] for name in taken}
 
     def _save_figure(self, name: str, figure: Figure) -> Image:
-        with writing(png := self.outputs.path(f"figures/{name}.png")):
+        """Save a PNG of at least 900 pixels' width and a PDF, and return the PNG for the notebook to show."""
+        png = self.outputs.path(f"figures/{name}.png")
+        with writing(png):
             figure.savefig(png, dpi=max(130, 900 / figure.get_figwidth()))
             figure.set_layout_engine("none")  # laid out once is enough
             figure.savefig(self.outputs.path(f"figures/{name}.pdf"), metadata={"CreationDate": None})
@@ -218,8 +259,9 @@ class Stage(Run):
                     f"No training image counts for {listed(missing)}, so there is no profile to score by. Images "
                     "predicted as such a class stay in distances.csv without a distance."
                 )
-        elif name == "distances" and (unscored := result.distance.isna().sum()):
-            yield f"{unscored:,} images are unscored, because their predicted class has no profile."
+        elif name == "distances":
+            if unscored := result.distance.isna().sum():
+                yield f"{unscored:,} images are unscored, because their predicted class has no profile."
         elif name == "monitor":
             yield pooled_classes(result, self.dataset.titles)
             yield cannot_flag(result, FALSE_ALARM_RATE, self.dataset.titles)

@@ -1,4 +1,4 @@
-"""The stages of a run. Each is a notebook, which comes with the project, in a checkout or inside a wheel."""
+"""The stages of a run, and their order. Each stage is one of the project's notebooks."""
 
 from neuroprofile.audit.settings import Values
 from neuroprofile.storage.bundled import ROOT, parameters
@@ -22,25 +22,30 @@ STAGES = {
     "10_errors": "03_density",
     "variability": None,
 }
-LAST_OF_PAPER = "06_figures"
+LAST_OF_PAPER = "06_figures"  # the paper is replicated, and a report can be written, once this has run
 # How `neuroprofile run` tells a notebook that it holds the folder, and that the user trusts the model.
-BATCH_VARIABLE, TRUST_VARIABLE = "NEUROPROFILE_BATCH", "NEUROPROFILE_BATCH_TRUST"
+BATCH_VARIABLE = "NEUROPROFILE_BATCH"
+TRUST_VARIABLE = "NEUROPROFILE_BATCH_TRUST"
 # These have a row per image, and are too large to keep outside their run.
 PER_IMAGE_TABLES = ("distances", "real_distances", "rotations", "family_distances", "parts", "duplicates")
 
 
 def needs(name: str) -> list[str]:
     """The stages that must come before this one, in order."""
-    return [*needs(before), before] if (before := STAGES.get(name)) else []
+    previous = STAGES.get(name)
+    return [*needs(previous), previous] if previous else []
 
 
 def settings_taken(name: str) -> list[str]:
+    """The settings that a stage uses, which are those in its notebook's parameters cell."""
     return [each for each in parameters(name) if each in Settings.model_fields]
 
 
 def concerns(name: str, settings: Values) -> bool:
-    """The reference sweep says nothing about a user's own model or images."""
-    return name != "variability" or bool(settings["sweep"]) or not (settings["model"] or settings["train"])
+    """Whether a stage applies. "variability" reads the reference sweep, which says nothing about a user's files."""
+    if name != "variability" or settings["sweep"]:
+        return True
+    return not (settings["model"] or settings["train"])
 
 
 def select_stages(selection: str | None) -> list[str]:
@@ -48,17 +53,21 @@ def select_stages(selection: str | None) -> list[str]:
     order = list(STAGES)
     if selection is None:
         return order
-
-    def position(word: str) -> int:
-        for index, name in enumerate(order):
-            if word.strip().zfill(2) in (name, name.partition("_")[0]):
-                return index
-        raise ValueError(f"There is no stage {word!r}. Write them like 01-06,08, from: {', '.join(order)}.")
-
-    chosen: set[int] = set()
+    chosen: set[str] = set()
     for item in selection.split(","):
         first, dash, last = item.partition("-")
-        if not (span := range(position(first), position(last if dash else first) + 1)):
+        start = _position(first)
+        end = _position(last) if dash else start
+        if end < start:
             raise ValueError(f"The stages {item} run backwards. Write the earlier one first.")
-        chosen.update(span)
-    return [order[index] for index in sorted(chosen)]
+        chosen.update(order[start : end + 1])
+    return [name for name in order if name in chosen]
+
+
+def _position(word: str) -> int:
+    """The place in `STAGES` of the stage with this name or number."""
+    for index, name in enumerate(STAGES):
+        number = name.partition("_")[0]
+        if word.strip().zfill(2) in (name, number):
+            return index
+    raise ValueError(f"There is no stage {word!r}. Write them like 01-06,08, from: {', '.join(STAGES)}.")

@@ -1,0 +1,188 @@
+"""The subcommands. Each takes the parsed options and returns the exit status, and its docstring is its help.
+
+Each imports what it needs, since some need an extra and the others should start quickly.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from neuroprofile.audit.settings import PREPROCESSING, AuditSettings, SharedSettings, changed
+from neuroprofile.checks import needing, require_count, require_number
+from neuroprofile.cli.console import DONE, GATE_FAILED, STAGE_FAILED, say
+from neuroprofile.display import counted
+from neuroprofile.models.opening import absolute_name, model_files
+from neuroprofile.serving.sources import require_spare
+from neuroprofile.storage.files import write_text
+from neuroprofile.storage.junit import junit_xml
+from neuroprofile.study.settings import Settings, preset_settings
+from neuroprofile.study.stages import concerns, select_stages
+
+
+def audit(options: argparse.Namespace) -> int:
+    """Find where a model breaks, on one page."""
+    from neuroprofile.audit.audit import Audit
+    from neuroprofile.audit.junit import gate_cases
+
+    settings = changed({}, _settings_given(options), AuditSettings)
+    places = [
+        settings["test"],
+        settings["train"],
+        settings["unfamiliar"],
+        settings["against"],
+        options.classes,
+    ]
+    inputs = [Path(place) for place in places if place]
+    inputs.extend(model_files(settings["model"]))
+    require_spare("--junit", options.junit, inputs, options.out)
+    if options.junit and not settings["require"]:
+        say("Warning: --junit will hold no test, since there is no --require.")
+
+    began = time.monotonic()
+    result = Audit.run(out=options.out, trust=options.trust_model, **settings)
+    accuracy = result.figures["accuracy"]
+    worst = result.table("changes").iloc[0]
+    say(f"Accuracy: {accuracy:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}.")
+    for gate in result.figures["gates"]:
+        say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
+    say(f"Report: {result.folder / 'report.html'}")
+    if options.junit:
+        write_text(options.junit, junit_xml(gate_cases(result), time.monotonic() - began))
+    return DONE if result.passed else GATE_FAILED
+
+
+def run(options: argparse.Namespace) -> int:
+    """Run the study's notebooks and write report.html."""
+    with needing("study"):
+        from neuroprofile.study.runner import run_study
+
+    settings = changed(preset_settings(options.preset), _settings_given(options), Settings)
+    stages = select_stages(options.stages)
+    if not options.stages:
+        stages = [name for name in stages if concerns(name, settings)]
+    folder = options.out or Path("runs", options.preset)
+    run_study(folder, options.preset, settings, stages, trust=options.trust_model)
+    return DONE
+
+
+def score(options: argparse.Namespace) -> int:
+    """Score new images against a run or an audit."""
+    from neuroprofile.audit.gates import Gate
+    from neuroprofile.cli.folders import open_folder
+    from neuroprofile.serving.bulk import Job, batches_of, write_scores
+    from neuroprofile.serving.score_files import table_writer
+    from neuroprofile.serving.scoring import Scorer
+
+    gates = [Gate.parse(text) for text in options.require]
+    if any((gate.key, gate.sign[0]) != ("accuracy", ">") for gate in gates):
+        raise ValueError("score can only require 'accuracy>=X'.")
+    if options.max_error is not None:
+        require_number("--max-error", options.max_error, above=0, at_most=1)
+    if options.workers is not None:
+        require_count("--workers", options.workers)
+        if options.scheduler:
+            raise ValueError("Give --workers or --scheduler, not both.")
+
+    folder = open_folder(options.run_dir, trust=options.trust_model)
+    recorded_settings = folder.manifest.records.get(folder.source_name, {}).get("settings", {})
+    models = model_files(options.model, recorded_settings.get("model"))
+    require_spare("--out", options.out, [options.images, *models])
+    output = table_writer(options.out)  # which refuses an unknown format before the model is loaded
+    scorer = Scorer(folder, options.model)
+    if gates and not scorer.errors:
+        raise ValueError("--require needs an error model. Run the stage 10_errors.")
+
+    with output as write:
+        job = Job.of(folder, options.model and absolute_name(options.model))
+        batches = batches_of(
+            scorer, options.images, options.false_alarm_rate, job, options.workers, options.scheduler
+        )
+        accuracy, n_unreadable = write_scores(scorer, batches, options.max_error, write, say)
+    if n_unreadable:
+        raise ValueError(f"The table is written, but lacks {counted(n_unreadable, 'unreadable picture')}.")
+    failed = [gate for gate in gates if accuracy and not gate.holds_for(accuracy.low)]
+    for gate in gates:
+        say(f"Gate {gate} {'FAILED' if gate in failed else 'passed'}, at the interval's low end.")
+    return GATE_FAILED if failed else DONE
+
+
+def export(options: argparse.Namespace) -> int:
+    """Write the audited model and its risk as one ONNX file."""
+    from neuroprofile.audit.audit import Audit
+
+    loaded = Audit.load(options.audit, trust=options.trust_model, model=options.model)
+    say(f"Checked and written: {loaded.export(options.out, max_error=options.max_error)}")
+    return DONE
+
+
+def replay(options: argparse.Namespace) -> int:
+    """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
+    from neuroprofile.audit.settings import preprocess_under
+    from neuroprofile.changes.replay import failure_rates, junit_cases, on_originals
+    from neuroprofile.changes.suite import Suite
+    from neuroprofile.images.preprocess import Preprocess
+    from neuroprofile.models.classifier import Classifier
+    from neuroprofile.trace import same_model
+
+    limit = options.max_failure_rate
+    if limit is not None and not 0 <= limit < 1:
+        raise ValueError(f"--max-failure-rate is a share from 0 to 1, and must be under 1, not {limit:g}.")
+    require_spare("--junit", options.junit, [options.suite, *model_files(options.model)])
+    suite = Suite.load(options.suite)
+    if not suite and limit is not None:
+        raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
+    flags = changed({}, {name: getattr(options, name) for name in PREPROCESSING}, SharedSettings)
+
+    stored = Preprocess(**suite.preprocess)
+    net = Classifier(options.model, trust=options.trust_model, preprocess=stored)
+    own = net.backend.preprocess or stored
+    if own != stored and not same_model(net.identity(), suite.identity):
+        say("This is not the suite's model, so it is preprocessed as its own configuration says.")
+        net.preprocess = own
+    net.preprocess = preprocess_under(flags, net.preprocess)
+
+    began = time.monotonic()
+    outcome = suite.replay(net)
+    originals = suite.originals_right(net)
+    if options.junit:
+        cases = junit_cases(outcome, suite.class_names)
+        write_text(options.junit, junit_xml(cases, time.monotonic() - began))
+    say(failure_rates(outcome, suite.class_names), sys.stdout)
+    if originals is not None:
+        say(on_originals(originals), sys.stdout)
+    if limit is not None and outcome.failed.mean() > limit:
+        say(f"neuroprofile: that is above the --max-failure-rate of {limit:g}.")
+        return GATE_FAILED
+    return DONE
+
+
+def sweep(options: argparse.Namespace) -> int:
+    """Run a grid of settings, on a local or an existing Dask cluster."""
+    from neuroprofile.study.sweep import run_sweep
+
+    folder = options.out or Path("runs", options.file.stem)
+    failed = run_sweep(options.file, folder, scheduler=options.scheduler, trust=options.trust_model)
+    return STAGE_FAILED if failed else DONE
+
+
+def explore(options: argparse.Namespace) -> int:
+    """Open a finished run or audit in JupyterLab."""
+    from neuroprofile.cli.folders import open_folder
+    from neuroprofile.explore.exploring import open_explorer
+
+    return open_explorer(open_folder(options.run_dir, trust=options.trust_model))
+
+
+def _settings_given(options: argparse.Namespace) -> dict[str, object]:
+    """The settings of --set, and those of flags, which take precedence."""
+    given: dict[str, object] = {}
+    for item in options.set:
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise ValueError(f"--set takes NAME=VALUE, not {item!r}.")
+        given[name] = value
+    for name in (*AuditSettings.model_fields, "detectors"):
+        if getattr(options, name, None) is not None:
+            given[name] = getattr(options, name)
+    return given
