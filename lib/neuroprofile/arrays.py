@@ -240,7 +240,9 @@ def content_hash(array: Array) -> str:
 
 def evenly(items: Sequence[Any] | np.ndarray, most: int) -> list[Any]:
     """At most `most` evenly spaced items, from the first to the last."""
-    positions = np.linspace(0, len(items) - 1, min(most, len(items)))
+    if len(items) <= most:
+        return list(items)
+    positions = np.linspace(0, len(items) - 1, most)
     return [items[i] for i in positions.round().astype(int)]
 
 

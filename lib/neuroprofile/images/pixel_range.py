@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neuroprofile.arrays import Array, ValueRange, as_many_as_fit, evenly, extremes, require_finite
+from neuroprofile.arrays import Array, ValueRange, as_many_as_fit, evenly, require_finite
 
 # The ranges that pixels are usually scaled to.
 _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
@@ -37,11 +37,11 @@ def scale_problem(images: Array, known: Sequence[float], owner: str) -> str | No
     sample = pixel_sample(images, 64)
     if not sample.size:
         return None
-    lows, highs, are_whole = extremes(sample)
-    low = lows.min()
-    high = highs.max()
+    low = float(sample.min())
+    high = float(sample.max())
+    are_whole = images.dtype.kind != "f" or np.array_equal(sample, sample.round())
     span = high - low
-    known_span = np.ptp(known)
+    known_span = known[1] - known[0]
 
     # A few images of small whole numbers may just be nearly black.
     may_be_dark = are_whole and len(sample) < 10

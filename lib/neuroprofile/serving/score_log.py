@@ -41,6 +41,7 @@ def read_score_log(scores: Any, n_classes: int) -> pd.DataFrame:
 
 
 def _as_table(scores: Any) -> pd.DataFrame:
+    """Any layout that `read_score_log` takes, as a table whose values are not yet checked."""
     if isinstance(scores, pd.DataFrame):
         return scores
     if isinstance(scores, Mapping | pd.Series):
@@ -88,6 +89,7 @@ def _from_columns(scores: dict[Any, Any]) -> pd.DataFrame:
 
 
 def _from_records(records: list[Any]) -> pd.DataFrame:
+    """A row for each record, which must name its columns."""
     for row, record in enumerate(records):
         if isinstance(record, str | bytes):
             raise ValueError(
@@ -114,6 +116,7 @@ def _in_row_order(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _as_number(value: Any, name: str, row: int) -> float:
+    """The value in this column and row as a number, or NaN if it is missing."""
     is_empty_text = isinstance(value, str) and value.strip() in ("", "null", "None", "NA")
     if is_empty_text or value is None or value is pd.NA:
         return math.nan
