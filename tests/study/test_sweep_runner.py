@@ -49,13 +49,15 @@ class StandIn:
                 files["data/dataset.json"] = json.dumps(asdict(facts)).encode()
             hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
             sources = source_hashes({"model": cell.settings["model"]})
-            record = {"settings": cell.settings, "sources": sources, "files": hashes}
+            record = {"settings": cell.settings, "sources": {}, "files": hashes}
+            records = dict.fromkeys(cell.stages, record)
+            records["01_train"] = record | {"sources": sources}  # no other stage reads the model's file
             manifest = {
                 "format": RUN.format,
                 "format_version": RUN.version,
                 "preset": "quick",
                 "settings": {},
-                "stages": dict.fromkeys(cell.stages, record),
+                "stages": records,
             }
             files["manifest.json"] = json.dumps(manifest).encode()
             yield cell, OSError("out of luck") if seed == self.failing else files
