@@ -63,7 +63,7 @@ def pixel_sample(images: Array, most: int = 1000) -> np.ndarray:
     size = as_many_as_fit(images.shape[1:], most, _MAX_SAMPLE_VALUES)
     rows = np.array(evenly(range(len(images)), size), np.int64)
     sample = np.asarray(images[rows], np.float32)
-    if not np.isfinite(sample).all():
+    if images.dtype.kind == "f" and not np.isfinite(sample).all():
         for row in rows:
             require_finite(images[row : row + 1], "Images", row)
     return sample

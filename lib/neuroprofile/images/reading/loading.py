@@ -145,7 +145,7 @@ def images_for(given: Any, shape: Shape, preprocess: Any) -> ImageSet:
         data = ImageSet(pixels_of_upload(given, shape, preprocess.framing)[None])
     elif isinstance(given, list | tuple) and all(map(_holds_whole_images, given)):
         return _joined(given, shape, preprocess)
-    elif _is_path(given) or _recognise(given)[1].holds_pictures:
+    elif not isinstance(given, np.ndarray) and (_is_path(given) or _recognise(given)[1].holds_pictures):
         origin = f"The images in {given}" if _is_path(given) else origin
         data = load_for_shape(given, shape, preprocess=preprocess, check_each_depth=True)
     else:
