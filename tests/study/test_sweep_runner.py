@@ -12,11 +12,12 @@ import pytest
 from neuroprofile import Classifier
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.serving import cluster
-from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.manifest import RUN, locked
 from neuroprofile.storage.tables import read_table
 from neuroprofile.study import sweep
+from neuroprofile.study.manifest import stage_source_hashes
 from neuroprofile.study.settings import PRESETS
+from neuroprofile.study.stages import settings_taken
 from neuroprofile.study.sweep import run_sweep
 
 TABLES = {
@@ -48,10 +49,10 @@ class StandIn:
                 facts = Dataset("", False, [], [], [], "", 1.0, Classifier(model).identity())
                 files["data/dataset.json"] = json.dumps(asdict(facts)).encode()
             hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-            sources = source_hashes({"model": cell.settings["model"]})
-            record = {"settings": cell.settings, "sources": {}, "files": hashes}
-            records = dict.fromkeys(cell.stages, record)
-            records["01_train"] = record | {"sources": sources}  # no other stage reads the model's file
+            records = {}
+            for stage in cell.stages:
+                sources = stage_source_hashes({name: cell.settings[name] for name in settings_taken(stage)})
+                records[stage] = {"settings": cell.settings, "sources": sources, "files": hashes}
             manifest = {
                 "format": RUN.format,
                 "format_version": RUN.version,
@@ -62,10 +63,10 @@ class StandIn:
             files["manifest.json"] = json.dumps(manifest).encode()
             yield cell, OSError("out of luck") if seed == self.failing else files
 
-    def sweep(self, grid):
+    def sweep(self, grid, stages="01-05", trust=False):
         self.ran = []
-        self.file.write_text(f"stages: 01-05\ngrid: {grid}")
-        return run_sweep(self.file, self.out, scheduler=None)
+        self.file.write_text(f"stages: {stages}\ngrid: {grid}")
+        return run_sweep(self.file, self.out, scheduler=None, trust=trust)
 
     def table(self, name):
         return read_table(self.out / f"{name}.csv")
@@ -149,6 +150,14 @@ def test_a_changed_model_file_runs_again_and_a_missing_one_stops_the_sweep(stand
         (tmp_path / "net.keras").write_text(content)
         stand_in.sweep("{model: net.keras}")
         assert stand_in.ran == ran
+
+
+def test_an_edited_change_runs_only_the_cells_that_use_it(stand_in, tmp_path):
+    grid = "[{seed: 1}, {seed: 2, changes: 'mine.py:haze'}]"
+    for factor, expected in ((1, [2, 1]), (1, []), (2, [2])):
+        (tmp_path / "mine.py").write_text(f"def haze(images, strength): return images + {factor} * strength")
+        stand_in.sweep(grid, stages="01-07", trust=True)
+        assert stand_in.ran == expected
 
 
 def test_a_changed_default_runs_again(stand_in, monkeypatch):

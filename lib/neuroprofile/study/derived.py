@@ -69,6 +69,7 @@ class Noise(Made):
         return self._latest_batch
 
     def _draw(self, part: slice) -> np.ndarray:
+        """The images of the rows `part`, from the generator's present state."""
         generator = self._generator
         n = part.stop - part.start
         height, width, channels = self.shape[1:]

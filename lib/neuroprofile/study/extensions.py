@@ -87,6 +87,7 @@ def _open_changes(references: Sequence[str], trust: bool) -> dict[str, Any]:
 
 
 def _open_detectors(references: Sequence[str], trust: bool) -> dict[str, Any]:
+    """The user's own detector objects by name, not yet fitted."""
     _require_usable(references, trust)
     detectors = {}
     for reference in references:
@@ -132,6 +133,7 @@ def _fitted(name: str, file: Path, detector: Any, train: Trace, labels: np.ndarr
     fit_seconds = timeit.default_timer() - began
 
     def score(trace: Trace) -> np.ndarray:
+        """(inputs,), all finite."""
         if not len(trace):  # scikit-learn, for one, refuses empty arrays
             return np.empty(0)
         with _users_code(f"{name}.score", file):

@@ -92,6 +92,7 @@ class _ClassGaussians:
         return score_by_class(trace, self.per_class, partial(self._from_class, covariance), len(SHRINKAGES))
 
     def _from_class(self, covariance: str, label: int, activations: np.ndarray) -> np.ndarray:
+        """`distances` for `activations` (inputs, neurons) that are all predicted as `label`."""
         offsets = self.scaled(activations) - self.overall_mean
         if covariance == "overall":
             variances, axes = self.overall

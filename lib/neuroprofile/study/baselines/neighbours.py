@@ -67,6 +67,7 @@ def fit_neighbours(train: Trace, labels: np.ndarray) -> Iterator[Baseline]:
         head_start: float | None,
         layer_weight: float = 0,
     ) -> np.ndarray:
+        """neighbours_gap, or with a `layer_weight`, neighbours_layers. The module's docstring has the formulas."""
         distance = searches[among].standardised(trace, k, log=log_distance)
         if layer_weight:
             earlier = np.mean([search.standardised(trace, k, log=True) for search in layer_searches], axis=0)
