@@ -100,7 +100,7 @@ def test_a_watch_on_its_logs_is_one_on_the_images(exported, held):
 def test_a_file_that_answers_otherwise_is_not_written(exported, tmp_path, monkeypatch):
     (tmp_path / "old.onnx").write_text("old")
     monkeypatch.setattr(
-        "neuroprofile.serving.export.graph.Graph.Asinh", lambda self, x: self.Neg(x), raising=False
+        "neuroprofile.serving.export.graph.GraphBuilder.Asinh", lambda self, x: self.Neg(x), raising=False
     )
     with pytest.raises(ValueError, match=r"risk is off for \d+ of \d+ images"):
         exported[0].export(tmp_path / "old.onnx", max_error=0.05)
@@ -256,7 +256,7 @@ def test_a_pytorch_model_that_works_in_place(audited, held, tmp_path, monkeypatc
     assert_as_scored(audit, audit.export(tmp_path / "g.onnx"), in_colour(audited.images[1000:1040]))
     # Where the quick pooling is too coarse, the check fails, and the exact one is taken.
     monkeypatch.setattr(
-        "neuroprofile.serving.export.graph.Graph.GlobalAveragePool",
+        "neuroprofile.serving.export.graph.GraphBuilder.GlobalAveragePool",
         lambda g, x: g.node("GlobalMaxPool", x),
         raising=False,
     )

@@ -83,6 +83,13 @@ def test_training_in_place_is_noticed(images):
     assert not same_model(net.trace(images).identity, before)
 
 
+def test_a_weight_that_is_replaced_is_noticed(images):
+    net = Classifier(module := Small())
+    before = net.trace(images).identity
+    module.head.weight = nn.Parameter(module.head.weight + 0.1)
+    assert not same_model(net.trace(images).identity, before)
+
+
 def test_a_model_of_an_unusual_size_is_probed_at_the_size_traced(images):
     head = nn.Linear(108, 3)
     nets = [Classifier(nn.Sequential(first, nn.Flatten(), head)) for first in (nn.ReLU(), nn.Tanh())]

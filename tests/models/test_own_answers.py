@@ -117,7 +117,7 @@ def test_an_int8_graph_gives_the_runtimes_own_logits(tmp_path):
 
 def test_a_model_that_answers_otherwise_when_tapped_is_run_untouched():
     module = Forked()
-    module.give = lambda logits, *_: logits + len(module.head._forward_hooks) * torch.arange(5)
+    module.give = lambda logits, *_: logits + len(module.head._forward_pre_hooks) * torch.arange(5)
     assert Classifier(module).trace(IMAGES).probabilities == pytest.approx(OWN, abs=1e-5)
 
 

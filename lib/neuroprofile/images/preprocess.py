@@ -1,8 +1,9 @@
-"""From pictures to what a model takes."""
+"""`Preprocess`: from pictures to what a model takes. It implements `models.preprocessor.Preprocessor`."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from neuroprofile.data.dataset import Dataset
 from neuroprofile.images.framing import INTERPOLATIONS, Framing, framed
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.base import Backend
+from neuroprofile.models.layouts import layouts_for
 from neuroprofile.models.probe import Shape
-from neuroprofile.models.reader import layouts_for
 
 # The sizes of CIFAR, MNIST, scikit-learn's digits, Tiny ImageNet and ImageNet. Stored identities depend on the order.
 PROBE_SIDES = (32, 28, 8, 64, 224)
@@ -22,12 +23,19 @@ PROBE_SIDES = (32, 28, 8, 64, 224)
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocess:
-    """Pictures are resized and centre-cropped. Then comes any change under test, and then the arithmetic.
+    """How images become a model's input. They are resized, centre-cropped, and then normalised.
 
-    The model gets `(pixels * scale - mean) / std`, with the channels reversed first under `bgr`. `mean` and
-    `std` are one number, or one for each channel. `resize` is the shorter side, or (height, width); `crop` is
-    the side of a square, or (height, width). `bits` is how many bits a 16-bit picture file uses: its values up
-    to 2**bits - 1 become 0 to 255.
+    The model gets `(pixels * scale - mean) / std`. A transformation under test is applied just before that arithmetic.
+
+    Args:
+        scale: the factor for the pixel values, such as 1 / 255.
+        mean: one number, or one for each channel.
+        std: likewise.
+        bgr: reverse the channels before the arithmetic. `mean` and `std` are then in BGR order too.
+        resize: the length of the shorter side, or (height, width).
+        crop: the side of a square, or (height, width).
+        interpolation: "bilinear", "bicubic", "nearest", "lanczos", "box" or "hamming" as in Pillow, or "keras".
+        bits: how many bits a 16-bit picture file uses. Its values up to 2**bits - 1 become 0 to 255.
 
     Example:
         >>> preprocess = Preprocess(scale=1 / 255, resize=10, crop=8)
@@ -52,11 +60,16 @@ class Preprocess:
             raise ValueError(f"bgr must be True or False, not {self.bgr!r}.")
         if self.bits is not None and self.bits not in range(1, 17):
             raise ValueError(f"bits must be a whole number from 1 to 16, not {self.bits!r}.")
-        # Stored as plain values, since an identity hashes their repr.
-        vars(self).update(scale=float(self.scale), bgr=bool(self.bgr), bits=self.bits and int(self.bits))
-        for name, checked in {"mean": _numbers, "std": _numbers, "resize": _size, "crop": _size}.items():
-            if (given := getattr(self, name)) is not None:
-                vars(self)[name] = checked(name, given)
+        # As plain Python values, since an identity hashes their repr. The class is frozen, hence `vars`.
+        vars(self).update(
+            scale=float(self.scale),
+            mean=_checked_numbers("mean", self.mean, above=-np.inf),
+            std=_checked_numbers("std", self.std, above=0),
+            bgr=bool(self.bgr),
+            resize=_checked_size("resize", self.resize),
+            crop=_checked_size("crop", self.crop),
+            bits=self.bits and int(self.bits),
+        )
         if self.mean and self.std and len({len(self.mean), len(self.std)} - {1}) > 1:
             raise ValueError(f"mean has {len(self.mean)} values but std {len(self.std)}. Give one a channel.")
 
@@ -66,13 +79,18 @@ class Preprocess:
 
     @property
     def channels(self) -> int | None:
-        """How many the images must have, if this says."""
-        most = max(len(self.mean or ()), len(self.std or ()))
-        return most if most > 1 else 3 if self.bgr else None
+        """How many channels the images must have, if the settings imply a number."""
+        n_values = max(len(self.mean or ()), len(self.std or ()))
+        if n_values > 1:
+            return n_values
+        return 3 if self.bgr else None
 
     def departures(self) -> dict[str, Any]:
         """The fields that differ from their defaults. A field added later thus changes no stored identity."""
-        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
+        values = vars(self)
+        return {
+            field.name: values[field.name] for field in fields(self) if values[field.name] != field.default
+        }
 
     def load(self, given: Any, backend: Backend, runs_on: Callable[[Shape], bool]) -> Array:
         """Images as a `Classifier` traces them: read, if `given` is a path, then resized and cropped."""
@@ -102,36 +120,51 @@ class Preprocess:
         return [(*np.broadcast_to(size, 2).tolist(), channels) for size in sizes for channels in (3, 1)]
 
     def normalised(self, batch: np.ndarray) -> np.ndarray:
-        """The arithmetic, on a float32 batch."""
-        if self.channels and (batch.ndim != 4 or batch.shape[3] != self.channels):
-            found = f"images of {self.channels} channels, last, but these have the shape {batch.shape[1:]}"
-            raise ValueError(f"This preprocessing is for {found}. Convert them, or give one mean and std.")
-        batch = (batch[..., ::-1] if self.bgr else batch) * self.scale
+        """`(batch * scale - mean) / std`, for a float32 batch with its channels last."""
+        channels = self.channels
+        if channels and batch.shape[3:] != (channels,):
+            raise ValueError(
+                f"This preprocessing is for images of {channels} channels, last, but these have the shape "
+                f"{batch.shape[1:]}. Convert them, or give one mean and std."
+            )
+        if self.bgr:
+            batch = batch[..., ::-1]
+        batch = batch * self.scale
         if self.mean:
-            batch = batch - _along_a_row(self.mean, batch)
-        return batch / _along_a_row(self.std, batch) if self.std else batch
+            batch = batch - _along_a_row(self.mean, batch.shape[2:3])
+        if self.std:
+            batch = batch / _along_a_row(self.std, batch.shape[2:3])
+        return batch
 
     def undoing(self, sample: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray] | None:
-        """What turns a data set's float images back into pixels, if they are already scaled, or normalised too."""
-        low, high = min(x.min() for x in sample), max(x.max() for x in sample)
+        """A function that turns a data set's float images back into pixels, or None if they seem to be pixels.
+
+        A PyTorch or TensorFlow data set may give images that are already scaled, or normalised too. That is judged
+        from the values in a `sample` of them.
+        """
 
         def unnormalised(image: np.ndarray) -> np.ndarray:
             pixels = (image * np.float32(self.std or 1) + np.float32(self.mean or 0)) / self.scale
             return pixels[..., ::-1] if self.bgr else pixels
 
-        pixels = np.concatenate([unnormalised(x).ravel()[:: 1 + x.size // 1000] for x in sample])
-        # Signed pixels that are still to be normalised, such as a CT scan's, lie far beyond this.
-        fits = abs(pixels).max() < 2 * max(255, 1 / self.scale)
-        are_bytes = all(np.array_equal(x, x.round()) for x in sample)
-        if fits and not are_bytes and abs(pixels - pixels.round()).max() < 0.01:
+        low = min(image.min() for image in sample)
+        high = max(image.max() for image in sample)
+        # About 1,000 values of each image.
+        pixels = np.concatenate([unnormalised(image).ravel()[:: 1 + image.size // 1000] for image in sample])
+        # Signed pixels that are still to be normalised, such as a CT scan's, would lie far beyond this.
+        is_in_range = abs(pixels).max() < 2 * max(255, 1 / self.scale)
+        were_whole = all(np.array_equal(image, image.round()) for image in sample)
+        become_whole = abs(pixels - pixels.round()).max() < 0.01
+        if is_in_range and become_whole and not were_whole:
             return unnormalised
-        if low > -0.1 and high < 1.1:  # bicubic resizing overshoots a little
+        if low > -0.1 and high < 1.1:  # on 0..1, which bicubic resizing overshoots a little
             return (lambda image: image / self.scale) if self.scale < 1 else None
-        return unnormalised if fits and low < 0 else None
+        return unnormalised if is_in_range and low < 0 else None
 
     def gradient_before(self, gradient: np.ndarray) -> np.ndarray:
-        """The direction among pixels of a gradient at the model's input. `scale` only changes its length."""
-        gradient = gradient / _along_a_row(self.std, gradient) if self.std else gradient
+        """A gradient at the model's input, as a direction among pixels. `scale` would only change its length."""
+        if self.std:
+            gradient = gradient / _along_a_row(self.std, gradient.shape[2:3])
         return gradient[..., ::-1] if self.bgr else gradient
 
 
@@ -147,19 +180,25 @@ def preprocess_for_files(dataset: Dataset) -> Preprocess:
     return replace(own, bits=16) if were_deep and not own.bits else own
 
 
-def _along_a_row(values: tuple[float, ...], batch: Any) -> Any:
-    """Repeated across the width, since NumPy is slow to broadcast along an axis of three."""
-    return values[0] if len(values) == 1 else np.tile(np.array(values, np.float32), (batch.shape[2], 1))
+@lru_cache(16)
+def _along_a_row(values: tuple[float, ...], width: Shape) -> float | np.ndarray:
+    """One number, or each channel's repeated across the width, since NumPy is slow to broadcast an axis of three."""
+    return values[0] if len(values) == 1 else np.tile(np.array(values, np.float32), (*width, 1))
 
 
-def _numbers(name: str, given: Any) -> Any:
+def _checked_numbers(name: str, given: Any, *, above: float) -> tuple[float, ...] | None:
+    if given is None:
+        return None
     values = np.ravel(given).tolist()
-    for value in values or [given]:
-        require_number(f"Each value of {name}", value, above=0 if name == "std" else -np.inf)
+    for value in values or [given]:  # an empty list is refused as not a number
+        require_number(f"Each value of {name}", value, above=above)
     return tuple(map(float, values))
 
 
-def _size(name: str, given: Any) -> Any:
+def _checked_size(name: str, given: Any) -> int | tuple[int, ...] | None:
+    """One length, or (height, width)."""
+    if given is None:
+        return None
     lengths = np.ravel(given).tolist()
     if len(lengths) not in (1, 2):
         raise ValueError(f"{name} must be one length, or (height, width), not {given!r}.")

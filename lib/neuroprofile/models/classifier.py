@@ -1,7 +1,9 @@
-"""A classifier whose inner activity can be read."""
+"""`Classifier`, which traces a model's logits and activations, and what the rest of the library does with one.
+
+The class has only the methods that users call. The functions after it are for the library's own use.
+"""
 
 import copy
-import hashlib
 import math
 import os
 import sys
@@ -12,28 +14,28 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from neuroprofile.arrays import BATCH_VALUES, Array, require_finite
 from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.display import Summarised, progress
-from neuroprofile.models.base import (
-    IMAGES_IN_THE_CALL,
-    Backend,
-    Gradient,
-    OnnxNetwork,
-    TapPlan,
-    TrainingBatches,
-)
-from neuroprofile.models.inspection import classifying_output
+from neuroprofile.models.base import Backend, Gradient, OnnxNetwork, TrainingBatches
+from neuroprofile.models.identity import NO_FINGERPRINT, fingerprint, weights_hash
+from neuroprofile.models.layouts import fixed_input_shape, probed
 from neuroprofile.models.opening import open_backend
+from neuroprofile.models.outputs import candidate_outputs
+from neuroprofile.models.plan import TapPlan
+from neuroprofile.models.pooling import INPUTS_IN_THE_CALL
 from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
 from neuroprofile.models.probe import CallFailed, Shape
-from neuroprofile.models.reader import Layers, Reader, resolved_layer, surveyed
+from neuroprofile.models.reader import Layers, Reader
 from neuroprofile.trace import Trace
+
+Inputs = ArrayLike | Array | str | os.PathLike[str]
 
 
 class Classifier(Summarised):
-    """A model that gives the profile and the logits of each image.
+    """A trained model, from which the logits and the penultimate activations (the *profile*) can be read.
 
     Args:
         model: a keras.Model or torch.nn.Module; a .keras, .h5, .onnx or .tflite file; "file.py:function"; or
@@ -42,8 +44,16 @@ class Classifier(Summarised):
             convolutional one is averaged per channel.
         input_scale: short for `preprocess=Preprocess(scale=input_scale)`.
         trust: allow code from the model's file to run: a Lambda layer, or "file.py:function".
-        preprocess: how images become the model's input; by default as they are, or as an "hf:" model says.
+        preprocess: a `Preprocess`, which says how images become the model's input. By default they are given as
+            they are, or as an "hf:" model says.
         layers: more layers to summarise in `Trace.layers`: their names, or "auto" for the ends of blocks.
+
+    Attributes:
+        model: the framework's own object.
+        preprocess: the preprocessing in use.
+        layer: the full name of `layer`, or None.
+        input_shape: as the model declares it, without the batch axis, or None.
+        class_names: those that the model brings, or None.
 
     Example:
         >>> net = Classifier("mine.onnx", input_scale=1 / 255)
@@ -54,7 +64,7 @@ class Classifier(Summarised):
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         *,
         layer: str | None = None,
         input_scale: float = 1.0,
@@ -68,76 +78,81 @@ class Classifier(Summarised):
         self.backend = open_backend(model, trust=trust)
         self.model = self.backend.native
         self.input_kind = self.backend.input_kind
-        preprocessor = default_preprocessor(self.input_kind)
-        if preprocess is not None and not isinstance(preprocess, preprocessor):
-            raise ValueError(
-                f"preprocess must be a neuroprofile.{preprocessor.__name__}, not {preprocess!r}."
-            )
-        if self.backend.preprocess_problem and not preprocess:
-            raise ValueError(f"{self.backend.preprocess_problem} Give the whole preprocessing yourself.")
-        own = self.backend.preprocess if input_scale == 1 else None
-        self.preprocess: Any = preprocess or own or preprocessor(scale=input_scale)
-        self.input_shape, self.class_names = self.backend.input_shape, self.backend.class_names
-        self.layer = None if layer is None else resolved_layer(self.backend, layer)
-        self._layers = _resolved_layers(self.backend, layers)
+        self.input_shape = self.backend.input_shape
+        self.class_names = self.backend.class_names
+        self.preprocess = _chosen_preprocessor(self.backend, preprocess, input_scale)
+        self.layer = None if layer is None else _full_layer_name(self.backend, layer)
+        self._layers = _full_layer_names(self.backend, layers)
+        self._output: str | None = None  # the output to read, if it is not to be found from the probe call
         self._readers: dict[Shape, Reader] = {}
-        self._process = os.getpid()
-        # Copies share these two. An identity is kept by layer and preprocessing, with a sample of the weights.
+        self._process_id = os.getpid()
+        # Copies of this classifier share the next two. An identity is kept with a sample of the weights.
         self._identities: dict[tuple[str | None, Preprocessor], tuple[Any, str]] = {}
-        self._first_traced: list[Shape] = []
+        self._first_traced_shape: list[Shape] = []
 
     @property
     def input_scale(self) -> float:
         return self.preprocess.scale
 
-    def trace(self, images: Any) -> Trace:
-        """Run images (n, height, width, channels), as loaded, through the model in inference mode.
+    def trace(self, images: Inputs) -> Trace:
+        """Run images through the model in inference mode.
 
-        `images` may also be the path of anything that `load_images` reads.
+        Args:
+            images: (n, height, width, channels), before preprocessing, or the path of anything that
+                `load_images` reads.
+
+        Returns:
+            Their profiles, their logits, and the summaries of any further layers.
         """
-        images = as_inputs(self, images)
-        reader = self._reader(images.shape[1:])
+        inputs = as_inputs(self, images)
+        reader = self._reader(inputs.shape[1:])
         plan = reader.plan
-        IMAGES_IN_THE_CALL.set(len(images))
-        widths = [plan.profile.width, max(2, plan.scores.count)]
-        widths += [spot.width * (2 if spot.axes else 1) for spot in plan.layers.values()]
-        results = [np.empty((len(images), width), np.float32) for width in widths]
-        for part, batch in _float_batches(images, reader.batch_size):
-            profile, logits, _, summaries = reader.read(self.preprocess.normalised(batch))
-            for result, values in zip(results, (profile, logits, *summaries), strict=True):
-                result[part] = values
-        if not self._first_traced:
-            self._first_traced.append(plan.image_shape)
-        layers = dict(zip(plan.layers, results[2:], strict=True))
-        return Trace(*results[:2], layers=layers, identity=known_identity(self))
+        INPUTS_IN_THE_CALL.set(len(inputs))
+        widths = [plan.profile.width, max(2, plan.scores.width)]
+        widths += [2 * layer.width if layer.axes else layer.width for layer in plan.layers.values()]
+        results = [np.empty((len(inputs), width), np.float32) for width in widths]
+        for rows, batch in _float_batches(inputs, reader.batch_size):
+            readout = reader.read(self.preprocess.normalised(batch))
+            for result, values in zip(
+                results, (readout.profile, readout.logits, *readout.layers), strict=True
+            ):
+                result[rows] = values
+        if not self._first_traced_shape:
+            self._first_traced_shape.append(plan.input_shape)
+        profile, logits, *summaries = results
+        layers = dict(zip(plan.layers, summaries, strict=True))
+        return Trace(profile, logits, layers=layers, identity=known_identity(self))
 
-    def predict(self, images: Any, *, description: str | None = None) -> np.ndarray:
-        """The predicted classes, without keeping the activations. A `description` shows progress."""
-        images = as_inputs(self, images)
-        predictions = np.empty(len(images), np.int64)
-        with progress(description, len(images)) as bar:
-            for part in self.trace(images[:0]).signature.batches(images.shape):
-                predictions[part] = self.trace(images[part]).predictions
-                bar.update(part.stop - part.start)
+    def predict(self, images: Inputs, *, description: str | None = None) -> np.ndarray:
+        """Predict classes, without keeping the activations in memory.
+
+        Args:
+            images: as for `trace`.
+            description: the title of a progress bar. Without it, none is shown.
+
+        Returns:
+            (n,), the index of each image's top logit.
+        """
+        inputs = as_inputs(self, images)
+        predictions = np.empty(len(inputs), np.int64)
+        with progress(description, len(inputs)) as bar:
+            for rows in self.trace(inputs[:0]).signature.batches(inputs.shape):
+                predictions[rows] = self.trace(inputs[rows]).predictions
+                bar.update(rows.stop - rows.start)
         return predictions
 
     def identity(self) -> str:
-        """A hash of weights, layer and preprocessing, then a fingerprint of the outputs on fixed probes.
+        """A hash of the weights, the layer and the preprocessing, then a fingerprint of the outputs on fixed noise.
 
-        The fingerprint's last digits vary with the processor, so compare with `trace.same_model`.
+        The fingerprint's last digits vary with the processor, so compare identities with `same_model`.
         """
-        further = sorted(item for item in self.preprocess.departures().items() if item[0] != "scale")
-        total = hashlib.sha256(repr((self.layer, self.preprocess.scale, *further)).encode())
-        for _, weight in self.backend.weights():
-            values = np.ascontiguousarray(weight)
-            total.update(repr(values.shape).encode() + values.tobytes())
-        fingerprint = _fingerprint(self.backend, self._probe_shapes())
-        identity = f"{total.hexdigest()}-{self.backend.graph_hash}:{fingerprint}"
-        self._identities[self.layer, self.preprocess] = self.backend.sample_weights(), identity
+        hashes = f"{weights_hash(self.backend, self.layer, self.preprocess)}-{self.backend.graph_hash}"
+        identity = f"{hashes}:{fingerprint(self.backend, self._probe_shapes(), self._output)}"
+        self._identities[self.layer, self.preprocess] = (self.backend.sample_weights(), identity)
         return identity
 
     def profile_source(self, image_shape: Shape) -> str:
-        """In words, which tensor is the profile."""
+        """In words, which tensor is the profile, for images of this shape."""
         tap = self._reader(image_shape).plan.profile.tap
         return f"the {tap.side} of layer {tap.layer}"
 
@@ -145,19 +160,24 @@ class Classifier(Summarised):
         """The dense and convolutional layers before the output layer, in the order in which they run."""
         return self._reader(image_shape).hidden_layers
 
-    def _probe_shapes(self) -> list[Any]:
-        declared = [self.input_shape] if self.input_shape and None not in self.input_shape else []
-        usual = self.preprocess.probe_shapes()
-        # A call would fix the shapes of the weights of a Keras model that is not built yet.
-        return [*declared, *usual, *self._first_traced] if getattr(self.model, "built", True) else []
+    def _probe_shapes(self) -> list[Shape]:
+        """The shapes on which a fingerprint is tried, in turn."""
+        if not getattr(self.model, "built", True):
+            return []  # a call would fix the shapes of the weights of a Keras model that is not built yet
+        shapes = [fixed_input_shape(self.backend), *self.preprocess.probe_shapes(), *self._first_traced_shape]
+        return list(filter(None, shapes))
 
-    def _reader(self, image_shape: Shape) -> Reader:
-        if self._process != os.getpid():
+    def _reader(self, shape: Shape) -> Reader:
+        """The reader for inputs of this shape. It is made once in each process."""
+        if self._process_id != os.getpid():
             self.backend.after_fork()
-            self._process, self._readers = os.getpid(), {}
-        shape = tuple(image_shape)
+            self._process_id = os.getpid()
+            self._readers = {}
+        shape = tuple(shape)
         if shape not in self._readers:
-            self._readers[shape] = Reader(self.backend, shape, self.layer, self._layers)
+            self._readers[shape] = Reader(
+                self.backend, shape, layer=self.layer, layers=self._layers, output=self._output
+            )
         return self._readers[shape]
 
     def _runs_on(self, shape: Shape) -> bool:
@@ -168,6 +188,7 @@ class Classifier(Summarised):
         return True
 
     def _summary(self) -> dict[str, str]:
+        """What a notebook shows."""
         return {
             "model": self.backend.name,
             "weights": f"{sum(values.size for _, values in self.backend.weights()):,}",
@@ -179,25 +200,33 @@ class Classifier(Summarised):
 
 
 def known_identity(net: Classifier) -> str:
-    """`net.identity()`, which is slow, made again only if it had no fingerprint or the weights are seen to change."""
-    sample, identity = net._identities.get((net.layer, net.preprocess), (None, ";"))
-    return identity if identity[-1] != ";" and sample == net.backend.sample_weights() else net.identity()
+    """The last `net.identity()`, which is slow. It is made again if it had no fingerprint, or the weights changed."""
+    sample, identity = net._identities.get((net.layer, net.preprocess), (None, NO_FINGERPRINT))
+    if identity.endswith(NO_FINGERPRINT) or sample != net.backend.sample_weights():
+        return net.identity()
+    return identity
+
+
+def as_inputs(net: Classifier, images: Any) -> Array:
+    """The inputs as `net` traces them. Images are read, if this is a path, and then resized and cropped."""
+    return net.preprocess.load(images, net.backend, net._runs_on)
 
 
 def with_preprocess(net: Classifier, preprocess: Preprocessor) -> Classifier:
-    return _changed(net, preprocess=preprocess)
+    return _replaced(net, preprocess=preprocess)
 
 
 def with_layer(net: Classifier, layer: str | None) -> Classifier:
+    """A copy of `net` whose profile is the output of this layer, or for None the head's input."""
     with blaming_input():
-        return _changed(net, layer=layer and resolved_layer(net.backend, layer), _readers={})
+        return _replaced(net, layer=layer and _full_layer_name(net.backend, layer), _readers={})
 
 
 def with_layers(net: Classifier, layers: str | Sequence[str] | None) -> Classifier:
-    """`net`, tracing these further layers."""
-    names = _resolved_layers(net.backend, layers)
-    unchanged = (names or None) == (net._layers or None)
-    return _changed(net, _layers=names, _readers=net._readers if unchanged else {})
+    """A copy of `net` that traces these further layers."""
+    names = _full_layer_names(net.backend, layers)
+    is_unchanged = (names or None) == (net._layers or None)
+    return _replaced(net, _layers=names, _readers=net._readers if is_unchanged else {})
 
 
 def with_some_layers(net: Classifier) -> Classifier:
@@ -205,99 +234,123 @@ def with_some_layers(net: Classifier) -> Classifier:
     return with_layers(net, "auto") if net._layers is None else net
 
 
-def as_inputs(net: Classifier, images: Any) -> Array:
-    """The images as `net` traces them: read, if a path, then resized and cropped."""
-    return net.preprocess.load(images, net.backend, net._runs_on)
+def with_output(net: Classifier, name: str) -> Classifier:
+    """A copy of `net` that takes its class scores from this one of its `output_names`."""
+    return _replaced(net, _output=name, _readers={})
 
 
-def as_onnx(net: Classifier, image_shape: Shape) -> tuple[OnnxNetwork, TapPlan]:
-    """Through its framework's own exporter."""
-    plan = net._reader(image_shape).plan
+def output_names(net: Classifier, shape: Shape) -> list[str]:
+    """The model's outputs that may hold class scores, in its own order."""
+    _, call = probed(net.backend, shape)
+    return list(candidate_outputs(call))
+
+
+def as_onnx(net: Classifier, shape: Shape) -> tuple[OnnxNetwork, TapPlan]:
+    """The network as its framework's own exporter converts it, and the plan whose taps it exposes."""
+    plan = net._reader(shape).plan
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         return net.backend.as_onnx(plan), plan
 
 
-def has_sigmoids(net: Classifier, image_shape: Shape) -> bool:
-    """Whether it gives one sigmoid for each class, whose inputs are then the logits."""
-    return net._reader(image_shape).has_sigmoids
+def has_sigmoids(net: Classifier, shape: Shape) -> bool:
+    """Whether the model gives one sigmoid for each class. Their inputs are then read as the logits."""
+    return net._reader(shape).has_sigmoids
 
 
-def loss_gradient(net: Classifier, image_shape: Shape) -> Gradient | None:
-    """The model's `Gradient` for images as loaded, if it has one."""
-    reader, preprocess = net._reader(image_shape), net.preprocess
-    if (gradient := net.backend.gradient(reader.plan)) is None:
+def loss_gradient(net: Classifier, shape: Shape) -> Gradient | None:
+    """The model's `Gradient` with respect to inputs before preprocessing, if it has one."""
+    reader = net._reader(shape)
+    preprocess = net.preprocess
+    gradient = net.backend.gradient(reader.plan)
+    if gradient is None:
         return None
 
-    def in_batches(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        # A backward pass keeps every tensor, so it takes fewer images.
-        parts = _float_batches(images, max(1, reader.batch_size // 2))
-        found = [gradient(preprocess.normalised(batch), labels[part]) for part, batch in parts]
-        return preprocess.gradient_before(np.concatenate(found))
+    def in_batches(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        # A backward pass keeps every tensor, so it takes fewer inputs.
+        batches = _float_batches(inputs, max(1, reader.batch_size // 2))
+        gradients = [gradient(preprocess.normalised(batch), labels[rows]) for rows, batch in batches]
+        return preprocess.gradient_before(np.concatenate(gradients))
 
     return in_batches
 
 
-def can_fine_tune(net: Classifier, image_shape: Shape) -> bool:
-    return net.backend.can_fine_tune(net._reader(image_shape).plan)
+def can_fine_tune(net: Classifier, shape: Shape) -> bool:
+    return net.backend.can_fine_tune(net._reader(shape).plan)
 
 
 def fine_tuned(
     net: Classifier,
-    image_shape: Shape,
+    shape: Shape,
     training_batches: TrainingBatches,
     *,
     steps: int,
     seed: int,
     description: str | None = None,
 ) -> Classifier:
-    """A copy of `net`, after `steps` of training on batches of float32 images, as loaded, and labels."""
+    """A copy of `net`, after `steps` of training on batches of float32 inputs, before preprocessing, and labels."""
 
-    def prepared() -> TrainingBatches:
+    def preprocessed() -> TrainingBatches:
         with progress(description, steps, "steps") as bar:
-            for images, labels in islice(training_batches, steps):
-                yield net.preprocess.normalised(images), labels
+            for inputs, labels in islice(training_batches, steps):
+                yield net.preprocess.normalised(inputs), labels
                 bar.update()
 
-    tuned = net.backend.fine_tuned(net._reader(image_shape).plan, prepared(), steps=steps, seed=seed)
-    return _changed(net, backend=tuned, model=tuned.native, _readers={}, _identities={})
+    tuned = net.backend.fine_tuned(net._reader(shape).plan, preprocessed(), steps=steps, seed=seed)
+    return _replaced(net, backend=tuned, model=tuned.native, _readers={}, _identities={})
 
 
-def _changed(net: Classifier, **attributes: Any) -> Classifier:
+def _replaced(net: Classifier, **attributes: Any) -> Classifier:
     other = copy.copy(net)
     vars(other).update(attributes)
     return other
 
 
-def _resolved_layers(model: Backend, layers: str | Sequence[str] | None) -> Layers:
-    if isinstance(layers, str) and layers != "auto":
+def _chosen_preprocessor(backend: Backend, given: Preprocessor | None, input_scale: float) -> Any:
+    """The one that was given, or else the model's own, or else one that only scales."""
+    preprocessor = default_preprocessor(backend.input_kind)
+    if given is not None:
+        if not isinstance(given, preprocessor):
+            raise ValueError(f"preprocess must be a neuroprofile.{preprocessor.__name__}, not {given!r}.")
+        return given
+    if backend.preprocess_problem:
+        raise ValueError(f"{backend.preprocess_problem} Give the whole preprocessing yourself.")
+    if backend.preprocess and input_scale == 1:
+        return backend.preprocess
+    return preprocessor(scale=input_scale)
+
+
+def _full_layer_name(backend: Backend, name: str) -> str:
+    """A user may name a layer by the end of its path, and may add the number of a call, as in "relu#2"."""
+    if not isinstance(name, str):
+        raise ValueError(f"A layer is given by its name, not as {name!r}.")
+    known = backend.layer_names()
+    stem, mark, call = name.partition("#")
+    if name in known or stem in known:
+        return name
+    matches = [path for path in known if path.endswith((f"/{stem}", f".{stem}"))]
+    if len(matches) != 1:
+        problem = "has several layers" if matches else "has no layer"
+        raise ValueError(f"The model {problem} named {name!r}. Choose from: {', '.join(matches or known)}.")
+    return matches[0] + mark + call
+
+
+def _full_layer_names(backend: Backend, layers: str | Sequence[str] | None) -> Layers:
+    if not isinstance(layers, str | None):
+        return [_full_layer_name(backend, name) for name in layers]
+    if layers not in ("auto", None):
         raise ValueError(f'layers must be "auto" or a list of names, such as [{layers!r}].')
-    return layers if isinstance(layers, str | None) else [resolved_layer(model, name) for name in layers]
+    return layers
 
 
-def _float_batches(images: Array, size: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """Several batches are read at once, so that pictures are decoded side by side."""
-    at_once = size * max(1, BATCH_VALUES // (size * math.prod(images.shape[1:])))
-    for first in range(0, len(images), at_once):
-        read = images[first : first + at_once]
-        for start in range(0, len(read), size):
-            batch = np.asarray(read[start : start + size], dtype=np.float32)
-            if read.dtype.kind == "f":
-                require_finite(batch, "Images", first + start)
-            yield slice(first + start, first + start + len(batch)), batch
-
-
-def _fingerprint(model: Backend, shapes: list[Shape]) -> str:
-    """The first shape that the model takes, then for each probe a tolerance, a norm and projections of its outputs."""
-    for shape in shapes:
-        try:  # on a copy, since a failed call changes how the model is called from then on
-            _, survey = surveyed(copy.copy(model), shape)
-            output = survey.outputs[classifying_output(survey)]
-        except ValueError:
-            continue
-        values = np.nan_to_num(output.values.astype(np.float64), posinf=0, neginf=0)
-        norms = np.linalg.norm(values, axis=1)
-        projections = values @ np.random.default_rng(0).uniform(-1, 1, (values.shape[1], 4))
-        rounding = max(seen.rounding for seen in (output, *survey.taps.values()))
-        rows = np.column_stack([1e-6 + (2e-3 + 10 * rounding) * norms, norms, projections])
-        return f"{'x'.join(map(str, shape))};" + ";".join(",".join(f"{x:.5g}" for x in row) for row in rows)
-    return ";"
+def _float_batches(inputs: Array, batch_size: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Finite float32 batches, each with its rows. Several are fetched at once, so that files decode in parallel."""
+    batch_values = batch_size * math.prod(inputs.shape[1:])
+    chunk_size = batch_size * max(1, BATCH_VALUES // batch_values)
+    for chunk_start in range(0, len(inputs), chunk_size):
+        chunk = inputs[chunk_start : chunk_start + chunk_size]
+        for offset in range(0, len(chunk), batch_size):
+            batch = np.asarray(chunk[offset : offset + batch_size], dtype=np.float32)
+            start = chunk_start + offset
+            if chunk.dtype.kind == "f":
+                require_finite(batch, "Images", start)
+            yield slice(start, start + len(batch)), batch

@@ -1,10 +1,10 @@
-"""timm and transformers classifiers, from the Hugging Face Hub or from a folder in its form."""
+"""The backend for timm and transformers classifiers, from the Hugging Face Hub or from a folder in its form."""
 
 import os
 import pkgutil
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -12,10 +12,10 @@ from huggingface_hub import hf_hub_download
 from packaging.version import Version
 
 from neuroprofile.data.labels import distinct_names
+from neuroprofile.models.base import on_one_line
 from neuroprofile.models.torch import TorchBackend
 from neuroprofile.storage.files import read_json
 
-Loaded = tuple[Any, Any, str, list[str] | None]  # the third is why the second will not do, if so
 # By name, so that this package imports no kind of input.
 _TIMM_PREPROCESSOR = "neuroprofile.images.hub_processors:from_timm"
 _TRANSFORMERS_PREPROCESSOR = "neuroprofile.images.hub_processors:from_transformers"
@@ -33,45 +33,69 @@ _NO_HUB_KERNELS = {
     "_experts_implementation": None,
     "use_kernels": False,
 }
+MIN_MATCHING_NAMES = (
+    0.9  # share of class names that begin as ImageNet's do; chosen by trial, as spellings vary
+)
+
+
+class _Loaded(NamedTuple):
+    """A module, and what it brings for the attributes of `Backend` with these names."""
+
+    module: Any
+    preprocess: Any
+    preprocess_problem: str
+    class_names: list[str] | None
 
 
 class HubBackend(TorchBackend):
-    """`place` is OWNER/NAME, OWNER/NAME@REVISION or a folder."""
+    """A PyTorch model with its own preprocessing and class names. `place` is OWNER/NAME[@REVISION] or a folder."""
 
     def __init__(self, place: str, *, trust: bool) -> None:
         try:
-            config = read_json(_file(place, "config.json"))
+            config = read_json(_local_file(place, "config.json"))
             load = _from_timm if "architecture" in config else _from_transformers
-            module, self.preprocess, self.preprocess_problem, names = load(place, trust)
+            loaded = load(place, trust)
         except ModuleNotFoundError:
-            raise
+            raise  # the caller names the extra to install
         except Exception as error:  # three libraries and an HTTP client
-            raise ValueError(f"hf:{place} cannot be loaded: {' '.join(str(error).split())[:400]}") from error
-        super().__init__(module, trust=trust)
-        self.class_names = names and distinct_names(names)
-        self.synsets = _synsets(self.class_names or [])
+            raise ValueError(f"hf:{place} cannot be loaded: {on_one_line(error)[:400]}") from error
+        super().__init__(loaded.module, trust=trust)
+        self.preprocess = loaded.preprocess
+        self.preprocess_problem = loaded.preprocess_problem
+        if loaded.class_names:
+            self.class_names = distinct_names(loaded.class_names)
+            self.synsets = _synsets(self.class_names)
 
 
-def _synsets(names: list[str]) -> dict[str, str]:
-    """If the last classes are ImageNet's 1,000, in order. Some models have a background class before them."""
-    if len(names) not in (1000, 1001):
+def _synsets(class_names: list[str]) -> dict[str, str]:
+    """The class name for each WordNet id, if the classes are ImageNet's 1,000, perhaps after a background class."""
+    if len(class_names) not in (1000, 1001):
         return {}
     from timm.data import ImageNetInfo
 
-    info, own = ImageNetInfo("imagenet-1k"), names[-1000:]
-    alike = [info.index_to_description(k).lower()[:3] == name.lower()[:3] for k, name in enumerate(own)]
-    return dict(zip(info.label_names(), own, strict=True)) if np.mean(alike) > 0.9 else {}
+    imagenet = ImageNetInfo("imagenet-1k")
+    names = class_names[-1000:]
+    matching = [
+        imagenet.index_to_description(k).lower()[:3] == name.lower()[:3] for k, name in enumerate(names)
+    ]
+    if np.mean(matching) <= MIN_MATCHING_NAMES:
+        return {}
+    return dict(zip(imagenet.label_names(), names, strict=True))
 
 
-def _split(place: str) -> tuple[str, str | None]:
-    repository, _, revision = (place, "", "") if Path(place).is_dir() else place.partition("@")
+def _repository_and_revision(place: str) -> tuple[str, str | None]:
+    if Path(place).is_dir():
+        return place, None
+    repository, _, revision = place.partition("@")
     return repository, revision or None
 
 
-def _file(place: str, name: str) -> Path:
-    repository, revision = _split(place)
-    path = Path(place, name) if Path(place).is_dir() else hf_hub_download(repository, name, revision=revision)
-    return Path(path).resolve(True)
+def _local_file(place: str, name: str) -> Path:
+    """One of the model's files, downloaded if need be. It raises if there is none."""
+    if Path(place).is_dir():
+        return Path(place, name).resolve(strict=True)
+    repository, revision = _repository_and_revision(place)
+    return Path(hf_hub_download(repository, name, revision=revision))
 
 
 def _require_safe_version(library: ModuleType) -> None:
@@ -84,41 +108,46 @@ def _require_safe_version(library: ModuleType) -> None:
         )
 
 
-def _from_timm(place: str, trust: bool) -> Loaded:
+def _from_timm(place: str, trust: bool) -> _Loaded:
+    """Without `trust`, the weights must be safetensors."""
     import timm
     from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 
     _require_safe_version(timm)
     if not trust:
-        _file(place, "model.safetensors")  # or timm would unpickle another file
-    model = timm.create_model(f"{'local-dir' if Path(place).is_dir() else 'hf-hub'}:{place}", pretrained=True)
-    if not model.num_classes:
+        _local_file(place, "model.safetensors")  # or timm would unpickle another file
+    source = "local-dir" if Path(place).is_dir() else "hf-hub"
+    module = timm.create_model(f"{source}:{place}", pretrained=True)
+    if not module.num_classes:
         raise ValueError("it gives features, and has no classifier. Train a head on it.")
-    preprocess, problem = pkgutil.resolve_name(_TIMM_PREPROCESSOR)(resolve_model_data_config(model))
-    names = model.pretrained_cfg.get("label_names")
-    if not names and (subset := infer_imagenet_subset(model)):
-        names = list(map(ImageNetInfo(subset).index_to_description, range(model.num_classes)))
-    return model, preprocess, problem, names if isinstance(names, list) else None
+    preprocess, problem = pkgutil.resolve_name(_TIMM_PREPROCESSOR)(resolve_model_data_config(module))
+    names = module.pretrained_cfg.get("label_names")
+    subset = None if names else infer_imagenet_subset(module)
+    if subset:
+        names = list(map(ImageNetInfo(subset).index_to_description, range(module.num_classes)))
+    return _Loaded(module, preprocess, problem, class_names=names if isinstance(names, list) else None)
 
 
-def _from_transformers(place: str, trust: bool) -> Loaded:
+def _from_transformers(place: str, trust: bool) -> _Loaded:
+    """Without `trust`, the weights must be safetensors, and none of the repository's code runs."""
     import transformers
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     _require_safe_version(transformers)
-    repository, revision = _split(place)
+    repository, revision = _repository_and_revision(place)
     options = {"revision": revision or "main", "trust_remote_code": trust}
     # Or transformers would post the name of a model without safetensors to a service that converts it.
     with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-        further = {"use_safetensors": None if trust else True, "output_loading_info": True, **_NO_HUB_KERNELS}
-        model, loading = AutoModelForImageClassification.from_pretrained(repository, **options, **further)
-    if missing := sorted(loading["missing_keys"]):
+        module, report = AutoModelForImageClassification.from_pretrained(
+            repository,
+            use_safetensors=None if trust else True,
+            output_loading_info=True,
+            **options,
+            **_NO_HUB_KERNELS,
+        )
+    if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
-    names = [model.config.id2label[k] for k in range(model.config.num_labels)]
-    return (
-        model,
-        *pkgutil.resolve_name(_TRANSFORMERS_PREPROCESSOR)(
-            AutoImageProcessor.from_pretrained(repository, **options)
-        ),
-        names,
-    )
+    processor = AutoImageProcessor.from_pretrained(repository, **options)
+    preprocess, problem = pkgutil.resolve_name(_TRANSFORMERS_PREPROCESSOR)(processor)
+    names = [module.config.id2label[k] for k in range(module.config.num_labels)]
+    return _Loaded(module, preprocess, problem, class_names=names)

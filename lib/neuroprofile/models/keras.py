@@ -1,41 +1,28 @@
-"""The `Backend` interface for Keras, and the only importer of TensorFlow.
+"""The backend for Keras, and the only importer of TensorFlow.
 
-Tensors are read during a real call. That serves Sequential, functional, nested and subclassed models alike,
-where `model.input` and `layer.output` each fail for some of them.
+Layers are tapped by wrapping their `call` methods while TensorFlow traces a forward pass. That serves Sequential,
+functional, nested and subclassed models alike, where `model.input` and `layer.output` each fail for some of them.
 """
 
 import copy
-import json
 import math
 import os
-import shutil
 import sys
-import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import FunctionType
 from typing import Any, Self
 
-import h5py
 import numpy as np
 
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
-from neuroprofile.models import base
-from neuroprofile.models.base import (
-    ASK_TRUST,
-    Backend,
-    Gradient,
-    InputLayout,
-    OnnxNetwork,
-    PooledTap,
-    Readout,
-    TapPlan,
-)
+from neuroprofile.models.base import Backend, Gradient, OnnxNetwork, TrainingBatches, only_one
+from neuroprofile.models.keras_files import load_model
+from neuroprofile.models.plan import InputLayout, PooledTap, Readout, TapPlan
 from neuroprofile.models.probe import (
     CallFailed,
     Operation,
@@ -43,7 +30,7 @@ from neuroprofile.models.probe import (
     ProbedTensor,
     Tap,
     is_matrix,
-    rounding_of,
+    rounding_error,
 )
 from neuroprofile.storage.files import written_whole
 
@@ -64,125 +51,159 @@ with os.fdopen(os.dup(2), "wb") as _stderr, Path(os.devnull).open("wb") as _nowh
 if keras.backend.backend() != "tensorflow":
     raise ValueError(f"Keras is set to its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow.")
 
-FINE_TUNING_RATE = 3e-4
-_OUTPUT = Tap("", "output")
-_HOLD_CODE = ("activation", "initializer", "regularizer", "constraint")  # how such attributes' names end
+FINE_TUNING_RATE = 3e-4  # Adam's at the first step; chosen by trial
+# Values in the largest tensor of a batch.
+CPU_BATCH_VALUES = 2**23  # chosen by trial
+GPU_BATCH_VALUES = 2**26  # 256 MiB of float32; not tried on a GPU
+MAX_SAMPLED_VALUES = 2**14  # in a weight that `sample_weights` reads, since each is copied whole
+ONNX_OPSET = 17
+
+_MODEL_OUTPUT = Tap("", "output")
+# How the names of a layer's attributes end, if they may hold a user's own function or class.
+_MAY_HOLD_CODE = ("activation", "initializer", "regularizer", "constraint")
 _LIBRARIES = ("keras.", "tensorflow.")
-_RESAVE = "save it with model.save('model.keras')"
-_AS_OBJECT = "In Python, pass the object itself. Or name a function that returns it, as file.py:function."
 
 
 class KerasBackend(Backend):
+    """A `keras.Model` with one input and one output, or a file that holds one."""
+
     suffix = ".keras"
-    keeps_buffers = True  # oneDNN's: hundreds of MB, over the sizes that a search goes through
+    keeps_buffers = True  # oneDNN's: hundreds of MB, over the batch sizes that a search goes through
 
     def __init__(self, source: Path | keras.Model, *, trust: bool) -> None:
         self._is_from_file = isinstance(source, Path)
-        self.native = model = _loaded(source, trust=trust) if self._is_from_file else source
-        self.name = model.name
-        if inputs := getattr(model, "inputs", None):  # a subclassed model does not state them
-            self.input_shape = tuple(self._only_one(inputs, "inputs").shape[1:])
-            self._only_one(getattr(model, "outputs", inputs), "outputs")
-        self.batch_values = 2**26 if tf.config.list_physical_devices("GPU") else 2**23
+        self.native = load_model(keras, source, trust=trust) if self._is_from_file else source
+        self.name = self.native.name
+        if inputs := getattr(self.native, "inputs", None):  # a subclassed model does not declare them
+            self.input_shape = tuple(only_one(inputs, "inputs").shape[1:])
+            only_one(getattr(self.native, "outputs", inputs), "outputs")
+        self.batch_values = GPU_BATCH_VALUES if tf.config.list_physical_devices("GPU") else CPU_BATCH_VALUES
+        self._sampled_weights: list[keras.Variable] = []
 
     def layer_names(self) -> list[str]:
         return list(_named_layers(self.native))
 
-    def survey(self, images: np.ndarray, layout: InputLayout) -> ProbeCall:
-        """Through a traced function, whose graph also shows the operations that are no layers."""
-        watched: dict[Tap, Any] = {}
+    def probe(self, batch: np.ndarray, layout: InputLayout) -> ProbeCall:
+        """Through a `tf.function`, whose graph also shows the operations that belong to no layer."""
+        symbolic: dict[Tap, Any] = {}
 
-        def call(batch: tf.Tensor) -> list[tf.Tensor]:
-            with _recording(layers, layers) as tensors:
-                output = self._call(batch, layout)
-            # Those inside a loop or a branch belong to another graph.
-            watched.update({t: x for t, x in tensors.items() if getattr(x, "graph", None) is batch.graph})
-            watched[_OUTPUT] = tf.identity(output)
-            return list(watched.values())
+        def call(inputs: tf.Tensor) -> list[tf.Tensor]:
+            with _tapping(layers, layers) as tensors:
+                output = self._call(inputs, layout)
+            for tap, tensor in tensors.items():
+                if getattr(tensor, "graph", None) is inputs.graph:  # and not that of a loop or a branch
+                    symbolic[tap] = tensor
+            symbolic[_MODEL_OUTPUT] = tf.identity(output)
+            return list(symbolic.values())
 
         try:
             if not self.native.built:  # building makes calls of its own, and may add layers
-                self._call(tf.constant(images), layout)
+                self._call(tf.constant(batch), layout)
             layers = _named_layers(self.native)
-            traced = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec(images.shape))
-            results = traced(images)
+            function = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec(batch.shape))
+            results = function(batch)
         except Exception as error:  # a call method may raise anything
             raise CallFailed(str(error)) from error
-        seen = {}
-        for (tap, tensor), result in zip(watched.items(), results, strict=True):
-            if result.shape[:1] == (len(images),) and result.dtype.is_floating:
-                flattens = isinstance(layers.get(tap.layer), keras.layers.Flatten)  # in either data format
-                said = None if flattens else getattr(layers.get(tap.layer), "data_format", None)
-                rounding = rounding_of(result.dtype.size)
-                seen[tap] = ProbedTensor(
-                    tensor.name, result.numpy(), rounding, said and said == "channels_first"
-                )
-        ops = traced.graph.get_operations()
-        operations = [Operation(o.type, [x.name for x in o.inputs], [x.name for x in o.outputs]) for o in ops]
-        outputs = {"output": seen.pop(_OUTPUT)} if _OUTPUT in seen else {}
-        own = {p: (*each._trainable_variables, *each._non_trainable_variables) for p, each in layers.items()}
-        weighted = {p for p in own if hasattr(layers[p], "kernel") or any(is_matrix(w.shape) for w in own[p])}
-        return ProbeCall(traced.inputs[0].name, operations, seen, outputs, weighted)
+
+        taps = {}
+        for (tap, tensor), values in zip(symbolic.items(), results, strict=True):
+            if values.shape[:1] == (len(batch),) and values.dtype.is_floating:
+                rounding = rounding_error(values.dtype.size)
+                channels_first = _has_channels_first(layers.get(tap.layer))
+                taps[tap] = ProbedTensor(tensor.name, values.numpy(), rounding, channels_first)
+        outputs = {"output": taps.pop(_MODEL_OUTPUT)} if _MODEL_OUTPUT in taps else {}
+        operations = [
+            Operation(each.type, [x.name for x in each.inputs], [x.name for x in each.outputs])
+            for each in function.graph.get_operations()
+        ]
+        return ProbeCall(
+            input=function.inputs[0].name,
+            operations=operations,
+            taps=taps,
+            outputs=outputs,
+            weighted_layers={path for path, layer in layers.items() if _is_weighted(layer)},
+        )
 
     def reader(self, plan: TapPlan) -> Callable[[np.ndarray], Readout]:
+        """The pooling is part of the compiled function, so that no feature map leaves TensorFlow."""
+
         def read(batch: tf.Tensor) -> Readout:
             logits, output, tensors = self._forward(plan, batch)
             profile = tf.reduce_mean(tf.cast(tensors[plan.profile.tap], tf.float32), plan.profile.axes)
-            layers = [_summarised(tensors[spot.tap], spot) for spot in plan.layers.values()]
+            layers = [_summarised(tensors[pooled.tap], pooled) for pooled in plan.layers.values()]
             return Readout(tf.reshape(profile, (-1, plan.profile.width)), logits, output, layers)
 
-        return tf.function(read, **_taking(plan))
+        return _compiled(read, plan)
 
-    def untouched(self, plan: TapPlan) -> Callable[[np.ndarray], Any]:
-        return tf.function(lambda batch: tf.cast(self._call(batch, plan.layout), tf.float32), **_taking(plan))
+    def untapped(self, plan: TapPlan) -> Callable[[np.ndarray], Any]:
+        return _compiled(lambda batch: tf.cast(self._call(batch, plan.layout), tf.float32), plan)
 
     def as_onnx(self, plan: TapPlan) -> OnnxNetwork:
-        def forward(batch: tf.Tensor) -> list[tf.Tensor]:
-            _, output, tensors = self._forward(plan._replace(layout=InputLayout(plan.layout.shape)), batch)
-            before = tensors[plan.scores.before] if plan.scores.before else output
-            return [*map(tf.identity, (output, before, *(tensors[spot.tap] for spot in plan.spots)))]
-
+        """Convert a function that returns the tapped tensors beside the output."""
         with needing("export"):
             import tf2onnx
-        signature = [tf.TensorSpec((None, *plan.layout.shape))]
-        function, further = tf.function(forward, autograph=False), {"Erfc": (_one_less_erf, list[str]())}
-        model = tf2onnx.convert.from_function(function, signature, opset=17, custom_op_handlers=further)[0]
-        return OnnxNetwork(model, [each.name for each in model.graph.output])
+        already_arranged = plan._replace(layout=InputLayout(plan.layout.shape))
+
+        def forward(batch: tf.Tensor) -> list[tf.Tensor]:
+            _, output, tensors = self._forward(already_arranged, batch)
+            logits = tensors[plan.scores.logits_tap] if plan.scores.logits_tap else output
+            pooled = [tensors[each.tap] for each in plan.pooled]
+            return [tf.identity(tensor) for tensor in (output, logits, *pooled)]
+
+        model, _ = tf2onnx.convert.from_function(
+            tf.function(forward, autograph=False),
+            input_signature=[tf.TensorSpec((None, *plan.layout.shape))],
+            opset=ONNX_OPSET,
+            custom_op_handlers={"Erfc": (_convert_erfc, [])},
+        )
+        return OnnxNetwork(model, [output.name for output in model.graph.output])
 
     def weights(self) -> Iterable[tuple[str, np.ndarray]]:
         return ((weight.path, weight.numpy()) for weight in self.native.weights)
 
     def sample_weights(self) -> Any:
-        small = [weight for weight in self.native.weights if math.prod(weight.shape) <= 2**14]
-        return [weight.numpy().tobytes() for weight in evenly(small or self.native.weights[-1:], 6)]
+        # Listing a model's weights is slow, so they are chosen once, as soon as the model has them all.
+        if not self._sampled_weights and self.native.built:
+            weights = self.native.weights
+            small = [weight for weight in weights if math.prod(weight.shape) <= MAX_SAMPLED_VALUES]
+            self._sampled_weights = evenly(small or weights[-1:], 6)
+        # The TensorFlow variable's `value()` makes one copy fewer than its `numpy()`.
+        return [weight.value.value().numpy().tobytes() for weight in self._sampled_weights]
 
     def save(self, path: Path) -> None:
+        """A live model is refused if it holds a user's code. If registered, that would load in this process alone."""
         if self._is_from_file:
-            return self.native.save(path)
-        # A class or function of the user's, if registered, would load again here but in no other process.
+            self.native.save(path)
+            return
         layers = [self.native, *_named_layers(self.native).values()]
-        held = [part for layer in layers for name, part in vars(layer).items() if name.endswith(_HOLD_CODE)]
+        held = [
+            part for layer in layers for name, part in vars(layer).items() if name.endswith(_MAY_HOLD_CODE)
+        ]
         try:
             for part in filter(callable, layers + held):
                 if isinstance(part, keras.layers.Lambda) or not str(part.__module__).startswith(_LIBRARIES):
                     raise ValueError(f"It needs the code of {part}.")
             with written_whole(path) as scratch:
                 self.native.save(scratch)
-                _loaded(scratch, trust=False)
+                load_model(keras, scratch, trust=False)
         except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
             raise ValueError(f"The model cannot be kept as a file. {error}") from error
 
     def gradient(self, plan: TapPlan) -> Gradient | None:
-        def gradient(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-            with tf.GradientTape() as tape:
-                tape.watch(images)
-                logits = self._forward(plan, images)[0]
-                others = tf.where(tf.one_hot(labels, logits.shape[1], True, False), -np.inf, logits)
-                # Cross-entropy is the softplus of this. Its gradient points the same way, but underflows.
-                odds = tf.reduce_logsumexp(others, axis=1) - tf.gather(logits, labels, batch_dims=1)
-            return tape.gradient(odds, images)
+        """That of the log odds against the label.
 
-        return tf.function(gradient, **_taking(plan, labels=True)) if self._gradient_reaches(plan) else None
+        Cross-entropy is their softplus. Its gradient points the same way, but underflows for confident predictions.
+        """
+
+        def gradient(batch: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+            with tf.GradientTape() as tape:
+                tape.watch(batch)
+                logits = self._forward(plan, batch)[0]
+                others = tf.where(tf.one_hot(labels, logits.shape[1], True, False), -np.inf, logits)
+                log_odds = tf.reduce_logsumexp(others, axis=1) - tf.gather(logits, labels, batch_dims=1)
+            return tape.gradient(log_odds, batch)
+
+        return _compiled(gradient, plan, takes_labels=True) if self._gradient_reaches(plan) else None
 
     def can_fine_tune(self, plan: TapPlan) -> bool:
         try:
@@ -192,7 +213,7 @@ class KerasBackend(Backend):
         weights = other.native.trainable_variables
         return other.layer_names() == self.layer_names() and other._gradient_reaches(plan, weights)
 
-    def fine_tuned(self, plan: TapPlan, batches: base.TrainingBatches, *, steps: int, seed: int) -> Self:
+    def fine_tuned(self, plan: TapPlan, batches: TrainingBatches, *, steps: int, seed: int) -> Self:
         """Adam with cosine decay. Not `Model.fit`, since a model need not give its logits as its output."""
         keras.utils.set_random_seed(seed)  # before copying, since dropout layers draw their seeds then
         tuned = self._copy()
@@ -200,46 +221,50 @@ class KerasBackend(Backend):
         optimizer = FusedAdam(keras.optimizers.schedules.CosineDecay(FINE_TUNING_RATE, steps))
         optimizer.build(weights)
 
-        def learn(images: tf.Tensor, labels: tf.Tensor) -> None:
+        def learn(batch: tf.Tensor, labels: tf.Tensor) -> None:
             with tf.GradientTape() as tape:
-                logits = tuned._forward(plan, images, training=True)[0]
+                logits = tuned._forward(plan, batch, training=True)[0]
                 loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
             optimizer.apply(tape.gradient(loss, weights, unconnected_gradients="zero"), weights)
 
-        step = tf.function(learn, **_taking(plan, labels=True))
-        for images, labels in batches:
-            step(images, labels)
+        step = _compiled(learn, plan, takes_labels=True)
+        for batch, labels in batches:
+            step(batch, labels)
         return tuned
 
     def _gradient_reaches(self, plan: TapPlan, weights: list[keras.Variable] | None = None) -> bool:
-        """Whether it reaches some of these weights, or else the images, which a model may round to integers."""
+        """Whether it reaches some of these weights, or else the input, which a model may round to integers."""
+        batch = tf.ones((1, *plan.input_shape))
         with tf.GradientTape() as tape:
-            tape.watch(probe := tf.ones((1, *plan.image_shape)))
-            logits = self._forward(plan, probe)[0]
+            tape.watch(batch)
+            logits = self._forward(plan, batch)[0]
         try:
-            return any(g is not None for g in tape.gradient(logits, [probe] if weights is None else weights))
+            gradients = tape.gradient(logits, [batch] if weights is None else weights)
         except LookupError:  # an operation on the way has no gradient
             return False
+        return any(gradient is not None for gradient in gradients)
 
     def _copy(self) -> Self:
-        kinds = map(type, (self.native, *_named_layers(self.native).values()))
-        own = {kind.__name__: kind for kind in kinds if not kind.__module__.startswith("keras.")}
-        with keras.saving.custom_object_scope(own):
+        classes = map(type, (self.native, *_named_layers(self.native).values()))
+        custom = {each.__name__: each for each in classes if not each.__module__.startswith("keras.")}
+        with keras.saving.custom_object_scope(custom):
             return type(self)(copy.deepcopy(self.native), trust=False)
 
     def _forward(self, plan: TapPlan, batch: tf.Tensor, training: bool = False) -> tuple[Any, Any, Any]:
         """The logits, the model's own output, and the tensors at the plan's taps."""
-        with _recording(_named_layers(self.native), {tap.layer for tap in plan.taps}) as tensors:
+        with _tapping(_named_layers(self.native), {tap.layer for tap in plan.taps}) as tensors:
             output = tf.cast(self._call(batch, plan.layout, training), tf.float32)
-        scores = tf.cast(tensors[plan.scores.before], tf.float32) if plan.scores.before else output
-        return plan.scores.logits(scores, keras.ops), output, tensors
+        scores = plan.scores
+        values = tf.cast(tensors[scores.logits_tap], tf.float32) if scores.logits_tap else output
+        return scores.logits(values, keras.ops), output, tensors
 
     def _call(self, batch: tf.Tensor, layout: InputLayout, training: bool = False) -> tf.Tensor:
-        batch = layout.arranged(batch, keras.ops)
-        # A model built on [input] or {"name": input} wants its one input wrapped the same way.
-        wrapping = getattr(self.native, "_inputs_struct", None)
-        inputs = batch if wrapping is None else keras.tree.pack_sequence_as(wrapping, [batch])
-        return self._only_one(keras.tree.flatten(self.native(inputs, training=training)), "outputs")
+        inputs = layout.arranged(batch, keras.ops)
+        # A model built on [input] or {"name": input} wants its one input wrapped in the same way.
+        structure = getattr(self.native, "_inputs_struct", None)
+        if structure is not None:
+            inputs = keras.tree.pack_sequence_as(structure, [inputs])
+        return only_one(keras.tree.flatten(self.native(inputs, training=training)), "outputs")
 
 
 class FusedAdam(keras.optimizers.Adam):
@@ -262,26 +287,43 @@ class FusedAdam(keras.optimizers.Adam):
         )
 
 
-def _one_less_erf(graph: Any, node: Any, *_: Any, **__: Any) -> None:
-    """GELU needs Erfc, which tf2onnx lacks."""
+def _convert_erfc(graph: Any, node: Any, *_: Any, **__: Any) -> None:
+    """Rewrite Erfc as 1 - Erf. GELU needs it, and tf2onnx lacks it."""
     one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
     erf = graph.make_node("Erf", node.input[:1])
     node.type = "Sub"
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-def _taking(plan: TapPlan, labels: bool = False) -> dict[str, Any]:
-    """The options of a `tf.function` on batches of any size."""
-    specs = [tf.TensorSpec((None, *plan.image_shape)), tf.TensorSpec((None,), tf.int64)]
-    return {"input_signature": specs[: 1 + labels], "autograph": False}
+def _compiled(function: Callable[..., Any], plan: TapPlan, takes_labels: bool = False) -> Any:
+    """A `tf.function` that is traced once, for batches of any size."""
+    signature = [tf.TensorSpec((None, *plan.input_shape))]
+    if takes_labels:
+        signature.append(tf.TensorSpec((None,), tf.int64))
+    return tf.function(function, input_signature=signature, autograph=False)
 
 
-def _summarised(tensor: tf.Tensor, spot: PooledTap) -> tf.Tensor:
+def _summarised(tensor: tf.Tensor, pooled: PooledTap) -> tf.Tensor:
+    """As `pooling.summarised`, in TensorFlow."""
     tensor = tf.cast(tensor, tf.float32)
-    if not spot.axes:
-        return tf.reshape(tensor, (-1, spot.width))
-    mean, variance = tf.nn.moments(tensor, spot.axes)
+    if not pooled.axes:
+        return tf.reshape(tensor, (-1, pooled.width))
+    mean, variance = tf.nn.moments(tensor, pooled.axes)
     return tf.concat([mean, tf.sqrt(variance)], axis=1)
+
+
+def _has_channels_first(layer: keras.Layer | None) -> bool | None:
+    """None if the layer does not say. Flatten has a data format too, but it takes tensors in either."""
+    data_format = getattr(layer, "data_format", None)
+    if not data_format or isinstance(layer, keras.layers.Flatten):
+        return None
+    return data_format == "channels_first"
+
+
+def _is_weighted(layer: keras.Layer) -> bool:
+    """Whether the layer itself, and not only one within it, holds a weight matrix or a kernel."""
+    weights = (*layer._trainable_variables, *layer._non_trainable_variables)
+    return hasattr(layer, "kernel") or any(is_matrix(weight.shape) for weight in weights)
 
 
 def _named_layers(model: keras.Layer, prefix: str = "") -> dict[str, keras.Layer]:
@@ -295,113 +337,40 @@ def _named_layers(model: keras.Layer, prefix: str = "") -> dict[str, keras.Layer
 
 
 @contextmanager
-def _recording(layers: dict[str, keras.Layer], paths: Iterable[str]) -> Iterator[dict[Tap, Any]]:
-    """Yield a dict that fills, in order, with the tensors passing these layers. They are restored after."""
+def _tapping(layers: dict[str, keras.Layer], paths: Iterable[str]) -> Iterator[dict[Tap, Any]]:
+    """Yield a dictionary that fills with the tensors that pass the layers at `paths`. These are restored afterwards."""
     tensors: dict[Tap, Any] = {}
-    calls: Counter[tuple[str, str]] = Counter()
+    n_calls: Counter[tuple[str, str]] = Counter()
 
-    def note(path: str, side: str, value: Any) -> None:
+    def keep(path: str, side: str, value: Any) -> None:
         if tf.is_tensor(value):
-            tensors[Tap(path, side, calls[path, side])] = value
-            calls[path, side] += 1
+            tensors[Tap(path, side, n_calls[path, side])] = value
+            n_calls[path, side] += 1
 
-    def watch(path: str, name: str, side: str) -> None:
-        @wraps(function := getattr(layers[path], name))
+    def wrap(path: str, method: str, side: str) -> None:
+        """Keep the method's argument as `side`. That of the layer's call is its input, and the result its output."""
+        original = getattr(layers[path], method)
+
+        @wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            note(path, side, args[0] if args else kwargs.get("inputs"))
-            result = function(*args, **kwargs)
+            keep(path, side, args[0] if args else kwargs.get("inputs"))
+            result = original(*args, **kwargs)
             if side == "input":
-                note(path, "output", result)
+                keep(path, "output", result)
             return result
 
-        own = vars(layers[path])  # directly, since Keras tracks ordinary assignment
-        stack.callback(*((own.update, {name: function}) if name in own else (own.pop, name)))
-        own[name] = wrapper
+        attributes = vars(layers[path])  # directly, since Keras tracks ordinary assignment
+        if method in attributes:
+            stack.callback(attributes.update, {method: original})
+        else:
+            stack.callback(attributes.pop, method)
+        attributes[method] = wrapper
 
     with ExitStack() as stack:
         for path in paths:
-            quantised = getattr(layers[path], "quantization_mode", None)
-            watch(path, "quantized_call" if quantised else "call", "input")
+            is_quantised = getattr(layers[path], "quantization_mode", None)
+            wrap(path, "quantized_call" if is_quantised else "call", "input")
             activation = vars(layers[path]).get("activation")
             if isinstance(activation, FunctionType) and activation is not keras.activations.linear:
-                watch(path, "activation", "activation")
+                wrap(path, "activation", "activation")
         yield tensors
-
-
-def _loaded(path: Path, *, trust: bool) -> keras.Model:
-    try:
-        config, saved_by = _stored_config(path)
-    except Exception as error:  # zip, zlib, JSON and HDF5 each have their own
-        raise ValueError(f"{path} is damaged, cut short, or is not a Keras model: {error}") from error
-    if config is None:
-        raise ValueError(f"{path} holds weights only. Build the model, load the weights and {_RESAVE}.")
-    parts = list(_objects(config | {"compile_config": None}))  # the loss and the metrics are never loaded
-    if not trust and any(part["class_name"] in ("Lambda", "__lambda__") for part in parts):
-        raise ValueError(f"{path} holds a Lambda layer, and loading it runs code from the file. {ASK_TRUST}")
-    try:
-        with TemporaryDirectory() as scratch:
-            is_keras_2 = path.suffix != ".keras" and str(saved_by).startswith("2.")
-            source = _modernised(path, config, parts, Path(scratch)) if is_keras_2 else path
-            return keras.saving.load_model(source, compile=False, safe_mode=not trust)
-    except Exception as error:  # Keras raises many kinds for a file that it cannot rebuild
-        raise ValueError(f"{path} {_why_unreadable(parts, saved_by, error)}") from error
-
-
-def _modernised(path: Path, config: dict[str, Any], parts: list[dict[str, Any]], folder: Path) -> Path:
-    """A copy of Keras 2's file, without what Keras 3 trips over. `parts` are the objects within `config`."""
-    for kind, own in ((part["class_name"], part.get("config")) for part in parts):
-        has_no_groups = kind in ("DepthwiseConv2D", "SeparableConv2D", "Conv2DTranspose")
-        if has_no_groups and own and own.get("groups") == 1:
-            del own["groups"]
-        for end in ("input_layers", "output_layers") if kind in ("Functional", "Model") and own else ():
-            if own and isinstance(own[end], list) and len(own[end]) == 1:
-                own[end] = own[end][0]
-    with h5py.File(copied := shutil.copyfile(path, folder / "model.h5"), "r+") as stored:
-        stored.attrs["model_config"] = json.dumps(config)
-    return copied
-
-
-def _stored_config(path: Path) -> tuple[dict[str, Any] | None, str]:
-    """The architecture, if the file has one, and the version of Keras that saved it."""
-    if path.is_dir():
-        return dict(json.loads((path / "config.json").read_bytes())), "unknown"
-    if path.suffix != ".keras":
-        with h5py.File(path, "r") as stored:
-            return json.loads(stored.attrs.get("model_config", "null")), stored.attrs.get("keras_version")
-    if h5py.is_hdf5(path) and not zipfile.is_zipfile(path):
-        raise ValueError("Keras opens an HDF5 model only under a name ending in .h5.")
-    with zipfile.ZipFile(path) as archive:
-        if damaged := archive.testzip():  # Keras would load some such weights as they are
-            raise ValueError(f"its part {damaged} fails its checksum")
-        saved_by = json.loads(archive.read("metadata.json")).get("keras_version", "unknown")
-        return dict(json.loads(archive.read("config.json"))), saved_by
-
-
-def _objects(config: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(config, dict) and "class_name" in config:
-        yield config
-    children = config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
-    for child in children:
-        yield from _objects(child)
-
-
-def _why_unreadable(parts: list[dict[str, Any]], saved_by: str, error: Exception) -> str:
-    """`parts` are the objects in a file's config, the model first."""
-    if parts and (kind := parts[0]["class_name"]) not in ("Sequential", "Functional", "Model"):
-        return f"is a subclassed model ({kind}): the file holds its weights but not its code. {_AS_OBJECT}"
-    for config in (part["config"] for part in parts if isinstance(part.get("config"), dict)):
-        name = stored.get("config") if isinstance(stored := config.get("activation"), dict) else stored
-        if isinstance(name, str) and not hasattr(keras.activations, name):
-            return (
-                f"has {name} as an activation. Keras cannot load a function from outside, such as those of tf.nn. "
-                'Give the activation by its Keras name, as in activation="softmax", and save the model again.'
-            )
-    foreign = (p for p in parts if not str(p.get("module") or "keras").startswith(("keras", "builtins")))
-    if own := {part["class_name"] for part in foreign}:
-        return f"uses classes whose code is not in the file: {', '.join(sorted(own))}. {_AS_OBJECT}"
-    said = f"Keras {keras.__version__} said: {' '.join(str(error).split())[-300:]}"
-    if "Unknown layer" in said:
-        return f"has a layer or an operation that Keras cannot rebuild from HDF5: {_RESAVE}. {said}"
-    if saved_by == keras.__version__ or isinstance(error, OSError):
-        return f"is damaged or incomplete. Copy or save it again. {said}"
-    return f"was saved by Keras {saved_by}. Save its weights there, rebuild it here and {_RESAVE}. {said}"

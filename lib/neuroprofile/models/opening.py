@@ -16,7 +16,7 @@ from neuroprofile.checks import needing
 from neuroprofile.models.base import ASK_TRUST, Backend
 
 HUB_PREFIX = "hf:"
-# For each extra, its `Backend`, and the files and classes that this opens.
+# For each of the package's extras: its backend, and the suffixes, classes or prefix of the models that it opens.
 FRAMEWORKS = {
     "keras": ("keras:KerasBackend", {".keras", ".h5", ".hdf5", "keras.Model"}),
     "torch": ("torch:TorchBackend", {"torch.Module"}),
@@ -26,27 +26,29 @@ FRAMEWORKS = {
 }
 _TORCH_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".bin", ".pkl", ".pt2", ".ts", ".safetensors")
 _WEIGHT_SUFFIXES = (*_TORCH_SUFFIXES, ".data", ".onnx_data", ".h5", ".keras")
-_HELPERS: list[str] = []  # the modules that the last function imported from its own folder
+_SIBLING_MODULES: list[str] = []  # those that the last "file.py:function" imported from its own folder
 
 
 def open_backend(source: Any, *, trust: bool) -> Backend:
-    """`source` is whatever `Classifier` takes as its model."""
+    """The backend for whatever `Classifier` takes as its model."""
     if not isinstance(source, str | os.PathLike):
-        kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(source).__mro__}
-        return _opened(source, kinds, trust)
+        # By name, such as "torch.Module", since isinstance would need every framework imported.
+        classes = {f"{each.__module__.partition('.')[0]}.{each.__name__}" for each in type(source).__mro__}
+        return _backend_for(source, classes, trust)
     name = os.fspath(source)
     path, function = _split_function(name)
     if name.startswith(HUB_PREFIX):
-        model = _opened(absolute_name(name).removeprefix(HUB_PREFIX), {HUB_PREFIX}, trust)
+        backend = _backend_for(absolute_name(name).removeprefix(HUB_PREFIX), {HUB_PREFIX}, trust)
     elif not path.exists():
         raise ValueError(f"The model file {path} does not exist.")
     elif function:
-        model = open_backend(from_file(name, lambda found: found(), trust=trust), trust=trust)
+        model = from_file(name, lambda load: load(), trust=trust)
+        backend = open_backend(model, trust=trust)
     else:
-        return _opened(path, {_kind_of_file(path)}, trust)
-    model.reference = f"{path.absolute()}:{function}" if function else absolute_name(name)
-    model.use_gpu()
-    return model
+        return _backend_for(path, {_format_of(path)}, trust)
+    backend.reference = f"{path.absolute()}:{function}" if function else absolute_name(name)
+    backend.use_gpu()
+    return backend
 
 
 def absolute_name(name: str, base: Path = Path()) -> str:
@@ -67,38 +69,88 @@ def model_files(*names: str | None) -> list[Path]:
     files: list[Path] = []
     for name in filter(None, names):
         path = model_file(name) or Path(name.removeprefix(HUB_PREFIX))
-        beside = path.parent.glob("*") if path.suffix in (".py", ".onnx") else ()
-        weights = [other for other in beside if other.suffix in _WEIGHT_SUFFIXES]
-        files += path.rglob("*") if path.is_dir() else [path, *weights]
+        if path.is_dir():
+            files += path.rglob("*")
+            continue
+        files.append(path)
+        if path.suffix in (".py", ".onnx"):
+            files += [other for other in path.parent.glob("*") if other.suffix in _WEIGHT_SUFFIXES]
     return files
 
 
+def from_file(name: str, use: Callable[[Any], Any], *, trust: bool) -> Any:
+    """Run the file of "file.py:function", and return what `use` makes of the object with that name.
+
+    Both run in the file's folder and can import from there, since notebooks have a working directory of their own.
+    """
+    path, function = _split_function(name)
+    if not trust:
+        raise ValueError(f"Opening {path}:{function} runs the code in that file. {ASK_TRUST}")
+    file = path.absolute()
+    module = types.ModuleType(f"neuroprofile_model_{uuid.uuid4().hex}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    while _SIBLING_MODULES:  # they may have been edited since, or belong to another model
+        sys.modules.pop(_SIBLING_MODULES.pop(), None)
+    imported_before = set(sys.modules)
+    sys.path.insert(0, str(file.parent))
+    try:
+        # Standard output may be a table on its way to a file.
+        with chdir(file.parent), redirect_stdout(sys.stderr):
+            exec(compile(file.read_bytes(), file, "exec"), vars(module))
+            found = vars(module).get(function or "")
+            if found is not None:
+                return use(found)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise ValueError(f"{path}:{function} failed{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(file.parent))
+        for imported in sys.modules.keys() - imported_before:
+            origin = str(getattr(sys.modules[imported], "__file__", ""))
+            top_package = imported.partition(".")[0]
+            if origin.startswith(str(file.parent / top_package)):
+                _SIBLING_MODULES.append(imported)
+    raise ValueError(f"{path} has no function named {function!r}.")
+
+
 def _split_function(name: str) -> tuple[Path, str | None]:
-    file, colon, function = name.rpartition(":")
-    is_function = colon and file.endswith(".py")
-    return (Path(file).expanduser(), function) if is_function else (Path(name).expanduser(), None)
+    """The file and the function in "file.py:function". Any other name is a path, with no function."""
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return Path(file).expanduser(), function
+    return Path(name).expanduser(), None
 
 
-def _opened(source: Any, kinds: set[str], trust: bool) -> Backend:
-    for extra, (model, opens) in FRAMEWORKS.items():
-        if kinds & opens:
+def _backend_for(source: Any, keys: set[str], trust: bool) -> Backend:
+    """Open `source` with the first of `FRAMEWORKS` that lists one of these suffixes, classes or prefixes."""
+    for extra, (backend, opens) in FRAMEWORKS.items():
+        if keys & opens:
             with needing(extra):
-                return pkgutil.resolve_name(f"neuroprofile.models.{model}")(source, trust=trust)
+                return pkgutil.resolve_name(f"neuroprofile.models.{backend}")(source, trust=trust)
     if isinstance(source, Path):
-        names = ".keras, .h5, .onnx or .tflite file, file.py:function, or hf:OWNER/NAME"
-        raise ValueError(f"{source} is not a model that can be opened. Name a {names}.")
-    takes = f"a keras.Model, a torch.nn.Module or the name of a model, not a {type(source).__name__}"
-    raise ValueError(f"Classifier takes {takes}. Or give yours a trace method that returns a Trace.")
+        raise ValueError(
+            f"{source} is not a model that can be opened. "
+            "Name a .keras, .h5, .onnx or .tflite file, file.py:function, or hf:OWNER/NAME."
+        )
+    raise ValueError(
+        f"Classifier takes a keras.Model, a torch.nn.Module or the name of a model, not a {type(source).__name__}. "
+        "Or give yours a trace method that returns a Trace."
+    )
 
 
-def _kind_of_file(path: Path) -> str:
+def _format_of(path: Path) -> str:
+    """The suffix by which a file or folder is opened. Common formats that we cannot read are refused, with advice."""
     if path.suffix == ".py":
         raise ValueError(f"Name the function in {path} that returns the model, as in {path}:load.")
     if path.name == "saved_model.pb" or (path / "saved_model.pb").exists():
         raise ValueError(f"{path} is a SavedModel, with no layers to read. Save the Keras model as .keras.")
     if path.suffix.lower() in _TORCH_SUFFIXES and path.is_file():
         raise ValueError(_torch_advice(path))
-    return ".keras" if (path / "model.weights.h5").exists() else path.suffix.lower()  # Keras's, unzipped
+    is_unzipped_keras = (path / "model.weights.h5").exists()
+    return ".keras" if is_unzipped_keras else path.suffix.lower()
 
 
 def _torch_advice(path: Path) -> str:
@@ -107,7 +159,8 @@ def _torch_advice(path: Path) -> str:
     with path.open("rb") as stream, suppress(zipfile.BadZipFile):
         start = stream.read(2**22)  # the pickle comes first, uncompressed, and names its classes
         members = [name.partition("/")[2] for name in zipfile.ZipFile(stream).namelist()]
-    name, load = repr(path.name), "model = MyNetwork()  # as it was made for training\n    "
+    name = repr(path.name)
+    load = "model = MyNetwork()  # as it was made for training\n    "
     if path.suffix == ".pt2" or "archive_format" in members:
         kind = "an exported program (.pt2), whose layers cannot be watched"
         load += f"model.load_state_dict(torch.export.load({name}).state_dict)"
@@ -127,38 +180,3 @@ def _torch_advice(path: Path) -> str:
         f"{path} is {kind}. Put this in a file model.py beside it, and name the model as model.py:load, with "
         f"--trust-model (in Python, trust=True):\n\nimport torch\n\ndef load():\n    {load}\n    return model"
     )
-
-
-def from_file(name: str, use: Callable[[Any], Any], *, trust: bool) -> Any:
-    """What `use` makes of the thing that file.py:function names.
-
-    The code runs in the file's folder and can import from there, since notebooks have a directory of their own.
-    """
-    path, function = _split_function(name)
-    if not trust:
-        raise ValueError(f"Opening {path}:{function} runs the code in that file. {ASK_TRUST}")
-    file = path.absolute()
-    module = types.ModuleType(f"neuroprofile_model_{uuid.uuid4().hex}")
-    module.__file__, sys.modules[module.__name__] = str(file), module
-    while _HELPERS:  # which may have been edited since, or belong to another model
-        sys.modules.pop(_HELPERS.pop(), None)
-    sys.path.insert(0, str(file.parent))
-    known = set(sys.modules)
-    try:
-        # Standard output may be a table on its way to a file.
-        with chdir(file.parent), redirect_stdout(sys.stderr):
-            exec(compile(file.read_bytes(), file, "exec"), vars(module))
-            if (found := vars(module).get(function or "")) is not None:
-                return use(found)
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
-        place = f" at line {lines[-1]}" if lines else ""
-        raise ValueError(f"{path}:{function} failed{place}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(file.parent))
-        for name in sys.modules.keys() - known:
-            origin = str(getattr(sys.modules[name], "__file__", ""))
-            if origin.startswith(str(file.parent / name.split(".")[0])):
-                _HELPERS.append(name)
-    raise ValueError(f"{path} has no function named {function!r}.")

@@ -20,11 +20,19 @@ from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.images.preprocess import preprocess_of
 from neuroprofile.images.reading.arrays import mapped_images
 from neuroprofile.images.reading.loading import load_for_shape
-from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_preprocess
+from neuroprofile.models.classifier import (
+    Classifier,
+    output_names,
+    with_layer,
+    with_layers,
+    with_output,
+    with_preprocess,
+)
 from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.folder import ResultFolder
 from neuroprofile.storage.manifest import SAVED_MODELS, Record
+from neuroprofile.storage.migrations.identity import is_from_release_0_1
 from neuroprofile.storage.traces import trace_from, trace_parts
 from neuroprofile.trace import Trace, same_model
 
@@ -165,12 +173,13 @@ class ModelFolder(ResultFolder, ABC):
         net = model
         if not isinstance(net, Classifier):
             net = Classifier(model, trust=self.trust, preprocess=preprocess)
-            net.backend.first_head_will_do = ";" not in identity  # which then has no fingerprint
         net = with_layer(with_preprocess(net, preprocess), layer)
         if not same_model(net.identity(), identity):
             name = model if isinstance(model, str | Path) else "That"
             command = self.manifest.kind.command
             raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
+        if is_from_release_0_1(identity):
+            return with_output(net, output_names(net, self.dataset.shape)[0])
         return net
 
     @blaming_input()

@@ -1,4 +1,8 @@
-"""Exporting a classifier together with its error model, as one ONNX file that runs without this library."""
+"""Exporting a classifier together with its error model, as one ONNX file that runs without this library.
+
+`guarded_model` assembles the graph and checks it. Its two main parts mirror the library: `network` does what
+`Classifier.trace` does, and `risk` what the error model does. `graph` writes the nodes, and `file` the file.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,6 +1,7 @@
-"""The model and its risk as one ONNX file. The graph follows detectors/features.py, and is checked against it."""
+"""Assembling the exported graph, from images to accepted predictions, and checking it against the library."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,163 +9,177 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import pandas as pd
-from onnx import TensorProto, helper, numpy_helper
-from scipy.linalg import block_diag
+from onnx import TensorProto, helper
 
 from neuroprofile.arrays import as_many_as_fit, batches, evenly
 from neuroprofile.changes.copies import Copies
-from neuroprofile.changes.families import REFLECT
+from neuroprofile.changes.families import REFLECT, Fill
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors.error_model.features import PROBE_TEMPERATURE
 from neuroprofile.detectors.error_model.fitted import Fitted
-from neuroprofile.detectors.error_model.regression import MIN_RISK
-from neuroprofile.detectors.log_odds import LOG_ODDS_SCALE
 from neuroprofile.images.augmentation import augmented
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import as_onnx
+from neuroprofile.models.probe import Shape
 from neuroprofile.serving.export.file import write_checked
-from neuroprofile.serving.export.graph import FLOAT, INT64, Graph
+from neuroprofile.serving.export.graph import FLOAT, GraphBuilder, Port
+from neuroprofile.serving.export.network import NetworkWriter
+from neuroprofile.serving.export.risk import risk_and_unfamiliarity
 from neuroprofile.serving.scoring import Scorer
 
-FORMAT, FORMAT_VERSION = "neuroprofile guarded model", 1
-_TOLERANCES = {"prediction": 0, "risk": 0.002, "unfamiliarity": 0.02}
-_CHECKED = (100, 5_000_000)  # the most unchanged images, and pixel values among them; as many are changed
+FORMAT = "neuroprofile guarded model"
+FORMAT_VERSION = 1
+# How far the file's outputs may lie from the library's. Chosen by trial, to allow for float32 in another runtime.
+TOLERANCES = {"prediction": 0, "risk": 0.002, "unfamiliarity": 0.02}
+# The check takes at most so many clean images, and as many transformed ones. Both bound its time.
+MAX_CHECKED_IMAGES = 100
+MAX_CHECKED_VALUES = 5_000_000  # pixel values among the clean images
+CHECK_BATCH_VALUES = 2**20  # pixel values in one batch of the check
 
 
-class _AnswersDiffer(ValueError):
-    pass
+class _OutputsDiffer(ValueError):
+    """The exported graph does not give the library's results."""
 
 
 def write(scorer: Scorer, path: Path, *, max_error: float, test: Split, audit_id: str) -> None:
-    try:
-        _export(scorer, path, max_error, test, audit_id, exact=False)
-    except _AnswersDiffer:
-        _export(scorer, path, max_error, test, audit_id, exact=True)
-
-
-def _export(scorer: Scorer, path: Path, max_error: float, test: Split, audit_id: str, exact: bool) -> None:
-    errors, dataset = scorer.watchable(), scorer.dataset
-    fit, threshold, preprocess = errors.fitted_, errors.threshold(max_error=max_error), scorer.net.preprocess
-    are_bytes = dataset.values.whole and 0 <= dataset.values.low <= dataset.values.high <= 255
-    images = _to_check_on(test, fit, are_bytes)
-    network, plan = as_onnx(scorer.net, dataset.shape)
-    graph = Graph(network, exact)
-    pixels = graph.at_least_one(graph.Cast("images", to=FLOAT), dataset.shape)
-    views = [_viewed(graph, pixels, view, dataset.shape, fit.encoder.kind.fill) for view in fit.augmentations]
-    logits, layers = graph.trace(graph.Concat(pixels, *views, axis=0), plan, preprocess)
-    by_name = dict(zip([*plan.layers, None], layers, strict=True))
-    read = [by_name[name] for name in (*fit.encoder.signature.layers, None)]
-    outputs = _scores(graph, logits, read, fit, scorer.tested)
-    outputs = {name: (graph.rows_for("images", x), *rest) for name, (x, *rest) in outputs.items()}
-    default = numpy_helper.from_array(np.array(threshold, np.float32), "threshold")
-    graph.model.graph.initializer.append(default)
-    kind = TensorProto.UINT8 if are_bytes else FLOAT
-    inputs = [("images", kind, ["n", *dataset.shape]), ("threshold", FLOAT, [])]
-    facts = {"classes": dataset.class_names, "threshold": threshold, "max_error": float(max_error)}
-    facts |= {name: getattr(preprocess, name) for name in ("crop", "interpolation")}
-    facts |= {"resize": preprocess.resize or (None if preprocess.crop else dataset.shape[:2])}
-    facts |= {"model": dataset.weights, "audit": audit_id}
-    facts |= {"format": FORMAT, "format_version": FORMAT_VERSION}
-    model = graph.finished(inputs, outputs)
-    helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
-    write_checked(model, path, partial(_require_same, images=images, expected=scorer.table(images)))
-
-
-def _viewed(graph: Graph, images: str, view: str, shape: tuple[int, ...], fill: Any) -> str:
-    """A view only moves whole pixels, so a picture of the pixels' own numbers shows where each comes from."""
-    pixels = shape[0] * shape[1]
-    numbers = np.arange(pixels, dtype=np.float32).reshape(1, *shape[:2], 1)
-    sources = augmented(numbers, view, REFLECT if fill == REFLECT else pixels)[0, ..., 0].astype(int)
-    flat = graph.Reshape(images, [-1, pixels, shape[2]])
-    flat = flat if fill == REFLECT else graph.Pad(flat, [0, 0, 0, 0, 1, 0], float(fill))
-    return graph.Gather(flat, sources, axis=1)
-
-
-def _scores(g: Graph, logits: str, layers: list[str], fit: Fitted, tested: np.ndarray) -> dict[str, Any]:
-    """From the trace of the images and then of each view of them, to the file's outputs."""
-    embeddings, probes, n_classes = fit.encoder.embeddings, fit.probes, len(tested)
-    n_views, n_layers, widths = 1 + len(fit.augmentations), len(layers), [len(x.centre) for x in embeddings]
-
-    def roots(values: str) -> str:
-        return g.Mul(g.Sign(values), g.Sqrt(g.Abs(values)))
-
-    if any(each.projection.size for each in embeddings):
-        parts = zip(map(roots, layers), embeddings, strict=True)
-        projected = (g.MatMul(x, each.projection) if each.projection.size else x for x, each in parts)
-        embedded = g.Concat(*projected, axis=1)
-    else:
-        embedded = roots(g.Concat(*layers, axis=1))
-    embedded = g.ReduceMean(g.Reshape(embedded, [n_views, -1, sum(widths)]), axes=[0], keepdims=0)
-    embedded = g.Sub(embedded, np.concatenate([each.centre for each in embeddings]))
-    embedded = g.Div(embedded, np.repeat([each.spread for each in embeddings], widths))
-    logits = g.Reshape(logits, [n_views, -1, n_classes])
-    centred = g.Sub(logits, g.ReduceMean(logits, axes=[2]))
-    own, mean = g.Gather(centred, [0]), g.ReduceMean(centred, axes=[0])
-    prediction = g.ArgMax(g.Gather(logits, 0), axis=1, keepdims=0)
-
-    # All layers at once, each filled up with zeros to the widest. Tensors are (rules, images, classes) from here.
-    def padded(matrix: np.ndarray) -> np.ndarray:
-        return np.pad(matrix, ((0, 0), (0, max(widths) - matrix.shape[1])))
-
-    white = g.MatMul(embedded, block_diag(*(padded(each.whitening) for each in probes.gaussians)))
-    white = g.Transpose(g.Reshape(white, [-1, n_layers, max(widths)]), perm=[1, 0, 2])
-    means = np.array([padded(each.means).T for each in probes.gaussians])
-    distances = g.Add(g.MatMul(white, -2 * means), (means**2).sum(axis=1, keepdims=True))
-    distances = g.Relu(g.Add(distances, g.ReduceSumSquare(white, axes=[2])))
-    rules = np.array([probes.logit_correction, probes.lda])
-    # Both rules in one plain matrix, since OpenVINO cannot broadcast a matrix against a stack of them.
-    probed = g.MatMul(embedded, np.hstack(list(rules[:, :-1])))
-    probed = g.Transpose(g.Reshape(probed, [-1, len(rules), n_classes]), perm=[1, 0, 2])
-    probed = g.Add(g.Add(probed, rules[:, -1:]), g.Mul(mean, [[[1.0]], [[0.0]]]))
-    scales = [1, 1, 1 / 3, *[1 / PROBE_TEMPERATURE] * 2, *[-0.5] * n_layers]
-    scores = g.Mul(g.Concat(mean, own, mean, probed, distances, axis=0), np.reshape(scales, (-1, 1, 1)))
-    chosen = g.Cast(g.Equal(g.Unsqueeze(prediction, axes=[1]), np.arange(n_classes)), to=FLOAT)
-    picked = g.ReduceSum(g.Mul(scores, chosen), axes=[2])
-    odds = g.Sub(g.ReduceLogSumExp(g.Sub(scores, g.Mul(chosen, 1e30)), axes=[2]), picked)
-    odds = g.Mul(g.Asinh(g.Div(odds, LOG_ODDS_SCALE)), LOG_ODDS_SCALE)
-    nearest = g.Log(g.Add(g.ReduceMin(distances, axes=[2]), 1.0))
-    sizes = g.Div(g.ReduceL2(mean, axes=[2]), n_classes**0.5), g.Gather(picked, [0])
-    columns = g.Concat(odds, *sizes, nearest, axis=0)
-    # The weights, from the order of `features.predictors` into that of these columns.
-    order = [0, 1, 2, 5, 6, *range(7 + n_layers, 7 + 2 * n_layers), 3, 4, *range(7, 7 + n_layers)]
-    weights = np.array(
-        [np.pad(x, (0, 1 + len(order) - len(x))) for x in (fit.error_weights, fit.ood_weights)]
-    )
-    chances = g.Add(g.MatMul(weights[:, 1:][:, order], g.Reshape(columns, [len(order), -1])), weights[:, :1])
-    wrong, stranger = g.Split(g.Reciprocal(g.Add(g.Exp(g.Neg(chances)), 1.0)), [1, 1], outputs=2)
-    risk = g.Max(g.Add(wrong, g.Mul(g.Sub(1.0, wrong), stranger)), MIN_RISK)
-    risk = g.Add(g.Reshape(risk, [-1]), g.Gather(np.where(tested, 0, np.nan), prediction))
-    unfamiliarity = g.Div(
-        g.Sub(g.Reshape(g.Gather(nearest, n_layers - 1), [-1]), fit.clean_distance[0]), fit.clean_distance[1]
-    )
-    return {
-        "prediction": (prediction, INT64, ["n"]),
-        "probabilities": (g.Softmax(g.Gather(logits, 0)), FLOAT, ["n", n_classes]),
-        "risk": (risk, FLOAT, ["n"]),
-        "accepted": (g.LessOrEqual(risk, "threshold"), TensorProto.BOOL, ["n"]),
-        "unfamiliarity": (unfamiliarity, FLOAT, ["n"]),
+    """Build the graph, check it and write it. The arguments are those of `export`."""
+    errors = scorer.watchable()
+    dataset = scorer.dataset
+    preprocess = scorer.net.preprocess
+    threshold = errors.threshold(max_error=max_error)
+    takes_bytes = dataset.values.whole and 0 <= dataset.values.low <= dataset.values.high <= 255
+    images = _images_to_check(test, errors.fitted_.encoder.kind.fill, takes_bytes)
+    check = partial(_require_same, images=images, expected=scorer.table(images))
+    metadata = {
+        "classes": dataset.class_names,
+        "threshold": threshold,
+        "max_error": float(max_error),
+        "crop": preprocess.crop,
+        "interpolation": preprocess.interpolation,
+        "resize": preprocess.resize or (None if preprocess.crop else dataset.shape[:2]),
+        "model": dataset.weights,
+        "audit": audit_id,
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
     }
 
+    def attempt(exact: bool) -> None:
+        model = _guarded_model(scorer, errors.fitted_, threshold, takes_bytes=takes_bytes, exact=exact)
+        helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
+        write_checked(model, path, check)
 
-def _to_check_on(test: Split, fit: Fitted, are_bytes: bool) -> np.ndarray:
-    some = test[evenly(range(len(test)), as_many_as_fit(test.images.shape[1:], *_CHECKED))]
-    some, count = Split(some.images[:], some.labels, some.rows), -(-len(some) // len(DEFAULT_FAMILIES))
-    families = (family.fitted_to(some.images) for family in DEFAULT_FAMILIES.values())
-    copies = (Copies.drawn(some, family, count, fit.encoder.kind.fill, 0) for family in families)
-    images = np.concatenate([some.images, *(each.images[:] for each in copies)], dtype=np.float32)
-    return images.round().clip(0, 255).astype(np.uint8) if are_bytes else images
+    try:
+        attempt(exact=False)  # the faster graph, which `NetworkWriter` describes
+    except _OutputsDiffer:
+        attempt(exact=True)
+
+
+def _guarded_model(
+    scorer: Scorer, fitted: Fitted, threshold: float, *, takes_bytes: bool, exact: bool
+) -> Any:
+    """The `onnx.ModelProto`, whose inputs and outputs docs/serving.md lists."""
+    shape = scorer.dataset.shape
+    n_classes = len(scorer.tested)
+    network, plan = as_onnx(scorer.net, shape)
+    graph = GraphBuilder(network.model)
+
+    # One call of the network takes the images as given, and then all of them under each augmentation.
+    images = _never_empty(graph, graph.Cast("images", to=FLOAT), shape)
+    fill = fitted.encoder.kind.fill
+    passes = [images, *(_augmented(graph, images, name, shape, fill) for name in fitted.augmentations)]
+    batch = _normalised(graph, graph.Concat(*passes, axis=0), scorer.net.preprocess, shape)
+    logits, profile, *summaries = NetworkWriter(graph, network, plan, exact=exact).trace(batch)
+    summary_of = dict(zip(plan.layers, summaries, strict=True))
+    layers = [*(summary_of[name] for name in fitted.encoder.signature.layers), profile]
+
+    logits = graph.Reshape(logits, [len(passes), -1, n_classes])
+    own_logits = graph.Gather(logits, 0)
+    predictions = graph.ArgMax(own_logits, axis=1, keepdims=0)
+    risk, unfamiliarity = risk_and_unfamiliarity(graph, fitted, logits, layers, predictions)
+    # The risk is NaN for a predicted class that the test set lacks.
+    risk = graph.Add(risk, graph.Gather(np.where(scorer.tested, 0, np.nan), predictions))
+    accepted = graph.LessOrEqual(risk, graph.constant(float(threshold), "threshold"))
+
+    def output(tensor: str, element_type: int, *sizes: int) -> Port:
+        return Port(graph.without_padding(tensor, "images"), element_type, ["n", *sizes])
+
+    return graph.finished(
+        inputs=[
+            Port("images", TensorProto.UINT8 if takes_bytes else FLOAT, ["n", *shape]),
+            Port("threshold", FLOAT, []),
+        ],
+        outputs={
+            "prediction": output(predictions, TensorProto.INT64),
+            "probabilities": output(graph.Softmax(own_logits), FLOAT, n_classes),
+            "risk": output(risk, FLOAT),
+            "accepted": output(accepted, TensorProto.BOOL),
+            "unfamiliarity": output(unfamiliarity, FLOAT),
+        },
+    )
+
+
+def _never_empty(graph: GraphBuilder, images: str, shape: Shape) -> str:
+    """The float images, or one blank image in place of an empty batch, on which many networks fail."""
+    n_missing = graph.Max(graph.Sub(1, graph.length(images)), 0)
+    # Pad takes the counts before each axis, and then those after each axis.
+    pads = graph.Concat([0] * (1 + len(shape)), n_missing, [0] * len(shape), axis=0)
+    return graph.Reshape(graph.Pad(images, pads), [-1, *shape])
+
+
+def _augmented(graph: GraphBuilder, images: str, augmentation: str, shape: Shape, fill: Fill) -> str:
+    """The images under a test-time augmentation.
+
+    An augmentation only moves whole pixels. So augmenting an image of the pixels' own indices shows where each pixel
+    comes from. A constant `fill` is appended as one more pixel.
+    """
+    height, width, channels = shape
+    n_pixels = height * width
+    indices = np.arange(n_pixels, dtype=np.float32).reshape(1, height, width, 1)
+    sources = augmented(indices, augmentation, REFLECT if fill == REFLECT else n_pixels)
+    pixels = graph.Reshape(images, [-1, n_pixels, channels])
+    if fill != REFLECT:
+        pixels = graph.Pad(pixels, [0, 0, 0, 0, 1, 0], float(fill))
+    return graph.Gather(pixels, sources[0, ..., 0].astype(int), axis=1)
+
+
+def _normalised(graph: GraphBuilder, images: str, preprocess: Preprocess, shape: Shape) -> str:
+    """As `Preprocess.normalised`. Constants span a row of pixels, since an axis of three is slow to broadcast."""
+    if preprocess.bgr:
+        images = graph.Gather(images, np.arange(shape[2])[::-1], axis=3)
+    images = graph.Mul(images, preprocess.scale)
+    if preprocess.mean:
+        images = graph.Sub(images, np.broadcast_to(preprocess.mean, shape[1:]))
+    if preprocess.std:
+        images = graph.Div(images, np.broadcast_to(preprocess.std, shape[1:]))
+    return images
+
+
+def _images_to_check(test: Split, fill: Fill, takes_bytes: bool) -> np.ndarray:
+    """Some test images, and about as many under the default transformations, in the file's input type."""
+    n_clean = as_many_as_fit(test.images.shape[1:], MAX_CHECKED_IMAGES, MAX_CHECKED_VALUES)
+    chosen = test[evenly(range(len(test)), n_clean)]
+    clean = Split(chosen.images[:], chosen.labels, chosen.rows)
+    n_per_family = math.ceil(len(clean) / len(DEFAULT_FAMILIES))
+    parts = [clean.images]
+    for family in DEFAULT_FAMILIES.values():
+        parts.append(Copies.drawn(clean, family.fitted_to(clean.images), n_per_family, fill, 0).images[:])
+    images = np.concatenate(parts, dtype=np.float32)
+    return images.round().clip(0, 255).astype(np.uint8) if takes_bytes else images
 
 
 def _require_same(file: Path | bytes, images: np.ndarray, expected: pd.DataFrame) -> None:
-    """In plain onnxruntime, for one image and then in batches."""
-    onnxruntime.set_default_logger_severity(3)
+    """Run the file in plain onnxruntime, on one image and then on batches, and compare with the library's scores."""
+    onnxruntime.set_default_logger_severity(3)  # errors only
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    parts = [images[:1], *(images[1:][part] for part in batches(images[1:].shape, 2**20))]
-    outputs = zip(*(session.run([*_TOLERANCES], {"images": part}) for part in parts), strict=True)
-    for (name, tolerance), found in zip(_TOLERANCES.items(), map(np.concatenate, outputs), strict=True):
-        if (off := ~np.isclose(found, expected[name], 0, tolerance, equal_nan=True)).any():
-            seen = f"{found[off][0]:.4g} where the audit gives {expected[name][off].iloc[0]:.4g}"
-            raise _AnswersDiffer(
-                f"The exported graph's {name} is off for {off.sum()} of {len(off)} images, such as {seen}, so nothing "
+    rest = images[1:]
+    parts = [images[:1], *(rest[rows] for rows in batches(rest.shape, CHECK_BATCH_VALUES))]
+    results = [session.run(list(TOLERANCES), {"images": part}) for part in parts]
+    for index, (name, tolerance) in enumerate(TOLERANCES.items()):
+        values = np.concatenate([result[index] for result in results])
+        is_off = ~np.isclose(values, expected[name], rtol=0, atol=tolerance, equal_nan=True)
+        if is_off.any():
+            raise _OutputsDiffer(
+                f"The exported graph's {name} is off for {is_off.sum()} of {len(is_off)} images, such as "
+                f"{values[is_off][0]:.4g} where the audit gives {expected[name][is_off].iloc[0]:.4g}, so nothing "
                 "was written. Export the model to ONNX yourself, in float32, and audit that file."
             )
