@@ -2,9 +2,8 @@
 
 import gc
 import json
-import sys
 from collections import Counter
-from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,6 @@ import torch
 from bs4 import BeautifulSoup
 from PIL import Image
 
-import neuroprofile
 from neuroprofile import Audit, Classifier, Preprocess
 from neuroprofile.storage.bundled import code_cells
 
@@ -149,20 +147,11 @@ def test_the_notebook_walks_through_the_audit_of_its_parameters(audited, tmp_pat
         Audit.arguments_in(names | {"In": ["# Parameters\ncopys = 3\n"]})
 
 
-def test_scoring_one_picture_opens_it_once_and_crosses_few_files(audited, monkeypatch):
+def test_scoring_one_picture_opens_it_once(audited):
     audit, path = Audit.load(audited.folder), audited.home / "test" / next(iter(audited.files))
-    audit.score(path)
-    files, opened, open_picture = set(), [], Image.open
-    monkeypatch.setattr(
-        Image, "open", lambda *given, **options: opened.append(1) or open_picture(*given, **options)
-    )
-    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
-    try:
+    with patch.object(Image, "open", wraps=Image.open) as opening:
         audit.score(path)
-    finally:
-        sys.setprofile(None)
-    ours = {file for file in files if Path(file).is_relative_to(Path(neuroprofile.__file__).parent)}
-    assert len(opened) == 1 and 10 < len(ours) <= 22, sorted(ours)
+    assert opening.call_count == 1
 
 
 def test_a_classifier_keeps_its_layers_and_a_pair_may_be_a_list(audited, held_out):

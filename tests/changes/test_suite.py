@@ -46,7 +46,7 @@ def test_a_suite_comes_back_whole(saved, tmp_path):
     loaded = Suite.load(tmp_path / "suite.npz")
     assert len(saved.cases) > 20 and np.array_equal(loaded.images, saved.images)
     assert (loaded.class_names, loaded.preprocess["scale"]) == (NAMES, 1 / 255)
-    pd.testing.assert_frame_equal(loaded.cases, saved.cases[CASE_COLUMNS].assign(file=""))
+    pd.testing.assert_frame_equal(loaded.cases, saved.cases[list(CASE_COLUMNS)].assign(file=""))
 
 
 def test_every_saved_failure_fails_again_with_its_own_model(saved, tmp_path, capsys):

@@ -12,7 +12,7 @@ from neuroprofile import Classifier, Trace
 from neuroprofile.models.classifier import can_fine_tune, loss_gradient
 from neuroprofile.models.keras import keras, tf
 from neuroprofile.study.networks import build
-from neuroprofile.study.training import Recipe
+from neuroprofile.study.recipe import Recipe
 from neuroprofile.trace import same_model
 
 layers = keras.layers

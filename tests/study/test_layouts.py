@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from neuroprofile.study.tables import SET_TITLES, CaptionedTable, CaptionedTables, distance_layouts
+from neuroprofile.study.tables import SET_TITLES, CaptionedTable, CaptionedTables, distance_summary_tables
 
 
 def test_latex_escapes_cells_headings_and_captions():
@@ -35,7 +35,9 @@ def test_the_papers_figures_and_table_numbers_stand_beside_ours_only_where_there
     ours = pd.DataFrame(rows, columns=["set", "class", "n", "mean"])
     ours = ours.assign(std=ours["mean"], min=ours["mean"], max=ours["mean"])
     own_data = replace(toy_dataset, class_names=list("abcdefghij"))
-    alone, beside = (distance_layouts(ours, replace(own_data, is_paper_data=same)) for same in (False, True))
+    alone, beside = (
+        distance_summary_tables(ours, replace(own_data, is_paper_data=same)) for same in (False, True)
+    )
     cells, caption = alone["distances_train"]
     assert cells.to_numpy().tolist()[:2] == [["0 a", "1,200", *["2.0"] * 4], ["1 b", "0", *["-"] * 4]]
     assert caption.startswith("Distances of")

@@ -38,15 +38,16 @@ if TYPE_CHECKING:
     from neuroprofile.study.inputs import load_inputs
     from neuroprofile.study.names import display_name
     from neuroprofile.study.pictures import gallery, image_sheet
+    from neuroprofile.study.recipe import Recipe
     from neuroprofile.study.stage import Stage
     from neuroprofile.study.tables import (
         SET_TITLES,
-        claim_layouts,
-        comparison_layouts,
-        distance_layouts,
-        repaired_tests,
+        comparison_tables,
+        corrected_printed_tests,
+        distance_summary_tables,
+        verdict_tables,
     )
-    from neuroprofile.study.training import Recipe, train_network
+    from neuroprofile.study.training import train_network
     from neuroprofile.study.variability import (
         PAPERS_DISTANCE,
         SweepResults,

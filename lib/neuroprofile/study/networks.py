@@ -1,6 +1,6 @@
 """Building and training the study's own Keras networks.
 
-The text of this file is hashed into the key of every cached network (see `Recipe.key`). After any edit of it,
+The text of this file is hashed into the key of every cached network (see `training.cache_key`). After any edit of it,
 networks are therefore trained again.
 """
 
@@ -14,7 +14,7 @@ from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.display import progress
 from neuroprofile.models.keras import FusedAdam, keras, tf
-from neuroprofile.study.training import Recipe
+from neuroprofile.study.recipe import Recipe
 
 # In pixels. Larger images are averaged down first, or the dense layer would hold hundreds of millions of weights.
 LONGEST_SIDE = 48

@@ -70,7 +70,7 @@ class CaptionedTables(dict[str, CaptionedTable]):
         return "\n\n".join(f"{caption}\n{cells.to_string(index=False)}" for cells, caption in self.values())
 
 
-def distance_layouts(summary: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
+def distance_summary_tables(summary: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
     """Tables II to V: the distances of each set of images, by class. `summary` is the table of `summarise`."""
     printed = printed_tables().distances
     tables = CaptionedTables()
@@ -89,7 +89,7 @@ def distance_layouts(summary: pd.DataFrame, dataset: Dataset) -> CaptionedTables
     return tables
 
 
-def comparison_layouts(tests: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
+def comparison_tables(tests: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
     """Tables VI to VIII: each set against the training images, by class. `tests` is the table of `compare_sets`.
 
     Each is followed by a table of the tests that the paper mentions but does not print.
@@ -119,7 +119,7 @@ def comparison_layouts(tests: pd.DataFrame, dataset: Dataset) -> CaptionedTables
     return tables
 
 
-def claim_layouts(claims: pd.DataFrame) -> CaptionedTables:
+def verdict_tables(claims: pd.DataFrame) -> CaptionedTables:
     """The verdicts of `judge_claims`, in one table for each of the paper's two research questions."""
     verdicts = verdicts_side_by_side(claims)
     tables = CaptionedTables()
@@ -144,7 +144,7 @@ def verdicts_side_by_side(claims: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def repaired_tests() -> pd.DataFrame:
+def corrected_printed_tests() -> pd.DataFrame:
     """The paper's Tables VI to VIII, with a column "p" that corrects any printed p-value above 1.
 
     The correction comes from the printed Epps-Singleton statistic, which is chi-square under the null hypothesis.

@@ -1,16 +1,15 @@
-"""The settings of the study's own networks, and a cache so that no network is trained twice.
+"""Training the study's own networks, with a cache so that no network is trained twice.
 
-A cache is a folder with three files for each network, named by `Recipe.key`: the model (.keras), its training
+A cache is a folder with three files for each network, named by `cache_key`: the model (.keras), its training
 history (.csv), and the checksums of both (.sha256). TensorFlow is imported only when it is needed.
 """
 
 import inspect
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 import pandas as pd
 
@@ -21,37 +20,20 @@ from neuroprofile.images.preprocess import preprocess_of
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.storage.files import digest, hash_of, write_text, written_whole
 from neuroprofile.storage.tables import read_table, write_table
+from neuroprofile.study.recipe import Recipe
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """A network's architecture and how to train it. All fields but `seed` are the run's settings of the same names."""
+def untrained_network(recipe: Recipe, dataset: Dataset) -> Any:
+    """A Keras model of the recipe's architecture for the data, with random weights."""
+    return _import_networks().build(recipe, dataset.shape, dataset.n_classes)
 
-    network: str  # such as "cnn" or "mlp"
-    width: int  # neurons in the last hidden layer
-    activation: str
-    batch_norm: bool
-    epochs: int
-    batch_size: int
-    learning_rate: float  # at the start of training
-    seed: int  # of the initial weights, the dropout and the order of the images
 
-    @classmethod
-    def of(cls, settings: Any, *, seed: int) -> Self:
-        """The recipe that a run's settings describe."""
-        names = [field.name for field in fields(cls) if field.name != "seed"]
-        return cls(seed=seed, **{name: getattr(settings, name) for name in names})
-
-    def untrained(self, dataset: Dataset) -> Any:
-        """A Keras model of this architecture for the data, with random weights."""
-        return _import_networks().build(self, dataset.shape, dataset.n_classes)
-
-    def key(self, dataset: Dataset, train: Split, test: Split) -> str:
-        """A hash of everything that determines a network and its history: the recipe, the data and the code."""
-        networks = _import_networks()
-        code = [inspect.getsource(networks), inspect.getsource(networks.FusedAdam)]
-        data = [content_hash(array) for array in (train.images, train.labels, test.images, test.labels)]
-        return hash_of(self, dataset.n_classes, dataset.input_scale, code, data)
+def cache_key(recipe: Recipe, dataset: Dataset, train: Split, test: Split) -> str:
+    """A hash of everything that determines a network and its history: the recipe, the data and the code."""
+    networks = _import_networks()
+    code = [inspect.getsource(networks), inspect.getsource(networks.FusedAdam)]
+    data = [content_hash(array) for array in (train.images, train.labels, test.images, test.labels)]
+    return hash_of(recipe, dataset.n_classes, dataset.input_scale, code, data)
 
 
 def train_network(
@@ -69,7 +51,7 @@ def train_network(
     Returns:
         The network, and a row for each "epoch" with the loss and the accuracy on both splits.
     """
-    key = recipe.key(dataset, train, test)
+    key = cache_key(recipe, dataset, train, test)
     hits = [cache for cache in caches if _has_network(cache, key)]
     source = hits[0] if hits else caches[0]
     model_file = source / f"{key}.keras"

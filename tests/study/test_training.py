@@ -5,7 +5,8 @@ import pytest
 
 from neuroprofile import Classifier
 from neuroprofile.study import networks
-from neuroprofile.study.training import Recipe, train_network
+from neuroprofile.study.recipe import Recipe
+from neuroprofile.study.training import cache_key, train_network, untrained_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
 RECIPE = Recipe(
@@ -22,7 +23,9 @@ RECIPE = Recipe(
 
 @pytest.mark.parametrize("shape", [(3, 2, 1), (200, 90, 3)])
 def test_our_network_takes_any_image_size_and_lists_its_hidden_layers(shape, toy_dataset):
-    net = Classifier(replace(RECIPE, network="cnn").untrained(replace(toy_dataset, image_shape=shape)))
+    net = Classifier(
+        untrained_network(replace(RECIPE, network="cnn"), replace(toy_dataset, image_shape=shape))
+    )
     assert net.trace(np.zeros((1, *shape))).activations.shape == (1, 16)
     assert net.model.count_params() < 50_000
     assert net.hidden_layers(shape) == ["conv1", "conv2", "profile"]
@@ -54,16 +57,16 @@ def test_a_damaged_file_in_the_cache_is_made_again(toy_dataset, toy_split, tmp_p
 def test_other_settings_images_or_labels_make_another_network(toy_dataset, toy_split):
     dataset, train, test = toy_dataset, toy_split[:60], toy_split[60:]
     keys = {
-        RECIPE.key(dataset, train, test),
-        replace(RECIPE, seed=1).key(dataset, train, test),
-        RECIPE.key(replace(dataset, input_scale=1.0), train, test),
-        RECIPE.key(dataset, replace(train, images=train.images[::-1]), test),
-        RECIPE.key(dataset, replace(train, labels=train.labels[::-1]), test),
+        cache_key(RECIPE, dataset, train, test),
+        cache_key(replace(RECIPE, seed=1), dataset, train, test),
+        cache_key(RECIPE, replace(dataset, input_scale=1.0), train, test),
+        cache_key(RECIPE, dataset, replace(train, images=train.images[::-1]), test),
+        cache_key(RECIPE, dataset, replace(train, labels=train.labels[::-1]), test),
     }
-    assert len(keys) == 5 and RECIPE.key(dataset, toy_split[:60], test) in keys
+    assert len(keys) == 5 and cache_key(RECIPE, dataset, toy_split[:60], test) in keys
 
 
 def test_another_optimizer_makes_another_network(toy_dataset, toy_split, monkeypatch):
-    before = RECIPE.key(toy_dataset, toy_split, toy_split)
+    before = cache_key(RECIPE, toy_dataset, toy_split, toy_split)
     monkeypatch.setattr(networks, "FusedAdam", networks.keras.optimizers.Adam)
-    assert RECIPE.key(toy_dataset, toy_split, toy_split) != before
+    assert cache_key(RECIPE, toy_dataset, toy_split, toy_split) != before
