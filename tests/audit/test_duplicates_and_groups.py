@@ -63,6 +63,13 @@ def test_a_picture_that_is_there_a_hundred_times_gets_no_more_copies(held, comma
     assert len(copies) == 100 and copies.max() <= 4  # 300 copies, or 3 of each on average
 
 
+def test_the_copies_of_left_out_images_go_to_no_particular_part_of_the_set(held, command):
+    rows = np.repeat(np.arange(150), 2)
+    command((held[0][rows], held[1][rows]))
+    copies = pd.read_csv("out/tables/outcomes.csv").query("change == 'noise'").source.value_counts()
+    assert copies.tolist() == [2] * 150
+
+
 def test_each_duplicate_is_listed_beside_its_match(audited, listing):
     relabelled = listing[:2].assign(label=(listing.label[:2] + 1) % 10)
     test = pd.concat([listing[:201], relabelled])

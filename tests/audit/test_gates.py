@@ -194,3 +194,12 @@ def test_too_few_images_never_make_a_gate_on_the_worst_class_easier(audited, hel
         assert [gate["passed"] for gate in done.figures["gates"]] == [False, False]
     assert done.figures["untested"] == {"classes": ["6"], "slices": []}
     assert "these classes have no test image: 6" in done.said
+
+
+def test_a_bound_in_percent_without_its_sign_is_pointed_out_at_once(held, command):
+    done = command(held[:2], "--require", "accuracy>=90")
+    assert done.status == 1 and "write 'accuracy>=90%'" in done.said.partition("Accuracy:")[0]
+
+
+def test_a_message_does_not_round_a_figure_across_its_bound():
+    assert Gate.parse("accuracy>=0.9").judged({"accuracy": 0.89996}, ())["message"] == "accuracy is 0.89996."

@@ -244,6 +244,7 @@ def test_bad_input_names_its_cause(world, errors):
         (lambda: ErrorModel(world, changes=["blur"]), "map names to families"),
         (lambda: ErrorModel(world).risk(images), "not fitted"),
         (lambda: ErrorModel(world).fit(images[:3], labels[:3]), "at least 4"),
+        (lambda: ErrorModel(world).fit(images, labels, train=(images / 255, labels)), "on the scale of"),
         (
             lambda: ErrorModel(world).fit(images[[0] * 9], labels[[0] * 9]),
             "4 different held-out images, not 1",

@@ -154,7 +154,7 @@ def test_a_hub_model_needs_no_flags_and_orders_the_folders_itself(
         Classifier(f"hf:{small_transformer}", preprocess=Preprocess(bgr=True)),
     )
     images = run.split("test").images[:]
-    cases = pd.DataFrame(0, range(40), CASE_COLUMNS).assign(label=net.predict(images))
+    cases = pd.DataFrame(0, range(40), list(CASE_COLUMNS)).assign(label=net.predict(images))
     # Without failures under the suite's preprocessing, which holds only for the suite's own model.
     for identity, status in ((net.identity(), 0), ("another", 1)):
         Suite(images, cases, net.class_names, net.preprocess.departures(), identity).save(suite)

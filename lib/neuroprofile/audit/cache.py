@@ -43,6 +43,7 @@ class StepCache:
             subject.hashes["test"],
             subject.test.labels.tolist(),
             subject.stand_ins.tolist(),
+            np.isin(subject.given.rows, subject.test.rows).tolist(),
             subject.groups.tolist(),
             subject.settings.seed,
             subject.kind.fill,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from neuroprofile.arrays import child_seed
 from neuroprofile.audit import loading
 from neuroprofile.audit.findings import GALLERY_SIZE, Findings, Gallery
 from neuroprofile.audit.groups import FEWEST_GROUPS, is_in_training, notes_on_groups
@@ -18,7 +19,8 @@ from neuroprofile.data.duplicates import IN_TRAINING
 from neuroprofile.display import counted, listed
 from neuroprofile.images.image_set import ImageSet
 
-MIN_KEPT = 3  # inputs: the error model cross-fits on two, and is evaluated on the third
+# With fewer inputs, nothing can be both fitted and evaluated. With so few, the error model has only two folds.
+MIN_KEPT = 3
 
 
 class Kept(NamedTuple):
@@ -60,13 +62,13 @@ def exclude(
         notes += notes_on_groups(test_set, compared_set, settings.group)
         shares_group = is_in_training(group_ids, compared_set, settings.group)
         if shares_group.any():
-            # A duplicate goes with its original.
+            n_newly_left_out = (shares_group & (originals == np.arange(len(test)))).sum()
+            # A duplicate of such an input is left out as a training input too.
             originals = np.where(shares_group | shares_group[originals], IN_TRAINING, originals)
-            count = counted(shares_group.sum(), "test image")
+            count = counted(n_newly_left_out, "test image")
             notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
 
-    everything = np.arange(len(test))
-    positions = np.flatnonzero(originals == everything)
+    positions = np.flatnonzero(originals == np.arange(len(test)))
     groups, distinct_ids = pd.factorize(group_ids[positions])
     if settings.group and len(distinct_ids) < FEWEST_GROUPS:
         raise ValueError(
@@ -79,10 +81,7 @@ def exclude(
         notes.append(f"No test image is left of {listed(sorted(emptied))}, so no figure holds there.")
     notes += loading.untested(test.labels[positions], dataset)
 
-    # The copies of the inputs that were left out go evenly to the kept ones. A duplicate's do not go to its original,
-    # or a picture that the set holds a hundred times would weigh a hundredfold in the figures under transformation.
-    stand_ins = everything % len(positions)
-    stand_ins[positions] = np.arange(len(positions))
+    stand_ins = _stand_ins(positions, len(test), child_seed(settings.seed, "stand-ins"))
     return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)
 
 
@@ -111,7 +110,7 @@ def check_duplicates(
     duplicates.require_unseen_images()
 
     pairs = duplicates.pairs
-    sources = test.rows[pairs.position]
+    rows = test.rows[pairs.position]
     match_sources = []
     match_files = []
     for match_set, position in zip(pairs.match_set, pairs.match_position, strict=True):
@@ -120,8 +119,8 @@ def check_duplicates(
         match_files += file_names(data.sources, [split.rows[position]])
     table = pd.DataFrame(
         {
-            "source": sources,
-            "file": file_names(test_set.sources, sources),
+            "source": rows,
+            "file": file_names(test_set.sources, rows),
             "label": pairs.label,
             "label_name": [dataset.class_names[label] for label in pairs.label],
             "match_set": pairs.match_set,
@@ -139,6 +138,19 @@ def empty_slices(slices: pd.DataFrame, sources: np.ndarray) -> list[tuple[str, s
     """The column and the value of each slice that has none of these sources."""
     kept = slices.reindex(sources)
     return [(column, value) for column in slices for value in sorted(set(slices[column]) - set(kept[column]))]
+
+
+def _stand_ins(positions: np.ndarray, n_given: int, seed: int) -> np.ndarray:
+    """`Subject.stand_ins`, from the `positions` of the kept inputs among the given ones.
+
+    A left-out input is replaced by a random kept one, and not by the one that it duplicates. A picture that the set
+    holds a hundred times would otherwise get a hundred times the transformed copies.
+    """
+    is_kept = np.isin(np.arange(n_given), positions)
+    stand_ins = np.empty(n_given, np.int64)
+    stand_ins[is_kept] = np.arange(len(positions))
+    stand_ins[~is_kept] = np.resize(np.random.default_rng(seed).permutation(len(positions)), (~is_kept).sum())
+    return stand_ins
 
 
 def _duplicate_gallery(duplicates: pd.DataFrame, test_set: ImageSet, train_set: ImageSet | None) -> Gallery:

@@ -85,8 +85,17 @@ class Gate(NamedTuple):
             )
         else:
             passed = self.holds_for(value)
-            message = f"{self.key} is {value:.4g}."
+            # With all its digits if it would seem, once rounded, to lie on the other side of the bound.
+            digits = 4 if self.holds_for(float(f"{value:.4g}")) == passed else _DIGITS
+            message = f"{self.key} is {value:.{digits}g}."
         return {"require": str(self), "value": value, "passed": passed, "message": message}
+
+    def why_it_cannot_pass(self, requested: Collection[str]) -> str | None:
+        """Why the gate will fail whatever is measured, if it will. `requested` is as for `why_not_asked_for`."""
+        lowest, highest = _range_of(self.key)
+        if not lowest <= self.bound <= highest:
+            return f"{self.key} runs from {lowest} to {highest}. For a percentage, write '{self}%'."
+        return why_not_asked_for(self.key, requested)
 
     def _require_can_fail(self, value_range: tuple[int, int]) -> None:
         """Refuse a bound that is met at both ends of the figure's range, as one that is meant in points is."""

@@ -8,10 +8,11 @@ The table has a row for each clean test input, in order, and then for each copy,
 - group: the number of the original's group. Rows of one group are not independent, and intervals count them as one.
 - label, prediction, right: the true class, the predicted class, and whether they agree.
 - was_right: whether the original, before the transformation, is predicted correctly.
-- confidence, doubt: the predicted class's probability, and the same as log odds against it.
+- confidence, doubt: the predicted class's probability p, and log((1 - p) / p), compressed where it is extreme.
 - strength, how: the size of the transformation, and the transformation in words.
-- fitted_on: whether the original is in the *fitting part* of the test set, from which the error model, the monitor and
-  the thresholds learn. They are evaluated on the other inputs and their copies, the *evaluation part*.
+- fitted_on: whether the original is in the *fitting part* of the test set (never the network's own
+  training set), from which the error model, the monitor and the thresholds learn. They are evaluated on the other
+  inputs and their copies, the *evaluation part*.
 
 Later steps add three columns, for the evaluation part:
 

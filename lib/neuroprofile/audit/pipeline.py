@@ -18,7 +18,10 @@ from neuroprofile.storage.folder import Outputs
 
 
 def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCache) -> Iterator[Findings]:
-    """Take every measurement, and yield its findings. A new measurement is one more `yield` here."""
+    """Take every measurement, and yield its findings.
+
+    A new measurement is one more `yield` here. To let users gate one of its figures, list that in `figures.RANGES`.
+    """
     # 1. Predict: on the clean test inputs, and on copies of them under random transformations.
     traced = trace_inputs(subject, cache)
     outcomes = outcome_table(subject, traced)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from neuroprofile.audit.baseline import require_sound
 from neuroprofile.audit.folder import AuditFolder
-from neuroprofile.audit.gates import Gate, name_in, why_not_asked_for
+from neuroprofile.audit.gates import Gate, name_in
 from neuroprofile.audit.settings import AuditSettings, changed
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.kinds import kind_named
@@ -99,7 +99,7 @@ class Request:
         )
         request.require_gates_on("changes", {**built_in, **families})
         for gate in gates:
-            if reason := why_not_asked_for(gate.key, request.asked_for):
+            if reason := gate.why_it_cannot_pass(request.asked_for):
                 warnings.warn(f"The gate {gate} will fail. {reason}", stacklevel=3)
         return request
 

@@ -68,9 +68,9 @@ class Subject:
         settings: the audit's settings, as attributes.
         given: the test inputs that the user gave, or the sample that `test_size` asks for.
         test: what remains of those, without duplicates and without inputs from the training set.
-        stand_ins: (given,), for each given input its position in `test`, or for one that was left out that of some
-            kept input. The originals of the copies are drawn from this array. So two audits that leave out different
-            inputs still make the same copies of all the others, and can be compared.
+        stand_ins: (given,), positions in `test`. A kept input has its own. A left-out input has that of a random kept
+            one, which takes its place when inputs are drawn for transformation. So leaving out one input changes no
+            other's transformed copies, and audits that leave out different inputs can still be compared.
         groups: (test,), the number of each input's group. Without `--group`, each input has its own.
         slices: the columns that `--by` names, indexed by source.
         original_sizes: by source, each test input's size before it was resized, if that is known.

@@ -39,7 +39,7 @@ class Duplicates:
         return originals
 
     def require_unseen_images(self) -> None:
-        """Refuse a test set that consists almost wholly of training images."""
+        """Refuse a test set of which too few images are left once the training images are taken out."""
         n_trained_on = (self.pairs.match_set == "train").sum()
         if n_trained_on and self.n_test - n_trained_on < FEWEST_UNSEEN_IMAGES:
             raise ValueError(

@@ -10,9 +10,8 @@ from typing import Any
 
 # The limits turn a wrong or damaged file into an error before it fills the memory. They are generous round numbers.
 MAX_FILE_BYTES = 256 * 2**30
-MAX_UNPACKED_BYTES = (
-    16 * 2**30
-)  # for content that must be unpacked or converted, and so cannot stay where it is
+# For content that must be unpacked or converted, and so cannot stay where it is.
+MAX_UNPACKED_BYTES = 16 * 2**30
 MAX_LINE_BYTES = 64 * 2**20
 # So much of a file is read to recognise its format, and the layout of a table.
 PREVIEW_BYTES = 2**16

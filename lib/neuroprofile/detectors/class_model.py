@@ -18,9 +18,8 @@ from neuroprofile import arrays
 from neuroprofile.arrays import batches, compiled, sample_rows
 
 # Stored monitors are scored with the next three constants, so a change needs a new format version.
-ACTIVE_BINS = (
-    7  # bins of equal frequency for each neuron, besides bin 0 for its resting value; chosen by trial
-)
+# Bins of equal frequency for each neuron, besides bin 0 for its resting value; chosen by trial.
+ACTIVE_BINS = 7
 GROUP_PSEUDOCOUNT = 0.2  # spread over a group's bins like the class's histogram; chosen by trial
 CLASS_PSEUDOCOUNT = 0.1  # added to each bin of a class's histogram; chosen by trial
 

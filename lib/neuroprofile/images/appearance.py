@@ -9,9 +9,8 @@ from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Split
 from neuroprofile.display import inline
 
-WEBP_QUALITY = (
-    92  # of 100, for photographs; high, so that the page's own compression hides no mild corruption
-)
+# Of 100, for photographs; high, so that the page's own compression hides no mild corruption.
+WEBP_QUALITY = 92
 
 
 def traits(split: Split, original_sizes: np.ndarray | None, pixel_range: tuple[float, float]) -> pd.DataFrame:

@@ -7,6 +7,8 @@
 The thumbnail is a block-mean perceptual hash whose means are not reduced to bits. No such hash can decide alone,
 since two parts from a production line, of which one has a scratch, get the same hash.
 
+In this module a "copy" is a duplicate, and not a transformed copy as elsewhere.
+
 Labels play no part. The limits were chosen on a sample of the photographs in tests/release/test_real_duplicates.py.
 """
 
@@ -31,20 +33,16 @@ MAX_COLOUR_DIFFERENCE = 0.15  # JPEG stores colour more coarsely than brightness
 
 # Two exposures of one scene differ by sensor noise, and copies do not. An image's *grain* is what smoothing removes
 # from it, which on a plain surface is its sensor noise.
-MAX_GRAIN_RATIO = (
-    1.2  # the grains' difference over the stronger grain: sqrt(2) if independent, 1 if one was smoothed
-)
-MAX_FLAT_TO_EDGE_RATIO = (
-    0.75  # the difference in flat areas over that at edges: 1 for noise, under 0.5 for most copies
-)
-COMPRESSION_NOISE = (
-    1.5  # grey levels that JPEG may change in flat areas too, once the picture has been shrunk
-)
+# The difference of the two grains, over the stronger grain. That is 1.41 for two exposures, whose noise is independent,
+# and at most 1 for a copy, which keeps the grain or loses it.
+MAX_GRAIN_RATIO = 1.2
+# The difference in flat areas, over that at edges. That is 1 for sensor noise, and under 0.5 for most copies.
+MAX_FLAT_TO_EDGE_RATIO = 0.75
+COMPRESSION_NOISE = 1.5  # grey levels that JPEG may change in flat areas too, once the picture is shrunk
 
 # A scratch makes one spot differ far more than the rest. The peak ratios are that spot's difference over the mean one.
-EDGE_ALLOWANCE = (
-    0.3  # the share of an edge's height that blurring may change beside it, which is subtracted first
-)
+# The share of an edge's height that blurring may change beside it, which is subtracted first.
+EDGE_ALLOWANCE = 0.3
 MAX_UNEXPLAINED_PEAK_RATIO = 10  # after subtracting that allowance
 MAX_PEAK_RATIO = 50  # without subtracting it, which catches a chip in an edge
 

@@ -29,9 +29,8 @@ from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, as_inputs
 from neuroprofile.trace import Trace, Traceable
 
-MAX_OOD_VALUES = (
-    10_000_000  # pixel values among the synthetic OOD images, which bounds the time to trace them
-)
+# Pixel values among the synthetic OOD images, which bounds the time to trace them.
+MAX_OOD_VALUES = 10_000_000
 
 
 @dataclass

@@ -33,9 +33,8 @@ _NO_HUB_KERNELS = {
     "_experts_implementation": None,
     "use_kernels": False,
 }
-MIN_MATCHING_NAMES = (
-    0.9  # share of class names that begin as ImageNet's do; chosen by trial, as spellings vary
-)
+# Share of class names that begin as ImageNet's do; chosen by trial, as spellings vary.
+MIN_MATCHING_NAMES = 0.9
 
 
 class _Loaded(NamedTuple):

@@ -17,9 +17,8 @@ from neuroprofile.models.probe import Shape, probe_inputs
 
 Layers = str | list[str] | None  # the further layers to read: "auto", their names, or none
 
-MIN_BATCH_SIZE = (
-    4  # where memory allows; with fewer inputs, the last layers wait for their weights to be fetched
-)
+# Where memory allows; with fewer inputs, the last layers wait for their weights to be fetched.
+MIN_BATCH_SIZE = 4
 INPUT_COPIES = 4  # a rough allowance for the copies of a batch that preprocessing makes
 N_COMPARED = 4  # inputs on which the tapped model is compared with the untapped one
 # The next two are shares of a tensor's largest value, and were chosen by trial.

@@ -28,9 +28,8 @@ from neuroprofile.storage.files import digest
 Batch = tuple[
     Scored | None, list[str]
 ]  # the scores, if any picture could be read, and why the others could not
-_CHECKED_PICTURES = (
-    64  # from all over a set, to check their scale before the long work. `Scorer.read` uses no more.
-)
+# From all over a set, to check their scale before the long work. `Scorer.read` uses no more..
+_CHECKED_PICTURES = 64
 _LOADING = threading.Lock()  # so that the threads of a worker load the model only once
 
 

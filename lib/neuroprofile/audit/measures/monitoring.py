@@ -1,4 +1,12 @@
-"""The monitor in an audit: fitting it, the failures that it misses, and how well it detects OOD inputs."""
+"""The monitor in an audit: fitting it, the failures that it misses, and how well it detects OOD inputs.
+
+The names of settings, keys and tables are part of the stored format, and several are alike:
+
+- *unfamiliar* is the user's set of out-of-distribution (OOD) inputs.
+- *novelty* is the monitor's measure of how unusual an input's activations are. It is also the section of audit.json
+  with all figures on OOD detection, which the table *strangers* has too.
+- *unfamiliarity* is unrelated to both. It is the error model's Mahalanobis score, which the watch uses.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator

@@ -21,15 +21,14 @@ from neuroprofile.detectors.error_model.regression import (
 
 N_FOLDS = 4
 # Clean examples get at least this share of the regression's weight, however many copies there are. So the risk is
-# calibrated for a mix of 25% clean and 75% transformed inputs.
+# calibrated for a mix of 25% clean and 75% transformed inputs, or for more clean ones if the examples have more.
 CLEAN_SHARE = 0.25
 # The copies of one input are far from independent, so each input counts as at most this many examples. Chosen by trial.
 MAX_WEIGHT_OF_AN_INPUT = 5
 # The OOD regression is sharpened until 95% of clean inputs have log odds under this, a probability of 0.1%.
 CLEAN_OOD_LOG_ODDS = -7.0
-MAX_SHARPENING = (
-    7  # the largest factor for that, where the regression can hardly tell OOD inputs from clean ones
-)
+# The largest factor for that, where the regression can hardly tell OOD inputs from clean ones.
+MAX_SHARPENING = 7
 
 
 class CrossFit:
@@ -119,9 +118,8 @@ class CrossFit:
             log_odds[fold] = weights[0] + features[fold] @ weights[1:]
         # Where OOD inputs hardly stand out, their probability would drown the small risks of clean inputs. Multiplying
         # the log odds prevents that, and leaves the decision boundary where it is.
-        clean_log_odds = min(
-            np.quantile(log_odds[self._held_out.is_clean], 0.95), CLEAN_OOD_LOG_ODDS / MAX_SHARPENING
-        )
-        sharpening = max(1, CLEAN_OOD_LOG_ODDS / clean_log_odds)
+        clean_log_odds = np.quantile(log_odds[self._held_out.is_clean], 0.95)
+        needed = CLEAN_OOD_LOG_ODDS / clean_log_odds if clean_log_odds < 0 else np.inf
+        sharpening = np.clip(needed, 1, MAX_SHARPENING)
         weights = fit_ood_regression(features, ood_features, centre, spread)
         return sharpening * weights, expit(sharpening * log_odds)

@@ -16,8 +16,8 @@ from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
 
 MAX_OOD_INPUTS = 200  # synthetic ones, which is plenty for a regression on a few dozen features
-# In the validation, the clean examples' weight is cut to this share of what all rows weighed before the cut. There may
-# be many more of them than of any family's copies.
+# A cap on the clean examples' say in the fallback, since there may be far more of them than of any family's copies.
+# It is a share of the total weight of all rows of the validation table, taken before the cap.
 MAX_CLEAN_VALIDATION_WEIGHT = 0.25
 LOG_SHARPNESS_BOUNDS = (-3, 4)  # of the factor on standardised logits, from 0.05 to 55
 

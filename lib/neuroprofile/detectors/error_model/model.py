@@ -125,7 +125,7 @@ class ErrorModel(display.Summarised):
             progress: show a progress bar.
 
         Warns:
-            FallbackWarning: if the risk is only the network's calibrated confidence.
+            FallbackWarning: if the chance of an error is only the network's calibrated confidence.
         """
         with display.progress("error model" if progress else None, 2, "steps") as bar:
             held_out, training = self.examples(images, labels, train=train)
@@ -147,14 +147,16 @@ class ErrorModel(display.Summarised):
     ) -> tuple[Examples, Examples | None]:
         """The first half of `fit`: make and trace the examples from the held-out inputs, and from the training inputs.
 
-        An audit has traced much of that already, and has left out duplicates. It gives the held-out inputs and
-        copies of them as `traced`, under `UNCHANGED` and by family, and the training inputs' trace as `train_trace`.
+        An audit has traced much of that already. It gives the held-out inputs and copies of them as `traced`, under
+        `UNCHANGED` and by family, and the training inputs' trace as `train_trace`. Since it has checked its inputs
+        and left out duplicates too, giving `traced` also skips those steps.
         """
         if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
             raise ValueError("train must be a pair: (images, labels).")
+        needs_checks = not traced
         traced = traced or {}
         inputs = self._kind.load(images, self.net)
-        if not traced:
+        if needs_checks:
             _require_enough(len(inputs))
         encoder = self._fit_encoder(inputs, traced.get(UNCHANGED))
         families = {name: family.fitted_to(inputs) for name, family in self.changes.items()}
@@ -165,7 +167,9 @@ class ErrorModel(display.Summarised):
         if train:
             training = _labelled(self._kind.load(train[0], self.net), train[1], encoder)
             encoder.kind.require_shape(training.images, "the held-out ones")
-        if not traced:
+        if needs_checks:
+            if training:
+                encoder.kind.require_scale(training.images, "the held-out ones")
             duplicates = self._kind.duplicates(held_out, training)
             duplicates.require_unseen_images()
             held_out = held_out[duplicates.is_kept]
@@ -269,7 +273,7 @@ class ErrorModel(display.Summarised):
         """How the risk and the network's confidence ranked the errors, on the clean images and under each family.
 
         The columns are change, n, wrong (the error rate), mean_risk, auroc and confidence_auroc. Each image was scored
-        by a fit that saw neither its family nor its original, except in the choice of the augmentations. The
+        by probes and a regression that were fitted without its family and without its original. The
         figures are of the learnt chance of an error without the OOD term, even if they then led to the fallback.
         """
         return self.fitted_.validation.copy()
@@ -299,15 +303,15 @@ class ErrorModel(display.Summarised):
         model._fitted = fitted
         return model
 
-    def _fit_encoder(self, inputs: Array, traced: Copies | None) -> Encoder:
-        """On a sample of the held-out inputs. `traced` has all of them with their trace, if that is known."""
+    def _fit_encoder(self, inputs: Array, clean: Copies | None) -> Encoder:
+        """On a sample of the held-out inputs. `clean` has all of them with their trace, if that is known."""
         kind = self._kind.describing(inputs, fill=self.fill)
         net = with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net
         rows = sample_rows(
             np.arange(len(inputs)), as_many_as_fit(kind.shape, EMBEDDING_SAMPLE_SIZE), self.seed
         )
-        if traced and traced.trace:
-            sample = traced.trace[rows]
+        if clean and clean.trace:
+            sample = clean.trace[rows]
         else:
             sample = joined([net.trace(inputs[rows[part]]) for part in batches((len(rows), *kind.shape))])
         return Encoder.fit(net, kind, sample, self.seed)

@@ -57,6 +57,7 @@ def fit_error_regression(features: np.ndarray, wrong: np.ndarray, sample_weights
     prior_mean = np.zeros(design.shape[1])
     prior_mean[:2] = [centre[0], spread[0]]
     precision = np.full(design.shape[1], FIRM_PRECISION)
+    # Divided by the square of the prior's mean, so that a network with huge logits may be recalibrated as freely.
     precision[:2] = LOOSE_PRECISION / np.maximum(1, prior_mean[:2] ** 2)
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -9,9 +9,8 @@ from sklearn.mixture import GaussianMixture
 
 from neuroprofile.arrays import Array, batches
 
-VARIANCE_FLOOR = (
-    0.01  # the share of a class's mean variance that is added to each neuron's, since some are dead
-)
+# The share of a class's mean variance that is added to each neuron's, since some are dead.
+VARIANCE_FLOOR = 0.01
 LEAST_VARIANCE = 1e-6  # scikit-learn's default, for a class in which nothing varies
 ROWS_PER_COMPONENT = 20  # a smaller class gets fewer components; a rule of thumb
 EM_ITERATIONS = 20  # bounds the time to fit, whether or not a mixture has converged

@@ -39,9 +39,8 @@ LAYER_OPTIONS = GAP_OPTIONS | {
     "log_distance": (True,),  # only logarithms put the layers on one scale
 }
 
-N_SEARCHED = (
-    max(NEIGHBOUR_OPTIONS["k"]) + 1
-)  # one more, because a training input's nearest neighbour is itself
+# One more, because a training input's nearest neighbour is itself.
+N_SEARCHED = max(NEIGHBOUR_OPTIONS["k"]) + 1
 STANDARDISING_ROWS = 1000  # training inputs; enough for a mean and a standard deviation to about 3%
 LOG_OFFSET = 1e-6  # keeps the logarithm of a zero distance finite
 
