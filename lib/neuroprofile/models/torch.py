@@ -123,7 +123,7 @@ class TorchBackend(Backend):
             tensors[tap] = tensor.clone()
 
         def forward(batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            # The exporter may call this several times, and wants each output to be a tensor of its own.
+            """The exporter may call this several times, and wants each output to be a tensor of its own."""
             tensors.clear()
             n_calls.clear()
             output = _tensors_in(self._module(batch))[plan.scores.name]
@@ -165,6 +165,7 @@ class TorchBackend(Backend):
         """
 
         def gradient(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            """It works even where the caller has switched gradients off."""
             with torch.enable_grad():
                 batch = torch.tensor(inputs, requires_grad=True)
                 logits, _ = self._forward(batch, plan, _ignore)
