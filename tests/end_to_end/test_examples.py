@@ -27,6 +27,7 @@ BLOCKS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text i
 OUTCOMES = {
     "README": lambda n: n["audit"].figures["accuracy"] > 0.8,
     "audit": lambda n: n["audit"].figures["changes"].keys() == {"glare", "blur"},
+    "duplicates": lambda n: n["duplicates"][["source", "match_source"]].values.tolist() == [[60, 0]],
     "errors": lambda n: n["low"] < n["value"] < n["high"] and len(n["accepted"]) == len(n["new_images"]),
     "image-files": lambda n: (
         n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
@@ -37,6 +38,8 @@ OUTCOMES = {
     "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3,
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,
 }
+# These pages need more than the names below, so each has a test of its own.
+TESTED_APART = ("your-own-model", "contributing", "serving", "extending")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
 
@@ -72,9 +75,7 @@ def test_the_guides_model_from_another_framework(followed):
     assert (mlp.predict(np.reshape(turned, (-1, 64)) / 16) != failures.label).all()
 
 
-@pytest.mark.parametrize(
-    "page", [n for n in BLOCKS if BLOCKS[n] and n not in ("your-own-model", "contributing", "serving")]
-)
+@pytest.mark.parametrize("page", [page for page in BLOCKS if BLOCKS[page] and page not in TESTED_APART])
 def test_the_examples_of_a_page(followed, page, monkeypatch):
     folder, guide = followed[0], followed[1][-2]
     monkeypatch.chdir(folder)

@@ -66,7 +66,7 @@ def test_nbval_finds_the_committed_values_and_not_an_altered_one(quick_run, run_
             whole.cells += [cell, new_code_cell(f"run_dir = {str(run_copy)!r}")][: 1 + is_parameters]
     checked = [cell for cell in whole.cells if "nbval-check-output" in cell.metadata.get("tags", [])]
     assert len(checked) > 10 and all(cell.outputs for cell in checked)
-    altered = copy.deepcopy(next(cell for cell in checked if cell.source.startswith("toy = ")))
+    altered = copy.deepcopy(next(cell for cell in checked if cell.source.startswith("toy = ProfileModel")))
     altered.source = f"from neuroprofile import ProfileModel\n{altered.source}"
     altered.outputs[0].data["text/plain"] = altered.outputs[0].data["text/plain"].replace("0.511", "0.512")
     whole.cells.append(altered)

@@ -27,4 +27,4 @@ def test_a_suite_keeps_its_cases():
     suite = Suite.load(STORED / "suite.npz")
     assert (suite.class_names, suite.preprocess["scale"]) == (["coat", "bag"], 1 / 255)
     assert suite.images.ravel().tolist() == list(range(8))
-    assert suite.cases.iloc[0].tolist() == [5, "rotation", 0, 1, -3, 0, 0, 1, 1, 3, 12.5]
+    assert suite.cases.iloc[0].tolist() == [5, "rotation", 0, 1, -3, 0, 0, 1, 1, 3, 12.5, ""]  # no file

@@ -16,6 +16,7 @@ from neuroprofile.models.classifier import Classifier
 from neuroprofile.serving.sources import SOURCES, source_files
 from neuroprofile.storage.manifest import locked
 from neuroprofile.study import execution
+from neuroprofile.study.additions import addition_files
 from neuroprofile.study.article import warnings_of, write_report
 from neuroprofile.study.builtin import FOLDER_VARIABLE, named_folder
 from neuroprofile.study.folder import Run
@@ -65,6 +66,7 @@ def run_study(
         "MALLOC_ARENA_MAX": os.environ.get("MALLOC_ARENA_MAX", "1"),
         **(environment or {}),
     }
+    require_inputs(settings, trust=trust)
     RunManifest.to_write(folder, source_files(settings).values())
     with locked(folder):
         manifest = RunManifest(folder)
@@ -101,6 +103,15 @@ def run_study(
             say(f"No new report: it needs {missing} and the stages after it, up to {LAST_OF_PAPER}.")
         else:
             say(f"Report: {write_report(Run(folder))}")
+
+
+def require_inputs(settings: Values, *, trust: bool) -> None:
+    """Refuse a missing file, or an addition that cannot be loaded, before any work is done."""
+    source_files(settings)
+    if addition_files(settings):
+        from neuroprofile.study.extensions import require_additions  # only now, since it is slow to import
+
+        require_additions(settings, trust=trust)
 
 
 def model_change(run: Run, stage: str, model: str | None) -> str | None:

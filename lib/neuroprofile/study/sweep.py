@@ -14,7 +14,7 @@ import pandas as pd
 from neuroprofile.audit.settings import Values, changed
 from neuroprofile.checks import StageFailed, needing
 from neuroprofile.models.opening import HUB_PREFIX
-from neuroprofile.serving.sources import SOURCES, source_files
+from neuroprofile.serving.sources import SOURCES
 from neuroprofile.storage.files import write_json
 from neuroprofile.storage.manifest import DamagedManifest, locked
 from neuroprofile.storage.tables import read_table, write_table
@@ -28,7 +28,7 @@ from neuroprofile.study.variability import DONE, FORMAT, FORMAT_VERSION, read_sh
 
 with needing("sweep"):
     from neuroprofile.serving.cluster import spread
-    from neuroprofile.study.runner import model_change, run_study
+    from neuroprofile.study.runner import model_change, require_inputs, run_study
 
 # These tables of the cells are joined whole.
 JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")
@@ -59,7 +59,7 @@ def run_sweep(file: Path, out: Path, *, scheduler: str | None, trust: bool = Fal
         to_run = [cell for cell in cells if status[cell.name] != DONE]
         if not scheduler:  # whose workers may have files that this machine lacks
             for cell in to_run:
-                _require_inputs(cell)
+                require_inputs(cell.settings, trust=cell.trust)
         description = {"stages": cells[0].stages, "shared_settings": shared_settings(cells)}
         # A sweep that is killed must not leave an earlier one's tables beside its own description and cells.
         for name in _OWN_TABLES:
@@ -107,15 +107,6 @@ def run_cell(cell: Cell, threads: int, scratch: str) -> dict[str, bytes]:
             kept = list(folder.glob("notebooks/*.failed.ipynb"))
         files |= {path.relative_to(folder).as_posix(): path.read_bytes() for path in kept}
     return files | {"log.txt": log.getvalue().encode()}
-
-
-def _require_inputs(cell: Cell) -> None:
-    """Refuse a missing file, or an addition that cannot be loaded, before any work is done."""
-    source_files(cell.settings)
-    if addition_files(cell.settings):
-        from neuroprofile.study.extensions import require_additions  # only now, since it is slow to import
-
-        require_additions(cell.settings, trust=cell.trust)
 
 
 def _require_ours(out: Path) -> None:
