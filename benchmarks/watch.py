@@ -19,8 +19,9 @@ from sklearn.preprocessing import normalize
 from neuroprofile import Classifier, ErrorModel, Preprocess, Trace
 from neuroprofile.arrays import Rows, batches, evenly
 from neuroprofile.changes.copies import Copies
+from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.log_odds import error_log_odds, log_odds_against
-from neuroprofile.detectors.shift import RiskScores
+from neuroprofile.detectors.shift import Shift
 from neuroprofile.serving.score_log import LOGGED
 from neuroprofile.serving.watch import WINDOW, Watch, replayed
 from neuroprofile.stats.acceptance import safe_threshold
@@ -60,7 +61,7 @@ def streamed(
         delays.append(rung or np.inf)
     fixed, wrong = rows.wrong[rows.risk <= errors.held_out_.threshold(max_error)], pd.concat(taken)
     rates = rows.sort_values("risk").wrong.expanding().mean().to_numpy()
-    estimate = errors.held_out_.accuracy(RiskScores(*(rows[name].to_numpy() for name in LOGGED)))
+    estimate = Shift(errors.held_out_, RiskScores(*(rows[name].to_numpy() for name in LOGGED))).accuracy()
     return {
         **{"accuracy": 1 - rows.wrong.mean(), **estimate._asdict()},
         **{"fixed": len(fixed) / len(rows), "fixed_wrong": fixed.mean()},

@@ -1,7 +1,7 @@
 """Checks of arguments that several packages share, and the errors behind the command line's exit statuses."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 
@@ -65,6 +65,30 @@ def output_indices(labels: ArrayLike, n_rows: int, n_classes: int) -> np.ndarray
             f"but row {row} has {array.item(row)!r}. Renumber them."
         )
     return array.astype(np.int64)
+
+
+def missed_limits(max_missed: object, class_names: Sequence[str]) -> dict[int, float]:
+    """The argument `max_missed`, whose keys are class names or output indices, with output indices as its keys."""
+    if max_missed is None:
+        return {}
+    if not isinstance(max_missed, Mapping):
+        raise ValueError(
+            f'max_missed must map classes to shares, as in {{"defect": 0.1}}, not {max_missed!r}.'
+        )
+    names = list(class_names)
+    limits = {}
+    for key, limit in max_missed.items():
+        require_number(f"max_missed for {key!r}", limit, above=0, at_most=1)
+        if isinstance(key, str) and key in names:
+            limits[names.index(key)] = float(limit)
+        elif isinstance(key, Integral) and 0 <= int(key) < len(names):
+            limits[int(key)] = float(limit)
+        else:
+            raise ValueError(
+                f"max_missed names {key!r}, which is no class of this model. "
+                f"Give a class name, such as {names[-1]!r}, or an index from 0 to {len(names) - 1}."
+            )
+    return limits
 
 
 @contextmanager

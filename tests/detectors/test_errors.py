@@ -9,8 +9,9 @@ from neuroprofile import Blur, Contrast, ErrorModel, GaussianNoise, Trace, Trans
 from neuroprofile.detectors.error_model.cross_fitting import CrossFit
 from neuroprofile.detectors.error_model.model import FallbackWarning
 from neuroprofile.detectors.error_model.regression import fit_error_regression
+from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.log_odds import error_log_odds as doubt_of
-from neuroprofile.detectors.shift import RiskScores
+from neuroprofile.detectors.shift import Shift
 from neuroprofile.study.confidence_baselines import thresholded_accuracy
 
 FEW = {"blur": Blur(), "noise": GaussianNoise(), "contrast": Contrast(), "translation": Translation()}
@@ -212,7 +213,7 @@ def test_a_risk_does_not_depend_on_its_batch(world, errors):
         errors.score_batch(image, world.trace(image))[0] for image in images[:, None]
     )
     assert evidence.risks == pytest.approx(errors.risk(images), rel=1e-3)
-    assert errors.held_out_.accuracy(evidence) == pytest.approx(errors.accuracy(images), abs=1e-4)
+    assert Shift(errors.held_out_, evidence).accuracy() == pytest.approx(errors.accuracy(images), abs=1e-4)
     assert errors.risk(images[:0]).shape == (0,)
 
 

@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 
 from neuroprofile import Audit
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.cli import main
 from neuroprofile.study.article import write_report
 from neuroprofile.study.folder import Run
@@ -85,7 +86,18 @@ def test_the_audit_gives_its_figures_tables_and_scores(home):
     assert slices == {name: each["accuracy"] for name, each in audit.figures["slices"]["camera"].items()}
     watch = audit.watch(max_error=0.05)
     assert_as_then(watch.score(np.load(home / "later.npy")), "audit")
-    assert watch.status().accuracy[:3] == pytest.approx(ANSWERS["audit"]["accuracy"], abs=1e-3)
+    value, low, high = watch.status().accuracy
+    value_then, low_then, high_then = ANSWERS["audit"]["accuracy"]
+    assert (value, high) == pytest.approx((value_then, high_then), abs=1e-3)
+    # The low end counts the riskiest images, and out-of-sample ranks move one of the 100 out of that count.
+    assert low == pytest.approx(low_then + 0.0191, abs=1e-3)
+
+
+def test_the_audit_recovers_the_labels_that_its_error_model_did_not_store(home):
+    folder = AuditFolder(home / "audit")
+    held_out = folder.errors(folder.classifier(layers=True)).held_out_
+    assert held_out.wrong.sum() > 5 and held_out.labels.min() == 0
+    assert np.array_equal(held_out.labels != held_out.predictions, held_out.wrong)
 
 
 def test_the_grouped_thresholds_get_the_rule_that_holds(home):

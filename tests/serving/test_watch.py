@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from neuroprofile.detectors.shift import HeldOutRecord, RiskScores
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.detectors.shift import Shift, with_validation
 from neuroprofile.serving.score_log import LOGGED
 from neuroprofile.serving.watch import Watch, replayed
 from neuroprofile.stats.acceptance import images_needed, safe_threshold
@@ -32,10 +33,14 @@ def evidence(table):
     return RiskScores(*(table[name].to_numpy() for name in LOGGED))
 
 
+def record_of(table):
+    return HeldOutRecord.of(evidence(table), np.where(table.wrong, -1, table.prediction))
+
+
 def baseline(seed=0, n=2000):
     table = pd.concat([scores(n, seed), *(scores(600, [seed, k], k / 2, k / 8) for k in range(1, 5))])
     families = [n + 600 * k + np.arange(600) for k in range(4)]
-    return HeldOutRecord.fit(evidence(table), table.wrong.to_numpy(), families, np.arange(n))
+    return with_validation(record_of(table[:n]), evidence(table), table.wrong.to_numpy(), families)
 
 
 def watch(held=None):
@@ -94,7 +99,7 @@ def test_many_classes_that_differ_may_come_one_after_another():
         table["prediction"] = np.random.default_rng([seed, 1]).integers(100, size=n)
         return table.assign(unfamiliarity=table.unfamiliarity + offsets[table.prediction])
 
-    held = HeldOutRecord.fit(evidence(table := by_class(500, 1)), table.wrong.to_numpy(), [], np.arange(500))
+    held = record_of(table := by_class(500, 1))
     own = Watch(held, 0.05, [True] * 100, pd.DataFrame)
     replayed(own, table[:0], by_class(5000, 2).sort_values("prediction"))
     assert not own.history.alarm.str.contains("Risks|unfamiliar").any() and own.history.accuracy.min() > 0.75
@@ -118,11 +123,11 @@ def test_false_alarms_are_rare_over_long_streams_even_with_few_held_out_images()
 def test_the_interval_holds_on_usual_images_and_allows_for_strangers_among_them():
     held = 0
     for seed in range(40):
-        _, low, high = baseline(seed, 500).accuracy(evidence(batch := scores(300, 100 + seed)))
+        _, low, high = Shift(baseline(seed, 500), evidence(batch := scores(300, 100 + seed))).accuracy()
         held += low <= 1 - batch.wrong.mean() <= high and high - low < 0.2
     assert held >= 36
     mixed = pd.concat([scores(1400, 1), scores(600, 2, harder=4).assign(wrong=True)])
-    assert USUAL.accuracy(evidence(mixed)).low <= 1 - mixed.wrong.mean()
+    assert Shift(USUAL, evidence(mixed)).accuracy().low <= 1 - mixed.wrong.mean()
 
 
 def test_threads_lose_no_image_and_memory_does_not_grow(monkeypatch):

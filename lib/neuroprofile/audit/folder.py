@@ -1,10 +1,13 @@
 """The folder of an audit."""
 
+from functools import partial
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from neuroprofile.detectors.error_model.model import ErrorModel
+from neuroprofile.models.classifier import Classifier
 from neuroprofile.serving.folder import Detectors, ExplorerData, ModelFolder, Wording
 from neuroprofile.storage.manifest import AUDIT, Manifest
 
@@ -51,6 +54,15 @@ class AuditFolder(ModelFolder):
         if not classes:
             return super().tested_classes()
         return np.array([classes[name]["n"] > 0 for name in self.dataset.class_names])
+
+    def errors(self, net: Classifier) -> ErrorModel:
+        return self.read(
+            "errors.npz", partial(ErrorModel.load, net=net, held_out_labels=self._fitting_labels)
+        )
+
+    def _fitting_labels(self) -> np.ndarray:
+        """Of the clean test images that the error model was fitted on, in its order."""
+        return self.table("outcomes").query("change == 'unchanged' and fitted_on").label.to_numpy(int)
 
     def explorer_data(self) -> ExplorerData:
         """An audit has the distances of its test images alone, and no training activations."""

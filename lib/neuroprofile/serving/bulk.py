@@ -14,7 +14,8 @@ import pandas as pd
 
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
-from neuroprofile.detectors.shift import Accuracy, RiskScores
+from neuroprofile.detectors.held_out import RiskScores
+from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.display import printable
 from neuroprofile.images.reading.listing import listed_files
 from neuroprofile.images.reading.loading import is_listing
@@ -196,7 +197,7 @@ def write_scores(
             f"Accepted: {status.accepted:.1%}, at a risk up to {status.threshold:.3g}. Alarm: {status.alarm or 'none.'}"
         )
     elif scorer.errors:
-        accuracy = scorer.errors.held_out_.accuracy(RiskScores.joined(risk_scores))
+        accuracy = Shift(scorer.errors.held_out_, RiskScores.joined(risk_scores)).accuracy()
         say(_accuracy_line(accuracy))
     return accuracy, n_unreadable
 

@@ -18,9 +18,9 @@ from neuroprofile.checks import require_number
 from neuroprofile.data.dataset import file_names
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.error_model.model import ErrorModel
+from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.detectors.shift import RiskScores
 from neuroprofile.display import listed
 from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.pixel_range import scale_problem
@@ -125,7 +125,7 @@ class Scorer:
     @property
     def can_watch(self) -> bool:
         """A watch needs the predictions on the held-out images, which an error model of release 0.1 lacks."""
-        return bool(self.errors and self.errors.held_out_.predictions.size)
+        return bool(self.errors and self.errors.held_out_.has_predictions)
 
     def watchable(self) -> ErrorModel:
         """The error model, or a refusal if it cannot serve a watch."""

@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 
 from neuroprofile.arrays import lock_for_a_module
 from neuroprofile.detectors.error_model.regression import MIN_RISK
-from neuroprofile.detectors.shift import Accuracy, HeldOutRecord, RiskScores
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.display import Summarised
 from neuroprofile.serving.score_log import read_score_log
 
@@ -128,14 +129,14 @@ class Watch(Summarised):
         window = RiskScores.joined([self._window, batch]).some(latest)
         threshold = self._fixed_threshold
         for scores in self._informative_windows(window):
-            threshold = min(threshold, self._held_out.threshold_for(scores, self.max_error))
-        is_familiar = batch.unfamiliarity <= self._held_out.unfamiliarity_limit(window)
+            threshold = min(threshold, Shift(self._held_out, scores).threshold(self.max_error))
+        is_familiar = batch.unfamiliarity <= Shift(self._held_out, window).unfamiliarity_limit()
         is_accepted = (risks <= threshold) & is_familiar
 
         accepted_in_window = np.append(self._accepted, is_accepted)[latest]
         self._status = Status(
             alarm=self._alarm.update(batch),
-            accuracy=self._held_out.accuracy(window),
+            accuracy=Shift(self._held_out, window).accuracy(),
             threshold=threshold,
             accepted=float(accepted_in_window.mean()),
         )
@@ -149,11 +150,11 @@ class Watch(Summarised):
     def _informative_windows(self, window: RiskScores) -> list[RiskScores]:
         """The window, once it is half full or shows a shift, and each short window that shows a sudden shift."""
         windows = []
-        if len(window.risks) >= WINDOW / 2 or self._held_out.shift(window):
+        if len(window.risks) >= WINDOW / 2 or Shift(self._held_out, window).clarity():
             windows.append(window)
         if len(window.risks) > WINDOW:  # one large batch, whose order need not be that of time
             return windows
-        ranks = self._held_out.ranks(window)
+        ranks = Shift(self._held_out, window).ranks
         for n in _SHORT_WINDOWS:
             rise = ranks[:, -n:].mean(axis=1) - ranks.mean(axis=1)
             standard_error = math.sqrt(1 / 12 / n)  # a uniform rank has the variance 1/12
@@ -215,7 +216,7 @@ class _Alarm:
         """
         if len(batch.risks) > WINDOW:
             batch = batch.some(np.random.default_rng(0).permutation(len(batch.risks)))
-        payoffs = self._held_out.ranks(batch).T ** _RANK_POWER - self._rank_price
+        payoffs = Shift(self._held_out, batch).ranks.T ** _RANK_POWER - self._rank_price
         was_raised = np.zeros(3, bool)
         for row, (predicted, payoff) in enumerate(zip(batch.predictions, payoffs, strict=True)):
             self._bet(predicted, payoff)

@@ -91,6 +91,38 @@ def safe_threshold(
     return threshold
 
 
+def missed_threshold(
+    scores: np.ndarray, missed: np.ndarray, max_missed: float, weights: np.ndarray | None = None
+) -> float:
+    """The highest score up to which at most `max_missed` of a class's members are accepted as another class, or 0.
+
+    That share only grows with the threshold, so one exact binomial test for each count of misses is enough, at the
+    confidence level `SURE` (Bates et al., "Distribution-free, risk-controlling prediction sets", 2021).
+
+    Args:
+        scores: (members,), of independent inputs that belong to the class.
+        missed: (members,), whether each was predicted as another class.
+        max_missed: the share to certify.
+        weights: (members,), if they were sampled with unequal probabilities. The test then uses Kish's effective
+            sample size, and is only approximate.
+    """
+    if not len(scores):
+        return 0.0
+    weights = np.ones(len(scores)) if weights is None else weights
+    n_effective = weights.sum() ** 2 / (weights @ weights)
+    order = np.argsort(scores[missed])
+    n_missed = np.append(0, weights[missed][order].cumsum()) * n_effective / weights.sum()
+    # The upper end of Clopper and Pearson's interval, before the first miss and after each.
+    upper_ends = scipy.special.betaincinv(n_missed + 1, np.maximum(n_effective - n_missed, 1e-9), SURE)
+    n_passed = int((upper_ends <= max_missed).sum())
+    if n_passed == 0:
+        return 0.0
+    if n_passed == len(upper_ends):
+        return np.inf
+    # Just under the first miss that is one too many, and still so in float32.
+    return float(np.nextafter(np.float32(scores[missed][order][n_passed - 1]), np.float32(0)))
+
+
 def one_per_group(groups: ArrayLike) -> np.ndarray:
     """The index of one random input of each group. The draw is seeded, so that a threshold never varies."""
     groups = np.asarray(groups)

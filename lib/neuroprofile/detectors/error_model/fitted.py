@@ -13,7 +13,7 @@ from neuroprofile.detectors.error_model.encoding import Embedding, Encoder
 from neuroprofile.detectors.error_model.features import by_name
 from neuroprofile.detectors.error_model.probes import ClassGaussians, Probes
 from neuroprofile.detectors.error_model.regression import chance_of_either, probability
-from neuroprofile.detectors.shift import HeldOutRecord, RiskScores
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 from neuroprofile.trace import Signature, Traceable
 
 

@@ -11,7 +11,8 @@ from neuroprofile.detectors.error_model.examples import Examples
 from neuroprofile.detectors.error_model.features import by_name, feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.regression import chance_of_either
-from neuroprofile.detectors.shift import FEWEST_WRONG, HeldOutRecord, RiskScores
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.detectors.shift import FEWEST_WRONG, with_validation
 from neuroprofile.stats.detection import auroc
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -80,6 +81,9 @@ def fit_and_validate(
     )
     mildest_first = np.argsort(held_out.strengths, kind="stable")
     rows_by_family = [mildest_first[held_out.families[mildest_first] == name] for name in families]
+    record = HeldOutRecord.of(
+        scores.some(held_out.is_clean), held_out.labels[held_out.is_clean], held_out.groups
+    )
     return Fitted(
         encoder=encoder,
         augmentations=augmentations,
@@ -87,7 +91,7 @@ def fit_and_validate(
         error_weights=error_weights,
         ood_weights=ood_weights,
         clean_distance=np.array([mean_distance, distance_std]),
-        held_out=HeldOutRecord.fit(scores, folds.wrong, rows_by_family, held_out.groups),
+        held_out=with_validation(record, scores, folds.wrong, rows_by_family),
         validation=validation,
         fallback=fallback,
     )

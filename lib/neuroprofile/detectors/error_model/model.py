@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -22,7 +22,8 @@ from neuroprofile.detectors.error_model.examples import Examples, with_copies
 from neuroprofile.detectors.error_model.features import feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import fit_and_validate
-from neuroprofile.detectors.shift import Accuracy, HeldOutRecord, RiskScores
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.models.classifier import Classifier, known_identity, with_layers, with_some_layers
 from neuroprofile.stats.acceptance import images_needed
 from neuroprofile.stats.robustness import UNCHANGED
@@ -32,7 +33,7 @@ from neuroprofile.storage.migrations.error_model import to_current
 from neuroprofile.trace import Trace, Traceable, joined, require_traceable
 
 FORMAT = "neuroprofile error model"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DEFAULT_SIZE = 2000  # transformed copies for each family, or fewer of large inputs
 EMBEDDING_SAMPLE_SIZE = 500  # inputs, which is plenty for each layer's mean and spread
 
@@ -208,7 +209,7 @@ class ErrorModel(display.Summarised):
         scores = self._score_all(images)
         if not len(scores.risks):
             raise ValueError("There are no images, so they have no accuracy.")
-        return scores.risks, self.held_out_.accuracy(scores)
+        return scores.risks, Shift(self.held_out_, scores).accuracy()
 
     def score_batch(self, batch: np.ndarray, trace: Trace | None = None, first_row: int = 0) -> ScoredBatch:
         """Score a batch of checked inputs, with at most one call to the network.
@@ -290,11 +291,16 @@ class ErrorModel(display.Summarised):
         save_archive(path, FORMAT, FORMAT_VERSION, {"options": json.dumps(options), **self.fitted_.arrays()})
 
     @classmethod
-    def load(cls, path: PathLike, net: Traceable) -> Self:
-        """Read a file of `save`, from any release. `net` must be the network that it was fitted for."""
+    def load(
+        cls, path: PathLike, net: Traceable, *, held_out_labels: Callable[[], np.ndarray] | None = None
+    ) -> Self:
+        """Read a file of `save`, from any release. `net` must be the network that it was fitted for.
+
+        Files from before release 0.3 lack the labels of the held-out inputs. `held_out_labels` is then called for them.
+        """
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
             model = cls(net, **json.loads(str(stored["options"])))
-            fitted = Fitted.from_arrays(to_current(stored), net)
+            fitted = Fitted.from_arrays(to_current(stored, held_out_labels), net)
         if isinstance(net, Classifier):
             signature = fitted.encoder.signature
             signature.require_identity(known_identity(net), f"the error model in {path}")
