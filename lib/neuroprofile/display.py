@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Callable, Iterable
+from decimal import ROUND_DOWN, Context
 from html import escape
 from typing import Any
 
@@ -77,6 +78,15 @@ def counted(n: int, noun: str) -> str:
 def percent(share: float, digits: int = 0) -> str:
     """A share between 0 and 1 as a percentage, in words that still fit a sentence if it is missing."""
     return "an unknown share" if pd.isna(share) else f"{share:.{digits}%}"
+
+
+def threshold_text(threshold: float, score: str = "risk") -> str:
+    """A threshold on the risk or the confidence, to three digits, and rounded so as to accept no more."""
+    three_digits = Context(prec=3, rounding=ROUND_DOWN)
+    if score == "risk":
+        return f"≤ {three_digits.create_decimal(str(threshold)):g}"
+    # As its distance from 1, or the digits would all be nines.
+    return f"≥ 1 \N{MINUS SIGN} {three_digits.create_decimal(str(1 - threshold)):g}"
 
 
 def span(values: ArrayLike, spec: str) -> str:

@@ -8,7 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
 
-from neuroprofile.audit.page import _threshold_text
+from neuroprofile.display import threshold_text
 from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.storage.tables import read_table
 
@@ -64,8 +64,8 @@ def test_figures_whose_intervals_overlap_are_named_together(low, high, count):
 
 
 def test_a_threshold_has_three_digits_and_accepts_no_more(page):
-    assert [_threshold_text(x) for x in (0.0123999, 0.5, 0.123)] == ["≤ 0.0123", "≤ 0.5", "≤ 0.123"]
-    assert _threshold_text(0.99998765, "confidence") == "≥ 1 \N{MINUS SIGN} 0.0000123"
+    assert [threshold_text(x) for x in (0.0123999, 0.5, 0.123)] == ["≤ 0.0123", "≤ 0.5", "≤ 0.123"]
+    assert threshold_text(0.99998765, "confidence") == "≥ 1 \N{MINUS SIGN} 0.0000123"
     assert not re.search(
         r"[1-9]\d{3}", " ".join(re.findall(r"0\.\d+", page.select_one("#telling").get_text(" ")))
     )

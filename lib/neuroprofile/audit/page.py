@@ -1,7 +1,6 @@
 """An audit's report.html: one offline page. The templates word it from the audit's stored tables."""
 
 from collections.abc import Callable, Mapping
-from decimal import ROUND_DOWN, Context
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from neuroprofile.audit.folder import RECORD, AuditFolder
 from neuroprofile.audit.measures.monitoring import why_no_flags
 from neuroprofile.changes.kinds import kind_named
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
-from neuroprofile.display import inline, printable, short
+from neuroprofile.display import inline, printable, short, threshold_text
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
 from neuroprofile.serving.scoring import cannot_flag, pooled_classes
 from neuroprofile.stats import acceptance, robustness
@@ -43,7 +42,7 @@ def page_html(audit: AuditFolder) -> str:
         "brief": lambda text: short(printable(text), MAX_NAME_LETTERS),
         "class_name": lambda label: _short_class_name(class_names[int(label)]),
         "file_name": _file_name,
-        "limit": _threshold_text,
+        "limit": threshold_text,
         "points": _points,
         "tidy": tidy,
     }
@@ -82,15 +81,6 @@ def _short_class_name(name: str) -> str:
 def _points(share: float, sign: str = "") -> str:
     """A difference of shares in percentage points. With `sign="+"`, a positive one shows its sign too."""
     return f"{100 * share:{sign}.1f}".replace("-", "\N{MINUS SIGN}")
-
-
-def _threshold_text(threshold: float, score: str = "risk") -> str:
-    """A threshold on the risk or the confidence, to three digits, and rounded so as to accept no more."""
-    three_digits = Context(prec=3, rounding=ROUND_DOWN)
-    if score == "risk":
-        return f"≤ {three_digits.create_decimal(str(threshold)):g}"
-    # As its distance from 1, or the digits would all be nines.
-    return f"≥ 1 \N{MINUS SIGN} {three_digits.create_decimal(str(1 - threshold)):g}"
 
 
 def _file_name(row: Mapping[str, Any]) -> str:
