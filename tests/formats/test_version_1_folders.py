@@ -14,6 +14,7 @@ from bs4 import BeautifulSoup
 from neuroprofile import Classifier, Monitor
 from neuroprofile.cli import main
 from neuroprofile.cli.folders import show_explorer
+from neuroprofile.study.article import write_report
 from neuroprofile.study.folder import Run
 
 STORED = Path(__file__).parent / "version_1"
@@ -122,3 +123,13 @@ def test_the_sweep_has_nothing_left_to_run(sweep, capsys):
     assert "2 finished earlier, 0 to run" in capsys.readouterr().err
     for name, table in before.items():
         pd.testing.assert_frame_equal(pd.read_csv(sweep / name), table)
+
+
+def test_the_stored_warnings_reach_the_records_and_damaged_notes_stop_only_the_report(run, capsys):
+    for name, record in Run(run).manifest.records.items():
+        notes = json.loads((run / f"notes/{name}.json").read_text(encoding="utf-8"))
+        assert record["warnings"] == list(notes["warnings"].values())
+    (run / "notes/03_density.json").write_text("{")
+    assert_scores_as_then(run, capsys)
+    with pytest.raises(ValueError, match="is not the file that 03_density wrote"):
+        write_report(Run(run))

@@ -32,7 +32,7 @@ from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.folder import ResultFolder
 from neuroprofile.storage.manifest import SAVED_MODELS, Record
-from neuroprofile.storage.migrations.identity import is_from_release_0_1
+from neuroprofile.storage.migrations.network import network_to_current
 from neuroprofile.storage.traces import trace_from, trace_parts
 from neuroprofile.trace import Trace, same_model
 
@@ -116,7 +116,7 @@ class ModelFolder(ResultFolder, ABC):
     @cached_property
     def tracing(self) -> dict[str, Any]:
         """traces/network.json: the layers, and the identity of the network that was traced."""
-        return self.facts("traces/network")
+        return network_to_current(self.facts("traces/network"))
 
     def split(self, name: str) -> Split:
         """The images of "train" or "test", with their labels and their rows in the set that the user gave."""
@@ -133,7 +133,7 @@ class ModelFolder(ResultFolder, ABC):
     def trace(self, name: str, *, layers: bool = False) -> Trace:
         """The stored trace of a split or of a derived set, with the earlier layers if `layers` is set."""
         stem = f"traces/{name}" if name in ("train", "test") else f"derived/{name}"
-        names = self.tracing.get("layers", []) if layers else []
+        names = self.tracing["layers"] if layers else []
         arrays = [self.array(f"{stem}_{part}") for part in trace_parts(names)]
         return trace_from(arrays, names, self.tracing["identity"])
 
@@ -152,18 +152,18 @@ class ModelFolder(ResultFolder, ABC):
     @blaming_input()
     def classifier(self, *, layers: bool = False, model: Any = None) -> Classifier:
         """The network that the profiles come from. `model` is that network, or where to look for it instead."""
-        net = self._opened(model, self.tracing["layer"], self.tracing["identity"])
-        return with_layers(net, self.tracing.get("layers", []) if layers else [])
+        net = self._opened(model, self.tracing)
+        return with_layers(net, self.tracing["layers"] if layers else [])
 
     def model_place(self) -> str | None:
         """The folder's own copy of its model, or else the name that it was given by. A live model has neither."""
         saved = next(filter(self.manifest.writer, SAVED_MODELS), None)
         return str(self.folder / saved) if saved else self._place_of("model")
 
-    def _opened(self, model: Any, layer: str | None, identity: str) -> Classifier:
-        """The folder's network, read at `layer`: `model`, or else the one at `model_place`.
+    def _opened(self, model: Any, network: dict[str, Any]) -> Classifier:
+        """The folder's network: `model`, or else the one at `model_place`. `network` is like `tracing`.
 
-        It must have this `identity`. Its file is not compared, so it may have been saved again.
+        It must have the stored identity. Its file is not compared, so it may have been saved again.
         """
         if model is None:
             model = self.model_place()
@@ -173,12 +173,12 @@ class ModelFolder(ResultFolder, ABC):
         net = model
         if not isinstance(net, Classifier):
             net = Classifier(model, trust=self.trust, preprocess=preprocess)
-        net = with_layer(with_preprocess(net, preprocess), layer)
-        if not same_model(net.identity(), identity):
+        net = with_layer(with_preprocess(net, preprocess), network["layer"])
+        if not same_model(net.identity(), network["identity"]):
             name = model if isinstance(model, str | Path) else "That"
             command = self.manifest.kind.command
             raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
-        if is_from_release_0_1(identity):
+        if network["first_output"]:
             return with_output(net, output_names(net, self.dataset.shape)[0])
         return net
 

@@ -6,6 +6,10 @@ A manifest has a *record* for each piece of finished work: an audit, or a stage 
 - "files": the SHA-256 of each file that it wrote, by its path in the folder;
 - "after": a hash of the earlier results that it was computed from;
 - when it finished, and with what software.
+
+A stage's record may also have
+- "wording": the name of a JSON file with its finished findings and captions, which the report shows as they are;
+- "unhashed": keys of "sources" that it read without hashing them.
 """
 
 import platform

@@ -62,13 +62,6 @@ def write_report(run: Run) -> Path:
     return path
 
 
-def warnings_of(run: Run, stage: str) -> list[str]:
-    """The warnings that a finished stage gave."""
-    if run.manifest.is_from_version_1(stage):
-        return list(run.facts(f"notes/{stage}")["warnings"].values())
-    return run.manifest.records[stage]["warnings"]
-
-
 class Article:
     """The report of a run. It leaves out any stage that is unfinished, or out of date with the stages before it.
 
@@ -121,7 +114,7 @@ class Article:
             of={stage: StageContent(run, stage, macros, figure_numbers) for stage in records},
             records=records,
             code={stage: _highlighted_code(run, stage) for stage in records},
-            warnings=dict.fromkeys(text for stage in records for text in warnings_of(run, stage)),
+            warnings=dict.fromkeys(text for stage in records for text in records[stage]["warnings"]),
             mixed=mixed,
             departures=departures,
         )
@@ -134,8 +127,8 @@ class StageContent:
 
         {% call of["05_stats"].figure("deltas", "Text for a screen reader") %}The caption.{% endcall %}
 
-    A stage in format version 1 stored its finished wording, but not every number behind it. Such a stage is shown
-    in its stored wording, and the bodies are never rendered.
+    A stage whose record has "wording" stored its finished text, but not every number behind it. Such a stage is shown
+    in that text, and the bodies are never rendered.
 
     Args:
         run: The run.
@@ -148,8 +141,9 @@ class StageContent:
         self._run = run
         self._macros = macros
         self._figure_numbers = figure_numbers
-        self.files = run.manifest.records[stage]["files"]
-        self.stored = run.facts(f"notes/{stage}") if run.manifest.is_from_version_1(stage) else None
+        record = run.manifest.records[stage]
+        self.files = record["files"]
+        self.stored = run.facts(record["wording"]) if "wording" in record else None
 
     def words(self, key: str, caller: Body) -> Markup:
         """A finding, to go inside a paragraph."""

@@ -11,6 +11,7 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers
 from neuroprofile.models.reader import Layers
 from neuroprofile.serving.folder import Detectors, ExplorerData, ModelFolder, Wording
+from neuroprofile.storage.migrations.network import network_to_current
 from neuroprofile.study.manifest import RunManifest
 from neuroprofile.study.settings import preset_settings
 from neuroprofile.study.stages import FIRST_STAGE
@@ -87,7 +88,8 @@ class Run(ModelFolder):
     @blaming_input()
     def classifier_at(self, layer: str | None, layers: Layers = None) -> Classifier:
         """The run's network, read at `layer`."""
-        return with_layers(with_layer(self._opened(None, None, self.dataset.weights), layer), layers)
+        trained = network_to_current({"layer": None, "identity": self.dataset.weights})
+        return with_layers(with_layer(self._opened(None, trained), layer), layers)
 
     def _place_of(self, setting: str) -> str:
         """The latest command's path comes first, since a user's file may move without making a stage stale."""

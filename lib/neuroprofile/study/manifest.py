@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from neuroprofile.audit.settings import Values
-from neuroprofile.serving.sources import SOURCES, source_hashes
+from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage import bundled
 from neuroprofile.storage.files import digest, hash_of
 from neuroprofile.storage.manifest import RUN, SAVED_MODELS, Manifest
-from neuroprofile.storage.migrations.manifest import is_from_version_1
+from neuroprofile.storage.migrations.manifest import convert_stages_of_release_0_1
 from neuroprofile.study import stages
 from neuroprofile.study.additions import addition_files
 from neuroprofile.study.settings import PLACES, preset_settings
@@ -21,13 +21,11 @@ class RunManifest(Manifest):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.settings = preset_settings(self.preset) | self.settings
+        convert_stages_of_release_0_1(folder, self.records)
 
     def keeps_page(self, name: str) -> bool:
         """A study's first report lacks only the later stages, so it stays when one of those is added."""
         return not self.first_missing(stages.LAST_OF_PAPER) and not self.stands(name)
-
-    def is_from_version_1(self, name: str) -> bool:
-        return is_from_version_1(self.records, name)
 
     def before(self, name: str) -> str:
         """A hash of the settings and results of the stages that this one needs."""
@@ -82,8 +80,9 @@ class RunManifest(Manifest):
         """Those of the files that `settings` name which the stage read with another content, or not at all."""
         now = stage_source_hashes({each: settings[each] for each in stages.settings_taken(name)})
         then = self.records[name]["sources"]
-        if self.is_from_version_1(name):  # which hashed only the files that were named
-            now = {key: found for key, found in now.items() if key in then or key in SOURCES}
+        for key in self.records[name].get("unhashed", ()):
+            if key not in then:
+                now.pop(key, None)
         # A key is a setting's name, and perhaps a word such as "labels". An empty setting keeps the earlier file.
         named = (key for key in now | then if settings.get(key.split()[0], True))
         return [key for key in named if now.get(key) != then.get(key)]

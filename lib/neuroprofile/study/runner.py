@@ -17,7 +17,7 @@ from neuroprofile.serving.sources import SOURCES, source_files
 from neuroprofile.storage.manifest import locked
 from neuroprofile.study import execution
 from neuroprofile.study.additions import addition_files
-from neuroprofile.study.article import warnings_of, write_report
+from neuroprofile.study.article import write_report
 from neuroprofile.study.builtin import FOLDER_VARIABLE, named_folder
 from neuroprofile.study.folder import Run
 from neuroprofile.study.manifest import RunManifest
@@ -66,8 +66,7 @@ def run_study(
         "MALLOC_ARENA_MAX": os.environ.get("MALLOC_ARENA_MAX", "1"),
         **(environment or {}),
     }
-    require_inputs(settings, trust=trust)
-    RunManifest.to_write(folder, source_files(settings).values())
+    RunManifest.to_write(folder, checked_inputs(settings, trust=trust))
     with locked(folder):
         manifest = RunManifest(folder)
         settings = _with_earlier_inputs(manifest, settings, stages)
@@ -94,7 +93,7 @@ def run_study(
             manifest.records[name]["preset"] = preset
             manifest.save()
             say(f"{name}: done in {time.monotonic() - began:.0f} s" if reason else f"{name}: up to date")
-            for warning in warnings_of(Run(folder), name):
+            for warning in manifest.records[name]["warnings"]:
                 say(f"Warning: {warning}")
             if name == LAST_OF_PAPER and name != stages[-1]:
                 say(f"First report: {write_report(Run(folder))}")
@@ -105,13 +104,14 @@ def run_study(
             say(f"Report: {write_report(Run(folder))}")
 
 
-def require_inputs(settings: Values, *, trust: bool) -> None:
-    """Refuse a missing file, or an addition that cannot be loaded, before any work is done."""
-    source_files(settings)
+def checked_inputs(settings: Values, *, trust: bool) -> list[Path]:
+    """The user's model and sets. A missing one, or an addition that cannot be loaded, is refused before any work."""
+    paths = list(source_files(settings).values())
     if addition_files(settings):
         from neuroprofile.study.extensions import require_additions  # only now, since it is slow to import
 
         require_additions(settings, trust=trust)
+    return paths
 
 
 def model_change(run: Run, stage: str, model: str | None) -> str | None:

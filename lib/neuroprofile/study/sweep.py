@@ -28,7 +28,7 @@ from neuroprofile.study.variability import DONE, FORMAT, FORMAT_VERSION, read_sh
 
 with needing("sweep"):
     from neuroprofile.serving.cluster import spread
-    from neuroprofile.study.runner import model_change, require_inputs, run_study
+    from neuroprofile.study.runner import checked_inputs, model_change, run_study
 
 # These tables of the cells are joined whole.
 JOINED = ("passing", "detectors", "detectors_no_layers", "false_alarms", "wrong_or_right")
@@ -59,7 +59,7 @@ def run_sweep(file: Path, out: Path, *, scheduler: str | None, trust: bool = Fal
         to_run = [cell for cell in cells if status[cell.name] != DONE]
         if not scheduler:  # whose workers may have files that this machine lacks
             for cell in to_run:
-                require_inputs(cell.settings, trust=cell.trust)
+                checked_inputs(cell.settings, trust=cell.trust)
         description = {"stages": cells[0].stages, "shared_settings": shared_settings(cells)}
         # A sweep that is killed must not leave an earlier one's tables beside its own description and cells.
         for name in _OWN_TABLES:

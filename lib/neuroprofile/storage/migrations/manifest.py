@@ -1,7 +1,10 @@
 """Converts the records of an older manifest.json, of a run or of an audit, to the current form."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from neuroprofile.storage.files import read_json
 
 Records = dict[str, dict[str, Any]]
 
@@ -23,6 +26,19 @@ def convert_records(records: Records, hash_before: Callable[[str], str]) -> None
         record["after"] = hash_before(name) if was_up_to_date else None
 
 
-def is_from_version_1(records: Records, name: str) -> bool:
-    """Whether release 0.1 ran this stage. It kept the stage's warnings and captions in a file of notes."""
-    return f"notes/{name}.json" in records.get(name, {}).get("files", ())
+def convert_stages_of_release_0_1(folder: Path, records: Records) -> None:
+    """Complete, in place, the record of each stage that release 0.1 ran. A manifest of any version may have such.
+
+    That release kept a stage's warnings and its finished wording in a file of notes. It hashed only the files that
+    the settings named.
+    """
+    for name, record in records.items():
+        if f"notes/{name}.json" not in record["files"]:
+            continue
+        record["wording"] = f"notes/{name}"
+        record["unhashed"] = ["train labels", "train pictures", "test labels", "test pictures"]
+        try:
+            record["warnings"] = list(read_json(folder / f"notes/{name}.json")["warnings"].values())
+        except (OSError, ValueError, KeyError, TypeError):
+            # Scoring needs no notes, and the report refuses damaged ones when it reads the wording.
+            record["warnings"] = []
