@@ -16,8 +16,8 @@ from neuroprofile.audit.groups import FEWEST_GROUPS, is_in_training, notes_on_gr
 from neuroprofile.changes.kinds import InputKind
 from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.data.duplicates import IN_TRAINING
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.display import counted, listed
-from neuroprofile.images.image_set import ImageSet
 
 # With fewer inputs, nothing can be both fitted and evaluated. With so few, the error model has only two folds.
 MIN_KEPT = 3
@@ -41,8 +41,8 @@ class Kept(NamedTuple):
 
 def exclude(
     test: Split,
-    test_set: ImageSet,
-    train_set: ImageSet | None,
+    test_set: InputSet,
+    train_set: InputSet | None,
     group_ids: np.ndarray,
     slices: pd.DataFrame,
     kind: InputKind,
@@ -95,8 +95,8 @@ class DuplicateCheck(NamedTuple):
 
 def check_duplicates(
     test: Split,
-    test_set: ImageSet,
-    train_set: ImageSet | None,
+    test_set: InputSet,
+    train_set: InputSet | None,
     kind: type[InputKind],
     dataset: Dataset,
     settings: Any,
@@ -153,7 +153,7 @@ def _stand_ins(positions: np.ndarray, n_given: int, seed: int) -> np.ndarray:
     return stand_ins
 
 
-def _duplicate_gallery(duplicates: pd.DataFrame, test_set: ImageSet, train_set: ImageSet | None) -> Gallery:
+def _duplicate_gallery(duplicates: pd.DataFrame, test_set: InputSet, train_set: InputSet | None) -> Gallery:
     """A few duplicates beside their matches. Those that are not identical come first, since a reader may doubt them."""
     shown = duplicates.sort_values("identical", kind="stable").head(GALLERY_SIZE).reset_index(drop=True)
     matches = []

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.audit.slices import column_of
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import bare
 from neuroprofile.display import counted
-from neuroprofile.images.image_set import ImageSet
 
 FEWEST_GROUPS = 10
 FIRST_ROUNDED_ID = 10**11  # from 12 digits on, spreadsheets write a rounded number such as 1.23457E+11
@@ -39,7 +39,7 @@ def canonical_id(written: str) -> str:
     return whole_number["sign"] + whole_number["digits"] if whole_number else text
 
 
-def group_ids(test: ImageSet, column: str) -> np.ndarray:
+def group_ids(test: InputSet, column: str) -> np.ndarray:
     """(images,): the canonical id of each image's group. Every image must have one."""
     ids = _canonical_ids(test, column)
     is_blank = ids == ""
@@ -50,14 +50,14 @@ def group_ids(test: ImageSet, column: str) -> np.ndarray:
     return ids.to_numpy(object)
 
 
-def is_in_training(ids: np.ndarray, train: ImageSet | None, column: str) -> np.ndarray:
+def is_in_training(ids: np.ndarray, train: InputSet | None, column: str) -> np.ndarray:
     """For each of these canonical ids, whether the training set is known to have that group too."""
     if train is None or not _has_column(train, column):
         return np.zeros(len(ids), bool)
     return pd.Series(ids).isin(set(_canonical_ids(train, column))).to_numpy()
 
 
-def notes_on_groups(test: ImageSet, train: ImageSet | None, column: str) -> list[str]:
+def notes_on_groups(test: InputSet, train: InputSet | None, column: str) -> list[str]:
     """Sentences on the training images whose group is unknown, and on the spellings that count as one id."""
     notes = []
     spellings = [*column_of(test, column, "--group")]
@@ -87,10 +87,10 @@ def notes_on_groups(test: ImageSet, train: ImageSet | None, column: str) -> list
     return notes
 
 
-def _canonical_ids(data: ImageSet, column: str) -> pd.Series:
+def _canonical_ids(data: InputSet, column: str) -> pd.Series:
     written = column_of(data, column, "--group")
     return written.map({spelling: canonical_id(spelling) for spelling in written.unique()})
 
 
-def _has_column(data: ImageSet, column: str) -> bool:
+def _has_column(data: InputSet, column: str) -> bool:
     return data.columns is not None and bare(column) in map(bare, data.columns)

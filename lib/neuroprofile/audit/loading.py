@@ -13,13 +13,13 @@ from neuroprofile.arrays import Array, sample_rows
 from neuroprofile.audit.settings import preprocess_under
 from neuroprofile.changes.kinds import kind_for, kind_named
 from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.input_set import InputSet, numbers_as_names, renamed
 from neuroprofile.display import listed
-from neuroprofile.images.image_set import ImageSet, numbers_as_names, renamed
 from neuroprofile.images.preprocess import Preprocess
-from neuroprofile.images.reading.arrays import mapped_images
 from neuroprofile.models.classifier import Classifier, with_preprocess
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
+from neuroprofile.storage.mapped import mapped_array
 
 # How lists of class names call a first entry that stands for no class, as in TensorFlow's 1,001 names for ImageNet.
 BACKGROUND = re.compile(r"(?i)_*(background|dummy|\?+)_*")
@@ -42,7 +42,7 @@ def load_model(model: Any, settings: Any, trust: bool, preprocess: Preprocess | 
 
 def load_labelled_sets(
     sources: Mapping[str, Any], settings: Any, net: Classifier | None, preprocess: Preprocess
-) -> list[ImageSet]:
+) -> list[InputSet]:
     """Read labelled sets, so that all have the shape of the first, and labels that are output indices.
 
     Args:
@@ -54,7 +54,7 @@ def load_labelled_sets(
     offset = settings.label_offset or 0
     class_names = None if offset else settings.classes
     shape = net.input_shape if net else None
-    by_title: dict[str, ImageSet] = {}
+    by_title: dict[str, InputSet] = {}
     for title, source in sources.items():
         data = kind_for(net).read_labelled(source, shape, class_names, preprocess, settings)
         _require_labels(title, data)
@@ -78,7 +78,7 @@ def count_outputs(net: Classifier, inputs: Array) -> int:
 
 
 def checked_names(
-    settings: Any, net: Classifier | None, sets: list[ImageSet], n_outputs: int | None
+    settings: Any, net: Classifier | None, sets: list[InputSet], n_outputs: int | None
 ) -> list[str]:
     """A name for each class. Labels or names that do not fit the model's `n_outputs` are refused."""
     models_names = net.class_names if net and len(net.class_names or ()) == n_outputs else None
@@ -106,7 +106,7 @@ def checked_names(
     return list(names or map(str, range(n_classes)))
 
 
-def sample_of(data: ImageSet, size: int | None, seed: int) -> Split:
+def sample_of(data: InputSet, size: int | None, seed: int) -> Split:
     """A random sample of a set, in order. All of it if `size` is None."""
     return data.split()[sample_rows(np.arange(len(data.images)), size, seed)]
 
@@ -119,7 +119,7 @@ def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
     return [f"No test image is of class {listed(names)}, so no figure or threshold holds for such answers."]
 
 
-def keep_split(outputs: Outputs, name: str, split: Split, data: ImageSet, *, on_file: bool) -> Split:
+def keep_split(outputs: Outputs, name: str, split: Split, data: InputSet, *, on_file: bool) -> Split:
     """Copy `split`, a part of `data`, into the folder, and return it as read from there.
 
     Large inputs that are `on_file` stay where they are, and only their rows and labels are kept.
@@ -130,7 +130,7 @@ def keep_split(outputs: Outputs, name: str, split: Split, data: ImageSet, *, on_
         outputs.write("data/test_files", {"names": [legible(source) for source in data.sources]})
     if on_file and not kind_named().are_small(split.images.shape[1:]):
         return split
-    return replace(split, images=mapped_images(outputs.write_array(f"data/{name}_images", split.images)))
+    return replace(split, images=mapped_array(outputs.write_array(f"data/{name}_images", split.images)))
 
 
 def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
@@ -141,7 +141,7 @@ def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
             outputs.write_with(net.backend.save, f"model{net.backend.suffix}")
 
 
-def _require_labels(title: str, data: ImageSet) -> None:
+def _require_labels(title: str, data: InputSet) -> None:
     if data.labels is None:
         remedy = "Add a label column or array, or use a folder per class."
         if data.columns is not None:
@@ -149,14 +149,14 @@ def _require_labels(title: str, data: ImageSet) -> None:
         raise ValueError(f"{title} has no labels. {remedy}")
 
 
-def _require_class_folders_at_the_top(data: ImageSet, n_outputs: int | None) -> None:
+def _require_class_folders_at_the_top(data: InputSet, n_outputs: int | None) -> None:
     """Refuse a folder such as data/, whose train/ and test/ were taken for the classes."""
     nested = {Path(source).parent for source in data.sources or () if source.count("/") > 1}
     if data.columns is None and len({folder.parts[1] for folder in nested}) == n_outputs:
         raise ValueError(f"The classes lie one level down, as in {min(nested)}. Name the folder above them.")
 
 
-def _in_one_numbering(sets: dict[str, ImageSet], net: Classifier | None) -> list[ImageSet]:
+def _in_one_numbering(sets: dict[str, InputSet], net: Classifier | None) -> list[InputSet]:
     """Each set numbers its own class names when it is read. This numbers all of them alike."""
     first_title, first = next(iter(sets.items()))
     names = _shared_names(first_title, first, net)
@@ -177,7 +177,7 @@ def _in_one_numbering(sets: dict[str, ImageSet], net: Classifier | None) -> list
     return result
 
 
-def _shared_names(title: str, first: ImageSet, net: Classifier | None) -> list[str] | None:
+def _shared_names(title: str, first: InputSet, net: Classifier | None) -> list[str] | None:
     """The model's own names if the first set's are among them, and else the first set's. None for plain numbers."""
     names = first.class_names
     if not (net and names):
@@ -195,7 +195,7 @@ def _shared_names(title: str, first: ImageSet, net: Classifier | None) -> list[s
     return names
 
 
-def _without_spare_background(sets: list[ImageSet], names: list[str], net: Classifier) -> list[ImageSet]:
+def _without_spare_background(sets: list[InputSet], names: list[str], net: Classifier) -> list[InputSet]:
     """Drop a first name such as "background", if the model has no output for it."""
     if not BACKGROUND.fullmatch(names[0]) or len(names) != count_outputs(net, sets[0].images) + 1:
         return sets

@@ -120,7 +120,7 @@ def _open_model(request: Request) -> Classifier:
     return with_some_layers(net) if layers == "auto" else with_layers(net, layers)
 
 
-def _describe(settings: Any, net: Classifier, sets: list[loading.ImageSet], test: Split) -> Dataset:
+def _describe(settings: Any, net: Classifier, sets: list[loading.InputSet], test: Split) -> Dataset:
     """The facts about the model and the test set that the folder stores."""
     if len(test) < MIN_TEST_INPUTS:
         raise ValueError(f"An audit needs at least {MIN_TEST_INPUTS} test images, not {len(test)}.")

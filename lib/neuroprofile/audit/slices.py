@@ -2,14 +2,14 @@
 
 import pandas as pd
 
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import column_named
-from neuroprofile.images.image_set import ImageSet
 
 MAX_SLICES = 100  # of one column; one with more values probably identifies patients or scenes
 BLANK = "(blank)"
 
 
-def slice_columns(data: ImageSet, by: list[str] | None) -> pd.DataFrame:
+def slice_columns(data: InputSet, by: list[str] | None) -> pd.DataFrame:
     """The columns `by` as text, with a row for each input of the set."""
     columns = pd.DataFrame({name: column_of(data, name, "--by").replace("", BLANK) for name in by or ()})
     for name, count in columns.nunique().items():
@@ -21,7 +21,7 @@ def slice_columns(data: ImageSet, by: list[str] | None) -> pd.DataFrame:
     return columns
 
 
-def column_of(data: ImageSet, name: str, flag: str) -> pd.Series:
+def column_of(data: InputSet, name: str, flag: str) -> pd.Series:
     """A column of the set, as text. `flag` is the option that asked for it."""
     if data.columns is None:
         raise ValueError(f"{flag} needs a test set with columns: a listing of its files, or a data set.")

@@ -13,7 +13,7 @@ from PIL import Image
 from neuroprofile.arrays import Array, ValueRange
 from neuroprofile.changes.families import Batch, StrengthFamily
 from neuroprofile.checks import require_count, require_number
-from neuroprofile.images.image_set import are_thumbnails
+from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.pixel_range import pixel_range_of
 
 

@@ -180,3 +180,8 @@ def _neighbours(length: int, new_length: int, wanted: slice) -> tuple[np.ndarray
     before = places.astype(int)
     after = np.minimum(before + 1, length - 1)
     return before, after, (places - before).astype(np.float32)
+
+
+def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
+    """Whether images have at most 64 x 64 pixels. Only such small ones are copied into a run folder."""
+    return image_shape[0] * image_shape[1] <= 64 * 64

@@ -13,13 +13,14 @@ from neuroprofile.changes.families import REFLECT, Family, Fill
 from neuroprofile.changes.kinds import TuningSet
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.label_checks import Failure
 from neuroprofile.display import thumbnail
 from neuroprofile.images import appearance, synthetic
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, FamilyContext
 from neuroprofile.images.duplicates import find_duplicates
-from neuroprofile.images.image_set import ImageSet, are_thumbnails
+from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.input_checks import TracedSample, check_inputs
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
 from neuroprofile.images.preprocess import Preprocess, preprocess_for_files
@@ -61,7 +62,7 @@ class Images:
         class_names: list[str] | None,
         preprocess: Preprocess,
         settings: Any,
-    ) -> ImageSet:
+    ) -> InputSet:
         """Lazily, so that a large set is never in memory as a whole."""
         return load_for_shape(
             source,
@@ -73,7 +74,7 @@ class Images:
         )
 
     @classmethod
-    def read_like(cls, source: Any, dataset: Dataset, settings: Any) -> ImageSet:
+    def read_like(cls, source: Any, dataset: Dataset, settings: Any) -> InputSet:
         preprocess = preprocess_for_files(dataset)
         return load_for_shape(source, dataset.shape, shape=settings.image_shape, preprocess=preprocess)
 

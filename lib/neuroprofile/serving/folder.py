@@ -18,7 +18,6 @@ from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.images.preprocess import preprocess_of
-from neuroprofile.images.reading.arrays import mapped_images
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.classifier import (
     Classifier,
@@ -32,6 +31,7 @@ from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.folder import ResultFolder
 from neuroprofile.storage.manifest import SAVED_MODELS, Record
+from neuroprofile.storage.mapped import mapped_array
 from neuroprofile.storage.migrations.network import network_to_current
 from neuroprofile.storage.traces import trace_from, trace_parts
 from neuroprofile.trace import Trace, same_model
@@ -123,7 +123,7 @@ class ModelFolder(ResultFolder, ABC):
         labels = self.array(f"data/{name}_labels")
         rows = self.array(f"data/{name}_rows")
         if self.manifest.writer(f"data/{name}_images.npy"):
-            return Split(self.read(f"data/{name}_images.npy", mapped_images), labels, rows)
+            return Split(self.read(f"data/{name}_images.npy", mapped_array), labels, rows)
         return Split(Rows(self._images_outside(name), rows), labels, rows)
 
     def test_files(self) -> list[str] | None:

@@ -16,13 +16,13 @@ import pandas as pd
 from neuroprofile.arrays import require_finite
 from neuroprofile.checks import require_number
 from neuroprofile.data.dataset import file_names
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import listed
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.pixel_range import scale_problem
 from neuroprofile.images.preprocess import preprocess_for_files
 from neuroprofile.images.reading.loading import images_for
@@ -76,7 +76,7 @@ class Scorer:
                 min_class_size=0,
             )
 
-    def read(self, images: Any, false_alarm_rate: float, warn: Callable[[str], None]) -> ImageSet:
+    def read(self, images: Any, false_alarm_rate: float, warn: Callable[[str], None]) -> InputSet:
         """Anything that `Audit.score` takes, as images in the model's shape.
 
         Pixels on another scale than the folder's are refused. `warn` is called if some class has too few
@@ -92,7 +92,7 @@ class Scorer:
             warn(warning)
         return data
 
-    def pictures(self, folder: Path, files: list[str]) -> tuple[ImageSet | None, list[str]]:
+    def pictures(self, folder: Path, files: list[str]) -> tuple[InputSet | None, list[str]]:
         """Read picture files into memory. Returns those that can be read, and why each of the others cannot."""
         with suppress(ValueError, OSError):
             return self._read_pictures(folder, files), []
@@ -206,7 +206,7 @@ class Scorer:
             return self._class_names[label : label + 1].copy()
         return self._class_names[predictions]
 
-    def _read_pictures(self, folder: Path, files: list[str]) -> ImageSet:
+    def _read_pictures(self, folder: Path, files: list[str]) -> InputSet:
         """All of the files in memory, or an error if any cannot be read in the model's shape."""
         shape = self.dataset.shape
         data = picture_set(folder, files, shape[2], self._framing)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from neuroprofile.images.reading.label_files import labels_beside
+from neuroprofile.data.label_files import labels_beside
 from neuroprofile.images.reading.listing import listed_files
 from neuroprofile.images.reading.loading import is_listing
 from neuroprofile.images.reading.pictures import is_picture

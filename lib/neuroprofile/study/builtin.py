@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from neuroprofile.images.image_set import ImageSet
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.images.reading.array_files import read_idx
 from neuroprofile.storage.files import PathLike, written_whole
 
@@ -48,7 +48,7 @@ CHECKSUMS = {
 Download = Callable[[Path], Path]
 
 
-def load_fashion_mnist(folder: PathLike | None = None) -> tuple[ImageSet, ImageSet]:
+def load_fashion_mnist(folder: PathLike | None = None) -> tuple[InputSet, InputSet]:
     """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017): 60,000 training and 10,000 test images of 28 x 28 x 1.
 
     They come from `folder`, or else from the cache, Debian's package or the official download.
@@ -59,7 +59,7 @@ def load_fashion_mnist(folder: PathLike | None = None) -> tuple[ImageSet, ImageS
     return train, test
 
 
-def load_digits() -> tuple[ImageSet, ImageSet]:
+def load_digits() -> tuple[InputSet, InputSet]:
     """Training and test sets of 8 x 8 images with values 0 to 16: always the same stratified 60/40 split."""
     from sklearn import datasets  # here, since it takes seconds to load
     from sklearn.model_selection import train_test_split
@@ -73,7 +73,7 @@ def load_digits() -> tuple[ImageSet, ImageSet]:
     return train, test
 
 
-def is_fashion_mnist(train: ImageSet, test: ImageSet) -> bool:
+def is_fashion_mnist(train: InputSet, test: InputSet) -> bool:
     """Whether these are Fashion-MNIST's pixels and labels in its order, whatever format they came in."""
     if train.images.shape != (60_000, 28, 28, 1) or test.images.shape != (10_000, 28, 28, 1):
         return False
@@ -156,10 +156,10 @@ def download_debian_package(scratch: Path) -> Path:
     return scratch / "unpacked/usr/share/datasets/fashion-mnist"
 
 
-def _grey_set(images: np.ndarray, labels: np.ndarray, class_names: Sequence[str]) -> ImageSet:
+def _grey_set(images: np.ndarray, labels: np.ndarray, class_names: Sequence[str]) -> InputSet:
     """A set from images of shape (n, height, width) whose values fit in a byte."""
     pixels = images.astype(np.uint8, copy=False)[..., None]
-    return ImageSet(images=pixels, labels=labels.astype(np.int64), class_names=list(class_names))
+    return InputSet(images=pixels, labels=labels.astype(np.int64), class_names=list(class_names))
 
 
 def _fetch(download: Download, cache: Path) -> list[np.ndarray]:

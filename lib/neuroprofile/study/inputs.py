@@ -14,8 +14,8 @@ from neuroprofile.audit.exclusions import check_duplicates
 from neuroprofile.audit.settings import preprocess_under
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.images.framing import framed
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.input_checks import TracedSample, check_inputs
 from neuroprofile.images.kind import Images
 from neuroprofile.images.preprocess import Preprocess
@@ -101,7 +101,7 @@ def load_inputs(stage: Stage) -> Inputs:
 def _describe(
     name: str,
     train: Split,
-    sets: list[ImageSet],
+    sets: list[InputSet],
     net: Classifier | None,
     preprocess: Preprocess,
     settings: Any,
@@ -145,7 +145,7 @@ def _network_caches(stage: Stage) -> list[Path]:
     return [own, Path(shared)] if shared else [own]
 
 
-def _load_data(settings: Any, net: Classifier | None, preprocess: Preprocess) -> tuple[str, list[ImageSet]]:
+def _load_data(settings: Any, net: Classifier | None, preprocess: Preprocess) -> tuple[str, list[InputSet]]:
     """The data set's name, and its training set and test set."""
     if settings.train:
         given = {f"--{name} {getattr(settings, name)}": getattr(settings, name) for name in ("train", "test")}

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from neuroprofile import Preprocess
-from neuroprofile.images.reading import arrays as on_disk
 from neuroprofile.images.reading.loading import images_for, load_images
+from neuroprofile.storage import mapped as on_disk
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 5, 5), np.uint8)
 

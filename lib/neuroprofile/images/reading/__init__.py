@@ -1,4 +1,4 @@
-"""Reading images, from whatever holds them, into an `ImageSet`. Start with `loading.load_images`.
+"""Reading images, from whatever holds them, into an `InputSet`. Start with `loading.load_images`.
 
 `loading.FORMATS` is the ordered table of input formats. The first one that recognises a source reads it:
 
@@ -14,7 +14,7 @@
 | An array, or a pair (images, labels) | `arrays` |
 
 To add a format, write a module with two functions: one that says whether a source is in the format, and one that
-takes the source and a `ReadOptions` and returns an `ImageSet`. Then add a row to `FORMATS`, above any format that
+takes the source and a `ReadOptions` and returns an `InputSet`. Then add a row to `FORMATS`, above any format that
 would also claim such a source. A reader that gets a NumPy array can finish with `arrays.image_set`, and one that gets
 the names of picture files with `pictures.picture_set`. A new file type that Pillow opens needs only its name in
 `decoding._FORMATS`. Describe the format in docs/image-files.md.

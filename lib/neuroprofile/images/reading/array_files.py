@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from neuroprofile.data.input_set import InputSet
+from neuroprofile.data.label_files import IMAGES_WORD, labels_among, labels_beside
 from neuroprofile.data.streams import check_unpacked_size, first_bytes, unzipped
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading import arrays
-from neuroprofile.images.reading.label_files import IMAGES_WORD, labels_among, labels_beside
 from neuroprofile.images.reading.options import ReadOptions
+from neuroprofile.storage import mapped
 from neuroprofile.storage.files import writing
 
 # An IDX file begins with one of these, which gives its type. Then come the number of axes in one byte, the length of
@@ -37,7 +38,7 @@ def is_array_file(path: Path) -> bool:
     return first_bytes(path).startswith((*_NUMPY_SIGNATURES, *_IDX_TYPES))
 
 
-def load_array_file(path: Path, options: ReadOptions) -> ImageSet:
+def load_array_file(path: Path, options: ReadOptions) -> InputSet:
     """The images in an IDX, .npy or .npz file, with the labels from that file or from the one beside it."""
     images, labels = _read(path, options.lazy)
     if labels is None:
@@ -58,7 +59,7 @@ def read_idx(path: Path, lazy: bool = False) -> np.ndarray:
     promised = math.prod(shape) * dtype.itemsize
     check_unpacked_size(path, promised)
 
-    to_disk = lazy and promised > arrays.LARGE_BYTES
+    to_disk = lazy and promised > mapped.LARGE_BYTES
     with unzipped(path) as stream, tempfile.TemporaryFile() if to_disk else io.BytesIO() as content:
         stream.read(4 + 4 * len(shape))  # the header
         while block := stream.read(_BLOCK_BYTES):
@@ -91,7 +92,7 @@ def _read(path: Path, lazy: bool) -> tuple[np.ndarray, np.ndarray | None]:
         member = f"{images_key}.npy"
         with _explaining_damage(path):
             labels = archive[labels_key] if labels_key else None
-            if not lazy or sizes[member] <= arrays.LARGE_BYTES:
+            if not lazy or sizes[member] <= mapped.LARGE_BYTES:
                 return archive[images_key], labels
             # The mapping stays valid after the file is deleted.
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -1,25 +1,22 @@
 """From an array in any usual layout and type to images of shape (n, height, width, channels), uint8 or float32."""
 
 import math
-import mmap
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import Array, Made, as_array, batches, require_finite
+from neuroprofile.arrays import Array, as_array, batches, require_finite
 from neuroprofile.data.errors import ShapeNeeded
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import encode_labels
 from neuroprofile.data.streams import check_unpacked_size
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.options import ReadOptions, Shape
+from neuroprofile.storage.mapped import OnDisk, is_large_file
 
 # Height times width. A larger image is taken for a damaged header: in float32 and colour it would need 1.5 GiB.
 MAX_IMAGE_PIXELS = 2**27
 # Red, green, blue and alpha. An axis that is longer is taken for a height or a width.
 MAX_CHANNELS = 4
-# A larger array stays on disk when it is read lazily. A round number.
-LARGE_BYTES = 64 * 2**20
 GIVE_SHAPE = "Give `shape` (on the command line: --set image_shape=H,W,C)."
 
 
@@ -27,7 +24,7 @@ class OrderNeeded(ShapeNeeded):
     """Flat colour rows run pixel by pixel or plane by plane. The shape of a model's input does not say which."""
 
 
-def load_arrays(source: Any, options: ReadOptions) -> ImageSet:
+def load_arrays(source: Any, options: ReadOptions) -> InputSet:
     """Images in memory, alone or in a pair (images, labels). Each may be an array, a tensor or a nested list."""
     is_pair = isinstance(source, tuple | list) and len(source) == 2 and np.ndim(source[1]) < 3
     images, labels = source if is_pair else (source, None)
@@ -37,7 +34,7 @@ def load_arrays(source: Any, options: ReadOptions) -> ImageSet:
     return image_set(images, labels, "the images given", options)
 
 
-def image_set(array: np.ndarray, labels: np.ndarray | None, origin: object, options: ReadOptions) -> ImageSet:
+def image_set(array: np.ndarray, labels: np.ndarray | None, origin: object, options: ReadOptions) -> InputSet:
     """A set from images in any usual layout, and labels in any usual form. Messages call them `origin`."""
     images = _channels_last(array, origin, options.shape)
     if math.prod(images.shape[1:3]) > MAX_IMAGE_PIXELS:
@@ -47,7 +44,7 @@ def image_set(array: np.ndarray, labels: np.ndarray | None, origin: object, opti
         if labels.shape[:1] != images.shape[:1] or labels.ndim > 2:
             raise ValueError(f"{origin}: {len(images):,} images, but labels of shape {labels.shape}.")
         fields = encode_labels(labels, options.class_names, origin)
-    return ImageSet(as_pixels(images, origin, options.lazy), **fields)
+    return InputSet(as_pixels(images, origin, options.lazy), **fields)
 
 
 def folded_shape(n_values: int, shape: Shape | None) -> Shape | None:
@@ -70,27 +67,21 @@ def as_pixels(values: np.ndarray, origin: object, lazy: bool = False) -> Array:
 
     An array that has the right type is not copied. With `lazy`, a large memory-mapped one stays on disk.
     """
-    on_disk = lazy and _is_large_file(values)
+    on_disk = lazy and is_large_file(values)
     dtype: type = np.uint8
     if values.dtype != np.uint8:
-        source = _OnDisk(values, values.dtype) if on_disk else values
+        source = OnDisk(values, values.dtype) if on_disk else values
         for rows in batches(values.shape):
             batch = source[rows]
             if not 0 <= batch.min() <= batch.max() <= 255 or (batch != batch.astype(np.uint8)).any():
                 dtype = np.float32
                 require_finite(batch.astype(dtype, copy=False), f"The pixels of {origin}", rows.start)
     if on_disk:
-        return _OnDisk(values, dtype)
+        return OnDisk(values, dtype)
     if values.dtype == dtype:
         return values
     check_unpacked_size(origin, values.size * np.dtype(dtype).itemsize)
     return np.array(values, dtype, order="C")
-
-
-def mapped_images(path: Path) -> Array:
-    """The array in a .npy file, left on disk."""
-    mapped = np.load(path, mmap_mode="r")
-    return _OnDisk(mapped, mapped.dtype) if _is_large_file(mapped) else mapped
 
 
 def _channels_last(array: np.ndarray, origin: object, shape: Shape | None) -> np.ndarray:
@@ -139,22 +130,3 @@ def _layouts(array: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
     if len(likely) > 1:  # tiny images, which are most often square
         likely = [images for images in likely if images.shape[1] == images.shape[2]]
     return possible, likely
-
-
-def _is_large_file(array: np.ndarray) -> bool:
-    """Whether this is a read-only memmap of more than `LARGE_BYTES`."""
-    return array.nbytes > LARGE_BYTES and getattr(array, "mode", None) == "r"
-
-
-class _OnDisk(Made):
-    """A read-only memmap as `dtype`. The pages that a batch touched are given back, so memory stays flat."""
-
-    def __init__(self, mapped: Any, dtype: Any) -> None:
-        super().__init__(mapped.shape, dtype)
-        self._mapped = mapped
-
-    def _make(self, rows: np.ndarray) -> np.ndarray:
-        batch = np.asarray(self._mapped[rows], self.dtype)
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self._mapped._mmap.madvise(mmap.MADV_DONTNEED)
-        return batch

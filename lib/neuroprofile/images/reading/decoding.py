@@ -104,7 +104,7 @@ def pixels_of(picture: Any, channels: int | None, framing: Framing) -> Decoded:
 
 
 def depth_facts(peak: int | None, bits: int | None, origin: str) -> dict[str, Any]:
-    """The `levels` and `caution` of an ImageSet whose 16-bit pictures, if it has any, reach `peak`."""
+    """The `levels` and `caution` of an InputSet whose 16-bit pictures, if it has any, reach `peak`."""
     if peak is None:
         return {}
     levels = f"0 to {2 ** (bits or 16) - 1} read as 0 to 255"

@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.label_columns import label_fields
 from neuroprofile.data.labels import bare
 from neuroprofile.data.tables import TableSource, as_texts, is_parquet, origin_of, read_parquet
 from neuroprofile.display import listed
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.decoding import decoded
 from neuroprofile.images.reading.listing import read_cells
 from neuroprofile.images.reading.objects.reading import load_data_set
@@ -39,7 +39,7 @@ def has_pictures_inside(source: TableSource) -> bool:
     return is_parquet(source) and bool(_picture_columns(read_parquet(source, first_row_only=True).cells))
 
 
-def load_embedded(source: TableSource, options: ReadOptions) -> ImageSet:
+def load_embedded(source: TableSource, options: ReadOptions) -> InputSet:
     """The pictures in a Parquet file, a DataFrame or a Series, with the labels in its other columns."""
     origin = origin_of(source)
     table = read_cells(source)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.label_columns import is_one_hot, label_columns, label_fields
 from neuroprofile.data.labels import bare
 from neuroprofile.display import counted, listed
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.embedded import has_pictures_inside
 from neuroprofile.images.reading.listing import Listing, read_listing
 from neuroprofile.images.reading.listing_layout import lists_files
@@ -22,7 +22,7 @@ _TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", _ROBOFLOW_TABLE
 _VAGUE_HEADINGS = ("y", "category", "target")
 
 
-def load_folder(folder: Path, options: ReadOptions) -> ImageSet:
+def load_folder(folder: Path, options: ReadOptions) -> InputSet:
     """A folder's pictures. Labels in a table such as metadata.csv overrule the names of its subfolders."""
     classes = options.class_names
     label_column = options.label_column

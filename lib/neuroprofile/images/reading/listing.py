@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.label_columns import label_fields
 from neuroprofile.data.tables import (
     Table,
@@ -20,7 +21,6 @@ from neuroprofile.data.tables import (
     unnamed_columns,
 )
 from neuroprofile.display import counted, listed
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.finder import Finder
 from neuroprofile.images.reading.json_listings import table_from_json
 from neuroprofile.images.reading.listing_layout import default_header, file_column, layout_of, sample
@@ -74,7 +74,7 @@ class Listing:
         return places[0]
 
 
-def load_listing(source: TableSource, options: ReadOptions) -> ImageSet:
+def load_listing(source: TableSource, options: ReadOptions) -> InputSet:
     """The pictures that a listing names, with its labels. All the files must exist."""
     listing = read_listing(source)
     files = listing.files()

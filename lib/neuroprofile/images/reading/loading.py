@@ -14,11 +14,11 @@ import numpy as np
 
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
 from neuroprofile.data.errors import ShapeNeeded
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.streams import check_unpacked_size
 from neuroprofile.data.tables import TableSource
 from neuroprofile.images.framing import Framing, framed
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading import arrays
 from neuroprofile.images.reading.array_files import is_array_file, load_array_file
 from neuroprofile.images.reading.embedded import has_pictures_inside, load_embedded
@@ -37,7 +37,7 @@ class Format(NamedTuple):
 
     source_type: Any  # as for `isinstance`
     recognises: Callable[[Any], bool]  # may read a file's start, and no more
-    read: Callable[[Any, ReadOptions], ImageSet]
+    read: Callable[[Any, ReadOptions], InputSet]
     # Pictures are converted to the wanted shape as they are decoded. Arrays must fit it.
     holds_pictures: bool
 
@@ -63,7 +63,7 @@ def load_images(
     preprocess: Any = None,
     lazy: bool = False,
     label_column: str | None = None,
-) -> ImageSet:
+) -> InputSet:
     """Read a set of images with their labels. Pixel values are not rescaled.
 
     Args:
@@ -109,7 +109,7 @@ def load_for_shape(
     preprocess: Any = None,
     label_column: str | None = "",
     check_each_depth: bool = False,
-) -> ImageSet:
+) -> InputSet:
     """Read a set lazily, as `load_images` does, for a model whose input has the shape `wanted`.
 
     `wanted` has its channels first or last, and None for a length that is free. Pictures are converted to it. Arrays
@@ -134,7 +134,7 @@ def load_for_shape(
     return data
 
 
-def images_for(given: Any, shape: Shape, preprocess: Any) -> ImageSet:
+def images_for(given: Any, shape: Shape, preprocess: Any) -> InputSet:
     """New images to score, in the (height, width, channels) that the model was tested on.
 
     `given` is anything that `load_images` reads, one image as an array, an upload, or a list of such things.
@@ -142,14 +142,14 @@ def images_for(given: Any, shape: Shape, preprocess: Any) -> ImageSet:
     origin = "These images"
     if is_upload(given):
         origin = "The pictures"
-        data = ImageSet(pixels_of_upload(given, shape, preprocess.framing)[None])
+        data = InputSet(pixels_of_upload(given, shape, preprocess.framing)[None])
     elif isinstance(given, list | tuple) and all(map(_holds_whole_images, given)):
         return _joined(given, shape, preprocess)
     elif not isinstance(given, np.ndarray) and (_is_path(given) or _recognise(given)[1].holds_pictures):
         origin = f"The images in {given}" if _is_path(given) else origin
         data = load_for_shape(given, shape, preprocess=preprocess, check_each_depth=True)
     else:
-        data = ImageSet(framed(_as_batch(given, shape), preprocess.framing))
+        data = InputSet(framed(_as_batch(given, shape), preprocess.framing))
     if data.images.shape[1:] != shape:
         raise ValueError(f"{origin} have shape {data.images.shape[1:]}, but the model was tested on {shape}.")
     return data
@@ -174,7 +174,7 @@ def _recognise(source: Any) -> tuple[Any, Format]:
         return source, next(each for each in candidates if each.recognises(source))
 
 
-def _read(source: Any, image_format: Format, options: ReadOptions) -> ImageSet:
+def _read(source: Any, image_format: Format, options: ReadOptions) -> InputSet:
     """Read a source, and resize and crop its images."""
     with _explaining_os_errors(source):
         if not image_format.holds_pictures:
@@ -245,7 +245,7 @@ def _holds_whole_images(item: Any) -> bool:
     return _is_path(item) or is_upload(item) or getattr(item, "ndim", 0) > 1
 
 
-def _joined(items: Sequence[Any], shape: Shape, preprocess: Any) -> ImageSet:
+def _joined(items: Sequence[Any], shape: Shape, preprocess: Any) -> InputSet:
     """The images of several items as one set. If all are picture files, each keeps its path as it was given."""
     parts = []
     sources = []
@@ -256,7 +256,7 @@ def _joined(items: Sequence[Any], shape: Shape, preprocess: Any) -> ImageSet:
             is_folder = os.path.isdir(item)  # noqa: PTH112
             sources += [os.path.join(item, name) if is_folder else os.fspath(item) for name in data.sources]  # noqa: PTH118
     images = end_to_end(parts or [np.empty((0, *shape), np.uint8)])
-    return ImageSet(images, sources=sources if 0 < len(sources) == len(images) else None)
+    return InputSet(images, sources=sources if 0 < len(sources) == len(images) else None)
 
 
 def _as_batch(given: Any, shape: Shape) -> Array:

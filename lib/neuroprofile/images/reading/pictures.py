@@ -12,10 +12,10 @@ import numpy as np
 
 from neuroprofile.arrays import Made, evenly, for_each_batch, require_finite
 from neuroprofile.data.errors import ShapeNeeded
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import index_by_name
 from neuroprofile.display import listed
 from neuroprofile.images.framing import Framing
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.arrays import GIVE_SHAPE
 from neuroprofile.images.reading.decoding import (
     MODES,
@@ -123,7 +123,7 @@ class _Pictures(Made):
         return os.path.join(self._folder, self._names[row])
 
 
-def load_pictures(path: Path, options: ReadOptions) -> ImageSet:
+def load_pictures(path: Path, options: ReadOptions) -> InputSet:
     """One picture, a flat folder or a folder per class, to be decoded when `images` is sliced."""
     folder = path if path.is_dir() else path.parent
     files = pictures_in(path) if path.is_dir() else [path.name]
@@ -164,13 +164,13 @@ def _are_splits(subfolders: set[str], files: list[str], class_names: list[str]) 
 
 def picture_set(
     folder: Path, files: list[str], channels: int | None, framing: Framing, **facts: Any
-) -> ImageSet:
+) -> InputSet:
     """The picture `files` under `folder`, to be decoded when sliced. `facts` are further fields of the set."""
     if channels not in (None, *MODES):
         raise ValueError(f"Pictures in {folder} cannot be converted to {channels} channels, only 1 to 4.")
     images = _Pictures(folder, files, channels, framing)
     depth = depth_facts(images.peak, framing.bits, folder.name or "this folder")
-    return ImageSet(images, sources=files, sizes=images.sizes, **depth, **facts)
+    return InputSet(images, sources=files, sizes=images.sizes, **depth, **facts)
 
 
 def pictures_in(folder: Path) -> list[str]:

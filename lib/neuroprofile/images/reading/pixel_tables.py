@@ -11,9 +11,9 @@ import numpy as np
 
 from neuroprofile.data.delimited import Layout, sniff, trimmed
 from neuroprofile.data.errors import ShapeNeeded
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import LABELS, as_numbers, bare, counts_up
 from neuroprofile.data.streams import first_text, read_text
-from neuroprofile.images.image_set import ImageSet
 from neuroprofile.images.reading.arrays import GIVE_SHAPE, folded_shape, image_set
 from neuroprofile.images.reading.options import ReadOptions, Shape
 
@@ -33,7 +33,7 @@ _MAX_UNNAMED_CLASSES = 100
 _BACKGROUND_SHARE = 0.6
 
 
-def load_pixel_table(path: Path, options: ReadOptions) -> ImageSet:
+def load_pixel_table(path: Path, options: ReadOptions) -> InputSet:
     """The images in a table, with their labels if it has a column of them."""
     if re.search(r"[\0-\x08]", first_text(path)[:512]):  # control characters, so this is no text
         raise ValueError(f"{path} is in an unknown format. Use IDX, .npy, .npz, CSV or pictures.")

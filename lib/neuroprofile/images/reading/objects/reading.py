@@ -1,4 +1,4 @@
-"""A data set object as an ImageSet."""
+"""A data set object as an InputSet."""
 
 import mmap
 import os
@@ -15,9 +15,9 @@ import pandas as pd
 from neuroprofile.arrays import Made, require_finite
 from neuroprofile.data import streams
 from neuroprofile.data.errors import ShapeNeeded
+from neuroprofile.data.input_set import InputSet, renamed
 from neuroprofile.data.labels import encode_labels, label_among
 from neuroprofile.data.tables import as_texts
-from neuroprofile.images.image_set import ImageSet, renamed
 from neuroprofile.images.reading.decoding import Decoded, decoded, depth_facts, pixels_of
 from neuroprofile.images.reading.objects.items import ORIGIN
 from neuroprofile.images.reading.objects.names import names_of
@@ -35,7 +35,7 @@ def is_data_set(source: Any) -> bool:
     return hasattr(source, "__iter__") or hasattr(source, "__getitem__")
 
 
-def load_data_set(given: Any, options: ReadOptions) -> ImageSet:
+def load_data_set(given: Any, options: ReadOptions) -> InputSet:
     """One pass finds the labels. What cannot be indexed goes to a temporary file meanwhile, so memory stays flat."""
     source = Source(given, options.label_column)
     converter = _Converter(_repeatable_sample(source), options)
@@ -61,7 +61,7 @@ def load_data_set(given: Any, options: ReadOptions) -> ImageSet:
         else:
             images = _Spooled(spool, are_bytes, shape, dtype)
 
-    data = ImageSet(
+    data = InputSet(
         images,
         sources=_file_names(source, len(records)),
         sizes=np.array(sizes),
@@ -70,7 +70,7 @@ def load_data_set(given: Any, options: ReadOptions) -> ImageSet:
     return _with_labels(data, pd.DataFrame(records, index=range(len(records))), source, options)
 
 
-def _with_labels(data: ImageSet, table: pd.DataFrame, source: Source, options: ReadOptions) -> ImageSet:
+def _with_labels(data: InputSet, table: pd.DataFrame, source: Source, options: ReadOptions) -> InputSet:
     """Add the labels and further columns to a set. `table` has a row for each item, with all but its image."""
     label = label_among(list(table), options.label_column, ORIGIN)
     shown = table.assign(row=table.index)

@@ -1,4 +1,4 @@
-"""A set of images as it was read, with its labels and the files that it came from."""
+"""A set of inputs as it was read, with its labels and the files that it came from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,20 +14,20 @@ from neuroprofile.storage.files import PathLike
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ImageSet(Summarised):
-    """Images as they were read, with whatever else their source gave.
+class InputSet(Summarised):
+    """Inputs as they were read, with whatever else their source gave. Only `images` is required.
 
     Attributes:
-        images: (n, height, width, channels). An ndarray, or if loaded lazily something that gives one when sliced.
+        images: The inputs (n, ...). An ndarray, or if loaded lazily something that gives one when sliced.
         labels: (n,) class indices.
         class_names: The name of each class index.
-        sources: Each picture's path within its folder. Without them, the row number identifies an image.
+        sources: Each input's file, as a path within its folder. Without them, the row number identifies an input.
         levels: How the values of 16-bit pictures were scaled.
         caution: Why that scaling may be wrong.
         labels_are_names: Whether the source gave names, so that the indices hold only for these `class_names`.
         columns: The further columns of a listing or a data set, as text.
         sizes: (n, 2). Each picture's own height and width, once it has been read.
-        index: Each image's row label, if the source was a DataFrame or a Series.
+        index: Each input's row label, if the source was a DataFrame or a Series.
         labels_are_text: Whether the labels were stored as text, where 2 may be an index or the name of a class.
     """
 
@@ -44,7 +44,7 @@ class ImageSet(Summarised):
     labels_are_text: bool = False
 
     def split(self) -> Split:
-        """The whole set as a `Split`. Images without labels get the label 0.
+        """The whole set as a `Split`. Inputs without labels get the label 0.
 
         The files of a listing are put in the order that class folders would give, so that both give the same figures.
         """
@@ -73,12 +73,7 @@ class ImageSet(Summarised):
         return facts
 
 
-def are_thumbnails(image_shape: tuple[int, ...]) -> bool:
-    """Whether images have at most 64 x 64 pixels. Only such small ones are copied into a run folder."""
-    return image_shape[0] * image_shape[1] <= 64 * 64
-
-
-def numbers_as_names(data: ImageSet, class_names: list[str] | None) -> ImageSet:
+def numbers_as_names(data: InputSet, class_names: list[str] | None) -> InputSet:
     """A set that was loaded without `class_names`, with the labels that it would have had with them.
 
     This matters only where its labels are numbers written as text, and those numbers are the class names.
@@ -92,8 +87,8 @@ def numbers_as_names(data: ImageSet, class_names: list[str] | None) -> ImageSet:
 
 
 def renamed(
-    data: ImageSet, class_names: list[str], origin: PathLike = "the set", synsets: Mapping[str, str] = {}
-) -> ImageSet:
+    data: InputSet, class_names: list[str], origin: PathLike = "the set", synsets: Mapping[str, str] = {}
+) -> InputSet:
     """A set whose labels are names, renumbered to follow `class_names`.
 
     `synsets` has the class name for each ImageNet synset, such as n01440764. Messages call the set `origin`.
