@@ -23,10 +23,10 @@ from neuroprofile.changes.families import Family
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.data.input_set import are_thumbnails
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import listed
 from neuroprofile.images.catalogue import FAMILIES, FamilyContext
+from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.geometric import Rotation
 from neuroprofile.models.classifier import Classifier, can_fine_tune
 from neuroprofile.serving.scoring import cannot_flag, pooled_classes
