@@ -124,8 +124,14 @@ class InputKind(Protocol):
     def require_shape(self, inputs: Array, owner: str) -> None:
         """Refuse inputs of another shape than those of the data set, which the message calls `owner`."""
 
-    def require_scale(self, inputs: Array, owner: str) -> None:
-        """Refuse inputs whose values are on another scale than the data set's, such as 0 to 1 for 0 to 255."""
+    def require_scale(self, inputs: Array, owner: str, *, labelled: bool = False) -> None:
+        """Refuse inputs whose values are on another scale than the data set's, such as 0 to 1 for 0 to 255.
+
+        Inputs that may all be blank pass, unless they are `labelled`.
+        """
+
+    def are_blank(self, inputs: np.ndarray) -> np.ndarray:
+        """(inputs,): whether each holds nothing to classify, like a covered lens. Those get the greatest risk."""
 
     # Making further inputs.
 

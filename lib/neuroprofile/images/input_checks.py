@@ -86,7 +86,8 @@ def check_pixels(sets: Mapping[str, Split], values: ValueRange) -> Iterator[Fail
     """Find sets, and images of the first set, that are far from the first set's pixel range `values`."""
     first_name, *other_names = sets
     for name in other_names:
-        problem = scale_problem(sets[name].images, (values.low, values.high), f"the {first_name} set")
+        owner = f"the {first_name} set"
+        problem = scale_problem(sets[name].images, values[:2], owner, labelled=name != "unfamiliar")
         if problem:
             yield Failure("pixels", f"The {name} set: {problem}")
 

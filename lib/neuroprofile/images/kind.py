@@ -18,6 +18,7 @@ from neuroprofile.data.label_checks import Failure
 from neuroprofile.display import thumbnail
 from neuroprofile.images import appearance, synthetic
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
+from neuroprofile.images.blank import PlainImages, are_blank
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, FamilyContext
 from neuroprofile.images.duplicates import find_duplicates
 from neuroprofile.images.framing import are_thumbnails
@@ -42,11 +43,13 @@ class Images:
         shape: (height, width, channels), or (height, width).
         pixel_range: the values of black and of white.
         fill: what geometric transformations and augmentations bring in from beyond the border.
+        plain: the data set's own images of one plain colour, which are no blank frames. None if it has none.
     """
 
     shape: tuple[int, ...]
     pixel_range: tuple[float, float]
     fill: Fill
+    plain: PlainImages | None = None
     augmentations: ClassVar[tuple[str, ...]] = tuple(AUGMENTATIONS)
 
     @classmethod
@@ -124,7 +127,9 @@ class Images:
     def describing(cls, inputs: Array, *, fill: Fill | None = None) -> Self:
         _require_channels_last(inputs.shape[1:])
         fill = fill_for(inputs) if fill is None else fill
-        return cls(shape=inputs.shape[1:], pixel_range=pixel_range_of(inputs), fill=fill)
+        pixel_range = pixel_range_of(inputs)
+        plain = PlainImages.among(inputs, pixel_range)
+        return cls(shape=inputs.shape[1:], pixel_range=pixel_range, fill=fill, plain=plain)
 
     @classmethod
     def for_audit(cls, inputs: Array, dataset: Dataset, settings: Any) -> Self:
@@ -138,10 +143,12 @@ class Images:
     @classmethod
     def from_arrays(cls, stored: Mapping[str, np.ndarray], *, fill: Fill) -> Self:
         black, white = stored["pixels"].tolist()
-        return cls(shape=tuple(stored["shape"].tolist()), pixel_range=(black, white), fill=fill)
+        plain = PlainImages.from_arrays(stored)
+        return cls(shape=tuple(stored["shape"].tolist()), pixel_range=(black, white), fill=fill, plain=plain)
 
     def arrays(self) -> dict[str, Any]:
-        return {"shape": self.shape, "pixels": self.pixel_range}
+        arrays: dict[str, Any] = {"shape": self.shape, "pixels": self.pixel_range}
+        return arrays | self.plain.arrays() if self.plain else arrays
 
     def require_shape(self, inputs: Array, owner: str) -> None:
         """Grey images may come with or without an axis of channels."""
@@ -150,9 +157,12 @@ class Images:
         if (*shape, 1)[:3] != (*self.shape, 1)[:3]:
             raise ValueError(f"These images have the shape {shape}, but {owner} have {self.shape}.")
 
-    def require_scale(self, inputs: Array, owner: str) -> None:
-        if problem := scale_problem(inputs, self.pixel_range, owner):
+    def require_scale(self, inputs: Array, owner: str, *, labelled: bool = False) -> None:
+        if problem := scale_problem(inputs, self.pixel_range, owner, labelled=labelled):
             raise ValueError(problem)
+
+    def are_blank(self, inputs: np.ndarray) -> np.ndarray:
+        return are_blank(inputs, self.pixel_range, self.plain)
 
     def augmented(self, inputs: np.ndarray, augmentation: str) -> np.ndarray:
         return augmented(inputs, augmentation, self.fill)

@@ -22,6 +22,7 @@ from neuroprofile.detectors.error_model.examples import Examples, with_copies
 from neuroprofile.detectors.error_model.features import feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import fit_and_validate
+from neuroprofile.detectors.error_model.regression import MAX_RISK
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.models.classifier import Classifier, known_identity, with_layers, with_some_layers
@@ -170,7 +171,7 @@ class ErrorModel(display.Summarised):
             encoder.kind.require_shape(training.images, "the held-out ones")
         if needs_checks:
             if training:
-                encoder.kind.require_scale(training.images, "the held-out ones")
+                encoder.kind.require_scale(training.images, "the held-out ones", labelled=True)
             duplicates = self._kind.duplicates(held_out, training)
             duplicates.require_unseen_images()
             held_out = held_out[duplicates.is_kept]
@@ -197,7 +198,10 @@ class ErrorModel(display.Summarised):
         return self
 
     def risk(self, images: ArrayLike | Array) -> np.ndarray:
-        """(images,): the probability that each prediction is wrong. For an out-of-distribution image, any is."""
+        """(images,): the probability that each prediction is wrong. For an out-of-distribution image, any is.
+
+        A blank frame, such as that of a covered lens, gets the greatest risk whatever the network makes of it.
+        """
         return self._score_all(images).risks
 
     def accuracy(self, images: ArrayLike | Array) -> Accuracy:
@@ -236,8 +240,10 @@ class ErrorModel(display.Summarised):
         encodings = [stacked.some(slice(start, start + len(batch))) for start in starts]
         own_trace = traces[0][: len(batch)]
         features = feature_matrix(encodings[0], encodings[1:], fitted.probes)
+        scores = fitted.scores(features, own_trace.predictions)
+        scores.risks[encoder.kind.are_blank(batch)] = MAX_RISK
         return ScoredBatch(
-            scores=fitted.scores(features, own_trace.predictions),
+            scores=scores,
             mean_logits=Encoding.mean(encodings).logits,
             trace=own_trace,
         )

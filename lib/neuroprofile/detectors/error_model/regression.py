@@ -8,6 +8,7 @@ import scipy
 from scipy.special import expit
 
 MIN_RISK = 1e-12  # a risk keeps this far from 0 and from 1, so that its log odds are finite
+MAX_RISK = 1 - MIN_RISK
 MIN_SPREAD = 1e-3  # of a feature, so that a constant one can be standardised
 
 # The precisions of the error regression's Gaussian prior, on standardised features. Both were chosen by trial.
@@ -23,12 +24,12 @@ IN_DISTRIBUTION_WEIGHT = 4000
 def probability(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     """(inputs,), from `features` (inputs, features). Features beyond the last weight are not used."""
     log_odds = weights[0] + features[:, : len(weights) - 1] @ weights[1:]
-    return expit(log_odds).clip(MIN_RISK, 1 - MIN_RISK)
+    return expit(log_odds).clip(MIN_RISK, MAX_RISK)
 
 
 def chance_of_either(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The probability of at least one of two independent events."""
-    return np.minimum(first + (1 - first) * second, 1 - MIN_RISK)
+    return np.minimum(first + (1 - first) * second, MAX_RISK)
 
 
 def fit_error_regression(features: np.ndarray, wrong: np.ndarray, sample_weights: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ from neuroprofile.images.reading.arrays import MAX_IMAGE_PIXELS
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Cameras store 10, 12 or 14 bits in 16-bit files. Only a value from here on shows that a file uses more.
 FULL_DEPTH_FROM = 2**14
+# A picture with no greater value is nearly black at any depth, as that of a covered lens is.
+MAX_BLACK_PEAK = 8
 # Named one by one because Pillow also opens formats that are no pictures, or that run another program.
 _FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"}
 _TAGS = ExifTags.Base
@@ -130,7 +132,7 @@ def _white_level(peak: int, framing: Framing) -> int:
 
 
 def _depth_is_in_doubt(peak: int, bits: int | None) -> bool:
-    return not bits and 0 < peak < FULL_DEPTH_FROM
+    return not bits and MAX_BLACK_PEAK < peak < FULL_DEPTH_FROM
 
 
 def _advice_on_bits(peak: int) -> str:

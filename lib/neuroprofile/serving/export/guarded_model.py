@@ -14,10 +14,14 @@ from onnx import TensorProto, helper
 from neuroprofile.arrays import as_many_as_fit, batches, evenly
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import REFLECT, Fill
+from neuroprofile.changes.kinds import InputKind
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.error_model.fitted import Fitted
+from neuroprofile.detectors.error_model.regression import MAX_RISK
 from neuroprofile.images.augmentation import augmented
+from neuroprofile.images.blank import plain_contrast
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
+from neuroprofile.images.kind import Images
 from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import as_onnx
 from neuroprofile.models.probe import Shape
@@ -96,6 +100,7 @@ def _guarded_model(
     own_logits = graph.Gather(logits, 0)
     predictions = graph.ArgMax(own_logits, axis=1, keepdims=0)
     risk, unfamiliarity = risk_and_unfamiliarity(graph, fitted, logits, layers, predictions)
+    risk = graph.Where(_are_blank(graph, images, fitted.encoder.kind), MAX_RISK, risk)
     # The risk is NaN for a predicted class that the test set lacks.
     risk = graph.Add(risk, graph.Gather(np.where(scorer.tested, 0, np.nan), predictions))
     accepted = graph.LessOrEqual(risk, graph.constant(float(threshold), "threshold"))
@@ -124,6 +129,23 @@ def _never_empty(graph: GraphBuilder, images: str, shape: Shape) -> str:
     # Pad takes the counts before each axis, and then those after each axis.
     pads = graph.Concat([0] * (1 + len(shape)), n_missing, [0] * len(shape), axis=0)
     return graph.Reshape(graph.Pad(images, pads), [-1, *shape])
+
+
+def _are_blank(graph: GraphBuilder, images: str, kind: InputKind) -> str:
+    """(images,), as `images.blank.are_blank`."""
+    assert isinstance(kind, Images), "only a model of images is exported"
+    # One axis at a time, since a runtime reduces whole rows of pixels faster.
+    lows = graph.ReduceMin(graph.ReduceMin(images, axes=[1], keepdims=0), axes=[1], keepdims=0)
+    highs = graph.ReduceMax(graph.ReduceMax(images, axes=[1], keepdims=0), axes=[1], keepdims=0)
+    contrasts = graph.ReduceMax(graph.Sub(highs, lows), axes=[1], keepdims=0)
+    is_plain = graph.LessOrEqual(contrasts, plain_contrast(kind.pixel_range))
+    usual = kind.plain
+    if usual is None:
+        return is_plain
+    excesses = graph.Max(graph.Sub(usual.darkest, lows), graph.Sub(highs, usual.brightest))
+    has_usual_colour = graph.LessOrEqual(graph.ReduceMax(excesses, axes=[1], keepdims=0), 0.0)
+    is_usual = graph.And(has_usual_colour, graph.Greater(contrasts, usual.min_contrast))
+    return graph.And(is_plain, graph.Not(is_usual))
 
 
 def _augmented(graph: GraphBuilder, images: str, augmentation: str, shape: Shape, fill: Fill) -> str:
