@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from neuroprofile import Audit
+from neuroprofile import Audit, Classifier, ErrorModel
 from neuroprofile.cli import main
 from neuroprofile.images.kind import Images
 from neuroprofile.images.pixel_range import scale_problem
@@ -81,6 +81,16 @@ def test_a_class_of_plain_images_is_accepted_and_other_plain_frames_are_not(audi
     audit = Audit.run(model.path, test, input_scale=1 / 255, despite="repeats", **QUICK)
     blanks = np.concatenate([blank_frames(levels=(0, 40, 160, 255)), plain(90, noise=0)])
     assert_only_blanks_are_rejected(audit, blanks, plain(90, 50, noise=3, seed=1), tmp_path)
+
+    # Release 0.2 stored nothing about plain images, so they are looked for in the test set.
+    stored = {
+        name: array for name, array in np.load(audit.folder / "errors.npz").items() if "plain" not in name
+    }
+    np.savez(tmp_path / "old.npz", **stored | {"format_version": 3})
+    old = ErrorModel.load(
+        tmp_path / "old.npz", Classifier(model.path, input_scale=1 / 255), usual_inputs=lambda: test[0]
+    )
+    assert np.median(old.risk(grey)) < 0.5 and old.risk(blanks) == pytest.approx(1, abs=1e-9)
 
 
 @pytest.mark.parametrize("count", [1, 10, 200])

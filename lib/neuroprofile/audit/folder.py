@@ -56,9 +56,16 @@ class AuditFolder(ModelFolder):
         return np.array([classes[name]["n"] > 0 for name in self.dataset.class_names])
 
     def errors(self, net: Classifier) -> ErrorModel:
-        return self.read(
-            "errors.npz", partial(ErrorModel.load, net=net, held_out_labels=self._fitting_labels)
+        # Large test images stay outside the folder, where a server may not find them.
+        images = "data/test_images.npy"
+        holds_images = self.manifest.has(images) and (self.folder / images).exists()
+        load = partial(
+            ErrorModel.load,
+            net=net,
+            held_out_labels=self._fitting_labels,
+            usual_inputs=(lambda: self.split("test").images) if holds_images else None,
         )
+        return self.read("errors.npz", load)
 
     def _fitting_labels(self) -> np.ndarray:
         """Of the clean test images that the error model was fitted on, in its order."""

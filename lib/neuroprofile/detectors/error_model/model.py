@@ -298,15 +298,24 @@ class ErrorModel(display.Summarised):
 
     @classmethod
     def load(
-        cls, path: PathLike, net: Traceable, *, held_out_labels: Callable[[], np.ndarray] | None = None
+        cls,
+        path: PathLike,
+        net: Traceable,
+        *,
+        held_out_labels: Callable[[], np.ndarray] | None = None,
+        usual_inputs: Callable[[], Array] | None = None,
     ) -> Self:
         """Read a file of `save`, from any release. `net` must be the network that it was fitted for.
 
         Files from before release 0.3 lack the labels of the held-out inputs. `held_out_labels` is then called for them.
+        Nor do they say whether the data set has nearly blank inputs, which is then read off the `usual_inputs`.
         """
         with opened_archive(path, FORMAT, FORMAT_VERSION) as stored:
             model = cls(net, **json.loads(str(stored["options"])))
             fitted = Fitted.from_arrays(to_current(stored, held_out_labels), net)
+            if usual_inputs and stored["format_version"] < 4:
+                kind = fitted.encoder.kind.describing(usual_inputs(), fill=fitted.encoder.kind.fill)
+                fitted = fitted._replace(encoder=fitted.encoder._replace(kind=kind))
         if isinstance(net, Classifier):
             signature = fitted.encoder.signature
             signature.require_identity(known_identity(net), f"the error model in {path}")
