@@ -13,7 +13,8 @@ from neuroprofile.arrays import Array, end_to_end
 from neuroprofile.changes.families import REFLECT
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.log_odds import error_log_odds
-from neuroprofile.images.synthetic import tuning_set
+from neuroprofile.detectors.tuning import tuning_set
+from neuroprofile.images.kind import Images
 from neuroprofile.stats.detection import auroc, contest
 from neuroprofile.study.confidence_baselines import augmented_logits
 
@@ -30,7 +31,7 @@ def main(subject: Subject, options: argparse.Namespace) -> None:
 
     rivals = tuned_rivals(subject, train, sample, mean_auroc)
     names, inputs = _traced(subject, {name: pair[1] for name, pair in sets.items()})
-    untuned, examples = Monitor().fit(train, labels), tuning_set(subject.held_out, 0)
+    untuned, examples = Monitor().fit(train, labels), tuning_set(Images, subject.held_out, 0)
     traced = subject.net.trace(examples.images)
     monitor = copy.copy(untuned).learn(examples, traced, _in_view(subject, examples.images, traced))
     viewed = _in_view(subject, inputs.images, inputs.trace)

@@ -82,8 +82,11 @@ def test_only_the_command_line_imports_the_study(own):
     assert packages_importing("study", own) == {"cli"}
 
 
-def test_detectors_import_nothing_from_images(own):
-    assert "detectors" not in packages_importing("images", own)
+def test_the_core_knows_images_only_as_an_input_kind(own):
+    importers = {module for module in own if any(other.startswith("images.") for other in own[module])}
+    made_for_images = ("images.", "study.", "explore.", "serving.export.")
+    # The package's own file names the public classes, for type checkers.
+    assert {module for module in importers if not module.startswith(made_for_images)} == {"__init__"}
 
 
 @pytest.mark.parametrize("package", CONFINED)

@@ -6,8 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Monitor, Trace
 from neuroprofile.data.dataset import Split
-from neuroprofile.detectors.tuning import fit_weights
-from neuroprofile.images.synthetic import tuning_set
+from neuroprofile.detectors.tuning import fit_weights, tuning_set
+from neuroprofile.images.kind import Images
 from neuroprofile.study.builtin import load_digits
 
 TRAIN, TEST = load_digits()
@@ -62,7 +62,7 @@ def test_a_tuned_monitor_notices_kinds_that_it_never_met(tuned):
 
 
 def test_a_torn_image_has_its_quarters_swapped_and_no_label():
-    examples = tuning_set(Split(TEST.images[:20], TEST.labels[:20], np.arange(20)), 0)
+    examples = tuning_set(Images, Split(TEST.images[:20], TEST.labels[:20], np.arange(20)), 0)
     torn = examples.images[np.flatnonzero(examples.kinds == "torn")]
     assert np.array_equal(torn[:, :4, :4], TEST.images[:20, 4:, 4:])
     assert np.array_equal(examples.labels < 0, np.isin(examples.kinds, ["torn", "blotches"]))

@@ -29,9 +29,9 @@ from neuroprofile.audit.types import Inputs, LabelledInputs, Model
 from neuroprofile.changes.families import Family
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import Summarised
-from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.opening import model_files
+from neuroprofile.models.preprocessor import Preprocessor
 from neuroprofile.serving.export import export
 from neuroprofile.serving.scoring import MAX_ERROR, Scorer
 from neuroprofile.serving.sources import source_hashes
@@ -73,7 +73,7 @@ class Audit(Summarised):
         train: LabelledInputs | None = None,
         unfamiliar: Inputs | None = None,
         out: PathLike | None = None,
-        preprocess: Preprocess | None = None,
+        preprocess: Preprocessor | None = None,
         classes: Iterable[str] | PathLike | None = None,
         changes: Iterable[str] | Mapping[str, Family | None] | None = None,
         by: Iterable[str] = (),
@@ -93,7 +93,7 @@ class Audit(Summarised):
             unfamiliar: out-of-distribution images, which belong to none of its classes.
             out: the folder to write to, in which a killed audit resumes. By default a temporary one, which lasts as
                 long as the result.
-            preprocess: how images become the model's input.
+            preprocess: a `Preprocess`, which says how images become the model's input.
             classes: the names of the model's outputs in order, or a file of them.
             changes: the transformations, by default all nine built-in families. Give their names or
                 "file.py:function", or a dict of families by name, in which None stands for a built-in one.

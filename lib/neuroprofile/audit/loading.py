@@ -15,8 +15,8 @@ from neuroprofile.changes.kinds import kind_for, kind_named
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.input_set import InputSet, numbers_as_names, renamed
 from neuroprofile.display import listed
-from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import Classifier, with_preprocess
+from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
 from neuroprofile.storage.mapped import mapped_array
@@ -25,12 +25,12 @@ from neuroprofile.storage.mapped import mapped_array
 BACKGROUND = re.compile(r"(?i)_*(background|dummy|\?+)_*")
 
 
-def load_model(model: Any, settings: Any, trust: bool, preprocess: Preprocess | None = None) -> Classifier:
+def load_model(model: Any, settings: Any, trust: bool, preprocess: Preprocessor | None = None) -> Classifier:
     """A `Classifier` that preprocesses as the settings say, or else as `preprocess`, or else as the model itself."""
     if isinstance(model, Classifier):
         net = model
     else:
-        net = Classifier(model, trust=trust, preprocess=Preprocess())
+        net = Classifier(model, trust=trust, preprocess=default_preprocessor()())
         if not preprocess:
             if net.backend.preprocess_problem and not (settings.input_scale or settings.resize):
                 raise ValueError(
@@ -41,7 +41,7 @@ def load_model(model: Any, settings: Any, trust: bool, preprocess: Preprocess | 
 
 
 def load_labelled_sets(
-    sources: Mapping[str, Any], settings: Any, net: Classifier | None, preprocess: Preprocess
+    sources: Mapping[str, Any], settings: Any, net: Classifier | None, preprocess: Preprocessor
 ) -> list[InputSet]:
     """Read labelled sets, so that all have the shape of the first, and labels that are output indices.
 
@@ -56,7 +56,14 @@ def load_labelled_sets(
     shape = net.input_shape if net else None
     by_title: dict[str, InputSet] = {}
     for title, source in sources.items():
-        data = kind_for(net).read_labelled(source, shape, class_names, preprocess, settings)
+        data = kind_for(net).read_set(
+            source,
+            shape,
+            preprocess,
+            vars(settings),
+            class_names=class_names,
+            label_column=settings.label_column,
+        )
         _require_labels(title, data)
         if not by_title:
             shape = data.images.shape[1:]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import child_seed, content_hash, in_memory
+from neuroprofile.arrays import ValueRange, child_seed, content_hash, in_memory
 from neuroprofile.audit import loading
 from neuroprofile.audit.exclusions import exclude
 from neuroprofile.audit.groups import group_ids
@@ -22,6 +22,7 @@ from neuroprofile.changes.families import Family, Perturbation
 from neuroprofile.changes.kinds import InputKind, kind_for
 from neuroprofile.changes.own import RecordedPerturbation
 from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.input_set import InputSet
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
@@ -37,7 +38,6 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
 
     # The model, and the labelled sets as the user gave them.
     net = _open_model(request)
-    input_kind = kind_for(net)
     given = {"The train set": request.train, "The test set": request.test}
     labelled = {title: source for title, source in given.items() if source is not None}
     sets = loading.load_labelled_sets(labelled, settings, net, net.preprocess)
@@ -51,8 +51,10 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
     test = _in_memory_if_small(
         loading.keep_split(outputs, "test", test, test_set, on_file=bool(settings.test))
     )
-    dataset = _describe(settings, net, sets, test)
-    kind = input_kind.for_audit(test.images, dataset, settings)
+    if len(test) < MIN_TEST_INPUTS:
+        raise ValueError(f"An audit needs at least {MIN_TEST_INPUTS} test images, not {len(test)}.")
+    kind, value_range = kind_for(net).for_audit(test.images, settings)
+    dataset = _describe(settings, net, sets, test, value_range)
     sizes = Sizes.under(settings, kind, len(test), dataset.n_classes)
     n_train = min(len(train_set.images), sizes.train_size) if train_set else 0
     _require_memory(net, test, n_more=n_train + len(request.families) * sizes.copies)
@@ -63,14 +65,15 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
             train_set.split().evenly_by_class(n_train, seed("train subset"))
         )
     if request.unfamiliar is not None:
-        ood_set = input_kind.read_like(request.unfamiliar, dataset, settings)
+        preprocess = net.preprocess.for_further_inputs(dataset.values)
+        ood_set = kind.read_set(request.unfamiliar, dataset.shape, preprocess, vars(settings))
         sample = loading.sample_of(ood_set, sizes.unfamiliar_size, seed("unfamiliar"))
         splits["unfamiliar"] = _in_memory_if_small(sample)
         files["unfamiliar"] = ood_set.sources
 
     # Whether the model and the inputs fit each other, and which test inputs cannot count.
     _require_one_shape(splits, dataset)
-    trace, failed_checks = input_kind.check_inputs(
+    trace, failed_checks = kind.check_inputs(
         net,
         splits,
         dataset,
@@ -120,11 +123,10 @@ def _open_model(request: Request) -> Classifier:
     return with_some_layers(net) if layers == "auto" else with_layers(net, layers)
 
 
-def _describe(settings: Any, net: Classifier, sets: list[loading.InputSet], test: Split) -> Dataset:
+def _describe(
+    settings: Any, net: Classifier, sets: list[InputSet], test: Split, value_range: ValueRange
+) -> Dataset:
     """The facts about the model and the test set that the folder stores."""
-    if len(test) < MIN_TEST_INPUTS:
-        raise ValueError(f"An audit needs at least {MIN_TEST_INPUTS} test images, not {len(test)}.")
-    value_range = kind_for(net).value_range(test.images)
     # A folder is called "test" more often than not, so its parent is named too.
     path = Path(settings.test or "memory")
     name = "/".join(path.parts[-2:]) if path.is_dir() else path.name

@@ -16,7 +16,7 @@ from neuroprofile.changes.families import Family
 from neuroprofile.changes.kinds import kind_named
 from neuroprofile.changes.own import named_families
 from neuroprofile.checks import require_choice
-from neuroprofile.images.preprocess import Preprocess
+from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
 from neuroprofile.serving.sources import source_files
 
 # A family's name is also that of a cached step and of a column of the table "classes". These are taken there.
@@ -44,7 +44,7 @@ class Request:
     test: Any
     train: Any
     unfamiliar: Any
-    preprocess: Preprocess | None
+    preprocess: Preprocessor | None
     trust: bool
     settings: SimpleNamespace
     families: dict[str, Family | None]
@@ -60,13 +60,13 @@ class Request:
         changes: Iterable[str] | Mapping[str, Family | None] | None,
         settings: Mapping[str, Any],
         *,
-        preprocess: Preprocess | None,
+        preprocess: Preprocessor | None,
         trust: bool,
     ) -> Self:
         """`arguments` has model, test, train, unfamiliar and against, each a path, an object or None."""
         if arguments["model"] is None or arguments["test"] is None:
             raise ValueError("An audit needs a model and labelled test images: set model and test.")
-        if not isinstance(preprocess, Preprocess | None):
+        if not isinstance(preprocess, default_preprocessor() | None):
             raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         # Objects are no settings, since a manifest cannot store them.
         given: dict[str, Any] = {
@@ -77,7 +77,7 @@ class Request:
         values = changed({}, given | dict(settings), AuditSettings)
         gates = [Gate.parse(text) for text in values["require"]]
         files = list(source_files(values, arguments).values())
-        built_in = kind_named().default_families()
+        built_in = kind_named().families
         wanted = changes if isinstance(changes, Mapping) else values["changes"]
         families = named_families(wanted, built_in, reserved=RESERVED_NAMES, trust=trust)
         values["changes"] = list(families)

@@ -7,7 +7,7 @@ are made from the descriptions.
 import difflib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -16,14 +16,15 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
+from neuroprofile.changes.kinds import kind_named
 from neuroprofile.data.class_names import read_names
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.images.catalogue import DEFAULT_FAMILIES, combination
-from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.opening import absolute_name
+from neuroprofile.models.preprocessor import default_preprocessor
 from neuroprofile.storage.bundled import parameters
 
 Values = dict[str, Any]  # settings by name
+DEFAULT_FAMILIES = kind_named().families
 # The settings that make up a `Preprocess`.
 PREPROCESSING = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 
@@ -171,8 +172,8 @@ class SharedSettings(BaseModel):
     @model_validator(mode="after")
     def _usable(self) -> Self:
         """Refuse values that are valid alone but not together, by building what they describe."""
-        preprocess_under(vars(self), Preprocess())
-        require_grids(self, combination)
+        preprocess_under(vars(self), default_preprocessor()())
+        kind_named().check_settings(self)
         return self
 
 
@@ -232,20 +233,10 @@ def layers_of(settings: Any) -> str | list[str]:
     return settings.layers
 
 
-def preprocess_under(settings: Mapping[str, Any], usual: Preprocess) -> Preprocess:
-    """The preprocessing `usual`, with each field replaced that `settings` give a value for."""
+def preprocess_under(settings: Mapping[str, Any], usual: Any) -> Any:
+    """The `Preprocessor` `usual`, with each field replaced that `settings` give a value for."""
     given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESSING}
     return replace(usual, **{field: value for field, value in given.items() if value is not None})
-
-
-def require_grids(settings: Any, *families: Callable[[Any], object]) -> None:
-    """Refuse settings from which one of these functions cannot build its family of transformations."""
-    for family in families:
-        try:
-            family(settings)
-        except ValueError as error:
-            name = family.__name__.replace("_", " ")
-            raise ValueError(f"The settings of the {name} conflict: {error}") from error
 
 
 def require_parameters(name: str, namespace: Mapping[str, Any], also: Iterable[str] = ()) -> None:

@@ -200,3 +200,13 @@ def change_text(row: Any) -> str:
     if change == Change() and row.strength:
         return f"{row.strength:.3g}"
     return str(change).replace(", ", "\n")
+
+
+def require_grids(settings: Any, *families: Callable[[Any], object]) -> None:
+    """Refuse settings from which one of these functions cannot build its family of transformations."""
+    for family in families:
+        try:
+            family(settings)
+        except ValueError as error:
+            name = family.__name__.replace("_", " ")
+            raise ValueError(f"The settings of the {name} conflict: {error}") from error

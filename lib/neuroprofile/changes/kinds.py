@@ -1,13 +1,15 @@
 """The seam between the library's core and one kind of input, such as images.
 
 The error model, the monitor, the failure search and the audit work on traces and labels. The few things that they
-need to know about the inputs themselves, they ask of an `InputKind`. To support a new kind of input, implement that
-protocol in a package of its own, and add it to `KINDS`.
+need to know about the inputs themselves, they ask of an `InputKind`. To support a new kind of input, subclass that
+in a package of its own, and add it to `KINDS`.
 """
 
 import pkgutil
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -16,81 +18,98 @@ from neuroprofile.arrays import Array, ValueRange
 from neuroprofile.changes.families import Family, Fill
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
+from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.data.label_checks import Failure
+from neuroprofile.models.base import DEFAULT_KIND
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.trace import Trace, Traceable
 
 # By name, so that the core imports no kind, and a kind's libraries are loaded only when it is used.
 KINDS = {"images": "neuroprofile.images.kind:Images"}
-DEFAULT_KIND = "images"
 
 # The test-time augmentation that leaves an input as it is.
 AS_GIVEN = "as given"
-# The label of an out-of-distribution (OOD) input, for which every prediction is wrong.
-NO_CLASS = -1
 
 
-class TuningSet(NamedTuple):
-    """Clean, corrupted and OOD inputs, on which the monitor learns what a suspect input looks like.
-
-    Attributes:
-        images: (inputs, ...).
-        labels: (inputs,), output indices, or `NO_CLASS`.
-        kinds: (inputs,), "unchanged", "changed" or the name of a sort of OOD input.
-    """
-
-    images: Array
-    labels: np.ndarray
-    kinds: np.ndarray
-
-
-class InputKind(Protocol):
+class InputKind(ABC):
     """One kind of input, together with what a data set of that kind looks like.
 
     The class methods serve any inputs of the kind. An instance, made by `describing` or `for_audit`, also knows one
     data set: for images, their shape and their range of values.
 
+    A subclass must write the abstract methods. The defaults of the others suit inputs that have no files of their own
+    and no built-in transformations, such as the rows of a table.
+
     Attributes:
+        families: the built-in transformations by name, at their default bounds. They keep an input's label.
+        tuning_families: the names of those that the monitor is tuned on.
         augmentations: the names of the test-time augmentations. Each alters an input so slightly that the
             prediction should stay the same.
         shape: that of one input.
         fill: what its geometric transformations bring in from beyond an input's border.
     """
 
-    augmentations: ClassVar[tuple[str, ...]]
+    families: ClassVar[Mapping[str, Family]] = {}
+    tuning_families: ClassVar[tuple[str, ...]] = ()
+    augmentations: ClassVar[tuple[str, ...]] = ()
     shape: tuple[int, ...]
     fill: Fill
 
     # Loading and checking.
 
     @classmethod
+    @abstractmethod
     def load(cls, given: Any, net: Traceable) -> Array:
         """A user's inputs as an array (inputs, ...) that `net` takes. Anything else is refused."""
 
     @classmethod
-    def read_labelled(
+    @abstractmethod
+    def read_set(
         cls,
         source: Any,
         shape: Sequence[int | None] | None,
-        class_names: list[str] | None,
         preprocess: Any,
-        settings: Any,
-    ) -> Any:
-        """A labelled set from a path or an object, for a model whose input has `shape`, if that is known."""
+        settings: Mapping[str, Any],
+        *,
+        class_names: list[str] | None = None,
+        label_column: str | None = "",
+    ) -> InputSet:
+        """A whole set from a path or an object, lazily, for a model whose input has `shape`, if that is known.
+
+        `label_column` is the heading of a table's labels: None for a usual one, and "" if no labels are wanted.
+        """
 
     @classmethod
-    def read_like(cls, source: Any, dataset: Dataset, settings: Any) -> Any:
-        """A further set, which needs no labels, in the shape of the inputs of `dataset`."""
+    @abstractmethod
+    def read_new(cls, given: Any, dataset: Dataset, preprocess: Any, *, scale_of: str | None) -> InputSet:
+        """Inputs to score, in the shape of those of `dataset`: one or many, or a `FileList`, which is read at once.
+
+        Values on another scale than the data set's are refused, with a message that calls it `scale_of`. None
+        skips that check.
+        """
 
     @classmethod
-    def value_range(cls, inputs: Array) -> ValueRange:
-        """The range of values that an audit stores for its test inputs. Inputs that never vary are refused."""
+    def files_in(cls, path: Path, *, allow_missing: bool = False) -> FileList | None:
+        """The inputs' own files, if `path` is a folder or a listing of them. By default inputs have no such files."""
+        return None
+
+    @classmethod
+    def is_input_file(cls, path: Path) -> bool:
+        """Whether a file of this name would count as one input. No command may write over such a file."""
+        return False
+
+    @classmethod
+    def check_settings(cls, settings: Any) -> None:
+        """Refuse settings that are valid alone, but that conflict for this kind."""
+        return None
 
     @classmethod
     def are_small(cls, shape: tuple[int, ...]) -> bool:
         """Whether such inputs are cheap enough to be copied into a result folder, and to be searched exhaustively."""
+        return True
 
     @classmethod
+    @abstractmethod
     def check_inputs(
         cls, net: Classifier, sets: Mapping[str, Split], dataset: Dataset, settings: Any, **options: Any
     ) -> tuple[Trace, list[Failure]]:
@@ -101,70 +120,84 @@ class InputKind(Protocol):
         """
 
     @classmethod
+    @abstractmethod
     def duplicates(cls, test: Split, train: Split | None) -> Duplicates:
         """The test inputs that are copies of a training input or of an earlier test input."""
 
     # Describing a data set.
 
     @classmethod
+    @abstractmethod
     def describing(cls, inputs: Array, *, fill: Fill | None = None) -> Self:
         """The description of a data set. Without `fill`, one is chosen that suits the inputs."""
 
     @classmethod
-    def for_audit(cls, inputs: Array, dataset: Dataset, settings: Any) -> Self:
-        """The description of an audit's test inputs, under its settings."""
+    @abstractmethod
+    def for_audit(cls, inputs: Array, settings: Any) -> tuple[Self, ValueRange]:
+        """The description of an audit's test inputs, and the range of values that it stores for them.
+
+        Inputs that never vary are refused.
+        """
 
     @classmethod
+    @abstractmethod
     def from_arrays(cls, stored: Mapping[str, np.ndarray], *, fill: Fill) -> Self:
         """The description that `arrays` stored."""
 
+    @abstractmethod
     def arrays(self) -> dict[str, Any]:
         """What `from_arrays` needs, as named arrays for an .npz file."""
 
     def require_shape(self, inputs: Array, owner: str) -> None:
         """Refuse inputs of another shape than those of the data set, which the message calls `owner`."""
+        if inputs.shape[1:] != self.shape:
+            raise ValueError(
+                f"These inputs have the shape {inputs.shape[1:]}, but {owner} have {self.shape}."
+            )
 
     def require_scale(self, inputs: Array, owner: str, *, labelled: bool = False) -> None:
         """Refuse inputs whose values are on another scale than the data set's, such as 0 to 1 for 0 to 255.
 
         Inputs that may all be blank pass, unless they are `labelled`.
         """
+        return None
 
     def are_blank(self, inputs: np.ndarray) -> np.ndarray:
         """(inputs,): whether each holds nothing to classify, like a covered lens. Those get the greatest risk."""
+        return np.zeros(len(inputs), bool)
 
     # Making further inputs.
 
     @classmethod
-    def default_families(cls) -> Mapping[str, Family]:
-        """The built-in transformations by name, at their default bounds. They keep an input's label."""
-
-    @classmethod
     def built_in_family(cls, name: str, net: Classifier, dataset: Dataset, settings: Any) -> Family:
-        """One of `default_families`, within the bounds of the settings."""
+        """One of `families`, within the bounds of the settings."""
+        return cls.families[name]
 
     def augmented(self, inputs: np.ndarray, augmentation: str) -> np.ndarray:
         """A batch under one of `augmentations`, or under `AS_GIVEN`."""
+        return inputs
 
+    @abstractmethod
     def ood_inputs(self, most: int, seed: int) -> np.ndarray:
         """At most `most` synthetic inputs that belong to no class."""
 
     @classmethod
-    def tuning_set(cls, held_out: Split, seed: int) -> TuningSet:
-        """What the monitor is tuned on, made from labelled inputs that the network was not trained on."""
-
-    def tuning_size(self) -> int:
-        """The most held-out inputs that `tuning_set` uses."""
+    def tuning_ood(cls, held_out: Array, seed: int) -> dict[str, np.ndarray]:
+        """Inputs that belong to no class, for the monitor to be tuned on, by the name of their sort."""
+        return {}
 
     # Showing inputs to people.
 
     def traits(self, split: Split, original_sizes: np.ndarray | None) -> pd.DataFrame:
         """A row for each input, with numbers that a person can look for, such as brightness. Weak spots go by these."""
+        return pd.DataFrame(index=range(len(split)))
 
+    @abstractmethod
     def preview(self, item: np.ndarray) -> np.ndarray:
         """A small version of one input, for an audit to store."""
 
     @classmethod
+    @abstractmethod
     def shown(cls, before: np.ndarray | None, after: np.ndarray, shape: tuple[int, ...]) -> list[str]:
         """What a page shows of one case, from its previews. `before` is None for an input that was not transformed."""
 

@@ -121,8 +121,8 @@ def replay(options: argparse.Namespace) -> int:
     from neuroprofile.audit.settings import preprocess_under
     from neuroprofile.changes.replay import failure_rates, junit_cases, on_originals
     from neuroprofile.changes.suite import Suite
-    from neuroprofile.images.preprocess import Preprocess
     from neuroprofile.models.classifier import Classifier
+    from neuroprofile.models.preprocessor import default_preprocessor
     from neuroprofile.trace import same_model
 
     limit = options.max_failure_rate
@@ -134,7 +134,7 @@ def replay(options: argparse.Namespace) -> int:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
     flags = changed({}, {name: getattr(options, name) for name in PREPROCESSING}, SharedSettings)
 
-    stored = Preprocess(**suite.preprocess)
+    stored = default_preprocessor()(**suite.preprocess)
     net = Classifier(options.model, trust=options.trust_model, preprocess=stored)
     own = net.backend.preprocess or stored
     if own != stored and not same_model(net.identity(), suite.identity):

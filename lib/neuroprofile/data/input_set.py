@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,13 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.data.labels import index_by_name, spelled_as_class_names
 from neuroprofile.display import Summarised
 from neuroprofile.storage.files import PathLike
+
+
+class FileList(NamedTuple):
+    """Inputs that each have a file of their own. `names` are their paths from `folder`."""
+
+    folder: Path
+    names: list[str]
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -15,13 +15,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from neuroprofile.arrays import Array, Made, evenly
-from neuroprofile.changes.kinds import TuningSet, kind_for
+from neuroprofile.changes.kinds import kind_for
 from neuroprofile.checks import output_indices, require_count
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.blend import Blend, faintness, has_class_model, linear
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.novelty import LayerModel, spare_rows, typical_inputs
-from neuroprofile.detectors.tuning import fit_weights
+from neuroprofile.detectors.tuning import TuningSet, fit_weights, tuning_set
 from neuroprofile.display import Summarised
 from neuroprofile.storage.archives import fields_from, fields_of, opened_archive, save_archive
 from neuroprofile.storage.files import PathLike
@@ -134,7 +134,7 @@ class Monitor(Summarised):
         labels = output_indices(labels, len(images), self._require_fitted().classes)
         if not len(images):
             raise ValueError("There are no held-out images to tune on.")
-        examples = kind.tuning_set(Split(images, labels, np.arange(len(images))), self.seed)
+        examples = tuning_set(kind, Split(images, labels, np.arange(len(images))), self.seed)
         return self.learn(examples, net.trace(examples.images))
 
     def learn(self, examples: TuningSet, trace: Trace, viewed: np.ndarray | None = None) -> Self:

@@ -3,30 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Self
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import Array, ValueRange, as_images, as_many_as_fit, child_seed
-from neuroprofile.changes.families import REFLECT, Family, Fill
-from neuroprofile.changes.kinds import TuningSet
+from neuroprofile.changes.families import REFLECT, Family, Fill, require_grids
+from neuroprofile.changes.kinds import InputKind
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
-from neuroprofile.data.input_set import InputSet
+from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.data.label_checks import Failure
 from neuroprofile.display import thumbnail
 from neuroprofile.images import appearance, synthetic
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.blank import PlainImages, are_blank
-from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, FamilyContext
+from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, GEOMETRIC, FamilyContext, combination
 from neuroprofile.images.duplicates import find_duplicates
 from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.input_checks import TracedSample, check_inputs
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
-from neuroprofile.images.preprocess import Preprocess, preprocess_for_files
+from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.images.reading.arrays import MAX_CHANNELS
-from neuroprofile.images.reading.loading import load_for_shape
+from neuroprofile.images.reading.listing import read_listing
+from neuroprofile.images.reading.loading import images_for, is_listing, load_for_shape, pictures_for
+from neuroprofile.images.reading.pictures import is_picture, pictures_in
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, as_inputs
 from neuroprofile.trace import Trace, Traceable
@@ -36,7 +39,7 @@ MAX_OOD_VALUES = 10_000_000
 
 
 @dataclass
-class Images:
+class Images(InputKind):
     """What the images of one data set look like.
 
     Attributes:
@@ -50,7 +53,11 @@ class Images:
     pixel_range: tuple[float, float]
     fill: Fill
     plain: PlainImages | None = None
-    augmentations: ClassVar[tuple[str, ...]] = tuple(AUGMENTATIONS)
+
+    augmentations = tuple(AUGMENTATIONS)
+    families = DEFAULT_FAMILIES
+    # The study judges the monitor on the geometric families, so it is not tuned on them.
+    tuning_families = tuple(name for name in DEFAULT_FAMILIES if name not in GEOMETRIC)
 
     @classmethod
     def load(cls, given: Any, net: Traceable) -> Array:
@@ -58,37 +65,51 @@ class Images:
         return as_images(as_inputs(net, given) if isinstance(net, Classifier) else given)
 
     @classmethod
-    def read_labelled(
+    def read_set(
         cls,
         source: Any,
         shape: Sequence[int | None] | None,
-        class_names: list[str] | None,
         preprocess: Preprocess,
-        settings: Any,
+        settings: Mapping[str, Any],
+        *,
+        class_names: list[str] | None = None,
+        label_column: str | None = "",
     ) -> InputSet:
-        """Lazily, so that a large set is never in memory as a whole."""
         return load_for_shape(
             source,
             shape,
-            shape=settings.image_shape,
+            shape=settings["image_shape"],
             class_names=class_names,
             preprocess=preprocess,
-            label_column=settings.label_column,
+            label_column=label_column,
         )
 
     @classmethod
-    def read_like(cls, source: Any, dataset: Dataset, settings: Any) -> InputSet:
-        preprocess = preprocess_for_files(dataset)
-        return load_for_shape(source, dataset.shape, shape=settings.image_shape, preprocess=preprocess)
+    def read_new(
+        cls, given: Any, dataset: Dataset, preprocess: Preprocess, *, scale_of: str | None
+    ) -> InputSet:
+        read = pictures_for if isinstance(given, FileList) else images_for
+        data = read(given, dataset.shape, preprocess)
+        if scale_of and (problem := scale_problem(data.images, dataset.values[:2], scale_of)):
+            raise ValueError(problem)
+        return data
 
     @classmethod
-    def value_range(cls, inputs: Array) -> ValueRange:
-        """From black to white, or wider if the pixels go beyond those."""
-        values = ValueRange.of(inputs)
-        if values.span == 0:
-            raise ValueError(f"Every pixel of the test images is {values.low:g}: there is nothing to audit.")
-        black, white = pixel_range_of(inputs)
-        return ValueRange(low=min(black, values.low), high=max(white, values.high), whole=values.whole)
+    def files_in(cls, path: Path, *, allow_missing: bool = False) -> FileList | None:
+        if path.is_dir():
+            return FileList(path, pictures_in(path))
+        if not is_listing(path):
+            return None
+        listing = read_listing(path.expanduser())
+        return FileList(listing.folder, listing.files(allow_missing=allow_missing))
+
+    @classmethod
+    def is_input_file(cls, path: Path) -> bool:
+        return is_picture(path)
+
+    @classmethod
+    def check_settings(cls, settings: Any) -> None:
+        require_grids(settings, combination)
 
     @classmethod
     def are_small(cls, shape: tuple[int, ...]) -> bool:
@@ -116,14 +137,6 @@ class Images:
         return family
 
     @classmethod
-    def default_families(cls) -> Mapping[str, Family]:
-        return DEFAULT_FAMILIES
-
-    @classmethod
-    def tuning_set(cls, held_out: Split, seed: int) -> TuningSet:
-        return synthetic.tuning_set(held_out, seed)
-
-    @classmethod
     def describing(cls, inputs: Array, *, fill: Fill | None = None) -> Self:
         _require_channels_last(inputs.shape[1:])
         fill = fill_for(inputs) if fill is None else fill
@@ -132,13 +145,17 @@ class Images:
         return cls(shape=inputs.shape[1:], pixel_range=pixel_range, fill=fill, plain=plain)
 
     @classmethod
-    def for_audit(cls, inputs: Array, dataset: Dataset, settings: Any) -> Self:
-        """The setting `border` decides the fill."""
-        values = dataset.values
+    def for_audit(cls, inputs: Array, settings: Any) -> tuple[Self, ValueRange]:
+        """The range is from black to white, or wider if the pixels go beyond those. `border` decides the fill."""
+        found = ValueRange.of(inputs)
+        if found.span == 0:
+            raise ValueError(f"Every pixel of the test images is {found.low:g}: there is nothing to audit.")
+        black, white = pixel_range_of(inputs)
+        values = ValueRange(low=min(black, found.low), high=max(white, found.high), whole=found.whole)
         fill: Fill = values.low if settings.border == "fill" else REFLECT
         if settings.border == "auto":
             fill = fill_for(inputs)
-        return cls(shape=dataset.shape, pixel_range=(values.low, values.high), fill=fill)
+        return cls(shape=inputs.shape[1:], pixel_range=(values.low, values.high), fill=fill), values
 
     @classmethod
     def from_arrays(cls, stored: Mapping[str, np.ndarray], *, fill: Fill) -> Self:
@@ -171,8 +188,9 @@ class Images:
         count = as_many_as_fit(self.shape, most, MAX_OOD_VALUES)
         return synthetic.noise_images(self.shape, count, self.pixel_range, seed)
 
-    def tuning_size(self) -> int:
-        return synthetic.tuning_size(self.shape)
+    @classmethod
+    def tuning_ood(cls, held_out: Array, seed: int) -> dict[str, np.ndarray]:
+        return synthetic.torn_and_blotched(held_out, seed)
 
     def traits(self, split: Split, original_sizes: np.ndarray | None) -> pd.DataFrame:
         return appearance.traits(split, original_sizes, self.pixel_range)

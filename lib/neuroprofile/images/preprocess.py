@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from neuroprofile.arrays import Array, as_array
+from neuroprofile.arrays import Array, ValueRange, as_array
 from neuroprofile.checks import require_choice, require_count, require_number
-from neuroprofile.data.dataset import Dataset
 from neuroprofile.images.framing import INTERPOLATIONS, Framing, framed
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.base import Backend
@@ -92,6 +91,12 @@ class Preprocess:
             field.name: values[field.name] for field in fields(self) if values[field.name] != field.default
         }
 
+    def for_further_inputs(self, values: ValueRange) -> Self:
+        """Beside deep pictures that were bright, a dark one is no sign of fewer bits."""
+        # 16-bit pictures give fractions. So does Keras's resizing of 8-bit ones, where they prove nothing.
+        were_deep = not values.whole and self.interpolation != "keras"
+        return replace(self, bits=16) if were_deep and not self.bits else self
+
     def load(self, given: Any, backend: Backend, runs_on: Callable[[Shape], bool]) -> Array:
         """Images as a `Classifier` traces them: read, if `given` is a path, then resized and cropped."""
         if isinstance(given, str | os.PathLike):
@@ -166,18 +171,6 @@ class Preprocess:
         if self.std:
             gradient = gradient / _along_a_row(self.std, gradient.shape[2:3])
         return gradient[..., ::-1] if self.bgr else gradient
-
-
-def preprocess_of(dataset: Dataset) -> Preprocess:
-    return replace(Preprocess(**dataset.preprocess), scale=dataset.input_scale)
-
-
-def preprocess_for_files(dataset: Dataset) -> Preprocess:
-    """For further pictures. Beside deep ones that were bright, a dark one is no sign of fewer bits."""
-    own = preprocess_of(dataset)
-    # 16-bit pictures give fractions. So does Keras's resizing of 8-bit ones, where fractions therefore prove nothing.
-    were_deep = not dataset.values.whole and own.interpolation != "keras"
-    return replace(own, bits=16) if were_deep and not own.bits else own
 
 
 @lru_cache(16)

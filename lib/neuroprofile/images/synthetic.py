@@ -1,24 +1,16 @@
-"""Synthetic out-of-distribution (OOD) images, and the set of images on which the monitor is tuned."""
-
-import math
+"""Synthetic out-of-distribution (OOD) images."""
 
 import numpy as np
 
-from neuroprofile.arrays import as_many_as_fit, child_seed, end_to_end, evenly
-from neuroprofile.changes.copies import Copies
-from neuroprofile.changes.kinds import NO_CLASS, TuningSet
-from neuroprofile.data.dataset import Split
-from neuroprofile.images.catalogue import DEFAULT_FAMILIES, GEOMETRIC
+from neuroprofile.arrays import Array, as_many_as_fit, evenly
 from neuroprofile.images.framing import Framing
 from neuroprofile.images.pixel_range import pixel_range_of
 
 # The chances that a synthetic image is blank, smooth noise, or the finest noise. Chosen by trial.
 NOISE_MIX = (0.2, 0.5, 0.3)
 # These bound the time of tuning, for which the number of pixel values stands in.
-MAX_TUNING_IMAGES = 2000
 MAX_OOD_IMAGES = 300  # of each sort
-MAX_TUNING_VALUES = 5_000_000
-MIN_TUNING_IMAGES = 150  # however large they are, or too few would be misclassified
+MAX_TUNING_OOD_VALUES = 5_000_000
 
 
 def noise_images(
@@ -40,36 +32,19 @@ def noise_images(
     return images.reshape(count, *shape)
 
 
-def tuning_size(shape: tuple[int, ...]) -> int:
-    """The most held-out images of this shape that `tuning_set` uses."""
-    return max(MIN_TUNING_IMAGES, as_many_as_fit(shape, MAX_TUNING_IMAGES, MAX_TUNING_VALUES))
-
-
-def tuning_set(held_out: Split, seed: int) -> TuningSet:
-    """Held-out images, corrupted copies of them, and two sorts of OOD image.
+def torn_and_blotched(held_out: Array, seed: int) -> dict[str, np.ndarray]:
+    """Two sorts of OOD image, for the monitor to be tuned on.
 
     A "torn" image has its quarters swapped diagonally, so it keeps its textures and loses its subject. "Blotches" are
-    smooth noise. No image is rotated, shifted, scaled or pure pixel noise, since the study judges the monitor on those.
+    smooth noise. None is pure pixel noise, since the study judges the monitor on that.
     """
-    shape = held_out.images.shape[1:]
+    shape = held_out.shape[1:]
     height, width = shape[:2]
-    held_out = held_out[evenly(range(len(held_out)), tuning_size(shape))]
-    parts = [("unchanged", held_out.images, held_out.labels)]
-    for name, family in DEFAULT_FAMILIES.items():
-        if name not in GEOMETRIC:
-            count = math.ceil(len(held_out) / 2)
-            copies = Copies.drawn(
-                held_out, family.fitted_to(held_out.images), count, 0, child_seed(seed, name)
-            )
-            parts.append(("changed", copies.images, held_out.labels[copies.places]))
-
-    n_ood = as_many_as_fit(shape, MAX_OOD_IMAGES, MAX_TUNING_VALUES)
-    sample = held_out.images[evenly(range(len(held_out)), n_ood)]
-    no_labels = np.full(len(sample), NO_CLASS)
-    torn = np.roll(sample, (height // 2, width // 2), axis=(1, 2))
-    blotches = noise_images(shape, len(sample), pixel_range_of(sample), seed, finest=max(height, width) / 3)
-    parts += [("torn", torn, no_labels), ("blotches", blotches, no_labels)]
-
-    kinds, images, labels = zip(*parts, strict=True)
-    sizes = [len(each) for each in labels]
-    return TuningSet(images=end_to_end(images), labels=np.concatenate(labels), kinds=np.repeat(kinds, sizes))
+    count = as_many_as_fit(shape, MAX_OOD_IMAGES, MAX_TUNING_OOD_VALUES)
+    sample = held_out[evenly(range(len(held_out)), count)]
+    return {
+        "torn": np.roll(sample, (height // 2, width // 2), axis=(1, 2)),
+        "blotches": noise_images(
+            shape, len(sample), pixel_range_of(sample), seed, finest=max(height, width) / 3
+        ),
+    }

@@ -10,6 +10,8 @@ import numpy as np
 from neuroprofile.models.plan import InputLayout, Readout, TapPlan
 from neuroprofile.models.probe import ProbeCall
 
+DEFAULT_KIND = "images"  # the kind of input that a model takes, unless it names another
+
 # From a batch and its labels, the direction in which each input's cross-entropy rises, in the batch's shape.
 Gradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
 TrainingBatches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and labels
@@ -60,7 +62,7 @@ class Backend(ABC):
     name: str
     suffix = ""
     reference: str | None = None
-    input_kind = "images"
+    input_kind = DEFAULT_KIND
     input_shape: tuple[int | None, ...] | None = None
     channels_first = False
     batch_values: int

@@ -6,12 +6,13 @@ To support another kind of input, implement `Preprocessor` in that kind's packag
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from neuroprofile.arrays import Array
-from neuroprofile.models.base import Backend
+from neuroprofile.arrays import Array, ValueRange
+from neuroprofile.data.dataset import Dataset
+from neuroprofile.models.base import DEFAULT_KIND, Backend
 from neuroprofile.models.probe import Shape
 
 # By name, so that this package imports no kind of input. Each class takes the keyword `scale`.
@@ -21,7 +22,7 @@ DEFAULT_PREPROCESSORS = {"images": "neuroprofile.images.preprocess:Preprocess"}
 class Preprocessor(Protocol):
     """Prepares inputs in two steps, `load` and `normalised`. Transformations under test are applied in between.
 
-    It is immutable and hashable.
+    It is a frozen dataclass.
     """
 
     @property
@@ -33,6 +34,9 @@ class Preprocessor(Protocol):
 
         `runs_on` says whether the model can be called on inputs of a shape, which has no batch axis.
         """
+
+    def for_further_inputs(self, values: ValueRange) -> Self:
+        """What reads later inputs as this one read a data set, whose values had that range."""
 
     def normalised(self, batch: np.ndarray) -> np.ndarray:
         """What the model gets for a float32 batch of loaded inputs. The shape stays the same."""
@@ -47,6 +51,11 @@ class Preprocessor(Protocol):
         """Shapes of one input to try in turn, to compute the fingerprint of a model that declares none."""
 
 
-def default_preprocessor(input_kind: str) -> Any:
+def default_preprocessor(input_kind: str = DEFAULT_KIND) -> Any:
     """The class that implements `Preprocessor` for a kind of input."""
     return pkgutil.resolve_name(DEFAULT_PREPROCESSORS[input_kind])
+
+
+def preprocess_of(dataset: Dataset) -> Any:
+    """The `Preprocessor` that a run or an audit was made with."""
+    return default_preprocessor()(**dataset.preprocess | {"scale": dataset.input_scale})

@@ -17,9 +17,6 @@ from neuroprofile.checks import needing
 from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.display import printable
-from neuroprofile.images.reading.listing import listed_files
-from neuroprofile.images.reading.loading import is_listing
-from neuroprofile.images.reading.pictures import pictures_in
 from neuroprofile.models.opening import model_file
 from neuroprofile.serving.folder import ModelFolder
 from neuroprofile.serving.score_log import LOGGED
@@ -95,11 +92,8 @@ def batches_of(
     """
     images = images.expanduser().absolute()
     uses_dask = workers or scheduler
-    if images.is_dir():
-        folder = images
-        files = pictures_in(images)
-    elif is_listing(images):
-        folder, files, _ = listed_files(images, allow_missing=True)
+    if found := scorer.kind.files_in(images, allow_missing=True):
+        folder, files = found
     elif uses_dask:
         raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
     else:
@@ -108,7 +102,7 @@ def batches_of(
             yield scorer.scored(data.images[part], data.sources, part, rate), []
         return
 
-    sample, faults = scorer.pictures(folder, evenly(files, _CHECKED_PICTURES))
+    sample, faults = scorer.read_files(folder, evenly(files, _CHECKED_PICTURES))
     if sample:
         scorer.read(sample.images, rate, warnings.warn)
     elif len(faults) < len(files):  # a fault of the whole set, which need not be repeated for every file
@@ -130,7 +124,7 @@ def _score_on_worker(job: Job, folder: Path, rate: float, files: list[str]) -> B
 
 
 def _score_files(scorer: Scorer, folder: Path, rate: float, files: list[str]) -> Batch:
-    data, faults = scorer.pictures(folder, files)
+    data, faults = scorer.read_files(folder, files)
     if data is None:
         return None, faults
     return scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate), faults

@@ -11,14 +11,13 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, Rows
 from neuroprofile.changes.families import Fill
+from neuroprofile.changes.kinds import kind_named
 from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import blaming_input
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
-from neuroprofile.images.preprocess import preprocess_of
-from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.classifier import (
     Classifier,
     output_names,
@@ -27,6 +26,7 @@ from neuroprofile.models.classifier import (
     with_output,
     with_preprocess,
 )
+from neuroprofile.models.preprocessor import preprocess_of
 from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.files import PathLike
 from neuroprofile.storage.folder import ResultFolder
@@ -192,8 +192,8 @@ class ModelFolder(ResultFolder, ABC):
         hashes = source_hashes({name: path}) if Path(path).exists() else {name: None}
         if any(key in recorded and recorded[key] != hashes[key] for key in hashes):
             raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
-        shape = self.source_record["settings"]["image_shape"]
-        data = load_for_shape(path, self.dataset.shape, shape=shape, preprocess=preprocess_of(self.dataset))
+        settings = self.source_record["settings"]
+        data = kind_named().read_set(path, self.dataset.shape, preprocess_of(self.dataset), settings)
         self._outside[name] = data.images
         return data.images
 

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from threading import Lock
@@ -14,19 +13,16 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import require_finite
+from neuroprofile.changes.kinds import kind_for
 from neuroprofile.checks import require_number
 from neuroprofile.data.dataset import file_names
-from neuroprofile.data.input_set import InputSet
+from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import listed
-from neuroprofile.images.pixel_range import scale_problem
-from neuroprofile.images.preprocess import preprocess_for_files
-from neuroprofile.images.reading.loading import images_for
-from neuroprofile.images.reading.pictures import picture_set
 from neuroprofile.serving.folder import ModelFolder
 from neuroprofile.serving.watch import Watch
 
@@ -50,6 +46,7 @@ class Scorer:
         detectors = run.require_scorable().detectors()
         self.dataset = run.dataset
         self.net = run.classifier(layers=True, model=model)
+        self.kind = kind_for(self.net)
         self.profiles = run.profiles() if detectors.profiles else None
         self.monitor = run.monitor() if detectors.monitor else None
         self.errors = run.errors(self.net) if detectors.error_model else None
@@ -59,14 +56,13 @@ class Scorer:
         self._why_no_watch = (
             f"{run.folder} lacks what a watch needs, which is new in version 0.2. {run.wording.gain_watch}."
         )
-        self._checks_scale = "pixels" not in (run.source_record["settings"].get("despite") or ())
+        overruled = run.source_record["settings"].get("despite") or ()
+        self._scale_of = None if "pixels" in overruled else run.wording.scale_source
         self._cannot_flag = lru_cache(partial(cannot_flag, self.monitor, titles=self.dataset.titles))
         self._class_names = pd.Series(self.dataset.class_names).array
         self._locks: dict[int, Lock] = {}
         self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
-        self._preprocess = preprocess_for_files(self.dataset)
-        framing = replace(self._preprocess.framing, check_each_depth=True)
-        self._framing = framing or replace(framing, resize=self.dataset.shape[:2])
+        self._preprocess = self.net.preprocess.for_further_inputs(self.dataset.values)
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
             self._test_distances = Calibration(
@@ -83,28 +79,27 @@ class Scorer:
         calibration images to be flagged at `false_alarm_rate`.
         """
         require_number("The false-alarm rate", false_alarm_rate, above=0, at_most=1)
-        data = images_for(images, self.dataset.shape, self._preprocess)
-        if self._checks_scale:
-            problem = scale_problem(data.images, self.dataset.values[:2], self._wording.scale_source)
-            if problem:
-                raise ValueError(problem)
+        data = self._read(images, scale_of=self._scale_of)
         if warning := self._cannot_flag(float(false_alarm_rate)):
             warn(warning)
         return data
 
-    def pictures(self, folder: Path, files: list[str]) -> tuple[InputSet | None, list[str]]:
-        """Read picture files into memory. Returns those that can be read, and why each of the others cannot."""
+    def read_files(self, folder: Path, files: list[str]) -> tuple[InputSet | None, list[str]]:
+        """Read inputs' files into memory. Returns those that can be read, and why each of the others cannot."""
         with suppress(ValueError, OSError):
-            return self._read_pictures(folder, files), []
+            return self._read(FileList(folder, files)), []
         readable = []
         faults = []
         for name in files:
             try:
-                self._read_pictures(folder, [name])
+                self._read(FileList(folder, [name]))
                 readable.append(name)
             except (ValueError, OSError) as error:
                 faults.append(str(error))
-        return (self._read_pictures(folder, readable) if readable else None), faults
+        return (self._read(FileList(folder, readable)) if readable else None), faults
+
+    def _read(self, given: Any, scale_of: str | None = None) -> InputSet:
+        return self.kind.read_new(given, self.dataset, self._preprocess, scale_of=scale_of)
 
     def caveats(self) -> Iterator[str]:
         """Warnings about what this folder cannot give, whatever the images."""
@@ -205,17 +200,6 @@ class Scorer:
             label = int(predictions[0])
             return self._class_names[label : label + 1].copy()
         return self._class_names[predictions]
-
-    def _read_pictures(self, folder: Path, files: list[str]) -> InputSet:
-        """All of the files in memory, or an error if any cannot be read in the model's shape."""
-        shape = self.dataset.shape
-        data = picture_set(folder, files, shape[2], self._framing)
-        if data.images.shape[1:] != shape:
-            raise ValueError(
-                f"{folder / files[0]} has the shape {data.images.shape[1:]} after resizing, "
-                f"but the model was tested on {shape}. Audit with a --crop."
-            )
-        return replace(data, images=data.images[:])
 
 
 def _data_frame(columns: dict[str, Any]) -> pd.DataFrame:

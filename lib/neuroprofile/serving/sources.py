@@ -4,10 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from neuroprofile.changes.kinds import kind_named
 from neuroprofile.data.label_files import labels_beside
-from neuroprofile.images.reading.listing import listed_files
-from neuroprofile.images.reading.loading import is_listing
-from neuroprofile.images.reading.pictures import is_picture
 from neuroprofile.models.opening import model_file
 from neuroprofile.storage.files import digest, hash_of
 from neuroprofile.storage.manifest import belongs_to, made_by
@@ -35,14 +33,14 @@ def require_spare(flag: str, output: Path | None, inputs: Iterable[Path], folder
 
 
 def _is_part_of(output: Path, given: Path) -> bool:
-    """Whether `output` is the input `given`, its file of labels, or a picture that it holds or lists."""
-    if is_picture(output) and output.resolve().is_relative_to(given.resolve()):
+    """Whether `output` is the input `given`, its file of labels, or an input's file that it holds or lists."""
+    kind = kind_named()
+    if kind.is_input_file(output) and output.resolve().is_relative_to(given.resolve()):
         return True
     if not (output.exists() and given.is_file()):
         return False
-    if is_picture(output) and is_listing(given):
-        root, names, _ = listed_files(given)
-        return any(output.samefile(root / name) for name in names)
+    if kind.is_input_file(output) and (files := kind.files_in(given)):
+        return any(output.samefile(files.folder / name) for name in files.names)
     return any(path and output.samefile(path) for path in (given, labels_beside(given)))
 
 
@@ -73,7 +71,6 @@ def source_hashes(settings: dict[str, Any]) -> dict[str, str]:
             continue
         if labels := labels_beside(path):
             hashes[f"{name} labels"] = digest(labels)
-        if is_listing(path):
-            folder, files, _ = listed_files(path)
-            hashes[f"{name} pictures"] = hash_of([digest(folder / file) for file in files])
+        if files := kind_named().files_in(path):
+            hashes[f"{name} pictures"] = hash_of([digest(files.folder / file) for file in files.names])
     return hashes

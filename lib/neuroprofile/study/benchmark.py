@@ -18,7 +18,8 @@ from neuroprofile.changes.grid_search import Flagger
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, Calibration, Detector
 from neuroprofile.detectors.monitor import Monitor, further_layers, without_layers
-from neuroprofile.images.synthetic import tuning_set
+from neuroprofile.detectors.tuning import tuning_set
+from neuroprofile.images.kind import Images
 from neuroprofile.models.classifier import Classifier, with_layers
 from neuroprofile.stats.detection import contest
 from neuroprofile.study.baselines import Baseline, Fitter, baseline_fitters, sorted_by_class
@@ -58,7 +59,7 @@ def fit_monitors(
     This is `Monitor.fit` followed by `Monitor.tune`. The ablations share the one fit and the traced tuning examples.
     """
     began = timeit.default_timer()
-    examples = tuning_set(design, seed)
+    examples = tuning_set(Images, design, seed)
     examples_trace = net.trace(examples.images)
     untuned = Monitor(seed=seed).fit(train, labels)
     monitor = copy.copy(untuned).learn(examples, examples_trace)

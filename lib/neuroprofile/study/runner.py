@@ -11,8 +11,8 @@ from typing import TextIO
 
 from neuroprofile.audit.settings import Values
 from neuroprofile.checks import StageFailed
-from neuroprofile.images.preprocess import preprocess_of
 from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.preprocessor import preprocess_of
 from neuroprofile.serving.sources import SOURCES, source_files
 from neuroprofile.storage.manifest import locked
 from neuroprofile.study import execution

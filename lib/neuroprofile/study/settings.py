@@ -11,9 +11,9 @@ from neuroprofile.audit.settings import (
     SharedSettings,
     Values,
     Whole,
-    require_grids,
     setting,
 )
+from neuroprofile.changes.families import require_grids
 from neuroprofile.checks import require_choice
 from neuroprofile.images.geometric import Rotation
 from neuroprofile.serving.sources import SOURCES

@@ -16,8 +16,8 @@ import pandas as pd
 from neuroprofile.arrays import content_hash
 from neuroprofile.checks import needing
 from neuroprofile.data.dataset import Dataset, Split
-from neuroprofile.images.preprocess import preprocess_of
 from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.preprocessor import preprocess_of
 from neuroprofile.storage.files import digest, hash_of, write_text, written_whole
 from neuroprofile.storage.tables import read_table, write_table
 from neuroprofile.study.recipe import Recipe

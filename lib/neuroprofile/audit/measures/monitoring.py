@@ -26,6 +26,7 @@ from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.detectors.histograms import ProfileModel, distance_table
 from neuroprofile.detectors.log_odds import error_log_odds
 from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.detectors.tuning import tuning_set, tuning_size
 from neuroprofile.stats import acceptance
 from neuroprofile.stats.detection import contest
 from neuroprofile.stats.estimates import Estimate, share
@@ -76,13 +77,13 @@ def fit_detectors(subject: Subject, traced: Traced, risks: Risks, cache: StepCac
         return Detectors(monitor=None, profiles=None)
 
     monitor = Monitor(seed=subject.seed("monitor")).fit(trace, labels)
-    max_tuning = min(MAX_TUNING_INPUTS, subject.kind.tuning_size())
+    max_tuning = min(MAX_TUNING_INPUTS, tuning_size(subject.kind.shape))
     tuning_share = min(TUNING_SHARE, max_tuning / max(1, len(unused)))
     tuning, rest = _split(subject, unused, tuning_share, seed_for="tuning")
     n_correct = (clean.predictions[tuning] == test.labels[tuning]).sum()
     if n_correct >= MIN_TUNING_INPUTS and len(rest) >= len(tuning):
         unused = rest
-        examples = subject.kind.tuning_set(test[tuning], monitor.seed)
+        examples = tuning_set(type(subject.kind), test[tuning], monitor.seed)
         cache.bar.total += 2  # steps that could not be foreseen
         monitor.learn(
             examples, *_trace_and_logits(examples.images, "monitor tuning", tuning.tolist(), risks, cache)

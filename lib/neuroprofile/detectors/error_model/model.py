@@ -96,7 +96,7 @@ class ErrorModel(display.Summarised):
         if fill is not None:
             require_fill(fill)
         self._kind = kind_for(net)
-        changes = self._kind.default_families() if changes is None else changes
+        changes = self._kind.families if changes is None else changes
         if not isinstance(changes, Mapping) or not all(isinstance(each, Family) for each in changes.values()):
             raise ValueError(f'changes must map names to families, as in {{"blur": Blur()}}: {changes!r}.')
         if UNCHANGED in changes:

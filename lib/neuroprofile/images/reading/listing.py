@@ -86,15 +86,6 @@ def load_listing(source: TableSource, options: ReadOptions) -> InputSet:
     )
 
 
-def listed_files(path: Path, *, allow_missing: bool = False) -> tuple[Path, list[str], pd.DataFrame]:
-    """The folder that a listing's paths count from, each row's file, and the other columns as text.
-
-    All the files must exist, or with `allow_missing` at least one.
-    """
-    listing = read_listing(Path(path).expanduser())
-    return listing.folder, listing.files(allow_missing=allow_missing), listing.columns
-
-
 def read_listing(source: TableSource) -> Listing:
     """A listing's cells, and which column has the files. Whether all of those exist is not checked yet."""
     origin = origin_of(source)

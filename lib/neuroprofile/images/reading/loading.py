@@ -14,7 +14,7 @@ import numpy as np
 
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
 from neuroprofile.data.errors import ShapeNeeded
-from neuroprofile.data.input_set import InputSet
+from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.streams import check_unpacked_size
 from neuroprofile.data.tables import TableSource
@@ -27,7 +27,7 @@ from neuroprofile.images.reading.listing import load_listing
 from neuroprofile.images.reading.listing_layout import lists_files
 from neuroprofile.images.reading.objects.reading import is_data_set, load_data_set
 from neuroprofile.images.reading.options import ReadOptions, Shape
-from neuroprofile.images.reading.pictures import is_picture, load_pictures
+from neuroprofile.images.reading.pictures import is_picture, load_pictures, picture_set
 from neuroprofile.images.reading.pixel_tables import load_pixel_table
 from neuroprofile.images.reading.uploads import is_upload, pixels_of_upload
 
@@ -153,6 +153,19 @@ def images_for(given: Any, shape: Shape, preprocess: Any) -> InputSet:
     if data.images.shape[1:] != shape:
         raise ValueError(f"{origin} have shape {data.images.shape[1:]}, but the model was tested on {shape}.")
     return data
+
+
+def pictures_for(files: FileList, shape: Shape, preprocess: Any) -> InputSet:
+    """Picture files to score, in memory. It is an error if any cannot be read in the model's `shape`."""
+    framing = replace(preprocess.framing, check_each_depth=True)
+    framing = framing or replace(framing, resize=shape[:2])
+    data = picture_set(files.folder, files.names, shape[2], framing)
+    if data.images.shape[1:] != shape:
+        raise ValueError(
+            f"{files.folder / files.names[0]} has the shape {data.images.shape[1:]} after resizing, "
+            f"but the model was tested on {shape}. Audit with a --crop."
+        )
+    return replace(data, images=data.images[:])
 
 
 def is_listing(source: Any) -> bool:
