@@ -21,7 +21,7 @@ SMALL = {"changes": ["noise", "rotation"], "search_size": 2, "copies": 200, "err
 COLOUR = Preprocess(scale=1 / 255, mean=(0.2, 0.3, 0.4), std=(0.5, 0.4, 0.3), bgr=True)
 PRIVATE = "/home/someone/private.py"
 OUR_METADATA = {"classes", "threshold", "max_error", "resize", "crop", "interpolation", "model", "audit"}
-OUR_METADATA |= {"format", "format_version"}
+OUR_METADATA |= {"max_missed", "format", "format_version"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

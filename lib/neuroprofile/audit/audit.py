@@ -27,6 +27,7 @@ from neuroprofile.audit.request import Request
 from neuroprofile.audit.settings import AuditSettings, require_parameters
 from neuroprofile.audit.types import Inputs, LabelledInputs, Model
 from neuroprofile.changes.families import Family
+from neuroprofile.checks import missed_limits
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import Summarised
 from neuroprofile.models.classifier import Classifier
@@ -219,16 +220,27 @@ class Audit(Summarised):
         """
         return self._scorer.watch(max_error, self.score)
 
-    def threshold(self, *, max_error: float = MAX_ERROR) -> float:
+    def threshold(
+        self, *, max_error: float = MAX_ERROR, max_missed: Mapping[Any, float] | None = None
+    ) -> float:
         """The highest risk to accept, so that at most `max_error` of the accepted predictions are wrong.
 
         That holds only while images are like the test images. In production, use a `watch`.
+
+        Args:
+            max_error: the limit on the error rate among accepted predictions.
+            max_missed: for some classes, by name or output index, the limit on the share of their true members that
+                are accepted under another class, as in {"defect": 0.1}.
         """
         assert self._scorer.errors, "every audit has an error model"
-        return self._scorer.errors.threshold(max_error=max_error)
+        return self._scorer.errors.threshold(
+            max_error=max_error, max_missed=max_missed, class_names=self._scorer.dataset.class_names
+        )
 
-    def export(self, path: PathLike, *, max_error: float = MAX_ERROR) -> Path:
-        """Write the model, its risk and the threshold for `max_error` as one ONNX file. See docs/serving.md.
+    def export(
+        self, path: PathLike, *, max_error: float = MAX_ERROR, max_missed: Mapping[Any, float] | None = None
+    ) -> Path:
+        """Write the model, its risk and the `threshold` for these limits as one ONNX file. See docs/serving.md.
 
         The file is written only if it gives the same results as `score`.
         """
@@ -239,6 +251,7 @@ class Audit(Summarised):
             self._scorer,
             path,
             max_error=max_error,
+            max_missed=missed_limits(max_missed, self._scorer.dataset.class_names),
             test=self._results.split("test"),
             audit_id=digest(self._results.file("errors.npz")),
             protected=[*inputs, *model_files(settings["model"], self._model_name)],

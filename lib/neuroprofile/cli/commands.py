@@ -112,7 +112,8 @@ def export(options: argparse.Namespace) -> int:
     from neuroprofile.audit.audit import Audit
 
     loaded = Audit.load(options.audit, trust=options.trust_model, model=options.model)
-    say(f"Checked and written: {loaded.export(options.out, max_error=options.max_error)}")
+    path = loaded.export(options.out, max_error=options.max_error, max_missed=dict(options.max_missed))
+    say(f"Checked and written: {path}")
     return DONE
 
 

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("audit", type=Path, metavar="AUDIT")
     add("--out", type=Path, required=True, metavar="FILE.onnx", help="Where to write")
     add("--max-error", type=float, default=0.02, metavar="X", help="For the file's own threshold (0.02)")
+    _add_max_missed(add)
     add("--model", help="Where the audit's model is now, if it has moved")
 
     add = _subcommand(subparsers, commands.replay, ("model", *PREPROCESSING), required="model")
@@ -81,6 +83,21 @@ def build_parser() -> argparse.ArgumentParser:
     add = _subcommand(subparsers, commands.explore)
     add("run_dir", type=Path, metavar="RUN_DIR")
     return parser
+
+
+def _add_max_missed(add: Callable[..., object]) -> None:
+    """Add --max-missed, whose value is a list of pairs (class name, share)."""
+    meaning = "The share of a class that may be accepted under another class. Repeat it for further classes"
+    add("--max-missed", type=_class_and_share, action="append", default=[], metavar="CLASS=X", help=meaning)
+
+
+def _class_and_share(text: str) -> tuple[str, float]:
+    """The last = counts, since a class name may contain one."""
+    name, _, share = text.rpartition("=")
+    if name:
+        with suppress(ValueError):
+            return name, float(share)
+    raise argparse.ArgumentTypeError(f"give a class name and a share, as in defect=0.1, not {text!r}")
 
 
 def _subcommand(

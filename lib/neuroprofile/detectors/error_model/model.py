@@ -2,8 +2,8 @@
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from neuroprofile.arrays import Array, as_many_as_fit, batches, child_seed, requ
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family, Fill, require_fill
 from neuroprofile.changes.kinds import kind_for
-from neuroprofile.checks import output_indices, require_count, require_number
+from neuroprofile.checks import missed_limits, output_indices, require_count, require_number
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.error_model.cross_fitting import N_FOLDS
 from neuroprofile.detectors.error_model.encoding import Encoder, Encoding
@@ -23,10 +23,10 @@ from neuroprofile.detectors.error_model.features import feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import fit_and_validate
 from neuroprofile.detectors.error_model.regression import MAX_RISK
-from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.detectors.held_out import UNKNOWN_LABEL, HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.models.classifier import Classifier, known_identity, with_layers, with_some_layers
-from neuroprofile.stats.acceptance import images_needed
+from neuroprofile.stats.acceptance import fewest_to_show, images_needed
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.storage.archives import opened_archive, save_archive
 from neuroprofile.storage.files import PathLike
@@ -248,16 +248,41 @@ class ErrorModel(display.Summarised):
             trace=own_trace,
         )
 
-    def threshold(self, *, max_error: float = 0.02) -> float:
+    def threshold(
+        self,
+        *,
+        max_error: float = 0.02,
+        max_missed: Mapping[Any, float] | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> float:
         """The highest risk to accept, so that at most `max_error` of the accepted predictions are wrong.
 
-        That holds with 95% confidence, and only for images like the held-out ones. If they cannot show it at any
+        Each limit holds with 95% confidence, and only for images like the held-out ones. If they cannot show it at any
         threshold, the result is 0, with a warning.
+
+        Args:
+            max_error: the limit on the error rate among accepted predictions.
+            max_missed: for some output indices, the limit on the share of that class's true members that are accepted
+                under another class, as in {1: 0.1}.
+            class_names: of the outputs in order, so that `max_missed` and the warning can use names.
         """
         require_number("max_error", max_error, above=0, at_most=1)
-        threshold = self.held_out_.threshold(max_error)
+        held_out = self.held_out_
+        if class_names is None:
+            class_names = [str(label) for label in range(self.fitted_.encoder.signature.classes)]
+        limits = missed_limits(max_missed, class_names)
+        if limits and (held_out.labels == UNKNOWN_LABEL).any():
+            raise ValueError(
+                "max_missed needs the labels of the held-out images, which an error model from before release 0.3 "
+                "did not keep. Fit it again."
+            )
+        threshold = held_out.threshold(max_error, limits)
         if not threshold:
-            warnings.warn(_why_no_threshold(self.held_out_, max_error), stacklevel=2)
+            if not held_out.threshold(max_error):
+                warnings.warn(_why_no_threshold(held_out, max_error), stacklevel=2)
+            for label, limit in limits.items():
+                if shortage := _too_few_members(held_out, label, limit, class_names[label]):
+                    warnings.warn(shortage, stacklevel=2)
         return threshold
 
     @property
@@ -385,4 +410,20 @@ def _why_no_threshold(held_out: HeldOutRecord, max_error: float) -> str:
     return (
         f"The {n_inputs:,} held-out images cannot show an error rate of {max_error:g} or less at any threshold, "
         f"so nothing is accepted. {advice}. Or allow more errors."
+    )
+
+
+def _too_few_members(held_out: HeldOutRecord, label: int, limit: float, name: str) -> str | None:
+    """The warning for a class whose held-out inputs cannot certify `limit`, even if none of them is missed."""
+    groups = held_out.groups[held_out.labels == label]
+    n_groups = len(np.unique(groups))
+    n_groups_needed = fewest_to_show(limit)
+    if n_groups >= n_groups_needed:
+        return None
+    unit = "images" if n_groups == len(groups) else "groups"
+    # An audit sets its threshold on half of each class.
+    return (
+        f"The {n_groups:,} held-out {unit} of class {name!r} cannot show that at most {limit:g} of it is missed, "
+        f"so nothing is accepted. It would take at least {n_groups_needed:,}, or an audit with "
+        f"{2 * n_groups_needed:,} test {unit} of that class. Or raise max_missed."
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,20 @@ class _OutputsDiffer(ValueError):
     """The exported graph does not give the library's results."""
 
 
-def write(scorer: Scorer, path: Path, *, max_error: float, test: Split, audit_id: str) -> None:
+def write(
+    scorer: Scorer,
+    path: Path,
+    *,
+    max_error: float,
+    max_missed: Mapping[int, float],
+    test: Split,
+    audit_id: str,
+) -> None:
     """Build the graph, check it and write it. The arguments are those of `export`."""
     errors = scorer.watchable()
     dataset = scorer.dataset
     preprocess = scorer.net.preprocess
-    threshold = errors.threshold(max_error=max_error)
+    threshold = errors.threshold(max_error=max_error, max_missed=max_missed, class_names=dataset.class_names)
     takes_bytes = dataset.values.whole and 0 <= dataset.values.low <= dataset.values.high <= 255
     images = _images_to_check(test, errors.fitted_.encoder.kind.fill, takes_bytes)
     check = partial(_require_same, images=images, expected=scorer.table(images))
@@ -58,6 +67,7 @@ def write(scorer: Scorer, path: Path, *, max_error: float, test: Split, audit_id
         "classes": dataset.class_names,
         "threshold": threshold,
         "max_error": float(max_error),
+        "max_missed": {dataset.class_names[label]: limit for label, limit in max_missed.items()},
         "crop": preprocess.crop,
         "interpolation": preprocess.interpolation,
         "resize": preprocess.resize or (None if preprocess.crop else dataset.shape[:2]),
