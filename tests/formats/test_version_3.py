@@ -15,8 +15,9 @@ import onnxruntime
 import pandas as pd
 import pytest
 
-from neuroprofile import Audit
+from neuroprofile import Audit, Classifier, ErrorModel
 from neuroprofile.audit.folder import AuditFolder
+from neuroprofile.audit.page import page_html
 from neuroprofile.cli import main
 from neuroprofile.study.article import write_report
 from neuroprofile.study.folder import Run
@@ -135,3 +136,17 @@ def test_a_new_audit_of_the_same_model_is_compared_with_it(home):
     now = Audit.run(home / "audit/model.onnx", home / "test/listing.csv", **listing, **settings).figures
     assert now["against"]["newly_wrong"] == now["against"]["worst_slice"] == 0
     assert now["accuracy"] == pytest.approx(Audit.load(home / "audit").figures["accuracy"], abs=0.002)
+
+
+def test_max_missed_takes_the_labels_from_the_audit_and_is_refused_without_them(home):
+    audit = Audit.load(home / "audit")
+    assert 0 < audit.threshold(max_error=0.05, max_missed={8: 0.5}) <= audit.threshold(max_error=0.05)
+    alone = ErrorModel.load(
+        home / "audit/errors.npz", Classifier(home / "audit/model.onnx", input_scale=1 / 255)
+    )
+    with pytest.raises(ValueError, match="Fit it again"):
+        alone.threshold(max_error=0.05, max_missed={8: 0.5})
+
+
+def test_the_page_of_the_audit_still_draws(home):
+    assert "Verdict" in page_html(AuditFolder(home / "audit"))

@@ -15,6 +15,7 @@ GALLERY_SIZE = 6  # cases, which fill one or two rows of the page
 CLASS_COLUMNS = (
     "class",
     "taken_for",
+    "mostly",
     "label",
     "prediction",
     "likelier",

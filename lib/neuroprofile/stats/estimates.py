@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy
 from numpy.typing import ArrayLike
 
 from neuroprofile.stats.effect_sizes import Z_95
@@ -44,9 +43,17 @@ def share(flags: ArrayLike, sources: ArrayLike | None = None, *, otherwise: str 
     value = float(flags.mean())
     n = len(flags) if sources is None else int(effective_size(sources))
     # The count need not be whole, so each end rounds it outwards.
-    low = scipy.stats.binomtest(math.floor(value * n + _ROUNDING), n).proportion_ci(method="wilson").low
-    high = scipy.stats.binomtest(math.ceil(value * n - _ROUNDING), n).proportion_ci(method="wilson").high
-    return Estimate(value=value, low=min(value, float(low)), high=max(value, float(high)))
+    low = _wilson_low(math.floor(value * n + _ROUNDING), n)
+    high = 1 - _wilson_low(n - math.ceil(value * n - _ROUNDING), n)
+    return Estimate(value=value, low=min(value, low), high=max(value, high))
+
+
+def _wilson_low(count: int, n: int) -> float:
+    """The low end of Wilson's interval. SciPy's takes a millisecond, and an audit needs eight for each class."""
+    if count == 0:
+        return 0.0
+    half_width = Z_95 * math.sqrt(count * (n - count) / n + Z_95**2 / 4)
+    return (count + Z_95**2 / 2 - half_width) / (n + Z_95**2)
 
 
 def effective_size(sources: ArrayLike) -> float:

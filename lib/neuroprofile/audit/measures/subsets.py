@@ -1,4 +1,4 @@
-"""Where errors gather: in the slices that the user named, in weak spots that nobody named, and in doubtful labels."""
+"""Where errors gather: in classes, in the slices that the user named, in weak spots, and in doubtful labels."""
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,26 @@ from neuroprofile.audit.outcomes import Traced, clean_rows, stratified_mask
 from neuroprofile.audit.subject import Subject
 from neuroprofile.detectors.error_model.encoding import Embedding
 from neuroprofile.detectors.error_model.model import EMBEDDING_SAMPLE_SIZE
-from neuroprofile.stats import slices
+from neuroprofile.stats import class_acceptance, slices
 from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
 
 NONE_IN_A_SLICE = "There is no threshold, or the slice has no such images."
+NONE_IN_A_CLASS = "There is no threshold, or the evaluation part has no such images."
+
+
+def measure_class_acceptance(outcomes: pd.DataFrame, class_names: list[str], risks: Risks) -> Findings:
+    """Each class's coverage, errors and misses at the fixed threshold, on the clean inputs of the evaluation part."""
+    clean = clean_rows(outcomes)
+    # As in scoring, a prediction of a class without test inputs is never accepted.
+    clean = clean.assign(accepted=(clean.risk <= risks.threshold) & clean.prediction.isin(clean.label))
+    judged = clean[~clean.fitted_on & (risks.threshold > 0)]
+    table = class_acceptance.by_class(judged, len(class_names), risks.max_error)
+    findings = Findings(tables={"class_acceptance": table.assign(max_error=risks.max_error)})
+    named = table.assign(name=class_names)
+    for measure in class_acceptance.MEASURES:
+        findings.figures.add(named, "classes.{name}." + measure, measure, otherwise=NONE_IN_A_CLASS)
+    return findings
 
 
 def measure_slices(outcomes: pd.DataFrame, columns: pd.DataFrame, risks: Risks) -> Findings:
