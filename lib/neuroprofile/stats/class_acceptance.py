@@ -13,8 +13,8 @@ import scipy
 from neuroprofile.stats.estimates import effective_size, share
 
 MEASURES = ("accepted", "wrong", "missed")
-# A class is far over the target from this multiple of it on. The hardest classes of an ordinary model reach about two.
-FAR_OVER = 3
+# A class is far over the target from this multiple of it on. ResNet-20's hardest class in CIFAR-10 reaches 2.6.
+FAR_OVER = 4
 SIGNIFICANCE = 0.05  # for all classes together
 
 
