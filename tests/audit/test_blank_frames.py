@@ -51,7 +51,7 @@ def test_the_library_and_the_file_reject_them(audit, held, tmp_path):
     assert_only_blanks_are_rejected(audit, blank_frames(), held[0], tmp_path)
 
 
-def test_so_does_an_audit_of_release_0_2(held, tmp_path):
+def test_so_does_an_audit_of_release_0_2(tmp_path):
     shutil.unpack_archive(STORED, tmp_path, filter="data")
     real = np.load(tmp_path / "audit/data/test_images.npy")
     assert_only_blanks_are_rejected(Audit.load(tmp_path / "audit"), blank_frames(), real, tmp_path)
@@ -143,7 +143,7 @@ def test_dim_images_are_not_blank_where_the_data_set_has_them(held):
     for images in (dim[:200], np.concatenate([held[0][:170], dim[170:200]])):
         kind = Images.describing(images)
         assert not kind.are_blank(dim[200:]).any() and kind.are_blank(plain(0, noise=0)).all()
-    assert kind.are_blank(covered(20)).all()
+        assert kind.are_blank(covered(20)).all()
 
 
 def test_a_stray_blank_frame_in_the_data_set_excuses_no_other(held):

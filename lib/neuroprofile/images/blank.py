@@ -19,6 +19,7 @@ from neuroprofile.arrays import Array, batches, evenly
 # As a share of the pixel range: 32 levels of 255. Gaussian noise with a deviation of 3 levels spans about 27 in a
 # picture of 224 x 224 pixels.
 MAX_PLAIN_CONTRAST = 1 / 8
+COVERED_LENS_LEVELS = 4  # the sensor noise of a covered lens, which is no smaller if the data set is dim
 MAX_SAMPLE_SIZE = 1000  # images of a data set that are searched for plain ones, which bounds the time
 # Fewer plain images than this, in number or as a share of the sample, are taken for accidents.
 MIN_PLAIN_IMAGES = 3
@@ -78,7 +79,9 @@ class PlainImages:
 def plain_contrast(pixel_range: tuple[float, float]) -> float:
     """The highest contrast of a plain image, in pixel values."""
     black, white = pixel_range
-    return MAX_PLAIN_CONTRAST * (white - black)
+    span = white - black
+    counts_levels = black >= 0 and span > 2 * COVERED_LENS_LEVELS and span % 1 == 0
+    return max(MAX_PLAIN_CONTRAST * span, COVERED_LENS_LEVELS if counts_levels else 0)
 
 
 def are_blank(images: np.ndarray, pixel_range: tuple[float, float], usual: PlainImages | None) -> np.ndarray:
