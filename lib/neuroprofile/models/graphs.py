@@ -106,8 +106,10 @@ class GraphBackend(Backend):
             """The first three tensors are the output, the source of the logits, and the profile."""
             tensors = run(batch)
             output, logits, profile = (self._dequantised(name, tensors[name]) for name in names[:3])
+            if plan.profile.axes:
+                profile = profile.mean(plan.profile.axes)
             return Readout(
-                profile=profile.mean(plan.profile.axes).reshape(len(batch), -1),
+                profile=profile.reshape(len(batch), -1),
                 logits=plan.scores.logits(logits, np),
                 output=output,
                 layers=[self._summarised(name, tensors[name], pooled) for name, pooled in layers],

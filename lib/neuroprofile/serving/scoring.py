@@ -24,6 +24,7 @@ from neuroprofile.detectors.histograms import distance_of
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import listed
 from neuroprofile.serving.folder import ModelFolder
+from neuroprofile.serving.one_row import OneRow
 from neuroprofile.serving.watch import Watch
 
 MAX_ERROR = 0.02  # the default limit on the error rate among accepted predictions
@@ -61,6 +62,7 @@ class Scorer:
         self._cannot_flag = lru_cache(partial(cannot_flag, self.monitor, titles=self.dataset.titles))
         self._class_names = pd.Series(self.dataset.class_names).array
         self._locks: dict[int, Lock] = {}
+        self._one_row: dict[int, OneRow] = {}  # by predicted class, for inputs that have no file
         self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
         self._preprocess = self.net.preprocess.for_further_inputs(self.dataset.values)
         if self.profiles:
@@ -182,7 +184,12 @@ class Scorer:
         }
         if self.can_watch:
             columns["unfamiliarity"] = scores.unfamiliarity
-        return _data_frame(columns), scores
+        if len(batch) != 1 or sources is not None:
+            return _data_frame(columns), scores
+        label = int(predictions[0])
+        if label not in self._one_row:
+            self._one_row[label] = OneRow(_data_frame(columns))
+        return self._one_row[label].table(columns), scores
 
     def _network_lock(self) -> AbstractContextManager[Any]:
         """Makes threads call the network one at a time, if its framework needs that.

@@ -71,6 +71,8 @@ class Encoding(NamedTuple):
     @classmethod
     def mean(cls, parts: Sequence["Encoding"]) -> Self:
         """The average over several encodings of the same inputs."""
+        if len(parts) == 1:
+            return cls(*parts[0])
         logits, embeddings = zip(*parts, strict=True)
         return cls(
             logits=reduce(np.add, logits) / len(parts), embeddings=reduce(np.add, embeddings) / len(parts)
