@@ -15,7 +15,8 @@ from neuroprofile import Classifier, Preprocess
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
 from neuroprofile.data.label_checks import Weights, paired_z
-from neuroprofile.images.input_checks import TracedSample, check_model
+from neuroprofile.images.input_checks import check_model
+from neuroprofile.models.traced_sample import TracedSample
 
 DIGITS = load_digits()
 UNIT = Preprocess(scale=1 / 255)

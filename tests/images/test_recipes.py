@@ -6,7 +6,8 @@ import torch
 
 from neuroprofile import Classifier, Preprocess
 from neuroprofile.data.dataset import Split
-from neuroprofile.images.input_checks import TracedSample, check_model
+from neuroprofile.images.input_checks import check_model
+from neuroprofile.models.traced_sample import TracedSample
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (300, 2, 2, 3), np.uint8)
 RECIPES = {

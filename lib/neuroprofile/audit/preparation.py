@@ -24,6 +24,7 @@ from neuroprofile.changes.own import RecordedPerturbation
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.input_set import InputSet
 from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
+from neuroprofile.models.traced_sample import TracedSample
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
 
@@ -73,13 +74,13 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
 
     # Whether the model and the inputs fit each other, and which test inputs cannot count.
     _require_one_shape(splits, dataset)
-    trace, failed_checks = kind.check_inputs(
-        net,
+    checked = TracedSample.draw(net, test, size=sizes.check_size, seed=seed("input check"))
+    trace = checked.trace
+    failed_checks = kind.check_inputs(
         splits,
         dataset,
+        checked,
         settings,
-        sample_size=sizes.check_size,
-        seed=seed("input check"),
         labels_are_names=test_set.labels_are_names,
         # The earlier audit has confirmed the labels, so a model that does not fit them should fail its gates.
         skip=("classes", "chance") if settings.against else (),

@@ -55,7 +55,7 @@ def _class_names(value: Any) -> list[str]:
         value = read_names(path)
     if isinstance(value, Mapping):
         value = _in_output_order(value.get("id2label", value))  # a Hugging Face config.json has them there
-    names = _separated(value)
+    names = separated(value)
     if not isinstance(value, str):
         names = distinct_names(names)
     if len(names) < 2 or len(set(names)) < len(names) or "" in names:
@@ -79,7 +79,7 @@ def _in_output_order(names: Mapping[Any, Any]) -> list[str]:
     return [" ".join(map(str, np.ravel(by_number[number]))) for number in numbers]
 
 
-def _separated(value: Any) -> list[str]:
+def separated(value: Any) -> list[str]:
     """The texts in a list, or between commas."""
     is_collection = isinstance(value, Iterable) and not isinstance(value, str)
     parts = value if is_collection else str(value).split(",")
@@ -88,7 +88,7 @@ def _separated(value: Any) -> list[str]:
 
 def _families(value: Any) -> list[str]:
     """Families of transformations: ours in their usual order, and then the user's, each as file.py:function."""
-    names = _separated(value)
+    names = separated(value)
     if not names or not all(name in DEFAULT_FAMILIES or ".py:" in name for name in names):
         raise ValueError(f"should be one or more of {', '.join(DEFAULT_FAMILIES)}, or file.py:function")
     ours = [name for name in DEFAULT_FAMILIES if name in names]
@@ -117,13 +117,13 @@ Place = Annotated[Text, AfterValidator(lambda text: str(Path(text).expanduser().
 ModelName = Annotated[Text, AfterValidator(absolute_name)]
 Numbers = Annotated[list[Annotated[float, BeforeValidator(_numeric)]], BeforeValidator(_items)]
 Sides = Annotated[list[Count], BeforeValidator(_items)]
-Words = Annotated[list[Text], BeforeValidator(_separated)]
+Words = Annotated[list[Text], BeforeValidator(separated)]
 Names = Annotated[list[str], BeforeValidator(_class_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
 Families = Annotated[list[str], BeforeValidator(_families)]
 Border = Literal["auto", "fill", "reflect"]
 InputCheck = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
-InputChecks = Annotated[list[InputCheck], BeforeValidator(_separated)]
+InputChecks = Annotated[list[InputCheck], BeforeValidator(separated)]
 Gates = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 

@@ -22,7 +22,8 @@ from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.data.label_checks import Failure
 from neuroprofile.models.base import DEFAULT_KIND
 from neuroprofile.models.classifier import Classifier
-from neuroprofile.trace import Trace, Traceable
+from neuroprofile.models.traced_sample import TracedSample
+from neuroprofile.trace import Traceable
 
 # By name, so that the core imports no kind, and a kind's libraries are loaded only when it is used.
 KINDS = {"images": "neuroprofile.images.kind:Images"}
@@ -111,12 +112,12 @@ class InputKind(ABC):
     @classmethod
     @abstractmethod
     def check_inputs(
-        cls, net: Classifier, sets: Mapping[str, Split], dataset: Dataset, settings: Any, **options: Any
-    ) -> tuple[Trace, list[Failure]]:
-        """Check on a sample of the first set that `net` and the sets fit each other.
+        cls, sets: Mapping[str, Split], dataset: Dataset, sample: TracedSample, settings: Any, **options: Any
+    ) -> list[Failure]:
+        """Check that the model and the sets fit each other. `dataset` and `sample` are of the first set.
 
-        A failed check raises a ValueError, unless the setting `despite` names it. `options` are sample_size, seed,
-        labels_are_names, and skip, which names checks to leave out. Returns the sample's trace and the failed checks.
+        A failed check raises a ValueError, unless the setting `despite` names it. Those are returned. `options` are
+        labels_are_names, as in `InputSet`, and skip, which names checks to leave out.
         """
 
     @classmethod

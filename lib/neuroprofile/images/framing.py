@@ -1,8 +1,8 @@
 """Resizing and centre-cropping, as torchvision or Keras does it, in memory that the aspect ratio does not affect."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -41,6 +41,10 @@ class Framing:
     @property
     def gives_fractions(self) -> bool:
         return bool(self.resize) and self.interpolation == "keras"
+
+    def for_scoring(self, shape: tuple[int, ...]) -> Self:
+        """For new pictures, each judged by itself. Without a resize or a crop, they get the model's `shape`."""
+        return replace(self, resize=self.resize if self else shape[:2], check_each_depth=True)
 
     def size(self, height: int, width: int) -> tuple[int, ...]:
         """The height and width of an image after framing."""

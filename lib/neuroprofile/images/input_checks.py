@@ -18,7 +18,6 @@ from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.label_checks import (
     MIN_SKILL,
     Failure,
-    Weights,
     check_labels,
     enforce,
     is_more_accurate,
@@ -27,8 +26,8 @@ from neuroprofile.data.label_checks import (
 )
 from neuroprofile.images.pixel_range import scale_problem
 from neuroprofile.images.preprocess import Preprocess
-from neuroprofile.models.classifier import Classifier, has_sigmoids, with_preprocess
-from neuroprofile.trace import Trace
+from neuroprofile.models.classifier import has_sigmoids, with_preprocess
+from neuroprofile.models.traced_sample import TracedSample
 
 MAX_Z_OF_A_TIE = 2.0  # standard errors of a paired difference, within which two accuracies count as equal
 # Overfitting or a few unlucky images can explain a smaller ratio of two log losses.
@@ -43,22 +42,6 @@ MAX_SPANS_OUTSIDE = 2
 IMAGENET_MEAN = (0.485, 0.456, 0.406)  # torchvision's, for RGB from 0 to 1
 IMAGENET_STD = (0.229, 0.224, 0.225)
 CAFFE_MEAN = (103.939, 116.779, 123.68)  # Keras's "caffe" mode, for BGR from 0 to 255
-
-
-@dataclass(frozen=True)
-class TracedSample:
-    """A stratified sample of a labelled set, with the model's trace of it."""
-
-    net: Classifier
-    split: Split
-    weights: Weights
-    trace: Trace
-
-    @classmethod
-    def draw(cls, net: Classifier, labelled: Split, *, size: int, seed: int) -> Self:
-        split = labelled.evenly_by_class(size, seed)
-        weights = Weights.of(split.labels, labelled.labels)
-        return cls(net=net, split=split, weights=weights, trace=net.trace(split.images))
 
 
 def check_inputs(

@@ -23,16 +23,17 @@ from neuroprofile.images.blank import PlainImages, are_blank
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, GEOMETRIC, FamilyContext, combination
 from neuroprofile.images.duplicates import find_duplicates
 from neuroprofile.images.framing import are_thumbnails
-from neuroprofile.images.input_checks import TracedSample, check_inputs
+from neuroprofile.images.input_checks import check_inputs
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
 from neuroprofile.images.preprocess import Preprocess
-from neuroprofile.images.reading.arrays import MAX_CHANNELS
 from neuroprofile.images.reading.listing import read_listing
 from neuroprofile.images.reading.loading import images_for, is_listing, load_for_shape, pictures_for
 from neuroprofile.images.reading.pictures import is_picture, pictures_in
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, as_inputs
-from neuroprofile.trace import Trace, Traceable
+from neuroprofile.models.layouts import MAX_CHANNELS
+from neuroprofile.models.traced_sample import TracedSample
+from neuroprofile.trace import Traceable
 
 # Pixel values among the synthetic OOD images, which bounds the time to trace them.
 MAX_OOD_VALUES = 10_000_000
@@ -117,11 +118,9 @@ class Images(InputKind):
 
     @classmethod
     def check_inputs(
-        cls, net: Classifier, sets: Mapping[str, Split], dataset: Dataset, settings: Any, **options: Any
-    ) -> tuple[Trace, list[Failure]]:
-        first = next(iter(sets.values()))
-        sample = TracedSample.draw(net, first, size=options.pop("sample_size"), seed=options.pop("seed"))
-        return sample.trace, check_inputs(sets, dataset, sample, settings, **options)
+        cls, sets: Mapping[str, Split], dataset: Dataset, sample: TracedSample, settings: Any, **options: Any
+    ) -> list[Failure]:
+        return check_inputs(sets, dataset, sample, settings, **options)
 
     @classmethod
     def duplicates(cls, test: Split, train: Split | None) -> Duplicates:

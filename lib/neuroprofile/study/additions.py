@@ -7,13 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from neuroprofile.audit.settings import separated
+
 ADDITIONS = ("changes", "detectors")
-
-
-def listed_references(value: Any) -> list[str]:
-    """The references in a list, or in text with commas between them."""
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    return [str(item).strip() for item in items]
 
 
 def absolute_references(value: Any) -> list[str] | None:
@@ -21,7 +17,7 @@ def absolute_references(value: Any) -> list[str] | None:
     if value is None:
         return None
     references = []
-    for reference in listed_references(value):
+    for reference in separated(value):
         file, name = split_reference(reference)
         if file.suffix != ".py" or not name.isidentifier():
             raise ValueError("should be one or more file.py:name, separated by commas")

@@ -16,10 +16,11 @@ from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.input_set import InputSet
 from neuroprofile.images.framing import framed
-from neuroprofile.images.input_checks import TracedSample, check_inputs
+from neuroprofile.images.input_checks import check_inputs
 from neuroprofile.images.kind import Images
 from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.models.classifier import Classifier, with_layer
+from neuroprofile.models.traced_sample import TracedSample
 from neuroprofile.plots.theme import undrawable
 from neuroprofile.storage.files import legible
 from neuroprofile.study.builtin import is_fashion_mnist, load_digits, load_fashion_mnist

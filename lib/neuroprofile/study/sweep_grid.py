@@ -15,11 +15,11 @@ from typing import Any
 
 import pandas as pd
 
-from neuroprofile.audit.settings import Values, changed
+from neuroprofile.audit.settings import Values, changed, separated
 from neuroprofile.checks import needing, require_choice
 from neuroprofile.models.opening import absolute_name
 from neuroprofile.serving.sources import SOURCES
-from neuroprofile.study.additions import ADDITIONS, addition_files, listed_references
+from neuroprofile.study.additions import ADDITIONS, addition_files
 from neuroprofile.study.settings import LISTS, PLACES, Settings, preset_settings
 from neuroprofile.study.stages import needs, select_stages, settings_taken
 from neuroprofile.study.variability import setting_text
@@ -121,7 +121,7 @@ def _anchored(written: Values, base: Path) -> Values:
         elif name in PLACES:
             anchored[name] = base / Path(value).expanduser()
         elif name in ADDITIONS:
-            anchored[name] = [base / Path(reference).expanduser() for reference in listed_references(value)]
+            anchored[name] = [base / Path(reference).expanduser() for reference in separated(value)]
     return anchored
 
 
@@ -137,7 +137,7 @@ def _cell_name(settings: Values, written: Values, stages: list[str]) -> str:
         for name in _result_settings(stages)
         if settings[name] != paper[name]
     }
-    departures |= {name: listed_references(written[name]) for name in ADDITIONS if name in departures}
+    departures |= {name: separated(written[name]) for name in ADDITIONS if name in departures}
     key = hashlib.sha256(json.dumps([departures, stages], sort_keys=True).encode()).hexdigest()
     data = "files" if settings["train"] else settings["data"]
     network = "model" if settings["model"] else settings["network"]

@@ -11,12 +11,11 @@ from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.labels import encode_labels
 from neuroprofile.data.streams import check_unpacked_size
 from neuroprofile.images.reading.options import ReadOptions, Shape
+from neuroprofile.models.layouts import MAX_CHANNELS
 from neuroprofile.storage.mapped import OnDisk, is_large_file
 
 # Height times width. A larger image is taken for a damaged header: in float32 and colour it would need 1.5 GiB.
 MAX_IMAGE_PIXELS = 2**27
-# Red, green, blue and alpha. An axis that is longer is taken for a height or a width.
-MAX_CHANNELS = 4
 GIVE_SHAPE = "Give `shape` (on the command line: --set image_shape=H,W,C)."
 
 

@@ -30,6 +30,7 @@ from neuroprofile.images.reading.options import ReadOptions, Shape
 from neuroprofile.images.reading.pictures import is_picture, load_pictures, picture_set
 from neuroprofile.images.reading.pixel_tables import load_pixel_table
 from neuroprofile.images.reading.uploads import is_upload, pixels_of_upload
+from neuroprofile.models.layouts import MAX_CHANNELS
 
 
 class Format(NamedTuple):
@@ -157,9 +158,7 @@ def images_for(given: Any, shape: Shape, preprocess: Any) -> InputSet:
 
 def pictures_for(files: FileList, shape: Shape, preprocess: Any) -> InputSet:
     """Picture files to score, in memory. It is an error if any cannot be read in the model's `shape`."""
-    framing = replace(preprocess.framing, check_each_depth=True)
-    framing = framing or replace(framing, resize=shape[:2])
-    data = picture_set(files.folder, files.names, shape[2], framing)
+    data = picture_set(files.folder, files.names, shape[2], preprocess.framing.for_scoring(shape))
     if data.images.shape[1:] != shape:
         raise ValueError(
             f"{files.folder / files.names[0]} has the shape {data.images.shape[1:]} after resizing, "
@@ -242,7 +241,7 @@ def _shape_and_channels(input_shape: Sequence[int | None] | None) -> tuple[Any, 
     sides = list(input_shape or ())
     channels = None
     for axis in (2, 0):
-        if len(sides) == 3 and sides[axis] in range(1, arrays.MAX_CHANNELS + 1):
+        if len(sides) == 3 and sides[axis] in range(1, MAX_CHANNELS + 1):
             channels = sides.pop(axis)
     if len(sides) == 2 and all(sides):
         return (*sides, channels or 1), channels

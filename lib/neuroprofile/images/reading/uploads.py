@@ -1,6 +1,5 @@
 """A single picture that is already in memory: a Pillow image, a file's bytes, an open file or a web upload."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,7 @@ def is_upload(given: Any) -> bool:
 
 def pixels_of_upload(given: Any, shape: tuple[int, ...], framing: Framing) -> np.ndarray:
     """The picture as an array of `shape`. The caller's picture stays as it was, and so does a file's position."""
-    framing = replace(framing or replace(framing, resize=shape[:2]), check_each_depth=True)
-    read = partial(pixels_of, channels=shape[2], framing=framing)
+    read = partial(pixels_of, channels=shape[2], framing=framing.for_scoring(shape))
     if _is_undecoded_tiff(given):
         given = given.fp  # decoding the caller's object would rotate it, and drop its orientation
     elif isinstance(given, Image.Image):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from neuroprofile.arrays import as_array
 from neuroprofile.data.labels import label_among
-from neuroprofile.images.reading.arrays import MAX_CHANNELS
+from neuroprofile.models.layouts import MAX_CHANNELS
 
 ORIGIN = "the data set"
 # By precedence. A Hugging Face transform adds `pixel_values`, and often leaves the untransformed `image` beside it.
