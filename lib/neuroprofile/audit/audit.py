@@ -21,6 +21,7 @@ from threadpoolctl import ThreadpoolController
 
 from neuroprofile.audit.comparison import EarlierAudit
 from neuroprofile.audit.folder import RECORD, AuditFolder, AuditManifest
+from neuroprofile.audit.origin import Origin
 from neuroprofile.audit.pipeline import measure
 from neuroprofile.audit.preparation import prepare
 from neuroprofile.audit.request import Request
@@ -44,7 +45,7 @@ from neuroprofile.storage.manifest import locked
 
 
 class Audit(Summarised):
-    """Where a model breaks, and which of its predictions to accept. Made by `Audit.run` or `Audit.load`.
+    """Where a model breaks, and which of its predictions to accept. Made by `Audit.run`, `load` or `refit`.
 
     A notebook shows an audit as its page.
 
@@ -126,6 +127,55 @@ class Audit(Summarised):
             preprocess=preprocess,
             trust=trust,
         )
+        return cls._carried_out(request, out)
+
+    def refit(self, labelled: LabelledInputs, *, out: PathLike | None = None, **settings: Any) -> Self:
+        """A new audit for another source of images, from a few hundred labelled ones. See docs/refit.md.
+
+        The risk, its thresholds and what the watch takes for usual are fitted again. The model is not trained, no
+        transformation is tried, and this audit is not changed.
+
+        Args:
+            labelled: a random sample of the new source, in any form that `run` takes as `test`.
+            out: the folder to write to. By default a temporary one, which lasts as long as the result.
+            settings: `by`, `group`, `require`, `test_size`, `seed`, `label_column`, `label_offset`, `image_shape`
+                or `despite`, as for `run`.
+
+        Warns:
+            UserWarning: if the images do not look like a random sample, as when all were rejected.
+
+        Example:
+            >>> better = audit.refit((test_images, test_labels))
+            >>> better.figures["refit"]["guaranteed"]
+            True
+        """
+        scorer = self._scorer
+        assert scorer.errors, "every audit has an error model"
+        origin = Origin(
+            results=self._results,
+            figures=self.figures,
+            net=scorer.net,
+            errors=scorer.errors,
+            tested=scorer.tested,
+        )
+        if out is not None:
+            origin.require_other_folder(Path(out).expanduser())
+        request = Request.checked(
+            arguments={"model": scorer.net, "test": labelled, "train": None, "unfamiliar": None},
+            changes=None,
+            settings=origin.settings(settings),
+            preprocess=None,
+            trust=False,
+            origin=origin,
+        )
+        audit = self._carried_out(request, out)
+        if warning := audit.figures["refit"]["warning"]:
+            warnings.warn(warning, stacklevel=2)
+        return audit
+
+    @classmethod
+    def _carried_out(cls, request: Request, out: PathLike | None) -> Self:
+        """The audit that `request` asks for, in the folder `out` or in a temporary one."""
         with ExitStack() as cleanup:
             if out is None:
                 out = tempfile.mkdtemp(prefix="neuroprofile-audit-")
@@ -301,7 +351,7 @@ def _write_audit(request: Request, manifest: AuditManifest) -> Classifier:
         earlier = EarlierAudit(request.baseline, subject, design) if request.baseline else None
 
         for text in subject.warnings + subject.notes:
-            warnings.warn(text, stacklevel=3)
+            warnings.warn(text, stacklevel=4)
         document = measure(subject, earlier, folder, outputs)
         document["gates"] = [gate.judged(document, request.asked_for) for gate in request.gates]
         outputs.write("audit", document)

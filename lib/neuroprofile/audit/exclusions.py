@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.arrays import child_seed
-from neuroprofile.audit import loading
 from neuroprofile.audit.findings import GALLERY_SIZE, Findings, Gallery
 from neuroprofile.audit.groups import FEWEST_GROUPS, is_in_training, notes_on_groups
 from neuroprofile.changes.kinds import InputKind
@@ -79,7 +78,6 @@ def exclude(
         raise ValueError(f"The test set has only {len(positions)} different images.")
     if emptied := [f"{column} = {value}" for column, value in empty_slices(slices, test.rows[positions])]:
         notes.append(f"No test image is left of {listed(sorted(emptied))}, so no figure holds there.")
-    notes += loading.untested(test.labels[positions], dataset)
 
     stand_ins = _stand_ins(positions, len(test), child_seed(settings.seed, "stand-ins"))
     return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)

@@ -36,6 +36,7 @@ RANGES = {
     "errors.confidence_auroc": SHARE,
     "errors.changed_auroc": SHARE,
     "errors.changed_confidence_auroc": SHARE,
+    "refit.old_auroc": SHARE,
     "novelty.auroc": SHARE,
     "novelty.monitor_auroc": SHARE,
     "novelty.confidence_auroc": SHARE,

@@ -45,17 +45,21 @@ class Findings:
         tables: each becomes tables/NAME.csv.
         galleries: each becomes a table, and previews in the folder of pictures, as figures/NAME.npy.
         stored: what scoring reads later, by name: fitted detectors and their tables. None stores nothing.
+        facts: further entries of audit.json that are not numbers, by its section.
         notes: sentences for the top of the page.
+        warnings: reasons to distrust the whole audit.
     """
 
     figures: Figures = field(default_factory=Figures)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     galleries: dict[str, Gallery] = field(default_factory=dict)
     stored: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def write(self, outputs: Outputs, kind: InputKind, class_names: list[str]) -> None:
-        """Write all but the figures and the notes, which are collected in audit.json."""
+        """Write the tables, the galleries and what is stored. The rest is collected in audit.json."""
         for name, table in self.tables.items():
             outputs.write(name, _with_class_names(table, class_names))
         for name, (cases, before, after) in self.galleries.items():

@@ -50,10 +50,12 @@ class AuditFolder(ModelFolder):
 
     def tested_classes(self) -> np.ndarray:
         """The audit's own counts decide, since it leaves out duplicates."""
-        classes = self.facts("audit").get("classes")
+        document = self.facts("audit")
+        classes = document.get("classes")
         if not classes:
             return super().tested_classes()
-        return np.array([classes[name]["n"] > 0 for name in self.dataset.class_names])
+        inherited = set(document.get("refit", {}).get("inherited_classes", ()))
+        return np.array([classes[name]["n"] > 0 or name in inherited for name in self.dataset.class_names])
 
     def errors(self, net: Classifier) -> ErrorModel:
         # Large test images stay outside the folder, where a server may not find them.

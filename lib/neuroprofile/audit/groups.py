@@ -52,7 +52,7 @@ def group_ids(test: InputSet, column: str) -> np.ndarray:
 
 def is_in_training(ids: np.ndarray, train: InputSet | None, column: str) -> np.ndarray:
     """For each of these canonical ids, whether the training set is known to have that group too."""
-    if train is None or not _has_column(train, column):
+    if train is None or not has_column(train, column):
         return np.zeros(len(ids), bool)
     return pd.Series(ids).isin(set(_canonical_ids(train, column))).to_numpy()
 
@@ -61,7 +61,7 @@ def notes_on_groups(test: InputSet, train: InputSet | None, column: str) -> list
     """Sentences on the training images whose group is unknown, and on the spellings that count as one id."""
     notes = []
     spellings = [*column_of(test, column, "--group")]
-    if train is not None and not _has_column(train, column):
+    if train is not None and not has_column(train, column):
         notes.append(
             f"The training set has no column {column}, so the audit cannot check whether it shares a group with "
             "the test set. If it does, the figures are too good. Give --train a listing with that column."
@@ -92,5 +92,5 @@ def _canonical_ids(data: InputSet, column: str) -> pd.Series:
     return written.map({spelling: canonical_id(spelling) for spelling in written.unique()})
 
 
-def _has_column(data: InputSet, column: str) -> bool:
+def has_column(data: InputSet, column: str) -> bool:
     return data.columns is not None and bare(column) in map(bare, data.columns)

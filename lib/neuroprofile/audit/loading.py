@@ -1,7 +1,7 @@
 """Opening a user's model and labelled sets, with the labels numbered as the model's outputs. The study does so too."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -41,7 +41,11 @@ def load_model(model: Any, settings: Any, trust: bool, preprocess: Preprocessor 
 
 
 def load_labelled_sets(
-    sources: Mapping[str, Any], settings: Any, net: Classifier | None, preprocess: Preprocessor
+    sources: Mapping[str, Any],
+    settings: Any,
+    net: Classifier | None,
+    preprocess: Preprocessor,
+    shape: Sequence[int | None] | None = None,
 ) -> list[InputSet]:
     """Read labelled sets, so that all have the shape of the first, and labels that are output indices.
 
@@ -50,10 +54,12 @@ def load_labelled_sets(
         settings: have the options classes, label_column, label_offset and image_shape.
         net: the model, or None if one is still to be trained.
         preprocess: says how to resize and crop.
+        shape: that of one input. By default it is the one that the model asks for.
     """
     offset = settings.label_offset or 0
     class_names = None if offset else settings.classes
-    shape = net.input_shape if net else None
+    if net and not shape:
+        shape = net.input_shape
     by_title: dict[str, InputSet] = {}
     for title, source in sources.items():
         data = kind_for(net).read_set(

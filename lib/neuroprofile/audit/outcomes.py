@@ -12,7 +12,7 @@ The table has a row for each clean test input, in order, and then for each copy,
 - strength, how: the size of the transformation, and the transformation in words.
 - fitted_on: whether the original is in the *fitting part* of the test set (never the network's own
   training set), from which the error model, the monitor and the thresholds learn. They are evaluated on the other
-  inputs and their copies, the *evaluation part*.
+  inputs and their copies, the *evaluation part*. A refitted audit evaluates on all inputs, by their out-of-fold risks.
 
 Later steps add three columns, for the evaluation part:
 
@@ -89,6 +89,8 @@ def trace_inputs(subject: Subject, cache: StepCache) -> Traced:
     )
     fitting_share = min(0.5, MAX_FITTING_INPUTS / len(test))
     is_fitting = stratified_mask(test.labels, fitting_share, subject.seed("parts"), subject.groups)
+    if subject.origin:
+        is_fitting[:] = False
     return Traced(copies=copies, traces=traces, training=training, is_fitting=is_fitting)
 
 

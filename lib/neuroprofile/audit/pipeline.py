@@ -9,7 +9,7 @@ from neuroprofile.audit.cache import StepCache
 from neuroprofile.audit.comparison import EarlierAudit
 from neuroprofile.audit.figures import Figures
 from neuroprofile.audit.findings import Findings
-from neuroprofile.audit.measures import accuracy, differences, failures, monitoring, risk, subsets
+from neuroprofile.audit.measures import accuracy, differences, failures, monitoring, refitting, risk, subsets
 from neuroprofile.audit.outcomes import outcome_table, trace_inputs
 from neuroprofile.audit.subject import Subject
 from neuroprofile.display import progress
@@ -22,6 +22,8 @@ def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCach
 
     A new measurement is one more `yield` here. To let users gate one of its figures, list that in `figures.RANGES`.
     """
+    origin = subject.origin
+
     # 1. Predict: on the clean test inputs, and on copies of them under random transformations.
     traced = trace_inputs(subject, cache)
     outcomes = outcome_table(subject, traced)
@@ -35,10 +37,15 @@ def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCach
     clean = traced.traces[UNCHANGED]
     searched = failures.inputs_to_search(subject, clean)
     found = {name: failures.search_family(subject, name, searched, clean, cache) for name in worst_first}
-    yield failures.measure_failures(subject, outcomes, searched, found)
+    if found:
+        yield failures.measure_failures(subject, outcomes, searched, found)
 
     # 3. Learn the risk that a prediction is wrong on one part of the test set, and evaluate it on the other.
-    risks = risk.estimate_risks(subject, traced, outcomes, cache)
+    if origin:
+        risks = refitting.estimate_risks(subject, origin, traced, cache)
+        yield refitting.measure_refit(subject, origin, outcomes.join(risks.scores))
+    else:
+        risks = risk.estimate_risks(subject, traced, outcomes, cache)
     scored = outcomes.join(risks.scores)
     yield risk.measure_risk(scored, risks, subject.seed("bootstrap"))
     yield risk.measure_watch(subject, scored, risks, worst_first)
@@ -51,11 +58,13 @@ def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCach
     yield subsets.measure_labels(traced, outcomes, risks)
 
     # 5. Fit the monitor, which flags unusual activations, and see what gets past it.
-    detectors = monitoring.fit_detectors(subject, traced, risks, cache)
-    scores = monitoring.monitor_scores(detectors.monitor, traced, risks)
+    # In a refit it has seen the evaluation part, so it cannot be judged there.
+    for_monitor = refitting.with_part_for_monitor(subject, traced) if origin else traced
+    detectors = monitoring.fit_detectors(subject, for_monitor, risks, cache)
+    scores = monitoring.monitor_scores(None if origin else detectors.monitor, traced, risks)
     scored = scored.join(scores.p_value)
     yield Findings(tables={"outcomes": scored})
-    yield monitoring.detectors_to_store(subject, traced, detectors)
+    yield monitoring.detectors_to_store(subject, for_monitor, detectors)
     yield monitoring.measure_missed_failures(traced, scored, risks)
     if subject.unfamiliar:
         with_novelty = scored.join(scores.novelty)
@@ -66,20 +75,25 @@ def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCach
     # 6. Compare with an earlier model, and keep the failures for testing a later one.
     if earlier:
         yield differences.measure_differences(traced, earlier.paired(outcomes), subject.slices)
-    yield failures.collect_suite(subject, found, detectors.profiles, cache)
+    if found:
+        yield failures.collect_suite(subject, found, detectors.profiles, cache)
 
 
 def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, outputs: Outputs) -> dict[str, Any]:
     """Take the `measurements`, write their tables to `outputs`, and return the content of audit.json without gates."""
     figures = Figures()
     notes = list(subject.notes)
+    warnings = subject.warnings
+    facts: dict[str, dict[str, Any]] = {}
     fallback = None
     with progress("Auditing", _count_cached_steps(subject), "steps") as bar:
         cache = StepCache(folder, subject, bar)
         for findings in measurements(subject, earlier, cache):
             findings.write(outputs, subject.kind, subject.dataset.class_names)
             figures.update(findings.figures)
+            facts |= findings.facts
             notes += findings.notes
+            warnings += findings.warnings
             if "errors" in findings.stored:
                 fallback = findings.stored["errors"].fallback_
     if cache.reused:
@@ -87,9 +101,11 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
     outputs.write("figures", figures.table())
 
     document = figures.document()
+    for section, entries in facts.items():
+        document[section] |= entries
     document["model"] = subject.dataset.model_name
     document["test"] = subject.dataset.name
-    document["warnings"] = subject.warnings
+    document["warnings"] = warnings
     document["untested"] = subsets.untested(subject)
     if earlier:
         document["compared_with"] = earlier.model_name
@@ -98,6 +114,8 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
 
 def _count_cached_steps(subject: Subject) -> int:
     """For the progress bar."""
+    if subject.origin:
+        return 2  # tracing the inputs, and refitting the error model
     count = 4  # tracing the clean inputs, fitting the error model, scoring with it, and tracing the failures
     count += 2 * len(subject.families)  # a trace and a search for each
     if subject.train:

@@ -35,14 +35,19 @@ MAX_BYTES_IN_MEMORY = 2**27  # 128 MB for each set; a larger one is read again w
 def prepare(request: Request, outputs: Outputs) -> Subject:
     """Load and check the model and the sets. What scoring will need of them is written to `outputs`."""
     settings = request.settings
+    origin = request.origin
     seed = partial(child_seed, settings.seed)
 
     # The model, and the labelled sets as the user gave them.
     net = _open_model(request)
     given = {"The train set": request.train, "The test set": request.test}
     labelled = {title: source for title, source in given.items() if source is not None}
-    sets = loading.load_labelled_sets(labelled, settings, net, net.preprocess)
+    if origin:
+        sets = [origin.read(request.test, settings)]
+    else:
+        sets = loading.load_labelled_sets(labelled, settings, net, net.preprocess)
     test_set = sets[-1]
+    notes = origin.inherit_columns(settings, test_set) if origin else request.baseline_notes
     train_set = sets[0] if request.train is not None else None
     slices = slice_columns(test_set, settings.by)
     ids = group_ids(test_set, settings.group) if settings.group else np.arange(len(test_set.images))
@@ -56,6 +61,9 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
         raise ValueError(f"An audit needs at least {MIN_TEST_INPUTS} test images, not {len(test)}.")
     kind, value_range = kind_for(net).for_audit(test.images, settings)
     dataset = _describe(settings, net, sets, test, value_range)
+    if origin:
+        dataset = origin.describe(dataset, test.images, settings)
+        origin.copy_model(outputs)
     sizes = Sizes.under(settings, kind, len(test), dataset.n_classes)
     n_train = min(len(train_set.images), sizes.train_size) if train_set else 0
     _require_memory(net, test, n_more=n_train + len(request.families) * sizes.copies)
@@ -84,8 +92,11 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
         labels_are_names=test_set.labels_are_names,
         # The earlier audit has confirmed the labels, so a model that does not fit them should fail its gates.
         skip=("classes", "chance") if settings.against else (),
+        usual_accuracy=origin.usual_accuracy if origin else None,
     )
     kept = exclude(test, test_set, train_set, ids[test.rows], slices, kind, dataset, settings)
+    untested = origin.untested if origin else loading.untested
+    kept.findings.notes += untested(test.labels[kept.positions], dataset)
     kept.findings.write(outputs, kind, dataset.class_names)
 
     loading.keep_model(outputs, net, dataset)
@@ -111,7 +122,9 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
         files=files,
         hashes=hashes | {"logits": content_hash(trace.logits)},
         failed_checks=failed_checks,
-        notes=kept.findings.notes + request.baseline_notes,
+        notes=kept.findings.notes + notes,
+        columns=test_set.columns,
+        origin=origin,
     )
 
 

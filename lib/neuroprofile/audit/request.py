@@ -11,6 +11,7 @@ from typing import Any, Self
 from neuroprofile.audit.baseline import require_sound
 from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.gates import Gate, name_in
+from neuroprofile.audit.origin import Origin
 from neuroprofile.audit.settings import AuditSettings, changed
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.kinds import kind_named
@@ -38,6 +39,7 @@ class Request:
         baseline: the earlier audit to compare with, if any.
         baseline_notes: on the input checks that the earlier audit fails, which the user has overruled.
         files: the user's files and folders, which the audit must not write over.
+        origin: for `Audit.refit`, the audit to start from. There are then no transformations.
     """
 
     model: Any
@@ -52,6 +54,7 @@ class Request:
     baseline: AuditFolder | None
     baseline_notes: list[str]
     files: list[Path]
+    origin: Origin | None
 
     @classmethod
     def checked(
@@ -62,6 +65,7 @@ class Request:
         *,
         preprocess: Preprocessor | None,
         trust: bool,
+        origin: Origin | None = None,
     ) -> Self:
         """`arguments` has model, test, train, unfamiliar and against, each a path, an object or None."""
         if arguments["model"] is None or arguments["test"] is None:
@@ -79,7 +83,7 @@ class Request:
         files = list(source_files(values, arguments).values())
         built_in = kind_named().families
         wanted = changes if isinstance(changes, Mapping) else values["changes"]
-        families = named_families(wanted, built_in, reserved=RESERVED_NAMES, trust=trust)
+        families = {} if origin else named_families(wanted, built_in, reserved=RESERVED_NAMES, trust=trust)
         values["changes"] = list(families)
         baseline = AuditFolder(values["against"]).require() if values["against"] else None
 
@@ -96,6 +100,7 @@ class Request:
             baseline=baseline,
             baseline_notes=require_sound(baseline, values["despite"]) if baseline else [],
             files=files,
+            origin=origin,
         )
         request.require_gates_on("changes", {**built_in, **families})
         for gate in gates:

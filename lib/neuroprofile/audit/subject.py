@@ -8,6 +8,7 @@ import pandas as pd
 
 from neuroprofile.arrays import as_many_as_fit, child_seed
 from neuroprofile.audit.gates import Gate
+from neuroprofile.audit.origin import Origin
 from neuroprofile.changes.families import Family
 from neuroprofile.changes.kinds import InputKind
 from neuroprofile.data.dataset import Dataset, Split, file_names
@@ -80,6 +81,8 @@ class Subject:
         hashes: of the inputs of each set, and under "logits" of the model's logits for a few test inputs.
         failed_checks: a warning for each input check that the user overruled, with the name of the check.
         notes: what the user should know about the test set, such as how many inputs were left out.
+        columns: the test set's further columns as text, by source, if it has any.
+        origin: the audit that this one refits, if it does.
     """
 
     net: Classifier
@@ -100,6 +103,8 @@ class Subject:
     hashes: dict[str, str]
     failed_checks: list[Failure]
     notes: list[str]
+    columns: pd.DataFrame | None
+    origin: Origin | None
 
     def seed(self, use: str) -> int:
         """An independent seed for each named use."""

@@ -117,7 +117,8 @@ class InputKind(ABC):
         """Check that the model and the sets fit each other. `dataset` and `sample` are of the first set.
 
         A failed check raises a ValueError, unless the setting `despite` names it. Those are returned. `options` are
-        labels_are_names, as in `InputSet`, and skip, which names checks to leave out.
+        labels_are_names, as in `InputSet`, usual_accuracy, as for `check_labels`, and skip,
+        which names checks to leave out.
         """
 
     @classmethod

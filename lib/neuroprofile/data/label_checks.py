@@ -84,11 +84,15 @@ def check_labels(
     weights: Weights,
     class_names: list[str],
     label_offset: int | None,
+    usual_accuracy: float | None = None,
 ) -> Failure | None:
     """Fail if the model is more accurate with the classes numbered otherwise, or else if it is near chance.
 
     `predictions` and `labels` have the shape (n,). `label_offset` is what was added to the labels, or None if
     they were given as names.
+
+    `usual_accuracy` is the model's on another source, if that is known. A shift may then bring the model near chance,
+    and make it confuse classes systematically. So only a numbering that regains half of the lost accuracy fails.
     """
     n_classes = len(class_names)
     correct = predictions == labels
@@ -97,13 +101,16 @@ def check_labels(
     renumberings = _renumberings(predictions, labels, class_names, label_offset)
     remedy = max(renumberings, key=lambda each: weights.natural @ (predictions == renumberings[each]))
     renumbered = predictions == renumberings[remedy]
-    if is_more_accurate(renumbered, correct, weights) and not is_near_chance(renumbered, weights, n_classes):
+    is_better = is_more_accurate(renumbered, correct, weights)
+    if usual_accuracy is not None:
+        is_better &= weights.natural @ renumbered >= (weights.natural @ correct + usual_accuracy) / 2
+    if is_better and not is_near_chance(renumbered, weights, n_classes):
         return Failure(
             "classes",
             f"{seen}, but {weights.natural @ renumbered:.1%} with the classes numbered otherwise, "
             f"as after a background class or another sorting: {remedy}.",
         )
-    if is_near_chance(correct, weights, n_classes):
+    if usual_accuracy is None and is_near_chance(correct, weights, n_classes):
         return Failure(
             "chance",
             f"{seen}, which is near chance or below it. Check the order of the classes (--classes) "

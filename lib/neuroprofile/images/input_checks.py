@@ -52,15 +52,17 @@ def check_inputs(
     *,
     labels_are_names: bool,
     skip: Collection[str] = (),
+    usual_accuracy: float | None = None,
 ) -> list[Failure]:
     """Run the checks that are not in `skip`, and report their failures as `enforce` does.
 
     `dataset` describes the first of the `sets`. Without a model there is no `sample`, and only pixels are checked.
+    `usual_accuracy` is as for `check_model`.
     """
     warnings = enforce(check_pixels(sets, dataset.values), settings.despite)
     if sample is not None:
         label_offset = None if labels_are_names else settings.label_offset or 0
-        failures = check_model(sample, dataset, label_offset)
+        failures = check_model(sample, dataset, label_offset, usual_accuracy)
         warnings += enforce((each for each in failures if each.check not in skip), settings.despite)
     return warnings
 
@@ -88,10 +90,20 @@ def check_pixels(sets: Mapping[str, Split], values: ValueRange) -> Iterator[Fail
         )
 
 
-def check_model(sample: TracedSample, dataset: Dataset, label_offset: int | None) -> Iterator[Failure]:
-    """Check the kind of output, the preprocessing and the labels. `label_offset` is as for `check_labels`."""
+def check_model(
+    sample: TracedSample, dataset: Dataset, label_offset: int | None, usual_accuracy: float | None = None
+) -> Iterator[Failure]:
+    """Check the kind of output, the preprocessing and the labels. The last two arguments are `check_labels`'s.
+
+    With a `usual_accuracy`, an audit of another source has confirmed the output and the preprocessing already.
+    """
+    is_confirmed = usual_accuracy is not None
     multi_label_share = np.mean((sample.trace.logits > 0).sum(axis=1) > 1)
-    if has_sigmoids(sample.net, dataset.shape) and multi_label_share > MAX_MULTI_LABEL_SHARE:
+    if (
+        not is_confirmed
+        and has_sigmoids(sample.net, dataset.shape)
+        and multi_label_share > MAX_MULTI_LABEL_SHARE
+    ):
         yield Failure(
             "sigmoids",
             f"The model has independent sigmoids, and gives {multi_label_share:.0%} of the images several "
@@ -99,8 +111,14 @@ def check_model(sample: TracedSample, dataset: Dataset, label_offset: int | None
         )
 
     # Predictions under a wrong preprocessing say nothing about the labels.
-    failure = check_preprocessing(sample) or check_labels(
-        sample.trace.predictions, sample.split.labels, sample.weights, dataset.class_names, label_offset
+    failure = None if is_confirmed else check_preprocessing(sample)
+    failure = failure or check_labels(
+        sample.trace.predictions,
+        sample.split.labels,
+        sample.weights,
+        dataset.class_names,
+        label_offset,
+        usual_accuracy,
     )
     if failure:
         yield failure

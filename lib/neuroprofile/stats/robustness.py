@@ -36,7 +36,10 @@ def by_family(outcomes: pd.DataFrame) -> pd.DataFrame:
         table.append(
             {"change": family, "n": len(rows), **accuracy.columns("accuracy"), **drop.columns("drop")}
         )
-    return pd.DataFrame(table).sort_values("drop", ascending=False, kind="stable", ignore_index=True)
+    columns = ["change", "n", *Estimate().columns("accuracy"), *Estimate().columns("drop")]
+    return pd.DataFrame(table, columns=columns).sort_values(
+        "drop", ascending=False, kind="stable", ignore_index=True
+    )
 
 
 def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
@@ -50,7 +53,8 @@ def by_strength(outcomes: pd.DataFrame) -> pd.DataFrame:
             accuracy = reweighted(in_bin, clean_accuracy.value)
             points.append((family, in_bin.strength.mean(), len(in_bin), *accuracy[:3]))
     table = pd.DataFrame(points, columns=["change", "strength", "n", "accuracy", "low", "high"])
-    return pd.concat([curve.sort_values("strength") for _, curve in table.groupby("change", sort=False)])
+    curves = [curve.sort_values("strength") for _, curve in table.groupby("change", sort=False)]
+    return pd.concat(curves) if curves else table
 
 
 def _strength_bins(rows: pd.DataFrame) -> list[pd.DataFrame]:

@@ -80,15 +80,19 @@ def estimate_risks(subject: Subject, traced: Traced, outcomes: pd.DataFrame, cac
     evaluation_logits: dict[str, Array] = {name: values.copy() for name, values in by_set.items()}
     evaluation_logits[UNCHANGED] = Rows(clean_logits, rows[UNCHANGED])
 
-    with warnings.catch_warnings(action="ignore"):  # the page says which targets cannot be certified
-        thresholds = {max_error: model.threshold(max_error=max_error) for max_error in acceptance.MAX_ERRORS}
     return Risks(
         model=model,
-        thresholds=thresholds,
+        thresholds=certified_thresholds(model),
         scores=pd.DataFrame(scores, outcomes.index[~outcomes.fitted_on], columns=["risk", "unfamiliarity"]),
         clean_logits=clean_logits,
         evaluation_logits=evaluation_logits,
     )
+
+
+def certified_thresholds(model: ErrorModel) -> dict[float, float]:
+    """`Risks.thresholds`."""
+    with warnings.catch_warnings(action="ignore"):  # the page says which targets cannot be certified
+        return {max_error: model.threshold(max_error=max_error) for max_error in acceptance.MAX_ERRORS}
 
 
 def score_inputs(
@@ -130,7 +134,8 @@ def score_inputs(
 def measure_risk(outcomes: pd.DataFrame, risks: Risks, seed: int) -> Findings:
     """The risk against plain confidence on the evaluation part: AUROC, thresholds, coverage curves and calibration."""
     evaluated = outcomes[~outcomes.fitted_on]
-    fitting_part = clean_rows(outcomes[outcomes.fitted_on])
+    # A refitted audit has no fitting part. It sets its thresholds on all inputs, by their out-of-fold risks.
+    fitting_part = clean_rows(outcomes[outcomes.fitted_on] if outcomes.fitted_on.any() else outcomes)
     aurocs = acceptance.aurocs(evaluated, seed=seed)
     tables = {
         "aurocs": aurocs,
@@ -153,6 +158,8 @@ def measure_watch(
     """Replay each family's copies as a stream that follows clean inputs, through the fixed threshold and a watch."""
     evaluated = outcomes[~outcomes.fitted_on].sample(frac=1, random_state=subject.seed("streams"))
     is_tested = np.isin(range(subject.dataset.n_classes), subject.test.labels)
+    if subject.origin:
+        is_tested |= subject.origin.tested
     # As in scoring, a prediction of a class without test inputs gets no risk.
     evaluated = evaluated.assign(risk=evaluated.risk.where(is_tested[evaluated.prediction]))
     clean = clean_rows(evaluated)

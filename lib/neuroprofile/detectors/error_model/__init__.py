@@ -11,5 +11,5 @@ An input is scored in three steps:
 
 It is learnt from labelled inputs that the network was not trained on, and from transformed copies of them, which make
 the network err more often (`examples`). `fitting` learns the probes and the regressions by cross-fitting, and
-validates them. `model` has the public class.
+validates them. `refitting` adapts the result to a new source of inputs. `model` has the public class.
 """

@@ -55,9 +55,7 @@ class CrossFit:
         self.predictions = held_out.encoding().logits.argmax(axis=1)
         self.wrong = self.predictions != held_out.labels
 
-        fold_of_group = np.random.default_rng(seed).permutation(held_out.groups.max() + 1) % N_FOLDS
-        fold_of_example = fold_of_group[held_out.groups[held_out.originals]]
-        self._folds = [fold_of_example == fold for fold in np.unique(fold_of_example)]
+        self._folds = group_folds(held_out.groups[held_out.originals], N_FOLDS, seed)
         self._fold_statistics = [SufficientStatistics.of(held_out, fold) for fold in self._folds]
         self._total = sum(self._fold_statistics[1:], self._fold_statistics[0])
         if training:
@@ -104,22 +102,36 @@ class CrossFit:
         return probabilities
 
     def ood_regression(self, features: np.ndarray, ood_features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Learn to tell synthetic out-of-distribution (OOD) inputs from the examples.
+        """`cross_fit_ood_regression`, on these examples and folds."""
+        return cross_fit_ood_regression(features, ood_features, self._folds, self._held_out.is_clean)
 
-        Returns:
-            The weights, fitted on all examples, and each example's probability of being OOD from a fit on the other
-            folds, (examples,).
-        """
-        centre = features.mean(axis=0)
-        spread = np.vstack([features, ood_features]).std(axis=0) + MIN_SPREAD
-        log_odds = np.empty(len(features))
-        for fold in self._folds:
-            weights = fit_ood_regression(features[~fold], ood_features, centre, spread)
-            log_odds[fold] = weights[0] + features[fold] @ weights[1:]
-        # Where OOD inputs hardly stand out, their probability would drown the small risks of clean inputs. Multiplying
-        # the log odds prevents that, and leaves the decision boundary where it is.
-        clean_log_odds = np.quantile(log_odds[self._held_out.is_clean], 0.95)
-        needed = CLEAN_OOD_LOG_ODDS / clean_log_odds if clean_log_odds < 0 else np.inf
-        sharpening = np.clip(needed, 1, MAX_SHARPENING)
-        weights = fit_ood_regression(features, ood_features, centre, spread)
-        return sharpening * weights, expit(sharpening * log_odds)
+
+def group_folds(groups: np.ndarray, n_folds: int, seed: int) -> list[np.ndarray]:
+    """A mask for each fold that is not empty. `groups` are numbered from 0, and none is divided."""
+    fold_of_group = np.random.default_rng(seed).permutation(groups.max() + 1) % n_folds
+    fold_of_example = fold_of_group[groups]
+    return [fold_of_example == fold for fold in np.unique(fold_of_example)]
+
+
+def cross_fit_ood_regression(
+    features: np.ndarray, ood_features: np.ndarray, folds: Sequence[np.ndarray], clean: np.ndarray | slice
+) -> tuple[np.ndarray, np.ndarray]:
+    """Learn to tell synthetic out-of-distribution (OOD) inputs from the examples. `clean` selects the clean ones.
+
+    Returns:
+        The weights, fitted on all examples, and each example's probability of being OOD from a fit on the other
+        folds, (examples,).
+    """
+    centre = features.mean(axis=0)
+    spread = np.vstack([features, ood_features]).std(axis=0) + MIN_SPREAD
+    log_odds = np.empty(len(features))
+    for fold in folds:
+        weights = fit_ood_regression(features[~fold], ood_features, centre, spread)
+        log_odds[fold] = weights[0] + features[fold] @ weights[1:]
+    # Where OOD inputs hardly stand out, their probability would drown the small risks of clean inputs. Multiplying
+    # the log odds prevents that, and leaves the decision boundary where it is.
+    clean_log_odds = np.quantile(log_odds[clean], 0.95)
+    needed = CLEAN_OOD_LOG_ODDS / clean_log_odds if clean_log_odds < 0 else np.inf
+    sharpening = np.clip(needed, 1, MAX_SHARPENING)
+    weights = fit_ood_regression(features, ood_features, centre, spread)
+    return sharpening * weights, expit(sharpening * log_odds)

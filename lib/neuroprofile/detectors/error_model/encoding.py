@@ -125,6 +125,10 @@ class Encoder(NamedTuple):
         logits = trace.logits - trace.logits.mean(axis=1, keepdims=True)
         return Encoding(logits=logits.astype(np.float32), embeddings=np.concatenate(embedded, axis=1))
 
+    def roots(self, trace: Trace) -> np.ndarray:
+        """(inputs, neurons): sign(x) sqrt(|x|) for the activations x of all layers side by side."""
+        return _projected_roots(np.hstack(_layers_in(trace, self.signature, first_row=0)), np.empty(0))
+
 
 def layer_columns(widths: Sequence[int]) -> list[slice]:
     """Where each layer lies in `Encoding.embeddings`, given the widths of their embeddings."""

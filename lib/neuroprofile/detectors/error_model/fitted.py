@@ -1,7 +1,7 @@
 """All that an error model has learnt: how it scores features, and how it is stored as arrays."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple, Self
 
@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from neuroprofile.changes.kinds import kind_for
-from neuroprofile.detectors.error_model.encoding import Embedding, Encoder
-from neuroprofile.detectors.error_model.features import by_name
+from neuroprofile.detectors.error_model.encoding import Embedding, Encoder, Encoding
+from neuroprofile.detectors.error_model.features import feature_matrix, feature_names
 from neuroprofile.detectors.error_model.probes import ClassGaussians, Probes
 from neuroprofile.detectors.error_model.regression import chance_of_either, probability
+from neuroprofile.detectors.error_model.source_probes import SOURCE_FEATURES, SourceProbes, mean_roots
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
-from neuroprofile.trace import Signature, Traceable
+from neuroprofile.trace import Signature, Trace, Traceable
 
 
 class Fitted(NamedTuple):
@@ -31,6 +32,8 @@ class Fitted(NamedTuple):
         held_out: how the risk performed on held-out inputs. Thresholds and estimates of accuracy come from that.
         validation: a row for each family, as `ErrorModel.validation_` describes.
         fallback: why the chance of an error is only the network's calibrated confidence, or "" if it is more.
+        source: the probes for a new source of inputs, if the error model was refitted. They add two features, and
+            the second of those then takes the place of penultimate_mahalanobis.
     """
 
     encoder: Encoder
@@ -42,16 +45,41 @@ class Fitted(NamedTuple):
     held_out: HeldOutRecord
     validation: pd.DataFrame
     fallback: str
+    source: SourceProbes | None = None
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """In the order of the columns of `features`, and of the weights."""
+        return feature_names(len(self.probes.gaussians)) + (SOURCE_FEATURES if self.source else ())
+
+    @property
+    def distance_name(self) -> str:
+        """The feature that the unfamiliarity is made of."""
+        return "source_mahalanobis" if self.source else "penultimate_mahalanobis"
+
+    def features(self, encodings: Sequence[Encoding], traces: Sequence[Trace]) -> np.ndarray:
+        """(inputs, features), from the encoding of some inputs as given and under each augmentation.
+
+        `traces` hold the same rows in the same order, however they are divided.
+        """
+        features = feature_matrix(encodings[0], encodings[1:], self.probes)
+        if not self.source:
+            return features
+        roots = mean_roots(self.encoder, traces, len(features))
+        predictions = encodings[0].logits.argmax(axis=1)
+        return np.hstack(
+            [features, self.source.features(roots, Encoding.mean(encodings).embeddings, predictions)]
+        )
 
     def scores(self, features: np.ndarray, predictions: np.ndarray) -> RiskScores:
-        """The risk and the unfamiliarity of some inputs, from their `feature_matrix`.
+        """The risk and the unfamiliarity of some inputs, from their `features`.
 
-        Unfamiliarity is the feature penultimate_mahalanobis, in standard deviations above its mean on clean inputs.
+        Unfamiliarity is the feature `distance_name`, in standard deviations above its mean on clean inputs.
         """
         risks = chance_of_either(
             probability(self.error_weights, features), probability(self.ood_weights, features)
         )
-        distances = by_name(features, len(self.probes.gaussians))["penultimate_mahalanobis"]
+        distances = features[:, self.feature_names.index(self.distance_name)]
         mean, std = self.clean_distance
         return RiskScores(risks=risks, unfamiliarity=(distances - mean) / std, predictions=predictions)
 
@@ -72,6 +100,8 @@ class Fitted(NamedTuple):
             "stranger_weights": self.ood_weights,
             "usual": self.clean_distance,
         }
+        if self.source:
+            arrays |= self.source.arrays()
         for number, embedding in enumerate(self.encoder.embeddings):
             layer = embedding._asdict() | asdict(self.probes.gaussians[number])
             arrays |= {f"layer_{number}_{name}": values for name, values in layer.items()}
@@ -103,4 +133,5 @@ class Fitted(NamedTuple):
             ),
             validation=pd.DataFrame(facts["validation"]),
             fallback=facts["fallback"],
+            source=SourceProbes.from_arrays(stored),
         )

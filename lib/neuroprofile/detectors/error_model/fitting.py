@@ -53,7 +53,7 @@ def fit_and_validate(
         error_probabilities[in_family] = unseen[in_family]
 
     own_log_odds = by_name(features, n_layers)["own_log_odds"]
-    validation = _validation_table(held_out.families, folds.wrong, error_probabilities, own_log_odds)
+    validation = validation_table(held_out.families, folds.wrong, error_probabilities, own_log_odds)
     fallback = _reason_to_fall_back(validation, n_wrong=len(np.unique(held_out.originals[folds.wrong])))
     if fallback:
         # Platt scaling on the clean inputs. Without augmentations, the first feature equals own_log_odds.
@@ -127,7 +127,7 @@ def _calibrated_loss(logits: np.ndarray, labels: np.ndarray) -> float:
     )
 
 
-def _validation_table(
+def validation_table(
     families: np.ndarray, wrong: np.ndarray, risks: np.ndarray, own_log_odds: np.ndarray
 ) -> pd.DataFrame:
     """For the clean examples and then each family: how well the risk and plain confidence rank the errors."""

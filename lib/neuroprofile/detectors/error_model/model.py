@@ -1,5 +1,6 @@
 """`ErrorModel`, the public class. The package's docstring says how the method works."""
 
+import copy
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,6 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.error_model.cross_fitting import N_FOLDS
 from neuroprofile.detectors.error_model.encoding import Encoder, Encoding
 from neuroprofile.detectors.error_model.examples import Examples, with_copies
-from neuroprofile.detectors.error_model.features import feature_matrix
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import fit_and_validate
 from neuroprofile.detectors.error_model.regression import MAX_RISK
@@ -197,6 +197,12 @@ class ErrorModel(display.Summarised):
         self._fitted = fit_and_validate(held_out, training, self.views, self.seed)
         return self
 
+    def with_fit(self, fitted: Fitted) -> Self:
+        """A copy with the same options, which has learnt `fitted`, such as the result of `refitting.refit`."""
+        model = copy.copy(self)
+        model._fitted = fitted
+        return model
+
     def risk(self, images: ArrayLike | Array) -> np.ndarray:
         """(images,): the probability that each prediction is wrong. For an out-of-distribution image, any is.
 
@@ -239,7 +245,7 @@ class ErrorModel(display.Summarised):
         starts = range(0, len(stacked.logits), len(batch))
         encodings = [stacked.some(slice(start, start + len(batch))) for start in starts]
         own_trace = traces[0][: len(batch)]
-        features = feature_matrix(encodings[0], encodings[1:], fitted.probes)
+        features = fitted.features(encodings, traces)
         scores = fitted.scores(features, own_trace.predictions)
         scores.risks[encoder.kind.are_blank(batch)] = MAX_RISK
         return ScoredBatch(
@@ -279,7 +285,7 @@ class ErrorModel(display.Summarised):
         threshold = held_out.threshold(max_error, limits)
         if not threshold:
             if not held_out.threshold(max_error):
-                warnings.warn(_why_no_threshold(held_out, max_error), stacklevel=2)
+                warnings.warn(_why_no_threshold(self.fitted_, max_error), stacklevel=2)
             for label, limit in limits.items():
                 if shortage := _too_few_members(held_out, label, limit, class_names[label]):
                     warnings.warn(shortage, stacklevel=2)
@@ -399,14 +405,16 @@ def _labelled(inputs: Array, labels: ArrayLike, encoder: Encoder) -> Split:
     return Split(images=inputs, labels=indices, rows=np.arange(len(inputs)))
 
 
-def _why_no_threshold(held_out: HeldOutRecord, max_error: float) -> str:
+def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
     """The warning for a target that the held-out inputs cannot certify, with how many it would take."""
+    held_out = fitted.held_out
     n_inputs = len(held_out.risks)
     advice = "Even the surest are wrong too often"
     if n_groups_needed := images_needed(held_out.risks, held_out.wrong, max_error):
         n_needed = round(n_groups_needed * n_inputs / len(np.unique(held_out.groups)))
-        # An audit sets its threshold on half of the test set.
-        advice = f"It would take about {n_needed:,}, or an audit of {2 * n_needed:,} test images"
+        advice = f"It would take about {n_needed:,}"
+        if not fitted.source:  # an audit sets its threshold on half of the test set, and a refit on all
+            advice += f", or an audit of {2 * n_needed:,} test images"
     return (
         f"The {n_inputs:,} held-out images cannot show an error rate of {max_error:g} or less at any threshold, "
         f"so nothing is accepted. {advice}. Or allow more errors."

@@ -163,7 +163,7 @@ def fit_probes(statistics: SufficientStatistics, widths: list[int]) -> Probes:
     n_clean = max(1, statistics.clean.counts.sum())
     centre = sums.sum(axis=0) / n_examples
     covariance = products / n_examples - np.outer(centre, centre)
-    ridge = np.diag(_ridge_share(len(centre), n_clean) * (np.diag(covariance).clip(0) + VARIANCE_OFFSET))
+    ridge = np.diag(ridge_share(len(centre), n_clean) * (np.diag(covariance).clip(0) + VARIANCE_OFFSET))
 
     # Ridge regression of the residual on the embedding.
     mean_residual = statistics.residual_sum / n_examples
@@ -183,7 +183,7 @@ def fit_probes(statistics: SufficientStatistics, widths: list[int]) -> Probes:
         moments = Moments(
             counts=clean.counts, sums=clean.sums[:, columns], products=clean.products[columns, columns]
         )
-        gaussians.append(ClassGaussians.fit(moments, _ridge_share(width, n_clean)))
+        gaussians.append(ClassGaussians.fit(moments, ridge_share(width, n_clean)))
 
     return Probes(
         logit_correction=np.vstack([correction_weights, correction_intercepts], dtype=np.float32),
@@ -192,5 +192,6 @@ def fit_probes(statistics: SufficientStatistics, widths: list[int]) -> Probes:
     )
 
 
-def _ridge_share(n_dimensions: int, n_clean: int) -> float:
+def ridge_share(n_dimensions: int, n_clean: int) -> float:
+    """The ridge for a covariance, as a share of the variance."""
     return MIN_RIDGE + RIDGE_PER_DIMENSION * n_dimensions / n_clean

@@ -16,12 +16,12 @@ from neuroprofile.detectors.error_model.encoding import Encoder
 from neuroprofile.detectors.error_model.features import (
     LOGIT_TEMPERATURE,
     PROBE_TEMPERATURE,
-    feature_names,
     layer_names,
 )
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.probes import ClassGaussians, Probes
 from neuroprofile.detectors.error_model.regression import MIN_RISK
+from neuroprofile.detectors.error_model.source_probes import SOURCE_FEATURES
 from neuroprofile.detectors.log_odds import LOG_ODDS_SCALE
 from neuroprofile.serving.export.graph import FLOAT, GraphBuilder
 
@@ -51,33 +51,62 @@ def risk_and_unfamiliarity(
     """
     embeddings = _mean_embeddings(graph, fitted.encoder, layers, n_passes=1 + len(fitted.augmentations))
     features = _features(graph, fitted, logits, embeddings, predictions)
-    distance = graph.Gather(features.tensor, features.names.index("penultimate_mahalanobis"))
+    if fitted.source:
+        features = _joined(graph, features, _source_features(graph, fitted, layers, embeddings, predictions))
+    distance = graph.Gather(features.tensor, features.names.index(fitted.distance_name))
     mean, std = fitted.clean_distance
     return _risk(graph, fitted, features), graph.Div(graph.Sub(distance, mean), std)
 
 
 def _mean_embeddings(graph: GraphBuilder, encoder: Encoder, layers: list[str], n_passes: int) -> str:
     """(inputs, dimensions): `Embedding.of` for all layers side by side, averaged over the passes."""
-
-    def signed_roots(values: str) -> str:
-        return graph.Mul(graph.Sign(values), graph.Sqrt(graph.Abs(values)))
-
     embeddings = encoder.embeddings
     if any(embedding.projection.size for embedding in embeddings):
         projected = []
         for layer, embedding in zip(layers, embeddings, strict=True):
-            roots = signed_roots(layer)
+            roots = _signed_roots(graph, layer)
             projected.append(
                 graph.MatMul(roots, embedding.projection) if embedding.projection.size else roots
             )
         joined = graph.Concat(*projected, axis=1)
     else:
-        joined = signed_roots(graph.Concat(*layers, axis=1))
+        joined = _signed_roots(graph, graph.Concat(*layers, axis=1))
     by_pass = graph.Reshape(joined, [n_passes, -1, sum(encoder.widths)])
     mean = graph.ReduceMean(by_pass, axes=[0], keepdims=0)
     centres = np.concatenate([embedding.centre for embedding in embeddings])
     spreads = np.repeat([embedding.spread for embedding in embeddings], encoder.widths)
     return graph.Div(graph.Sub(mean, centres), spreads)
+
+
+def _signed_roots(graph: GraphBuilder, values: str) -> str:
+    return graph.Mul(graph.Sign(values), graph.Sqrt(graph.Abs(values)))
+
+
+def _one_hot(graph: GraphBuilder, predictions: str, n_classes: int) -> str:
+    """(inputs, classes)."""
+    return graph.Cast(graph.Equal(graph.Unsqueeze(predictions, axes=[1]), np.arange(n_classes)), to=FLOAT)
+
+
+def _source_features(
+    graph: GraphBuilder, fitted: Fitted, layers: list[str], embeddings: str, predictions: str
+) -> Stack:
+    """(2, inputs), as `SourceProbes.features`."""
+    assert fitted.source
+    slopes = fitted.source.classifier[:-1]
+    roots = _signed_roots(graph, graph.Concat(*layers, axis=1))
+    by_pass = graph.Reshape(roots, [1 + len(fitted.augmentations), -1, len(slopes)])
+    products = graph.MatMul(graph.ReduceMean(by_pass, axes=[0], keepdims=0), slopes)
+    scores = graph.Unsqueeze(graph.Add(products, fitted.source.classifier[-1]), axes=[0])
+    one_hot = _one_hot(graph, predictions, fitted.encoder.signature.classes)
+    log_odds = _log_odds_against(
+        graph, scores, one_hot, graph.ReduceSum(graph.Mul(scores, one_hot), axes=[2])
+    )
+
+    widths = fitted.encoder.widths
+    penultimate = graph.Gather(embeddings, np.arange(sum(widths[:-1]), sum(widths)), axis=1)
+    distances = _squared_distances(graph, [fitted.source.gaussians], penultimate)
+    nearest = graph.Log(graph.Add(graph.ReduceMin(distances, axes=[2]), 1.0))
+    return Stack(SOURCE_FEATURES, graph.Reshape(graph.Concat(log_odds, nearest, axis=0), [2, -1]))
 
 
 def _features(graph: GraphBuilder, fitted: Fitted, logits: str, embeddings: str, predictions: str) -> Stack:
@@ -98,7 +127,7 @@ def _features(graph: GraphBuilder, fitted: Fitted, logits: str, embeddings: str,
         (_probe_scores(graph, fitted.probes, embeddings, mean_logits), PROBE_TEMPERATURE),
         (Stack([f"{layer}_log_odds" for layer in layers], distances), -2),
     )
-    one_hot = graph.Cast(graph.Equal(graph.Unsqueeze(predictions, axes=[1]), np.arange(n_classes)), to=FLOAT)
+    one_hot = _one_hot(graph, predictions, n_classes)
     predicted_scores = graph.ReduceSum(graph.Mul(scores.tensor, one_hot), axes=[2])
     nearest = graph.Log(graph.Add(graph.ReduceMin(distances, axes=[2]), 1.0))
     features = _joined(
@@ -166,12 +195,11 @@ def _log_odds_against(graph: GraphBuilder, scores: str, one_hot: str, predicted_
 
 def _risk(graph: GraphBuilder, fitted: Fitted, features: Stack) -> str:
     """(inputs,): the chance that the prediction is wrong or the input is OOD, by the two logistic regressions."""
-    stored_names = feature_names(len(fitted.probes.gaussians))
     intercepts = []
     slopes = []
     for intercept, *weights in (fitted.error_weights, fitted.ood_weights):
         # A regression may have weights for only the first features.
-        weight_of = dict(zip_longest(stored_names, weights, fillvalue=0.0))
+        weight_of = dict(zip_longest(fitted.feature_names, weights, fillvalue=0.0))
         intercepts.append([intercept])
         slopes.append([weight_of[name] for name in features.names])
     log_odds = graph.Add(graph.MatMul(slopes, features.tensor), intercepts)
