@@ -26,6 +26,7 @@ from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import fit_and_validate
 from neuroprofile.detectors.error_model.regression import probability
 from neuroprofile.detectors.log_odds import error_log_odds, log_odds_against
+from neuroprofile.detectors.shift import Shift
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES
 from neuroprofile.models.classifier import with_layers
 from neuroprofile.stats.detection import auroc, wrong_or_right
@@ -147,9 +148,8 @@ def _estimates(
                 value = thresholded_accuracy(sureness(logits[batch]), sureness(known), 1 - known_wrong.mean())
                 yield facts | {"method": name, "value": value}
             for views, own in columns.items():
-                estimate = fits[views].held_out.accuracy(
-                    fits[views].scores(own[batch], logits[batch].argmax(axis=1))
-                )
+                scores = fits[views].scores(own[batch], logits[batch].argmax(axis=1))
+                estimate = Shift(fits[views].held_out, scores).accuracy()
                 yield facts | {"method": f"risk, views={views}"} | estimate._asdict()
 
 

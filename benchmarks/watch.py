@@ -23,7 +23,8 @@ from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.detectors.log_odds import error_log_odds, log_odds_against
 from neuroprofile.detectors.shift import Shift
 from neuroprofile.serving.score_log import LOGGED
-from neuroprofile.serving.watch import WINDOW, Watch, replayed
+from neuroprofile.serving.watch import WINDOW, Watch
+from neuroprofile.serving.watch.replay import replayed
 from neuroprofile.stats.acceptance import safe_threshold
 from neuroprofile.stats.detection import auroc
 from neuroprofile.trace import joined

@@ -31,7 +31,7 @@ def test_its_tuned_monitor_gives_the_p_values_that_the_audit_was_judged_by(audit
 def test_it_gives_the_table_of_the_command(audited, audit, capsys):
     assert main(["score", str(audited.folder), str(audited.home / "test")]) == 0
     table, written = audit.watch().score(audited.home / "test"), capsys.readouterr().out
-    assert csv_text(table) == written
+    assert csv_text(table.loc[:, :"accepted"]) == written
     assert not pd.read_csv(io.StringIO(written)).isna().any(axis=None)
     own = softmax(audited.model.logits(audited.images[table.source.map(audited.files)]), axis=1)
     assert table.confidence.to_numpy() == pytest.approx(own.max(axis=1), abs=1e-5)

@@ -88,10 +88,10 @@ def test_the_audit_gives_its_figures_tables_and_scores(home):
     watch = audit.watch(max_error=0.05)
     assert_as_then(watch.score(np.load(home / "later.npy")), "audit")
     value, low, high = watch.status().accuracy
-    value_then, low_then, high_then = ANSWERS["audit"]["accuracy"]
+    value_then, _, high_then = ANSWERS["audit"]["accuracy"]
     assert (value, high) == pytest.approx((value_then, high_then), abs=1e-3)
-    # The low end counts the riskiest images, and out-of-sample ranks move one of the 100 out of that count.
-    assert low == pytest.approx(low_then + 0.0191, abs=1e-3)
+    # Under an alarm, only labels give a low end.
+    assert low == 0 and "Risks have risen." in watch.status().alarm
 
 
 def test_the_audit_recovers_the_labels_that_its_error_model_did_not_store(home):

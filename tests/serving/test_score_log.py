@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.serving.score_log import LOGGED, read_score_log
+from neuroprofile.serving import score_log
+from neuroprofile.serving.score_log import LOGGED
 
 ROWS = np.arange(23)  # over ten, so that row numbers sort differently as text
 LOG = pd.DataFrame(
@@ -19,6 +20,10 @@ LOG = pd.DataFrame(
     }
 )
 RECORD = {"risk": 0.25, "unfamiliarity": 1.5, "prediction": 2}
+
+
+def read_score_log(scores, n_classes):
+    return score_log.read_score_log(scores, n_classes).table
 
 
 def through_json(table, orient, sort_keys=False):

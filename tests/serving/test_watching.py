@@ -19,7 +19,8 @@ def test_logged_scores_give_what_the_images_do(audit, held):
     for images in (held[0][:100], np.rot90(held[0][100:200], axes=(1, 2))):
         table = live.score(images)
         logged = pd.read_csv(io.StringIO(audit.score(images).to_csv(index=False)))
-        assert [*table] == [*logged, "accepted"] and table.accepted.equals(later.add(logged).accepted)
+        assert [*table] == [*logged, "accepted", "position", "spot_check", "spot_check_probability"]
+        assert table.accepted.equals(later.add(logged).accepted)
     assert live.status().alarm == later.status().alarm != ""
     assert live.history.threshold[1] < live.history.threshold[0] <= audit.threshold(max_error=0.05)
 

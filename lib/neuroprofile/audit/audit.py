@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pandas as pd
 from threadpoolctl import ThreadpoolController
@@ -37,7 +37,7 @@ from neuroprofile.models.preprocessor import Preprocessor
 from neuroprofile.serving.export import export
 from neuroprofile.serving.scoring import MAX_ERROR, Scorer
 from neuroprofile.serving.sources import source_hashes
-from neuroprofile.serving.watch import Watch
+from neuroprofile.serving.watch.watch import SPOT_CHECK_RATE, Watch
 from neuroprofile.storage.bundled import default_run_folder
 from neuroprofile.storage.files import PathLike, digest
 from neuroprofile.storage.folder import Outputs
@@ -262,13 +262,40 @@ class Audit(Summarised):
         scores = self._scorer.table(data.images, data.sources, false_alarm_rate)
         return scores if data.index is None else scores.set_axis(data.index)
 
-    def watch(self, *, max_error: float = MAX_ERROR) -> Watch:
-        """A new watch on a stream of images. It keeps the error rate among accepted predictions near `max_error`.
+    def watch(
+        self,
+        *,
+        max_error: float = MAX_ERROR,
+        on_alarm: Literal["reject", "adapt"] = "reject",
+        spot_check_rate: float = SPOT_CHECK_RATE,
+        max_missed: Mapping[str, float] | Mapping[int, float] | None = None,
+        resume: PathLike | None = None,
+        seed: int = 0,
+    ) -> Watch:
+        """A watch on one stream of images, which decides which predictions to accept. See docs/watch.md.
+
+        Args:
+            max_error: the target for the error rate among accepted predictions.
+            on_alarm: what to do once the images have shifted. "reject" accepts nothing until the stream recovers or
+                labels support a threshold. "adapt" guesses a threshold, and can miss the target by far.
+            spot_check_rate: the share of the rows to mark as `spot_check`, for a person to label.
+            max_missed: for some classes, the limit on the share of their members that is accepted as another class.
+            resume: a file that `Watch.save` wrote, with this audit and these arguments.
+            seed: seeds the choice of spot checks.
 
         Example:
             >>> accepted = audit.watch(max_error=0.1).score(new_images).accepted
         """
-        return self._scorer.watch(max_error, self.score)
+        return Watch(
+            self._scorer.thresholds(max_error, max_missed),
+            self._scorer.dataset.class_names,
+            tested=self._scorer.tested,
+            score=self.score,
+            on_alarm=on_alarm,
+            spot_check_rate=spot_check_rate,
+            seed=seed,
+            resume=resume,
+        )
 
     def threshold(
         self, *, max_error: float = MAX_ERROR, max_missed: Mapping[Any, float] | None = None

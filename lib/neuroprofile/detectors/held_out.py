@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import logit
 
 from neuroprofile.stats.acceptance import missed_threshold, one_per_group, safe_threshold
@@ -111,14 +112,23 @@ class HeldOutRecord:
         Args:
             max_error: the limit on the error rate among accepted predictions.
             max_missed: for some classes, the limit on the share of their members that are accepted as another class.
+                With these, no label may be `UNKNOWN_LABEL`.
         """
         ceiling = max(MAX_THRESHOLD, max_error)
         threshold = safe_threshold(self.risks, self.wrong, max_error, self.groups, at_most=ceiling) or 0.0
         for label, limit in (max_missed or {}).items():
-            members = np.flatnonzero((self.labels == label) | (self.labels == UNKNOWN_LABEL))
+            members = np.flatnonzero(self.labels == label)
             members = members[one_per_group(self.groups[members])]
             threshold = min(threshold, missed_threshold(self.risks[members], self.wrong[members], limit))
         return threshold
+
+    def stand_in_risk(self, tested: ArrayLike | None) -> float:
+        """What a prediction without a risk counts as: the median risk of those that name a class without test inputs.
+
+        `tested` is (classes,), whether each class had a test input, or None if all had.
+        """
+        risks = self.risks[:0] if tested is None else self.risks[~np.asarray(tested)[self.predictions]]
+        return float(np.median(risks)) if len(risks) else MAX_THRESHOLD
 
     def classes_of(self, predictions: np.ndarray) -> np.ndarray:
         """The classes by which to compare some predictions with the record: all one, if it has no predictions."""

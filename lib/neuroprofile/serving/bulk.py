@@ -19,8 +19,9 @@ from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.display import printable
 from neuroprofile.models.opening import model_file
 from neuroprofile.serving.folder import ModelFolder
-from neuroprofile.serving.score_log import LOGGED
+from neuroprofile.serving.score_log import LOGGED, read_score_log
 from neuroprofile.serving.scoring import MAX_ERROR, Scored, Scorer
+from neuroprofile.serving.watch.batch import judge_batch
 from neuroprofile.storage.files import digest
 
 Batch = tuple[
@@ -139,15 +140,13 @@ def write_scores(
 ) -> tuple[Accuracy | None, int]:
     """Give each batch's table to `write`, and warnings and a summary to `say`.
 
-    A watch decides which predictions are accepted. It sees all of them in one call, since a folder's order is not
-    that of time. Meanwhile the tables wait in a temporary file, and only three numbers for each image in memory.
+    `judge_batch` decides which predictions are accepted, once it has seen them all.
+    Meanwhile the tables wait in a temporary file, and only three numbers for each image in memory.
 
     Returns:
         The estimated accuracy on all the images, or None without an error model, and how many were unreadable.
     """
-    watch = None
-    if scorer.can_watch or max_error:
-        watch = scorer.watch(max_error or MAX_ERROR, pd.DataFrame)
+    thresholds = scorer.thresholds(max_error or MAX_ERROR) if scorer.can_watch or max_error else None
     for caveat in scorer.caveats():
         say(f"Warning: {caveat}")
 
@@ -169,11 +168,18 @@ def write_scores(
         if not risk_scores:
             raise ValueError("None of the pictures can be read.")
 
-        accepted = watch.add(pd.concat(logged)).accepted.to_numpy() if watch else np.empty(0)
+        accepted = np.empty(0, bool)
+        status = None
+        if thresholds:
+            n_classes = scorer.dataset.n_classes
+            log = read_score_log(
+                pd.concat(logged), n_classes, thresholds.held_out.stand_in_risk(scorer.tested)
+            )
+            accepted, status = judge_batch(thresholds, n_classes, log)
         waiting.seek(0)
         for _ in risk_scores:
             table = pickle.load(waiting)
-            if watch:
+            if status:
                 table["accepted"] = accepted[: len(table)]
                 accepted = accepted[len(table) :]
             write(table)
@@ -183,8 +189,7 @@ def write_scores(
             f"Warning: {n_without_distance:,} images have no distance, because their predicted class has no profile."
         )
     accuracy = None
-    if watch:
-        status = watch.status()
+    if status:
         accuracy = status.accuracy
         say(_accuracy_line(accuracy))
         say(

@@ -1,94 +1,171 @@
-"""Reading logged scores for a watch, in the layouts that pandas, JSON and CSV give them."""
+"""Reading logged scores and their labels for a watch, in the layouts that pandas, JSON and CSV give them."""
 
 import math
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+
+from neuroprofile.data.labels import encode_labels
+from neuroprofile.detectors.error_model.regression import MIN_RISK
+from neuroprofile.detectors.held_out import RiskScores
+from neuroprofile.detectors.tuning import NO_CLASS
 
 LOGGED = ("risk", "unfamiliarity", "prediction")
-_NEEDED = f"A watch needs the columns {', '.join(LOGGED)}."
+LABELLED = ("position", "prediction", "label")
+_OOD_LABELS = ("ood", "-1", "-1.0")
 
 
-def read_score_log(scores: Any, n_classes: int) -> pd.DataFrame:
-    """A table with a row for each logged prediction, in the log's order, and numbers in the columns `LOGGED`.
+class ScoreLog(NamedTuple):
+    """A checked log.
+
+    Attributes:
+        table: a row for each logged prediction, in the log's order, with numbers in the columns `LOGGED`.
+        scores: those columns, with a stand-in for each missing risk.
+        has_risk: (rows,), false where the risk is missing.
+    """
+
+    table: pd.DataFrame
+    scores: RiskScores
+    has_risk: np.ndarray
+
+
+def read_score_log(scores: Any, n_classes: int, missing_risk: float = 0.5) -> ScoreLog:
+    """Check a log of scores.
 
     Args:
         scores: a DataFrame, a dict of columns, one record, an iterable of records, or the parsed JSON of a
             DataFrame in any pandas orient that names the columns. Numbers may be text, and a missing risk may be
             None or empty text.
         n_classes: how many classes the audited model has.
+        missing_risk: what stands in for a missing risk.
     """
-    table = _as_table(scores)
-    for name in LOGGED:
-        if name not in table.columns:
-            raise ValueError(f"{_NEEDED} These scores lack {name}.")
-        if not pd.api.types.is_numeric_dtype(table[name]):
+    table = _with_numbers(_as_table(scores, LOGGED), LOGGED)
+    risks, unfamiliarity, predictions = (table[name].to_numpy(float) for name in LOGGED)
+    _require_rows(table, "risk", ~((risks < 0) | (risks > 1)), "a number from 0 to 1")
+    _require_rows(table, "unfamiliarity", np.isfinite(unfamiliarity), "a finite number")
+    is_class = _is_index(predictions) & (predictions < n_classes)
+    _require_rows(table, "prediction", is_class, f"the index of a class, from 0 to {n_classes - 1}")
+    if table["prediction"].dtype.kind not in "iu":
+        table = table.astype({"prediction": int})
+    has_risk = ~np.isnan(risks)
+    risks = np.where(has_risk, risks, missing_risk).clip(MIN_RISK, 1 - MIN_RISK)
+    return ScoreLog(table, RiskScores(risks, unfamiliarity, predictions.astype(int)), has_risk)
+
+
+def read_labels(labelled: Any, class_names: list[str]) -> pd.DataFrame:
+    """The columns `LABELLED` as integers, for the rows that have a label. Of two for one position, the last stays.
+
+    `labelled` may have any layout that `read_score_log` takes.
+    """
+    table = _with_numbers(_as_table(labelled, LABELLED), ("position", "prediction"))
+    columns = {}
+    for name in ("position", "prediction"):
+        values = table[name].to_numpy(float)
+        _require_rows(table, name, _is_index(values), "a whole number")
+        columns[name] = values.astype(int)
+    labels, has_label = label_indices(table["label"], class_names)
+    rows = pd.DataFrame(columns | {"label": labels})
+    return rows[has_label].drop_duplicates("position", keep="last")
+
+
+def label_indices(values: ArrayLike, class_names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """A reviewer's labels as output indices, and whether each was given at all. Both are (rows,).
+
+    "OOD" and -1 become `NO_CLASS`, unless a class has that name.
+    """
+    values = np.asarray(values, object)
+    texts = np.array([str(value).strip() for value in values], str)
+    has_label = ~pd.isna(values) & (texts != "")
+    is_ood = np.isin(np.char.lower(texts), _OOD_LABELS) & ~np.isin(texts, class_names)
+    is_class = has_label & ~is_ood
+    labels = np.full(len(values), NO_CLASS)
+    if is_class.any():
+        try:
+            labels[is_class] = encode_labels(values[is_class], class_names, "these rows")["labels"]
+        except ValueError as error:
+            raise ValueError(f'{error} Write "OOD" for an input of no class.') from None
+    return labels, has_label
+
+
+def _is_index(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (values == np.rint(values)) & np.isfinite(values)
+
+
+def _with_numbers(table: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
+    """With these columns parsed, if they are text."""
+    for name in names:
+        if table[name].dtype.kind not in "biuf":
             numbers = [_as_number(value, name, row) for row, value in enumerate(table[name])]
             table = table.assign(**{name: np.array(numbers, float)})
-
-    risks = table.risk.to_numpy(float)
-    is_probability = (risks >= 0) & (risks <= 1)
-    _require_rows(table.risk, is_probability | np.isnan(risks), "a number from 0 to 1")
-    _require_rows(table.unfamiliarity, np.isfinite(table.unfamiliarity.to_numpy(float)), "a finite number")
-    is_class = np.isin(table.prediction.to_numpy(float), range(n_classes))
-    _require_rows(table.prediction, is_class, f"the index of a class, from 0 to {n_classes - 1}")
-    if not pd.api.types.is_integer_dtype(table.prediction):
-        table = table.astype({"prediction": int})
     return table
 
 
-def _as_table(scores: Any) -> pd.DataFrame:
-    """Any layout that `read_score_log` takes, as a table whose values are not yet checked."""
+def _as_table(rows: Any, needed: tuple[str, ...]) -> pd.DataFrame:
+    """Any layout that `read_score_log` takes, as a table with the `needed` columns, whose values are not checked."""
+    table = _parsed(rows, needed)
+    for name in needed:
+        if name not in table.columns:
+            raise ValueError(f"{_needs(needed)} These scores lack {name}.")
+    return table
+
+
+def _needs(needed: tuple[str, ...]) -> str:
+    return f"A watch needs the columns {', '.join(needed)}."
+
+
+def _parsed(scores: Any, needed: tuple[str, ...]) -> pd.DataFrame:
     if isinstance(scores, pd.DataFrame):
         return scores
     if isinstance(scores, Mapping | pd.Series):
-        return _from_mapping(dict(scores))
+        return _from_mapping(dict(scores), needed)
     if isinstance(scores, Iterable) and not isinstance(scores, str | bytes):
-        return _from_records(list(scores))
+        return _from_records(list(scores), needed)
     if isinstance(scores, str | bytes | os.PathLike):
         raise ValueError(
             "These scores are text or a file name, and a watch takes a table. "
             "Make a DataFrame of them with pandas.read_csv or pandas.read_json."
         )
-    raise ValueError(f"{_NEEDED} Give a DataFrame, not {type(scores).__name__}.")
+    raise ValueError(f"{_needs(needed)} Give a DataFrame, not {type(scores).__name__}.")
 
 
-def _from_mapping(scores: dict[Any, Any]) -> pd.DataFrame:
+def _from_mapping(scores: dict[Any, Any], needed: tuple[str, ...]) -> pd.DataFrame:
     """The orients in the comments are those of `DataFrame.to_json`."""
-    if isinstance(scores.get("risk"), Mapping):  # "columns": {column: {row label: value}}
+    first = needed[0]
+    if isinstance(scores.get(first), Mapping):  # "columns": {column: {row label: value}}
         columns = {name: values for name, values in scores.items() if isinstance(values, Mapping)}
         labels = dict.fromkeys(label for values in columns.values() for label in values)
         return _in_row_order(pd.DataFrame(columns, index=list(labels)))
-    if "risk" in scores:
-        is_one_record = np.ndim(scores["risk"]) == 0
-        return _from_records([scores]) if is_one_record else _from_columns(scores)
+    if first in scores:
+        is_one_record = np.ndim(scores[first]) == 0
+        return _from_records([scores], needed) if is_one_record else _from_columns(scores, needed)
     if "columns" in scores and "data" in scores:  # "split"
         return pd.DataFrame(scores["data"], columns=scores["columns"], index=scores.get("index"))
     if "schema" in scores and "data" in scores:  # "table"
-        return _from_records(scores["data"])
+        return _from_records(scores["data"], needed)
     if all(isinstance(row, Mapping) for row in scores.values()):  # "index": {row label: {column: value}}
-        return _in_row_order(_from_records(list(scores.values())).set_axis(list(scores)))
-    raise ValueError(f"{_NEEDED} These scores lack risk. Make a DataFrame with those columns.")
+        return _in_row_order(_from_records(list(scores.values()), needed).set_axis(list(scores)))
+    raise ValueError(f"{_needs(needed)} These scores lack {first}. Make a DataFrame with those columns.")
 
 
-def _from_columns(scores: dict[Any, Any]) -> pd.DataFrame:
-    """Besides the logged columns, keeps those entries that have one value for each row."""
-    n_rows = np.size(scores["risk"])
+def _from_columns(scores: dict[Any, Any], needed: tuple[str, ...]) -> pd.DataFrame:
+    """Besides the needed columns, keeps those entries that have one value for each row."""
+    n_rows = np.size(scores[needed[0]])
     columns = {}
     for name, values in scores.items():
-        if name in LOGGED and np.size(values) != n_rows:
+        if name in needed and np.size(values) != n_rows:
             raise ValueError(
-                f"These scores have {n_rows:,} values of risk, but {np.size(values):,} of {name}."
+                f"These scores have {n_rows:,} values of {needed[0]}, but {np.size(values):,} of {name}."
             )
-        if name in LOGGED or (np.ndim(values) < 2 and np.size(values) == n_rows):
+        if name in needed or (np.ndim(values) < 2 and np.size(values) == n_rows):
             columns[name] = np.ravel(values)
     return pd.DataFrame(columns)
 
 
-def _from_records(records: list[Any]) -> pd.DataFrame:
+def _from_records(records: list[Any], needed: tuple[str, ...]) -> pd.DataFrame:
     """A row for each record, which must name its columns."""
     for row, record in enumerate(records):
         if isinstance(record, str | bytes):
@@ -97,9 +174,11 @@ def _from_records(records: list[Any]) -> pd.DataFrame:
                 "with pandas.read_csv or pandas.read_json."
             )
         if not isinstance(record, Mapping | pd.Series):
-            raise ValueError(f"{_NEEDED} Row {row} of these scores has no column names. Make a DataFrame.")
+            raise ValueError(
+                f"{_needs(needed)} Row {row} of these scores has no column names. Make a DataFrame."
+            )
     if not records:
-        return pd.DataFrame(columns=LOGGED)
+        return pd.DataFrame(columns=needed)
     return pd.DataFrame([dict(record) for record in records])
 
 
@@ -129,11 +208,11 @@ def _as_number(value: Any, name: str, row: int) -> float:
         ) from None
 
 
-def _require_rows(column: pd.Series, is_valid: np.ndarray, wanted: str) -> None:
+def _require_rows(table: pd.DataFrame, name: str, is_valid: np.ndarray, wanted: str) -> None:
     if not is_valid.all():
         row = int(is_valid.argmin())
-        value = column.iloc[row]
-        found = f"has no {column.name}" if pd.isna(value) else f"has {value} as its {column.name}"
+        value = table[name].iloc[row]
+        found = f"has no {name}" if pd.isna(value) else f"has {value} as its {name}"
         raise ValueError(
             f"Row {row} of these scores {found}, which must be {wanted}. Log this audit's scores."
         )

@@ -14,7 +14,7 @@ import pandas as pd
 
 from neuroprofile.arrays import require_finite
 from neuroprofile.changes.kinds import kind_for
-from neuroprofile.checks import require_number
+from neuroprofile.checks import missed_limits, require_number
 from neuroprofile.data.dataset import file_names
 from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, UNSEEN, Calibration
@@ -25,7 +25,7 @@ from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.display import listed
 from neuroprofile.serving.folder import ModelFolder
 from neuroprofile.serving.one_row import OneRow
-from neuroprofile.serving.watch import Watch
+from neuroprofile.serving.watch.thresholds import Thresholds
 
 MAX_ERROR = 0.02  # the default limit on the error rate among accepted predictions
 Scored = tuple[pd.DataFrame, RiskScores]  # a table, and the scores from which accuracy is estimated
@@ -130,11 +130,12 @@ class Scorer:
             raise ValueError(self._why_no_watch)
         return self.errors
 
-    def watch(self, max_error: float, score: Callable[..., pd.DataFrame]) -> Watch:
-        """A new watch, which scores images by calling `score`."""
+    def thresholds(self, max_error: float, max_missed: object = None) -> Thresholds:
+        """Those of a watch with these targets. It warns if none can be certified."""
         errors = self.watchable()
-        errors.threshold(max_error=max_error)  # which warns if nothing can be accepted
-        return Watch(errors.held_out_, max_error, self.tested, score)
+        limits = missed_limits(max_missed, self.dataset.class_names)
+        errors.threshold(max_error=max_error, max_missed=limits, class_names=self.dataset.class_names)
+        return Thresholds(errors.held_out_, float(max_error), limits)
 
     def parts(self, n: int) -> list[slice]:
         """The batches in which `n` images are scored, here or on workers. No images make one empty batch."""

@@ -43,17 +43,19 @@ def share(flags: ArrayLike, sources: ArrayLike | None = None, *, otherwise: str 
     value = float(flags.mean())
     n = len(flags) if sources is None else int(effective_size(sources))
     # The count need not be whole, so each end rounds it outwards.
-    low = _wilson_low(math.floor(value * n + _ROUNDING), n)
-    high = 1 - _wilson_low(n - math.ceil(value * n - _ROUNDING), n)
+    low, _ = wilson_interval(math.floor(value * n + _ROUNDING) / n, n)
+    _, high = wilson_interval(math.ceil(value * n - _ROUNDING) / n, n)
     return Estimate(value=value, low=min(value, low), high=max(value, high))
 
 
-def _wilson_low(count: int, n: int) -> float:
-    """The low end of Wilson's interval. SciPy's takes a millisecond, and an audit needs eight for each class."""
-    if count == 0:
-        return 0.0
-    half_width = Z_95 * math.sqrt(count * (n - count) / n + Z_95**2 / 4)
-    return (count + Z_95**2 / 2 - half_width) / (n + Z_95**2)
+def wilson_interval(proportion: float, n: float, z: float = Z_95) -> tuple[float, float]:
+    """Wilson's score interval, in Newcombe's form (1998). SciPy's takes a millisecond, and only whole counts."""
+    denominator = 2 * (n + z**2)
+    centre = (2 * n * proportion + z**2) / denominator
+    half_width = z / denominator * math.sqrt(4 * n * proportion * (1 - proportion) + z**2)
+    low = centre - half_width if proportion > 0 else 0.0
+    high = centre + half_width if proportion < 1 else 1.0
+    return low, high
 
 
 def effective_size(sources: ArrayLike) -> float:

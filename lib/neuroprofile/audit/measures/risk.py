@@ -15,7 +15,10 @@ from neuroprofile.audit.outcomes import Traced, clean_rows
 from neuroprofile.audit.subject import Subject
 from neuroprofile.changes.kinds import AS_GIVEN
 from neuroprofile.detectors.error_model.model import ErrorModel
-from neuroprofile.serving.watch import WINDOW, Watch, replayed
+from neuroprofile.serving.score_log import LOGGED
+from neuroprofile.serving.watch import Watch
+from neuroprofile.serving.watch.replay import replayed, rows_until_alarm
+from neuroprofile.serving.watch.thresholds import Thresholds
 from neuroprofile.stats import acceptance
 from neuroprofile.stats.estimates import Estimate
 from neuroprofile.stats.robustness import UNCHANGED
@@ -155,22 +158,22 @@ def measure_risk(outcomes: pd.DataFrame, risks: Risks, seed: int) -> Findings:
 def measure_watch(
     subject: Subject, outcomes: pd.DataFrame, risks: Risks, families: Sequence[str]
 ) -> Findings:
-    """Replay each family's copies as a stream that follows clean inputs, through the fixed threshold and a watch."""
+    """Replay each family's copies as a stream, through the fixed threshold and through a watch that gets no labels."""
     evaluated = outcomes[~outcomes.fitted_on].sample(frac=1, random_state=subject.seed("streams"))
     is_tested = np.isin(range(subject.dataset.n_classes), subject.test.labels)
     if subject.origin:
         is_tested |= subject.origin.tested
     # As in scoring, a prediction of a class without test inputs gets no risk.
     evaluated = evaluated.assign(risk=evaluated.risk.where(is_tested[evaluated.prediction]))
-    clean = clean_rows(evaluated)
+    thresholds = Thresholds(risks.model.held_out_, risks.max_error)
     table = []
     for name in (UNCHANGED, *families):
         stream = evaluated[evaluated.change == name]
         if stream.empty or not risks.threshold:
             continue
-        watch = Watch(risks.model.held_out_, risks.max_error, is_tested, pd.DataFrame)
-        before = clean.head(0 if name == UNCHANGED else WINDOW)
-        watch_accepts, alarm_after = replayed(watch, before, stream)
+        watch = Watch(thresholds, subject.dataset.class_names, tested=is_tested)
+        played = replayed(watch, stream[list(LOGGED)])
+        watch_accepts = played.accepted
         threshold_accepts = stream.risk <= risks.threshold
         table.append(
             {
@@ -181,7 +184,7 @@ def measure_watch(
                 "fixed_wrong": (~stream.right[threshold_accepts]).mean(),
                 "accepted": watch_accepts.mean(),
                 "wrong": (~stream.right[watch_accepts]).mean(),
-                "alarm_after": alarm_after,
+                "alarm_after": rows_until_alarm(played),
             }
         )
     return Findings(

@@ -1,0 +1,119 @@
+"""The watch's rules for a batch whose order is not that of time, such as one night's folder."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.serving.score_log import ScoreLog
+from neuroprofile.serving.watch import measurements
+from neuroprofile.serving.watch.alarms import STREAM_LENGTH
+from neuroprofile.serving.watch.measurements import Status
+from neuroprofile.serving.watch.repeats import STUCK_AFTER, Repeats
+from neuroprofile.serving.watch.spot_checks import ROW, n_labels
+from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, REASONS, RISKS, STUCK, UNFAMILIAR, Stream
+from neuroprofile.serving.watch.thresholds import Thresholds
+
+_ROWS_BETWEEN_LOOKS = 100  # an alarm lasts longer, so none is overlooked
+
+
+class Asked(NamedTuple):
+    """The rows of a batch whose labels were asked for. All three are (those rows,).
+
+    Attributes:
+        rows: their numbers in the batch.
+        probabilities: with which each was chosen.
+        labels: an output index, `NO_CLASS`, or `UNLABELLED` where the label did not come.
+    """
+
+    rows: np.ndarray
+    probabilities: np.ndarray
+    labels: np.ndarray
+
+
+NOT_ASKED = Asked(rows=np.empty(0, int), probabilities=np.empty(0), labels=np.empty(0, int))
+
+
+def judge_batch(
+    thresholds: Thresholds, n_classes: int, log: ScoreLog, asked: Asked = NOT_ASKED, *, adapts: bool = False
+) -> tuple[np.ndarray, Status]:
+    """Which rows to accept, all by one threshold, and the status of the batch as a whole.
+
+    With `adapts`, an alarm leads to a guessed threshold, as under `on_alarm="adapt"`.
+    """
+    scores = log.scores
+    is_new, is_stuck = _repeats(thresholds.held_out, scores)
+    distinct = scores.some(is_new)
+    reasons = _reasons(thresholds, n_classes, distinct)
+    can_accept = log.has_risk & ~is_stuck
+    sample = _sample(scores, asked)
+
+    threshold = (
+        thresholds.reweighted(distinct.predictions) if CLASS_SHARES in reasons else thresholds.certified
+    )
+    sample["accepted"] = sample["risk"] <= threshold
+    has_shifted = bool(reasons & {RISKS, UNFAMILIAR})
+    if not has_shifted and measurements.error_rate(sample).low > thresholds.max_error:
+        reasons.add(ERRORS)
+        has_shifted = True
+    supported = thresholds.supported(sample, scores.risks)
+    if adapts and supported is None:
+        guessed, unfamiliarity_limit = thresholds.adapted(distinct)
+        threshold = min(threshold, guessed)
+        can_accept &= scores.unfamiliarity <= unfamiliarity_limit
+    elif has_shifted or not thresholds.certified:
+        threshold = supported or 0.0
+    accepted = can_accept & (scores.risks <= threshold)
+    sample["accepted"] = accepted[asked.rows]
+
+    if is_stuck.any():
+        reasons.add(STUCK)
+    # Labels describe every row, while a guess must count repeats once.
+    described = scores if n_labels(sample) >= measurements.MIN_LABELS else distinct
+    accuracy = measurements.accuracy(
+        thresholds.held_out, sample, described, has_shifted=has_shifted or STUCK in reasons
+    )
+    status = Status(
+        alarm=" ".join(reason for reason in REASONS if reason in reasons),
+        accuracy=accuracy,
+        threshold=threshold,
+        accepted=float(accepted.mean()),
+        error_rate=measurements.error_rate(sample),
+        labels=n_labels(sample),
+    )
+    return accepted, status
+
+
+def _repeats(held_out: HeldOutRecord, scores: RiskScores) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are new inputs, and which are in a stuck run. The frames of a video are named in their order."""
+    repeats = Repeats()
+    is_new = np.zeros(len(scores.risks), bool)
+    is_stuck = np.zeros(len(scores.risks), bool)
+    scaled_risks, scaled_unfamiliarity = scores.unbounded() / held_out.spreads[:, None]
+    for row, values in enumerate(zip(scores.predictions, scaled_risks, scaled_unfamiliarity, strict=True)):
+        is_new[row] = repeats.is_new(*values)
+        if repeats.n_in_a_row >= STUCK_AFTER:
+            is_stuck[row - STUCK_AFTER : row + 1] = True
+    return is_new, is_stuck
+
+
+def _reasons(thresholds: Thresholds, n_classes: int, scores: RiskScores) -> set[str]:
+    """Every alarm that a random sample raises as a stream. In a longer stream, a false one would become likely."""
+    rows = np.random.default_rng(0).permutation(len(scores.risks))[:STREAM_LENGTH]
+    stream = Stream(thresholds, n_classes, adapts=False, spot_check_rate=0, seed=0)
+    reasons = set()
+    for start in range(0, len(rows), _ROWS_BETWEEN_LOOKS):
+        part = rows[start : start + _ROWS_BETWEEN_LOOKS]
+        stream.add(scores.some(part), np.ones(len(part), bool))
+        reasons.update(stream.reasons)
+    return reasons
+
+
+def _sample(scores: RiskScores, asked: Asked) -> np.ndarray:
+    """As `ROW`s."""
+    sample = np.zeros(len(asked.rows), ROW)
+    sample["risk"] = scores.risks[asked.rows]
+    sample["prediction"] = scores.predictions[asked.rows]
+    sample["probability"] = asked.probabilities
+    sample["label"] = asked.labels
+    return sample
