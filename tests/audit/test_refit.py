@@ -157,6 +157,12 @@ def test_wrong_inputs_are_refused(refitted, audited, spoil, cause):
         refitted.first.refit(spoil(audited.images[:200], audited.labels[:200]))
 
 
+def test_the_predictions_in_a_table_of_scores_are_not_taken_for_labels(refitted, audited):
+    scores = refitted.first.score([audited.home / "test" / name for name in list(audited.files)[:20]])
+    with pytest.raises(ValueError, match="table of scores without labels"):
+        refitted.first.refit(scores)
+
+
 def test_a_setting_that_would_change_the_model_is_refused(refitted):
     with pytest.raises(ValueError, match="no setting 'input_scale'"):
         refitted.first.refit(refitted.labelled, input_scale=1)

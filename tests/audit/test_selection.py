@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from neuroprofile.audit.selection import why_no_guarantee
+from neuroprofile.audit.selection import notes_on_sampling, why_no_guarantee
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 
 RISKS = np.linspace(0.001, 0.9, 1000)
@@ -35,9 +35,19 @@ def record(is_wrong):
 )
 def test_the_evidence_of_a_selection(columns, risks, evidence):
     table = columns and pd.DataFrame(columns, index=range(len(risks))).astype(str)
-    warning = why_no_guarantee(table, risks, record(RISKS > 0.5))
+    warning = why_no_guarantee(table, risks > 0.65, risks, record(RISKS > 0.5))
     assert evidence in warning if evidence else warning is None
 
 
 def test_an_audit_without_a_threshold_selects_nothing():
-    assert why_no_guarantee(None, HIGH_RISKS, record(RISKS > 0)) is None
+    assert why_no_guarantee(None, HIGH_RISKS > 0.65, HIGH_RISKS, record(RISKS > 0)) is None
+
+
+def test_corrections_alone_are_a_selection():
+    assert "corrections" in why_no_guarantee(None, ANY_RISKS > 0, ANY_RISKS, record(RISKS > 0.5))
+
+
+def test_spot_checks_get_a_note_unless_they_are_a_whole_period():
+    table = pd.DataFrame({"accepted": True, "spot_check": True, "position": SCATTERED})
+    assert "favour uncertain" in notes_on_sampling(table.astype(str))[0]
+    assert notes_on_sampling(table.assign(position=range(4)).astype(str)) == []

@@ -33,6 +33,7 @@ OUTCOMES = {
         n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
     ),
     "monitor": lambda n: "weights: tuned" in repr(n["monitor"]) and n["flagged"].mean() < 0.2,
+    "refit": lambda n: n["better"].figures["errors"]["auroc"] > n["better"].figures["refit"]["old_auroc"],
     "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
     "study-library": lambda n: n["deltas"].cliffs_delta.tolist() == [-1.0, -0.5],
     "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3,

@@ -14,6 +14,7 @@ from neuroprofile.audit.settings import preprocess_under
 from neuroprofile.changes.kinds import kind_for, kind_named
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.input_set import InputSet, numbers_as_names, renamed
+from neuroprofile.data.labels import label_among
 from neuroprofile.display import listed
 from neuroprofile.models.classifier import Classifier, with_preprocess
 from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
@@ -70,7 +71,7 @@ def load_labelled_sets(
             class_names=class_names,
             label_column=settings.label_column,
         )
-        _require_labels(title, data)
+        _require_labels(title, data, settings.label_column)
         if not by_title:
             shape = data.images.shape[1:]
         by_title[title] = data
@@ -154,7 +155,14 @@ def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
             outputs.write_with(net.backend.save, f"model{net.backend.suffix}")
 
 
-def _require_labels(title: str, data: InputSet) -> None:
+def _require_labels(title: str, data: InputSet, label_column: str | None) -> None:
+    headings = [] if data.columns is None else list(data.columns)
+    # In a table of scores, class_name is the prediction. Taken for the label, it would give an accuracy of 100%.
+    is_table_of_scores = {"prediction", "risk"} <= set(headings)
+    if is_table_of_scores and not label_column and label_among(headings, None, title) == "class_name":
+        raise ValueError(
+            f"{title} is a table of scores without labels. Add the true classes as a column label."
+        )
     if data.labels is None:
         remedy = "Add a label column or array, or use a folder per class."
         if data.columns is not None:

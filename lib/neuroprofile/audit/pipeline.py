@@ -51,7 +51,7 @@ def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCach
     yield risk.measure_watch(subject, scored, risks, worst_first)
 
     # 4. Look for the subsets of the test set in which errors gather.
-    yield subsets.measure_class_acceptance(scored, subject.dataset.class_names, risks)
+    yield subsets.measure_class_acceptance(subject, scored, risks)
     if len(subject.slices):
         yield subsets.measure_slices(scored, subject.slices, risks)
     yield subsets.measure_weak_spots(subject, traced, outcomes)

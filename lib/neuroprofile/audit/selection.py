@@ -18,17 +18,18 @@ _TRUE = ("true", "1", "1.0")  # as CSV, JSON and spreadsheets write it, in lower
 NO_GUARANTEE = (
     "The thresholds' guarantee does not apply, and the figures describe only these images, "
     "because they do not look like a random sample of the new source: {evidence}. "
-    "Refit on the watch's spot checks, or on all images of some period."
+    "Refit on all images of some period, or on the watch's spot checks."
 )
 
 
 def why_no_guarantee(
-    columns: pd.DataFrame | None, old_risks: np.ndarray, old_record: HeldOutRecord
+    columns: pd.DataFrame | None, wrong: np.ndarray, old_risks: np.ndarray, old_record: HeldOutRecord
 ) -> str | None:
-    """A warning if the labelled inputs seem to be only rejected ones or only accepted ones, and otherwise None.
+    """A warning if the labelled inputs seem to be only rejected, only accepted or only corrected ones, or else None.
 
     Args:
         columns: the further columns of the labelled set, as text. Those that a watch adds are read.
+        wrong: (inputs,), whether each prediction is wrong.
         old_risks: (inputs,), their risks under the first audit.
         old_record: the first audit's, from which its thresholds come.
     """
@@ -38,6 +39,8 @@ def why_no_guarantee(
     is_spot_check = _flags(columns, "spot_check")
     if is_spot_check is not None and is_spot_check.all():
         return None
+    if wrong.all():
+        return NO_GUARANTEE.format(evidence="every prediction is wrong, as in a set of corrections")
 
     thresholds = (old_record.threshold(max_error) for max_error in LIKELY_TARGETS)
     strictest = next(filter(None, thresholds), 0.0)
@@ -57,6 +60,17 @@ def why_no_guarantee(
     decision = "accepted" if chosen.all() else "rejected"
     exception = "" if len(chosen) == len(is_accepted) else ", apart from the spot checks"
     return NO_GUARANTEE.format(evidence=f"the watch {decision} every one of them{exception}")
+
+
+def notes_on_sampling(columns: pd.DataFrame | None) -> list[str]:
+    """A note if the rows are a watch's spot checks, which are random but not equally likely."""
+    is_spot_check = _flags(columns, "spot_check")
+    if columns is None or is_spot_check is None or not is_spot_check.all() or _is_whole_period(columns):
+        return []
+    return [
+        "These images are spot checks, which favour uncertain predictions. "
+        "The accuracy here is therefore usually too low, and the thresholds are usually stricter than they need be."
+    ]
 
 
 def _flags(columns: pd.DataFrame | None, name: str) -> np.ndarray | None:

@@ -111,6 +111,12 @@ class Subject:
         return child_seed(self.settings.seed, use)
 
     @property
+    def is_tested(self) -> np.ndarray:
+        """(classes,), whether predictions of each class will get a risk when new inputs are scored."""
+        has_inputs = np.isin(range(self.dataset.n_classes), self.test.labels)
+        return has_inputs | self.origin.tested if self.origin else has_inputs
+
+    @property
     def warnings(self) -> list[str]:
         return [failure.message for failure in self.failed_checks]
 

@@ -10,7 +10,7 @@ from neuroprofile.audit.findings import Findings
 from neuroprofile.audit.measures.risk import TOO_FEW_ERRORS, Risks, certified_thresholds
 from neuroprofile.audit.origin import Origin
 from neuroprofile.audit.outcomes import Traced, stratified_mask
-from neuroprofile.audit.selection import why_no_guarantee
+from neuroprofile.audit.selection import notes_on_sampling, why_no_guarantee
 from neuroprofile.audit.subject import Subject
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.detectors.error_model.refitting import refit
@@ -55,7 +55,10 @@ def measure_refit(subject: Subject, origin: Origin, outcomes: pd.DataFrame) -> F
     findings.figures.add(aurocs[aurocs.score == "risk"], "refit.old_auroc", "auroc")
 
     columns = None if subject.columns is None else subject.columns.iloc[subject.given.rows]
-    warning = why_no_guarantee(columns, outcomes.old_risk.to_numpy(), origin.errors.held_out_)
+    warning = why_no_guarantee(
+        columns, ~outcomes.right.to_numpy(), outcomes.old_risk.to_numpy(), origin.errors.held_out_
+    )
+    findings.notes += notes_on_sampling(columns)
     if warning:
         findings.warnings.append(warning)
     findings.facts["refit"] = {

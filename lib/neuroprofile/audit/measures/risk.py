@@ -160,9 +160,7 @@ def measure_watch(
 ) -> Findings:
     """Replay each family's copies as a stream, through the fixed threshold and through a watch that gets no labels."""
     evaluated = outcomes[~outcomes.fitted_on].sample(frac=1, random_state=subject.seed("streams"))
-    is_tested = np.isin(range(subject.dataset.n_classes), subject.test.labels)
-    if subject.origin:
-        is_tested |= subject.origin.tested
+    is_tested = subject.is_tested
     # As in scoring, a prediction of a class without test inputs gets no risk.
     evaluated = evaluated.assign(risk=evaluated.risk.where(is_tested[evaluated.prediction]))
     thresholds = Thresholds(risks.model.held_out_, risks.max_error)

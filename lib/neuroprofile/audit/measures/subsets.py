@@ -19,11 +19,12 @@ NONE_IN_A_SLICE = "There is no threshold, or the slice has no such images."
 NONE_IN_A_CLASS = "There is no threshold, or the evaluation part has no such images."
 
 
-def measure_class_acceptance(outcomes: pd.DataFrame, class_names: list[str], risks: Risks) -> Findings:
+def measure_class_acceptance(subject: Subject, outcomes: pd.DataFrame, risks: Risks) -> Findings:
     """Each class's coverage, errors and misses at the fixed threshold, on the clean inputs of the evaluation part."""
     clean = clean_rows(outcomes)
+    class_names = subject.dataset.class_names
     # As in scoring, a prediction of a class without test inputs is never accepted.
-    clean = clean.assign(accepted=(clean.risk <= risks.threshold) & clean.prediction.isin(clean.label))
+    clean = clean.assign(accepted=(clean.risk <= risks.threshold) & subject.is_tested[clean.prediction])
     judged = clean[~clean.fitted_on & (risks.threshold > 0)]
     table = class_acceptance.by_class(judged, len(class_names), risks.max_error)
     findings = Findings(tables={"class_acceptance": table.assign(max_error=risks.max_error)})
