@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,14 @@ import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 from fastapi.testclient import TestClient
+from PIL import Image
 
 from neuroprofile import Audit
 from neuroprofile.cli import main
 from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.resampling import transform
 
-SERVICE, FILE, _ = re.findall(
+SERVICE, SERVER, OWNER, FILE, _ = re.findall(
     r"(?ms)^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/serving.md").read_text()
 )
 FORKING = """
@@ -46,22 +48,136 @@ MODELS = {
 }
 
 
-def test_the_service_and_the_file_of_the_docs(audited, held, tmp_path, monkeypatch):
+@pytest.fixture
+def deployed(audited, tmp_path, monkeypatch):
+    """The working folder that the examples of the docs expect."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(audited.folder, "audits/first")
-    exec(SERVICE, names := {"new_images": held[0]})
+
+
+def started(example, **names):
+    """The names that an example defines. To run it again without stopping it is like a restart after a kill."""
+    exec(example, names)
+    return names
+
+
+def as_upload(image):
+    file = io.BytesIO()
+    Image.fromarray(image[..., 0]).save(file, "png")
+    return file.getvalue()
+
+
+def noisy(images, seed):
+    """A shift that raises the alarm, and leaves most predictions correct."""
+    noise = np.random.default_rng(seed).normal(0, 40, images.shape)
+    return (images + noise).clip(0, 255).astype(np.uint8)
+
+
+def test_the_service_of_the_docs_logs_concurrent_requests_in_order(audited, deployed):
+    service = started(SERVICE)
     paths = [audited.home / "test" / name for name in audited.files][:60]
-    with TestClient(names["app"]) as client, ThreadPoolExecutor(6) as pool:
+    with TestClient(service["app"]) as client, ThreadPoolExecutor(6) as pool:
         uploads = [b"no picture", *(path.read_bytes() for path in paths)]
         refusal, *answers = pool.map(lambda upload: client.post("/classify", content=upload), uploads)
         assert client.get("/status").json()["alarm"] == ""
+        bad_label = client.post("/labels", json=[answers[0].json() | {"label": "unicorn"}])
     assert refusal.status_code == 400 and "cannot be read" in refusal.json()["detail"]
-    assert [answer.json()["class"] for answer in answers] == [
-        *Audit.load("audits/first").score(paths).class_name
-    ]
-    assert names["watch"].history.images.iloc[-1] == 60
-    exec(FILE, names)
+    assert bad_label.status_code == 400 and "unicorn" in bad_label.json()["detail"]
+    expected = Audit.load("audits/first").score(paths).class_name.tolist()
+    assert [answer.json()["class_name"] for answer in answers] == expected
+    assert pd.read_json("log.jsonl", lines=True).position.tolist() == list(range(60))
+    assert started(SERVICE)["watch"].position == 60  # from the log alone
+
+
+def test_the_service_of_the_docs_keeps_its_alarm_and_its_labels_through_kills(held, deployed):
+    # More spot checks than by default, so that a short stream gives enough labels.
+    example = SERVICE.replace("max_error=0.05", "max_error=0.05, spot_check_rate=0.4")
+
+    def after_a_kill(killed):
+        with Path("log.jsonl").open("a") as log:
+            log.write('{"position": 1')
+        restarted = started(example)
+        killed["watch"].save("killed.json")
+        restarted["watch"].save("restarted.json")
+        assert Path("restarted.json").read_text() == Path("killed.json").read_text()
+        return restarted
+
+    service = started(example)
+    labelled = []
+    with TestClient(service["app"]) as client:
+        for image, label in zip(noisy(held[0][:230], seed=0), held[1], strict=False):
+            answer = client.post("/classify", content=as_upload(image)).json()
+            if answer["spot_check"]:
+                labelled.append(answer | {"label": int(label)})
+            if answer["position"] in (150, 199, 210):  # before the save at 200 rows, just after it, and later
+                client.post("/labels", json=labelled[-5:]).raise_for_status()
+        closed = client.get("/status").json()
+    assert closed["alarm"] and closed["threshold"] == 0 and closed["labels"] > 10
+
+    service = after_a_kill(service)
+    with TestClient(service["app"]) as client:
+        assert client.get("/status").json() == closed
+        reopened = client.post("/labels", json=labelled[::-1]).json()
+    assert reopened["alarm"] and reopened["threshold"] > 0
+
+    with TestClient(after_a_kill(service)["app"]) as client:
+        assert client.get("/status").json() == reopened
+        answers = [
+            client.post("/classify", content=as_upload(x)).json() for x in noisy(held[0][230:250], seed=1)
+        ]
+    assert [answer["position"] for answer in answers] == list(range(230, 250))
+    assert any(answer["accepted"] for answer in answers)
+
+
+def test_the_servers_of_the_docs_share_the_watch_of_their_owner(held, deployed):
+    example = OWNER.replace("max_error=0.05", "max_error=0.05, spot_check_rate=0.4")
+    images = noisy(held[0], seed=0)
+    np.save("images.npy", images)
+    owner = started(example)
+    server = started(SERVER)
+
+    def n_accepted(rows):
+        return sum(server["classify"](images[row], row)["accepted"] for row in rows)
+
+    assert n_accepted(range(10)) == 0  # no threshold is published yet
+    owner["update"]()
+    assert n_accepted(range(10, 30)) > 0
+    owner["update"]()
+    shutil.copy("shared_watch.json", "earlier.json")
+
+    script = SERVER + "import sys, numpy\nimages = numpy.load('images.npy')\n"
+    script += "for row in range(int(sys.argv[1]), 230, 2): classify(images[row], row)"
+    processes = [subprocess.Popen([sys.executable, "-c", script, first]) for first in ("30", "31")]
+    assert [process.wait() for process in processes] == [0, 0]
+    owner["update"]()
+    assert owner["watch"].position == 230 and owner["watch"].status().alarm
+    checks = pd.read_sql("SELECT * FROM checks", owner["database"])
+
+    # The owner is killed before it has saved that update.
+    owner["database"].close()
+    shutil.copy("earlier.json", "shared_watch.json")
+    owner = started(example)
+    with closing(owner["database"]) as database:
+        owner["update"]()
+        pd.testing.assert_frame_equal(pd.read_sql("SELECT * FROM checks", database), checks)
+        assert n_accepted(range(230, 250)) == 0
+
+        with database:
+            labels = [(int(held[1][row]), row) for row in checks.request]
+            database.executemany("UPDATE checks SET label = ? WHERE request = ?", labels)
+        owner["update"]()
+        assert n_accepted(range(250, 270)) > 0
+
+        with database:
+            database.execute("UPDATE published SET time = time - 3600")
+        assert n_accepted(range(250, 270)) == 0
+
+
+def test_the_file_of_the_docs_follows_the_threshold_of_a_watch(held, deployed):
+    names = started(FILE, Audit=Audit, new_images=held[0])
     assert names["accepted"].mean() == names["later"].status().accepted > 0.5
+    closed = {"images": held[0], "threshold": np.array(0, np.float32)}
+    assert not names["session"].run(["accepted"], closed)[0].any()
 
 
 def test_one_image_at_a_time_gets_the_table_of_a_large_batch(audited, held):
