@@ -4,10 +4,13 @@ from base64 import b64decode
 from io import BytesIO
 
 import numpy as np
+import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
 
+from neuroprofile.audit.folder import AuditFolder
+from neuroprofile.audit.page import page_html
 from neuroprofile.display import threshold_text
 from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.storage.tables import read_table
@@ -41,12 +44,59 @@ def test_the_verdict_words_the_figures(audited, page):
     assert "Add training" not in page.text and len(verdict.select("ol li")) <= 2
 
 
-def test_the_first_screen_explains_the_risk_and_gives_the_errors_under_change(audited, page):
-    streams, use = read_table(audited.folder / "tables/watch.csv"), page.select_one("#use").text
-    changed = streams[streams.change != "unchanged"]
-    accepted = changed.n * changed.accepted
-    assert f"changed ones, {(accepted * changed.wrong.fillna(0)).sum() / accepted.sum():.1%} wrong" in use
+def test_the_first_screen_explains_the_risk_and_counts_the_errors_under_change(audited, page):
+    changed = read_table(audited.folder / "tables/watch.csv").query("change != 'unchanged'")
+    by_watch = (changed.n * changed.accepted * changed.wrong).sum()
+    by_threshold = (changed.n * changed.fixed_accepted * changed.fixed_wrong).sum()
+    use = " ".join(page.select_one("#use").text.split())
+    assert f"an alarm in {changed.alarm_after.count()} of {len(changed)} changed streams" in use
+    assert f"let {by_watch:.0f} error" in use and f"(a fixed threshold: {by_threshold:.0f})" in use
+    assert "labels can reopen it" in use
     assert "risk, its chance of being wrong" in use and "audit.export(" in use
+
+
+@pytest.mark.parametrize(
+    ("alarms", "sentences"),
+    [
+        (
+            [50, 125],
+            "The watch raised an alarm in 2 of 2 changed streams, after 50 to 125 images. "
+            "There it accepted 100 of 400 predictions, 3 of them wrong. "
+            "The fixed threshold accepted 220, 23 of them wrong.",
+        ),
+        (
+            [50, None],
+            "The watch raised an alarm in 1 of 2 changed streams, after 50 images. "
+            "There it accepted 0 of 200 predictions. The fixed threshold accepted 120, 20 of them wrong. "
+            "In 1 changed stream the watch raised no alarm. "
+            "There it accepted 100 of 200 predictions, 3 of them wrong. "
+            "The fixed threshold accepted 100, 3 of them wrong.",
+        ),
+    ],
+    ids=["two alarms", "one alarm"],
+)
+def test_streams_with_an_alarm_are_told_apart_from_those_without(audited, alarms, sentences):
+    streams = pd.DataFrame(
+        {
+            "max_error": 0.05,
+            "change": ["unchanged", "noise", "blur"],
+            "n": 200,
+            "fixed_accepted": [0.9, 0.6, 0.5],
+            "fixed_n_wrong": [1, 20, 3],
+            "accepted": [0.9, 0, 0.5],
+            "wrong": [1 / 180, np.nan, 0.03],
+            "n_wrong": [1, 0, 3],
+            "alarm_after": [np.nan, *alarms],
+            "on_alarm": "reject",
+        }
+    )
+
+    class WithStreams(AuditFolder):
+        def table(self, name):
+            return streams if name == "watch" else super().table(name)
+
+    page = BeautifulSoup(page_html(WithStreams(audited.folder)), "html.parser")
+    assert " ".join(page.select_one("#watched").text.split()) == sentences
 
 
 @pytest.mark.parametrize(

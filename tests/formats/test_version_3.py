@@ -149,4 +149,20 @@ def test_max_missed_takes_the_labels_from_the_audit_and_is_refused_without_them(
 
 
 def test_the_page_of_the_audit_still_draws(home):
-    assert "Verdict" in page_html(AuditFolder(home / "audit"))
+    page = page_html(AuditFolder(home / "audit"))
+    assert "Verdict" in page
+    assert "An earlier release measured this table" in page and "The watch raised" not in page
+
+
+def test_the_table_of_the_earlier_watch_keeps_its_figures_and_gains_counts(home):
+    audit = Audit.load(home / "audit")
+    stored = pd.read_csv(home / "audit/tables/watch.csv")
+    table = audit.table("watch")
+    pd.testing.assert_frame_equal(table[stored.columns], stored, check_dtype=False)
+    assert len(table) and (table.on_alarm == "adapt").all()
+    judged = audit.table("outcomes").query("not fitted_on")
+    got_through = ~judged.right & (judged.risk <= audit.threshold(max_error=table.max_error[0]))
+    assert (
+        table.set_index("change").fixed_n_wrong.to_dict()
+        == got_through.groupby(judged.change).sum().to_dict()
+    )

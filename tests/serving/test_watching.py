@@ -58,6 +58,9 @@ def test_the_page_sets_a_watch_beside_the_fixed_threshold(audited, audit):
     assert (
         table.fixed_accepted.to_dict() == fixed.to_dict() and (table.accepted <= table.fixed_accepted).all()
     )
+    got_through = judged[(judged.risk <= audit.threshold(max_error=table.max_error.iloc[0]))]
+    assert table.fixed_n_wrong.to_dict() == (~got_through.right).groupby(got_through.change).sum().to_dict()
+    assert (table.n_wrong <= table.fixed_n_wrong).all() and (table.on_alarm == "reject").all()
     page = BeautifulSoup((audited.folder / "report.html").read_text(encoding="utf-8"), "html.parser")
     assert [row.td.text for row in page.select("#table-watch tbody tr")] == [*table.index]
 

@@ -10,6 +10,7 @@ from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.serving.folder import Detectors, ExplorerData, ModelFolder, Wording
 from neuroprofile.storage.manifest import AUDIT, Manifest
+from neuroprofile.storage.migrations.audit import watch_table_to_current
 
 RECORD = "audit"  # the name of the one record in an audit's manifest
 
@@ -42,6 +43,10 @@ class AuditFolder(ModelFolder):
 
     def require_explorable(self) -> Self:
         return self.require()
+
+    def table(self, name: str) -> pd.DataFrame:
+        table = super().table(name)
+        return watch_table_to_current(table) if name == "watch" else table
 
     def detectors(self) -> Detectors:
         """An audit with too few images of a class has neither profiles nor a monitor."""

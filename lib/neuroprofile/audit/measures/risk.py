@@ -34,7 +34,11 @@ WATCH_COLUMNS = [
     "accepted",
     "wrong",
     "alarm_after",
+    "fixed_n_wrong",
+    "n_wrong",
+    "on_alarm",
 ]
+ON_ALARM = "reject"  # as `Audit.watch` does by default
 
 
 class Risks(NamedTuple):
@@ -158,7 +162,11 @@ def measure_risk(outcomes: pd.DataFrame, risks: Risks, seed: int) -> Findings:
 def measure_watch(
     subject: Subject, outcomes: pd.DataFrame, risks: Risks, families: Sequence[str]
 ) -> Findings:
-    """Replay each family's copies as a stream, through the fixed threshold and through a watch that gets no labels."""
+    """Replay each family's copies as a stream, through the fixed threshold and through a watch that gets no labels.
+
+    The table has a row for each stream. `accepted` is the watch's coverage, `wrong` its error rate among accepted
+    predictions, and `n_wrong` the number of those errors. The same names with "fixed_" are the fixed threshold's.
+    """
     evaluated = outcomes[~outcomes.fitted_on].sample(frac=1, random_state=subject.seed("streams"))
     is_tested = subject.is_tested
     # As in scoring, a prediction of a class without test inputs gets no risk.
@@ -169,7 +177,7 @@ def measure_watch(
         stream = evaluated[evaluated.change == name]
         if stream.empty or not risks.threshold:
             continue
-        watch = Watch(thresholds, subject.dataset.class_names, tested=is_tested)
+        watch = Watch(thresholds, subject.dataset.class_names, tested=is_tested, on_alarm=ON_ALARM)
         played = replayed(watch, stream[list(LOGGED)])
         watch_accepts = played.accepted
         threshold_accepts = stream.risk <= risks.threshold
@@ -183,6 +191,9 @@ def measure_watch(
                 "accepted": watch_accepts.mean(),
                 "wrong": (~stream.right[watch_accepts]).mean(),
                 "alarm_after": rows_until_alarm(played),
+                "fixed_n_wrong": (~stream.right[threshold_accepts]).sum(),
+                "n_wrong": (~stream.right[watch_accepts]).sum(),
+                "on_alarm": ON_ALARM,
             }
         )
     return Findings(

@@ -1,6 +1,8 @@
-"""The file data/design.json of audits up to release 0.2.0, converted to its current form."""
+"""The design and the table of the watch, of audits up to release 0.2.0, converted to their current form."""
 
 from typing import Any
+
+import pandas as pd
 
 # Those audits recorded a failed input check only as a warning. These words tell which check it was.
 CHECK_BY_WORDS = {
@@ -20,3 +22,14 @@ def design_to_current(design: dict[str, Any], warnings: list[str]) -> dict[str, 
         if words in warning
     ]
     return {"effects": {}, "failed_checks": failed_checks} | design
+
+
+def watch_table_to_current(table: pd.DataFrame) -> pd.DataFrame:
+    """Those audits stored only rates, and measured a watch that guessed a threshold under an alarm."""
+    if "on_alarm" in table:
+        return table
+    counts = {}
+    for rule in ("fixed_", ""):
+        n_wrong = table["n"] * table[f"{rule}accepted"] * table[f"{rule}wrong"]
+        counts[f"{rule}n_wrong"] = n_wrong.astype(float).fillna(0).round().astype(int)
+    return table.assign(**counts, on_alarm="adapt")
