@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -19,29 +20,47 @@ def test_the_tutorials_watch_and_file_do_what_it_says(tmp_path, monkeypatch):
     assert not upright.alarm
     rotated = names["result"].loc["rotated"]
     assert rotated.fixed_error_rate > 0.5
-    assert rotated.watch_coverage < 0.02
+    assert rotated.watch_coverage == 0
     assert rotated.alarm
     assert names["log_watch"].history.alarm.tolist() == ["", rotated.alarm]
+    assert names["log_watch"].status().threshold == 0
 
 
 @pytest.mark.parametrize(
-    ("name", "finding"), [("tutorial", "Risks have risen"), ("drift", "The alarm began at image")]
+    ("name", "finding"), [("tutorial", "Risks have risen"), ("drift", "labels reopened it")]
 )
 def test_a_notebook_is_stored_with_its_results(name, finding):
     cells = [cell for cell in read_json(notebook_path(name))["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     assert finding in str(cells[-1]["outputs"])
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+    assert not re.search(r"(risen|unfamiliar)\.[^<]{0,60}\.\.\.", str(outputs)), "an alarm is cut off"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:FigureCanvasAgg is non-interactive")
-def test_the_stream_of_the_notebook_on_drift_goes_bad_and_recovers():
+def test_the_notebook_on_drift_goes_from_the_shift_to_the_refit():
     names = {}
     exec("\n".join(code_cells("drift")), names)
-    error_rates = names["result"].loc["rotated"].error_rate
-    assert error_rates["watch"] <= 0.07 < error_rates["fixed threshold"]
+    assert [bool(alarm) for alarm in names["small_case"].alarm] == [False, True, True, False]
+
+    assert 0 < names["alarm_at"] - names["N_UPRIGHT"] <= 100
     history = names["history"]
-    assert [bool(history.alarm.iloc[k]) for k in (19, 59, -1)] == [False, True, False]
-    assert history.accepted.iloc[-1] > 0.7 and tuple(history[["low", "high"]].iloc[59]) == (0, 1)
+    assert history.low[names["alarm_at"]] == 0
+    assert history.labels[names["reopened_at"]] >= 30
+    last = history.iloc[-1]
+    assert last.alarm and last.low < names["true_accuracy"] < last.high < last.low + 0.2
+
+    result = names["result"]
+    assert result.coverage["upright", "watch"] > 0.8
+    assert result.coverage["closed", "watch"] == 0
+    assert result.coverage["reopened", "watch"] > 0.2
+    assert result.error_rate["reopened", "watch"] <= 0.07 < result.error_rate["reopened", "fixed threshold"]
+
+    assert names["auroc_after"] > names["auroc_before"] + 0.05
+    later = names["later"]
+    assert later.coverage["refitted"] > later.coverage["reopened"]
+    assert later.error_rate["refitted"] <= 0.05 and later.alarm["refitted"] == "none"
 
 
 @pytest.mark.release
