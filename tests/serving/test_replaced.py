@@ -44,7 +44,7 @@ def test_a_worker_that_finds_another_audit_fails_the_job(audited, folder, audit_
         audit_again()
         return scorer
 
-    monkeypatch.setattr("neuroprofile.serving.scoring.Scorer", load_then_replace)
+    monkeypatch.setattr("neuroprofile.cli.nightly.Scorer", load_then_replace)
     out = folder.with_name("scores.csv")
     assert main(["score", str(folder), str(audited.home / "test"), "--out", str(out), "--workers", "1"]) == 2
     assert "A worker cannot load the audit that this job began with" in capsys.readouterr().err

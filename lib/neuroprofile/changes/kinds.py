@@ -18,7 +18,7 @@ from neuroprofile.arrays import Array, ValueRange
 from neuroprofile.changes.families import Family, Fill
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
-from neuroprofile.data.input_set import FileList, InputSet
+from neuroprofile.data.input_set import FileList, GivenLabels, InputSet
 from neuroprofile.data.label_checks import Failure
 from neuroprofile.models.base import DEFAULT_KIND
 from neuroprofile.models.classifier import Classifier
@@ -92,6 +92,13 @@ class InputKind(ABC):
     @classmethod
     def files_in(cls, path: Path, *, allow_missing: bool = False) -> FileList | None:
         """The inputs' own files, if `path` is a folder or a listing of them. By default inputs have no such files."""
+        return None
+
+    @classmethod
+    def labels_in(
+        cls, path: Path, files: list[str], class_names: list[str], label_column: str | None
+    ) -> GivenLabels | None:
+        """The labels that come with inputs to score, if `read_new` gives none. `files` are those of `files_in`."""
         return None
 
     @classmethod

@@ -9,10 +9,9 @@ import time
 from pathlib import Path
 
 from neuroprofile.audit.settings import PREPROCESSING, AuditSettings, SharedSettings, changed
-from neuroprofile.checks import needing, require_count, require_number
+from neuroprofile.checks import needing
 from neuroprofile.cli.console import DONE, GATE_FAILED, STAGE_FAILED, say
-from neuroprofile.display import counted
-from neuroprofile.models.opening import absolute_name, model_files
+from neuroprofile.models.opening import model_files
 from neuroprofile.serving.sources import require_spare
 from neuroprofile.storage.files import write_text
 from neuroprofile.storage.junit import junit_xml
@@ -68,43 +67,9 @@ def run(options: argparse.Namespace) -> int:
 
 def score(options: argparse.Namespace) -> int:
     """Score new images against a run or an audit."""
-    from neuroprofile.audit.gates import Gate
-    from neuroprofile.cli.folders import open_folder
-    from neuroprofile.serving.bulk import Job, batches_of, write_scores
-    from neuroprofile.serving.score_files import table_writer
-    from neuroprofile.serving.scoring import Scorer
+    from neuroprofile.cli import nightly
 
-    gates = [Gate.parse(text) for text in options.require]
-    if any((gate.key, gate.sign[0]) != ("accuracy", ">") for gate in gates):
-        raise ValueError("score can only require 'accuracy>=X'.")
-    if options.max_error is not None:
-        require_number("--max-error", options.max_error, above=0, at_most=1)
-    if options.workers is not None:
-        require_count("--workers", options.workers)
-        if options.scheduler:
-            raise ValueError("Give --workers or --scheduler, not both.")
-
-    folder = open_folder(options.run_dir, trust=options.trust_model)
-    recorded_settings = folder.manifest.records.get(folder.source_name, {}).get("settings", {})
-    models = model_files(options.model, recorded_settings.get("model"))
-    require_spare("--out", options.out, [options.images, *models])
-    output = table_writer(options.out)  # which refuses an unknown format before the model is loaded
-    scorer = Scorer(folder, options.model)
-    if gates and not scorer.errors:
-        raise ValueError("--require needs an error model. Run the stage 10_errors.")
-
-    with output as write:
-        job = Job.of(folder, options.model and absolute_name(options.model))
-        batches = batches_of(
-            scorer, options.images, options.false_alarm_rate, job, options.workers, options.scheduler
-        )
-        accuracy, n_unreadable = write_scores(scorer, batches, options.max_error, write, say)
-    if n_unreadable:
-        raise ValueError(f"The table is written, but lacks {counted(n_unreadable, 'unreadable picture')}.")
-    failed = [gate for gate in gates if accuracy and not gate.holds_for(accuracy.low)]
-    for gate in gates:
-        say(f"Gate {gate} {'FAILED' if gate in failed else 'passed'}, at the interval's low end.")
-    return GATE_FAILED if failed else DONE
+    return nightly.score(options)
 
 
 def export(options: argparse.Namespace) -> int:

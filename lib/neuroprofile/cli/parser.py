@@ -58,7 +58,18 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="FILE", help="A .csv, .csv.gz or .parquet (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
     add("--max-error", type=float, metavar="X", help="The share of accepted answers that may be wrong (0.02)")
-    meaning = "Exit 1 unless the low end of the estimate holds"
+    _add_max_missed(add)
+    meaning = "Under an alarm, accept only what labels support (default), or guess a threshold"
+    add("--on-alarm", choices=("reject", "adapt"), default="reject", help=meaning)
+    add("--spot-checks", type=int, metavar="N", help="Mark a random sample of N rows for labelling")
+    add("--labels", type=Path, metavar="TABLE", help="The table of these images, with its labels filled in")
+    add(
+        "--label-column",
+        metavar="NAME",
+        help="A listing's column of labels (default: label, class or the like)",
+    )
+    add("--ignore-labels", action="store_true", help="Do not use the labels that come with the images")
+    meaning = "Exit 1 unless the low end of the accuracy's interval holds"
     add("--require", action="append", default=[], metavar="'accuracy>=X'", help=meaning)
     add("--workers", type=int, metavar="N", help="Spread the pictures over so many processes")
     add("--scheduler", metavar="ADDRESS", help="Or over the workers of an existing Dask scheduler")

@@ -21,6 +21,13 @@ class FileList(NamedTuple):
     names: list[str]
 
 
+class GivenLabels(NamedTuple):
+    """A label for each input as it was written, or "" for none. `origin` says where they stand, for messages."""
+
+    values: np.ndarray
+    origin: str
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class InputSet(Summarised):
     """Inputs as they were read, with whatever else their source gave. Only `images` is required.

@@ -14,7 +14,7 @@ from neuroprofile.changes.families import REFLECT, Family, Fill, require_grids
 from neuroprofile.changes.kinds import InputKind
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
-from neuroprofile.data.input_set import FileList, InputSet
+from neuroprofile.data.input_set import FileList, GivenLabels, InputSet
 from neuroprofile.data.label_checks import Failure
 from neuroprofile.display import thumbnail
 from neuroprofile.images import appearance, synthetic
@@ -26,6 +26,7 @@ from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.input_checks import check_inputs
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
 from neuroprofile.images.preprocess import Preprocess
+from neuroprofile.images.reading.given_labels import given_labels
 from neuroprofile.images.reading.listing import read_listing
 from neuroprofile.images.reading.loading import images_for, is_listing, load_for_shape, pictures_for
 from neuroprofile.images.reading.pictures import is_picture, pictures_in
@@ -103,6 +104,12 @@ class Images(InputKind):
             return None
         listing = read_listing(path.expanduser())
         return FileList(listing.folder, listing.files(allow_missing=allow_missing))
+
+    @classmethod
+    def labels_in(
+        cls, path: Path, files: list[str], class_names: list[str], label_column: str | None
+    ) -> GivenLabels | None:
+        return given_labels(path, files, class_names, label_column)
 
     @classmethod
     def is_input_file(cls, path: Path) -> bool:

@@ -1,35 +1,49 @@
-"""`neuroprofile score`: a whole folder, listing or file of images, in this process or on Dask workers."""
+"""Scoring a whole folder, listing or file of images, in this process or on Dask workers."""
 
-import pickle
-import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from neuroprofile.arrays import evenly
 from neuroprofile.checks import needing
-from neuroprofile.detectors.held_out import RiskScores
-from neuroprofile.detectors.shift import Accuracy, Shift
-from neuroprofile.display import printable
+from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.models.opening import model_file
 from neuroprofile.serving.folder import ModelFolder
-from neuroprofile.serving.score_log import LOGGED, read_score_log
-from neuroprofile.serving.scoring import MAX_ERROR, Scored, Scorer
-from neuroprofile.serving.watch.batch import judge_batch
+from neuroprofile.serving.scoring import Scored, Scorer
 from neuroprofile.storage.files import digest
 
-Batch = tuple[
-    Scored | None, list[str]
-]  # the scores, if any picture could be read, and why the others could not
-# From all over a set, to check their scale before the long work. `Scorer.read` uses no more..
+# From all over a set, to check their scale before the long work. `Scorer.read` uses no more.
 _CHECKED_PICTURES = 64
 _LOADING = threading.Lock()  # so that the threads of a worker load the model only once
+
+
+class Inputs(NamedTuple):
+    """What there is to score at `path`: either `files`, which are read a batch at a time, or `data`."""
+
+    path: Path
+    files: FileList | None = None
+    data: InputSet | None = None
+
+    @property
+    def sources(self) -> Sequence[object]:
+        """Each input's file, or else its row number."""
+        if self.files:
+            return self.files.names
+        assert self.data
+        return self.data.sources or range(len(self.data.images))
+
+
+class Batch(NamedTuple):
+    """The scores of those inputs that could be read, their `rows` in the whole set, and why the others could not."""
+
+    scored: Scored | None
+    rows: np.ndarray
+    faults: list[str]
 
 
 class Job(NamedTuple):
@@ -83,34 +97,44 @@ def _loaded(job: Job) -> Scorer:
     return scorer
 
 
+def open_inputs(scorer: Scorer, path: Path, rate: float, *, for_workers: bool) -> Inputs:
+    """Open a folder, a listing or an array file, and check a sample of it. `rate` is the false-alarm rate."""
+    path = path.expanduser().absolute()
+    files = scorer.kind.files_in(path, allow_missing=True)
+    if files is None:
+        if for_workers:
+            raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
+        return Inputs(path, data=scorer.read(path, rate, warnings.warn))
+
+    sample, faults = scorer.read_files(files.folder, evenly(files.names, _CHECKED_PICTURES))
+    if sample:
+        scorer.read(sample.images, rate, warnings.warn)
+    elif len(faults) < len(
+        files.names
+    ):  # a fault of the whole set, which need not be repeated for every file
+        raise ValueError(f"None of {len(faults)} pictures from all over the set can be read. {faults[0]}")
+    return Inputs(path, files=files)
+
+
 def batches_of(
-    scorer: Scorer, images: Path, rate: float, job: Job, workers: int | None, scheduler: str | None
+    scorer: Scorer, inputs: Inputs, rate: float, job: Job, workers: int | None, scheduler: str | None
 ) -> Iterator[Batch]:
-    """Score a folder, a listing or an array file, in order. `rate` is the false-alarm rate.
+    """Score the inputs in order. `rate` is the false-alarm rate.
 
     With `workers` or a `scheduler`, Dask workers load the `job` and score the batches. The batches are the same
     however many processes score them, and so is the table.
     """
-    images = images.expanduser().absolute()
-    uses_dask = workers or scheduler
-    if found := scorer.kind.files_in(images, allow_missing=True):
-        folder, files = found
-    elif uses_dask:
-        raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
-    else:
-        data = scorer.read(images, rate, warnings.warn)
-        for part in scorer.parts(len(data.images)):
-            yield scorer.scored(data.images[part], data.sources, part, rate), []
+    parts = scorer.parts(len(inputs.sources))
+    if data := inputs.data:
+        for part in parts:
+            scored = scorer.scored(data.images[part], data.sources, part, rate)
+            yield Batch(scored=scored, rows=np.arange(part.start, part.stop), faults=[])
         return
 
-    sample, faults = scorer.read_files(folder, evenly(files, _CHECKED_PICTURES))
-    if sample:
-        scorer.read(sample.images, rate, warnings.warn)
-    elif len(faults) < len(files):  # a fault of the whole set, which need not be repeated for every file
-        raise ValueError(f"None of {len(faults)} pictures from all over the set can be read. {faults[0]}")
-
-    tasks = (files[part] for part in scorer.parts(len(files)))
-    if not uses_dask:
+    assert inputs.files
+    folder, files = inputs.files
+    tasks = ((part.start, files[part]) for part in parts)
+    if not (workers or scheduler):
         yield from map(partial(_score_files, scorer, folder, rate), tasks)
         return
     with needing("bulk"):
@@ -118,90 +142,19 @@ def batches_of(
     yield from in_order(partial(_score_on_worker, job, folder, rate), tasks, workers, scheduler)
 
 
-def _score_on_worker(job: Job, folder: Path, rate: float, files: list[str]) -> Batch:
+def _score_on_worker(job: Job, folder: Path, rate: float, task: tuple[int, list[str]]) -> Batch:
     with _LOADING:
         scorer = _loaded(job)
-    return _score_files(scorer, folder, rate, files)
+    return _score_files(scorer, folder, rate, task)
 
 
-def _score_files(scorer: Scorer, folder: Path, rate: float, files: list[str]) -> Batch:
+def _score_files(scorer: Scorer, folder: Path, rate: float, task: tuple[int, list[str]]) -> Batch:
+    """A `task` is the row of its first file, and the files."""
+    first_row, files = task
     data, faults = scorer.read_files(folder, files)
     if data is None:
-        return None, faults
-    return scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate), faults
-
-
-def write_scores(
-    scorer: Scorer,
-    batches: Iterator[Batch],
-    max_error: float | None,
-    write: Callable[[pd.DataFrame], None],
-    say: Callable[[str], None],
-) -> tuple[Accuracy | None, int]:
-    """Give each batch's table to `write`, and warnings and a summary to `say`.
-
-    `judge_batch` decides which predictions are accepted, once it has seen them all.
-    Meanwhile the tables wait in a temporary file, and only three numbers for each image in memory.
-
-    Returns:
-        The estimated accuracy on all the images, or None without an error model, and how many were unreadable.
-    """
-    thresholds = scorer.thresholds(max_error or MAX_ERROR) if scorer.can_watch or max_error else None
-    for caveat in scorer.caveats():
-        say(f"Warning: {caveat}")
-
-    risk_scores = []
-    logged = []
-    n_without_distance = 0
-    n_unreadable = 0
-    with tempfile.TemporaryFile() as waiting:
-        for scored, faults in batches:
-            for fault in faults:
-                say(f"neuroprofile: {printable(fault)}")
-            n_unreadable += len(faults)
-            if scored:
-                table, scores = scored
-                risk_scores.append(scores)
-                logged.append(table.filter(LOGGED).copy())
-                n_without_distance += table.distance.isna().sum()
-                pickle.dump(table, waiting)
-        if not risk_scores:
-            raise ValueError("None of the pictures can be read.")
-
-        accepted = np.empty(0, bool)
-        status = None
-        if thresholds:
-            n_classes = scorer.dataset.n_classes
-            log = read_score_log(
-                pd.concat(logged), n_classes, thresholds.held_out.stand_in_risk(scorer.tested)
-            )
-            accepted, status = judge_batch(thresholds, n_classes, log)
-        waiting.seek(0)
-        for _ in risk_scores:
-            table = pickle.load(waiting)
-            if status:
-                table["accepted"] = accepted[: len(table)]
-                accepted = accepted[len(table) :]
-            write(table)
-
-    if n_without_distance and scorer.profiles:
-        say(
-            f"Warning: {n_without_distance:,} images have no distance, because their predicted class has no profile."
-        )
-    accuracy = None
-    if status:
-        accuracy = status.accuracy
-        say(_accuracy_line(accuracy))
-        say(
-            f"Accepted: {status.accepted:.1%}, at a risk up to {status.threshold:.3g}. Alarm: {status.alarm or 'none.'}"
-        )
-    elif scorer.errors:
-        accuracy = Shift(scorer.errors.held_out_, RiskScores.joined(risk_scores)).accuracy()
-        say(_accuracy_line(accuracy))
-    return accuracy, n_unreadable
-
-
-def _accuracy_line(accuracy: Accuracy) -> str:
-    if accuracy.high - accuracy.low < 1:
-        return f"Estimated accuracy: {accuracy.value:.1%} (95% interval {accuracy.low:.1%} to {accuracy.high:.1%})."
-    return "Estimated accuracy: cannot tell."
+        return Batch(scored=None, rows=np.empty(0, int), faults=faults)
+    readable = set(data.sources or ())
+    rows = first_row + np.flatnonzero([name in readable for name in files])
+    scored = scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate)
+    return Batch(scored=scored, rows=rows, faults=faults)

@@ -18,7 +18,7 @@ from neuroprofile.storage.tables import csv_text
 
 WriteBatch = Callable[[pd.DataFrame], None]
 
-_COMPRESSORS: dict[str, Callable[..., Any]] = {
+COMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -49,13 +49,13 @@ def table_writer(path: Path | None) -> AbstractContextManager[WriteBatch]:
         with needing("parquet"):
             import pyarrow.parquet  # noqa: F401
         return _parquet_file(path)
-    content_suffix = Path(path.stem).suffix.lower() if suffix in _COMPRESSORS else suffix
+    content_suffix = Path(path.stem).suffix.lower() if suffix in COMPRESSORS else suffix
     if content_suffix in _OTHER_SUFFIXES | _PARQUET_SUFFIXES:
         raise ValueError(
             f"Scores cannot be written in the format that the name {path.name} promises. "
             "End the name with .csv, .csv.gz, .csv.bz2, .csv.xz or .parquet."
         )
-    return _csv_file(path, _COMPRESSORS.get(suffix, open))
+    return _csv_file(path, COMPRESSORS.get(suffix, open))
 
 
 class _CsvWriter:

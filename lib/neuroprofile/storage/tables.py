@@ -58,14 +58,14 @@ def read_table(path: Path) -> pd.DataFrame:
         table = pd.read_csv(path, dtype=text_types, keep_default_na=False, na_values=[""], **_EXACT_FLOATS)
     except ValueError as error:
         raise ValueError(f"{path} is empty or damaged: {error}") from error
-    return _with_text_mapped(table, _unescaped)
+    return _with_text_mapped(table, unescaped)
 
 
 def _escaped(text: str) -> str:
     return legible(f"'{text}" if _FORMULA.match(text) else text)
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     return text.removeprefix("'") if _FORMULA.match(text) else text
 
 

@@ -27,12 +27,12 @@ def load_folder(folder: Path, options: ReadOptions) -> InputSet:
     classes = options.class_names
     label_column = options.label_column
     if label_column == "":
-        if _tables_in(folder):
+        if tables_in(folder):
             return picture_set(folder, pictures_in(folder), options.channels, options.framing)
         return load_pictures(folder, options)
 
-    listings = [read_listing(path) for path in _tables_in(folder)]
-    labelled = [listing for listing in listings if _has_labels(listing, folder, label_column, classes)]
+    listings = [read_listing(path) for path in tables_in(folder)]
+    labelled = [listing for listing in listings if has_labels(listing, folder, label_column, classes)]
     if len(labelled) > 1:
         raise ValueError(
             f"There are labels in {listed(x.origin for x in labelled)}. Name one of these files."
@@ -52,7 +52,7 @@ def load_folder(folder: Path, options: ReadOptions) -> InputSet:
     return picture_set(folder, files, options.channels, options.framing, **fields)
 
 
-def _tables_in(folder: Path) -> list[Path]:
+def tables_in(folder: Path) -> list[Path]:
     paths = [folder / name for name in _TABLES]
     if (folder / "data").is_dir():
         paths.append(folder / "labels.json")  # FiftyOne's. Elsewhere that name often holds only class names.
@@ -60,7 +60,7 @@ def _tables_in(folder: Path) -> list[Path]:
     return [path for path in tables if not has_pictures_inside(path) and lists_files(path)]
 
 
-def _has_labels(listing: Listing, folder: Path, wanted: str | None, classes: list[str] | None) -> bool:
+def has_labels(listing: Listing, folder: Path, wanted: str | None, classes: list[str] | None) -> bool:
     """Whether the table has the labels, and not just further facts about pictures in class folders."""
     headings = label_columns(listing.columns, wanted, classes, listing.origin)
     values = listing.columns[headings]
@@ -90,7 +90,7 @@ def _refuse_tables_below(folder: Path, classes: list[str] | None) -> None:
     for subfolder in sorted(path for path in folder.iterdir() if path.is_dir()):
         if subfolder.name.startswith("."):
             continue
-        for path in _tables_in(subfolder):
+        for path in tables_in(subfolder):
             if path.name == _ROBOFLOW_TABLE or _has_label_heading(read_listing(path), classes):
                 raise ValueError(
                     f"The labels are in {path}, so the subfolders of {folder} are not classes. "

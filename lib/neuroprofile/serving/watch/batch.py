@@ -5,14 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
+from neuroprofile.detectors.shift import Accuracy
 from neuroprofile.serving.score_log import ScoreLog
 from neuroprofile.serving.watch import measurements
 from neuroprofile.serving.watch.alarms import STREAM_LENGTH
 from neuroprofile.serving.watch.measurements import Status
 from neuroprofile.serving.watch.repeats import STUCK_AFTER, Repeats
-from neuroprofile.serving.watch.spot_checks import ROW, n_labels
+from neuroprofile.serving.watch.spot_checks import MIN_RESPONSE, ROW, UNLABELLED, n_labels
 from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, REASONS, RISKS, STUCK, UNFAMILIAR, Stream
 from neuroprofile.serving.watch.thresholds import Thresholds
+from neuroprofile.stats.estimates import wilson_interval
 
 _ROWS_BETWEEN_LOOKS = 100  # an alarm lasts longer, so none is overlooked
 
@@ -34,6 +36,52 @@ class Asked(NamedTuple):
 NOT_ASKED = Asked(rows=np.empty(0, int), probabilities=np.empty(0), labels=np.empty(0, int))
 
 
+def judge_with_labels(
+    thresholds: Thresholds,
+    n_classes: int,
+    log: ScoreLog,
+    labels: np.ndarray,
+    checks: Asked | None,
+    *,
+    adapts: bool = False,
+) -> tuple[np.ndarray, Status, Asked]:
+    """`judge_batch`, on those of the `labels` that cannot bias it. Also returns that sample.
+
+    Args:
+        thresholds, n_classes, log, adapts: as for `judge_batch`.
+        labels: (rows,), whatever labels there are, however they were chosen.
+        checks: the spot checks, if a reviewer has been asked for any.
+    """
+    is_labelled = labels != UNLABELLED
+    asked = Asked(rows=np.arange(len(labels)), probabilities=np.ones(len(labels)), labels=labels)
+    if not is_labelled.all():
+        accepted, status = judge_batch(thresholds, n_classes, log, adapts=adapts)
+        if checks is not None and len(checks.rows):
+            asked = _with_census(checks, labels, ~accepted) if is_labelled[~accepted].all() else checks
+        elif is_labelled.mean() <= MIN_RESPONSE:
+            # The bounds from so few labels are wide. They replace the guess only if they show it to be too high.
+            known_error_rate = np.mean(is_labelled & (labels != log.scores.predictions))
+            if 1 - known_error_rate >= status.accuracy.value:
+                return accepted, status, NOT_ASKED
+    return *judge_batch(thresholds, n_classes, log, asked, adapts=adapts), asked
+
+
+def _with_census(checks: Asked, labels: np.ndarray, in_census: np.ndarray) -> Asked:
+    """The spot checks, and the rows `in_census`, which were all certain to be asked for."""
+    probabilities = np.zeros(len(labels))
+    probabilities[checks.rows] = checks.probabilities
+    probabilities[in_census] = 1
+    rows = np.flatnonzero(probabilities)
+    return Asked(rows=rows, probabilities=probabilities[rows], labels=labels[rows])
+
+
+def counted_accuracy(predictions: np.ndarray, labels: np.ndarray) -> Accuracy:
+    """Where every row has a label. The interval is Wilson's, and describes the source that the rows came from."""
+    value = float(np.mean(predictions == labels))
+    low, high = wilson_interval(value, len(labels))
+    return Accuracy(value=value, low=low, high=high)
+
+
 def judge_batch(
     thresholds: Thresholds, n_classes: int, log: ScoreLog, asked: Asked = NOT_ASKED, *, adapts: bool = False
 ) -> tuple[np.ndarray, Status]:
@@ -51,9 +99,9 @@ def judge_batch(
     threshold = (
         thresholds.reweighted(distinct.predictions) if CLASS_SHARES in reasons else thresholds.certified
     )
-    sample["accepted"] = sample["risk"] <= threshold
     has_shifted = bool(reasons & {RISKS, UNFAMILIAR})
-    if not has_shifted and measurements.error_rate(sample).low > thresholds.max_error:
+    accepted = can_accept & (scores.risks <= threshold)
+    if not has_shifted and _has_too_many_errors(sample, accepted[asked.rows], thresholds.max_error):
         reasons.add(ERRORS)
         has_shifted = True
     supported = thresholds.supported(sample, scores.risks)
@@ -61,18 +109,27 @@ def judge_batch(
         guessed, unfamiliarity_limit = thresholds.adapted(distinct)
         threshold = min(threshold, guessed)
         can_accept &= scores.unfamiliarity <= unfamiliarity_limit
-    elif has_shifted or not thresholds.certified:
+    elif has_shifted or not threshold:
         threshold = supported or 0.0
     accepted = can_accept & (scores.risks <= threshold)
+    # A guessed threshold can be wrong, and so can the calibration curve behind a supported one.
+    if _has_too_many_errors(sample, accepted[asked.rows], thresholds.max_error):
+        reasons.add(ERRORS)
+        has_shifted = True
+        threshold = 0.0
+        accepted[:] = False
     sample["accepted"] = accepted[asked.rows]
 
     if is_stuck.any():
         reasons.add(STUCK)
-    # Labels describe every row, while a guess must count repeats once.
-    described = scores if n_labels(sample) >= measurements.MIN_LABELS else distinct
-    accuracy = measurements.accuracy(
-        thresholds.held_out, sample, described, has_shifted=has_shifted or STUCK in reasons
-    )
+    if n_labels(sample) == len(accepted):
+        accuracy = counted_accuracy(sample["prediction"], sample["label"])
+    else:
+        # Labels describe every row, while a guess must count repeats once.
+        described = scores if n_labels(sample) >= measurements.MIN_LABELS else distinct
+        accuracy = measurements.accuracy(
+            thresholds.held_out, sample, described, has_shifted=has_shifted or STUCK in reasons
+        )
     status = Status(
         alarm=" ".join(reason for reason in REASONS if reason in reasons),
         accuracy=accuracy,
@@ -82,6 +139,13 @@ def judge_batch(
         labels=n_labels(sample),
     )
     return accepted, status
+
+
+def _has_too_many_errors(sample: np.ndarray, accepted: np.ndarray, max_error: float) -> bool:
+    """Whether the labels show that the target is missed, if these rows of the `sample` are accepted."""
+    sample = sample.copy()
+    sample["accepted"] = accepted
+    return measurements.error_rate(sample).low > max_error
 
 
 def _repeats(held_out: HeldOutRecord, scores: RiskScores) -> tuple[np.ndarray, np.ndarray]:
