@@ -54,6 +54,17 @@ def test_one_input_in_ten_out_of_distribution_leaves_no_low_end():
     assert UNFAMILIAR in status.alarm and status.accuracy.low == 0 and not accepted.any()
 
 
+def test_a_slight_shift_raises_the_alarm_and_chance_seldom_does():
+    def n_alarms(n_outside):
+        batches = (
+            pd.concat([scores(400 - n_outside, seed), scores(n_outside, seed + 50, harder=3, unfamiliar=1.5)])
+            for seed in range(100, 140)
+        )
+        return sum(bool(judged(table)[1].alarm) for table in batches)
+
+    assert n_alarms(0) <= 2 and n_alarms(40) >= 36
+
+
 def test_only_the_frozen_frames_are_rejected():
     table = scores(400, 5)
     frozen = table.nsmallest(1, "risk")

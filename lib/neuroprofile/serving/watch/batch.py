@@ -1,22 +1,28 @@
 """The watch's rules for a batch whose order is not that of time, such as one night's folder."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import gammaincc
 
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import Accuracy
 from neuroprofile.serving.score_log import ScoreLog
 from neuroprofile.serving.watch import measurements
-from neuroprofile.serving.watch.alarms import STREAM_LENGTH
+from neuroprofile.serving.watch.alarms import (
+    FALSE_ALARM_CHANCE,
+    N_TESTS,
+    RANK_POWER,
+    STREAM_LENGTH,
+    ClassShares,
+)
 from neuroprofile.serving.watch.measurements import Status
 from neuroprofile.serving.watch.repeats import STUCK_AFTER, Repeats
 from neuroprofile.serving.watch.spot_checks import MIN_RESPONSE, ROW, UNLABELLED, n_labels
-from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, REASONS, RISKS, STUCK, UNFAMILIAR, Stream
+from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, REASONS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import Thresholds
 from neuroprofile.stats.estimates import wilson_interval
-
-_ROWS_BETWEEN_LOOKS = 100  # an alarm lasts longer, so none is overlooked
 
 
 class Asked(NamedTuple):
@@ -162,15 +168,43 @@ def _repeats(held_out: HeldOutRecord, scores: RiskScores) -> tuple[np.ndarray, n
 
 
 def _reasons(thresholds: Thresholds, n_classes: int, scores: RiskScores) -> set[str]:
-    """Every alarm that a random sample raises as a stream. In a longer stream, a false one would become likely."""
-    rows = np.random.default_rng(0).permutation(len(scores.risks))[:STREAM_LENGTH]
-    stream = Stream(thresholds, n_classes, adapts=False, spot_check_rate=0, seed=0)
-    reasons = set()
-    for start in range(0, len(rows), _ROWS_BETWEEN_LOOKS):
-        part = rows[start : start + _ROWS_BETWEEN_LOOKS]
-        stream.add(scores.some(part), np.ones(len(part), bool))
-        reasons.update(stream.reasons)
+    """The alarms that the scores of distinct inputs raise."""
+    are_higher = _p_values_of_higher_scores(thresholds.held_out, scores) <= FALSE_ALARM_CHANCE / N_TESTS
+    reasons = set(compress((RISKS, UNFAMILIAR), are_higher))
+    if _have_shares_moved(thresholds.held_out, n_classes, scores.predictions):
+        reasons.add(CLASS_SHARES)
     return reasons
+
+
+def _p_values_of_higher_scores(held_out: HeldOutRecord, scores: RiskScores) -> np.ndarray:
+    """(2,): for the risk and for the unfamiliarity, against "they rank as on the held-out inputs".
+
+    A stream's test must allow for a look after every input. A batch is looked at once, so a two-sample rank test
+    finds a much slighter shift. Its statistic is the mean of the stream's payoff, (k + 1) * rank^k, which for uniform
+    ranks has the mean 1 and the variance k^2 / (2k + 1). The held-out inputs of each predicted class add their own
+    sampling variance. The null distribution is a gamma with these moments, since a small batch's is skewed.
+    """
+    ranks = held_out.ranks(held_out.standardised(scores))
+    mean_payoffs = (RANK_POWER + 1) * (ranks**RANK_POWER).mean(axis=1)
+    classes, counts = np.unique(scores.predictions, return_counts=True)
+    held_out_shares = np.bincount(held_out.predictions, minlength=classes[-1] + 1)[classes] / len(
+        held_out.risks
+    )
+    shares = counts / counts.sum()
+    variance_of_one = RANK_POWER**2 / (2 * RANK_POWER + 1)
+    variance = variance_of_one * (1 / counts.sum() + shares**2 @ (1 / (held_out_shares * held_out.size + 1)))
+    return gammaincc(1 / variance, mean_payoffs / variance)
+
+
+def _have_shares_moved(held_out: HeldOutRecord, n_classes: int, predictions: np.ndarray) -> bool:
+    """The stream's test, on a random sample. In a longer stream, a false alarm would become likely."""
+    test = ClassShares(held_out, n_classes)
+    sample = np.random.default_rng(0).permutation(predictions)[:STREAM_LENGTH]
+    for position, prediction in enumerate(sample.tolist()):
+        test.take(prediction, position)
+        if test.is_raised:
+            return True
+    return False
 
 
 def _sample(scores: RiskScores, asked: Asked) -> np.ndarray:
