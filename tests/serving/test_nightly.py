@@ -11,6 +11,8 @@ from PIL import Image
 from neuroprofile import Audit
 from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.cli import main
+from neuroprofile.serving.bulk import open_inputs
+from neuroprofile.serving.nightly.labels import own_labels
 from neuroprofile.serving.nightly.returned_table import read_returned_table
 from neuroprofile.serving.score_files import table_writer
 from neuroprofile.serving.scoring import Scorer
@@ -180,6 +182,29 @@ def test_a_listings_labels_may_be_few_or_faulty(score, night):
     refused = score("odd.csv")
     assert refused.status == 2 and "'unicorn'" in refused.said and "--ignore-labels" in refused.said
     assert "Labels: none" in score("odd.csv", "--ignore-labels").said
+
+
+def test_labels_are_read_as_the_test_sets_were(scorer_once, night, tmp_path):
+    scorer = scorer_once(None, None)
+    listing = pd.DataFrame({"file": [night.pictures / name for name in night.files[:3]], "label": "train"})
+
+    def labels_of(table):
+        table.to_csv(tmp_path / "list.csv", index=False)
+        inputs = open_inputs(scorer, tmp_path / "list.csv", 0.05, for_workers=False)
+        return own_labels(scorer, inputs, None, {"label_column": "digit seen", "label_offset": 1})
+
+    assert labels_of(listing.assign(digit_seen=["0", "", "OOD"]))[0].tolist() == [1, UNLABELLED, -1]
+    assert labels_of(listing) is None
+
+
+def test_a_table_beside_the_pictures_gives_their_labels(score, night, folders, tmp_path):
+    folder = tmp_path / folders(night.images[:30], ["all"] * 30)
+    table = pd.DataFrame({"file_name": [f"all/{row}.png" for row in range(30)], "label": night.names[:30]})
+    table[::-1].to_csv(folder / "metadata.csv", index=False)
+    pictures = [(folder / name).read_bytes() for name in table.file_name]
+    table[["label"]].assign(image=pictures).to_parquet("inside.parquet")
+    for source in (folder, "inside.parquet"):
+        assert f"Measured accuracy: {night.is_right[:30].mean():.1%}" in score(source).said
 
 
 def test_a_table_of_scores_as_a_listing_has_no_labels(score, night):

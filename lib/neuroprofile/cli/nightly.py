@@ -80,7 +80,7 @@ def _nightly_job(
         raise ValueError(f"{options.images} holds no images.")
     labels = None
     if not options.ignore_labels:
-        found = own_labels(scorer, inputs, options.label_column, recorded_settings.get("label_offset") or 0)
+        found = own_labels(scorer, inputs, options.label_column, recorded_settings)
         if found:
             labels, origin = found
             say(f"Using {printable(origin)} as the true classes. --ignore-labels turns that off.")

@@ -89,5 +89,6 @@ def _of_columns(
     if own_names := stated_names.get(headings[0]):
         values = values.replace("-1", "")  # as the unlabelled splits on the Hugging Face Hub have it
         if any(classes_fitting(own_names, class_names).values()):
-            values = values.replace({str(index): name for index, name in enumerate(own_names)})
+            by_index = {str(index): name for index, name in enumerate(own_names)}
+            values = values.map(lambda text: by_index.get(text, text))
     return GivenLabels(values=values.to_numpy(object), origin=origin)

@@ -19,9 +19,9 @@ from neuroprofile.serving.nightly.returned_table import ReturnedTable
 from neuroprofile.serving.score_files import WriteBatch
 from neuroprofile.serving.score_log import LOGGED, read_score_log
 from neuroprofile.serving.scoring import Scorer
-from neuroprofile.serving.watch.batch import Asked, counted_accuracy, judge_with_labels
+from neuroprofile.serving.watch.batch import Asked, as_sample, counted_accuracy, judge_with_labels
 from neuroprofile.serving.watch.measurements import Status
-from neuroprofile.serving.watch.spot_checks import UNLABELLED, choose_from_batch
+from neuroprofile.serving.watch.spot_checks import UNLABELLED, choose_from_batch, is_answered
 from neuroprofile.serving.watch.thresholds import Thresholds
 
 SPOT_CHECK_SEED = 0  # fixed, so that the run which takes the labels finds the same sample
@@ -36,6 +36,7 @@ class Result(NamedTuple):
         n_labels: how many of the scored inputs have a label.
         n_used: how many labels were used. The others were not chosen at random.
         n_asked: the size of the sample that those belong to.
+        is_answered: whether enough of that sample is labelled to stand for all of it.
         n_spot_checks: how many rows are marked for labelling.
     """
 
@@ -46,6 +47,7 @@ class Result(NamedTuple):
     n_labels: int
     n_used: int
     n_asked: int
+    is_answered: bool
     n_spot_checks: int
 
 
@@ -137,6 +139,7 @@ class NightlyJob:
             n_labels=int((labels != UNLABELLED).sum()),
             n_used=0,
             n_asked=0,
+            is_answered=False,
             n_spot_checks=0,
         )
         if self.thresholds is None:
@@ -169,6 +172,7 @@ class NightlyJob:
             status=status,
             n_used=status.labels,
             n_asked=len(asked.rows),
+            is_answered=is_answered(as_sample(log.scores, asked)),
             n_spot_checks=len(checks.rows),
         )
 
@@ -197,7 +201,9 @@ class NightlyJob:
         """Such a folder can draw no sample, so labels count only if every input has one."""
         if result.n_labels == len(labels):
             accuracy = counted_accuracy(scores.predictions, labels)
-            return result._replace(accuracy=accuracy, n_used=len(labels), n_asked=len(labels))
+            return result._replace(
+                accuracy=accuracy, n_used=len(labels), n_asked=len(labels), is_answered=True
+            )
         if self.scorer.errors:
             return result._replace(accuracy=Shift(self.scorer.errors.held_out_, scores).accuracy())
         return result

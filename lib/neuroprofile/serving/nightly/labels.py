@@ -1,6 +1,8 @@
 """The labels of a batch, as an array (inputs,) of output indices, `NO_CLASS` and `UNLABELLED`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,9 +27,8 @@ def encoded(values: np.ndarray, class_names: list[str], sources: Sequence[object
     texts = [cell_text(value) for value in distinct]
     is_number = ~np.isnan(as_numbers(texts))
     labels = np.full(len(distinct) + 1, UNLABELLED)  # the last is for the code -1 of a missing value
-    # Numbers go together, since only all of them show whether they are indices or the classes' names.
-    groups = [np.flatnonzero(is_number), *np.flatnonzero(~is_number)[:, None]]
-    for group in groups:
+    # `label_indices` takes either numbers or names.
+    for group in (np.flatnonzero(is_number), np.flatnonzero(~is_number)):
         try:
             indices, has_label = label_indices(distinct[group], class_names)
         except ValueError:
@@ -58,15 +59,22 @@ def label_texts(labels: np.ndarray, class_names: list[str]) -> np.ndarray:
 
 
 def own_labels(
-    scorer: Scorer, inputs: Inputs, label_column: str | None, label_offset: int
+    scorer: Scorer, inputs: Inputs, label_column: str | None, audit_settings: Mapping[str, Any]
 ) -> tuple[np.ndarray, str] | None:
     """The labels that come with the inputs, and where they stand. None if there are none.
 
-    `label_offset` is added to labels that are numbers, as it was to those of the test set.
+    They are read as those of the test set were, by the label_column and the label_offset of `audit_settings`.
     """
+    label_offset = audit_settings.get("label_offset")
+    audits_column = audit_settings.get("label_column")
     class_names = scorer.dataset.class_names
     try:
-        given = _given(scorer, inputs, label_column)
+        given = None
+        if audits_column and label_column is None:
+            with suppress(ValueError):  # new inputs need not have that column
+                given = _given(scorer, inputs, audits_column)
+        else:
+            given = _given(scorer, inputs, label_column)
         if given is None:
             return None
         values = _with_offset(given.values, label_offset) if label_offset else given.values

@@ -7,7 +7,6 @@ from neuroprofile.detectors.shift import Accuracy
 from neuroprofile.display import counted
 from neuroprofile.serving.nightly.job import Result
 from neuroprofile.serving.watch.measurements import MIN_LABELS
-from neuroprofile.serving.watch.spot_checks import MIN_RESPONSE
 from neuroprofile.serving.watch.stream import ERRORS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import MIN_LABELS as MIN_LABELS_TO_REOPEN
 
@@ -61,10 +60,6 @@ def _is_shifted(result: Result) -> bool:
     return any(reason in alarm for reason in (RISKS, UNFAMILIAR, STUCK, ERRORS))
 
 
-def _is_answered(result: Result) -> bool:
-    return result.n_used > MIN_RESPONSE * result.n_asked
-
-
 def _rate(rate: Accuracy) -> str:
     if math.isnan(rate.value):
         return f"between {rate.low:.1%} and {rate.high:.1%}"
@@ -74,7 +69,7 @@ def _rate(rate: Accuracy) -> str:
 def _accuracy_line(result: Result, accuracy: Accuracy) -> str:
     if _is_measured(result):
         # Labels that a reviewer may have picked give bounds, but no value.
-        shown = accuracy if _is_answered(result) else accuracy._replace(value=math.nan)
+        shown = accuracy if result.is_answered else accuracy._replace(value=math.nan)
         return f"Measured accuracy: {_rate(shown)}, from {counted(result.n_used, 'label')}."
     if _is_shifted(result):
         return "Estimated accuracy: cannot tell under this alarm. Only labels can measure it."
@@ -100,21 +95,21 @@ def _labels_line(result: Result) -> str:
         sentences.append(f"Missing: {counted(n_missing, 'label')} of the {result.n_asked:,} in the sample.")
     if not _is_measured(result):
         sentences.append(f"It takes {MIN_LABELS} labelled spot checks to measure the accuracy.")
-    if not _is_answered(result):
+    if result.status and not result.is_answered:
         sentences.append(_how_to_label(result))
     return " ".join(sentences)
 
 
 def _how_to_label(result: Result) -> str:
     if result.n_spot_checks and result.n_used < result.n_asked:
-        return "Label every spot check, the correct predictions too, and give the same --spot-checks as at first."
+        return "Label every spot check, the correct predictions too, and give the whole table back with --labels."
     if result.n_spot_checks and not result.n_used:
         return "Label the spot checks, and give the table back with --labels."
     return f"Run with --spot-checks {max(100, 2 * result.n_spot_checks)}, {_FILL_IN}."
 
 
 def _why_nothing_is_accepted(result: Result, alarm: str) -> str:
-    if _is_answered(result) and (result.n_used >= MIN_LABELS_TO_REOPEN or _is_complete(result)):
+    if result.is_answered and (result.n_used >= MIN_LABELS_TO_REOPEN or _is_complete(result)):
         more_labels = "" if _is_complete(result) else "label more spot checks, "
         return (
             f"The labels support no threshold at this target. Review the predictions by hand, {more_labels}"

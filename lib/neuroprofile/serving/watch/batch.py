@@ -100,7 +100,7 @@ def judge_batch(
     distinct = scores.some(is_new)
     reasons = _reasons(thresholds, n_classes, distinct)
     can_accept = log.has_risk & ~is_stuck
-    sample = _sample(scores, asked)
+    sample = as_sample(scores, asked)
 
     threshold = (
         thresholds.reweighted(distinct.predictions) if CLASS_SHARES in reasons else thresholds.certified
@@ -207,8 +207,8 @@ def _have_shares_moved(held_out: HeldOutRecord, n_classes: int, predictions: np.
     return False
 
 
-def _sample(scores: RiskScores, asked: Asked) -> np.ndarray:
-    """As `ROW`s."""
+def as_sample(scores: RiskScores, asked: Asked) -> np.ndarray:
+    """The rows that were asked for, as `ROW`s."""
     sample = np.zeros(len(asked.rows), ROW)
     sample["risk"] = scores.risks[asked.rows]
     sample["prediction"] = scores.predictions[asked.rows]
