@@ -21,6 +21,7 @@ from neuroprofile.serving.sources import require_spare
 
 
 def score(options: argparse.Namespace) -> int:
+    """Score the images, write their table, print the summary and judge the gates."""
     gates = [Gate.parse(text) for text in options.require]
     if any((gate.key, gate.sign[0]) != ("accuracy", ">") for gate in gates):
         raise ValueError("score can only require 'accuracy>=X'.")
@@ -52,6 +53,7 @@ def score(options: argparse.Namespace) -> int:
 
 
 def _check_flags(options: argparse.Namespace) -> None:
+    """Refuse the values that are wrong whatever the folder and the images are."""
     if options.max_error is not None:
         require_number("--max-error", options.max_error, above=0, at_most=1)
     if options.spot_checks is not None:
@@ -102,6 +104,7 @@ def _nightly_job(
 
 
 def _judge_gates(gates: list[Gate], result: Result) -> int:
+    """Print each gate's outcome, and return the exit status."""
     status = DONE
     for gate in gates:
         if result.accuracy and gate.holds_for(result.accuracy.low):

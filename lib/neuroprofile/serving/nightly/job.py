@@ -100,6 +100,7 @@ class NightlyJob:
         return result
 
     def _gather(self, batches: Iterator[Batch], waiting: IO[bytes], say: Callable[[str], None]) -> _Gathered:
+        """Score everything, and put the tables into the file `waiting`."""
         rows = []
         risk_scores = []
         has_risk = []

@@ -87,6 +87,7 @@ def own_labels(
 
 
 def _given(scorer: Scorer, inputs: Inputs, label_column: str | None) -> GivenLabels | None:
+    """An array file's labels were read with its images. Any others are still to be read."""
     data = inputs.data
     if data is None or data.labels is None:
         files = inputs.files.names if inputs.files else []

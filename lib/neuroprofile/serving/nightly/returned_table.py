@@ -92,11 +92,12 @@ def read_returned_table(path: Path, sources: Sequence[object], class_names: list
         raise ValueError(
             f"{path} is from other images: {is_foreign.sum():,} of its {counted(len(keys), 'source')} are not among "
             f"these, such as {keys[is_foreign][0]!r}. The first of these images is {own_keys[0]!r}. Give the folder "
-            "or file that the table was made from."
+            "or file that the table was made from, and remove any row that is no image's, such as a total."
         )
     labels = encoded(cells["label"].to_numpy(object), class_names, keys, str(path))
     labelled = pd.DataFrame({"key": keys, "label": labels})[labels != UNLABELLED].drop_duplicates()
-    if len(conflicts := labelled.key[labelled.key.duplicated()]):
+    conflicts = labelled.key[labelled.key.duplicated()]
+    if len(conflicts):
         raise ValueError(f"{path} gives {conflicts.iloc[0]!r} two different labels. Keep the right one.")
 
     by_input = cells.set_axis(keys)[~keys.duplicated()].reindex(index=own_keys, columns=_READ_COLUMNS)

@@ -67,6 +67,7 @@ def _rate(rate: Accuracy) -> str:
 
 
 def _accuracy_line(result: Result, accuracy: Accuracy) -> str:
+    """Under an alarm the estimate's value is not shown, since nothing supports it."""
     if _is_measured(result):
         # Labels that a reviewer may have picked give bounds, but no value.
         shown = accuracy if result.is_answered else accuracy._replace(value=math.nan)
@@ -79,6 +80,7 @@ def _accuracy_line(result: Result, accuracy: Accuracy) -> str:
 
 
 def _labels_line(result: Result) -> str:
+    """How many labels there are, how many of them count, and which are missing."""
     if _is_complete(result):
         return "Labels: every input has one."
     if not result.n_labels:
@@ -109,6 +111,7 @@ def _how_to_label(result: Result) -> str:
 
 
 def _why_nothing_is_accepted(result: Result, alarm: str) -> str:
+    """The cause, and the next step."""
     if result.is_answered and (result.n_used >= MIN_LABELS_TO_REOPEN or _is_complete(result)):
         more_labels = "" if _is_complete(result) else "label more spot checks, "
         return (
