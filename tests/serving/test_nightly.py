@@ -14,9 +14,9 @@ from neuroprofile.cli import main
 from neuroprofile.serving.bulk import open_inputs
 from neuroprofile.serving.nightly.labels import own_labels
 from neuroprofile.serving.nightly.returned_table import read_returned_table
+from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.score_files import table_writer
 from neuroprofile.serving.scoring import Scorer
-from neuroprofile.serving.watch.spot_checks import UNLABELLED
 
 N = 120
 

@@ -18,7 +18,7 @@ from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import inline, printable, short, threshold_text
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
 from neuroprofile.serving.scoring import cannot_flag, pooled_classes
-from neuroprofile.serving.watch.thresholds import MIN_LABELS
+from neuroprofile.serving.watch.thresholds import MIN_LABELS_TO_OPEN
 from neuroprofile.stats import acceptance, robustness
 from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.storage.files import write_text
@@ -68,7 +68,7 @@ def page_html(audit: AuditFolder) -> str:
         acceptance=acceptance,
         clearly_first=clearly_first,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
-        labels_to_reopen=MIN_LABELS,
+        labels_to_reopen=MIN_LABELS_TO_OPEN,
         no_monitor=why_no_flags(monitor),
         caveats=[caveat for caveat in caveats if caveat],
     )

@@ -81,7 +81,7 @@ def plain_contrast(pixel_range: tuple[float, float]) -> float:
     black, white = pixel_range
     span = white - black
     counts_levels = black >= 0 and span > 2 * COVERED_LENS_LEVELS and span % 1 == 0
-    return max(MAX_PLAIN_CONTRAST * span, COVERED_LENS_LEVELS if counts_levels else 0)
+    return float(max(MAX_PLAIN_CONTRAST * span, COVERED_LENS_LEVELS if counts_levels else 0))
 
 
 def are_blank(images: np.ndarray, pixel_range: tuple[float, float], usual: PlainImages | None) -> np.ndarray:

@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
-from neuroprofile.data.labels import encode_labels
 from neuroprofile.detectors.error_model.regression import MIN_RISK
 from neuroprofile.detectors.held_out import RiskScores
-from neuroprofile.detectors.tuning import NO_CLASS
+from neuroprofile.serving.reviewed import UNLABELLED, label_indices
 
 LOGGED = ("risk", "unfamiliarity", "prediction")
 LABELLED = ("position", "prediction", "label")
-_OOD_LABELS = ("ood", "-1", "-1.0")
 
 
 class ScoreLog(NamedTuple):
@@ -57,9 +54,9 @@ def read_score_log(scores: Any, n_classes: int, missing_risk: float = 0.5) -> Sc
 
 
 def read_labels(labelled: Any, class_names: list[str]) -> pd.DataFrame:
-    """The columns `LABELLED` as integers, for the rows that have a label. Of two for one position, the last stays.
+    """The columns `LABELLED` as integers, and unfamiliarity or NaN, for the rows that have a label.
 
-    `labelled` may have any layout that `read_score_log` takes.
+    Of two rows for one position, the last stays. `labelled` may have any layout that `read_score_log` takes.
     """
     table = _with_numbers(_as_table(labelled, LABELLED), ("position", "prediction"))
     columns = {}
@@ -67,28 +64,14 @@ def read_labels(labelled: Any, class_names: list[str]) -> pd.DataFrame:
         values = table[name].to_numpy(float)
         _require_rows(table, name, _is_index(values), "a whole number")
         columns[name] = values.astype(int)
-    labels, has_label = label_indices(table["label"], class_names)
+    # A reviewer's table need not keep this column, and a spreadsheet may have rewritten its numbers.
+    columns["unfamiliarity"] = np.full(len(table), np.nan)
+    if "unfamiliarity" in table.columns:
+        columns["unfamiliarity"] = pd.to_numeric(table["unfamiliarity"].to_numpy(), errors="coerce")
+    sources = [f"position {position}" for position in columns["position"]]
+    labels = label_indices(table["label"].to_numpy(object), class_names, sources, "these rows")
     rows = pd.DataFrame(columns | {"label": labels})
-    return rows[has_label].drop_duplicates("position", keep="last")
-
-
-def label_indices(values: ArrayLike, class_names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """A reviewer's labels as output indices, and whether each was given at all. Both are (rows,).
-
-    "OOD" and -1 become `NO_CLASS`, unless a class has that name.
-    """
-    values = np.asarray(values, object)
-    texts = np.array([str(value).strip() for value in values], str)
-    has_label = ~pd.isna(values) & (texts != "")
-    is_ood = np.isin(np.char.lower(texts), _OOD_LABELS) & ~np.isin(texts, class_names)
-    is_class = has_label & ~is_ood
-    labels = np.full(len(values), NO_CLASS)
-    if is_class.any():
-        try:
-            labels[is_class] = encode_labels(values[is_class], class_names, "these rows")["labels"]
-        except ValueError as error:
-            raise ValueError(f'{error} Write "OOD" for an input of no class.') from None
-    return labels, has_label
+    return rows[labels != UNLABELLED].drop_duplicates("position", keep="last")
 
 
 def _is_index(values: np.ndarray) -> np.ndarray:

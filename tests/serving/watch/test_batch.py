@@ -6,9 +6,10 @@ import pytest
 from made_up_streams import USUAL, record_of, scores, with_defects
 from scipy.stats import binomtest
 
+from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.score_log import read_score_log
 from neuroprofile.serving.watch.batch import Asked, judge_batch, judge_with_labels
-from neuroprofile.serving.watch.spot_checks import UNLABELLED, choose_from_batch
+from neuroprofile.serving.watch.spot_checks import choose_from_batch
 from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import Thresholds
 

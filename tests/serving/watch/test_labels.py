@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from made_up_streams import NAMES, USUAL, excess_errors, scores, watch
+from made_up_streams import NAMES, USUAL, excess_errors, record_of, scores, watch, with_defects
 from scipy.stats import binomtest
 
 from neuroprofile.serving.watch.replay import replayed
@@ -159,6 +159,7 @@ def test_a_reviewer_who_skips_the_errors_cannot_reopen_it():
 
 FORMS = {
     "names": lambda rows: rows.assign(label=np.array(NAMES)[rows.label]),
+    "names and indices": lambda rows: rows.assign(label=rows.label.replace({1: "bee"})),
     "CSV": lambda rows: pd.read_csv(io.StringIO(rows.to_csv(index=False))),
     "CSV as text": lambda rows: pd.read_csv(io.StringIO(rows.to_csv()), dtype=str),
     "JSON": lambda rows: json.loads(rows.to_json()),
@@ -195,9 +196,10 @@ def test_an_ood_input_is_wrong_and_an_empty_label_is_none(ood):
         (lambda rows: rows.drop(columns="label"), "lack label"),
         (lambda rows: rows.drop(columns="position"), "lack position"),
         (lambda rows: rows.assign(label="fox"), "'fox'.*OOD"),
-        (lambda rows: rows.assign(label=5), "from 0 to 4"),
+        (lambda rows: rows.assign(label=5), "'5'.*from 0 to 4"),
         (lambda rows: rows.assign(position=rows.position + 1000), "returned no row with position 1000"),
         (lambda rows: rows.assign(position=rows.position.to_numpy()[::-1]), "returned no row"),
+        (lambda rows: rows.assign(unfamiliarity=rows.unfamiliarity + 0.1), "returned no row"),
         (lambda rows: rows.assign(position=0.5), "whole number"),
     ],
 )
@@ -219,6 +221,104 @@ def test_labels_open_a_watch_whose_held_out_inputs_were_too_few():
     own, table = scored(scores(2000, 1), max_error=0.002, spot_check_rate=1)
     own.add_labels(table)
     assert not table.accepted.any() and 0 < own.status().threshold < 0.02
+
+
+def played_quickly(own, stream, reviewer=lambda table: table[table.spot_check]):
+    """Calls of 200 rows, whose labels come right after each."""
+    tables = []
+    for start in range(0, len(stream), 200):
+        tables.append(own.add(stream.iloc[start : start + 200]))
+        own.add_labels(reviewer(tables[-1]))
+    return pd.concat(tables)
+
+
+def test_confident_errors_that_no_curve_fits_close_it_for_good():
+    confident = scores(400, 1, harder=-4, unfamiliar=1).assign(label=-1, wrong=True)
+    stream = pd.concat([scores(9600, 2, harder=1, unfamiliar=1), confident]).sample(frac=1, random_state=0)
+    assert played_quickly(watch(), stream).accepted[6000:].mean() < 0.02
+
+
+def test_skipped_spot_checks_count_as_wrong():
+    stream = scores(4000, 1, unfamiliar=1.5)
+    is_ood = np.random.default_rng(5).random(4000) < 1 / 8
+    stream = stream.assign(label=stream.label.mask(is_ood), wrong=stream.wrong | is_ood)
+    assert played_quickly(watch(), stream).accepted[2000:].mean() < 0.02
+
+
+def test_gaps_and_early_labels_do_not_close_a_reopened_watch():
+    own, table = scored(scores(6000, 1, unfamiliar=1.5))
+    checks = table[table.spot_check]
+    for part in (checks[:100], checks[-1:], checks[200:250], checks[255:260]):
+        own.add_labels(part)
+        assert own.status().threshold > 0.02
+    assert 140 < own.status().labels <= 150  # the first few may be from before the shift
+
+
+def test_a_reviewer_of_rejected_rows_alone_keeps_it_open():
+    played = played_quickly(watch(), scores(4000, 1, unfamiliar=1.5), lambda table: table[~table.accepted])
+    assert played.accepted[1000:].mean() > 0.6 and excess_errors(played) <= 0
+
+
+def defect_watch(**options):
+    return watch(record_of(with_defects(4000, 1, 0.03)), 0.025, ["good", "defect"], **options)
+
+
+def test_a_reopened_watch_closes_when_a_rare_class_grows():
+    def shifted(n, seed, share):
+        table = with_defects(n, seed, share)
+        return table.assign(unfamiliarity=table.unfamiliarity + 1.5)
+
+    own = defect_watch()
+    assert played_quickly(own, shifted(4000, 2, 0.005)).accepted[3000:].mean() > 0.5
+    assert not own.add(shifted(1000, 3, 0.2)).accepted[200:].any()
+
+
+def test_labels_reopen_a_watch_that_new_class_shares_closed():
+    stream = with_defects(3000, 2, 0.3)
+    own = defect_watch(spot_check_rate=0.2)
+    played = played_quickly(own, stream.assign(label=stream.prediction, wrong=False))
+    assert not played.accepted[:200].any() and played.accepted[1500:].mean() > 0.8
+
+
+def test_labels_that_break_max_missed_close_it():
+    held_out = with_defects(4000, 1, 0.03)
+    held_out = held_out[~held_out.wrong]
+    own = watch(record_of(held_out), 0.05, ["good", "defect"], max_missed={1: 0.1}, spot_check_rate=1)
+    played = played_quickly(own, with_defects(3000, 2, 0.03))
+    assert played.accepted[:200].mean() > 0.9 and own.status().alarm == ERRORS
+    assert (played.accepted & played.wrong)[1500:].sum() < 0.15 * played.label[1500:].sum()
+
+
+@pytest.mark.parametrize("on_alarm", ["reject", "adapt"])
+def test_an_alarm_for_errors_closes_any_watch_and_ends_after_its_cause(on_alarm):
+    own = watch(on_alarm=on_alarm, spot_check_rate=0.3)
+    played = played_quickly(own, scores(1000, 1, hidden=0.3))
+    assert own.status().alarm == ERRORS and not played.accepted[400:].any()
+    played_quickly(own, scores(4000, 2))
+    assert own.status().alarm == "" and own.status().accepted > 0.6
+
+
+def test_an_alarm_from_mistaken_labels_ends_when_they_are_corrected():
+    own, table = scored(scores(1000, 1))
+    checks = table[table.spot_check]
+    own.add_labels(checks.assign(label=-1))
+    assert own.status().alarm == ERRORS
+    own.add_labels(checks)
+    assert own.status().alarm == "" and own.status().labels == len(checks)
+
+
+def test_a_threshold_ends_when_its_labels_are_forgotten():
+    own, table = scored(scores(300, 1, unfamiliar=1.5), spot_check_rate=1)
+    own.add_labels(table)
+    assert own.add(scores(1500, 2, unfamiliar=1.5)).accepted.mean() > 0.5
+    own.add(scores(700, 3, unfamiliar=1.5))
+    assert own.status().threshold == own.status().labels == 0
+
+
+def test_a_single_correction_gives_no_rate():
+    own, table = scored(scores(3000, 3), spot_check_rate=0.3)
+    own.add_labels(table[table.spot_check & table.accepted & table.wrong][:1])
+    assert own.status().error_rate[1:] == (0, 1) and own.by_class().precision.isna().all()
 
 
 def test_class_weights_undo_the_confusion_matrix():

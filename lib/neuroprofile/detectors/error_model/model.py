@@ -417,7 +417,7 @@ def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
             advice += f", or an audit of {2 * n_needed:,} test images"
     return (
         f"The {n_inputs:,} held-out images cannot show an error rate of {max_error:g} or less at any threshold, "
-        f"so nothing is accepted. {advice}. Or allow more errors."
+        f"so nothing is accepted without further labels. {advice}. Or allow more errors."
     )
 
 

@@ -16,12 +16,13 @@ from neuroprofile.display import counted, printable
 from neuroprofile.serving.bulk import Batch, Inputs
 from neuroprofile.serving.nightly.labels import label_texts
 from neuroprofile.serving.nightly.returned_table import ReturnedTable
+from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.score_files import WriteBatch
 from neuroprofile.serving.score_log import LOGGED, read_score_log
 from neuroprofile.serving.scoring import Scorer
 from neuroprofile.serving.watch.batch import Asked, as_sample, counted_accuracy, judge_with_labels
 from neuroprofile.serving.watch.measurements import Status
-from neuroprofile.serving.watch.spot_checks import UNLABELLED, choose_from_batch, is_answered
+from neuroprofile.serving.watch.spot_checks import choose_from_batch, is_answered
 from neuroprofile.serving.watch.thresholds import Thresholds
 
 SPOT_CHECK_SEED = 0  # fixed, so that the run which takes the labels finds the same sample

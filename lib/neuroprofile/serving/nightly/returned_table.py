@@ -19,9 +19,8 @@ from neuroprofile.data.streams import read_text
 from neuroprofile.data.tables import cell_text, is_parquet, read_parquet
 from neuroprofile.detectors.held_out import RiskScores
 from neuroprofile.display import counted, listed
-from neuroprofile.serving.nightly.labels import encoded
+from neuroprofile.serving.reviewed import UNLABELLED, label_indices
 from neuroprofile.serving.score_files import COMPRESSORS
-from neuroprofile.serving.watch.spot_checks import UNLABELLED
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.tables import unescaped
 
@@ -94,7 +93,7 @@ def read_returned_table(path: Path, sources: Sequence[object], class_names: list
             f"these, such as {keys[is_foreign][0]!r}. The first of these images is {own_keys[0]!r}. Give the folder "
             "or file that the table was made from, and remove any row that is no image's, such as a total."
         )
-    labels = encoded(cells["label"].to_numpy(object), class_names, keys, str(path))
+    labels = label_indices(cells["label"].to_numpy(object), class_names, keys, str(path))
     labelled = pd.DataFrame({"key": keys, "label": labels})[labels != UNLABELLED].drop_duplicates()
     conflicts = labelled.key[labelled.key.duplicated()]
     if len(conflicts):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from neuroprofile.detectors.shift import Accuracy
 from neuroprofile.display import counted
 from neuroprofile.serving.nightly.job import Result
-from neuroprofile.serving.watch.measurements import MIN_LABELS
+from neuroprofile.serving.watch.spot_checks import MIN_LABELS
 from neuroprofile.serving.watch.stream import ERRORS, RISKS, STUCK, UNFAMILIAR
-from neuroprofile.serving.watch.thresholds import MIN_LABELS as MIN_LABELS_TO_REOPEN
+from neuroprofile.serving.watch.thresholds import MIN_LABELS_TO_OPEN
 
 _FILL_IN = "fill in the column label where spot_check is true, and give the table back with --labels"
 
@@ -112,7 +112,7 @@ def _how_to_label(result: Result) -> str:
 
 def _why_nothing_is_accepted(result: Result, alarm: str) -> str:
     """The cause, and the next step."""
-    if result.is_answered and (result.n_used >= MIN_LABELS_TO_REOPEN or _is_complete(result)):
+    if result.is_answered and (result.n_used >= MIN_LABELS_TO_OPEN or _is_complete(result)):
         more_labels = "" if _is_complete(result) else "label more spot checks, "
         return (
             f"The labels support no threshold at this target. Review the predictions by hand, {more_labels}"
@@ -123,7 +123,7 @@ def _why_nothing_is_accepted(result: Result, alarm: str) -> str:
     if alarm:
         return (
             "Under this alarm the certified threshold does not hold, but "
-            f"{MIN_LABELS_TO_REOPEN} or more labels can support a new one. {_how_to_label(result)}"
+            f"{MIN_LABELS_TO_OPEN} or more labels can support a new one. {_how_to_label(result)}"
         )
     return (
         "No risk is low enough for this target. Allow a higher --max-error, or audit with more test images."

@@ -1,7 +1,7 @@
 """Sequential tests for a change in a stream, which bet against "nothing has changed".
 
-A bet multiplies its capital by a *gain* at each input. While nothing has changed, a gain has a mean of at most 1. All
-bets here have the form
+A bet multiplies its capital by a *gain* at each input. While nothing has changed, a gain has a mean of at most 1,
+provided that the reference is within `STANDARD_ERRORS` of the truth. All bets here have the form
 
     gain = 1 - stake + stake * payoff,
 
@@ -38,6 +38,7 @@ LARGE_STAKE = 0.8
 MIN_STAKE = 0.03  # so that a bet on a very rare class loses quickly enough for its alarm to end
 # The held-out inputs are only a sample, so a payoff is divided by its mean plus so many standard errors.
 STANDARD_ERRORS = 1.5
+FEARED_ERRORS = (4, 16)  # the error rates, as multiples of the target, that the bets on labels suit
 MAX_REFERENCE_SIZE = 2000  # inputs of the stream, among which `FurtherChange` ranks a new one
 
 
@@ -120,23 +121,32 @@ class HigherScores(ShiryaevRoberts):
 
 
 class ClassShares(ShiryaevRoberts):
-    """Tests whether any class is predicted more often than on the held-out inputs. A class's bets pay when it is."""
+    """Tests whether any class is predicted more often than in a reference. A class's bets pay when it is predicted."""
 
-    def __init__(self, held_out: HeldOutRecord, n_classes: int) -> None:
-        shares = np.bincount(held_out.predictions, minlength=n_classes) / len(held_out.predictions)
-        # The upper end of Wilson's interval, which is above 0 even for a class that was never predicted.
-        highest = np.array([wilson_interval(share, held_out.size, STANDARD_ERRORS)[1] for share in shares])
-        stakes = _stakes(np.sqrt(1 / highest.clip(max=1 - 1e-9) - 1))
+    saved = (*ShiryaevRoberts.saved, "if_other", "if_predicted")
+
+    def __init__(self, n_classes: int) -> None:
+        super().__init__(2 * n_classes)
         self._n_classes = n_classes
-        self._if_other = (1 - stakes).ravel()
-        self._if_predicted = (1 - stakes + stakes / highest).T
-        super().__init__(stakes.size)
-        self.capital = np.zeros(stakes.size)
-        self._ones = np.ones(stakes.size)
+        self._ones = np.ones(2 * n_classes)
+        self.capital = np.zeros(2 * n_classes)
+        self.if_other = np.ones(2 * n_classes)
+        self.if_predicted = np.ones((n_classes, 2))
+
+    def start(self, reference: np.ndarray, size: float, position: int) -> None:
+        """Begin anew, against the predictions `reference`, whose effective number is `size`."""
+        shares = np.bincount(reference, minlength=self._n_classes) / len(reference)
+        # The upper end of Wilson's interval, which is above 0 even for a class that was never predicted.
+        highest = np.array([wilson_interval(share, size, STANDARD_ERRORS)[1] for share in shares])
+        stakes = _stakes(np.sqrt(1 / highest.clip(max=1 - 1e-9) - 1))
+        self.if_other = (1 - stakes).ravel()
+        self.if_predicted = (1 - stakes + stakes / highest).T
+        self.capital[:] = 0
+        self._judge(0.0, position)
 
     def take(self, prediction: int, position: int) -> None:
-        gains = self._if_other.copy()
-        gains[prediction :: self._n_classes] = self._if_predicted[prediction]
+        gains = self.if_other.copy()
+        gains[prediction :: self._n_classes] = self.if_predicted[prediction]
         self.capital += self._ones
         self.capital *= gains
         self._judge(float(self.capital.dot(self._ones)), position)
@@ -149,8 +159,9 @@ class FurtherChange(ShiryaevRoberts):
     """Tests whether a score has moved up or down since the stream's last change.
 
     It ranks each score among the earlier ones since then. Such conformal ranks are independent and uniform while
-    nothing changes (Vovk, "Testing randomness online", 2021). The reference stops growing once it is full, so that a
-    slow drift is noticed too.
+    nothing changes (Vovk, "Testing randomness online", 2021). Ties get their mid-rank, which pays less. The
+    reference stops growing once it is full, so that a slow drift is noticed too. From then on it is a sample like the
+    held-out inputs, and the bets allow for that.
     """
 
     saved = (*ShiryaevRoberts.saved, "reference")
@@ -175,7 +186,7 @@ class FurtherChange(ShiryaevRoberts):
 def onset_of_errors(
     wrong: np.ndarray, weights: np.ndarray, max_error: float, spot_check_rate: float
 ) -> int | None:
-    """Test accepted spot checks, in the stream's order, for an error rate over `max_error`.
+    """Test spot checks, in the stream's order, for an error rate over `max_error`.
 
     Args:
         wrong: (checks,), whether each is known to be wrong.
@@ -186,7 +197,10 @@ def onset_of_errors(
     Returns:
         The index at which the last such period began, or None if there was none.
     """
-    stakes = np.array([LARGE_STAKE / 4, LARGE_STAKE])
+    if not wrong.any():
+        return None
+    # Kelly's stake for a true error rate r is about r - max_error.
+    stakes = np.minimum(max_error * (np.array(FEARED_ERRORS) - 1), LARGE_STAKE)
     gains = 1 + np.outer(weights * (wrong / max_error - 1), stakes)
     test = ShiryaevRoberts(len(stakes), n_inputs=STREAM_LENGTH * spot_check_rate)
     onset = None

@@ -8,6 +8,7 @@ from scipy.special import gammaincc
 
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import Accuracy
+from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.score_log import ScoreLog
 from neuroprofile.serving.watch import measurements
 from neuroprofile.serving.watch.alarms import (
@@ -19,7 +20,7 @@ from neuroprofile.serving.watch.alarms import (
 )
 from neuroprofile.serving.watch.measurements import Status
 from neuroprofile.serving.watch.repeats import STUCK_AFTER, Repeats
-from neuroprofile.serving.watch.spot_checks import MIN_RESPONSE, ROW, UNLABELLED, n_labels
+from neuroprofile.serving.watch.spot_checks import MIN_LABELS, MIN_RESPONSE, ROW, n_labels
 from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, REASONS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import Thresholds
 from neuroprofile.stats.estimates import wilson_interval
@@ -111,7 +112,7 @@ def judge_batch(
         reasons.add(ERRORS)
         has_shifted = True
     supported = thresholds.supported(sample, scores.risks)
-    if adapts and supported is None:
+    if adapts and supported is None and ERRORS not in reasons:
         guessed, unfamiliarity_limit = thresholds.adapted(distinct)
         threshold = min(threshold, guessed)
         can_accept &= scores.unfamiliarity <= unfamiliarity_limit
@@ -132,7 +133,7 @@ def judge_batch(
         accuracy = counted_accuracy(sample["prediction"], sample["label"])
     else:
         # Labels describe every row, while a guess must count repeats once.
-        described = scores if n_labels(sample) >= measurements.MIN_LABELS else distinct
+        described = scores if n_labels(sample) >= MIN_LABELS else distinct
         accuracy = measurements.accuracy(
             thresholds.held_out, sample, described, has_shifted=has_shifted or STUCK in reasons
         )
@@ -198,7 +199,8 @@ def _p_values_of_higher_scores(held_out: HeldOutRecord, scores: RiskScores) -> n
 
 def _have_shares_moved(held_out: HeldOutRecord, n_classes: int, predictions: np.ndarray) -> bool:
     """The stream's test, on a random sample. In a longer stream, a false alarm would become likely."""
-    test = ClassShares(held_out, n_classes)
+    test = ClassShares(n_classes)
+    test.start(held_out.predictions, held_out.size, position=0)
     sample = np.random.default_rng(0).permutation(predictions)[:STREAM_LENGTH]
     for position, prediction in enumerate(sample.tolist()):
         test.take(prediction, position)

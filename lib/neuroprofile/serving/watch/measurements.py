@@ -1,7 +1,7 @@
 """Rates and their 95% intervals, from a `labelled_sample` whose rows were chosen with unequal probabilities.
 
 A row that was asked for and has no label may be anything. So an interval's low end counts it one way and its high end
-the other (Manski's bounds, 1989), and a reviewer who picks what to return widens an interval but cannot bias it.
+the other (Manski's bounds, 1989), and a reviewer who picks what to return widens an interval instead of moving it.
 """
 
 import math
@@ -13,11 +13,10 @@ import pandas as pd
 
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import UNKNOWN, Accuracy, Shift
-from neuroprofile.serving.watch.spot_checks import UNLABELLED, is_answered, n_labels
+from neuroprofile.serving.reviewed import UNLABELLED
+from neuroprofile.serving.watch.spot_checks import MIN_LABELS, is_answered, n_labels
 from neuroprofile.stats.estimates import wilson_interval
 from neuroprofile.stats.recalibration import Recalibration
-
-MIN_LABELS = 10  # fewer say less about the accuracy than the scores do
 
 
 class Status(NamedTuple):

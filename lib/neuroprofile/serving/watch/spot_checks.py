@@ -4,12 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.watch.state import Resumable
 
-UNLABELLED = -3  # in place of a label; -1 is the label of an out-of-distribution input
 # The part of the labels that is spread evenly, since a shift can make a low risk wrong. Chosen by trial.
 UNIFORM_SHARE = 0.4
 MIN_RESPONSE = 0.8  # if fewer of a sample have labels, the reviewer may be picking them; chosen by judgement
+# The next four were chosen by judgement too.
+MIN_LABELS = 10  # fewer say less about a stream than its scores do
+MAX_SAMPLE_SIZE = 500  # the latest labelled spot checks, so that old ones cannot outvote new ones for long
+LONG_GAP = 10  # spot checks in a row without a label
+N_IN_PROGRESS = 20  # the latest spot checks, which a reviewer may still be working on
 MEAN_MEMORY = 100  # inputs in the moving average that keeps the rate as the risks change
 
 # What is kept of an input. `probability` is that of being chosen as a spot check.
@@ -98,6 +103,13 @@ class LatestRows(Resumable):
         is_held = np.isin(positions, held)
         return is_held, held.searchsorted(positions[is_held])
 
+    def label(self, positions: np.ndarray, labels: np.ndarray) -> bool:
+        """Set the labels of those rows that are held. Returns whether any had another label before."""
+        is_held, indices = self.find(positions)
+        earlier = self.since()["label"][indices]
+        self.since()["label"][indices] = labels[is_held]
+        return bool(((earlier != UNLABELLED) & (earlier != labels[is_held])).any())
+
     def state(self) -> Any:
         return {name: self.since()[name].tolist() for name in ROW.names or ()}
 
@@ -110,18 +122,18 @@ class LatestRows(Resumable):
 def labelled_sample(checks: np.ndarray, recent: np.ndarray) -> np.ndarray:
     """The rows that estimates rest on, each with the probability that it was asked for. Some may lack their label.
 
-    These are the spot checks from the first labelled one to the last. A reviewer may also label every rejected input.
-    The longest unbroken run of those is a census, and joins the sample with the probability 1. Other labels were not
-    chosen at random, and would bias an estimate.
+    These are the `_answered_checks`. A reviewer may also label every rejected input. The longest unbroken run of those
+    is a census, and joins the sample with the probability 1. Other labels were not chosen at random, and would bias an
+    estimate. With under `MIN_LABELS` labelled spot checks, the sample is empty.
 
     Args:
         checks: the spot checks, as `ROW`s.
         recent: the latest inputs, whether spot checks or not.
     """
-    answered = np.flatnonzero(checks["label"] != UNLABELLED)
-    if not len(answered):
+    n_among_recent = np.isin(checks["position"], recent["position"]).sum()
+    checks = _answered_checks(checks, most=max(MAX_SAMPLE_SIZE, n_among_recent))
+    if n_labels(checks) < MIN_LABELS:
         return checks[:0]
-    checks = checks[answered[0] : answered[-1] + 1]
     in_period = (recent["position"] >= checks["position"][0]) & (recent["position"] <= checks["position"][-1])
     rejected = recent[in_period & ~recent["accepted"]]
     census = rejected[_longest_run(rejected["label"] != UNLABELLED)]
@@ -130,6 +142,26 @@ def labelled_sample(checks: np.ndarray, recent: np.ndarray) -> np.ndarray:
         return checks
     census["probability"] = 1
     return np.concatenate([checks[~np.isin(checks["position"], census["position"])], census])
+
+
+def _answered_checks(checks: np.ndarray, most: int) -> np.ndarray:
+    """The spot checks that the reviewers have been through, with at `most` so many labels. A gap was skipped.
+
+    Left out are those that nobody has reached yet, and long gaps in which nobody was labelling. That is fair only if
+    the rest is nearly all labelled. Otherwise the gaps may be the reviewers' own choice, and they stay in.
+    """
+    labelled = np.flatnonzero(checks["label"] != UNLABELLED)[-most:]
+    if not len(labelled):
+        return checks[:0]
+    stretches = np.split(labelled, np.flatnonzero(np.diff(labelled) > LONG_GAP) + 1)
+    parts = [checks[stretch[0] : stretch[-1] + 1] for stretch in stretches if len(stretch) >= MIN_LABELS]
+    kept = np.concatenate([checks[:0], *parts])
+    # Labels arrive out of order, so a gap among the last few may still be filled. The sample ends before it.
+    is_pending = (kept["label"] == UNLABELLED) & (np.arange(len(kept)) >= len(kept) - N_IN_PROGRESS)
+    kept = kept[is_pending.cumsum() == 0]
+    if n_labels(kept) >= max(MIN_LABELS, len(labelled) / 2) and is_answered(kept):
+        return kept
+    return checks[labelled[0] : labelled[-1] + 1]
 
 
 def n_labels(sample: np.ndarray) -> int:

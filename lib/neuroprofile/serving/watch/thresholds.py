@@ -9,14 +9,15 @@ import numpy as np
 
 from neuroprofile.detectors.held_out import MAX_THRESHOLD, HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import UNIFORM_STD, Shift
-from neuroprofile.serving.watch.spot_checks import UNLABELLED, is_answered, n_labels
+from neuroprofile.serving.reviewed import UNLABELLED
+from neuroprofile.serving.watch.spot_checks import is_answered, n_labels
 from neuroprofile.stats.acceptance import missed_threshold
 from neuroprofile.stats.label_shift import class_weights, weighted_threshold
 from neuroprofile.stats.recalibration import Recalibration
 
 # These two were chosen by trial.
 CREDIBILITY = 0.6  # the posterior probability with which labels must show that a threshold meets the target
-MIN_LABELS = 30  # with fewer, the threshold would rest on the prior
+MIN_LABELS_TO_OPEN = 30  # with fewer, the threshold would rest on the prior
 
 # For on_alarm="adapt", and also chosen by trial.
 ADAPT_WINDOW = 200  # the latest inputs
@@ -60,19 +61,31 @@ class Thresholds:
         )
 
     def supported(self, sample: np.ndarray, risks: np.ndarray) -> float | None:
-        """What a `labelled_sample` supports for a stream with these `risks`, or None if it has too few labels."""
-        if n_labels(sample) < MIN_LABELS or not is_answered(sample):
+        """What a `labelled_sample` supports for a stream with these `risks`, or None if it has too few labels.
+
+        A skipped spot check counts as wrong, since the inputs that a reviewer cannot label are the hard ones.
+        """
+        if not is_answered(sample[sample["accepted"]]):
+            # The reviewers see only rejected inputs. That is a choice by risk, which the regression allows for.
+            sample = sample[~sample["accepted"]]
+        if n_labels(sample) < MIN_LABELS_TO_OPEN or not is_answered(sample):
             return None
-        rows = sample[sample["label"] != UNLABELLED]
-        weights = 1 / rows["probability"]
-        wrong = rows["label"] != rows["prediction"]
-        threshold = Recalibration(rows["risk"], wrong).threshold(risks, self.max_error, CREDIBILITY)
+        wrong = sample["label"] != sample["prediction"]
+        recalibration = Recalibration(sample["risk"], wrong)
+        threshold = recalibration.threshold(risks, self.max_error, CREDIBILITY)
+        return min(threshold, self.limit_on_misses(sample), self.certified or MAX_THRESHOLD)
+
+    def limit_on_misses(self, sample: np.ndarray) -> float:
+        """The greatest risk at which a `labelled_sample` shows that `max_missed` is met."""
+        threshold = math.inf
         for label, limit in self.max_missed.items():
-            members = rows["label"] == label
+            may_be_missed = (sample["label"] == UNLABELLED) & (sample["prediction"] != label)
+            members = sample[(sample["label"] == label) | may_be_missed]
+            missed = members["prediction"] != label
             threshold = min(
-                threshold, missed_threshold(rows["risk"][members], wrong[members], limit, weights[members])
+                threshold, missed_threshold(members["risk"], missed, limit, 1 / members["probability"])
             )
-        return min(threshold, self.certified or MAX_THRESHOLD)
+        return threshold
 
     def adapted(self, window: RiskScores) -> tuple[float, float]:
         """A guess without labels, from the latest inputs. Returns the limits on the risk and on the unfamiliarity."""

@@ -14,14 +14,16 @@ from neuroprofile.detectors.shift import UNKNOWN
 from neuroprofile.display import Summarised, counted
 from neuroprofile.serving.score_log import read_labels, read_score_log
 from neuroprofile.serving.watch import measurements
+from neuroprofile.serving.watch.labels import N_SPOT_CHECKS
 from neuroprofile.serving.watch.measurements import Status
 from neuroprofile.serving.watch.spot_checks import n_labels
 from neuroprofile.serving.watch.state import read_state, write_state
-from neuroprofile.serving.watch.stream import N_SPOT_CHECKS, Decisions, Stream, scores_of
+from neuroprofile.serving.watch.stream import Decisions, Stream, scores_of
 from neuroprofile.serving.watch.thresholds import Thresholds
 from neuroprofile.storage.files import PathLike, hash_of
 
 SPOT_CHECK_RATE = 0.05
+ROUNDING = 0.011  # a score that came back with two decimals has moved by less
 HISTORY_STEP = 25  # the fewest rows of the stream between two rows of the history
 MAX_HISTORY = 1000  # rows
 _LOCK = lock_for_a_module()
@@ -134,8 +136,10 @@ class Watch(Summarised):
             self._require_own(rows)
             self._stream.add_labels(rows.position.to_numpy(), rows.label.to_numpy())
             self._status = None
-            checks = self._stream.checks.since()
+            checks = self._stream.labels.checks.since()
             n_forgotten = (rows.position < checks["position"][0]).sum() if len(checks) == N_SPOT_CHECKS else 0
+        if not self._settings["spot_check_rate"]:
+            warnings.warn("Labels count only beside spot checks, and spot_check_rate is 0.", stacklevel=2)
         if n_forgotten:
             warnings.warn(
                 f"{counted(n_forgotten, 'label')} came too late to count, since a watch remembers its last "
@@ -167,7 +171,7 @@ class Watch(Summarised):
         with _LOCK:
             stream = self._stream
             return measurements.by_class(
-                stream.sample(), stream.recent.since(stream.since), self._class_names
+                stream.labels.sample(), stream.labels.recent.since(stream.labels.since), self._class_names
             )
 
     @property
@@ -189,10 +193,10 @@ class Watch(Summarised):
 
     def _measure(self) -> Status:
         stream = self._stream
-        sample = stream.sample()
+        sample = stream.labels.sample()
         # Labels describe the stream since its latest change. A guess covers at least the latest call.
-        has_labels = n_labels(sample) >= measurements.MIN_LABELS
-        recent = stream.recent.since(stream.since if has_labels else min(stream.since, stream.call_began))
+        since = stream.labels.since if len(sample) else min(stream.labels.since, stream.call_began)
+        recent = stream.labels.recent.since(since)
         if stream.repeats.is_stuck or not len(recent):
             accuracy = UNKNOWN
         else:
@@ -233,14 +237,18 @@ class Watch(Summarised):
         """Refuse labels for rows that this watch did not return, as far as it can tell."""
         positions = rows.position.to_numpy()
         is_foreign = positions >= self.position
-        for store in (self._stream.recent, self._stream.checks):
+        for store in (self._stream.labels.recent, self._stream.labels.checks):
             is_held, indices = store.find(positions)
-            is_foreign[is_held] |= store.since()["prediction"][indices] != rows.prediction.to_numpy()[is_held]
+            held = store.since()[indices]
+            is_foreign[is_held] |= held["prediction"] != rows.prediction.to_numpy()[is_held]
+            # A watch that was resumed from an older file has given these positions to other inputs.
+            is_foreign[is_held] |= (
+                abs(held["unfamiliarity"] - rows.unfamiliarity.to_numpy()[is_held]) > ROUNDING
+            )
         if is_foreign.any():
-            row = rows[is_foreign].iloc[0]
             raise ValueError(
-                f"This watch returned no row with position {row.position} and prediction {row.prediction}, so no "
-                "label was taken. Give labels to the watch that scored the rows, or to one that resumes it."
+                f"This watch returned no row with position {positions[is_foreign][0]} and these scores, so no label "
+                "was taken. Give labels to the watch that scored the rows, or to one that resumes it."
             )
 
     def _audit_id(self) -> str:
