@@ -13,12 +13,13 @@ import pandas as pd
 from _real import DOMAINS, IMAGENET, PACS, SMALL_PHOTOGRAPHS, resnet_20, with_head_for
 from _strange_changes import STRANGE
 from _subjects import halves, pictures
+from scipy.special import expit
 
 from neuroprofile import Classifier, ErrorModel, Preprocess
 from neuroprofile.arrays import batches
 from neuroprofile.changes.copies import Copies
 from neuroprofile.data import load_fashion_mnist
-from neuroprofile.detectors.held_out import HeldOutRecord
+from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
 from neuroprofile.detectors.tuning import NO_CLASS
 from neuroprofile.serving.score_log import LOGGED
 
@@ -133,3 +134,23 @@ def pacs(design: bool) -> list[Deployment]:
         usual = logged(errors, judged.images, judged.labels)
         made.append(Deployment(source, errors.held_out_, 7, 0.05, usual, shifted))
     return made
+
+
+def simulated(n_classes: int, seed: int) -> Deployment:
+    """A model with many classes that differ in both scores, and 2,500 held-out inputs. Its risks are calibrated."""
+    generator = np.random.default_rng([n_classes, seed])
+    offsets = generator.normal(size=(2, n_classes))
+
+    def log_of(n_rows: int) -> pd.DataFrame:
+        predictions = generator.integers(n_classes, size=n_rows)
+        log_odds, unfamiliarity = offsets[:, predictions] + generator.normal(size=(2, n_rows))
+        risks = expit(1.5 * log_odds - 4)
+        wrong = generator.random(n_rows) < risks
+        table = pd.DataFrame(dict(zip(LOGGED, (risks, unfamiliarity, predictions), strict=True)))
+        return table.assign(label=(predictions + wrong) % n_classes, wrong=wrong)
+
+    known = log_of(2500)
+    held_out = HeldOutRecord.of(
+        RiskScores(*(known[name].to_numpy() for name in LOGGED)), known.label.to_numpy()
+    )
+    return Deployment(f"{n_classes} classes", held_out, n_classes, 0.02, log_of(50_000), {})

@@ -1,203 +1,206 @@
-"""The watch on streams that shift, and the risk against its rivals on natural shifts. See docs/watch.md.
+"""The watch on clean and shifted streams, with and without labels. docs/guarantees.md has the results.
 
-Each set is halved as in _subjects.py. The design saw only first halves, and every stream comes from a second.
+Every stream comes from images that played no part in the design. The first run takes half an hour to score them.
 """
 
-from collections.abc import Iterator
+import argparse
+import tracemalloc
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from _real import DOMAINS, IMAGENET, PACS, SMALL_PHOTOGRAPHS, resnet_20, with_head_for
-from _rivals import Inputs, tuned_rivals
-from _strange_changes import STRANGE
-from _subjects import Subject, halves, pictures
-from scipy.special import logit
-from sklearn.neighbors import NearestNeighbors
-from sklearn.preprocessing import normalize
+from _common import timed
+from _streams import STREAM_LENGTH, Deployment, deployments, simulated
+from ppi_py import ppi_mean_ci
+from scipy.stats import binomtest
 
-from neuroprofile import Classifier, ErrorModel, Preprocess, Trace
-from neuroprofile.arrays import Rows, batches, evenly
-from neuroprofile.changes.copies import Copies
-from neuroprofile.detectors.held_out import RiskScores
-from neuroprofile.detectors.log_odds import error_log_odds, log_odds_against
-from neuroprofile.detectors.shift import Shift
 from neuroprofile.serving.score_log import LOGGED
-from neuroprofile.serving.watch import WINDOW, Watch
-from neuroprofile.serving.watch.replay import replayed
-from neuroprofile.stats.acceptance import safe_threshold
-from neuroprofile.stats.detection import auroc
-from neuroprofile.trace import joined
+from neuroprofile.serving.watch import Watch
+from neuroprofile.serving.watch.replay import replayed, rows_until_alarm
+from neuroprofile.serving.watch.stream import CLASS_SHARES
+from neuroprofile.serving.watch.thresholds import Thresholds
 
-REPEATS, LONG_STREAMS, FALL = 10, 60, 0.15
-
-
-def logged(errors: ErrorModel, images: Any, labels: Any) -> tuple[pd.DataFrame, Trace]:
-    """What a server would log, with the truth beside it."""
-    tables, traces = [], []
-    for part in batches(images.shape):
-        evidence, logits, trace = errors.score_batch(images[part])
-        traces.append(trace)
-        tables.append(pd.DataFrame(dict(zip(LOGGED, evidence, strict=True))))
-        tables[-1]["mean logits"] = log_odds_against(logits, evidence.predictions)
-    table = pd.concat(tables, ignore_index=True).assign(label=labels)
-    return table.assign(wrong=table.prediction != table.label), joined(traces)
+FOLDER = Path("runs/streams")
+N_SHUFFLES = 10
+N_USUAL_BEFORE = 200
+LABEL_DELAY = 100
+N_LABELS = 100
+N_DRAWS = 200
+N_LONG_STREAMS = 60
+LONG = 10_000
+N_FRAMES = 5  # of each image, in a video
 
 
-def new_watch(errors: ErrorModel, max_error: float) -> Watch:
-    return Watch(
-        errors.held_out_, max_error, np.ones(errors.held_out_.predictions.max() + 1, bool), pd.DataFrame
-    )
+def new_watch(deployment: Deployment, **options: Any) -> Watch:
+    names = [str(label) for label in range(deployment.n_classes)]
+    return Watch(Thresholds(deployment.held_out, deployment.max_error), names, **options)
 
 
-def streamed(
-    errors: ErrorModel, max_error: float, usual: pd.DataFrame, rows: pd.DataFrame
-) -> dict[str, float]:
-    """The means over some shuffles of `rows`, each after usual images."""
-    taken, delays = [], []
-    for seed in range(REPEATS):
-        before, stream = usual.sample(WINDOW, random_state=seed), rows.sample(frac=1, random_state=seed)
-        accepted, rung = replayed(new_watch(errors, max_error), before, stream)
-        taken.append(stream.wrong[accepted])
-        delays.append(rung or np.inf)
-    fixed, wrong = rows.wrong[rows.risk <= errors.held_out_.threshold(max_error)], pd.concat(taken)
-    rates = rows.sort_values("risk").wrong.expanding().mean().to_numpy()
-    estimate = Shift(errors.held_out_, RiskScores(*(rows[name].to_numpy() for name in LOGGED))).accuracy()
+def drawn(rows: pd.DataFrame, n: int, seed: Any) -> pd.DataFrame:
+    """`n` rows in a random order. None comes again before all have come."""
+    generator = np.random.default_rng(seed)
+    order = np.concatenate([generator.permutation(len(rows)) for _ in range(1 + n // len(rows))])
+    return rows.iloc[order[:n]].reset_index(drop=True)
+
+
+def oracle_coverage(rows: pd.DataFrame, max_error: float) -> float:
+    """That of the best threshold, for someone who knows every label."""
+    error_rates = rows.sort_values("risk").wrong.expanding().mean().to_numpy()
+    return np.max(np.flatnonzero(error_rates <= max_error) + 1, initial=0) / len(rows)
+
+
+def excess_errors(played: pd.DataFrame, max_error: float) -> float:
+    """The wrong predictions that were accepted, beyond 1.5 times the target's share of those accepted."""
+    return played.wrong[played.accepted].sum() - 1.5 * max_error * played.accepted.sum()
+
+
+def one_shift(deployment: Deployment, rows: pd.DataFrame, seed: int) -> dict[str, float]:
+    """A shifted stream after usual inputs: without labels and then recovering, with labels, and adapting."""
+    before = drawn(deployment.usual, N_USUAL_BEFORE, [seed, 0])
+    stream = drawn(rows, 2 * STREAM_LENGTH, [seed, 1])
+    watches = [new_watch(deployment, seed=seed, on_alarm=rule) for rule in ("reject", "reject", "adapt")]
+    for watch in watches:
+        watch.add(before)
+    unlabelled = replayed(watches[0], stream[:STREAM_LENGTH])
+    recovering = replayed(watches[0], drawn(deployment.usual, STREAM_LENGTH, [seed, 2]))
+    labelled = replayed(watches[1], stream, LABEL_DELAY)
+    adapted = replayed(watches[2], stream[:STREAM_LENGTH])
+
+    is_closing = ~unlabelled.alarm.isin(["", CLASS_SHARES])
+    with_enough_labels = labelled[labelled.spot_check.cumsum().shift(LABEL_DELAY + 25) >= N_LABELS]
+    halves = (labelled[:STREAM_LENGTH], labelled[STREAM_LENGTH:])
     return {
-        **{"accuracy": 1 - rows.wrong.mean(), **estimate._asdict()},
-        **{"fixed": len(fixed) / len(rows), "fixed_wrong": fixed.mean()},
-        **{"accepted": len(wrong) / REPEATS / len(rows), "wrong": wrong.mean()},
-        "best": np.max(np.flatnonzero(rates <= max_error) + 1, initial=0) / len(rows),
-        **{"alarm": np.median(delays), "latest_alarm": max(delays)},
+        "alarm_after": rows_until_alarm(unlabelled) or STREAM_LENGTH,
+        "alarm_ends": (is_closing.astype(int).diff() < 0).sum(),
+        "recovers_after": (~recovering.alarm.isin(["", CLASS_SHARES])).cummin().sum(),
+        "wrongly_accepted": unlabelled.wrong[unlabelled.accepted].sum(),
+        "excess": excess_errors(unlabelled, deployment.max_error),
+        "excess_labelled": max(excess_errors(half, deployment.max_error) for half in halves),
+        "coverage_labelled": with_enough_labels.accepted.mean(),
+        "wrong_labelled": (with_enough_labels.accepted & with_enough_labels.wrong).mean(),
+        "coverage_adapted": adapted.accepted.mean(),
+        "wrong_adapted": (adapted.accepted & adapted.wrong).mean(),
     }
 
 
-def cifar() -> tuple[pd.DataFrame, dict[str, float]]:
-    """ResNet-20, with the error model that an audit of 10,000 test images gives it."""
-    net, size = (
-        Classifier(resnet_20(), preprocess=Preprocess(**IMAGENET), layers="auto"),
-        Preprocess(resize=32, crop=32),
-    )
-    held, judged = halves(pictures("CIFAR-10-dataset/test", size), False)
-    train = pictures("CIFAR-10-dataset/train", size, lazy=True).evenly_by_class(10_000, 0)
-    errors = ErrorModel(net, size=500).fit(held.images, held.labels, train=(train.images[:], train.labels))
-    usual = logged(errors, judged.images, judged.labels)[0]
-    sets = {"unchanged": usual}
-    for name, family in STRANGE.items():
-        copies = Copies.drawn(judged, family, 3000, "reflect", 1)
-        sets[name] = logged(errors, copies.images, judged.labels[copies.places])[0]
-    for name, folder in {"CIFAR-100": "CIFAR-100-dataset/test", "textures": "DeepTexture/images"}.items():
-        sets[name] = logged(errors, halves(pictures(folder, size, lazy=True), False)[1][:2000].images, -1)[0]
-    sets["noise"] = logged(errors, np.random.default_rng(1).integers(256, size=(1000, 32, 32, 3)), -1)[0]
-    for name in (*STRANGE, "CIFAR-100"):  # thinned with usual images, until accuracy falls by just that much
-        if (share := FALL / (sets[name].wrong.mean() - usual.wrong.mean())) <= 1:
-            parts = (
-                x.sample(round(2000 * part), random_state=0)
-                for x, part in ((sets[name], share), (usual, 1 - share))
-            )
-            sets[f"some {name}"] = pd.concat(parts, ignore_index=True)
-    table = pd.DataFrame({name: streamed(errors, 0.02, usual, rows) for name, rows in sets.items()}).T
-    long = (usual.sample(10_000, replace=True, random_state=seed) for seed in range(LONG_STREAMS))
-    facts: dict[str, Any] = {
-        "false alarms": np.mean([bool(replayed(new_watch(errors, 0.02), usual[:0], x)[1]) for x in long])
-    }
-    watch, said = new_watch(errors, 0.02), set()
-    for start in range(0, len(usual), 25):
-        watch.add(usual.sort_values("label", kind="stable")[start : start + 25])
-        said.add(watch.status().alarm)
-    facts["other alarms, class by class"] = sum("Risks" in alarm or "unfamiliar" in alarm for alarm in said)
-    draws = (usual.sample(2500, replace=True, random_state=seed) for seed in range(200))
-    limits = (safe_threshold(x.risk.to_numpy(), x.wrong.to_numpy(), 0.02) or 0 for x in draws)
-    return table, facts | {
-        "thresholds that miss": np.mean([usual.wrong[usual.risk <= x].mean() > 0.02 for x in limits])
-    }
-
-
-def pacs() -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A head for each domain in turn. The streams of the others, and the contest on them."""
-    sets = {name: halves(pictures(f"{PACS}/{name}", SMALL_PHOTOGRAPHS), False) for name in DOMAINS}
-    streams, contest = {}, list[dict[str, Any]]()
-    for source, (train, test) in sets.items():
-        net, (held, judged) = (
-            with_head_for(train.images, train.labels, SMALL_PHOTOGRAPHS),
-            halves(test, False),
-        )
-        errors = ErrorModel(net, size=min(318, len(held) // 2))
-        examples = errors.examples(held.images, held.labels, train=(train.images, train.labels))
-        errors.learn(*examples)
-        rivals = _rivals(Subject(source, net, train, held, judged, []), examples[0])
-        usual = None
-        for target, split in ({source: judged} | {x: sets[x][1] for x in DOMAINS if x != source}).items():
-            rows, trace = logged(errors, split.images, split.labels)
-            usual = rows if usual is None else usual
-            streams[source, target] = streamed(errors, 0.05, usual, rows)
-            scores = {
-                "risk": logit(rows.risk),
-                "confidence": error_log_odds(trace.logits),
-                "mean logits": rows["mean logits"],
+def shifts(models: Sequence[Deployment]) -> pd.DataFrame:
+    """A row for each shifted stream, with the means over its shuffles and the worst excess of errors."""
+    table = {}
+    for model in models:
+        threshold = model.held_out.threshold(model.max_error)
+        for name, rows in model.shifted.items():
+            runs = pd.DataFrame([one_shift(model, rows, seed) for seed in range(N_SHUFFLES)])
+            row = runs.mean()
+            for rule in ("labelled", "adapted"):  # among accepted predictions
+                row[f"wrong_{rule}"] /= row[f"coverage_{rule}"] or np.nan
+            table[model.name, name] = {
+                "accuracy": 1 - rows.wrong.mean(),
+                "wrong_fixed": rows.wrong[rows.risk <= threshold].mean(),
+                **row,
+                "worst_excess": runs.excess.max(),
+                "worst_excess_labelled": runs.excess_labelled.max(),
+                "oracle": oracle_coverage(rows, model.max_error),
             }
-            for name, x in (
-                scores | {name: score(Inputs(None, trace)) for name, score in rivals.items()}
-            ).items():
-                wrong, x = rows.wrong.to_numpy(), np.asarray(x)
-                augrc = wrong[np.argsort(x, kind="stable")].cumsum().mean() / len(wrong)
-                figures = {"auroc": auroc(x[~wrong], x[wrong]), "augrc": augrc}
-                contest.append({"source": source, "target": target, "score": name, **figures})
-    return pd.DataFrame(streams).T, pd.DataFrame(contest)
+    return pd.DataFrame(table).T
 
 
-def _rivals(subject: Subject, held: Any) -> dict[str, Any]:
-    """Tuned on the held-out images and their copies, as the risk is. Half of those are the neighbours."""
-    net, rows = subject.net, np.array(evenly(range(len(held.labels)), 2000))
-    trace, train = net.trace(Rows(held.inputs, rows)), net.trace(subject.train.images)
-    wrong, tuning = trace.predictions != held.labels[rows], held.originals[rows] % 2 == 0
-    sample = Inputs(None, trace[tuning])
+def clean_streams(models: Sequence[Deployment]) -> pd.DataFrame:
+    """How many long streams raise a false alarm. A simulated one has its own held-out inputs each time."""
+    resnet = models[0]
+    results: dict[str, list[dict[str, float]]] = {}
+    for seed in range(N_LONG_STREAMS):
+        streams = {
+            "ResNet-20": (resnet, 1),
+            "ResNet-20, video": (resnet, N_FRAMES),
+            "100 classes": (simulated(100, seed), 1),
+            "1,000 classes": (simulated(1000, seed), 1),
+        }
+        for name, (model, n_frames) in streams.items():
+            scenes = model.usual.sample(LONG // n_frames, replace=True, random_state=seed)
+            stream = scenes.iloc[np.arange(LONG) // n_frames]
+            watch = new_watch(model, seed=seed)
+            tables: list[pd.DataFrame] = []
+            for start in range(0, LONG, 4 * LABEL_DELAY):
+                if tables:
+                    watch.add_labels(tables[-1][tables[-1].spot_check])
+                tables.append(watch.add(stream.iloc[start : start + 4 * LABEL_DELAY]))
+            played = pd.concat(tables)
+            # The history could miss a short alarm, which would still have closed the watch for a while.
+            was_closed = played.accepted.rolling(100 * n_frames).sum().min() == 0
+            figures = {
+                "false_alarm": float(watch.history.alarm.any() or was_closed),
+                "coverage": played.accepted.mean(),
+                "wrong": played.wrong[played.accepted].mean(),
+            }
+            results.setdefault(name, []).append(figures)
+    return pd.DataFrame({name: pd.DataFrame(runs).mean() for name, runs in results.items()}).T
 
-    def measure(scores: np.ndarray) -> float:
-        return auroc(scores[~wrong[tuning]], scores[wrong[tuning]])
 
-    def best(options: Iterator[Any]) -> Any:
-        return max(options, key=lambda score: measure(score(sample)))
+def intervals(models: Sequence[Deployment]) -> pd.DataFrame:
+    """The accuracy's interval from 100 labels of a batch, beside ppi_py's and Wilson's."""
+    table = {}
+    for model in models:
+        for name, rows in ({"clean": model.usual} | model.shifted).items():
+            batch = rows.sample(min(len(rows), STREAM_LENGTH), random_state=0)
+            truth = 1 - batch.wrong.mean()
+            draws = pd.DataFrame([_one_draw(model, batch, seed) for seed in range(N_DRAWS)])
+            row = {}
+            for method in draws:
+                low, high = np.array(draws[method].tolist()).T
+                row[f"{method}_holds"] = np.mean((low <= truth) & (truth <= high))
+                row[f"{method}_width"] = np.mean(high - low)
+            for n in (N_LABELS, 2 * N_LABELS):
+                wilson = binomtest(round(n * truth), n).proportion_ci(method="wilson")
+                row[f"wilson_{n}_width"] = wilson.high - wilson.low
+            table[model.name, name] = row
+    return pd.DataFrame(table).T
 
-    def over_norm(p: int) -> Any:
-        def score(inputs: Inputs) -> np.ndarray:
-            centred = inputs.trace.logits - inputs.trace.logits.mean(axis=1, keepdims=True)
-            return -centred.max(axis=1) / (np.linalg.norm(centred, p, axis=1) if p else 1)
 
-        return score
+def _one_draw(model: Deployment, batch: pd.DataFrame, seed: int) -> dict[str, tuple[float, float]]:
+    batch = batch.sample(frac=1, random_state=seed)
+    watch = new_watch(model, spot_check_rate=N_LABELS / len(batch), seed=seed)
+    table = watch.add(batch)
+    watch.add_labels(table[table.spot_check])
+    # PPI++ gets as many labels, chosen uniformly, and the same risks as its predictions.
+    is_right = 1.0 - batch.wrong.to_numpy()
+    predicted = 1 - batch.risk.to_numpy()
+    low, high = ppi_mean_ci(is_right[:N_LABELS], predicted[:N_LABELS], predicted[N_LABELS:], alpha=0.05)
+    return {"watch": watch.status().accuracy[1:], "ppi": (float(low[0]), float(high[0]))}
 
-    known = normalize(np.vstack([train.activations, trace.activations[~tuning]]))
-    is_wrong = np.append(train.predictions != subject.train.labels, wrong[~tuning])
-    kinds = [NearestNeighbors().fit(known[mask]) for mask in (~is_wrong, is_wrong)]
 
-    def right_less_wrong(k: int, weight: float) -> Any:
-        def score(inputs: Inputs) -> np.ndarray:
-            profiles, top = normalize(inputs.trace.activations), np.sort(inputs.trace.logits, axis=1)
-            near, far = (np.log(x.kneighbors(profiles, k)[0] + 1e-9).mean(axis=1) for x in kinds)
-            return near - far - weight * (top[:, -1] - top[:, -2])
-
-        return score
-
-    return tuned_rivals(subject, train, sample, measure) | {
-        # Cattelan and Silva's, and that of arXiv 2505.15008, both in our own implementation.
-        "logit over its p-norm": best(over_norm(p) for p in range(11)),
-        "right less wrong": best(right_less_wrong(k, w) for k in (1, 5, 25) for w in (0, 0.01, 0.03, 0.1)),
+def costs(model: Deployment) -> dict[str, float]:
+    """The time of `add`, and the memory that a watch holds after many rows."""
+    log = model.usual[list(LOGGED)]
+    single_rows = [log.iloc[row : row + 1] for row in range(1000)]
+    watch = new_watch(model)
+    one_row, _ = timed(lambda: [watch.add(row) for row in single_rows])
+    batch = drawn(log, LONG, 0)
+    bulk, _ = timed(lambda: watch.add(batch))
+    figures = {
+        "ms for one row": one_row / len(single_rows) * 1e3,
+        "microseconds a row in bulk": bulk / LONG * 1e6,
     }
 
-
-def by_target(contest: pd.DataFrame) -> pd.DataFrame:
-    """Each score's mean over the sources. Cartoons served for the design, so they are not in "reported"."""
-    shifted = contest[contest.source != contest.target]
-    table = pd.concat([shifted, shifted[shifted.target != "cartoon"].assign(target="reported")])
-    from_photographs = shifted[(shifted.source == "photo") & (shifted.target != "cartoon")]
-    table = pd.concat([table, from_photographs.assign(target="from photo")])
-    return table.pivot_table(["auroc", "augrc"], "score", "target").sort_values(("augrc", "reported"))
+    tracemalloc.start()
+    watch = new_watch(model)
+    for n_calls in range(1, 101):
+        watch.add(batch)
+        if n_calls in (10, 100):
+            figures[f"kB after {n_calls * LONG:,} rows"] = tracemalloc.get_traced_memory()[0] / 1e3
+    tracemalloc.stop()
+    return figures
 
 
 if __name__ == "__main__":
-    print(
-        *(pd.DataFrame(x, index=None if hasattr(x, "index") else [0]).round(3).to_string() for x in cifar()),
-        sep="\n",
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where the scores are kept between runs")
+    parser.add_argument(
+        "--design", action="store_true", help="leave the images that are reported on untouched"
     )
-    streams, contest = pacs()
-    print(streams.round(3).to_string(), by_target(contest).round(3).to_string(), sep="\n")
+    options = parser.parse_args()
+    all_models = list(deployments(options.folder, design=options.design))
+    for measure in (shifts, intervals, clean_streams):
+        print(measure(all_models).round(3).to_string(), flush=True)
+    print(costs(all_models[0]))

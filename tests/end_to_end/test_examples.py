@@ -36,7 +36,10 @@ OUTCOMES = {
     "refit": lambda n: n["better"].figures["errors"]["auroc"] > n["better"].figures["refit"]["old_auroc"],
     "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
     "study-library": lambda n: n["deltas"].cliffs_delta.tolist() == [-1.0, -0.5],
-    "watch": lambda n: n["status"].accepted == n["scores"].accepted.mean() > 0.3,
+    "watch": lambda n: (
+        n["status"].accepted == n["scores"].accepted.mean() > 0.3
+        and n["resumed"].status().labels == n["scores"].spot_check.sum() > 30
+    ),
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,
 }
 # These pages need more than the names below, so each has a test of its own.
@@ -93,7 +96,7 @@ def test_the_examples_of_a_page(followed, page, monkeypatch):
     for kind, rows in {"": slice(50), "test_": slice(60), "held_out_": slice(300)}.items():
         names |= {f"{kind}images": images[rows], f"{kind}labels": labels[rows]}
     names |= {"train_images": guide["train"].images, "train_labels": guide["train"].labels}
-    names |= {"new_images": images[300:], "image": images[0]}
+    names |= {"new_images": images[300:], "new_labels": labels[300:], "image": images[0]}
     for block in BLOCKS[page]:
         exec(block, names)
     assert OUTCOMES[page](names)
