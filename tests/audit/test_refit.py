@@ -15,7 +15,10 @@ from scipy.stats import ks_2samp
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Audit
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.cli import main
+from neuroprofile.data.dataset import Split
+from neuroprofile.detectors.error_model.refitting import refit
 from neuroprofile.storage.files import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:At a false-alarm rate")
@@ -112,8 +115,17 @@ def test_the_loaded_audit_the_command_and_the_exported_file_agree(refitted, tmp_
 
 
 def test_a_second_refit_on_the_same_labels_does_not_flatter_itself(refitted):
-    again = refitted.better.refit(refitted.labelled)
-    assert again.table("outcomes").risk.to_numpy() == pytest.approx(refitted.better.table("outcomes").risk)
+    images, labels = refitted.labelled
+    rows = np.arange(len(labels))
+    risks = []
+    for audit in (refitted.first, refitted.better):
+        folder = AuditFolder(audit.folder)
+        net = folder.classifier(layers=True)
+        result = refit(
+            folder.errors(net).fitted_, Split(images, labels, rows), net.trace(images), rows, seed=0
+        )
+        risks.append(result.fitted.held_out.risks)
+    assert risks[1] == pytest.approx(risks[0])
 
 
 def test_few_labels_of_the_old_source_do_no_harm(refitted, audited):

@@ -58,7 +58,7 @@ def why_no_guarantee(
     if rejected_everything or 0 < chosen.mean() < 1:
         return None
     decision = "accepted" if chosen.all() else "rejected"
-    exception = "" if len(chosen) == len(is_accepted) else ", apart from the spot checks"
+    exception = "" if (is_accepted == chosen[0]).all() else ", apart from the spot checks"
     return NO_GUARANTEE.format(evidence=f"the watch {decision} every one of them{exception}")
 
 
