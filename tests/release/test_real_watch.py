@@ -1,4 +1,4 @@
-"""The watch's targets, on the figures of benchmarks/watch.py."""
+"""The watch's targets, on the figures of benchmarks/watch.py. Each is a mean over shuffles of a stream."""
 
 import os
 import sys
@@ -6,67 +6,82 @@ from pathlib import Path
 
 import pytest
 
+from neuroprofile.stats.acceptance import safe_threshold
+
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 pytestmark = [
     pytest.mark.release,
     pytest.mark.skipif("NEUROPROFILE_REAL" not in os.environ, reason="NEUROPROFILE_REAL is not set."),
 ]
-STRANGE = ["pixelation", "speckles", "hue", "motion blur", "posterising"]
+ALLOWED_FOR_DELAY = 20  # wrong predictions: 1% of a stream of 2,000
 
 
 @pytest.fixture(scope="module")
-def cifar():
+def benchmark():
     import watch
 
-    table, facts = watch.cifar()
-    print(table.round(3).to_string(), facts, sep="\n")
-    return table, facts
+    return watch
 
 
 @pytest.fixture(scope="module")
-def pacs():
-    import watch
-
-    streams, contest = watch.pacs()
-    print(streams.round(3).to_string(), watch.by_target(contest).round(3).to_string(), sep="\n")
-    return streams
+def models(benchmark, tmp_path_factory):
+    return list(benchmark.deployments(tmp_path_factory.mktemp("streams")))
 
 
-def test_unchanged_images_are_accepted_without_alarms(cifar):
-    table, facts = cifar
-    assert table.accepted["unchanged"] >= 0.8 and table.wrong["unchanged"] <= 0.02
-    assert table.high["unchanged"] - table.low["unchanged"] <= 0.02
-    assert facts["false alarms"] <= 0.05 and facts["other alarms, class by class"] == 0
+@pytest.fixture(scope="module")
+def shifts(benchmark, models):
+    table = benchmark.shifts(models)
+    print(table.round(3).to_string())
+    assert len(table) == 20
+    return table
 
 
-def test_strange_changes_keep_the_errors_near_the_target(cifar):
-    rows = cifar[0].loc[STRANGE]
-    assert (rows.wrong * rows.accepted).sum() / rows.accepted.sum() <= 0.025
-    assert rows.accepted.sum() >= 0.7 * rows.best.sum()
+def test_clean_streams_are_accepted_without_alarms(benchmark, models):
+    table = benchmark.clean_streams(models)
+    print(table.round(3).to_string())
+    assert table.false_alarm.max() <= 0.05
+    assert table.coverage["ResNet-20"] >= 0.8 and table.wrong["ResNet-20"] <= 0.02
 
 
-def test_a_fall_of_15_points_rings_within_200_images(cifar):
-    table = cifar[0].drop("some CIFAR-100")  # which takes longer, as docs/watch.md says
-    assert table.alarm[table.accuracy <= table.accuracy["unchanged"] - 0.14].max() <= 200
+def test_a_shift_lets_few_errors_through_with_or_without_labels(shifts):
+    assert shifts[["excess", "excess_labelled"]].max(axis=None) <= ALLOWED_FOR_DELAY
 
 
-def test_strangers_are_not_accepted(cifar):
-    assert (
-        cifar[0].accepted[["CIFAR-100", "textures", "noise"]].max() <= 0.05
-        and cifar[0].fixed["noise"] <= 0.01
-    )
+def test_an_alarm_lasts_as_long_as_its_shift(shifts):
+    assert shifts.alarm_ends.max() <= 0.1 and shifts.recovers_after.max() <= 500
 
 
-def test_the_fixed_threshold_holds_as_often_as_it_says(cifar):
-    assert cifar[1]["thresholds that miss"] <= 0.05
+def test_100_labels_restore_most_of_the_best_coverage(shifts):
+    rows = shifts.loc["ResNet-20"].drop("CIFAR-100")
+    assert (rows.coverage_labelled / rows.oracle).min() >= 0.6
 
 
-def test_other_domains_than_photographs(pacs):
-    rows = pacs.loc["photo"].drop("photo")
-    assert ((rows.wrong <= 0.07) | ((rows.accepted <= 0.03) & (rows.latest_alarm <= 200))).all()
-    assert rows.accepted["art_painting"] >= 0.5 * rows.best["art_painting"]
+def test_adapting_keeps_the_errors_near_the_target_under_corruptions(shifts):
+    rows = shifts.loc["ResNet-20"].drop(["CIFAR-100", "1 in 6 OOD"])
+    assert (rows.wrong_adapted * rows.coverage_adapted).sum() / rows.coverage_adapted.sum() <= 0.025
+    assert rows.coverage_adapted.sum() >= 0.7 * rows.oracle.sum()
 
 
-def test_the_interval_holds_in_other_domains(pacs):
-    rows = pacs[[source != target for source, target in pacs.index]]
-    assert rows.accuracy.between(rows.low, rows.high).sum() >= 11
+def test_the_interval_from_100_labels_holds_and_is_worth_nearly_200(benchmark, models):
+    table = benchmark.intervals(models)
+    print(table.round(3).to_string())
+    assert table.watch_holds.min() >= 0.93
+    cifar = table.loc["ResNet-20"].drop("CIFAR-100")
+    assert (cifar.watch_width < cifar.ppi_width).all()
+    assert cifar.watch_width.mean() <= 1.05 * cifar.wilson_200_width.mean()
+
+
+def test_the_fixed_threshold_holds_as_often_as_it_says(models):
+    usual = models[0].usual
+    n_misses = 0
+    for seed in range(200):
+        drawn = usual.sample(2500, replace=True, random_state=seed)
+        threshold = safe_threshold(drawn.risk.to_numpy(), drawn.wrong.to_numpy(), 0.02) or 0
+        n_misses += usual.wrong[usual.risk <= threshold].mean() > 0.02
+    assert n_misses <= 10
+
+
+def test_memory_is_flat_over_a_million_rows(benchmark, models):
+    costs = benchmark.costs(models[0])
+    print(costs)
+    assert costs["kB after 1,000,000 rows"] <= 1.1 * costs["kB after 100,000 rows"]
