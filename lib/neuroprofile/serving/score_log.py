@@ -40,13 +40,13 @@ def read_score_log(scores: Any, n_classes: int, missing_risk: float = 0.5) -> Sc
         n_classes: how many classes the audited model has.
         missing_risk: what stands in for a missing risk.
     """
-    table = _with_numbers(_as_table(scores, LOGGED), LOGGED)
-    risks, unfamiliarity, predictions = (table[name].to_numpy(float) for name in LOGGED)
+    table, numbers = _with_numbers(_as_table(scores, LOGGED), LOGGED)
+    risks, unfamiliarity, predictions = (numbers[name].astype(float) for name in LOGGED)
     _require_rows(table, "risk", ~((risks < 0) | (risks > 1)), "a number from 0 to 1")
     _require_rows(table, "unfamiliarity", np.isfinite(unfamiliarity), "a finite number")
     is_class = _is_index(predictions) & (predictions < n_classes)
     _require_rows(table, "prediction", is_class, f"the index of a class, from 0 to {n_classes - 1}")
-    if table["prediction"].dtype.kind not in "iu":
+    if numbers["prediction"].dtype.kind not in "iu":
         table = table.astype({"prediction": int})
     has_risk = ~np.isnan(risks)
     risks = np.where(has_risk, risks, missing_risk).clip(MIN_RISK, 1 - MIN_RISK)
@@ -58,10 +58,9 @@ def read_labels(labelled: Any, class_names: list[str]) -> pd.DataFrame:
 
     Of two rows for one position, the last stays. `labelled` may have any layout that `read_score_log` takes.
     """
-    table = _with_numbers(_as_table(labelled, LABELLED), ("position", "prediction"))
+    table, numbers = _with_numbers(_as_table(labelled, LABELLED), ("position", "prediction"))
     columns = {}
-    for name in ("position", "prediction"):
-        values = table[name].to_numpy(float)
+    for name, values in numbers.items():
         _require_rows(table, name, _is_index(values), "a whole number")
         columns[name] = values.astype(int)
     # A reviewer's table need not keep this column, and a spreadsheet may have rewritten its numbers.
@@ -78,13 +77,16 @@ def _is_index(values: np.ndarray) -> np.ndarray:
     return (values >= 0) & (values == np.rint(values)) & np.isfinite(values)
 
 
-def _with_numbers(table: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
-    """With these columns parsed, if they are text."""
+def _with_numbers(table: pd.DataFrame, names: Iterable[str]) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """The table with these columns parsed if they are text, and the columns themselves."""
+    numbers = {}
     for name in names:
-        if table[name].dtype.kind not in "biuf":
-            numbers = [_as_number(value, name, row) for row, value in enumerate(table[name])]
-            table = table.assign(**{name: np.array(numbers, float)})
-    return table
+        numbers[name] = table[name].to_numpy()
+        if numbers[name].dtype.kind not in "biuf":
+            parsed = [_as_number(value, name, row) for row, value in enumerate(numbers[name])]
+            numbers[name] = np.array(parsed, float)
+            table = table.assign(**{name: numbers[name]})
+    return table, numbers
 
 
 def _as_table(rows: Any, needed: tuple[str, ...]) -> pd.DataFrame:

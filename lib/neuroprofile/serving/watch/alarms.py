@@ -70,8 +70,10 @@ class ShiryaevRoberts(Resumable):
 
     def update(self, gains: Sequence[float], position: int) -> None:
         """Take in each bet's gain on the input at this position."""
-        self.capital = [(capital + 1) * gains[bet] for bet, capital in enumerate(self.capital)]
-        self._judge(sum(self.capital), position)
+        capital = self.capital
+        for bet, gain in enumerate(gains):
+            capital[bet] = (capital[bet] + 1) * gain
+        self._judge(sum(capital), position)
 
     def discount(self) -> None:
         """Keep only a suspicion's worth of evidence, because the stream has changed since it was gathered."""
@@ -123,15 +125,15 @@ class HigherScores(ShiryaevRoberts):
 class ClassShares(ShiryaevRoberts):
     """Tests whether any class is predicted more often than in a reference. A class's bets pay when it is predicted."""
 
-    saved = (*ShiryaevRoberts.saved, "if_other", "if_predicted")
+    saved = (*ShiryaevRoberts.saved, "if_other", "bonus")
 
     def __init__(self, n_classes: int) -> None:
         super().__init__(2 * n_classes)
         self._n_classes = n_classes
         self._ones = np.ones(2 * n_classes)
         self.capital = np.zeros(2 * n_classes)
-        self.if_other = np.ones(2 * n_classes)
-        self.if_predicted = np.ones((n_classes, 2))
+        self.if_other = np.ones(2 * n_classes)  # each bet's gain when another class is predicted
+        self.bonus = np.ones(2 * n_classes)  # how many times more it gains when its own is
 
     def start(self, reference: np.ndarray, size: float, position: int) -> None:
         """Begin anew, against the predictions `reference`, whose effective number is `size`."""
@@ -140,16 +142,17 @@ class ClassShares(ShiryaevRoberts):
         highest = np.array([wilson_interval(share, size, STANDARD_ERRORS)[1] for share in shares])
         stakes = _stakes(np.sqrt(1 / highest.clip(max=1 - 1e-9) - 1))
         self.if_other = (1 - stakes).ravel()
-        self.if_predicted = (1 - stakes + stakes / highest).T
+        self.bonus = (1 - stakes + stakes / highest).ravel() / self.if_other
         self.capital[:] = 0
         self._judge(0.0, position)
 
     def take(self, prediction: int, position: int) -> None:
-        gains = self.if_other.copy()
-        gains[prediction :: self._n_classes] = self.if_predicted[prediction]
-        self.capital += self._ones
-        self.capital *= gains
-        self._judge(float(self.capital.dot(self._ones)), position)
+        capital = self.capital
+        capital += self._ones
+        capital *= self.if_other
+        for bet in (prediction, self._n_classes + prediction):
+            capital[bet] *= self.bonus[bet]
+        self._judge(float(capital.dot(self._ones)), position)
 
     def _limit(self, ceiling: float) -> None:
         np.minimum(self.capital, ceiling, out=self.capital)

@@ -26,6 +26,7 @@ SPOT_CHECK_RATE = 0.05
 ROUNDING = 0.011  # a score that came back with two decimals has moved by less
 HISTORY_STEP = 25  # the fewest rows of the stream between two rows of the history
 MAX_HISTORY = 1000  # rows
+_ADDED_COLUMNS = pd.Index(Decisions._fields)
 _LOCK = lock_for_a_module()
 
 # A DataFrame, a dict of columns, one record, or an iterable of records.
@@ -278,5 +279,6 @@ def _with_columns(table: pd.DataFrame, decisions: Decisions) -> pd.DataFrame:
     """Like `table.assign`, which would take longer than all else that is done with one row."""
     if any(name in table.columns for name in Decisions._fields):
         table = table.drop(columns=list(Decisions._fields), errors="ignore")
-    added = pd.DataFrame(decisions._asdict(), index=table.index, copy=False)
+    added = pd.DataFrame(dict(enumerate(decisions)), index=table.index, copy=False)
+    added.columns = _ADDED_COLUMNS  # pandas is slow to index new names
     return pd.concat([table, added], axis=1)
