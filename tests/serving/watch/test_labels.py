@@ -151,6 +151,15 @@ def test_a_reviewer_who_picks_rows_cannot_bias_an_interval(reviewer, harder):
         assert status.accuracy.high - status.accuracy.low < 0.1
 
 
+def test_scattered_labels_of_other_rows_change_nothing():
+    statuses = []
+    for with_confirmations in (False, True):
+        own, table = scored(scores(2000, 1, harder=1.5))
+        own.add_labels(table[table.spot_check | (with_confirmations & ~table.wrong)])
+        statuses.append(repr(own.status()))
+    assert statuses[0] == statuses[1]
+
+
 def test_a_reviewer_who_skips_the_errors_cannot_reopen_it():
     own, table = scored(scores(4000, 1, harder=2, hidden=0.1))
     own.add_labels(table[~table.wrong])

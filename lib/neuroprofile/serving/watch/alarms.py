@@ -83,6 +83,7 @@ class ShiryaevRoberts(Resumable):
         self.capital = [min(capital, ceiling) for capital in self.capital]
 
     def _judge(self, total: float, position: int) -> None:
+        """Update the attributes from the total capital after the input at this position."""
         if total < self._level / RECOVERY_FACTOR:
             self.is_raised = self.is_suspected = False
             self.onset = position
@@ -176,6 +177,7 @@ class FurtherChange(ShiryaevRoberts):
         super().__init__(len(self._gains[0]), onset=position)
 
     def take(self, score: float, position: int) -> None:
+        """Bet on the rank of the score at this position, and add the score to the reference."""
         reference = self.reference
         n_lower = bisect_left(reference, score)
         is_tied = n_lower < len(reference) and reference[n_lower] == score

@@ -6,7 +6,13 @@ import numpy as np
 
 from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.watch.alarms import onset_of_errors
-from neuroprofile.serving.watch.spot_checks import LatestRows, labelled_sample, n_labels, sampling_probability
+from neuroprofile.serving.watch.spot_checks import (
+    LatestRows,
+    answered_checks,
+    labelled_sample,
+    n_labels,
+    sampling_probability,
+)
 from neuroprofile.serving.watch.state import Resumable
 from neuroprofile.serving.watch.thresholds import Thresholds
 
@@ -16,6 +22,7 @@ N_SPOT_CHECKS = 2000
 # An alarm for errors ends when the latest spot checks meet the target. There must be so many that the target allows
 # this number of errors among them.
 ERRORS_TO_CLEAR = 4
+MAX_CHECKS_TO_CLEAR = 400  # so that they fit in the memory, however strict the target is
 
 
 class Labels(Resumable):
@@ -107,10 +114,10 @@ class Labels(Resumable):
             self.errors_began = max(onsets)
 
     def _latest_under_certified(self) -> np.ndarray:
-        """The latest sampled rows that the certified threshold would accept, or none if there are too few."""
-        sample = np.sort(self.sample(), order="position")
-        rows = sample[sample["risk"] <= self._thresholds.certified]
-        n_needed = math.ceil(ERRORS_TO_CLEAR / self._thresholds.max_error)
+        """The latest spot checks that the certified threshold would accept, or none if there are too few."""
+        checks = answered_checks(self.checks.since(self.since), most=N_SPOT_CHECKS)
+        rows = checks[checks["risk"] <= self._thresholds.certified]
+        n_needed = min(math.ceil(ERRORS_TO_CLEAR / self._thresholds.max_error), MAX_CHECKS_TO_CLEAR)
         return rows[-n_needed:] if len(rows) >= n_needed else rows[:0]
 
     def _meet_the_target_again(self) -> bool:

@@ -66,9 +66,8 @@ def choose_from_batch(risks: np.ndarray, n_checks: int, seed: int) -> tuple[np.n
     """
     n_checks = min(n_checks, len(risks))
     uncertainties = uncertainty(risks)
-    probabilities = sampling_probability(uncertainties / uncertainties.mean(), n_checks / len(risks)).clip(
-        max=1
-    )
+    rate = n_checks / len(risks)
+    probabilities = sampling_probability(uncertainties / uncertainties.mean(), rate).clip(max=1)
     draws = np.random.default_rng(seed).random(len(risks))
     with np.errstate(divide="ignore"):
         odds_ratios = draws / (1 - draws) * (1 - probabilities) / probabilities
@@ -122,7 +121,7 @@ class LatestRows(Resumable):
 def labelled_sample(checks: np.ndarray, recent: np.ndarray) -> np.ndarray:
     """The rows that estimates rest on, each with the probability that it was asked for. Some may lack their label.
 
-    These are the `_answered_checks`. A reviewer may also label every rejected input. The longest unbroken run of those
+    These are the `answered_checks`. A reviewer may also label every rejected input. The longest unbroken run of those
     is a census, and joins the sample with the probability 1. Other labels were not chosen at random, and would bias an
     estimate. With under `MIN_LABELS` labelled spot checks, the sample is empty.
 
@@ -131,20 +130,19 @@ def labelled_sample(checks: np.ndarray, recent: np.ndarray) -> np.ndarray:
         recent: the latest inputs, whether spot checks or not.
     """
     n_among_recent = np.isin(checks["position"], recent["position"]).sum()
-    checks = _answered_checks(checks, most=max(MAX_SAMPLE_SIZE, n_among_recent))
+    checks = answered_checks(checks, most=max(MAX_SAMPLE_SIZE, n_among_recent))
     if n_labels(checks) < MIN_LABELS:
         return checks[:0]
     in_period = (recent["position"] >= checks["position"][0]) & (recent["position"] <= checks["position"][-1])
     rejected = recent[in_period & ~recent["accepted"]]
     census = rejected[_longest_run(rejected["label"] != UNLABELLED)]
-    # A run of spot checks alone was labelled because it was chosen.
-    if np.isin(census["position"], checks["position"]).all():
+    if len(census) <= n_labels(rejected) / 2:  # a run that came about by chance, among scattered labels
         return checks
     census["probability"] = 1
     return np.concatenate([checks[~np.isin(checks["position"], census["position"])], census])
 
 
-def _answered_checks(checks: np.ndarray, most: int) -> np.ndarray:
+def answered_checks(checks: np.ndarray, most: int) -> np.ndarray:
     """The spot checks that the reviewers have been through, with at `most` so many labels. A gap was skipped.
 
     Left out are those that nobody has reached yet, and long gaps in which nobody was labelling. That is fair only if

@@ -35,6 +35,7 @@ class Resumable:
 
 
 def _plain(value: Any) -> Any:
+    """An attribute in the types that JSON has."""
     if isinstance(value, Resumable):
         return value.state()
     if isinstance(value, np.ndarray | np.generic):

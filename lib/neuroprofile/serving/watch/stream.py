@@ -200,6 +200,7 @@ class Stream(Resumable):
         return self._adapts and self.labels.threshold is None and not self.labels.show_too_many_errors
 
     def _threshold_by_evidence(self) -> float:
+        """What the held-out inputs or the labels support now, before any guess lowers it."""
         if self.repeats.is_stuck:
             return 0.0
         if self.has_shifted and not self._is_guessing:
@@ -248,6 +249,7 @@ class Stream(Resumable):
         return probability
 
     def _test_scores(self, row: _Row) -> None:
+        """Compare a new input's scores with the held-out ones and with the stream's past, and note any change."""
         was_higher = self._scores_are_higher
         if self.class_test.is_suspected and not was_higher:
             # A few classes may fill the stream, and then the errors in their held-out means do not average out.

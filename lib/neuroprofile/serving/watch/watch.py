@@ -193,6 +193,7 @@ class Watch(Summarised):
             write_state(path, self._audit_id(), self._settings, state)
 
     def _measure(self) -> Status:
+        """The status now. It takes about a millisecond, so `status` keeps it until something changes."""
         stream = self._stream
         sample = stream.labels.sample()
         # Labels describe the stream since its latest change. A guess covers at least the latest call.
@@ -213,6 +214,7 @@ class Watch(Summarised):
         )
 
     def _history_row(self) -> list[Any]:
+        """The status as a row of `history`, with None for NaN so that it can be saved."""
         status = self.status()
         rates = [*status.accuracy, status.threshold, status.accepted]
         return [
