@@ -138,14 +138,14 @@ def clean_streams(models: Sequence[Deployment]) -> pd.DataFrame:
     return pd.DataFrame({name: pd.DataFrame(runs).mean() for name, runs in results.items()}).T
 
 
-def intervals(models: Sequence[Deployment]) -> pd.DataFrame:
+def intervals(models: Sequence[Deployment], seeds: range = range(N_DRAWS)) -> pd.DataFrame:
     """The accuracy's interval from 100 labels of a batch, beside ppi_py's and Wilson's."""
     table = {}
     for model in models:
         for name, rows in ({"clean": model.usual} | model.shifted).items():
             batch = rows.sample(min(len(rows), STREAM_LENGTH), random_state=0)
             truth = 1 - batch.wrong.mean()
-            draws = pd.DataFrame([_one_draw(model, batch, seed) for seed in range(N_DRAWS)])
+            draws = pd.DataFrame([_one_draw(model, batch, seed) for seed in seeds])
             row = {}
             for method in draws:
                 low, high = np.array(draws[method].tolist()).T

@@ -84,6 +84,9 @@ def test_the_examples_of_a_page(followed, page, monkeypatch):
     folder, guide = followed[0], followed[1][-2]
     monkeypatch.chdir(folder)
     images, labels = guide["test"].images, guide["test"].labels
+    if page == "watch":  # the digits come writer by writer, which a watch notices as a shift
+        order = np.random.default_rng(0).permutation(len(labels))
+        images, labels = images[order], labels[order]
     for row in range(60):
         Path(f"test/{labels[row]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(images[row, ..., 0]).save(f"test/{labels[row]}/{row}.png")
