@@ -134,6 +134,14 @@ class HeldOutRecord:
         """The classes by which to compare some predictions with the record: all one, if it has no predictions."""
         return predictions if self.has_predictions else np.zeros(len(predictions), int)
 
+    def class_sizes(self, n_classes: int) -> np.ndarray:
+        """(n_classes,) or longer: the effective number of held-out inputs that were predicted as each class."""
+        return np.bincount(self.classes, minlength=n_classes) * self.size / len(self.risks)
+
+    def scaled(self, batch: RiskScores) -> np.ndarray:
+        """(2, inputs): the two scores in standard deviations of the held-out ones, over all classes."""
+        return batch.unbounded() / self._spreads[:, None]
+
     def standardised(self, batch: RiskScores) -> np.ndarray:
         """(2, inputs): the two scores as z-scores within the predicted class, so that hard classes look usual."""
         return self._moments.standardised(batch.unbounded(), self.classes_of(batch.predictions))
@@ -163,7 +171,7 @@ class HeldOutRecord:
         return effective_size(self.groups)
 
     @cached_property
-    def spreads(self) -> np.ndarray:
+    def _spreads(self) -> np.ndarray:
         """(2,): the standard deviation of each of `RiskScores.unbounded`, over all classes."""
         return np.sqrt(self._values.var(axis=1) + MIN_VARIANCE)
 

@@ -82,7 +82,13 @@ def with_validation(
 
 
 class Shift:
-    """How a batch of at least one input differs from the held-out inputs, and what that suggests."""
+    """How a batch of at least one input differs from the held-out inputs, and what that suggests.
+
+    Attributes:
+        ranks: (2, inputs), the `HeldOutRecord.ranks` of the batch's risks and unfamiliarities.
+        standard_error: of the difference between the batch's mean score and that of the held-out inputs of the same
+            classes, for a score with the variance 1.
+    """
 
     def __init__(self, held_out: HeldOutRecord, batch: RiskScores) -> None:
         self._held_out = held_out
@@ -92,12 +98,10 @@ class Shift:
         self._usual_error = float(held_out.wrong.mean())
         self.ranks = held_out.ranks(held_out.standardised(batch))
 
-        # That of the batch's mean of a score with variance 1, against the held-out inputs of the same classes.
         classes, counts = np.unique(self._classes, return_counts=True)
-        held_out_counts = np.bincount(held_out.classes, minlength=classes[-1] + 1)[classes]
-        effective_counts = held_out_counts * held_out.size / len(held_out.risks)
+        effective_counts = held_out.class_sizes(classes[-1] + 1)[classes]
         held_out_variance = ((counts / self._n) ** 2 / (effective_counts + 1)).sum()
-        self._standard_error = math.sqrt(1 / self._n + held_out_variance)
+        self.standard_error = math.sqrt(1 / self._n + held_out_variance)
 
     def accuracy(self) -> Accuracy:
         """Estimate the batch's accuracy.
@@ -151,11 +155,11 @@ class Shift:
         limit = float(np.quantile(self._held_out.unfamiliarity, 0.99))
         share_beyond = (self._batch.unfamiliarity > limit).mean()
         # Whether an input is beyond the limit has the standard deviation 0.1, so this is 3 standard errors.
-        return limit if share_beyond > 0.01 + 0.3 * self._standard_error else math.inf
+        return limit if share_beyond > 0.01 + 0.3 * self.standard_error else math.inf
 
     def clarity(self) -> float:
         """How clearly the batch has shifted: from 0, where only the class shares may have changed, to 1."""
-        by_chance = 2 * self._standard_error * UNIFORM_STD
+        by_chance = 2 * self.standard_error * UNIFORM_STD
         rank_rise = self.ranks.mean(axis=1).max() - 0.5 - by_chance
         return float(np.interp(rank_rise, [_NO_SHIFT_RISE, _FULL_SHIFT_RISE], [0, 1]))
 
@@ -195,7 +199,7 @@ class Shift:
         """The greatest share of the batch that may be out of distribution, from its excess in the riskiest fifth."""
         excess = (self.ranks[0] > 0.8).mean() - 0.2
         # Whether a rank is in the top fifth has the standard deviation 0.4, so this is 2.5 standard errors.
-        return min(1, excess / _OOD_EXCESS) if excess > self._standard_error else 0
+        return min(1, excess / _OOD_EXCESS) if excess > self.standard_error else 0
 
     def _extrapolation(self) -> float:
         """From 0, for a rise that the validation batches reached, to 1 for twice that."""

@@ -20,8 +20,8 @@ from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.score_files import WriteBatch
 from neuroprofile.serving.score_log import LOGGED, read_score_log
 from neuroprofile.serving.scoring import Scorer
-from neuroprofile.serving.watch.batch import Asked, as_sample, counted_accuracy, judge_with_labels
-from neuroprofile.serving.watch.measurements import Status
+from neuroprofile.serving.watch.batch import Asked, as_sample, judge_with_labels
+from neuroprofile.serving.watch.measurements import Status, counted_share
 from neuroprofile.serving.watch.spot_checks import choose_from_batch, is_answered
 from neuroprofile.serving.watch.thresholds import Thresholds
 
@@ -202,7 +202,7 @@ class NightlyJob:
     def _without_watch(self, scores: RiskScores, labels: np.ndarray, result: Result) -> Result:
         """Such a folder can draw no sample, so labels count only if every input has one."""
         if result.n_labels == len(labels):
-            accuracy = counted_accuracy(scores.predictions, labels)
+            accuracy = counted_share(scores.predictions == labels)
             return result._replace(
                 accuracy=accuracy, n_used=len(labels), n_asked=len(labels), is_answered=True
             )

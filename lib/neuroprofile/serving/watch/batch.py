@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaincc
 
 from neuroprofile.detectors.held_out import HeldOutRecord, RiskScores
-from neuroprofile.detectors.shift import Accuracy
+from neuroprofile.detectors.shift import Shift
 from neuroprofile.serving.reviewed import UNLABELLED
 from neuroprofile.serving.score_log import ScoreLog
 from neuroprofile.serving.watch import measurements
@@ -23,7 +23,6 @@ from neuroprofile.serving.watch.repeats import STUCK_AFTER, Repeats
 from neuroprofile.serving.watch.spot_checks import MIN_LABELS, MIN_RESPONSE, ROW, n_labels
 from neuroprofile.serving.watch.stream import CLASS_SHARES, ERRORS, REASONS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import Thresholds
-from neuroprofile.stats.estimates import wilson_interval
 
 
 class Asked(NamedTuple):
@@ -82,13 +81,6 @@ def _with_census(checks: Asked, labels: np.ndarray, in_census: np.ndarray) -> As
     return Asked(rows=rows, probabilities=probabilities[rows], labels=labels[rows])
 
 
-def counted_accuracy(predictions: np.ndarray, labels: np.ndarray) -> Accuracy:
-    """Where every row has a label. The interval is Wilson's, and describes the source that the rows came from."""
-    value = float(np.mean(predictions == labels))
-    low, high = wilson_interval(value, len(labels))
-    return Accuracy(value=value, low=low, high=high)
-
-
 def judge_batch(
     thresholds: Thresholds, n_classes: int, log: ScoreLog, asked: Asked = NOT_ASKED, *, adapts: bool = False
 ) -> tuple[np.ndarray, Status]:
@@ -130,7 +122,7 @@ def judge_batch(
     if is_stuck.any():
         reasons.add(STUCK)
     if n_labels(sample) == len(accepted):
-        accuracy = counted_accuracy(sample["prediction"], sample["label"])
+        accuracy = measurements.counted_share(sample["prediction"] == sample["label"])
     else:
         # Labels describe every row, while a guess must count repeats once.
         described = scores if n_labels(sample) >= MIN_LABELS else distinct
@@ -160,7 +152,7 @@ def _repeats(held_out: HeldOutRecord, scores: RiskScores) -> tuple[np.ndarray, n
     repeats = Repeats()
     is_new = np.zeros(len(scores.risks), bool)
     is_stuck = np.zeros(len(scores.risks), bool)
-    scaled_risks, scaled_unfamiliarity = scores.unbounded() / held_out.spreads[:, None]
+    scaled_risks, scaled_unfamiliarity = held_out.scaled(scores)
     for row, values in enumerate(zip(scores.predictions, scaled_risks, scaled_unfamiliarity, strict=True)):
         is_new[row] = repeats.is_new(*values)
         if repeats.n_in_a_row >= STUCK_AFTER:
@@ -185,15 +177,10 @@ def _p_values_of_higher_scores(held_out: HeldOutRecord, scores: RiskScores) -> n
     ranks has the mean 1 and the variance k^2 / (2k + 1). The held-out inputs of each predicted class add their own
     sampling variance. The null distribution is a gamma with these moments, since a small batch's is skewed.
     """
-    ranks = held_out.ranks(held_out.standardised(scores))
-    mean_payoffs = (RANK_POWER + 1) * (ranks**RANK_POWER).mean(axis=1)
-    classes, counts = np.unique(scores.predictions, return_counts=True)
-    held_out_shares = np.bincount(held_out.predictions, minlength=classes[-1] + 1)[classes] / len(
-        held_out.risks
-    )
-    shares = counts / counts.sum()
+    shift = Shift(held_out, scores)
+    mean_payoffs = (RANK_POWER + 1) * (shift.ranks**RANK_POWER).mean(axis=1)
     variance_of_one = RANK_POWER**2 / (2 * RANK_POWER + 1)
-    variance = variance_of_one * (1 / counts.sum() + shares**2 @ (1 / (held_out_shares * held_out.size + 1)))
+    variance = variance_of_one * shift.standard_error**2
     return gammaincc(1 / variance, mean_payoffs / variance)
 
 

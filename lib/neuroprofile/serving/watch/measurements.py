@@ -107,8 +107,8 @@ def by_class(sample: np.ndarray, recent: np.ndarray, class_names: Sequence[str])
         is_missed = sample["accepted"] & ~is_predicted
         in_stream = recent["prediction"] == label
         rates = {
-            "share": _counted(in_stream),
-            "accepted": _counted(recent["accepted"][in_stream]),
+            "share": counted_share(in_stream),
+            "accepted": counted_share(recent["accepted"][in_stream]),
             "precision": _rate(sample, among=is_predicted, flags=~wrong),
             "recall": _rate_in_class(sample, is_member, is_unlabelled, flags=is_predicted),
             "wrong": _rate(sample, among=is_predicted & sample["accepted"], flags=wrong),
@@ -121,8 +121,8 @@ def by_class(sample: np.ndarray, recent: np.ndarray, class_names: Sequence[str])
     return pd.DataFrame(table, index=pd.Index(class_names, name="class_name"))
 
 
-def _counted(flags: np.ndarray) -> Accuracy:
-    """The share of true flags, where every input is known."""
+def counted_share(flags: np.ndarray) -> Accuracy:
+    """The share of true flags, where none is unknown. Wilson's interval describes the source of the inputs."""
     if not len(flags):
         return UNKNOWN
     value = flags.mean()

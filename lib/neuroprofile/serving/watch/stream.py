@@ -28,7 +28,7 @@ N_FOR_CLASS_SHARES = 500  # the most inputs before a call from which new class s
 REWEIGHT_EVERY = 100  # rows, while the class shares have moved
 # An onset is estimated late, so the rows of a call are rejected from so many before it.
 ONSET_MARGIN = 200
-ROWS_AT_ONCE = 1000  # are held as Python objects
+ROWS_AT_ONCE = 1000  # converted to Python numbers at a time, which bounds the memory for a long log
 
 
 class Decisions(NamedTuple):
@@ -98,8 +98,7 @@ class Stream(Resumable):
         self._held_out = thresholds.held_out
         self._adapts = adapts
         self._seed = seed
-        class_sizes = np.bincount(self._held_out.predictions, minlength=n_classes) * self._held_out.size
-        self._class_margins = STANDARD_ERRORS / np.sqrt(1 + class_sizes / len(self._held_out.risks))
+        self._class_margins = STANDARD_ERRORS / np.sqrt(1 + self._held_out.class_sizes(n_classes))
 
         self.n_rows = 0
         self.call_began = 0
@@ -121,7 +120,7 @@ class Stream(Resumable):
 
     @property
     def reasons(self) -> list[str]:
-        """Those of the alarm, if there is one."""
+        """The reasons for the alarm. The list is empty if there is no alarm."""
         raised = {
             RISKS: self.risk_test.is_raised,
             UNFAMILIAR: self.unfamiliarity_test.is_raised,
@@ -227,7 +226,7 @@ class Stream(Resumable):
         columns = [
             np.arange(self.n_rows, self.n_rows + len(draws)),
             *batch,
-            *(batch.unbounded() / self._held_out.spreads[:, None]),
+            *self._held_out.scaled(batch),
             *standardised,
             *self._held_out.ranks(standardised),
             *self._held_out.ranks(standardised - self._class_margins[batch.predictions]),
@@ -305,5 +304,5 @@ class Stream(Resumable):
 
 
 def scores_of(rows: np.ndarray) -> RiskScores:
-    """Those of some `ROW`s."""
+    """The scores in an array of `ROW`s."""
     return RiskScores(risks=rows["risk"], unfamiliarity=rows["unfamiliarity"], predictions=rows["prediction"])

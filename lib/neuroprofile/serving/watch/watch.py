@@ -124,7 +124,7 @@ class Watch(Summarised):
 
         Args:
             labelled: has the columns position, prediction and label. A label is a class's name or index, or "OOD" or
-                -1 for an input of no class. A row with an empty label is skipped.
+                -1 for an input of no class. An empty label counts as no label.
 
         Example:
             >>> watch = audit.watch(max_error=0.1, spot_check_rate=0.5)
@@ -255,7 +255,7 @@ class Watch(Summarised):
             )
 
     def _audit_id(self) -> str:
-        """The held-out risks differ between any two audits that would make a watch behave differently."""
+        """Identifies the audit in a saved watch, by a hash of its held-out risks and its class names."""
         return hash_of(content_hash(self._held_out.risks), self._class_names)
 
     def _summary(self) -> dict[str, str]:
