@@ -13,7 +13,7 @@ PACKAGE = Path(neuroprofile.__file__).parent
 # Each may import only those after it, and the helpers that lie beside them.
 LAYERS = [
     *("__init__", "__main__", "cli", "study", "audit", "explore", "serving", "detectors", "images"),
-    *("changes", "models", "data", "stats", "plots", "storage"),
+    *("text", "rows", "changes", "models", "data", "stats", "plots", "storage"),
 ]
 # Each package on the left may be imported only by the modules on the right.
 CONFINED = {

@@ -179,6 +179,11 @@ def as_images(values: Any) -> Array:
     return images
 
 
+def working_dtype(inputs: Array) -> np.dtype:
+    """The type in which inputs are transformed and given to a model: float32, except for texts, which are objects."""
+    return np.dtype(object if inputs.dtype == object else np.float32)
+
+
 def require_finite(batch: np.ndarray, name: str, first_row: int = 0) -> None:
     """Refuse NaN and infinity, naming the first row that has one. `first_row` is the batch's place in its set."""
     if batch.dtype.kind != "f":

@@ -224,6 +224,12 @@ class Trace(Summarised):
         )
         return chosen
 
+    def with_identity(self, identity: str) -> "Trace":
+        """The same arrays, as those of the network with this identity."""
+        named = object.__new__(Trace)
+        vars(named).update(vars(self), identity=identity)
+        return named
+
     def _summary(self) -> dict[str, str]:
         facts = {
             "inputs": f"{len(self):,}",

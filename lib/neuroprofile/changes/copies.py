@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, Made, Rows
+from neuroprofile.arrays import Array, Made, Rows, working_dtype
 from neuroprofile.changes.families import Batch, Change, Family, Fill
 from neuroprofile.data.dataset import Split
 from neuroprofile.trace import Trace
@@ -16,7 +16,7 @@ _NO_CHANGE = Change()._asdict() | {"strength": 0.0}
 
 
 class TransformedInputs(Made):
-    """A lazy float32 array: each input of `originals` under its own row of `changes`.
+    """A lazy array: each input of `originals` under its own row of `changes`.
 
     Args:
         originals: the inputs before the transformation.
@@ -34,7 +34,7 @@ class TransformedInputs(Made):
         fill: Fill,
         seeds: np.ndarray | None = None,
     ) -> None:
-        super().__init__(originals.images.shape, np.float32)
+        super().__init__(originals.images.shape, working_dtype(originals.images))
         self._originals = originals
         self._family = family
         self._fill = fill
@@ -50,7 +50,7 @@ class TransformedInputs(Made):
             labels=self._originals.labels[rows],
             fill=self._fill,
         )
-        result = np.empty(batch.images.shape, np.float32)
+        result = np.empty(batch.images.shape, self.dtype)
         distinct_changes, change_of_input = np.unique(self._changes[rows], axis=0, return_inverse=True)
         for number, values in enumerate(distinct_changes):
             change = SimpleNamespace(**dict(zip(_NO_CHANGE, values, strict=True)))

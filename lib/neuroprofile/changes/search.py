@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from neuroprofile.arrays import MOST_VALUES_HELD, Array, batches
+from neuroprofile.arrays import MOST_VALUES_HELD, Array, batches, working_dtype
 from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.changes.families import Batch, Family, Fill, StrengthFamily, require_fill
 from neuroprofile.changes.grid_search import Flagger, GridSearch
@@ -163,7 +163,9 @@ def search_past(
     grid = family.grid(tried.images.shape[1:])
     steps = np.empty((len(flaggers), len(tried)), np.int64)
     predictions = np.empty_like(steps)
-    failing_inputs = np.empty((len(flaggers), *tried.images.shape) if keep_images else 0, np.float32)
+    failing_inputs = np.empty(
+        (len(flaggers), *tried.images.shape) if keep_images else 0, working_dtype(tried.images)
+    )
 
     with progress(description, len(tried)) as bar:
         for chunk in batches(tried.images.shape, VALUES_IN_A_CHUNK):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroprofile.arrays import BATCH_VALUES, Array, require_finite
+from neuroprofile.arrays import BATCH_VALUES, Array, batches, require_finite, working_dtype
 from neuroprofile.checks import blaming_input, require_number
 from neuroprofile.display import Summarised, progress
 from neuroprofile.models.base import Backend, Gradient, OnnxNetwork, TrainingBatches
@@ -29,7 +29,8 @@ from neuroprofile.models.pooling import INPUTS_IN_THE_CALL
 from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
 from neuroprofile.models.probe import CallFailed, Shape
 from neuroprofile.models.reader import Layers, Reader
-from neuroprofile.trace import Trace
+from neuroprofile.models.tracing import TracingBackend
+from neuroprofile.trace import Trace, joined
 
 Inputs = ArrayLike | Array | str | os.PathLike[str]
 
@@ -105,6 +106,28 @@ class Classifier(Summarised):
             Their profiles, their logits, and the summaries of any further layers.
         """
         inputs = as_inputs(self, images)
+        if isinstance(self.backend, TracingBackend):
+            trace = self._asked_for(self.backend, inputs)
+        else:
+            trace = self._tapped(inputs)
+        if not self._first_traced_shape:
+            self._first_traced_shape.append(inputs.shape[1:])
+        return trace.with_identity(known_identity(self))
+
+    def _asked_for(self, backend: TracingBackend, inputs: Array) -> Trace:
+        """The trace of a model that gives it itself, and that makes its own batches."""
+        self._notice_fork()
+        traces = []
+        for rows in list(batches(inputs.shape)) or [slice(0, 0)]:
+            batch = np.asarray(inputs[rows], working_dtype(inputs))
+            require_finite(batch, "The inputs", rows.start)
+            traces.append(
+                backend.trace(self.preprocess.normalised(batch), layer=self.layer, layers=self._layers)
+            )
+        return traces[0] if len(traces) == 1 else joined(traces)
+
+    def _tapped(self, inputs: Array) -> Trace:
+        """The trace of a model whose tensors are read while it runs."""
         reader = self._reader(inputs.shape[1:])
         plan = reader.plan
         INPUTS_IN_THE_CALL.set(len(inputs))
@@ -117,11 +140,9 @@ class Classifier(Summarised):
                 results, (readout.profile, readout.logits, *readout.layers), strict=True
             ):
                 result[rows] = values
-        if not self._first_traced_shape:
-            self._first_traced_shape.append(plan.input_shape)
         profile, logits, *summaries = results
         layers = dict(zip(plan.layers, summaries, strict=True))
-        return Trace(profile, logits, layers=layers, identity=known_identity(self))
+        return Trace(profile, logits, layers=layers)
 
     def predict(self, images: Inputs, *, description: str | None = None) -> np.ndarray:
         """Predict classes, without keeping the activations in memory.
@@ -169,10 +190,7 @@ class Classifier(Summarised):
 
     def _reader(self, shape: Shape) -> Reader:
         """The reader for inputs of this shape. It is made once in each process."""
-        if self._process_id != os.getpid():
-            self.backend.after_fork()
-            self._process_id = os.getpid()
-            self._readers = {}
+        self._notice_fork()
         shape = tuple(shape)
         if shape not in self._readers:
             self._readers[shape] = Reader(
@@ -180,7 +198,15 @@ class Classifier(Summarised):
             )
         return self._readers[shape]
 
+    def _notice_fork(self) -> None:
+        if self._process_id != os.getpid():
+            self.backend.after_fork()
+            self._process_id = os.getpid()
+            self._readers = {}
+
     def _runs_on(self, shape: Shape) -> bool:
+        if isinstance(self.backend, TracingBackend):
+            return True
         try:
             self._reader(shape)
         except CallFailed:
@@ -254,7 +280,7 @@ def as_onnx(net: Classifier, shape: Shape) -> tuple[OnnxNetwork, TapPlan]:
 
 def has_sigmoids(net: Classifier, shape: Shape) -> bool:
     """Whether the model gives one sigmoid for each class. Their inputs are then read as the logits."""
-    return net._reader(shape).has_sigmoids
+    return not isinstance(net.backend, TracingBackend) and net._reader(shape).has_sigmoids
 
 
 def loss_gradient(net: Classifier, shape: Shape) -> Gradient | None:

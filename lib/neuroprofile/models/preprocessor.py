@@ -16,7 +16,10 @@ from neuroprofile.models.base import DEFAULT_KIND, Backend
 from neuroprofile.models.probe import Shape
 
 # By name, so that this package imports no kind of input. Each class takes the keyword `scale`.
-DEFAULT_PREPROCESSORS = {"images": "neuroprofile.images.preprocess:Preprocess"}
+DEFAULT_PREPROCESSORS = {
+    "images": "neuroprofile.images.preprocess:Preprocess",
+    "text": "neuroprofile.text.preprocess:TextPreprocess",
+}
 
 
 class Preprocessor(Protocol):
@@ -40,9 +43,6 @@ class Preprocessor(Protocol):
 
     def normalised(self, batch: np.ndarray) -> np.ndarray:
         """What the model gets for a float32 batch of loaded inputs. The shape stays the same."""
-
-    def gradient_before(self, gradient: np.ndarray) -> np.ndarray:
-        """A gradient with respect to the normalised batch, as a direction among the loaded inputs."""
 
     def departures(self) -> dict[str, Any]:
         """The settings that differ from their defaults. Their `repr` is hashed into the model's identity."""
