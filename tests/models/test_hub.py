@@ -181,4 +181,7 @@ def test_an_old_timm_is_refused_before_it_loads_anything(tmp_path, monkeypatch):
 def test_the_extra_asks_for_the_versions_that_loading_requires():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     required = {f"{name}>={oldest}" for name, oldest in OLDEST_VERSIONS.items()}
-    assert required <= set(project["optional-dependencies"]["hf"])
+    extras = project["optional-dependencies"]
+    assert required <= {*extras["hf"], *extras["text"]}
+    assert "neuroprofile[text]" in extras["hf"]
+    assert not any("timm" in requirement for requirement in extras["text"])

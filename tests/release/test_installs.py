@@ -161,9 +161,8 @@ def test_the_lowest_versions_of_timm_and_transformers_work(call, repository, tmp
     python = tmp_path / "bin/python"
     call(sys.executable, "-m", "venv", tmp_path)
     project = tomllib.loads((repository / "pyproject.toml").read_text())["project"]
-    bounds = [
-        each for each in project["optional-dependencies"]["hf"] if each.startswith(("timm", "transformers"))
-    ]
+    extras = project["optional-dependencies"]
+    bounds = [each for each in extras["hf"] + extras["text"] if each.startswith(("timm", "transformers"))]
     lowest = [each.replace(">=", "==") for each in bounds]
     call(
         python, "-m", "pip", "install", f"{repository}[hf]", *lowest, "pytest", "hypothesis", "beautifulsoup4"

@@ -1,7 +1,9 @@
-"""The backend for timm and transformers classifiers, from the Hugging Face Hub or from a folder in its form."""
+"""Loading timm and transformers classifiers, from the Hugging Face Hub or from a folder in its form."""
 
 import os
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,15 +13,17 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from packaging.version import Version
 
+from neuroprofile.checks import needing
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.models.base import on_one_line
+from neuroprofile.models.base import Backend, on_one_line
+from neuroprofile.models.text import TextBackend
 from neuroprofile.models.torch import TorchBackend
 from neuroprofile.storage.files import read_json
 
 # By name, so that this package imports no kind of input.
 _TIMM_PREPROCESSOR = "neuroprofile.images.hub_processors:from_timm"
 _TRANSFORMERS_PREPROCESSOR = "neuroprofile.images.hub_processors:from_transformers"
-# Earlier versions can run a repository's code unasked. pip enforces these only if the extra `hf` is named.
+# Earlier versions can run a repository's code unasked. pip enforces these only if the extra `hf` or `text` is named.
 OLDEST_VERSIONS = {
     "timm": "1.0.26",  # earlier ones unpickle the file that a config's hf_hub_filename names
     "transformers": "5.3",  # earlier ones can run code that config.json names
@@ -46,18 +50,45 @@ class _Loaded(NamedTuple):
     class_names: list[str] | None
 
 
-class HubBackend(TorchBackend):
-    """A PyTorch model with its own preprocessing and class names. `place` is OWNER/NAME[@REVISION] or a folder."""
-
-    def __init__(self, place: str, *, trust: bool) -> None:
-        try:
-            config = read_json(_local_file(place, "config.json"))
+def open_from_hub(place: str, *, trust: bool) -> Backend:
+    """The backend for a classifier of texts or of images. `place` is OWNER/NAME[@REVISION] or a folder."""
+    with _loading(place, "hf"):
+        config = read_json(_local_file(place, "config.json"))
+        if not _takes_text(config):
             load = _from_timm if "architecture" in config else _from_transformers
-            loaded = load(place, trust)
+            return HubBackend(load(place, trust), trust=trust)
+    with _loading(place, "text"):
+        return TextBackend(_model_and_tokenizer(place, config, trust), trust=trust)
+
+
+@contextmanager
+def _loading(place: str, extra: str) -> Iterator[None]:
+    """Turns any failure into a ValueError. For a missing library, it names the `extra` to install."""
+    with needing(extra):
+        try:
+            yield
         except ModuleNotFoundError:
-            raise  # the caller names the extra to install
+            raise
         except Exception as error:  # three libraries and an HTTP client
             raise ValueError(f"hf:{place} cannot be loaded: {on_one_line(error)[:400]}") from error
+
+
+def _takes_text(config: dict[str, Any]) -> bool:
+    """Told from the task in the name of the model's class, or else from the tasks that its family has."""
+    class_names = " ".join([*(config.get("architectures") or ()), *config.get("auto_map", ())])
+    if "architecture" in config or "ForImageClassification" in class_names:  # the first is timm's key
+        return False
+    if "ForSequenceClassification" in class_names:
+        return True
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+
+    return config.get("model_type") not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+
+
+class HubBackend(TorchBackend):
+    """An image classifier with its own preprocessing and class names."""
+
+    def __init__(self, loaded: _Loaded, *, trust: bool) -> None:
         super().__init__(loaded.module, trust=trust)
         self.preprocess = loaded.preprocess
         self.preprocess_problem = loaded.preprocess_problem
@@ -128,16 +159,39 @@ def _from_timm(place: str, trust: bool) -> _Loaded:
 
 
 def _from_transformers(place: str, trust: bool) -> _Loaded:
-    """Without `trust`, the weights must be safetensors, and none of the repository's code runs."""
-    import transformers
     from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    module, processor = _pretrained(AutoModelForImageClassification, AutoImageProcessor, place, trust)
+    preprocess, problem = pkgutil.resolve_name(_TRANSFORMERS_PREPROCESSOR)(processor)
+    names = [module.config.id2label[k] for k in range(module.config.num_labels)]
+    return _Loaded(module, preprocess, problem, class_names=names)
+
+
+def _model_and_tokenizer(place: str, config: dict[str, Any], trust: bool) -> tuple[Any, Any]:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    # The head of another task can have the same name and shape, and would then load without complaint.
+    saved_as = config.get("architectures")
+    if saved_as and not any("ForSequenceClassification" in name for name in saved_as):
+        raise ValueError(
+            f"it is a {saved_as[0]}. Name a trained sequence classifier, which assigns one class to a whole text."
+        )
+    return _pretrained(AutoModelForSequenceClassification, AutoTokenizer, place, trust)
+
+
+def _pretrained(model_class: Any, processor_class: Any, place: str, trust: bool) -> tuple[Any, Any]:
+    """A transformers model, and its processor or tokenizer.
+
+    Without `trust`, the weights must be safetensors, and none of the repository's code runs.
+    """
+    import transformers
 
     _require_safe_version(transformers)
     repository, revision = _repository_and_revision(place)
     options = {"revision": revision or "main", "trust_remote_code": trust}
     # Or transformers would post the name of a model without safetensors to a service that converts it.
     with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-        module, report = AutoModelForImageClassification.from_pretrained(
+        module, report = model_class.from_pretrained(
             repository,
             use_safetensors=None if trust else True,
             output_loading_info=True,
@@ -146,7 +200,4 @@ def _from_transformers(place: str, trust: bool) -> _Loaded:
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
-    processor = AutoImageProcessor.from_pretrained(repository, **options)
-    preprocess, problem = pkgutil.resolve_name(_TRANSFORMERS_PREPROCESSOR)(processor)
-    names = [module.config.id2label[k] for k in range(module.config.num_labels)]
-    return _Loaded(module, preprocess, problem, class_names=names)
+    return module, processor_class.from_pretrained(repository, **options)

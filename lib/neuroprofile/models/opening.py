@@ -1,5 +1,6 @@
 """Opening a model by its name or object, importing only its own framework and running no untrusted code."""
 
+import inspect
 import os
 import pkgutil
 import sys
@@ -16,14 +17,17 @@ from neuroprofile.checks import needing
 from neuroprofile.models.base import ASK_TRUST, Backend
 
 HUB_PREFIX = "hf:"
-# For each of the package's extras: its backend, and the suffixes, classes or prefix of the models that it opens.
+_PAIR = "(model, tokenizer)"
+# For each of the package's extras: its backend, and the suffixes or classes of the models that it opens.
 FRAMEWORKS = {
     "keras": ("keras:KerasBackend", {".keras", ".h5", ".hdf5", "keras.Model"}),
     "torch": ("torch:TorchBackend", {"torch.Module"}),
     "onnx": ("onnx:OnnxBackend", {".onnx"}),
     "tflite": ("tflite:TfliteBackend", {".tflite", ".lite"}),
-    "hf": ("hub:HubBackend", {HUB_PREFIX}),
+    "text": ("text:TextBackend", {"transformers.Pipeline", _PAIR}),
 }
+_OWN_BACKEND = "neuroprofile.models.own:OwnBackend"
+_ARRAYS = {"numpy.ndarray", "torch.Tensor"}  # their `trace` is the sum of a diagonal
 _TORCH_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".bin", ".pkl", ".pt2", ".ts", ".safetensors")
 _WEIGHT_SUFFIXES = (*_TORCH_SUFFIXES, ".data", ".onnx_data", ".h5", ".keras")
 _SIBLING_MODULES: list[str] = []  # those that the last "file.py:function" imported from its own folder
@@ -32,13 +36,13 @@ _SIBLING_MODULES: list[str] = []  # those that the last "file.py:function" impor
 def open_backend(source: Any, *, trust: bool) -> Backend:
     """The backend for whatever `Classifier` takes as its model."""
     if not isinstance(source, str | os.PathLike):
-        # By name, such as "torch.Module", since isinstance would need every framework imported.
-        classes = {f"{each.__module__.partition('.')[0]}.{each.__name__}" for each in type(source).__mro__}
-        return _backend_for(source, classes, trust)
+        return _open_object(source, trust)
     name = os.fspath(source)
+    if _is_in_the_hubs_form(Path(name).expanduser()):
+        name = HUB_PREFIX + name
     path, function = _split_function(name)
     if name.startswith(HUB_PREFIX):
-        backend = _backend_for(absolute_name(name).removeprefix(HUB_PREFIX), {HUB_PREFIX}, trust)
+        backend = _open_from_hub(absolute_name(name).removeprefix(HUB_PREFIX), trust)
     elif not path.exists():
         raise ValueError(f"The model file {path} does not exist.")
     elif function:
@@ -49,6 +53,42 @@ def open_backend(source: Any, *, trust: bool) -> Backend:
     backend.reference = f"{path.absolute()}:{function}" if function else absolute_name(name)
     backend.use_gpu()
     return backend
+
+
+def _open_object(source: Any, trust: bool) -> Backend:
+    """The backend for a live model."""
+    classes = _class_names(source)
+    is_of_a_framework = any(classes & opens for _, opens in FRAMEWORKS.values())
+    # A framework's model is asked through its class, since one of its layers could be named `trace`.
+    trace = getattr(type(source) if is_of_a_framework else source, "trace", None)
+    if callable(trace) and not classes & _ARRAYS:
+        return pkgutil.resolve_name(_OWN_BACKEND)(source, trust=trust)
+    if isinstance(source, tuple | list) and any("torch.Module" in _class_names(part) for part in source[:2]):
+        return _backend_for(source, {_PAIR}, trust)
+    if "torch.Module" in classes and list(inspect.signature(source.forward).parameters)[:1] == ["input_ids"]:
+        raise ValueError(
+            f"A {type(source).__name__} takes tokens, so it needs its tokenizer. Give the pair {_PAIR}."
+        )
+    return _backend_for(source, classes, trust)
+
+
+def _class_names(source: Any) -> set[str]:
+    """Those of all its classes, such as "torch.Module". isinstance would need every framework imported."""
+    return {f"{each.__module__.partition('.')[0]}.{each.__name__}" for each in type(source).__mro__}
+
+
+def _is_in_the_hubs_form(path: Path) -> bool:
+    """Whether this is a folder as `save_pretrained` writes it. An unzipped Keras model has a config.json too."""
+    return (path / "config.json").is_file() and not (path / "model.weights.h5").exists()
+
+
+def _open_from_hub(place: str, trust: bool) -> Backend:
+    try:
+        with needing("hf"):
+            open_from_hub = pkgutil.resolve_name("neuroprofile.models.hub:open_from_hub")
+    except ValueError as error:  # what the model takes is not known yet
+        raise ValueError(f'{error} (for a text model, "neuroprofile[text]" is enough)') from error
+    return open_from_hub(place, trust=trust)
 
 
 def absolute_name(name: str, base: Path = Path()) -> str:
@@ -125,7 +165,7 @@ def _split_function(name: str) -> tuple[Path, str | None]:
 
 
 def _backend_for(source: Any, keys: set[str], trust: bool) -> Backend:
-    """Open `source` with the first of `FRAMEWORKS` that lists one of these suffixes, classes or prefixes."""
+    """Open `source` with the first of `FRAMEWORKS` that lists one of these suffixes or classes."""
     for extra, (backend, opens) in FRAMEWORKS.items():
         if keys & opens:
             with needing(extra):
@@ -133,11 +173,12 @@ def _backend_for(source: Any, keys: set[str], trust: bool) -> Backend:
     if isinstance(source, Path):
         raise ValueError(
             f"{source} is not a model that can be opened. "
-            "Name a .keras, .h5, .onnx or .tflite file, file.py:function, or hf:OWNER/NAME."
+            "Name a .keras, .h5, .onnx or .tflite file, file.py:function, a Hugging Face folder, or hf:OWNER/NAME."
         )
     raise ValueError(
-        f"Classifier takes a keras.Model, a torch.nn.Module or the name of a model, not a {type(source).__name__}. "
-        "Or give yours a trace method that returns a Trace."
+        f"A {type(source).__name__} is not a model that can be opened. Give a keras.Model, a torch.nn.Module, a "
+        f"text-classification pipeline, a pair {_PAIR}, the name of a model, or an object with a trace method "
+        "that returns a Trace."
     )
 
 

@@ -43,11 +43,8 @@ _CHANNELS_FIRST = (*_CONVOLUTIONS, nn.BatchNorm2d, nn.GroupNorm, nn.MaxPool2d, n
 _ONE_CALL_AT_A_TIME = lock_for_a_module()
 
 
-class TorchBackend(Backend):
-    """A `torch.nn.Module`. It runs in evaluation mode, and is left as it was after every call."""
-
-    channels_first = True
-    batch_values = CPU_BATCH_VALUES
+class ModuleBackend(Backend):
+    """A `torch.nn.Module`, whatever it takes. It runs in evaluation mode, and is left as it was after every call."""
 
     def __init__(self, source: nn.Module, *, trust: bool) -> None:
         self.native = source
@@ -58,14 +55,82 @@ class TorchBackend(Backend):
             raise ValueError("TorchScript's layers cannot be watched. Pass the module that it was made from.")
         self.name = type(self._module).__name__
         self._layers = {name: module for name, module in self._module.named_modules() if name}
-        # Convolutions are faster with the channels last in memory, as batches come.
-        self._memory_format = torch.preserve_format
         self._fit_batch_to_gpu()
 
     def use_gpu(self) -> None:
         if torch.cuda.is_available():
             self._module.cuda()
             self._fit_batch_to_gpu()
+
+    def after_fork(self) -> None:
+        if self._first_weight().is_cuda:
+            super().after_fork()
+        torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has
+
+    def weights(self) -> Iterable[tuple[str, np.ndarray]]:
+        # A state_dict lacks the buffers that are not persistent.
+        for name, entry in (dict(self._module.named_buffers()) | self._module.state_dict()).items():
+            for tensor in _tensors_in(entry).values():
+                yield name, _as_numpy(tensor)
+
+    def sample_weights(self) -> Any:
+        # Looked up by path each time, so that a weight or layer that was replaced is noticed too.
+        weights = (reduce(_child, path, self._module) for path in self._sampled_paths)
+        return [weight.data.ravel()[:8].tolist() for weight in weights if weight is not None]
+
+    @cached_property
+    def _sampled_paths(self) -> list[list[str]]:
+        """Those of a few parameters and buffers. Listing them all takes as long as a small model's forward pass."""
+        parameters = list(dict(self._module.named_parameters()))
+        buffers = list(dict(self._module.named_buffers()))
+        return [name.split(".") for name in evenly(parameters, 8) + evenly(buffers, 2)]
+
+    def _fit_batch_to_gpu(self) -> None:
+        weight = self._first_weight()
+        if weight.is_cuda:
+            free_bytes, _ = torch.cuda.mem_get_info(weight.device)
+            self.batch_values = min(MAX_GPU_BATCH_VALUES, free_bytes // GPU_BYTES_PER_VALUE)
+
+    def _first_weight(self) -> torch.Tensor:
+        weights = chain(self._module.parameters(), self._module.buffers())
+        return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+
+    @contextmanager
+    def _tapping(self, taps: Iterable[Tap], on_tap: OnTap) -> Iterator[Counter[tuple[str, str]]]:
+        """Put the model into evaluation mode, and hook these taps' layers, for all of their calls.
+
+        Yields the number of calls so far, by layer and side. Afterwards the model is as it was.
+        """
+        n_calls: Counter[tuple[str, str]] = Counter()
+
+        def hook(layer: str, side: str, module: nn.Module, *passed: Any) -> None:
+            # An input hook is passed the arguments and the keywords, and an output hook the arguments and the result.
+            if tensors := _tensors_in(passed if side == "input" else passed[-1]):
+                on_tap(Tap(layer, side, n_calls[layer, side]), next(iter(tensors.values())))
+                n_calls[layer, side] += 1
+
+        with _ONE_CALL_AT_A_TIME, ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:  # a compiled part would trace our hooks
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if any(module.training for module in (self._module, *self._layers.values())):
+                stack.enter_context(_evaluating(self._module))
+            for layer, side in {(tap.layer, tap.side) for tap in taps}:
+                module = self._layers[layer]
+                if side == "input":
+                    handle = module.register_forward_pre_hook(partial(hook, layer, side), with_kwargs=True)
+                else:
+                    handle = module.register_forward_hook(partial(hook, layer, side))
+                stack.callback(handle.remove)
+            yield n_calls
+
+
+class TorchBackend(ModuleBackend):
+    """A `torch.nn.Module` that takes one tensor of numbers."""
+
+    channels_first = True
+    batch_values = CPU_BATCH_VALUES
+    # Convolutions are faster with the channels last in memory, as batches come.
+    _memory_format = torch.preserve_format
 
     def layer_names(self) -> list[str]:
         return list(self._layers)
@@ -153,11 +218,6 @@ class TorchBackend(Backend):
             model, [output.name for output in model.graph.output], fixed_batch=batch_size or None
         )
 
-    def after_fork(self) -> None:
-        if self._first_weight().is_cuda:
-            super().after_fork()
-        torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has
-
     def gradient(self, plan: TapPlan) -> Gradient | None:
         """That of the log odds against the label.
 
@@ -180,30 +240,6 @@ class TorchBackend(Backend):
         except RuntimeError:
             return None
         return gradient
-
-    def weights(self) -> Iterable[tuple[str, np.ndarray]]:
-        # A state_dict lacks the buffers that are not persistent.
-        for name, entry in (dict(self._module.named_buffers()) | self._module.state_dict()).items():
-            for tensor in _tensors_in(entry).values():
-                yield name, _as_numpy(tensor)
-
-    def sample_weights(self) -> Any:
-        # Looked up by path each time, so that a weight or layer that was replaced is noticed too.
-        weights = (reduce(_child, path, self._module) for path in self._sampled_paths)
-        return [weight.data.ravel()[:8].tolist() for weight in weights if weight is not None]
-
-    @cached_property
-    def _sampled_paths(self) -> list[list[str]]:
-        """Those of a few parameters and buffers. Listing them all takes as long as a small model's forward pass."""
-        parameters = list(dict(self._module.named_parameters()))
-        buffers = list(dict(self._module.named_buffers()))
-        return [name.split(".") for name in evenly(parameters, 8) + evenly(buffers, 2)]
-
-    def _fit_batch_to_gpu(self) -> None:
-        weight = self._first_weight()
-        if weight.is_cuda:
-            free_bytes, _ = torch.cuda.mem_get_info(weight.device)
-            self.batch_values = min(MAX_GPU_BATCH_VALUES, free_bytes // GPU_BYTES_PER_VALUE)
 
     def _probe(self, inputs: np.ndarray, layout: InputLayout) -> ProbeCall:
         """Call the model with hooks on every layer, while a `_Recorder` notes the operations."""
@@ -234,7 +270,7 @@ class TorchBackend(Backend):
             outputs={
                 name: probed(tensor) for name, tensor in _tensors_in(result).items() if is_readable(tensor)
             },
-            weighted_layers={name for name, module in self._layers.items() if _is_weighted(module)},
+            weighted_layers={name for name, module in self._layers.items() if is_weighted(module)},
         )
 
     def _forward(
@@ -259,38 +295,6 @@ class TorchBackend(Backend):
         weight = self._first_weight()
         arranged = layout.arranged(batch, torch)
         return arranged.to(weight.device, weight.dtype, copy=True, memory_format=self._memory_format)
-
-    def _first_weight(self) -> torch.Tensor:
-        weights = chain(self._module.parameters(), self._module.buffers())
-        return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
-
-    @contextmanager
-    def _tapping(self, taps: Iterable[Tap], on_tap: OnTap) -> Iterator[Counter[tuple[str, str]]]:
-        """Put the model into evaluation mode, and hook these taps' layers, for all of their calls.
-
-        Yields the number of calls so far, by layer and side. Afterwards the model is as it was.
-        """
-        n_calls: Counter[tuple[str, str]] = Counter()
-
-        def hook(layer: str, side: str, module: nn.Module, *passed: Any) -> None:
-            # An input hook is passed the arguments and the keywords, and an output hook the arguments and the result.
-            if tensors := _tensors_in(passed if side == "input" else passed[-1]):
-                on_tap(Tap(layer, side, n_calls[layer, side]), next(iter(tensors.values())))
-                n_calls[layer, side] += 1
-
-        with _ONE_CALL_AT_A_TIME, ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # a compiled part would trace our hooks
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if any(module.training for module in (self._module, *self._layers.values())):
-                stack.enter_context(_evaluating(self._module))
-            for layer, side in {(tap.layer, tap.side) for tap in taps}:
-                module = self._layers[layer]
-                if side == "input":
-                    handle = module.register_forward_pre_hook(partial(hook, layer, side), with_kwargs=True)
-                else:
-                    handle = module.register_forward_hook(partial(hook, layer, side))
-                stack.callback(handle.remove)
-            yield n_calls
 
 
 @contextmanager
@@ -373,7 +377,7 @@ def _tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
     return found
 
 
-def _is_weighted(module: nn.Module) -> bool:
+def is_weighted(module: nn.Module) -> bool:
     """Whether the module itself, and not only a child of it, holds a weight matrix or a kernel."""
     is_standard = isinstance(module, (nn.Linear, *_CONVOLUTIONS))
     is_quantised = hasattr(module, "_packed_params") and callable(getattr(module, "weight", None))
