@@ -35,6 +35,7 @@ dependencies:
   - pydantic>=2.8
   - pygments>=2.18
   - pyyaml>=6
+  - regex>=2024.4.16
   - scikit-learn>=1.6
   - scipy>=1.15
   - seaborn-base>=0.13.2

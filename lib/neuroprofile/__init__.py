@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from neuroprofile.models.classifier import Classifier
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
+    from neuroprofile.text.transformations import (
+        DroppedLetters,
+        LetterCase,
+        NeutralPhrases,
+        Punctuation,
+        SwappedLetters,
+        Typos,
+    )
     from neuroprofile.trace import Trace, same_model
 
 # onnxruntime would report to its makers, from a thread that also hangs a forked process as it exits.
