@@ -4,6 +4,7 @@
 - `labels`: turning labels into class indices. `label_columns` finds the labels among a table's columns.
 - `class_names`: files of class names.
 - `tables`: a DataFrame, or a CSV, JSON or Parquet file, as a table of text. `delimited` detects a CSV file's layout.
+- `records`: tables in memory, in JSON or in Parquet, with their cells untouched. `array_files`: .npy, .npz and IDX.
 - `streams`: a file's bytes or text, gzipped or not.
 """
 

@@ -19,7 +19,7 @@ from neuroprofile.data.labels import as_numbers, counts_up
 # So many rows show a table's layout. A round number that leaves room for a few titles.
 SAMPLE_ROWS = 50
 # Of two that fit equally well, the earlier is taken. Spaces separate only where none of these does.
-_SEPARATORS = "\t;|,"
+SEPARATORS = "\t;|,"
 # The separator is looked for in so many characters of each line, since a row of pixels can have millions.
 _LINE_PREVIEW = 4096
 # No cell holds this many numbers between spaces, not even a file's name with a date and a time in it.
@@ -73,7 +73,7 @@ def sniff(
             neither a title nor split at its spaces.
         is_header: Whether the first row under the titles is a header, for a caller that knows more about headings.
     """
-    lines = list(islice(filter(str.strip, _lines(text)), SAMPLE_ROWS))
+    lines = list(islice(filter(str.strip, lines_of(text)), SAMPLE_ROWS))
     separator = _separator(lines, is_value)
     start = "".join(line.removeprefix("# ") for line in lines)  # NumPy writes a header as a comment
     rows = []
@@ -113,8 +113,8 @@ def _separator(lines: list[str], is_value: Callable[[str], bool]) -> str:
     masked = _NOT_SEPARATING.sub(lambda match: re.sub(r'[\t;|,"\n]', "", match[0]), previews)
     lines = masked.split("\n")
     last = lines[-1]  # this is no title, but it may be cut short
-    n_lines = {mark: sum(mark in line for line in lines) for mark in _SEPARATORS}
-    best = max(_SEPARATORS, key=lambda mark: (n_lines[mark], last.count(mark)))
+    n_lines = {mark: sum(mark in line for line in lines) for mark in SEPARATORS}
+    best = max(SEPARATORS, key=lambda mark: (n_lines[mark], last.count(mark)))
     # In a row of many numbers between spaces, a comma or a semicolon is part of the label.
     n_spaced_numbers = np.isfinite(as_numbers(last.split(" "))).sum()
     if n_spaced_numbers >= _MIN_NUMBERS_PER_CELL * (last.count(best) + 1):
@@ -131,10 +131,10 @@ def _may_be_title(cells: list[str], is_value: Callable[[str], bool]) -> bool:
 
 def _rows(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cells of each row that is not blank."""
-    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True, strict=strict)
     return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
 
 
-def _lines(text: str) -> Iterator[str]:
+def lines_of(text: str) -> Iterator[str]:
     """Lines with their ends. StringIO would take four bytes a character, and `splitlines` also splits at U+2028."""
     return map(re.Match.group, re.finditer(r"[^\r\n]*(?:\r\n?|\n)|.+", text))

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from neuroprofile.data.input_set import GivenLabels
 from neuroprofile.data.labels import (
     LABELS,
     as_numbers,
@@ -76,10 +78,58 @@ def label_fields(
     return encode_labels(values, classes or own_names or None, origin) | {"columns": shown}
 
 
+def written_labels(
+    columns: pd.DataFrame,
+    stated_names: dict[str, list[str]],
+    class_names: list[str],
+    label_column: str | None,
+    path: Path | str,
+) -> GivenLabels | None:
+    """The labels in a table's `columns` of text, as they were written. Unlike an audit's, some may be missing.
+
+    `stated_names` has the names that the file gives to its class indices.
+    """
+    name = path.name if isinstance(path, Path) else path
+    if label_column is None:
+        columns = columns[without_predictions(list(columns))]
+    headings = label_columns(columns, label_column, class_names, path)
+    if not headings:
+        return None
+    if len(headings) > 1:
+        # Columns of 0 and 1 that name no class are further facts.
+        names = [heading.partition("_")[2] for heading in headings]
+        if not any(classes_fitting(headings + names, class_names).values()):
+            return None
+        labels = label_fields(columns, stated_names, None, class_names, path)["labels"]
+        return GivenLabels(
+            values=np.array(class_names, object)[labels], origin=f"the one-hot columns of {name}"
+        )
+
+    values = columns[headings[0]]
+    origin = f"the column {headings[0]!r} of {name}"
+    if own_names := stated_names.get(headings[0]):
+        values = values.replace("-1", "")  # as the unlabelled splits on the Hugging Face Hub have it
+        if any(classes_fitting(own_names, class_names).values()):
+            by_index = {str(index): each for index, each in enumerate(own_names)}
+            values = values.map(lambda text: by_index.get(text, text))
+    return GivenLabels(values=values.to_numpy(object), origin=origin)
+
+
+def without_predictions(headings: list[str]) -> list[str]:
+    """In a table of scores, class_name is the model's prediction, and must not pass for the label."""
+    is_scores = "prediction" in headings
+    return [heading for heading in headings if not (is_scores and bare(heading) == "classname")]
+
+
+def prefixed_classes(headings: Iterable[str]) -> list[str]:
+    """The headings that pandas' `get_dummies` makes of a column of labels, such as label_cat and label_dog."""
+    return [heading for heading in headings if _class_in(heading) != heading]
+
+
 def _class_columns(columns: pd.DataFrame, classes: list[str] | None) -> list[str]:
     """Two or more columns of 0 and 1. If some are headed as classes, the others are further facts."""
     flags = [heading for heading in columns if _is_flag(columns[heading])]
-    prefixed = [heading for heading in flags if _class_in(heading) != heading]
+    prefixed = prefixed_classes(flags)
     named = _among(flags, classes or [])
     return next((headings for headings in (prefixed, named, flags) if len(headings) > 1), [])
 
@@ -118,7 +168,7 @@ def _one_hot_indices(flags: pd.DataFrame, origin: Any) -> np.ndarray:
         marked = listed(flags.columns[marks[faulty[0]]])
         raise ValueError(
             f"The columns {listed(flags, 12)} of {origin} are not one-hot: row {faulty[0]} marks {marked}. "
-            "Multi-label and unlabelled rows are not supported, so give each image one class. "
+            "Multi-label and unlabelled rows are not supported, so give each input one class. "
             "If the labels are in another column, name it with --label-column."
         )
     return marks.argmax(axis=1)
@@ -138,5 +188,5 @@ def _unpacked(values: np.ndarray, origin: Any) -> np.ndarray:
     row = next(k for k, items in enumerate(rows) if len(items) > 1)
     raise ValueError(
         f"Row {row} of {origin} has the labels {values[row][:80]}. "
-        "Multi-label rows are not supported, so give each image one class."
+        "Multi-label rows are not supported, so give each input one class."
     )

@@ -174,7 +174,7 @@ def _indices_of_one_hot(rows: np.ndarray, origin: object) -> np.ndarray:
     if not is_one_hot.all():
         raise ValueError(
             f"The labels of {origin} are rows, but not one-hot, first in row {is_one_hot.argmin()}. "
-            "Multi-label rows and soft labels are not supported: give each image one class."
+            "Multi-label rows and soft labels are not supported: give each input one class."
         )
     return rows.argmax(axis=1)
 

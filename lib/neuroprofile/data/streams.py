@@ -61,18 +61,35 @@ def first_text(path: Path) -> str:
     return start.decode(json.detect_encoding(start), "replace")
 
 
-def read_text(path: Path) -> str:
-    """The whole text of a file, gzipped or not, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+def read_start(path: Path, n_bytes: int) -> str:
+    """The whole lines within the first `n_bytes` of the unzipped file. What cannot be decoded becomes U+FFFD."""
+    with unzipped(path) as stream:
+        start = stream.read(n_bytes)
+    text = start.decode(json.detect_encoding(start), "replace")
+    return text if len(start) < n_bytes else text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
+
+
+def read_text(path: Path, *, unicode_only: bool = False) -> str:
+    """The whole text of a file, gzipped or not, in UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    Almost any bytes pass for Windows-1252, so that other scripts come out garbled. `unicode_only` rules it out.
+    """
     check_unpacked_size(path, _estimated_size(path))
     content = bytearray()
     with unzipped(path) as stream:
         while block := stream.read(MAX_LINE_BYTES):
             if len(block) == MAX_LINE_BYTES and b"\n" not in block and b"\r" not in block:
-                raise ValueError(f"{path} has a line over the limit of {MAX_LINE_BYTES >> 20} MiB. Use .npy.")
+                raise ValueError(
+                    f"{path} has a line over the limit of {MAX_LINE_BYTES >> 20} MiB. "
+                    "Use .npy for numbers, and JSON Lines or Parquet for texts."
+                )
             content += block
             check_unpacked_size(path, len(content))
     # `detect_encoding` tells the Unicode encodings apart. Excel on Windows writes the other one.
-    for encoding in (json.detect_encoding(content), "cp1252"):
+    encodings = [json.detect_encoding(content)]
+    if not unicode_only:
+        encodings.append("cp1252")
+    for encoding in encodings:
         with suppress(UnicodeDecodeError):
             text = content.decode(encoding)
             if "\0" not in text:

@@ -10,7 +10,7 @@ import pandas as pd
 from neuroprofile.checks import needing
 from neuroprofile.data.delimited import Layout, sniff
 from neuroprofile.data.labels import distinct_names
-from neuroprofile.data.streams import first_bytes, read_text
+from neuroprofile.data.streams import first_bytes, read_text, unzipped
 
 TableSource: TypeAlias = Path | pd.DataFrame | pd.Series
 
@@ -41,7 +41,7 @@ def read_table(
         return read_parquet(source)
     text = read_text(source)
     if is_json(text):
-        return from_json(_parse_json(text, source), source)
+        return from_json(parse_json(text, source), source)
     return Table(_parse_delimited(text, layout_of(text), source))
 
 
@@ -68,14 +68,20 @@ def is_parquet(path: Path) -> bool:
     return first_bytes(path).startswith(b"PAR1")
 
 
-def read_parquet(path: Path, *, first_row_only: bool = False) -> Table:
-    """A Parquet file, with the names of each ClassLabel column if Hugging Face's `datasets` wrote it."""
+def read_parquet(path: Path, *, n_rows: int | None = None, typed: bool = False) -> Table:
+    """A Parquet file, with the names of each ClassLabel column if Hugging Face's `datasets` wrote it.
+
+    Args:
+        path: The file, gzipped or not.
+        n_rows: Read no more than so many rows.
+        typed: Whether columns of numbers stay arrays. Otherwise each cell is a Python object.
+    """
     with needing("parquet"):
         from pyarrow import ArrowException, parquet
     try:
-        with parquet.ParquetFile(path) as file:
+        with unzipped(path) as stream, parquet.ParquetFile(stream) as file:
             schema = file.schema_arrow
-            content = next(file.iter_batches(1), schema.empty_table()) if first_row_only else file.read()
+            content = next(file.iter_batches(n_rows), schema.empty_table()) if n_rows else file.read()
     except ArrowException as error:
         raise ValueError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from error
     description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
@@ -85,7 +91,8 @@ def read_parquet(path: Path, *, first_row_only: bool = False) -> Table:
         for column, feature in features.items()
         if isinstance(feature, dict) and isinstance(feature.get("names"), list)
     }
-    return Table(cells=pd.DataFrame(content.to_pydict(), dtype=object), class_names=class_names)
+    cells = content.to_pandas() if typed else pd.DataFrame(content.to_pydict(), dtype=object)
+    return Table(cells=cells, class_names=class_names)
 
 
 def as_texts(table: pd.DataFrame) -> pd.DataFrame:
@@ -100,10 +107,10 @@ def as_texts(table: pd.DataFrame) -> pd.DataFrame:
 
 def cell_text(cell: Any) -> str:
     """A cell as a CSV file would have it: "" if it is missing, and "3" for 3.0."""
-    if isinstance(cell, dict) and cell.keys() == {
-        "bytes",
-        "path",
-    }:  # how Hugging Face refers to a file on disk
+    if isinstance(cell, str):
+        return cell.strip()
+    # This is how Hugging Face refers to a file on disk.
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:
         cell = cell["path"]
     if pd.isna(cell) is True:  # for a list, `isna` gives an array
         return ""
@@ -126,7 +133,7 @@ def _parse_delimited(text: str, layout: Layout, path: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=header, dtype=object)
 
 
-def _parse_json(text: str, path: Path) -> Any:
+def parse_json(text: str, path: Path) -> Any:
     """The one value in a text, or the list of them if each line has its own."""
     try:
         return json.loads(text)

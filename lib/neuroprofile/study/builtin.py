@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
+from neuroprofile.data.array_files import read_idx
 from neuroprofile.data.input_set import InputSet
-from neuroprofile.images.reading.array_files import read_idx
 from neuroprofile.storage.files import PathLike, written_whole
 
 # The environment variable in which a user names a folder with Fashion-MNIST's files.

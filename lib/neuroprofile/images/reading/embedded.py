@@ -36,7 +36,7 @@ def has_pictures_inside(source: TableSource) -> bool:
     """Whether this is a Parquet file, a DataFrame or a Series that holds pictures, and not just their paths."""
     if not isinstance(source, Path):
         return bool(_picture_columns(pd.DataFrame(source)))
-    return is_parquet(source) and bool(_picture_columns(read_parquet(source, first_row_only=True).cells))
+    return is_parquet(source) and bool(_picture_columns(read_parquet(source, n_rows=1).cells))
 
 
 def load_embedded(source: TableSource, options: ReadOptions) -> InputSet:

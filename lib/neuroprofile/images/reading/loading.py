@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
+from neuroprofile.data.array_files import is_array_file
 from neuroprofile.data.errors import ShapeNeeded
 from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.data.labels import distinct_names
@@ -20,7 +21,7 @@ from neuroprofile.data.streams import check_unpacked_size
 from neuroprofile.data.tables import TableSource
 from neuroprofile.images.framing import Framing, framed
 from neuroprofile.images.reading import arrays
-from neuroprofile.images.reading.array_files import is_array_file, load_array_file
+from neuroprofile.images.reading.array_files import load_array_file
 from neuroprofile.images.reading.embedded import has_pictures_inside, load_embedded
 from neuroprofile.images.reading.folders import load_folder
 from neuroprofile.images.reading.listing import load_listing

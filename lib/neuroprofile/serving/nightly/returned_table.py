@@ -150,7 +150,7 @@ def _read_cells(path: Path) -> tuple[pd.DataFrame, list[str]]:
     if path.suffix.lower() == ".xlsx":
         raise ValueError(f"{path} is a workbook, which cannot be read. Save it as CSV.")
     if is_parquet(path):
-        headings = list(read_parquet(path, first_row_only=True).cells)
+        headings = list(read_parquet(path, n_rows=1).cells)
         places = _places(headings, path)
         cells = pd.read_parquet(path, columns=[headings[place] for place in places.values()])
         return cells.set_axis(list(places), axis=1).astype(object), headings
