@@ -1,6 +1,7 @@
 """Helpers for large arrays, which may lie on disk: lazy rows, batches, seeded samples and compiled loops."""
 
 import hashlib
+import json
 import math
 import os
 import threading
@@ -179,6 +180,16 @@ def as_images(values: Any) -> Array:
     return images
 
 
+def are_strings(values: Any) -> bool:
+    """Whether these are texts: a list, an array or a Series whose first value that is not missing is a string."""
+    is_flat = isinstance(values, list | tuple) or getattr(values, "ndim", None) == 1
+    if not is_flat:
+        return False
+    # NaN, which is pandas' missing value, is a float.
+    first = next((value for value in values if value is not None and not isinstance(value, float)), None)
+    return isinstance(first, str)
+
+
 def working_dtype(inputs: Array) -> np.dtype:
     """The type in which inputs are transformed and given to a model: float32, except for texts, which are objects."""
     return np.dtype(object if inputs.dtype == object else np.float32)
@@ -239,7 +250,8 @@ def content_hash(array: Array) -> str:
     shape = tuple(map(int, array.shape))
     digest = hashlib.sha256(repr(shape).encode())
     for part in batches(shape):
-        digest.update(array[part].tobytes())
+        batch = array[part]
+        digest.update(json.dumps(batch.tolist()).encode() if batch.dtype == object else batch.tobytes())
     return digest.hexdigest()
 
 

@@ -33,6 +33,16 @@ def require_number(name: str, value: object, *, above: float = -math.inf, at_mos
     raise ValueError(f"{name} must be a finite number{' and'.join(bounds)}, not {value!r}.")
 
 
+def numbers_of(name: str, given: ArrayLike | None, *, above: float) -> tuple[float, ...] | None:
+    """The argument `name`, which is one number or several, as a tuple. Each must be finite and over `above`."""
+    if given is None:
+        return None
+    values = np.ravel(given).tolist()
+    for value in values or [given]:  # an empty list is refused as not a number
+        require_number(f"Each value of {name}", value, above=above)
+    return tuple(map(float, values))
+
+
 def require_count(name: str, value: object, *, at_least: int = 1) -> None:
     """Refuse the argument `name` unless it is an integer of at least `at_least`."""
     if not isinstance(value, Integral) or int(value) < at_least:

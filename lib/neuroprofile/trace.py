@@ -273,7 +273,7 @@ class Traceable(Protocol):
 
 def require_traceable(net: object) -> None:
     if not callable(getattr(net, "trace", None)):
-        raise ValueError("net needs a trace(images) method. Wrap the model in neuroprofile.Classifier.")
+        raise ValueError("net needs a trace(inputs) method. Wrap the model in neuroprofile.Classifier.")
 
 
 def joined(traces: Sequence[Trace]) -> Trace:

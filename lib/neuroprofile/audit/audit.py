@@ -1,4 +1,4 @@
-"""`Audit`: making an audit, opening one, and putting it to work on new images.
+"""`Audit`: making an audit, opening one, and putting it to work on new inputs.
 
 An audit goes through three modules in turn: `request` checks the arguments, `preparation` loads and checks the model
 and the inputs, and `pipeline` takes the measurements. `gates` then judges the figures, and `page` shows them.
@@ -17,23 +17,27 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pandas as pd
+from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
 from neuroprofile.audit.comparison import EarlierAudit
 from neuroprofile.audit.folder import RECORD, AuditFolder, AuditManifest
 from neuroprofile.audit.origin import Origin
 from neuroprofile.audit.pipeline import measure
-from neuroprofile.audit.preparation import prepare
+from neuroprofile.audit.preparation import open_model, prepare
 from neuroprofile.audit.request import Request
 from neuroprofile.audit.settings import AuditSettings, require_parameters
 from neuroprofile.audit.types import Inputs, LabelledInputs, Model
 from neuroprofile.changes.families import Family
+from neuroprofile.changes.kinds import kind_for
 from neuroprofile.checks import missed_limits
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import Summarised
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.models.opening import model_files
 from neuroprofile.models.preprocessor import Preprocessor
+from neuroprofile.rows.stored_traces import StoredTraces, TracePacker, as_trace
 from neuroprofile.serving.export import export
 from neuroprofile.serving.scoring import MAX_ERROR, Scorer
 from neuroprofile.serving.sources import source_hashes
@@ -42,6 +46,7 @@ from neuroprofile.storage.bundled import default_run_folder
 from neuroprofile.storage.files import PathLike, digest
 from neuroprofile.storage.folder import Outputs
 from neuroprofile.storage.manifest import locked
+from neuroprofile.trace import Trace
 
 
 class Audit(Summarised):
@@ -88,20 +93,21 @@ class Audit(Summarised):
         """Audit a model in this process. The model is never trained or changed.
 
         Args:
-            model: a `Classifier`, or anything that one takes: a Keras or PyTorch object, or a model's path or name.
-            test: labelled images that it was not trained on: a path, a DataFrame that lists files, a data set
-                object, or `(images, labels)`.
-            train: its training images, likewise. They improve the monitor and the risk.
-            unfamiliar: out-of-distribution images, which belong to none of its classes.
+            model: a `Classifier`, or anything that one takes: a Keras, PyTorch or transformers object, a model's path
+                or name, or an object with a `trace` method.
+            test: labelled images, texts or rows that it was not trained on: a path, a DataFrame, a data set object,
+                or `(inputs, labels)`.
+            train: its training inputs, likewise. They improve the monitor and the risk.
+            unfamiliar: out-of-distribution inputs, which belong to none of its classes.
             out: the folder to write to, in which a killed audit resumes. By default a temporary one, which lasts as
                 long as the result.
             preprocess: a `Preprocess`, which says how images become the model's input.
             classes: the names of the model's outputs in order, or a file of them.
-            changes: the transformations, by default all nine built-in families. Give their names or
+            changes: the transformations, by default all built-in families for such inputs. Give their names or
                 "file.py:function", or a dict of families by name, in which None stands for a built-in one.
             by: columns of the test set, each value of which is a slice with figures of its own.
-            group: a column, such as the patient, whose images stay together and count as one.
-            against: an earlier audit of the same images, or its folder.
+            group: a column, such as the patient, whose inputs stay together and count as one.
+            against: an earlier audit of the same inputs, or its folder.
             require: gates, such as "accuracy>=0.9". `passed` says whether all hold.
             trust: let the model, or a transformation, run code from its file.
             settings: any others of docs/settings.md, such as `search_size=20`.
@@ -129,8 +135,41 @@ class Audit(Summarised):
         )
         return cls._carried_out(request, out)
 
+    @classmethod
+    def from_traces(
+        cls,
+        trace: Trace | PathLike,
+        labels: ArrayLike,
+        *,
+        train: tuple[Trace | PathLike, ArrayLike] | None = None,
+        columns: pd.DataFrame | Mapping[str, ArrayLike] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Audit a model from its activations and logits alone. It needs no framework. See docs/traces.md.
+
+        `score`, `watch` and `refit` then take a `Trace` in place of inputs. No transformation is tried.
+
+        Args:
+            trace: of labelled inputs that the model was not trained on, or an .npz file of one.
+            labels: (inputs,), output indices or class names.
+            train: the trace of the model's training inputs, and their labels.
+            columns: further facts about each input, for `by` and `group` to name.
+            options: those of `run` that need no model, such as `out`, `classes`, `require` and `against`.
+                `unfamiliar` is a trace too.
+
+        Example:
+            >>> stored = Audit.from_traces(net.trace(test_images), test_labels)
+            >>> risks = stored.score(net.trace(new_images)).risk
+        """
+        if options.get("changes"):
+            raise ValueError("Stored traces cannot be transformed. To try changes, give Audit.run the model.")
+        trace = as_trace(trace)
+        return cls.run(
+            StoredTraces.model_for(TracePacker.of(trace)), (trace, labels, columns), train=train, **options
+        )
+
     def refit(self, labelled: LabelledInputs, *, out: PathLike | None = None, **settings: Any) -> Self:
-        """A new audit for another source of images, from a few hundred labelled ones. See docs/refit.md.
+        """A new audit for another source of inputs, from a few hundred labelled ones. See docs/refit.md.
 
         The risk, its thresholds and what the watch takes for usual are fitted again. The model is not trained, no
         transformation is tried, and this audit is not changed.
@@ -138,11 +177,11 @@ class Audit(Summarised):
         Args:
             labelled: a random sample of the new source, in any form that `run` takes as `test`.
             out: the folder to write to. By default a temporary one, which lasts as long as the result.
-            settings: `by`, `group`, `require`, `test_size`, `seed`, `label_column`, `label_offset`, `image_shape`
-                or `despite`, as for `run`.
+            settings: `by`, `group`, `require`, `test_size`, `seed`, `label_column`, `label_offset`, `image_shape`,
+                `text_column`, `feature_columns` or `despite`, as for `run`.
 
         Warns:
-            UserWarning: if the images do not look like a random sample, as when all were rejected.
+            UserWarning: if the inputs do not look like a random sample, as when all were rejected.
 
         Example:
             >>> better = audit.refit((test_images, test_labels))
@@ -244,15 +283,16 @@ class Audit(Summarised):
         return self._results.table(name)
 
     def score(self, images: Inputs, *, false_alarm_rate: float = FALSE_ALARM_RATE) -> pd.DataFrame:
-        """Predict and score new images, as `neuroprofile score` does. Any thread may call it.
+        """Predict and score new inputs, as `neuroprofile score` does. Any thread may call it.
 
         Args:
             images: an array of one image or of many, a Pillow picture, an upload's bytes or file, a path, a list of
-                those, a data set object, or a DataFrame or Series that lists files.
+                those, a data set object, or a DataFrame or Series that lists files. For text, a string, a list of
+                them, a table or a `Path`. For rows, an array or a table. For stored traces, a `Trace`.
             false_alarm_rate: the column flagged marks the p-values up to this.
 
         Returns:
-            A row for each image, with its prediction, confidence, risk and the monitor's scores. The index of a
+            A row for each input, with its prediction, confidence, risk and the monitor's scores. The index of a
             DataFrame or Series is kept.
 
         Example:
@@ -272,11 +312,11 @@ class Audit(Summarised):
         resume: PathLike | None = None,
         seed: int = 0,
     ) -> Watch:
-        """A watch on one stream of images, which decides which predictions to accept. See docs/watch.md.
+        """A watch on one stream of inputs, which decides which predictions to accept. See docs/watch.md.
 
         Args:
             max_error: the target for the error rate among accepted predictions.
-            on_alarm: what to do once the images have shifted. "reject" accepts nothing until the stream recovers or
+            on_alarm: what to do once the inputs have shifted. "reject" accepts nothing until the stream recovers or
                 labels support a threshold. "adapt" guesses a threshold, and can miss the target by far.
             spot_check_rate: the share of the rows to mark as `spot_check`, for a person to label.
             max_missed: for some classes, the limit on the share of their members that is accepted as another class.
@@ -302,7 +342,7 @@ class Audit(Summarised):
     ) -> float:
         """The highest risk to accept, so that at most `max_error` of the accepted predictions are wrong.
 
-        That holds only while images are like the test images. In production, use a `watch`.
+        That holds only while inputs are like the test inputs. In production, use a `watch`.
 
         Args:
             max_error: the limit on the error rate among accepted predictions.
@@ -321,6 +361,11 @@ class Audit(Summarised):
 
         The file is written only if it gives the same results as `score`.
         """
+        kind = self._results.dataset.kind
+        if kind != IMAGES:
+            raise ValueError(
+                f"Only an audit of images can be exported, and this is of {kind}. Serve it with a watch."
+            )
         path = Path(path).expanduser()
         settings = self._results.manifest.records[RECORD]["settings"]
         inputs = [Path(settings[name]) for name in ("test", "train", "unfamiliar") if settings[name]]
@@ -358,12 +403,14 @@ def _write_audit(request: Request, manifest: AuditManifest) -> Classifier:
     The results wait in a side folder until all are there, so an earlier audit stays whole if this one fails.
     """
     folder = manifest.folder
-    settings = vars(request.settings)
     if not manifest.path.exists():
         manifest.save()  # which claims the folder before any step writes to it
     outputs = Outputs(folder, AuditManifest, RECORD)
     try:
-        subject = prepare(request, outputs)
+        net = open_model(request)
+        request = request.for_kind(kind_for(net))
+        settings = vars(request.settings)
+        subject = prepare(request, net, outputs)
         request.require_gates_on("classes", subject.dataset.class_names)
         if request.settings.by:
             slices = [
@@ -371,7 +418,7 @@ def _write_audit(request: Request, manifest: AuditManifest) -> Classifier:
             ]
             request.require_gates_on("slices", slices)
         # Hashing the files of a training set would take long, and nothing reads them later.
-        file_hashes = source_hashes({name: settings[name] for name in ("model", "test")})
+        file_hashes = source_hashes({name: settings[name] for name in ("model", "test")}, net.input_kind)
         # "test pictures" is the hash of the files that a listing names, and "test" that of a folder or a file itself.
         design = subject.design(files_hash=file_hashes.get("test pictures", file_hashes.get("test")))
         outputs.write("data/design", design)

@@ -1,7 +1,7 @@
 """The charts of an audit's page, drawn with seaborn.
 
 Each function draws one small panel, so that the page can wrap a row of them on a narrow screen. The sizes, in
-inches or in points, were chosen by eye.
+inches or in points, were chosen by eye. `nouns` is what a chart calls the inputs, such as "images".
 """
 
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float
     return figure
 
 
-def acceptance_curves(table: pd.DataFrame) -> Figure:
+def acceptance_curves(table: pd.DataFrame, nouns: str) -> Figure:
     """Risk-coverage curves: the error rate among accepted predictions, against the share that is accepted.
 
     `table` has the rows of one kind of images, with the columns images, score, accepted and wrong.
@@ -63,14 +63,14 @@ def acceptance_curves(table: pd.DataFrame) -> Figure:
             label=f"by {score}",
             ax=ax,
         )
-    ax.set(title=f"{table.images.iloc[0]} images", xlabel="predictions accepted", ylabel="wrong among those")
+    ax.set(title=f"{table.images.iloc[0]} {nouns}", xlabel="predictions accepted", ylabel="wrong among those")
     ax.set(xlim=(0, 1.02), ylim=(0, max(0.01, table.wrong.max() * 1.1)))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.legend(loc="upper left")
     return figure
 
 
-def calibration(table: pd.DataFrame) -> Figure | None:
+def calibration(table: pd.DataFrame, nouns: str) -> Figure | None:
     """A reliability diagram: the observed error rate of each bin, against its predicted probability of an error.
 
     `table` has the bins of one kind of images, with the columns images, score, n, stated and wrong. There is no
@@ -95,7 +95,7 @@ def calibration(table: pd.DataFrame) -> Figure | None:
         ax=ax,
     )
     ax.set(
-        title=f"{bins.images.iloc[0]} images",
+        title=f"{bins.images.iloc[0]} {nouns}",
         xlabel="stated chance of an error",
         ylabel="share that is wrong",
     )
@@ -105,7 +105,7 @@ def calibration(table: pd.DataFrame) -> Figure | None:
 
 
 @unless_empty
-def novelties(scores: pd.DataFrame) -> Figure:
+def novelties(scores: pd.DataFrame, nouns: str) -> Figure:
     """Histograms of the column novelty: filled for the set "test", and an outline for the other set.
 
     A few extreme scores would squeeze the rest together, so the outer bins also hold all that lies beyond them.
@@ -128,7 +128,7 @@ def novelties(scores: pd.DataFrame) -> Figure:
             label=name,
             ax=ax,
         )
-    ax.set(xlabel="novelty", ylabel="share of the images")
+    ax.set(xlabel="novelty", ylabel=f"share of the {nouns}")
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside upper center", ncols=2)
     return figure

@@ -31,7 +31,7 @@ class EarlierAudit:
             sources, subject.given.rows
         )
         if earlier_design["pixels"] != design["pixels"] and not same_files:
-            raise self._refusal("test images", "Give the same --test, test_size and seed.")
+            raise self._refusal("test inputs", "Give the same --test, test_size and seed.")
         self._require_same_labels(subject)
         if different := _different_transformations(earlier_design, design):
             remedy = "Give both the same --changes and --set."
@@ -60,7 +60,7 @@ class EarlierAudit:
         earlier_names = np.take(self._audit.dataset.class_names, labels)
         names = np.take(subject.dataset.class_names, subject.given.labels)
         if not np.array_equal(labels, subject.given.labels) and not np.array_equal(earlier_names, names):
-            raise self._refusal("labels for the test images", "Give the same labels and --classes.")
+            raise self._refusal("labels for the test inputs", "Give the same labels and --classes.")
 
     def _refusal(self, what: str, remedy: str) -> ValueError:
         return ValueError(f"{self._audit.folder} cannot be compared, since it used other {what}. {remedy}")

@@ -1,7 +1,7 @@
 """The test inputs that an audit leaves out, because they would make its figures too good or too certain.
 
 Those are duplicates of a training input or of another test input, and inputs whose group, such as their patient, is
-also in the training set. `--despite repeats` keeps them all.
+also in the training set. `--despite repeats` keeps them all. Empty inputs are always left out, as scoring rejects them.
 """
 
 from typing import Any, NamedTuple
@@ -50,8 +50,21 @@ def exclude(
 ) -> Kept:
     """Decide which inputs of `test`, a sample of `test_set`, remain. `group_ids` has an entry for each of them."""
     # For each input: its own position if it stays, that of the input that it duplicates, or IN_TRAINING.
-    originals, table, notes = check_duplicates(test, test_set, train_set, type(kind), dataset, settings)
-    findings = Findings(notes=notes)
+    originals = np.full(len(test), IN_TRAINING)  # which also leaves out an empty input
+    is_empty = kind.are_empty(test.images)
+    present = np.flatnonzero(~is_empty)
+    matches, table, notes = check_duplicates(
+        test[present], test_set, train_set, type(kind), dataset, settings
+    )
+    originals[present] = np.where(matches == IN_TRAINING, IN_TRAINING, present[matches])
+    findings = Findings(notes=notes, facts={"inputs": {"empty": int(is_empty.sum())}})
+    if is_empty.any():
+        empty = test[is_empty]
+        findings.tables["empty"] = pd.DataFrame({"source": empty.rows, "label": empty.labels})
+        notes.append(
+            f"Left out: {counted(len(empty), f'empty {kind.noun}')}, in {'rows' if len(empty) > 1 else 'row'} "
+            f"{listed(empty.rows)} of the test set, counting from 0. A watch rejects every empty {kind.noun}."
+        )
     if table is not None:
         findings.tables["duplicates"] = table
         findings.galleries["duplicates_shown"] = _duplicate_gallery(table, test_set, train_set)
@@ -64,20 +77,20 @@ def exclude(
             n_newly_left_out = (shares_group & (originals == np.arange(len(test)))).sum()
             # A duplicate of such an input is left out as a training input too.
             originals = np.where(shares_group | shares_group[originals], IN_TRAINING, originals)
-            count = counted(n_newly_left_out, "test image")
+            count = counted(n_newly_left_out, "test input")
             notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
 
     positions = np.flatnonzero(originals == np.arange(len(test)))
     groups, distinct_ids = pd.factorize(group_ids[positions])
     if settings.group and len(distinct_ids) < FEWEST_GROUPS:
         raise ValueError(
-            f"The test set has {len(distinct_ids)} values of {settings.group} that no training image has, "
+            f"The test set has {len(distinct_ids)} values of {settings.group} that no training input has, "
             f"and --group needs {FEWEST_GROUPS}. Use --by, or --despite repeats."
         )
     if len(positions) < MIN_KEPT:
-        raise ValueError(f"The test set has only {len(positions)} different images.")
+        raise ValueError(f"The test set has only {len(positions)} different inputs.")
     if emptied := [f"{column} = {value}" for column, value in empty_slices(slices, test.rows[positions])]:
-        notes.append(f"No test image is left of {listed(sorted(emptied))}, so no figure holds there.")
+        notes.append(f"No test input is left of {listed(sorted(emptied))}, so no figure holds there.")
 
     stand_ins = _stand_ins(positions, len(test), child_seed(settings.seed, "stand-ins"))
     return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)
@@ -101,7 +114,7 @@ def check_duplicates(
 ) -> DuplicateCheck:
     """Look for duplicates in `test`, a sample of `test_set`. Under --despite repeats there is no table."""
     if "repeats" in (settings.despite or ()):
-        note = "You chose to go on, with --despite repeats. Repeated and training images count as tests."
+        note = "You chose to go on, with --despite repeats. Repeated and training inputs count as tests."
         return DuplicateCheck(originals=np.arange(len(test)), table=None, notes=[note])
     train = train_set.split() if train_set else None
     duplicates = kind.duplicates(test, train)
@@ -114,11 +127,11 @@ def check_duplicates(
     for match_set, position in zip(pairs.match_set, pairs.match_position, strict=True):
         split, data = (train, train_set) if train and train_set and match_set == "train" else (test, test_set)
         match_sources.append(split.rows[position])
-        match_files += file_names(data.sources, [split.rows[position]])
+        match_files += file_names(data.names, [split.rows[position]])
     table = pd.DataFrame(
         {
             "source": rows,
-            "file": file_names(test_set.sources, rows),
+            "file": file_names(test_set.names, rows),
             "label": pairs.label,
             "label_name": [dataset.class_names[label] for label in pairs.label],
             "match_set": pairs.match_set,
@@ -160,6 +173,6 @@ def _duplicate_gallery(duplicates: pd.DataFrame, test_set: InputSet, train_set: 
         matches.append(match_set.images[[pair.match_source]][0])
     return Gallery(
         cases=shown.assign(how=np.where(shown.identical, "identical", "nearly identical")),
-        before=np.array([test_set.images[[source]][0] for source in shown.source]),
-        after=np.array(matches),
+        before=np.array([test_set.images[[source]][0] for source in shown.source], test_set.images.dtype),
+        after=np.array(matches, object if test_set.images.dtype == object else None),
     )

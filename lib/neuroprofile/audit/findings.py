@@ -61,13 +61,13 @@ class Findings:
     def write(self, outputs: Outputs, kind: InputKind, class_names: list[str]) -> None:
         """Write the tables, the galleries and what is stored. The rest is collected in audit.json."""
         for name, table in self.tables.items():
-            outputs.write(name, _with_class_names(table, class_names))
+            outputs.write(name, _with_class_names(table, class_names).rename(columns=kind.column_names))
         for name, (cases, before, after) in self.galleries.items():
             if len(cases):
                 rows = cases.index.to_numpy()
                 previews = [[kind.preview(item) for item in inputs[rows]] for inputs in (before, after)]
                 outputs.write_array(f"figures/{name}", np.array(previews))
-                outputs.write(name, _with_class_names(cases, class_names))
+                outputs.write(name, _with_class_names(cases, class_names).rename(columns=kind.column_names))
         for name, result in self.stored.items():
             outputs.write(name, result)
 

@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from neuroprofile.changes.kinds import kind_named
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.serving.folder import Detectors, ExplorerData, ModelFolder, Wording
@@ -26,7 +28,7 @@ class AuditFolder(ModelFolder):
     source_name = RECORD
     wording = Wording(
         scale_source="the test set",
-        no_monitor="Only confidence and risk are given, because this audit had too few images of a class for the rest.",
+        no_monitor="Only confidence and risk are given, because this audit had too few inputs of a class for the rest.",
         no_error_model="risk is empty, because this audit has no error model. Repeat the audit.",
         gain_watch="Repeat the audit",
     )
@@ -42,11 +44,21 @@ class AuditFolder(ModelFolder):
         return self.require()
 
     def require_explorable(self) -> Self:
-        return self.require()
+        kind = self.require().dataset.kind
+        if kind != IMAGES:
+            raise ValueError(
+                f"The explorer shows only images, and this audit is of {kind}. Open its report.html."
+            )
+        return self
 
     def table(self, name: str) -> pd.DataFrame:
         table = super().table(name)
         return watch_table_to_current(table) if name == "watch" else table
+
+    def measured(self, name: str) -> pd.DataFrame:
+        """A table with its columns named as in the code, whatever the kind of input calls them."""
+        stored_names = kind_named(self.dataset.kind).column_names
+        return self.table(name).rename(columns={stored: own for own, stored in stored_names.items()})
 
     def detectors(self) -> Detectors:
         """An audit with too few images of a class has neither profiles nor a monitor."""

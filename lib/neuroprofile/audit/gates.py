@@ -80,7 +80,7 @@ class Gate(NamedTuple):
             kind = _WORST_OF[figure]
             passed = False
             message = (
-                f"{self.key} is {value:.4g}, but these {kind} have no test image: "
+                f"{self.key} is {value:.4g}, but these {kind} have no test input: "
                 f"{listed(document['untested'][kind])}. Add some, or gate the other {kind} by name."
             )
         else:

@@ -45,7 +45,7 @@ def group_ids(test: InputSet, column: str) -> np.ndarray:
     is_blank = ids == ""
     if is_blank.any():
         raise ValueError(
-            f"The column {column} is blank in row {is_blank.argmax()}. Give every image its group."
+            f"The column {column} is blank in row {is_blank.argmax()}. Give every input its group."
         )
     return ids.to_numpy(object)
 
@@ -71,7 +71,7 @@ def notes_on_groups(test: InputSet, train: InputSet | None, column: str) -> list
         n_blank = (_canonical_ids(train, column) == "").sum()
         if n_blank:
             notes.append(
-                f"The column {column} is blank for {counted(n_blank, 'training image')}, "
+                f"The column {column} is blank for {counted(n_blank, 'training input')}, "
                 "so a group that is shared with the test set may go unnoticed."
             )
 

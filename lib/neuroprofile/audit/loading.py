@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ import numpy as np
 from neuroprofile.arrays import Array, sample_rows
 from neuroprofile.audit.settings import preprocess_under
 from neuroprofile.changes.kinds import kind_for, kind_named
-from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.dataset import IMAGES, Dataset, Split
 from neuroprofile.data.input_set import InputSet, numbers_as_names, renamed
 from neuroprofile.data.labels import label_among
 from neuroprofile.display import listed
-from neuroprofile.models.classifier import Classifier, with_preprocess
-from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
+from neuroprofile.models.classifier import Classifier, as_opened, with_preprocess
+from neuroprofile.models.opening import open_backend
+from neuroprofile.models.preprocessor import Preprocessor, preprocessor_with
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
 from neuroprofile.storage.mapped import mapped_array
@@ -31,13 +32,12 @@ def load_model(model: Any, settings: Any, trust: bool, preprocess: Preprocessor 
     if isinstance(model, Classifier):
         net = model
     else:
-        net = Classifier(model, trust=trust, preprocess=default_preprocessor()())
-        if not preprocess:
-            if net.backend.preprocess_problem and not (settings.input_scale or settings.resize):
-                raise ValueError(
-                    f"{net.backend.preprocess_problem} Give --resize, --input-scale and the others."
-                )
-            preprocess = net.backend.preprocess
+        backend = open_backend(model, trust=trust)
+        if backend.preprocess_problem and not (preprocess or settings.input_scale or settings.resize):
+            raise ValueError(f"{backend.preprocess_problem} Give --resize, --input-scale and the others.")
+        net = as_opened(backend)
+    if preprocess and net.input_kind != IMAGES:
+        preprocess = preprocessor_with(net.input_kind, preprocess.departures())
     return with_preprocess(net, preprocess_under(vars(settings), preprocess or net.preprocess))
 
 
@@ -74,6 +74,8 @@ def load_labelled_sets(
         _require_labels(title, data, settings.label_column)
         if not by_title:
             shape = data.images.shape[1:]
+        if data.feature_names:
+            settings.feature_columns = data.feature_names  # by which all later tables are read
         by_title[title] = data
 
     sets = list(by_title.values()) if class_names else _in_one_numbering(by_title, net)
@@ -88,7 +90,7 @@ def load_labelled_sets(
 
 
 def count_outputs(net: Classifier, inputs: Array) -> int:
-    return net.trace(inputs[:0]).logits.shape[1]
+    return net.trace(inputs[:1]).logits.shape[1]
 
 
 def checked_names(
@@ -116,7 +118,7 @@ def checked_names(
             f"to {n_classes - 1}, or give --label-offset {(settings.label_offset or 0) - excess}."
         )
     if lowest == highest:
-        raise ValueError("All the images have one label. A classifier needs at least two classes.")
+        raise ValueError("All the inputs have one label. A classifier needs at least two classes.")
     return list(names or map(str, range(n_classes)))
 
 
@@ -130,26 +132,29 @@ def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
     names = [dataset.class_names[label] for label in np.setdiff1d(range(dataset.n_classes), labels)]
     if not names:
         return []
-    return [f"No test image is of class {listed(names)}, so no figure or threshold holds for such answers."]
+    return [f"No test input is of class {listed(names)}, so no figure or threshold holds for such answers."]
 
 
-def keep_split(outputs: Outputs, name: str, split: Split, data: InputSet, *, on_file: bool) -> Split:
+def keep_split(
+    outputs: Outputs, name: str, split: Split, data: InputSet, *, on_file: bool, kind: str = IMAGES
+) -> Split:
     """Copy `split`, a part of `data`, into the folder, and return it as read from there.
 
-    Large inputs that are `on_file` stay where they are, and only their rows and labels are kept.
+    Of large images that are `on_file`, only the rows and labels are kept. So it is with every other `kind` of input,
+    since only the explorer and the export read the copy.
     """
     outputs.write_array(f"data/{name}_labels", split.labels)
     outputs.write_array(f"data/{name}_rows", split.rows)
     if data.sources and name == "test":
         outputs.write("data/test_files", {"names": [legible(source) for source in data.sources]})
-    if on_file and not kind_named().are_small(split.images.shape[1:]):
+    if kind != IMAGES or (on_file and not kind_named().are_small(split.images.shape[1:])):
         return split
     return replace(split, images=mapped_array(outputs.write_array(f"data/{name}_images", split.images)))
 
 
 def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
     """Store `dataset`, and the model if it has no name to be opened by again. `dataset` has its identity."""
-    outputs.write("data/dataset", asdict(dataset))
+    outputs.write("data/dataset", dataset.stored())
     if not net.backend.reference:
         with suppress(ValueError):  # it cannot be saved without its own code
             outputs.write_with(net.backend.save, f"model{net.backend.suffix}")
@@ -164,7 +169,7 @@ def _require_labels(title: str, data: InputSet, label_column: str | None) -> Non
             f"{title} is a table of scores without labels. Add the true classes as a column label."
         )
     if data.labels is None:
-        remedy = "Add a label column or array, or use a folder per class."
+        remedy = "Add a label column or array. Files may also have a folder for each class."
         if data.columns is not None:
             remedy = f"Name their column with --label-column: it has {listed(data.columns, 20)}."
         raise ValueError(f"{title} has no labels. {remedy}")

@@ -26,14 +26,22 @@ from neuroprofile.storage.folder import Outputs
 from neuroprofile.storage.manifest import SAVED_MODELS
 
 # These say how to read a labelled set. They are the origin's, unless the caller gives others.
-READING_SETTINGS = ("seed", "label_column", "label_offset", "image_shape", "despite")
+READING_SETTINGS = (
+    "seed",
+    "label_column",
+    "label_offset",
+    "image_shape",
+    "text_column",
+    "feature_columns",
+    "despite",
+)
 OWN_SETTINGS = ("test_size", "by", "group", "require")
 # The default of test_size. The time to refit grows with the cube of the number of inputs.
 MAX_LABELLED = 5000
 OOD_LABELS = ("OOD", "-1")  # as a watch takes them
 OOD_REFUSAL = (
-    "refit takes no out-of-distribution images. Leave them out, and use the new audit through a watch, "
-    "since its thresholds then do not allow for such images."
+    "refit takes no out-of-distribution inputs. Leave them out, and use the new audit through a watch, "
+    "since its thresholds then do not allow for such inputs."
 )
 
 
@@ -121,7 +129,7 @@ class Origin:
             settings.group = group
             return []
         return [
-            f"The first audit counted the images of one {group} as one, but these images have no such column. "
+            f"The first audit counted the inputs of one {group} as one, but these inputs have no such column. "
             "The thresholds assume that they are independent."
         ]
 
@@ -153,8 +161,8 @@ class Origin:
         notes = loading.untested(np.append(labels, np.flatnonzero(self.tested)), dataset)
         if names := self.classes_beyond(labels):
             notes.append(
-                f"No labelled image is of class {listed(names)}. "
-                "The thresholds hold only while such images are as rare as they were here."
+                f"No labelled input is of class {listed(names)}. "
+                "The thresholds hold only while such inputs are as rare as they were here."
             )
         return notes
 

@@ -5,6 +5,7 @@ The table has a row for each clean test input, in order, and then for each copy,
 - change: the family's name, or "unchanged" for a clean input.
 - images: "unchanged" for a clean input, and "changed" for a copy of any family.
 - source, file: the original input's row in the test set as it was loaded, and its file, if it has one.
+  For text, file holds the text, and a further column changed_file the transformed text.
 - group: the number of the original's group. Rows of one group are not independent, and intervals count them as one.
 - label, prediction, right: the true class, the predicted class, and whether they agree.
 - was_right: whether the original, before the transformation, is predicted correctly.
@@ -118,6 +119,8 @@ def outcome_table(subject: Subject, traced: Traced) -> pd.DataFrame:
             "fitted_on": traced.is_fitting[originals],
             "doubt": np.concatenate([error_log_odds(trace.logits[part]) for part in parts]),
         }
+        if excerpts := subject.kind.excerpts(copies.images):
+            columns["changed_file"] = "" if name == UNCHANGED else excerpts
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables, ignore_index=True)
 

@@ -14,6 +14,7 @@ from neuroprofile.audit.findings import CLASS_COLUMNS
 from neuroprofile.audit.folder import RECORD, AuditFolder
 from neuroprofile.audit.measures.monitoring import why_no_flags
 from neuroprofile.changes.kinds import kind_named
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import inline, printable, short, threshold_text
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
@@ -27,6 +28,7 @@ MAX_ROWS = 40  # of a table on the page; its file has them all
 # A name in a sentence is cut to these, since some of ImageNet's class names run to a dozen words.
 MAX_NAME_LETTERS = 32
 MAX_NAME_WORDS = 3
+MAX_EXCERPT_LETTERS = 200  # of a text in a table; the stored table has more
 
 
 def write_page(audit: AuditFolder) -> Path:
@@ -39,10 +41,20 @@ def page_html(audit: AuditFolder) -> str:
     """Render the page. The templates get the audit's facts, and functions that read and lay out its tables."""
     class_names = audit.dataset.class_names
     environment = new_environment(PrefixLoader({"audit": PackageLoader("neuroprofile.audit")}))
+    kind = kind_named(audit.dataset.kind)
+    shows_pictures = kind.name == IMAGES
+    # As globals, which imported macros see too.
+    environment.globals |= {
+        "kind": kind,
+        "noun": kind.noun,
+        "nouns": f"{kind.noun}s",
+        "shows_pictures": shows_pictures,
+    }
     environment.filters |= {
         "brief": lambda text: short(printable(text), MAX_NAME_LETTERS),
         "class_name": lambda label: _short_class_name(class_names[int(label)]),
-        "file_name": _file_name,
+        # A gallery shows a text itself, so there it needs only its row.
+        "file_name": _file_name if shows_pictures else _row_number,
         "limit": threshold_text,
         "points": _points,
         "tidy": tidy,
@@ -50,7 +62,7 @@ def page_html(audit: AuditFolder) -> str:
 
     @cache
     def saved(name: str) -> pd.DataFrame | None:
-        return audit.table(name) if audit.manifest.has(f"tables/{name}.csv") else None
+        return audit.measured(name) if audit.manifest.has(f"tables/{name}.csv") else None
 
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
     caveats = [pooled_classes(monitor, class_names), cannot_flag(monitor, FALSE_ALARM_RATE, class_names)]
@@ -86,8 +98,16 @@ def _points(share: float, sign: str = "") -> str:
 
 
 def _file_name(row: Mapping[str, Any]) -> str:
-    """An input's file, or else its row in the set."""
-    return printable(row["file"]) if isinstance(row["file"], str) else f"row {row['source']}"
+    """An input's file or the start of its text, or else its row in the set."""
+    return (
+        short(printable(row["file"]), MAX_EXCERPT_LETTERS)
+        if isinstance(row["file"], str)
+        else _row_number(row)
+    )
+
+
+def _row_number(row: Mapping[str, Any]) -> str:
+    return f"row {row['source']}"
 
 
 def _cells(
@@ -136,12 +156,18 @@ def _chart(figure: Figure | None) -> str:
 
 
 def _gallery(audit: AuditFolder, name: str) -> list[dict[str, Any]]:
-    """The rows of a gallery's table, each with its "pictures". Empty if the audit has no such gallery."""
+    """The rows of a gallery's table, each with what is "shown" of it. Empty if the audit has no such gallery."""
     if not audit.manifest.has(f"figures/{name}.npy"):
         return []
-    cases = audit.table(name).to_dict("records")
+    cases = audit.measured(name).to_dict("records")
+    kind = kind_named(audit.dataset.kind)
     befores, afters = audit.array(f"figures/{name}")
     for case, before, after in zip(cases, befores, afters, strict=True):
         is_transformed = pd.notna(case["how"])
-        case["pictures"] = kind_named().shown(before if is_transformed else None, after, audit.dataset.shape)
+        case["shown"] = kind.shown(before if is_transformed else None, after, audit.dataset.shape)
+        if kind.name != IMAGES:
+            # A line break stays, but a page cannot hold the other control characters.
+            case["shown"] = [
+                (edit, "\n".join(map(printable, text.split("\n")))) for edit, text in case["shown"]
+            ]
     return cases

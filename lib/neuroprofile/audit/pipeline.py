@@ -27,7 +27,7 @@ def measurements(subject: Subject, earlier: EarlierAudit | None, cache: StepCach
     # 1. Predict: on the clean test inputs, and on copies of them under random transformations.
     traced = trace_inputs(subject, cache)
     outcomes = outcome_table(subject, traced)
-    overall = accuracy.measure_accuracy(outcomes)
+    overall = accuracy.measure_accuracy(outcomes, accuracy.without_effect(traced))
     worst_first = overall.tables["changes"].change.tolist()
     yield overall
     yield accuracy.measure_classes(outcomes, subject.dataset.class_names)
@@ -101,8 +101,9 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
     outputs.write("figures", figures.table())
 
     document = figures.document()
-    for section, entries in facts.items():
-        document[section] |= entries
+    _merge(document, facts)
+    document["kind"] = subject.kind.name
+    document |= subject.facts
     document["model"] = subject.dataset.model_name
     document["test"] = subject.dataset.name
     document["warnings"] = warnings
@@ -110,6 +111,15 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
     if earlier:
         document["compared_with"] = earlier.model_name
     return document | {"notes": notes, "fallback": fallback}
+
+
+def _merge(document: dict[str, Any], entries: dict[str, Any]) -> None:
+    """Add nested entries to a nested document, in place."""
+    for key, value in entries.items():
+        if isinstance(value, dict):
+            _merge(document.setdefault(key, {}), value)
+        else:
+            document[key] = value
 
 
 def _count_cached_steps(subject: Subject) -> int:

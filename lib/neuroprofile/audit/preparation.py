@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from neuroprofile.arrays import ValueRange, child_seed, content_hash, in_memory
 from neuroprofile.audit import loading
 from neuroprofile.audit.exclusions import exclude
+from neuroprofile.audit.findings import Findings
 from neuroprofile.audit.groups import group_ids
 from neuroprofile.audit.memory import require_memory
 from neuroprofile.audit.request import Request
@@ -19,12 +21,13 @@ from neuroprofile.audit.settings import layers_of
 from neuroprofile.audit.slices import slice_columns
 from neuroprofile.audit.subject import Sizes, Subject
 from neuroprofile.changes.families import Family, Perturbation
-from neuroprofile.changes.kinds import InputKind, kind_for
+from neuroprofile.changes.kinds import InputKind, kind_for, kind_of_set
 from neuroprofile.changes.own import RecordedPerturbation
-from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.dataset import Dataset, Split, file_names
 from neuroprofile.data.input_set import InputSet
-from neuroprofile.models.classifier import Classifier, with_layer, with_layers, with_some_layers
+from neuroprofile.models.classifier import Classifier, with_kind, with_layer, with_layers, with_some_layers
 from neuroprofile.models.traced_sample import TracedSample
+from neuroprofile.models.tracing import TracingBackend
 from neuroprofile.storage.files import legible
 from neuroprofile.storage.folder import Outputs
 
@@ -32,14 +35,24 @@ MIN_TEST_INPUTS = 10
 MAX_BYTES_IN_MEMORY = 2**27  # 128 MB for each set; a larger one is read again whenever it is needed
 
 
-def prepare(request: Request, outputs: Outputs) -> Subject:
-    """Load and check the model and the sets. What scoring will need of them is written to `outputs`."""
+def open_model(request: Request) -> Classifier:
+    """The model for the test set's kind of input, with the settings' preprocessing and layers."""
+    settings = request.settings
+    net = loading.load_model(request.model, settings, request.trust, request.preprocess)
+    if not request.origin:
+        net = with_kind(net, kind_of_set(request.test, net, settings).name)
+    net = with_layer(net, settings.layer or net.layer)
+    layers = layers_of(settings)
+    return with_some_layers(net) if layers == "auto" else with_layers(net, layers)
+
+
+def prepare(request: Request, net: Classifier, outputs: Outputs) -> Subject:
+    """Load the sets, and check them against `net`, from `open_model`. What scoring needs is written to `outputs`."""
     settings = request.settings
     origin = request.origin
     seed = partial(child_seed, settings.seed)
 
-    # The model, and the labelled sets as the user gave them.
-    net = _open_model(request)
+    # The labelled sets as the user gave them.
     given = {"The train set": request.train, "The test set": request.test}
     labelled = {title: source for title, source in given.items() if source is not None}
     if origin:
@@ -55,10 +68,10 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
     # The samples of those sets that the audit works on.
     test = loading.sample_of(test_set, settings.test_size, seed("test subset"))
     test = _in_memory_if_small(
-        loading.keep_split(outputs, "test", test, test_set, on_file=bool(settings.test))
+        loading.keep_split(outputs, "test", test, test_set, on_file=bool(settings.test), kind=net.input_kind)
     )
     if len(test) < MIN_TEST_INPUTS:
-        raise ValueError(f"An audit needs at least {MIN_TEST_INPUTS} test images, not {len(test)}.")
+        raise ValueError(f"An audit needs at least {MIN_TEST_INPUTS} test inputs, not {len(test)}.")
     kind, value_range = kind_for(net).for_audit(test.images, settings)
     dataset = _describe(settings, net, sets, test, value_range)
     if origin:
@@ -68,7 +81,7 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
     n_train = min(len(train_set.images), sizes.train_size) if train_set else 0
     _require_memory(net, test, n_more=n_train + len(request.families) * sizes.copies)
     splits = {"test": test}
-    files = {"test": test_set.sources}
+    files = {"test": test_set.names}
     if train_set:
         splits["train"] = _in_memory_if_small(
             train_set.split().evenly_by_class(n_train, seed("train subset"))
@@ -78,7 +91,7 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
         ood_set = kind.read_set(request.unfamiliar, dataset.shape, preprocess, vars(settings))
         sample = loading.sample_of(ood_set, sizes.unfamiliar_size, seed("unfamiliar"))
         splits["unfamiliar"] = _in_memory_if_small(sample)
-        files["unfamiliar"] = ood_set.sources
+        files["unfamiliar"] = ood_set.names
 
     # Whether the model and the inputs fit each other, and which test inputs cannot count.
     _require_one_shape(splits, dataset)
@@ -97,6 +110,8 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
     kept = exclude(test, test_set, train_set, ids[test.rows], slices, kind, dataset, settings)
     untested = origin.untested if origin else loading.untested
     kept.findings.notes += untested(test.labels[kept.positions], dataset)
+    truncation = _truncation(net, test[kept.positions], test_set)
+    truncation.write(outputs, kind, dataset.class_names)
     kept.findings.write(outputs, kind, dataset.class_names)
 
     loading.keep_model(outputs, net, dataset)
@@ -122,19 +137,11 @@ def prepare(request: Request, outputs: Outputs) -> Subject:
         files=files,
         hashes=hashes | {"logits": content_hash(trace.logits)},
         failed_checks=failed_checks,
-        notes=kept.findings.notes + notes,
+        notes=kept.findings.notes + truncation.notes + notes,
+        facts=kept.findings.facts.get("inputs", {}) | truncation.facts["inputs"],
         columns=test_set.columns,
         origin=origin,
     )
-
-
-def _open_model(request: Request) -> Classifier:
-    """With the settings' preprocessing and layers."""
-    settings = request.settings
-    net = loading.load_model(request.model, settings, request.trust, request.preprocess)
-    net = with_layer(net, settings.layer or net.layer)
-    layers = layers_of(settings)
-    return with_some_layers(net) if layers == "auto" else with_layers(net, layers)
 
 
 def _describe(
@@ -154,6 +161,7 @@ def _describe(
         input_scale=net.input_scale,
         weights=with_layer(net, None).identity(),
         preprocess=net.preprocess.departures(),
+        kind=net.input_kind,
     )
 
 
@@ -177,6 +185,23 @@ def _build_families(
     return families
 
 
+def _truncation(net: Classifier, test: Split, test_set: InputSet) -> Findings:
+    """The test inputs that are too long for the model, which therefore sees only a part of them."""
+    sources = test.rows[:0]
+    if isinstance(net.backend, TracingBackend) and net.input_kind == "text":
+        sources = test.rows[net.backend.are_truncated(test.images[:])]
+    findings = Findings(facts={"inputs": {"truncated": len(sources)}})
+    if len(sources):
+        findings.tables["truncated"] = pd.DataFrame(
+            {"source": sources, "file": file_names(test_set.names, sources)}
+        )
+        findings.notes.append(
+            f"{len(sources):,} of the {len(test):,} test texts {'is' if len(sources) == 1 else 'are'} longer than the "
+            "model's limit, and truncated. tables/truncated.csv lists them."
+        )
+    return findings
+
+
 def _require_memory(net: Classifier, test: Split, n_more: int) -> None:
     """`n_more` counts the training inputs and the copies, which are traced too."""
     signature = net.trace(test.images[:0]).signature
@@ -188,7 +213,7 @@ def _require_one_shape(splits: Mapping[str, Split], dataset: Dataset) -> None:
     for name, split in splits.items():
         shape = split.images.shape[1:]
         if shape != dataset.shape:
-            raise ValueError(f"The {name} images have shape {shape}, but the test images {dataset.shape}.")
+            raise ValueError(f"The {name} inputs have shape {shape}, but the test inputs {dataset.shape}.")
 
 
 def _in_memory_if_small(split: Split) -> Split:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -14,7 +14,7 @@ from neuroprofile.audit.gates import Gate, name_in
 from neuroprofile.audit.origin import Origin
 from neuroprofile.audit.settings import AuditSettings, changed
 from neuroprofile.changes.families import Family
-from neuroprofile.changes.kinds import kind_named
+from neuroprofile.changes.kinds import InputKind, built_in_names
 from neuroprofile.changes.own import named_families
 from neuroprofile.checks import require_choice
 from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
@@ -34,7 +34,8 @@ class Request:
     Attributes:
         model, test, train, unfamiliar, preprocess, trust: as `Audit.run` was given them.
         settings: every setting, as attributes. Those for the model and the sets are None unless they are paths.
-        families: the transformations by name. None stands for a built-in one.
+        families: the transformations by name. None stands for a built-in one. Until `for_kind` has narrowed them
+            down, the default is those of all kinds of input.
         gates: the conditions that decide whether the audit passes.
         baseline: the earlier audit to compare with, if any.
         baseline_notes: on the input checks that the earlier audit fails, which the user has overruled.
@@ -69,7 +70,7 @@ class Request:
     ) -> Self:
         """`arguments` has model, test, train, unfamiliar and against, each a path, an object or None."""
         if arguments["model"] is None or arguments["test"] is None:
-            raise ValueError("An audit needs a model and labelled test images: set model and test.")
+            raise ValueError("An audit needs a model and labelled test inputs: set model and test.")
         if not isinstance(preprocess, default_preprocessor() | None):
             raise ValueError(f"preprocess must be a neuroprofile.Preprocess, not {preprocess!r}.")
         # Objects are no settings, since a manifest cannot store them.
@@ -79,12 +80,15 @@ class Request:
         if changes is not None and not isinstance(changes, Mapping):
             given["changes"] = changes
         values = changed({}, given | dict(settings), AuditSettings)
+        if isinstance(changes, Mapping):
+            values["changes"] = list(changes)
         gates = [Gate.parse(text) for text in values["require"]]
         files = list(source_files(values, arguments).values())
-        built_in = kind_named().families
+        built_in = built_in_names()
         wanted = changes if isinstance(changes, Mapping) else values["changes"]
+        if wanted == ["auto"]:
+            wanted = built_in
         families = {} if origin else named_families(wanted, built_in, reserved=RESERVED_NAMES, trust=trust)
-        values["changes"] = list(families)
         baseline = AuditFolder(values["against"]).require() if values["against"] else None
 
         request = cls(
@@ -102,10 +106,22 @@ class Request:
             files=files,
             origin=origin,
         )
-        request.require_gates_on("changes", {**built_in, **families})
+        request.require_gates_on("changes", [*built_in, *families])
         for gate in gates:
             if reason := gate.why_it_cannot_pass(request.asked_for):
                 warnings.warn(f"The gate {gate} will fail. {reason}", stacklevel=3)
+        return request
+
+    def for_kind(self, kind: type[InputKind]) -> Self:
+        """With the built-in families of this kind of input alone. Asking for another kind's is refused."""
+        families = {name: each for name, each in self.families.items() if each or name in kind.families}
+        foreign = [name for name in self.families if name not in families]
+        if foreign and self.settings.changes != ["auto"]:
+            remedy = f"Choose from {', '.join(kind.families)}, or give" if kind.families else "Give"
+            raise ValueError(f"{foreign[0]} is no transformation of {kind.noun}s. {remedy} a Perturbation.")
+        settings = SimpleNamespace(**vars(self.settings) | {"changes": list(families)})
+        request = replace(self, families=families, settings=settings)
+        request.require_gates_on("changes", {**kind.families, **families})
         return request
 
     @property

@@ -16,9 +16,9 @@ LIKELY_TARGETS = (*MAX_ERRORS, 0.1, 0.2)
 _TRUE = ("true", "1", "1.0")  # as CSV, JSON and spreadsheets write it, in lower case
 
 NO_GUARANTEE = (
-    "The thresholds' guarantee does not apply, and the figures describe only these images, "
+    "The thresholds' guarantee does not apply, and the figures describe only these inputs, "
     "because they do not look like a random sample of the new source: {evidence}. "
-    "Refit on all images of some period, or on the watch's spot checks."
+    "Refit on all inputs of some period, or on the watch's spot checks."
 )
 
 
@@ -68,7 +68,7 @@ def notes_on_sampling(columns: pd.DataFrame | None) -> list[str]:
     if columns is None or is_spot_check is None or not is_spot_check.all() or _is_whole_period(columns):
         return []
     return [
-        "These images are spot checks, which favour uncertain predictions. "
+        "These inputs are spot checks, which favour uncertain predictions. "
         "The accuracy here is therefore usually too low, and the thresholds are usually stricter than they need be."
     ]
 

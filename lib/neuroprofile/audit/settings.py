@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from neuroprofile.changes.kinds import kind_named
+from neuroprofile.changes.kinds import built_in_names, kind_named
 from neuroprofile.data.class_names import read_names
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.models.opening import absolute_name
@@ -24,7 +24,6 @@ from neuroprofile.models.preprocessor import default_preprocessor
 from neuroprofile.storage.bundled import parameters
 
 Values = dict[str, Any]  # settings by name
-DEFAULT_FAMILIES = kind_named().families
 # The settings that make up a `Preprocess`.
 PREPROCESSING = ("input_scale", "mean", "std", "bgr", "resize", "crop", "interpolation", "bits")
 
@@ -89,9 +88,14 @@ def separated(value: Any) -> list[str]:
 def _families(value: Any) -> list[str]:
     """Families of transformations: ours in their usual order, and then the user's, each as file.py:function."""
     names = separated(value)
-    if not names or not all(name in DEFAULT_FAMILIES or ".py:" in name for name in names):
-        raise ValueError(f"should be one or more of {', '.join(DEFAULT_FAMILIES)}, or file.py:function")
-    ours = [name for name in DEFAULT_FAMILIES if name in names]
+    if names in ([], ["none"], ["None"]):
+        return []
+    if names == ["auto"]:
+        return names
+    built_in = built_in_names()
+    if not all(name in built_in or ".py:" in name for name in names):
+        raise ValueError(f"should be auto, none, or some of {', '.join(built_in)} and file.py:function")
+    ours = [name for name in built_in if name in names]
     return ours + [absolute_name(name) for name in names if ".py:" in name]
 
 
@@ -121,6 +125,7 @@ Words = Annotated[list[Text], BeforeValidator(separated)]
 Names = Annotated[list[str], BeforeValidator(_class_names)]
 Sizes = Annotated[list[Count], BeforeValidator(_sizes)]
 Families = Annotated[list[str], BeforeValidator(_families)]
+Kind = Literal["images", "text", "rows"]
 Border = Literal["auto", "fill", "reflect"]
 InputCheck = Literal["preprocessing", "classes", "chance", "sigmoids", "pixels", "repeats"]
 InputChecks = Annotated[list[InputCheck], BeforeValidator(separated)]
@@ -137,15 +142,19 @@ class SharedSettings(BaseModel):
 
     seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
     classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
-    label_column: Text | None = setting(None, "A [listing](image-files.md#listings)'s column of labels")
+    label_column: Text | None = setting(
+        None, "A table's or a [listing](image-files.md#listings)'s column of labels"
+    )
     label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
     despite: InputChecks | None = setting(
         None, "Go on despite these failed [input checks](audit.md#what-stops-it)"
     )
     image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
-    train: Place | None = setting(None, "Your labelled [training images](image-files.md)")
-    test: Place | None = setting(None, "Your labelled images that the model was not trained on")
-    test_size: Count | None = setting(None, "Use a seeded sample of this many test images")
+    train: Place | None = setting(
+        None, "Your labelled training set: [images](image-files.md), [texts](text.md) or [rows](tables.md)"
+    )
+    test: Place | None = setting(None, "Your labelled inputs that the model was not trained on")
+    test_size: Count | None = setting(None, "Use a seeded sample of this many test inputs")
     model: ModelName | None = setting(None, "[Your model](your-own-model.md): a file, function or `hf:NAME`")
     input_scale: Number | None = setting(None, "Multiplies pixels. Without it 1; for ours, 1 / the largest")
     mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
@@ -167,7 +176,7 @@ class SharedSettings(BaseModel):
     max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
     max_jpeg: Number | None = setting(None, "Quality lost, of 100. Without it, 80, or 90 past 64 x 64", le=99)
     max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
-    views: Whole = setting(1, "Extra passes that the [error model](errors.md) may spend on an image", le=4)
+    views: Whole = setting(1, "Extra passes that the [error model](errors.md) may spend on an input", le=4)
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -180,18 +189,28 @@ class SharedSettings(BaseModel):
 class AuditSettings(SharedSettings):
     """The settings of `Audit.run` and of `neuroprofile audit`."""
 
-    unfamiliar: Place | None = setting(None, "Images of none of the model's classes")
+    kind: Kind | None = setting(
+        None, "`images`, `text` or `rows`. Without it, the model and the test set decide"
+    )
+    text_column: Text | None = setting(None, "A table's column of [texts](text.md#files)")
+    feature_columns: Words | None = setting(
+        None, "A table's columns of [features](tables.md#files), in the model's order"
+    )
+    unfamiliar: Place | None = setting(None, "Inputs of none of the model's classes")
     against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
     require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
-    changes: Families = setting(list(DEFAULT_FAMILIES), "Ours, or [your own](audit.md#changes-of-your-own)")
+    changes: Families = setting(
+        ["auto"],
+        "Transformations: `auto`, `none`, or names of ours and [your own](audit.md#changes-of-your-own)",
+    )
     by: Words | None = setting(None, "Columns of the test set, whose values are [slices](slices.md)")
-    group: Text | None = setting(None, "A column whose images [count as one](slices.md#groups)")
+    group: Text | None = setting(None, "A column whose inputs [count as one](slices.md#groups)")
     border: Border = setting("auto", "`auto` continues a plain background; or `fill`, or `reflect`")
-    train_size: Count | None = setting(None, "Training images to use, evenly from the classes")
-    unfamiliar_size: Count | None = setting(None, "Unfamiliar images to use")
+    train_size: Count | None = setting(None, "Training inputs to use, evenly from the classes")
+    unfamiliar_size: Count | None = setting(None, "Unfamiliar inputs to use")
     copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")
     errors_size: Count | None = setting(None, "Changed copies for each family, to teach the error model")
-    search_size: Count | None = setting(None, "Test images to search for their mildest failure")
+    search_size: Count | None = setting(None, "Test inputs to search for their mildest failure")
     approximate: bool | None = setting(None, "Search coarse-then-fine. Without it, beyond 64 x 64 pixels")
 
 
@@ -236,7 +255,10 @@ def layers_of(settings: Any) -> str | list[str]:
 def preprocess_under(settings: Mapping[str, Any], usual: Any) -> Any:
     """The `Preprocessor` `usual`, with each field replaced that `settings` give a value for."""
     given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESSING}
-    return replace(usual, **{field: value for field, value in given.items() if value is not None})
+    given = {field: value for field, value in given.items() if value is not None}
+    if unknown := given.keys() - vars(usual).keys():
+        raise ValueError(f"{min(unknown)} does not apply to this model's kind of input. Leave it out.")
+    return replace(usual, **given)
 
 
 def require_parameters(name: str, namespace: Mapping[str, Any], also: Iterable[str] = ()) -> None:

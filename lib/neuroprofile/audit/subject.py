@@ -48,6 +48,7 @@ class Sizes(NamedTuple):
     def under(cls, settings: Any, kind: InputKind, n_test: int, n_classes: int) -> Self:
         """The sizes that the settings give, and defaults for the others."""
         defaults = {name: as_many_as_fit(kind.shape, *limits) for name, limits in SIZE_LIMITS.items()}
+        defaults |= {name: min(defaults[name], most) for name, most in kind.max_sizes.items()}
         defaults["train_size"] = max(defaults["train_size"], MIN_TRAINING_PER_CLASS * n_classes)
         defaults["search_size"] = max(defaults["search_size"], MIN_SEARCH_SIZE)
         defaults["copies"] = min(defaults["copies"], MAX_COPIES_OF_AN_INPUT * n_test)
@@ -77,10 +78,11 @@ class Subject:
         original_sizes: by source, each test input's size before it was resized, if that is known.
         train: a sample of the training inputs, if any were given.
         unfamiliar: a sample of the out-of-distribution inputs, if any were given.
-        files: for the sets "test" and "unfamiliar", each input's file by source, if they have files.
+        files: for the sets "test" and "unfamiliar", the `InputSet.names` by source.
         hashes: of the inputs of each set, and under "logits" of the model's logits for a few test inputs.
         failed_checks: a warning for each input check that the user overruled, with the name of the check.
         notes: what the user should know about the test set, such as how many inputs were left out.
+        facts: the numbers of empty and of truncated test inputs, for audit.json.
         columns: the test set's further columns as text, by source, if it has any.
         origin: the audit that this one refits, if it does.
     """
@@ -103,6 +105,7 @@ class Subject:
     hashes: dict[str, str]
     failed_checks: list[Failure]
     notes: list[str]
+    facts: dict[str, int]
     columns: pd.DataFrame | None
     origin: Origin | None
 
@@ -138,9 +141,11 @@ class Subject:
         `files_hash` is that of the test set's files, if it has any.
         """
         grids = {name: family.grid(self.dataset.shape) for name, family in self.families.items()}
+        # Stored traces do not show which inputs they are of. Only their labels can be compared.
+        inputs_hash = self.hashes["test"] if self.kind.has_model else "unknown"
         return {
-            "pixels": self.hashes["test"],
-            "files": files_hash or self.hashes["test"],
+            "pixels": inputs_hash,
+            "files": files_hash or inputs_hash,
             "changes": {
                 name: [len(grid), *grid.agg(["min", "max"]).values.ravel()] for name, grid in grids.items()
             },

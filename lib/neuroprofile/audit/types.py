@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 
 from neuroprofile.models.classifier import Classifier
 from neuroprofile.storage.files import PathLike
+from neuroprofile.trace import Trace, Traceable
 
-# A callable is a keras.Model or a torch.nn.Module.
-Model = Classifier | PathLike | Callable[..., object]
+# A callable is a keras.Model, a torch.nn.Module or a pipeline of transformers. A pair is a model and its tokenizer.
+Model = Classifier | Traceable | PathLike | Callable[..., object] | tuple[object, object]
 # An iterable is a data set object of PyTorch, TensorFlow or Hugging Face, or a list of single inputs.
-Inputs = PathLike | ArrayLike | pd.DataFrame | pd.Series | BinaryIO | Iterable[object]
-LabelledInputs = PathLike | tuple[ArrayLike, ArrayLike] | pd.DataFrame | Iterable[object]
+Inputs = PathLike | ArrayLike | pd.DataFrame | pd.Series | Trace | BinaryIO | Iterable[object]
+LabelledInputs = PathLike | tuple[ArrayLike | Trace, ArrayLike] | pd.DataFrame | Iterable[object]

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Final, Literal, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, require_finite
+from neuroprofile.arrays import Array, require_finite, working_dtype
 from neuroprofile.checks import require_number
 
 REFLECT: Final = "reflect"
@@ -145,8 +145,8 @@ class Perturbation(StrengthFamily):
     """A transformation of your own, which should keep an input's label.
 
     Args:
-        function: `function(images, strength)` takes a float32 batch, as loaded, and returns one of the same shape.
-            It may work in place.
+        function: `function(inputs, strength)` takes a float32 batch, as loaded, and returns one of the same shape.
+            For text it takes a list of strings, and returns as many. It may work in place.
         strengths: the strengths to try. They are tried from zero outward, the positive one first.
 
     Example:
@@ -156,9 +156,9 @@ class Perturbation(StrengthFamily):
         [0.1, 0.2]
     """
 
-    def __init__(self, function: Callable[[np.ndarray, float], Any], strengths: Iterable[float]) -> None:
+    def __init__(self, function: Callable[[Any, float], Any], strengths: Iterable[float]) -> None:
         if not callable(function):
-            raise ValueError(f"function must be callable as function(images, strength), not {function!r}.")
+            raise ValueError(f"function must be callable as function(inputs, strength), not {function!r}.")
         self.function = function
         self.strengths = list(strengths) if np.iterable(strengths) else []
         if not self.strengths:
@@ -171,19 +171,25 @@ class Perturbation(StrengthFamily):
 
     def transformed(self, inputs: np.ndarray, strength: float) -> np.ndarray:
         """The function's result, checked to be finite and of the same shape."""
+        are_texts = inputs.dtype == object
         try:
-            # A float copy: the function may work in place, and uint8 would wrap around.
-            result = np.asarray(self.function(inputs.astype(np.float32), strength), np.float32)
+            # A copy: the function may work in place, and uint8 would wrap around.
+            given = inputs.tolist() if are_texts else inputs.astype(np.float32)
+            result = np.asarray(self.function(given, strength), working_dtype(inputs))
         except Exception as error:  # the user's code may raise any kind
             name = getattr(self.function, "__name__", "function")
             raise ValueError(
-                f"{name}(images, {strength:g}) failed: {type(error).__name__}: {error}"
+                f"{name}(inputs, {strength:g}) failed: {type(error).__name__}: {error}"
             ) from error
+        if are_texts and (result.shape != inputs.shape or not all(isinstance(text, str) for text in result)):
+            raise ValueError(
+                f"The function was given a list of {len(inputs)} texts, and must return as many strings."
+            )
         if result.shape != inputs.shape:
             raise ValueError(
-                f"The function turned images of shape {inputs.shape} into {result.shape}. It must keep their shape."
+                f"The function turned inputs of shape {inputs.shape} into {result.shape}. It must keep their shape."
             )
-        require_finite(result, f"At strength {strength:g} the function's images")
+        require_finite(result, f"At strength {strength:g} the function's results")
         return result
 
 

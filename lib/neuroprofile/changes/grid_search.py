@@ -1,5 +1,6 @@
 """The two ways in which the failure search walks through a family's grid: exhaustively, or coarse-to-fine."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from neuroprofile.arrays import Array
 from neuroprofile.changes.families import PARAMETERS, Batch, Change, Family, StrengthFamily
 from neuroprofile.trace import Trace, Traceable, label_margin
 
@@ -22,6 +24,13 @@ VALUES_IN_A_CALL_WITH_DETECTORS = 2**21
 COARSE_SPACING = 7
 # The fine pass tries a step where the interpolated margin is under this share of the median clean margin.
 MARGIN_SLACK = 0.1
+# A text, or a row of a few features, counts as so many values, since its trace takes about that much room.
+MIN_VALUES_IN_AN_INPUT = 512
+
+
+def values_in(inputs: Array) -> int:
+    """The size of one input, by which a search makes its batches."""
+    return max(MIN_VALUES_IN_AN_INPUT, math.prod(inputs.shape[1:]))
 
 
 @dataclass
@@ -108,7 +117,8 @@ class GridSearch:
                 transformed = self.family.apply(self.batch.some(rows), self._changes[step])
                 waiting.append((rows, np.full(len(rows), column), transformed))
             is_last = column == len(steps) - 1
-            if waiting and (is_last or sum(inputs.size for _, _, inputs in waiting) >= call_size):
+            n_values = sum(len(rows) for rows, _, _ in waiting) * values_in(self.batch.images)
+            if waiting and (is_last or n_values >= call_size):
                 rows, columns, transformed = map(np.concatenate, zip(*waiting, strict=True))
                 waiting.clear()
                 trace = self.net.trace(transformed)

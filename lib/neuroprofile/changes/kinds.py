@@ -7,26 +7,31 @@ in a package of its own, and add it to `KINDS`.
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from neuroprofile.arrays import Array, ValueRange
+from neuroprofile.arrays import Array, ValueRange, are_strings
 from neuroprofile.changes.families import Family, Fill
-from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.dataset import IMAGES, Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
 from neuroprofile.data.input_set import FileList, GivenLabels, InputSet
-from neuroprofile.data.label_checks import Failure
-from neuroprofile.models.base import DEFAULT_KIND
-from neuroprofile.models.classifier import Classifier
+from neuroprofile.data.label_checks import Failure, enforce
+from neuroprofile.models.classifier import Classifier, with_kind
+from neuroprofile.models.own import OwnBackend
 from neuroprofile.models.traced_sample import TracedSample
 from neuroprofile.trace import Traceable
 
 # By name, so that the core imports no kind, and a kind's libraries are loaded only when it is used.
-KINDS = {"images": "neuroprofile.images.kind:Images"}
+KINDS = {
+    "images": "neuroprofile.images.kind:Images",
+    "text": "neuroprofile.text.kind:Texts",
+    "rows": "neuroprofile.rows.kind:NumberRows",
+    "traces": "neuroprofile.rows.stored_traces:StoredTraces",
+}
 
 # The test-time augmentation that leaves an input as it is.
 AS_GIVEN = "as given"
@@ -42,6 +47,11 @@ class InputKind(ABC):
     and no built-in transformations, such as the rows of a table.
 
     Attributes:
+        name: its key in `KINDS`.
+        noun: what a page calls one input.
+        column_names: the columns of an audit's tables that have another name for this kind than for images.
+        max_sizes: lower limits than `audit.subject.SIZE_LIMITS`, where the size of an input does not show its cost.
+        has_model: whether the network itself is at hand, and not only what it computed.
         families: the built-in transformations by name, at their default bounds. They keep an input's label.
         tuning_families: the names of those that the monitor is tuned on.
         augmentations: the names of the test-time augmentations. Each alters an input so slightly that the
@@ -50,6 +60,11 @@ class InputKind(ABC):
         fill: what its geometric transformations bring in from beyond an input's border.
     """
 
+    name: ClassVar[str]
+    noun: ClassVar[str]
+    column_names: ClassVar[Mapping[str, str]] = {"images": "inputs"}
+    max_sizes: ClassVar[Mapping[str, int]] = {}
+    has_model: ClassVar[bool] = True
     families: ClassVar[Mapping[str, Family]] = {}
     tuning_families: ClassVar[tuple[str, ...]] = ()
     augmentations: ClassVar[tuple[str, ...]] = ()
@@ -57,6 +72,21 @@ class InputKind(ABC):
     fill: Fill
 
     # Loading and checking.
+
+    @classmethod
+    def recognises(cls, source: Any, net: Classifier, settings: Any) -> bool:
+        """Whether a labelled set shows that it is of this kind. It is asked only if the model does not say."""
+        return False
+
+    @classmethod
+    def adapted(cls, net: Traceable) -> Traceable:
+        """`net`, made to take the arrays that `load` gives."""
+        return with_kind(net, cls.name) if isinstance(net, Classifier) else OwnBackend(net)
+
+    @classmethod
+    def model_for(cls, preprocess: Any) -> Traceable | None:
+        """What stands in for the network, for a kind that has no model."""
+        return None
 
     @classmethod
     @abstractmethod
@@ -82,11 +112,19 @@ class InputKind(ABC):
 
     @classmethod
     @abstractmethod
-    def read_new(cls, given: Any, dataset: Dataset, preprocess: Any, *, scale_of: str | None) -> InputSet:
+    def read_new(
+        cls,
+        given: Any,
+        dataset: Dataset,
+        preprocess: Any,
+        settings: Mapping[str, Any],
+        *,
+        scale_of: str | None,
+    ) -> InputSet:
         """Inputs to score, in the shape of those of `dataset`: one or many, or a `FileList`, which is read at once.
 
-        Values on another scale than the data set's are refused, with a message that calls it `scale_of`. None
-        skips that check.
+        `settings` are those that the data set was read with. Values on another scale than the data set's are
+        refused, with a message that calls it `scale_of`. None skips that check.
         """
 
     @classmethod
@@ -96,7 +134,12 @@ class InputKind(ABC):
 
     @classmethod
     def labels_in(
-        cls, path: Path, files: list[str], class_names: list[str], label_column: str | None
+        cls,
+        path: Path,
+        files: list[str],
+        class_names: list[str],
+        label_column: str | None,
+        settings: Mapping[str, Any],
     ) -> GivenLabels | None:
         """The labels that come with inputs to score, if `read_new` gives none. `files` are those of `files_in`."""
         return None
@@ -117,16 +160,33 @@ class InputKind(ABC):
         return True
 
     @classmethod
-    @abstractmethod
     def check_inputs(
-        cls, sets: Mapping[str, Split], dataset: Dataset, sample: TracedSample, settings: Any, **options: Any
+        cls,
+        sets: Mapping[str, Split],
+        dataset: Dataset,
+        sample: TracedSample,
+        settings: Any,
+        *,
+        labels_are_names: bool,
+        skip: Collection[str],
+        usual_accuracy: float | None,
     ) -> list[Failure]:
         """Check that the model and the sets fit each other. `dataset` and `sample` are of the first set.
 
-        A failed check raises a ValueError, unless the setting `despite` names it. Those are returned. `options` are
-        labels_are_names, as in `InputSet`, usual_accuracy, as for `check_labels`, and skip,
-        which names checks to leave out.
+        A failed check raises a ValueError, unless the setting `despite` names it. Those are returned. `skip` names
+        checks to leave out. `labels_are_names` is as in `InputSet`, and `usual_accuracy` as for `check_labels`.
         """
+        label_offset = None if labels_are_names else settings.label_offset or 0
+        failures = [
+            sample.check_sigmoids(),
+            sample.check_labels(dataset.class_names, label_offset, usual_accuracy),
+        ]
+        return enforce((each for each in failures if each and each.check not in skip), settings.despite)
+
+    @classmethod
+    def are_empty(cls, inputs: Array) -> np.ndarray:
+        """(inputs,): whether each is missing altogether, as an empty text is. An audit leaves those out."""
+        return np.zeros(len(inputs), bool)
 
     @classmethod
     @abstractmethod
@@ -197,6 +257,11 @@ class InputKind(ABC):
 
     # Showing inputs to people.
 
+    @classmethod
+    def excerpts(cls, inputs: Array) -> list[str] | None:
+        """Each input as a table shows it, if it can be written in a cell."""
+        return None
+
     def traits(self, split: Split, original_sizes: np.ndarray | None) -> pd.DataFrame:
         """A row for each input, with numbers that a person can look for, such as brightness. Weak spots go by these."""
         return pd.DataFrame(index=range(len(split)))
@@ -207,14 +272,42 @@ class InputKind(ABC):
 
     @classmethod
     @abstractmethod
-    def shown(cls, before: np.ndarray | None, after: np.ndarray, shape: tuple[int, ...]) -> list[str]:
-        """What a page shows of one case, from its previews. `before` is None for an input that was not transformed."""
+    def shown(cls, before: np.ndarray | None, after: np.ndarray, shape: tuple[int, ...]) -> Sequence[Any]:
+        """What a page shows of one case, from its previews. `before` is None for an input that was not transformed.
+
+        For images that is a few data URLs. For any other kind it is pieces of text, each in a pair after "same",
+        "removed" or "added".
+        """
 
 
-def kind_named(name: str = DEFAULT_KIND) -> type[InputKind]:
+def kind_named(name: str = IMAGES) -> type[InputKind]:
     return pkgutil.resolve_name(KINDS[name])
 
 
-def kind_for(net: Traceable | None) -> type[InputKind]:
-    """The kind of input that a network takes: the one that its attribute `input_kind` names, or else images."""
-    return kind_named(getattr(net, "input_kind", DEFAULT_KIND))
+def kind_for(net: Traceable | None, inputs: Any = None) -> type[InputKind]:
+    """The kind of input that a network takes: the one that its attribute `input_kind` names.
+
+    If it names none, strings among `inputs` are text, an array of two axes is rows, and all else is images.
+    """
+    name = getattr(net, "input_kind", IMAGES)
+    if name != IMAGES:
+        return kind_named(name)
+    if are_strings(inputs):
+        return kind_named("text")
+    is_list = isinstance(inputs, list | tuple) and len(inputs) > 0
+    n_axes = 1 + np.ndim(inputs[0]) if is_list else getattr(inputs, "ndim", None)
+    takes_images = len(getattr(net, "input_shape", None) or ()) > 1
+    return kind_named("rows" if n_axes == 2 and not takes_images else IMAGES)
+
+
+def kind_of_set(source: Any, net: Classifier, settings: Any) -> type[InputKind]:
+    """The kind of an audit: as the setting `kind` or the model says, or else the first that recognises the test set."""
+    if settings.kind or net.input_kind != IMAGES:
+        return kind_named(settings.kind or net.input_kind)
+    recognising = (kind for kind in map(kind_named, KINDS) if kind.recognises(source, net, settings))
+    return next(recognising, kind_named(IMAGES))
+
+
+def built_in_names() -> list[str]:
+    """The names of the built-in families of all kinds."""
+    return [family for name in KINDS for family in kind_named(name).families]

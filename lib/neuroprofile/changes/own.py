@@ -1,20 +1,22 @@
 """A user's own transformations: opening them by name, and making a random one repeatable."""
 
-import hashlib
 import inspect
+import pickle
 import re
 import tempfile
 import uuid
 import weakref
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from neuroprofile.arrays import Array
+from neuroprofile.arrays import Array, content_hash, working_dtype
 from neuroprofile.changes.families import Batch, Family, Perturbation, StrengthFamily
 from neuroprofile.data.dataset import Dataset
 from neuroprofile.models.opening import from_file
+from neuroprofile.models.own import PROBE_TEXTS
 
 DEFAULT_STRENGTHS = (0.2, 0.4, 0.6, 0.8, 1)  # for a bare function of inputs and a strength
 N_TRIAL_INPUTS = 6  # of the user's own, on which a function is tried before any long work
@@ -49,8 +51,8 @@ def named_families(
             raise ValueError(f"The change {name!r} must be a family, such as a Perturbation, not {family!r}.")
         if not re.fullmatch(r"[^\W_][\w -]*", str(name)) or re.fullmatch(reserved, _as_file_name(name)):
             raise ValueError(f"A change cannot be called {name!r}. Rename it, in letters, digits, - and _.")
-    if not pairs or len({_as_file_name(name) for name, _ in pairs}) < len(pairs):
-        raise ValueError("changes must name one or more families, each with a name of its own.")
+    if len({_as_file_name(name) for name, _ in pairs}) < len(pairs):
+        raise ValueError("Each family in changes needs a name of its own.")
     return dict(pairs)
 
 
@@ -85,44 +87,65 @@ class RecordedPerturbation(StrengthFamily):
     def __init__(self, perturbation: Perturbation, inputs: Array, dataset: Dataset) -> None:
         super().__init__(self._recorded, perturbation.strengths, perturbation.unit)
         self._perturbation = perturbation
-        self._offsets: dict[bytes, int] = {}  # where each result lies in the file
+        self._offsets: dict[tuple[str, float], int] = {}  # where each result lies in the file
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-        values = dataset.values
-        probes = np.random.default_rng(0).uniform(values.low, values.high, (N_PROBES, *dataset.shape))
-        probes = probes.astype(np.float32)
-        trial = np.concatenate([probes.round() if values.whole else probes, inputs[:N_TRIAL_INPUTS]])
-        directions = np.random.default_rng(1).standard_normal((3, probes.size))
-        results_hash = hashlib.sha256()
+        probes = _probes(dataset)
+        trial = np.concatenate([probes, inputs[:N_TRIAL_INPUTS]])
+        results = []
         effect = []
         is_random = False
         for strength in self.strengths:
             transformed = perturbation.transformed(trial, strength)
             # In reverse order, which also shows a function that seeds itself on every call.
             again = perturbation.transformed(trial[::-1], strength)[::-1]
-            is_random |= not np.allclose(transformed, again, atol=1e-4)
-            results_hash.update(transformed.tobytes())
-            movement = (transformed[:N_PROBES] - trial[:N_PROBES]).ravel() / values.span
-            effect += (directions @ movement / movement.size**0.5).tolist()
+            is_random |= not _are_alike(transformed, again)
+            results.append(transformed)
+            effect += _effect(probes, transformed[: len(probes)], dataset)
         self.effect = [] if is_random else effect
-        self._key = uuid.uuid4().hex if is_random else results_hash.hexdigest()
+        self._key = uuid.uuid4().hex if is_random else content_hash(np.concatenate(results))
 
     def __repr__(self) -> str:
         return f"RecordedPerturbation({self.strengths}, {self._key})"
 
     def _recorded(self, batch: Batch, strength: float) -> np.ndarray:
         """Transform and record the inputs that are new, and read all results back."""
-        inputs = batch.images.astype(np.float32)
-        keys = [hashlib.sha256(item.tobytes() + f"{strength:g}".encode()).digest() for item in inputs]
+        inputs = batch.images.astype(working_dtype(batch.images))
+        keys = [(content_hash(inputs[row : row + 1]), strength) for row in range(len(inputs))]
         if new_rows := [row for row, key in enumerate(keys) if key not in self._offsets]:
             for row, result in zip(
                 new_rows, self._perturbation.transformed(inputs[new_rows], strength), strict=True
             ):
                 self._offsets[keys[row]] = self._file.seek(0, 2)
-                self._file.write(result.tobytes())
-        results = np.empty(inputs.shape, np.float32)
-        for result, key in zip(results, keys, strict=True):
+                pickle.dump(result, self._file)
+        results = np.empty_like(inputs)
+        for row, key in enumerate(keys):
             self._file.seek(self._offsets[key])
-            self._file.readinto(result)
+            results[row] = pickle.load(
+                self._file
+            )  # the file has no name, so only this process has written to it
         return results
+
+
+def _probes(dataset: Dataset) -> np.ndarray:
+    """Fixed inputs of the data set's kind. Stored audits hold the effect on these, so they must not change."""
+    if not dataset.shape:
+        return np.array(PROBE_TEXTS, object)
+    values = dataset.values
+    probes = np.random.default_rng(0).uniform(values.low, values.high, (N_PROBES, *dataset.shape))
+    probes = probes.astype(np.float32)
+    return probes.round() if values.whole else probes
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first, second) if first.dtype == object else np.allclose(first, second, atol=1e-4)
+
+
+def _effect(probes: np.ndarray, transformed: np.ndarray, dataset: Dataset) -> list[float]:
+    """A few numbers that sum up what a function did to the probes: checksums of texts, or random projections."""
+    if probes.dtype == object:
+        return [zlib.crc32(ascii(text).encode()) / 2**32 for text in transformed]
+    directions = np.random.default_rng(1).standard_normal((3, probes.size))
+    movement = (transformed - probes).ravel() / dataset.values.span
+    return (directions @ movement / movement.size**0.5).tolist()

@@ -37,23 +37,23 @@ def on_originals(right: np.ndarray) -> str:
     """A sentence on the result of `Suite.originals_right`, with a warning if the model gets too few right."""
     if (~right).mean() > TOLERATED_LOSS:
         warnings.warn(
-            f"Accuracy on the unchanged images has dropped to {right.mean():.1%}, so fewer failing cases do not show "
+            f"Accuracy on the unchanged inputs has dropped to {right.mean():.1%}, so fewer failing cases do not show "
             "a better model. Compare the two with neuroprofile audit --against.",
             stacklevel=2,
         )
     return (
-        f"Accuracy on the {len(right):,} unchanged source images: {right.mean():.1%}, "
+        f"Accuracy on the {len(right):,} unchanged source inputs: {right.mean():.1%}, "
         "where the suite's model had 100%."
     )
 
 
-def junit_cases(outcome: pd.DataFrame, class_names: list[str]) -> list[Case]:
-    """One test case for each case of the suite, grouped by family."""
+def junit_cases(outcome: pd.DataFrame, class_names: list[str], noun: str) -> list[Case]:
+    """One test case for each case of the suite, grouped by family. `noun` is what one input is called."""
     cases = []
     for row in outcome.itertuples():
         change = Change.of(row)
         how = f"strength {row.strength:.3g}" if change == Change() else str(change)
-        original = f"image {row.source} ({row.file})" if row.file else f"image {row.source}"
+        original = f"{noun} {row.source} ({row.file})" if row.file else f"{noun} {row.source}"
         label = class_names[row.label]
         failure = f"expected {label}, got {class_names[row.replayed]}" if row.failed else None
         cases.append(Case(row.family, f"{row.family}.{label}", f"{original}: {how}", failure))

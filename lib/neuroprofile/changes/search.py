@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from neuroprofile.arrays import MOST_VALUES_HELD, Array, batches, working_dtype
 from neuroprofile.changes.copies import TransformedInputs
 from neuroprofile.changes.families import Batch, Family, Fill, StrengthFamily, require_fill
-from neuroprofile.changes.grid_search import Flagger, GridSearch
+from neuroprofile.changes.grid_search import Flagger, GridSearch, values_in
 from neuroprofile.changes.kinds import kind_for
 from neuroprofile.checks import output_indices
 from neuroprofile.data.dataset import Split
@@ -92,13 +92,13 @@ def find_failures(
     approximate: bool = False,
     fill: Fill = 0.0,
 ) -> pd.DataFrame:
-    """For each correctly classified image, find the mildest transformation of `family` that turns it wrong.
+    """For each correctly classified input, find the mildest transformation of `family` that turns it wrong.
 
     Args:
         net: a `Classifier`, or anything with a `trace(images)` method.
-        images: (images, height, width, channels), as loaded.
+        images: images (n, height, width, channels) as loaded, a list of texts, or rows (n, features).
         labels: (images,), the network's output indices.
-        family: such as `Rotation()` or a `Perturbation`.
+        family: such as `Rotation()`, `Typos()` or a `Perturbation`.
         approximate: let a coarse pass decide where a fine one looks. Each row is still a real failure, but some
             images may be missed, or get a stronger transformation than their mildest.
         fill: what a geometric family brings in from beyond the border: a value, or "reflect".
@@ -116,7 +116,9 @@ def find_failures(
     require_traceable(net)
     if not isinstance(family, Family):
         raise ValueError(f"family must be a family of changes, such as Rotation(), not {family!r}.")
-    inputs = kind_for(net).load(images, net)
+    kind = kind_for(net, images)
+    net = kind.adapted(net)
+    inputs = kind.load(images, net)
     indices = output_indices(labels, len(inputs), _count_classes(net, inputs))
     tried = Split(images=inputs, labels=indices, rows=np.arange(len(inputs)))
     table = search(net, tried, family, approximate=approximate, fill=fill, keep_images=False).table
@@ -168,7 +170,7 @@ def search_past(
     )
 
     with progress(description, len(tried)) as bar:
-        for chunk in batches(tried.images.shape, VALUES_IN_A_CHUNK):
+        for chunk in batches((len(tried), values_in(tried.images)), VALUES_IN_A_CHUNK):
             batch = Batch(
                 images=np.asarray(tried.images[chunk]),
                 rows=np.r_[chunk],
@@ -210,5 +212,5 @@ def _count_classes(net: Traceable, inputs: Array) -> int:
         return 0
     trace = net.trace(sample)
     if not isinstance(trace, Trace) or len(trace) != len(sample):
-        raise ValueError(f"net.trace must return a Trace with a row per image, not {trace!r}.")
+        raise ValueError(f"net.trace must return a Trace with a row per input, not {trace!r}.")
     return trace.logits.shape[1]

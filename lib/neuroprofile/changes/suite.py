@@ -11,7 +11,7 @@ import pandas as pd
 from neuroprofile.arrays import Array, Rows, as_many_as_fit, batches, end_to_end, evenly, in_memory
 from neuroprofile.changes.families import PARAMETERS
 from neuroprofile.changes.search import Failures
-from neuroprofile.data.dataset import Dataset, Split, file_names
+from neuroprofile.data.dataset import IMAGES, Dataset, Split, file_names
 from neuroprofile.display import Summarised
 from neuroprofile.storage.archives import opened_archive, save_archive
 from neuroprofile.storage.files import PathLike
@@ -19,7 +19,7 @@ from neuroprofile.storage.migrations.suite import to_current
 from neuroprofile.trace import Traceable, label_margin
 
 FORMAT = "neuroprofile suite"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The columns that describe a case, each with its stored type.
 CASE_COLUMNS = {
     "source": np.int64,
@@ -43,6 +43,7 @@ class Suite(Summarised):
         preprocess: the arguments of the `Preprocess` that the model had.
         identity: the model's, where it is known.
         originals: each original once, in the order of their sources. Old suites have none.
+        kind: of the inputs, as in `kinds.KINDS`.
     """
 
     images: Array
@@ -51,6 +52,7 @@ class Suite(Summarised):
     preprocess: dict[str, Any]
     identity: str = ""
     originals: Split | None = None
+    kind: str = IMAGES
 
     @classmethod
     def collect(
@@ -75,6 +77,7 @@ class Suite(Summarised):
             class_names=dataset.class_names,
             preprocess=dataset.preprocess | {"scale": dataset.input_scale},
             identity=dataset.weights,
+            kind=dataset.kind,
             originals=Split(images=Rows(before, first_cases), labels=labels[first_cases], rows=sources),
         )
 
@@ -109,14 +112,15 @@ class Suite(Summarised):
         arrays: dict[str, Any] = {
             name: np.array(self.cases[name].tolist(), dtype) for name, dtype in CASE_COLUMNS.items()
         }
-        arrays["images"] = np.asarray(self.images)
+        arrays["images"] = _storable(self.images)
+        arrays["kind"] = self.kind
         arrays["class_names"] = self.class_names
         arrays["preprocess"] = json.dumps(self.preprocess)
         arrays["input_scale"] = float(self.preprocess.get("scale", 1))
         arrays["identity"] = str(self.identity)
         arrays["files"] = np.array(list(self.cases.get("file", [""] * len(self))), str)
         if self.originals:
-            arrays["originals"] = in_memory(self.originals.images)
+            arrays["originals"] = _storable(self.originals.images)
         save_archive(path, FORMAT, FORMAT_VERSION, arrays)
 
     @classmethod
@@ -124,15 +128,15 @@ class Suite(Summarised):
         """Read a file of `save`, from any release."""
         with opened_archive(path, FORMAT, FORMAT_VERSION) as archive:
             stored = to_current(archive)
-            images = stored["images"]
+            images = _restored(stored["images"])
             class_names = stored["class_names"].tolist()
             sources, first_cases = np.unique(stored["source"], return_index=True)
-            before = stored.get("originals")
+            before = _restored(stored["originals"]) if "originals" in stored else None
             has_all_columns = all(stored[name].shape == images.shape[:1] for name in (*CASE_COLUMNS, "files"))
             has_all_originals = before is None or before.shape == (len(sources), *images.shape[1:])
             has_known_labels = np.isin(stored["label"], range(len(class_names))).all()
             if not (has_all_columns and has_all_originals and has_known_labels):
-                raise ValueError(f"{path} is damaged: its images, cases and class names do not match.")
+                raise ValueError(f"{path} is damaged: its inputs, cases and class names do not match.")
             labels = stored["label"][first_cases]
             return cls(
                 images=images,
@@ -142,6 +146,7 @@ class Suite(Summarised):
                 class_names=class_names,
                 preprocess=json.loads(str(stored["preprocess"])) | {"scale": float(stored["input_scale"])},
                 identity=str(stored["identity"]),
+                kind=str(stored["kind"]),
                 originals=None if before is None else Split(images=before, labels=labels, rows=sources),
             )
 
@@ -170,3 +175,13 @@ class Suite(Summarised):
     def _summary(self) -> dict[str, str]:
         counts = {"cases": len(self), **self.cases.family.value_counts(sort=False)}
         return {str(name): f"{count:,}" for name, count in counts.items()}
+
+
+def _storable(inputs: Array) -> np.ndarray:
+    """Texts become one JSON string, since NumPy would pickle them or pad each to the longest."""
+    held = in_memory(inputs)
+    return np.array(json.dumps(held.tolist())) if held.dtype == object else held
+
+
+def _restored(stored: np.ndarray) -> np.ndarray:
+    return np.array(json.loads(str(stored)), object) if stored.dtype.kind == "U" else stored

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"neuroprofile: {error}")
         return STAGE_FAILED if isinstance(error, StageFailed) else BAD_INPUT
     except MemoryError as error:
-        say(f"neuroprofile: out of memory ({str(error) or 'no detail'}). Use fewer or smaller images.")
+        say(f"neuroprofile: out of memory ({str(error) or 'no detail'}). Use fewer or smaller inputs.")
         return STAGE_FAILED
     except KeyboardInterrupt:
         say("neuroprofile: interrupted")

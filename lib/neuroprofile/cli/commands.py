@@ -41,8 +41,10 @@ def audit(options: argparse.Namespace) -> int:
     began = time.monotonic()
     result = Audit.run(out=options.out, trust=options.trust_model, **settings)
     accuracy = result.figures["accuracy"]
-    worst = result.table("changes").iloc[0]
-    say(f"Accuracy: {accuracy:.1%}. Under the worst change, {worst.change}: {worst.accuracy:.1%}.")
+    line = f"Accuracy: {accuracy:.1%}."
+    for worst in result.table("changes").head(1).itertuples():
+        line += f" Under the worst change, {worst.change}: {worst.accuracy:.1%}."
+    say(line)
     for gate in result.figures["gates"]:
         say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
     say(f"Report: {result.folder / 'report.html'}")
@@ -66,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def score(options: argparse.Namespace) -> int:
-    """Score new images against a run or an audit."""
+    """Score new inputs against a run or an audit."""
     from neuroprofile.cli import nightly
 
     return nightly.score(options)
@@ -85,9 +87,11 @@ def export(options: argparse.Namespace) -> int:
 def replay(options: argparse.Namespace) -> int:
     """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
     from neuroprofile.audit.settings import preprocess_under
+    from neuroprofile.changes.kinds import kind_named
     from neuroprofile.changes.replay import failure_rates, junit_cases, on_originals
     from neuroprofile.changes.suite import Suite
-    from neuroprofile.models.classifier import Classifier
+    from neuroprofile.models.classifier import as_opened, with_kind
+    from neuroprofile.models.opening import open_backend
     from neuroprofile.models.preprocessor import default_preprocessor
     from neuroprofile.trace import same_model
 
@@ -100,8 +104,8 @@ def replay(options: argparse.Namespace) -> int:
         raise ValueError(f"{options.suite} has no cases, so --max-failure-rate would test nothing.")
     flags = changed({}, {name: getattr(options, name) for name in PREPROCESSING}, SharedSettings)
 
-    stored = default_preprocessor()(**suite.preprocess)
-    net = Classifier(options.model, trust=options.trust_model, preprocess=stored)
+    stored = default_preprocessor(suite.kind)(**suite.preprocess)
+    net = with_kind(as_opened(open_backend(options.model, trust=options.trust_model)), suite.kind, stored)
     own = net.backend.preprocess or stored
     if own != stored and not same_model(net.identity(), suite.identity):
         say("This is not the suite's model, so it is preprocessed as its own configuration says.")
@@ -112,7 +116,7 @@ def replay(options: argparse.Namespace) -> int:
     outcome = suite.replay(net)
     originals = suite.originals_right(net)
     if options.junit:
-        cases = junit_cases(outcome, suite.class_names)
+        cases = junit_cases(outcome, suite.class_names, kind_named(suite.kind).noun)
         write_text(options.junit, junit_xml(cases, time.monotonic() - began))
     say(failure_rates(outcome, suite.class_names), sys.stdout)
     if originals is not None:

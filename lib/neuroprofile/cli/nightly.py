@@ -1,8 +1,6 @@
 """`neuroprofile score`, from its flags to its exit status. Whatever can be refused is refused before the long work."""
 
 import argparse
-from collections.abc import Mapping
-from typing import Any
 
 from neuroprofile.audit.gates import Gate
 from neuroprofile.checks import require_count, require_number
@@ -36,7 +34,7 @@ def score(options: argparse.Namespace) -> int:
     if gates and not scorer.errors:
         raise ValueError("--require needs an error model. Run the stage 10_errors.")
     job = Job.of(folder, options.model and absolute_name(options.model))
-    nightly = _nightly_job(scorer, options, recorded_settings)
+    nightly = _nightly_job(scorer, options)
 
     with output as write:
         batches = batches_of(
@@ -64,9 +62,7 @@ def _check_flags(options: argparse.Namespace) -> None:
             raise ValueError("Give --workers or --scheduler, not both.")
 
 
-def _nightly_job(
-    scorer: Scorer, options: argparse.Namespace, recorded_settings: Mapping[str, Any]
-) -> NightlyJob:
+def _nightly_job(scorer: Scorer, options: argparse.Namespace) -> NightlyJob:
     """Open the inputs, and read all their labels."""
     adapts = options.on_alarm == "adapt"
     needs_watch = options.max_error or options.max_missed or options.spot_checks or options.labels or adapts
@@ -76,13 +72,14 @@ def _nightly_job(
     for caveat in scorer.caveats():
         say(f"Warning: {caveat}")
 
-    for_workers = bool(options.workers or options.scheduler)
-    inputs = open_inputs(scorer, options.images, options.false_alarm_rate, for_workers=for_workers)
+    if options.text_column:
+        scorer.settings["text_column"] = options.text_column
+    inputs = open_inputs(scorer, options.images, options.false_alarm_rate)
     if not inputs.sources:
-        raise ValueError(f"{options.images} holds no images.")
+        raise ValueError(f"{options.images} holds no inputs.")
     labels = None
     if not options.ignore_labels:
-        found = own_labels(scorer, inputs, options.label_column, recorded_settings)
+        found = own_labels(scorer, inputs, options.label_column)
         if found:
             labels, origin = found
             say(f"Using {printable(origin)} as the true classes. --ignore-labels turns that off.")

@@ -21,7 +21,18 @@ _INPUT_SETTINGS = (
     "layer",
     *PREPROCESSING,
 )
-_AUDIT_SETTINGS = ("unfamiliar", "by", "group", "changes", "search_size", "against", "require")
+_AUDIT_SETTINGS = (
+    "kind",
+    "text_column",
+    "feature_columns",
+    "unfamiliar",
+    "by",
+    "group",
+    "changes",
+    "search_size",
+    "against",
+    "require",
+)
 # Where a setting's flag departs from `--its-name VALUE`.
 _FLAGS: dict[str, dict[str, Any]] = {
     "bgr": {"action": argparse.BooleanOptionalAction},
@@ -53,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = _subcommand(subparsers, commands.score)
     add("run_dir", type=Path, metavar="RUN_DIR")
-    add("images", type=Path, metavar="IMAGES")
+    add("images", type=Path, metavar="INPUTS")
     add("--model", help="Where the folder's model is now, if it has moved")
     add("--out", type=Path, metavar="FILE", help="A .csv, .csv.gz or .parquet (default: standard output)")
     add("--false-alarm-rate", type=float, default=0.05, metavar="R", help="Flag p-values up to this (0.05)")
@@ -62,16 +73,17 @@ def build_parser() -> argparse.ArgumentParser:
     meaning = "Under an alarm, accept only what labels support (default), or guess a threshold"
     add("--on-alarm", choices=("reject", "adapt"), default="reject", help=meaning)
     add("--spot-checks", type=int, metavar="N", help="Mark a random sample of N rows for labelling")
-    add("--labels", type=Path, metavar="TABLE", help="The table of these images, with its labels filled in")
+    add("--labels", type=Path, metavar="TABLE", help="The table of these inputs, with its labels filled in")
     add(
         "--label-column",
         metavar="NAME",
-        help="A listing's column of labels (default: label, class or the like)",
+        help="A table's column of labels (default: label, class or the like)",
     )
-    add("--ignore-labels", action="store_true", help="Do not use the labels that come with the images")
+    add("--text-column", metavar="NAME", help="A table's column of texts, if it is not the audit's")
+    add("--ignore-labels", action="store_true", help="Do not use the labels that come with the inputs")
     meaning = "Exit 1 unless the low end of the accuracy's interval holds"
     add("--require", action="append", default=[], metavar="'accuracy>=X'", help=meaning)
-    add("--workers", type=int, metavar="N", help="Spread the pictures over so many processes")
+    add("--workers", type=int, metavar="N", help="Spread the inputs over so many processes")
     add("--scheduler", metavar="ADDRESS", help="Or over the workers of an existing Dask scheduler")
 
     add = _subcommand(subparsers, commands.export)

@@ -1,7 +1,7 @@
 """Labelled sets, and the description of a data set that a result folder stores."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import pandas as pd
 from neuroprofile.arrays import Array, Rows, ValueRange, evenly
 from neuroprofile.display import Summarised
 from neuroprofile.storage.files import legible
+
+IMAGES = "images"  # the kind of input that is meant where none is named
 
 
 def file_names(sources: Sequence[str] | None, rows: Iterable[int]) -> list[str]:
@@ -32,6 +34,7 @@ class Dataset(Summarised):
     input_scale: float  # the inputs are multiplied by this before the model gets them
     weights: str  # identifies the model's weights
     preprocess: dict[str, Any] = field(default_factory=dict)  # what departs from the defaults of `Preprocess`
+    kind: str = IMAGES  # a key of `changes.kinds.KINDS`
 
     @property
     def n_classes(self) -> int:
@@ -56,6 +59,10 @@ class Dataset(Summarised):
         """A table with `titles` in place of the class indices in `columns`, by default "class". -1 becomes "all"."""
         titles = dict(enumerate(self.titles)) | {-1: "all"}
         return table.assign(**{name: table[name].map(titles) for name in columns or ["class"]})
+
+    def stored(self) -> dict[str, Any]:
+        """The content of data/dataset.json. A run is always of images, and its format has no kind."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("kind", IMAGES)}
 
     def _summary(self) -> dict[str, str]:
         return {

@@ -1,6 +1,8 @@
 """The result of a search for duplicates in a test set. Each kind of input has its own way of finding them."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -25,6 +27,34 @@ class Duplicates:
     n_test: int
     pairs: pd.DataFrame
 
+    @classmethod
+    def of_equal_keys(
+        cls,
+        test_keys: Sequence[Hashable],
+        test_labels: np.ndarray,
+        train_keys: Sequence[Hashable] = (),
+        train_labels: Sequence[int] | np.ndarray = (),
+    ) -> Self:
+        """For inputs that are duplicates if their keys are equal. The first with a key is the match of the others."""
+        first_with_key: dict[Hashable, tuple[str, int, int]] = {}
+        for position, key in enumerate(train_keys):
+            first_with_key.setdefault(key, ("train", position, train_labels[position]))
+        pairs = []
+        for position, key in enumerate(test_keys):
+            if key in first_with_key:
+                pairs.append((position, test_labels[position], *first_with_key[key], True))
+            else:
+                first_with_key[key] = ("test", position, test_labels[position])
+        types = {
+            "position": int,
+            "label": int,
+            "match_set": object,
+            "match_position": int,
+            "match_label": int,
+            "identical": bool,
+        }
+        return cls(n_test=len(test_keys), pairs=pd.DataFrame(pairs, columns=list(types)).astype(types))
+
     @property
     def is_kept(self) -> np.ndarray:
         """(n_test,): whether each test image stays."""
@@ -43,21 +73,21 @@ class Duplicates:
         n_trained_on = (self.pairs.match_set == "train").sum()
         if n_trained_on and self.n_test - n_trained_on < FEWEST_UNSEEN_IMAGES:
             raise ValueError(
-                f"Of {self.n_test:,} test images, {n_trained_on:,} are also training images. "
-                "Test on other images. An audit or a run keeps them under --despite repeats."
+                f"Of {self.n_test:,} test inputs, {n_trained_on:,} are also training inputs. "
+                "Test on other inputs. An audit or a run keeps them under --despite repeats."
             )
 
     def notes(self) -> list[str]:
         """Sentences that tell the user how many images were left out, and why."""
         notes = []
-        for match_set, reason in [("train", "is also a training image"), ("test", "repeats another")]:
+        for match_set, reason in [("train", "is also a training input"), ("test", "repeats another")]:
             count = (self.pairs.match_set == match_set).sum()
             if count:
-                notes.append(f"Left out: {counted(count, 'test image')}, as each {reason}.")
+                notes.append(f"Left out: {counted(count, 'test input')}, as each {reason}.")
         n_conflicts = (self.pairs.label != self.pairs.match_label).sum()
         if n_conflicts:
             notes.append(
-                f"In {counted(n_conflicts, 'pair')} of duplicates, the same picture has two labels. "
-                "Check them: a picture that stays in the test set counts once, under its first label."
+                f"In {counted(n_conflicts, 'pair')} of duplicates, the same input has two labels. "
+                "Check them: a input that stays in the test set counts once, under its first label."
             )
         return notes

@@ -43,6 +43,8 @@ class InputSet(Summarised):
         columns: The further columns of a listing or a data set, as text.
         sizes: (n, 2). Each picture's own height and width, once it has been read.
         index: Each input's row label, if the source was a DataFrame or a Series.
+        excerpts: The start of each text, by which tables name it.
+        feature_names: The headings of the columns that the rows of a table were taken from.
         labels_are_text: Whether the labels were stored as text, where 2 may be an index or the name of a class.
     """
 
@@ -57,6 +59,13 @@ class InputSet(Summarised):
     sizes: np.ndarray | None = None
     index: pd.Index | None = None
     labels_are_text: bool = False
+    excerpts: list[str] | None = None
+    feature_names: list[str] | None = None
+
+    @property
+    def names(self) -> list[str] | None:
+        """What tells a reader which input a row of a table is about, besides its number."""
+        return self.sources or self.excerpts
 
     def split(self) -> Split:
         """The whole set as a `Split`. Inputs without labels get the label 0.

@@ -96,7 +96,7 @@ def check_labels(
     """
     n_classes = len(class_names)
     correct = predictions == labels
-    seen = f"The model's accuracy on {len(labels)} images is {weights.natural @ correct:.1%}"
+    seen = f"The model's accuracy on {len(labels)} inputs is {weights.natural @ correct:.1%}"
 
     renumberings = _renumberings(predictions, labels, class_names, label_offset)
     remedy = max(renumberings, key=lambda each: weights.natural @ (predictions == renumberings[each]))

@@ -129,11 +129,12 @@ class Monitor(Summarised):
     def tune(self, net: Traceable, images: Any, labels: Any) -> Self:
         """Learn the weights of terms and layers from held-out images. Calibrate afterwards, on others."""
         require_traceable(net)
-        kind = kind_for(net)
+        kind = kind_for(net, images)
+        net = kind.adapted(net)
         images = kind.load(images, net)
         labels = output_indices(labels, len(images), self._require_fitted().classes)
         if not len(images):
-            raise ValueError("There are no held-out images to tune on.")
+            raise ValueError("There are no held-out inputs to tune on.")
         examples = tuning_set(kind, Split(images, labels, np.arange(len(images))), self.seed)
         return self.learn(examples, net.trace(examples.images))
 
@@ -146,7 +147,7 @@ class Monitor(Summarised):
         wrong = trace.predictions != examples.labels
         known = has_class_model(terms[..., 0])
         if not (known & ~wrong & (examples.kinds == "unchanged")).any():
-            raise ValueError("The network gets none of these images right, so they show nothing usual.")
+            raise ValueError("The network gets none of these inputs right, so they show nothing usual.")
         features = self._tuning_features(terms, trace.logits if viewed is None else viewed)
         if wrong[known].any():
             self._weights = fit_weights(features[known], examples.kinds[known], wrong[known])
@@ -506,4 +507,4 @@ def _stored_calibration(stored: dict[str, np.ndarray], name: str, n_classes: int
 
 def _require_trace(trace: object) -> None:
     if not isinstance(trace, Trace):
-        raise ValueError(f"A Monitor takes a Trace, such as net.trace(images), not a {type(trace).__name__}.")
+        raise ValueError(f"A Monitor takes a Trace, such as net.trace(inputs), not a {type(trace).__name__}.")

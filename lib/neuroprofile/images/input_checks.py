@@ -18,7 +18,6 @@ from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.data.label_checks import (
     MIN_SKILL,
     Failure,
-    check_labels,
     enforce,
     is_more_accurate,
     is_near_chance,
@@ -26,7 +25,7 @@ from neuroprofile.data.label_checks import (
 )
 from neuroprofile.images.pixel_range import scale_problem
 from neuroprofile.images.preprocess import Preprocess
-from neuroprofile.models.classifier import has_sigmoids, with_preprocess
+from neuroprofile.models.classifier import with_preprocess
 from neuroprofile.models.traced_sample import TracedSample
 
 MAX_Z_OF_A_TIE = 2.0  # standard errors of a paired difference, within which two accuracies count as equal
@@ -34,8 +33,6 @@ MAX_Z_OF_A_TIE = 2.0  # standard errors of a paired difference, within which two
 MIN_LOSS_RATIO = 4.0
 # In nats an image. The ratio of two smaller losses can hang on a single error.
 MIN_EXCESS_LOSS = 1.0
-# Sigmoids that were trained on one label an image seldom give an image two.
-MAX_MULTI_LABEL_SHARE = 0.1
 # How far an image may lie outside its set's pixel range, in widths of that range.
 MAX_SPANS_OUTSIDE = 2
 
@@ -98,28 +95,12 @@ def check_model(
     With a `usual_accuracy`, an audit of another source has confirmed the output and the preprocessing already.
     """
     is_confirmed = usual_accuracy is not None
-    multi_label_share = np.mean((sample.trace.logits > 0).sum(axis=1) > 1)
-    if (
-        not is_confirmed
-        and has_sigmoids(sample.net, dataset.shape)
-        and multi_label_share > MAX_MULTI_LABEL_SHARE
-    ):
-        yield Failure(
-            "sigmoids",
-            f"The model has independent sigmoids, and gives {multi_label_share:.0%} of the images several "
-            "labels. A multi-label model cannot be judged by one label an image.",
-        )
+    if not is_confirmed and (failure := sample.check_sigmoids()):
+        yield failure
 
     # Predictions under a wrong preprocessing say nothing about the labels.
     failure = None if is_confirmed else check_preprocessing(sample)
-    failure = failure or check_labels(
-        sample.trace.predictions,
-        sample.split.labels,
-        sample.weights,
-        dataset.class_names,
-        label_offset,
-        usual_accuracy,
-    )
+    failure = failure or sample.check_labels(dataset.class_names, label_offset, usual_accuracy)
     if failure:
         yield failure
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import pandas as pd
 from neuroprofile.arrays import Array, ValueRange, as_images, as_many_as_fit, child_seed
 from neuroprofile.changes.families import REFLECT, Family, Fill, require_grids
 from neuroprofile.changes.kinds import InputKind
-from neuroprofile.data.dataset import Dataset, Split
+from neuroprofile.data.dataset import IMAGES, Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
 from neuroprofile.data.input_set import FileList, GivenLabels, InputSet
 from neuroprofile.data.label_checks import Failure
@@ -22,18 +22,26 @@ from neuroprofile.images.augmentation import AUGMENTATIONS, augmented
 from neuroprofile.images.blank import PlainImages, are_blank
 from neuroprofile.images.catalogue import DEFAULT_FAMILIES, FAMILIES, GEOMETRIC, FamilyContext, combination
 from neuroprofile.images.duplicates import find_duplicates
+from neuroprofile.images.flattened import look_like_images
 from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.input_checks import check_inputs
 from neuroprofile.images.pixel_range import pixel_range_of, scale_problem
 from neuroprofile.images.preprocess import Preprocess
 from neuroprofile.images.reading.given_labels import given_labels
 from neuroprofile.images.reading.listing import read_listing
-from neuroprofile.images.reading.loading import images_for, is_listing, load_for_shape, pictures_for
+from neuroprofile.images.reading.loading import (
+    holds_pictures,
+    images_for,
+    is_listing,
+    load_for_shape,
+    pictures_for,
+)
 from neuroprofile.images.reading.pictures import is_picture, pictures_in
 from neuroprofile.images.resampling import fill_for
 from neuroprofile.models.classifier import Classifier, as_inputs
 from neuroprofile.models.layouts import MAX_CHANNELS
 from neuroprofile.models.traced_sample import TracedSample
+from neuroprofile.rows.reading import flat_sample
 from neuroprofile.trace import Traceable
 
 # Pixel values among the synthetic OOD images, which bounds the time to trace them.
@@ -56,10 +64,26 @@ class Images(InputKind):
     fill: Fill
     plain: PlainImages | None = None
 
+    name = IMAGES
+    noun = "image"
+    column_names: ClassVar[Mapping[str, str]] = {}
     augmentations = tuple(AUGMENTATIONS)
     families = DEFAULT_FAMILIES
     # The study judges the monitor on the geometric families, so it is not tuned on them.
     tuning_families = tuple(name for name in DEFAULT_FAMILIES if name not in GEOMETRIC)
+
+    @classmethod
+    def recognises(cls, source: Any, net: Classifier, settings: Any) -> bool:
+        """Flat rows are images if the model or a setting gives them a shape, or if they look like images."""
+        is_shaped = settings.image_shape or settings.resize or settings.crop or net.preprocess.framing
+        if is_shaped or len(net.input_shape or ()) > 1 or holds_pictures(source):
+            return True
+        rows = flat_sample(source)
+        return rows is not None and look_like_images(rows)
+
+    @classmethod
+    def adapted(cls, net: Traceable) -> Traceable:
+        return net
 
     @classmethod
     def load(cls, given: Any, net: Traceable) -> Array:
@@ -88,7 +112,13 @@ class Images(InputKind):
 
     @classmethod
     def read_new(
-        cls, given: Any, dataset: Dataset, preprocess: Preprocess, *, scale_of: str | None
+        cls,
+        given: Any,
+        dataset: Dataset,
+        preprocess: Preprocess,
+        settings: Mapping[str, Any],
+        *,
+        scale_of: str | None,
     ) -> InputSet:
         read = pictures_for if isinstance(given, FileList) else images_for
         data = read(given, dataset.shape, preprocess)
@@ -107,7 +137,12 @@ class Images(InputKind):
 
     @classmethod
     def labels_in(
-        cls, path: Path, files: list[str], class_names: list[str], label_column: str | None
+        cls,
+        path: Path,
+        files: list[str],
+        class_names: list[str],
+        label_column: str | None,
+        settings: Mapping[str, Any],
     ) -> GivenLabels | None:
         return given_labels(path, files, class_names, label_column)
 

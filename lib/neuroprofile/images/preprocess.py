@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from neuroprofile.arrays import Array, ValueRange, as_array
-from neuroprofile.checks import require_choice, require_count, require_number
+from neuroprofile.checks import numbers_of, require_choice, require_count, require_number
 from neuroprofile.images.framing import INTERPOLATIONS, Framing, framed
 from neuroprofile.images.reading.loading import load_for_shape
 from neuroprofile.models.base import Backend
@@ -62,8 +62,8 @@ class Preprocess:
         # As plain Python values, since an identity hashes their repr. The class is frozen, hence `vars`.
         vars(self).update(
             scale=float(self.scale),
-            mean=_checked_numbers("mean", self.mean, above=-np.inf),
-            std=_checked_numbers("std", self.std, above=0),
+            mean=numbers_of("mean", self.mean, above=-np.inf),
+            std=numbers_of("std", self.std, above=0),
             bgr=bool(self.bgr),
             resize=_checked_size("resize", self.resize),
             crop=_checked_size("crop", self.crop),
@@ -177,15 +177,6 @@ class Preprocess:
 def _along_a_row(values: tuple[float, ...], width: Shape) -> float | np.ndarray:
     """One number, or each channel's repeated across the width, since NumPy is slow to broadcast an axis of three."""
     return values[0] if len(values) == 1 else np.tile(np.array(values, np.float32), (*width, 1))
-
-
-def _checked_numbers(name: str, given: Any, *, above: float) -> tuple[float, ...] | None:
-    if given is None:
-        return None
-    values = np.ravel(given).tolist()
-    for value in values or [given]:  # an empty list is refused as not a number
-        require_number(f"Each value of {name}", value, above=above)
-    return tuple(map(float, values))
 
 
 def _checked_size(name: str, given: Any) -> int | tuple[int, ...] | None:

@@ -34,7 +34,7 @@ class Architecture:
         self.flow = Dataflow(call, output.name)
         if call.input not in self.flow.tensors:
             raise ValueError(
-                "The model's output does not follow from the image by its framework's own operations, so it "
+                "The model's output does not follow from the input by its framework's own operations, so it "
                 "cannot be traced. Give it a trace method that returns a neuroprofile.Trace."
             )
         self.taps = {tap: tensor for tap, tensor in call.taps.items() if tensor.name in self.flow.tensors}

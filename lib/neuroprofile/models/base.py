@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.models.plan import InputLayout, Readout, TapPlan
 from neuroprofile.models.probe import ProbeCall
-
-DEFAULT_KIND = "images"  # the kind of input that a model takes, unless it names another
 
 # From a batch and its labels, the direction in which each input's cross-entropy rises, in the batch's shape.
 Gradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -62,7 +61,7 @@ class Backend(ABC):
     name: str
     suffix = ""
     reference: str | None = None
-    input_kind = DEFAULT_KIND
+    input_kind = IMAGES
     input_shape: tuple[int | None, ...] | None = None
     channels_first = False
     batch_values: int
@@ -130,7 +129,7 @@ class Backend(ABC):
 def only_one(tensors: list[Any], what: str) -> Any:
     """The single one of a model's "inputs" or "outputs"."""
     if len(tensors) != 1:
-        raise ValueError(f"The model has {len(tensors)} {what}. Wrap the part from images to scores.")
+        raise ValueError(f"The model has {len(tensors)} {what}. Wrap the part from one input to its scores.")
     return tensors[0]
 
 

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroprofile.arrays import BATCH_VALUES, Array, batches, require_finite, working_dtype
+from neuroprofile.arrays import BATCH_VALUES, Array, are_strings, batches, require_finite, working_dtype
 from neuroprofile.checks import blaming_input, require_number
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.display import Summarised, progress
 from neuroprofile.models.base import Backend, Gradient, OnnxNetwork, TrainingBatches
 from neuroprofile.models.identity import NO_FINGERPRINT, fingerprint, weights_hash
@@ -26,7 +27,7 @@ from neuroprofile.models.opening import open_backend
 from neuroprofile.models.outputs import candidate_outputs
 from neuroprofile.models.plan import TapPlan
 from neuroprofile.models.pooling import INPUTS_IN_THE_CALL
-from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor
+from neuroprofile.models.preprocessor import Preprocessor, default_preprocessor, preprocessor_with
 from neuroprofile.models.probe import CallFailed, Shape
 from neuroprofile.models.reader import Layers, Reader
 from neuroprofile.models.tracing import TracingBackend
@@ -34,13 +35,19 @@ from neuroprofile.trace import Trace, joined
 
 Inputs = ArrayLike | Array | str | os.PathLike[str]
 
+_TAKES_NO_TEXT = (
+    "This model takes numbers, not texts. Give a Hugging Face model together with its tokenizer, as "
+    '(model, tokenizer), or an object with a trace method and input_kind = "text".'
+)
+
 
 class Classifier(Summarised):
     """A trained model, from which the logits and the penultimate activations (the *profile*) can be read.
 
     Args:
         model: a keras.Model or torch.nn.Module; a .keras, .h5, .onnx or .tflite file; "file.py:function"; or
-            "hf:OWNER/NAME".
+            "hf:OWNER/NAME". For text, also a transformers pipeline or a pair (model, tokenizer). Or any object with a
+            method `trace(inputs)` that returns a `Trace`.
         layer: the layer whose output is the profile; by default, whatever feeds the output layer. A
             convolutional one is averaged per channel.
         input_scale: short for `preprocess=Preprocess(scale=input_scale)`.
@@ -76,7 +83,7 @@ class Classifier(Summarised):
         require_number("input_scale", input_scale, above=0)
         if preprocess and input_scale != 1:
             raise ValueError("Give input_scale or preprocess, not both. Preprocess has a scale of its own.")
-        self.backend = open_backend(model, trust=trust)
+        self.backend = model if isinstance(model, Backend) else open_backend(model, trust=trust)
         self.model = self.backend.native
         self.input_kind = self.backend.input_kind
         self.input_shape = self.backend.input_shape
@@ -96,11 +103,11 @@ class Classifier(Summarised):
         return self.preprocess.scale
 
     def trace(self, images: Inputs) -> Trace:
-        """Run images through the model in inference mode.
+        """Run inputs through the model in inference mode.
 
         Args:
-            images: (n, height, width, channels), before preprocessing, or the path of anything that
-                `load_images` reads.
+            images: images (n, height, width, channels) before preprocessing, or the path of anything that
+                `load_images` reads. Or a list of texts, or rows (n, features).
 
         Returns:
             Their profiles, their logits, and the summaries of any further layers.
@@ -167,8 +174,10 @@ class Classifier(Summarised):
 
         The fingerprint's last digits vary with the processor, so compare identities with `same_model`.
         """
-        hashes = f"{weights_hash(self.backend, self.layer, self.preprocess)}-{self.backend.graph_hash}"
-        identity = f"{hashes}:{fingerprint(self.backend, self._probe_shapes(), self._output)}"
+        outputs = fingerprint(self.backend, self._probe_shapes(), self._output)
+        identity = (
+            f"{weights_hash(self.backend, self.layer, self.preprocess)}-{self.backend.graph_hash}:{outputs}"
+        )
         self._identities[self.layer, self.preprocess] = (self.backend.sample_weights(), identity)
         return identity
 
@@ -185,6 +194,8 @@ class Classifier(Summarised):
         """The shapes on which a fingerprint is tried, in turn."""
         if not getattr(self.model, "built", True):
             return []  # a call would fix the shapes of the weights of a Keras model that is not built yet
+        if isinstance(self.backend, TracingBackend):  # which need not refuse inputs of a wrong shape
+            return [()] if self.input_kind == "text" else self._first_traced_shape
         shapes = [fixed_input_shape(self.backend), *self.preprocess.probe_shapes(), *self._first_traced_shape]
         return list(filter(None, shapes))
 
@@ -233,9 +244,40 @@ def known_identity(net: Classifier) -> str:
     return identity
 
 
+def identity_on(net: Classifier, shape: Shape) -> str:
+    """`net.identity()`, as it is once `net` has traced inputs of this shape."""
+    if not net._first_traced_shape:
+        net._first_traced_shape.append(shape)
+    return net.identity()
+
+
 def as_inputs(net: Classifier, images: Any) -> Array:
     """The inputs as `net` traces them. Images are read, if this is a path, and then resized and cropped."""
+    if net.input_kind != "text" and are_strings(images):
+        raise ValueError(_TAKES_NO_TEXT)
     return net.preprocess.load(images, net.backend, net._runs_on)
+
+
+def as_opened(backend: Backend) -> Classifier:
+    """With the model's own preprocessing, even a faulty one, for a caller that is about to give it another."""
+    return Classifier(backend, preprocess=backend.preprocess or default_preprocessor(backend.input_kind)())
+
+
+def with_kind(net: Classifier, kind: str, preprocess: Preprocessor | None = None) -> Classifier:
+    """`net` for this kind of input, since a network of numbers does not say whether they are images or rows.
+
+    Without `preprocess`, it gets the kind's preprocessor with the options of its present one.
+    """
+    if kind == net.input_kind:
+        return with_preprocess(net, preprocess) if preprocess else net
+    if net.input_kind != IMAGES:
+        raise ValueError(f"This model takes {net.input_kind}, not {kind}.")
+    if kind == "text" and not isinstance(net.backend, TracingBackend):
+        raise ValueError(_TAKES_NO_TEXT)
+    backend = copy.copy(net.backend)
+    backend.input_kind = kind
+    preprocess = preprocess or preprocessor_with(kind, net.preprocess.departures())
+    return _replaced(net, backend=backend, input_kind=kind, preprocess=preprocess, _readers={})
 
 
 def with_preprocess(net: Classifier, preprocess: Preprocessor) -> Classifier:
@@ -351,7 +393,7 @@ def _full_layer_name(backend: Backend, name: str) -> str:
         raise ValueError(f"A layer is given by its name, not as {name!r}.")
     known = backend.layer_names()
     stem, mark, call = name.partition("#")
-    if name in known or stem in known:
+    if name in known or stem in known or (not known and isinstance(backend, TracingBackend)):
         return name
     matches = [path for path in known if path.endswith((f"/{stem}", f".{stem}"))]
     if len(matches) != 1:
@@ -378,5 +420,5 @@ def _float_batches(inputs: Array, batch_size: int) -> Iterator[tuple[slice, np.n
             batch = np.asarray(chunk[offset : offset + batch_size], dtype=np.float32)
             start = chunk_start + offset
             if chunk.dtype.kind == "f":
-                require_finite(batch, "Images", start)
+                require_finite(batch, "The inputs", start)
             yield slice(start, start + len(batch)), batch

@@ -3,6 +3,7 @@
 import math
 import re
 
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.models.base import Backend, on_one_line
 from neuroprofile.models.plan import InputLayout
 from neuroprofile.models.probe import CallFailed, ProbeCall, Shape, probe_inputs
@@ -10,6 +11,7 @@ from neuroprofile.models.probe import CallFailed, ProbeCall, Shape, probe_inputs
 MAX_CHANNELS = 4  # as in RGBA; a longer axis is taken for a height or a width
 
 _CONVERT = "Pictures are converted to another size or number of channels by shape= (--set image_shape=H,W,C)."
+_CHOOSE_COLUMNS = "Of a table, name the model's features in order with feature_columns= (--feature-columns)."
 # No framework has an exception for an input of the wrong size, so only the words of its message tell.
 _ABOUT_SIZE = re.compile(
     r"\b((re)?shapes?|sizes?|dim(ension)?s?|channels?|elements|height|width|rank|\dD input|values to unpack)\b",
@@ -22,9 +24,11 @@ _NEVER_ABOUT_SIZE = (AttributeError, ImportError, KeyError, MemoryError, NameErr
 def probed(backend: Backend, shape: Shape) -> tuple[InputLayout, ProbeCall]:
     """The first layout in which the model takes inputs of this shape, and its probe call. Raises `CallFailed`."""
     layouts = layouts_for(backend, shape)
+    are_images = backend.input_kind == IMAGES and len(shape) > 1
+    noun, remedy = ("images", _CONVERT) if are_images else ("rows", _CHOOSE_COLUMNS)
     if not layouts:
         raise CallFailed(
-            f"The model takes inputs of shape {backend.input_shape}, but the images have shape {shape}. {_CONVERT}"
+            f"The model takes inputs of shape {backend.input_shape}, but the {noun} have shape {shape}. {remedy}"
         )
     errors = []
     for layout in layouts:
@@ -36,11 +40,11 @@ def probed(backend: Backend, shape: Shape) -> tuple[InputLayout, ProbeCall]:
     for error in errors:
         if not _may_be_about_size(backend, error):
             raise CallFailed(
-                "The model fails when it is called on a batch of images. Check that it runs by itself, "
+                f"The model fails when it is called on a batch of {noun}. Check that it runs by itself, "
                 f"with the batch as its only input. Its error was {_described(error)}"
             ) from error
     raise CallFailed(
-        f"The model cannot be called on images of shape {shape}: {_described(errors[0])} {_CONVERT}"
+        f"The model cannot be called on {noun} of shape {shape}: {_described(errors[0])} {remedy}"
     ) from errors[0]
 
 
@@ -50,7 +54,8 @@ def layouts_for(backend: Backend, shape: Shape) -> list[InputLayout]:
     fixed = fixed_input_shape(backend)
     size = math.prod(shape)
     layouts = [InputLayout(shape)]
-    if len(shape) == 3:
+    is_image = backend.input_kind == IMAGES  # other arrays have no channels to move
+    if is_image and len(shape) == 3:
         height, width, channels = shape
         is_channels_first_already = height <= MAX_CHANNELS < channels
         prefers_moving = backend.channels_first and not is_channels_first_already
@@ -60,7 +65,7 @@ def layouts_for(backend: Backend, shape: Shape) -> list[InputLayout]:
         layouts.append(InputLayout((size,), channels_moved=prefers_moving))
         if channels == 1:
             layouts.append(InputLayout((height, width)))
-    elif len(shape) == 2:
+    elif is_image and len(shape) == 2:
         layouts += [InputLayout((size,)), InputLayout((*shape, 1))]
         layouts.insert(0 if backend.channels_first else len(layouts), InputLayout((1, *shape)))
     elif fixed and math.prod(fixed) == size:

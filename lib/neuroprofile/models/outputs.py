@@ -33,7 +33,7 @@ def candidate_outputs(call: ProbeCall) -> dict[str, Dataflow]:
     if not names:
         shapes = [f"{outputs[name].shape}{', ranked' if flows[name].is_ranked() else ''}" for name in outputs]
         gives = f"an output of shape {' and '.join(shapes)}" if shapes else "no floating-point output"
-        raise ValueError(f"The model gives {gives} for an image. It must give one score per class.")
+        raise ValueError(f"The model gives {gives} for an input. It must give one score per class.")
 
     preferences: list[Callable[[str], bool]] = [
         lambda name: call.titles.get(name, name) == "logits",

@@ -5,20 +5,23 @@ To support another kind of input, implement `Preprocessor` in that kind's packag
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from neuroprofile.arrays import Array, ValueRange
-from neuroprofile.data.dataset import Dataset
-from neuroprofile.models.base import DEFAULT_KIND, Backend
+from neuroprofile.data.dataset import IMAGES, Dataset
+from neuroprofile.models.base import Backend
 from neuroprofile.models.probe import Shape
 
 # By name, so that this package imports no kind of input. Each class takes the keyword `scale`.
 DEFAULT_PREPROCESSORS = {
     "images": "neuroprofile.images.preprocess:Preprocess",
     "text": "neuroprofile.text.preprocess:TextPreprocess",
+    "rows": "neuroprofile.rows.preprocess:RowPreprocess",
+    "traces": "neuroprofile.rows.stored_traces:TracePacker",
 }
 
 
@@ -51,11 +54,20 @@ class Preprocessor(Protocol):
         """Shapes of one input to try in turn, to compute the fingerprint of a model that declares none."""
 
 
-def default_preprocessor(input_kind: str = DEFAULT_KIND) -> Any:
+def default_preprocessor(input_kind: str = IMAGES) -> Any:
     """The class that implements `Preprocessor` for a kind of input."""
     return pkgutil.resolve_name(DEFAULT_PREPROCESSORS[input_kind])
 
 
+def preprocessor_with(input_kind: str, options: Mapping[str, Any]) -> Any:
+    """A kind's `Preprocessor` with these fields. One that it lacks, such as `resize` for text, is refused."""
+    preprocessor = default_preprocessor(input_kind)
+    unknown = options.keys() - {field.name for field in fields(preprocessor)}
+    if unknown:
+        raise ValueError(f"{min(unknown)} does not apply to {input_kind}. Leave it out.")
+    return preprocessor(**options)
+
+
 def preprocess_of(dataset: Dataset) -> Any:
     """The `Preprocessor` that a run or an audit was made with."""
-    return default_preprocessor()(**dataset.preprocess | {"scale": dataset.input_scale})
+    return default_preprocessor(dataset.kind)(**dataset.preprocess | {"scale": dataset.input_scale})

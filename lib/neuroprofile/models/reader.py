@@ -127,7 +127,7 @@ class Reader:
             ours = FINAL_ACTIVATIONS[scores.activation](logits)
         if not agree(ours, own, scores.rounding):
             raise ValueError(
-                f"The model's outputs seemed to come from a {scores.activation}, but on these images they are up "
+                f"The model's outputs seemed to come from a {scores.activation}, but on these inputs they are up "
                 f"to {np.nanmax(abs(ours - own)):.3g} from one. Make it return its logits, or end in a plain "
                 "softmax or sigmoid."
             )
@@ -137,14 +137,14 @@ class Reader:
         inputs = np.concatenate([batch[:2], probe_inputs(self.plan.input_shape)[:1]])
         if where := self._first_difference(inputs, inputs, SAME_BATCH_TOLERANCE, n_rows=len(inputs)):
             raise ValueError(
-                f"The model gives one image different answers on two calls, first {where}. "
+                f"The model gives one input different answers on two calls, first {where}. "
                 "Is dropout or an augmentation forced on? Mend that layer."
             )
         copies_of_first = inputs[[0] * len(inputs)]
         tolerance = OTHER_BATCH_TOLERANCE + 30 * self.plan.scores.rounding
         if where := self._first_difference(inputs, copies_of_first, tolerance, n_rows=1):
             raise ValueError(
-                f"The model's answer for an image depends on the others in its batch, first {where}. "
+                f"The model's answer for an input depends on the others in its batch, first {where}. "
                 "Is a batch normalisation training, or a softmax along the batch?"
             )
         untapped = self._backend.untapped(self.plan)

@@ -1,11 +1,11 @@
-"""Scoring a whole folder, listing or file of images, in this process or on Dask workers."""
+"""Scoring a whole folder, listing or file of inputs, in this process or on Dask workers."""
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,13 +97,11 @@ def _loaded(job: Job) -> Scorer:
     return scorer
 
 
-def open_inputs(scorer: Scorer, path: Path, rate: float, *, for_workers: bool) -> Inputs:
-    """Open a folder, a listing or an array file, and check a sample of it. `rate` is the false-alarm rate."""
+def open_inputs(scorer: Scorer, path: Path, rate: float) -> Inputs:
+    """Open a folder, a listing, a table or an array file, and check a sample of it. `rate` is the false-alarm rate."""
     path = path.expanduser().absolute()
     files = scorer.kind.files_in(path, allow_missing=True)
     if files is None:
-        if for_workers:
-            raise ValueError("Workers take a folder or a listing of pictures. Score arrays without them.")
         return Inputs(path, data=scorer.read(path, rate, warnings.warn))
 
     sample, faults = scorer.read_files(files.folder, evenly(files.names, _CHECKED_PICTURES))
@@ -125,36 +123,44 @@ def batches_of(
     however many processes score them, and so is the table.
     """
     parts = scorer.parts(len(inputs.sources))
+    tasks: Iterator[Any]
     if data := inputs.data:
-        for part in parts:
-            scored = scorer.scored(data.images[part], data.sources, part, rate)
-            yield Batch(scored=scored, rows=np.arange(part.start, part.stop), faults=[])
-        return
-
-    assert inputs.files
-    folder, files = inputs.files
-    tasks = ((part.start, files[part]) for part in parts)
+        score: Callable[..., Batch] = _score_inputs
+        tasks = ((part, data.images[part], data.sources and data.sources[part]) for part in parts)
+    else:
+        assert inputs.files
+        score = _score_files
+        tasks = ((part, FileList(inputs.files.folder, inputs.files.names[part])) for part in parts)
     if not (workers or scheduler):
-        yield from map(partial(_score_files, scorer, folder, rate), tasks)
+        yield from (score(scorer, rate, *task) for task in tasks)
         return
     with needing("bulk"):
         from neuroprofile.serving.cluster import in_order
-    yield from in_order(partial(_score_on_worker, job, folder, rate), tasks, workers, scheduler)
+    yield from in_order(partial(_score_on_worker, job, score, rate), tasks, workers, scheduler)
 
 
-def _score_on_worker(job: Job, folder: Path, rate: float, task: tuple[int, list[str]]) -> Batch:
+def _score_on_worker(job: Job, score: Callable[..., Batch], rate: float, task: tuple[Any, ...]) -> Batch:
     with _LOADING:
         scorer = _loaded(job)
-    return _score_files(scorer, folder, rate, task)
+    return score(scorer, rate, *task)
 
 
-def _score_files(scorer: Scorer, folder: Path, rate: float, task: tuple[int, list[str]]) -> Batch:
-    """A `task` is the row of its first file, and the files."""
-    first_row, files = task
-    data, faults = scorer.read_files(folder, files)
+def _score_inputs(
+    scorer: Scorer, rate: float, part: slice, batch: np.ndarray, sources: list[str] | None
+) -> Batch:
+    """Score inputs that are read already, and that are this `part` of their set. Texts are added to their table."""
+    table, scores = scorer.scored(batch, sources, slice(0, len(batch)) if sources else part, rate)
+    if excerpts := scorer.kind.excerpts(batch):  # a reviewer has no file to open
+        table.insert(1, scorer.kind.column_names["file"], excerpts)
+    return Batch(scored=(table, scores), rows=np.arange(part.start, part.stop), faults=[])
+
+
+def _score_files(scorer: Scorer, rate: float, part: slice, files: FileList) -> Batch:
+    """Read and score the files that are this `part` of their set."""
+    data, faults = scorer.read_files(*files)
     if data is None:
         return Batch(scored=None, rows=np.empty(0, int), faults=faults)
     readable = set(data.sources or ())
-    rows = first_row + np.flatnonzero([name in readable for name in files])
+    rows = part.start + np.flatnonzero([name in readable for name in files.names])
     scored = scorer.scored(data.images, data.sources, slice(0, len(data.images)), rate)
     return Batch(scored=scored, rows=rows, faults=faults)

@@ -20,12 +20,15 @@ from neuroprofile.detectors.histograms import ProfileModel
 from neuroprofile.detectors.monitor import Monitor
 from neuroprofile.models.classifier import (
     Classifier,
+    as_opened,
+    identity_on,
     output_names,
+    with_kind,
     with_layer,
     with_layers,
     with_output,
-    with_preprocess,
 )
+from neuroprofile.models.opening import open_backend
 from neuroprofile.models.preprocessor import preprocess_of
 from neuroprofile.serving.sources import source_hashes
 from neuroprofile.storage.files import PathLike
@@ -165,16 +168,14 @@ class ModelFolder(ResultFolder, ABC):
 
         It must have the stored identity. Its file is not compared, so it may have been saved again.
         """
+        preprocess = preprocess_of(self.dataset)
         if model is None:
-            model = self.model_place()
+            model = kind_named(self.dataset.kind).model_for(preprocess) or self.model_place()
         if model is None:
             raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
-        preprocess = preprocess_of(self.dataset)
-        net = model
-        if not isinstance(net, Classifier):
-            net = Classifier(model, trust=self.trust, preprocess=preprocess)
-        net = with_layer(with_preprocess(net, preprocess), network["layer"])
-        if not same_model(net.identity(), network["identity"]):
+        net = model if isinstance(model, Classifier) else as_opened(open_backend(model, trust=self.trust))
+        net = with_layer(with_kind(net, self.dataset.kind, preprocess), network["layer"])
+        if not same_model(identity_on(net, self.dataset.shape), network["identity"]):
             name = model if isinstance(model, str | Path) else "That"
             command = self.manifest.kind.command
             raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")

@@ -41,6 +41,7 @@ class Scorer:
     Attributes:
         profiles, monitor, errors: the paper's histograms, the monitor and the error model. Each may be None.
         tested: (classes,), whether each class had a test image. Predictions of the others get no risk.
+        settings: those that the folder was made with. New tables are read by them.
     """
 
     def __init__(self, run: ModelFolder, model: Any = None) -> None:
@@ -57,13 +58,17 @@ class Scorer:
         self._why_no_watch = (
             f"{run.folder} lacks what a watch needs, which is new in version 0.2. {run.wording.gain_watch}."
         )
-        overruled = run.source_record["settings"].get("despite") or ()
+        self.settings = dict(run.source_record["settings"])
+        overruled = self.settings.get("despite") or ()
         self._scale_of = None if "pixels" in overruled else run.wording.scale_source
         self._cannot_flag = lru_cache(partial(cannot_flag, self.monitor, titles=self.dataset.titles))
         self._class_names = pd.Series(self.dataset.class_names).array
         self._locks: dict[int, Lock] = {}
         self._one_row: dict[int, OneRow] = {}  # by predicted class, for inputs that have no file
-        self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
+        if self.errors:  # which spares a call that a user's own model may not take
+            self._signature = self.errors.fitted_.encoder.signature
+        else:
+            self._signature = self.net.trace(np.empty((0, *self.dataset.shape))).signature
         self._preprocess = self.net.preprocess.for_further_inputs(self.dataset.values)
         if self.profiles:
             test = run.table("real_distances").query("set == 'test'").dropna(subset="distance")
@@ -101,7 +106,7 @@ class Scorer:
         return (self._read(FileList(folder, readable)) if readable else None), faults
 
     def _read(self, given: Any, scale_of: str | None = None) -> InputSet:
-        return self.kind.read_new(given, self.dataset, self._preprocess, scale_of=scale_of)
+        return self.kind.read_new(given, self.dataset, self._preprocess, self.settings, scale_of=scale_of)
 
     def caveats(self) -> Iterator[str]:
         """Warnings about what this folder cannot give, whatever the images."""
@@ -111,7 +116,7 @@ class Scorer:
             yield warning
         if not self.tested.all():
             names = listed(self._class_names[~self.tested])
-            yield f"No test image is of class {names}, so no figure or threshold holds for such answers."
+            yield f"No test input is of class {names}, so no figure or threshold holds for such answers."
         if not self.errors:
             yield self._wording.no_error_model
         elif not self.can_watch:
@@ -153,7 +158,7 @@ class Scorer:
 
         A column is empty if the folder lacks its detector.
         """
-        require_finite(batch, "Images", part.start)
+        require_finite(batch, "The inputs", part.start)
         distances, percentiles, p_values, novelty = np.full((4, len(batch)), np.nan)
         with self._network_lock():
             if self.errors and len(batch):
@@ -233,7 +238,7 @@ def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:
         return None
     names = _named(calibration.pooled_classes, titles)
     return (
-        f"There are under {calibration.min_class_size} calibration images for {names}. "
+        f"There are under {calibration.min_class_size} calibration inputs for {names}. "
         "Their p-values come from all classes pooled, with no false-alarm guarantee for the class itself."
     )
 
@@ -253,7 +258,7 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str]) -> str 
         return None
     return (
         f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}: "
-        f"that takes {math.ceil(1 / rate) - 1:,} calibration images."
+        f"that takes {math.ceil(1 / rate) - 1:,} calibration inputs."
     )
 
 

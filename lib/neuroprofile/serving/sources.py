@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroprofile.changes.kinds import kind_named
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.data.label_files import labels_beside
 from neuroprofile.models.opening import model_file
 from neuroprofile.storage.files import digest, hash_of
@@ -57,7 +58,7 @@ def source_files(settings: dict[str, Any], names: Iterable[str] = SOURCES) -> di
     return paths
 
 
-def source_hashes(settings: dict[str, Any]) -> dict[str, str]:
+def source_hashes(settings: dict[str, Any], kind: str = IMAGES) -> dict[str, str]:
     """Hashes of the user's files that these settings name, and of the labels and pictures that go with those.
 
     The keys are the setting's name, "NAME labels" and "NAME pictures".
@@ -71,6 +72,6 @@ def source_hashes(settings: dict[str, Any]) -> dict[str, str]:
             continue
         if labels := labels_beside(path):
             hashes[f"{name} labels"] = digest(labels)
-        if files := kind_named().files_in(path):
+        if files := kind_named(kind).files_in(path):
             hashes[f"{name} pictures"] = hash_of([digest(files.folder / file) for file in files.names])
     return hashes

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from neuroprofile.stats.effect_sizes import Z_95
 
-_NO_ROWS = "There are no such images."
+_NO_ROWS = "There are no such inputs."
 _ROUNDING = 1e-9  # keeps a count such as 0.29 * 100 = 28.999... from being rounded to the wrong whole number
 
 

@@ -39,14 +39,7 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
 
     If the block asks for an array that the file lacks, the file is reported as damaged.
     """
-    if not Path(path).is_file():
-        raise ValueError(f"{path} does not exist: expected a {kind} file.")
-    try:
-        arrays = _arrays_in(Path(path))
-    except MemoryError:
-        raise
-    except Exception as error:  # one flipped bit can make zipfile or NumPy raise almost any kind
-        raise ValueError(f"{path} cannot be read as a {kind} file: {str(error) or repr(error)}.") from error
+    arrays = arrays_in(path, f"a {kind} file")
     if str(arrays.get("format")) != kind:
         raise ValueError(f"{path} is not a {kind} file (its format is {arrays.get('format', 'not stated')}).")
     try:
@@ -56,8 +49,20 @@ def opened_archive(path: PathLike, kind: str, version: int) -> Iterator[Mapping[
         raise ValueError(f"{path} is damaged: it lacks the array {error}.") from error
 
 
-def _arrays_in(path: Path) -> dict[str, np.ndarray]:
-    """Every array of an .npz file. Unlike `np.load`, this verifies the checksum of each."""
+def arrays_in(path: PathLike, expected: str) -> dict[str, np.ndarray]:
+    """Every array of an .npz file. `expected` says in a message what the file should have been."""
+    if not Path(path).is_file():
+        raise ValueError(f"{path} does not exist: expected {expected}.")
+    try:
+        return _verified_arrays(Path(path))
+    except MemoryError:
+        raise
+    except Exception as error:  # one flipped bit can make zipfile or NumPy raise almost any kind
+        raise ValueError(f"{path} cannot be read as {expected}: {str(error) or repr(error)}.") from error
+
+
+def _verified_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Unlike `np.load`, this verifies the checksum of each."""
     arrays = {}
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         members = archive.infolist()

@@ -56,7 +56,7 @@ class Kind(NamedTuple):
 
 
 RUN = Kind(format="neuroprofile run", version=3, command="run", example="run --preset quick")
-AUDIT = Kind(format="neuroprofile audit", version=2, command="audit", example="audit")
+AUDIT = Kind(format="neuroprofile audit", version=3, command="audit", example="audit")
 
 
 class DamagedManifest(ValueError):

@@ -5,22 +5,50 @@ import pandas as pd
 
 from neuroprofile.audit.findings import GALLERY_SIZE, Findings
 from neuroprofile.audit.outcomes import Traced, clean_rows
+from neuroprofile.display import listed
 from neuroprofile.stats import robustness
 from neuroprofile.stats.acceptance import CONFIDENT
 from neuroprofile.stats.estimates import Estimate, share
+from neuroprofile.stats.robustness import UNCHANGED
 
-TOO_FEW_IN_A_CLASS = f"It takes {robustness.FEWEST_IN_A_CLASS} test images of a class."
+TOO_FEW_IN_A_CLASS = f"It takes {robustness.FEWEST_IN_A_CLASS} test inputs of a class."
+# A share of the largest logit. Another batch changes the last digits of float32, by far less than this.
+NO_EFFECT_TOLERANCE = 1e-4
 
 
-def measure_accuracy(outcomes: pd.DataFrame) -> Findings:
-    """The clean accuracy, and the accuracy by family and by strength. Its table "changes" has the worst first."""
+def measure_accuracy(outcomes: pd.DataFrame, ineffective: list[str]) -> Findings:
+    """The clean accuracy, and the accuracy by family and by strength. Its table "changes" has the worst first.
+
+    `ineffective` is the result of `without_effect`.
+    """
     clean = clean_rows(outcomes)
     by_family = robustness.by_family(outcomes)
+    by_family["no_effect"] = by_family.change.isin(ineffective)
     findings = Findings(tables={"changes": by_family, "strengths": robustness.by_strength(outcomes)})
     findings.figures["accuracy"] = share(clean.right, clean.group)
     findings.figures.add(by_family, "changes.{change}.accuracy", "accuracy")
     findings.figures.add(by_family, "changes.{change}.drop", "drop")
+    findings.facts["changes"] = {name: {"no_effect": name in ineffective} for name in by_family.change}
+    if ineffective:
+        findings.notes.append(
+            f"No effect: {listed(ineffective)}. The model's logits stay the same, as when a tokenizer undoes a "
+            "transformation."
+        )
     return findings
+
+
+def without_effect(traced: Traced) -> list[str]:
+    """The families that have no effect, because the model gives each of their copies the logits of its original.
+
+    A tokenizer that lowers all letters undoes a change of case, for one. That is no sign of a robust network.
+    """
+    clean = traced.traces[UNCHANGED].logits
+    tolerance = NO_EFFECT_TOLERANCE * abs(clean).max()
+    moved = {
+        name: abs(traced.traces[name].logits - clean[copies.places]).max()
+        for name, copies in traced.copies.items()
+    }
+    return [name for name in moved if name != UNCHANGED and moved[name] <= tolerance]
 
 
 def measure_classes(outcomes: pd.DataFrame, class_names: list[str]) -> Findings:

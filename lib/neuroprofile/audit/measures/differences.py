@@ -44,7 +44,9 @@ def measure_differences(traced: Traced, paired: pd.DataFrame, slice_columns: pd.
     newly_wrong = paired[paired.earlier_right & ~paired.right].sort_values(
         ["images", "doubt"], ascending=[False, True]
     )
-    newly_wrong = newly_wrong[["change", "how", "source", "file", "label", "prediction", "confidence"]]
+    newly_wrong = newly_wrong.filter(
+        ["change", "how", "source", "file", "changed_file", "label", "prediction", "confidence"]
+    )
     findings.tables["newly_wrong"] = newly_wrong
     findings.galleries["newly_wrong_most"] = traced.gallery(
         newly_wrong.drop_duplicates("source").head(GALLERY_SIZE)

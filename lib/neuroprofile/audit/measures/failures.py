@@ -54,16 +54,19 @@ def measure_failures(
     ]
     table = pd.concat(tables, ignore_index=True)
     table.insert(1, "file", subject.identify("test", table.source.to_numpy())["file"])
+    failing = end_to_end([found.images for found in failures.values()])
+    if (excerpts := subject.kind.excerpts(failing)) is not None:
+        table.insert(2, "changed_file", excerpts)
     mildest = robustness.mildest(table, clean_rows(outcomes).set_index("source").confidence)
     gallery = Gallery(
         cases=table.loc[mildest],
         before=end_to_end([found.origin.images for found in failures.values()]),
-        after=end_to_end([found.images for found in failures.values()]),
+        after=failing,
     )
     findings = Findings(tables={"failures": table}, galleries={"mildest": gallery})
     for name in subject.families:
         rate = share(
-            failures[name].failed, subject.groups[positions], otherwise="The model gets no test image right."
+            failures[name].failed, subject.groups[positions], otherwise="The model gets no test input right."
         )
         findings.figures["changes", name, "failure_rate"] = rate
     return findings
@@ -83,6 +86,6 @@ def collect_suite(
     findings = Findings(stored={"suite": kept})
     if len(kept) < len(suite):
         findings.notes.append(
-            f"These images are large, so suite.npz keeps {len(kept):,} of {len(suite):,} failures."
+            f"These inputs are large, so suite.npz keeps {len(kept):,} of {len(suite):,} failures."
         )
     return findings

@@ -41,14 +41,16 @@ MIN_TUNING_INPUTS = 100  # correctly classified ones; with fewer, the monitor ke
 MAX_TUNING_INPUTS = 600
 
 TOO_FEW_TO_LEARN = (
-    f"The monitor needs {MIN_PER_CLASS} images of a class to learn from, on average. Give more with --train."
+    f"The monitor needs {MIN_PER_CLASS} inputs of a class to learn from, on average. Give more with --train."
 )
+NO_THRESHOLD = "No threshold on the risk can be certified, so every input is rejected."
 # Each score that is tried on OOD inputs, with its key in audit.json. The monitor's score joins the novelty of the
-# activations with the doubt in the logits. The section "novelty" has all three, and plain "auroc" is novelty's alone.
+# activations with the doubt in the logits. The section "novelty" has them all, and plain "auroc" is novelty's alone.
 OOD_KEYS = {
     "monitor": "novelty.monitor_auroc",
     "novelty": "novelty.auroc",
     "confidence": "novelty.confidence_auroc",
+    "risk": "novelty.risk_auroc",
 }
 
 
@@ -85,9 +87,10 @@ def fit_detectors(subject: Subject, traced: Traced, risks: Risks, cache: StepCac
         unused = rest
         examples = tuning_set(type(subject.kind), test[tuning], monitor.seed)
         cache.bar.total += 2  # steps that could not be foreseen
-        monitor.learn(
-            examples, *_trace_and_logits(examples.images, "monitor tuning", tuning.tolist(), risks, cache)
+        tuned_on, logits, _ = _traced_and_scored(
+            examples.images, "monitor tuning", tuning.tolist(), risks, cache
         )
+        monitor.learn(examples, tuned_on, logits)
     with warnings.catch_warnings(action="ignore"):  # the page names the classes that are pooled
         monitor.calibrate(clean[unused], viewed=risks.clean_logits[unused])
 
@@ -147,26 +150,30 @@ def measure_ood_detection(
     monitor: Monitor | None,
     cache: StepCache,
 ) -> Findings:
-    """How well three scores tell the user's out-of-distribution (OOD) inputs from clean test inputs.
+    """How well four scores tell the user's out-of-distribution (OOD) inputs from clean test inputs.
 
-    The scores are the monitor's, its novelty alone, and the model's confidence. `outcomes` has the `monitor_scores`.
+    The scores are the monitor's, its novelty alone, the model's confidence and the risk. `outcomes` has the
+    `monitor_scores`.
     """
     findings = Findings()
     has_enough = len(unfamiliar) >= acceptance.FEWEST_OF_A_KIND
     if not (has_enough and monitor):
         reason = (
-            TOO_FEW_TO_LEARN if has_enough else f"It takes {acceptance.FEWEST_OF_A_KIND} unfamiliar images."
+            TOO_FEW_TO_LEARN if has_enough else f"It takes {acceptance.FEWEST_OF_A_KIND} unfamiliar inputs."
         )
-        for name in ("auroc", "monitor_auroc", "confidence_auroc", "flagged"):
+        for name in ("auroc", "monitor_auroc", "confidence_auroc", "risk_auroc", "flagged", "rejected"):
             findings.figures["novelty", name] = Estimate(left_out=reason)
         return findings
 
-    trace, logits = _trace_and_logits(
+    trace, logits, ood_risks = _traced_and_scored(
         unfamiliar.images, "unfamiliar", subject.hashes["unfamiliar"], risks, cache
     )
     p_values, novelty = monitor.assess(trace, logits)
     ood = pd.DataFrame(subject.identify("unfamiliar", unfamiliar.rows))
     ood = ood.assign(set="unfamiliar", novelty=novelty, doubt=error_log_odds(trace.logits), p_value=p_values)
+    # As in scoring, a prediction of a class without test inputs is never accepted.
+    is_accepted = (ood_risks <= risks.threshold) & subject.is_tested[trace.predictions]
+    ood["risk"] = ood_risks
     clean = clean_rows(outcomes[~outcomes.fitted_on]).assign(set="test")
     both = pd.concat([clean[ood.columns], ood])
 
@@ -188,6 +195,9 @@ def measure_ood_detection(
     aurocs["key"] = aurocs.detector.map(OOD_KEYS)
     findings.tables = {"novelties": both, "strangers": aurocs}
     findings.figures.add(aurocs, None, "auroc")
+    findings.figures["novelty.rejected"] = (
+        share(~is_accepted) if risks.threshold else Estimate(left_out=NO_THRESHOLD)
+    )
     why_not = why_no_flags(monitor)
     findings.figures["novelty.flagged"] = (
         Estimate(left_out=why_not) if why_not else share(p_values <= FALSE_ALARM_RATE)
@@ -201,7 +211,7 @@ def why_no_flags(monitor: Monitor | None) -> str | None:
         return TOO_FEW_TO_LEARN
     smallest_p_value = 1 / (1 + len(monitor.calibration_.scores))
     if smallest_p_value > FALSE_ALARM_RATE:
-        return "There are too few held-out images for the monitor to flag anything at 5% false alarms."
+        return "There are too few held-out inputs for the monitor to flag anything at 5% false alarms."
     return None
 
 
@@ -213,13 +223,15 @@ def _split(
     return rows[chosen], rows[~chosen]
 
 
-def _trace_and_logits(
+def _traced_and_scored(
     inputs: Array, step: str, depends_on: object, risks: Risks, cache: StepCache
-) -> tuple[Trace, np.ndarray]:
-    """Two cached steps: the inputs' trace, and their logits averaged over the error model's augmentations."""
+) -> tuple[Trace, np.ndarray, np.ndarray]:
+    """The inputs' trace, their logits averaged over the error model's augmentations, and their risks, all cached."""
     trace = cache.trace(step, depends_on, inputs)
-    _, logits = score_inputs(risks.model, [(inputs, trace)], cache, step=f"{step} in views", traced_in=[step])
-    return trace, logits
+    scores, logits = score_inputs(
+        risks.model, [(inputs, trace)], cache, step=f"{step} in views", traced_in=[step]
+    )
+    return trace, logits, scores[:, 0]
 
 
 def _evaluation_batches(

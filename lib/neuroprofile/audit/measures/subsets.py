@@ -15,8 +15,8 @@ from neuroprofile.stats import class_acceptance, slices
 from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
 
-NONE_IN_A_SLICE = "There is no threshold, or the slice has no such images."
-NONE_IN_A_CLASS = "There is no threshold, or the evaluation part has no such images."
+NONE_IN_A_SLICE = "There is no threshold, or the slice has no such inputs."
+NONE_IN_A_CLASS = "There is no threshold, or the evaluation part has no such inputs."
 
 
 def measure_class_acceptance(subject: Subject, outcomes: pd.DataFrame, risks: Risks) -> Findings:
@@ -64,7 +64,7 @@ def measure_weak_spots(subject: Subject, traced: Traced, outcomes: pd.DataFrame)
     by_spot = [clean[mask].assign(spot=number) for number, mask in enumerate(masks, start=1)]
     members = pd.concat(by_spot) if by_spot else clean.head(0).assign(spot=0)
     listed = members[["spot", "source", "file", "label", "prediction", "right"]]
-    findings = Findings(tables={"weak_spots": spots, "weak_spot_images": listed})
+    findings = Findings(tables={"weak_spots": spots, f"weak_spot_{subject.kind.noun}s": listed})
     for number, errors in members[~members.right].groupby("spot"):
         findings.galleries[f"weak_spot_{number}"] = traced.gallery(
             errors.loc[evenly(errors.index, GALLERY_SIZE)]

@@ -113,7 +113,7 @@ class Encoder(NamedTuple):
         parts = []
         for rows in self.signature.batches(inputs.shape):
             batch = inputs[rows]
-            require_finite(batch, "Images", rows.start)
+            require_finite(batch, "The inputs", rows.start)
             parts.append(self.of_trace(self.net.trace(self.kind.augmented(batch, augmentation)), rows.start))
         return Encoding.joined(parts)
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from neuroprofile.changes.kinds import kind_for
+from neuroprofile.changes.kinds import kind_named
+from neuroprofile.data.dataset import IMAGES
 from neuroprofile.detectors.error_model.encoding import Embedding, Encoder, Encoding
 from neuroprofile.detectors.error_model.features import feature_matrix, feature_names
 from neuroprofile.detectors.error_model.probes import ClassGaussians, Probes
@@ -87,6 +88,7 @@ class Fitted(NamedTuple):
         """The arrays of the stored file, which docs/errors.md lists. Their names are fixed by the released formats."""
         facts = {
             "signature": self.encoder.signature,
+            "kind": self.encoder.kind.name,
             "fill": self.encoder.kind.fill,
             "views": self.augmentations,
             "fallback": self.fallback,
@@ -120,9 +122,9 @@ class Fitted(NamedTuple):
             ClassGaussians(whitening=stored[f"{layer}_whitening"], means=stored[f"{layer}_means"])
             for layer in layers
         ]
-        kind = kind_for(net).from_arrays(stored, fill=facts["fill"])
+        kind = kind_named(facts.get("kind", IMAGES)).from_arrays(stored, fill=facts["fill"])
         return cls(
-            encoder=Encoder(net=net, kind=kind, signature=signature, embeddings=embeddings),
+            encoder=Encoder(net=kind.adapted(net), kind=kind, signature=signature, embeddings=embeddings),
             augmentations=facts["views"],
             probes=Probes(logit_correction=stored["repair"], lda=stored["probe"], gaussians=gaussians),
             error_weights=stored["learner_weights"],

@@ -14,7 +14,7 @@ from neuroprofile import display
 from neuroprofile.arrays import Array, as_many_as_fit, batches, child_seed, require_finite, sample_rows
 from neuroprofile.changes.copies import Copies
 from neuroprofile.changes.families import Family, Fill, require_fill
-from neuroprofile.changes.kinds import kind_for
+from neuroprofile.changes.kinds import InputKind, kind_for
 from neuroprofile.checks import missed_limits, output_indices, require_count, require_number
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.error_model.cross_fitting import N_FOLDS
@@ -67,8 +67,8 @@ class ErrorModel(display.Summarised):
             with `layers="auto"`.
         views: the most test-time augmentations to use. Each costs one more forward pass for every image.
         seed: seeds the transformed copies and the folds.
-        changes: the families of transformations to learn from, by name. They must keep an image's label. By default
-            they are the nine that a camera might cause.
+        changes: the families of transformations to learn from, by name. They must keep an input's label. By default
+            they are the built-in ones: nine for images, six for text, and none for rows.
         size: the number of transformed copies for each family. By default 2,000, or fewer of large images.
         fill: what a geometric transformation brings in from beyond the border, a number or "reflect". By default a
             plain background is continued, and any other is reflected.
@@ -95,17 +95,16 @@ class ErrorModel(display.Summarised):
             require_count("size", size)
         if fill is not None:
             require_fill(fill)
-        self._kind = kind_for(net)
-        changes = self._kind.families if changes is None else changes
-        if not isinstance(changes, Mapping) or not all(isinstance(each, Family) for each in changes.values()):
+        given = {} if changes is None else changes
+        if not isinstance(given, Mapping) or not all(isinstance(each, Family) for each in given.values()):
             raise ValueError(f'changes must map names to families, as in {{"blur": Blur()}}: {changes!r}.')
-        if UNCHANGED in changes:
-            raise ValueError(f"{UNCHANGED!r} stands for the images as given. Call the family otherwise.")
+        if UNCHANGED in given:
+            raise ValueError(f"{UNCHANGED!r} stands for the inputs as given. Call the family otherwise.")
         # As plain Python values, which `save` writes as JSON.
         self.net = net
         self.views = int(views)
         self.seed = int(seed)
-        self.changes = {str(name): family for name, family in changes.items()}
+        self.changes = None if changes is None else {str(name): family for name, family in given.items()}
         self.size = size and int(size)
         self.fill = fill if fill is None or isinstance(fill, str) else float(fill)
         self._fitted: Fitted | None = None
@@ -121,7 +120,8 @@ class ErrorModel(display.Summarised):
         """Learn from labelled images that the network was not trained on. A few hundred will do.
 
         Args:
-            images: (images, height, width, channels), as loaded. Duplicates are left out, with a warning.
+            images: images (n, height, width, channels) as loaded, a list of texts, or rows (n, features). Duplicates
+                are left out, with a warning.
             labels: (images,), the network's output indices.
             train: the network's training images and their labels, which describe each class better.
             progress: show a progress bar.
@@ -154,25 +154,30 @@ class ErrorModel(display.Summarised):
         and left out duplicates too, giving `traced` also skips those steps.
         """
         if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
-            raise ValueError("train must be a pair: (images, labels).")
+            raise ValueError("train must be a pair: (inputs, labels).")
         needs_checks = not traced
         traced = traced or {}
-        inputs = self._kind.load(images, self.net)
+        kind = kind_for(self.net, images)
+        net = kind.adapted(self.net)
+        inputs = kind.load(images, net)
         if needs_checks:
             _require_enough(len(inputs))
-        encoder = self._fit_encoder(inputs, traced.get(UNCHANGED))
-        families = {name: family.fitted_to(inputs) for name, family in self.changes.items()}
+        encoder = self._fit_encoder(
+            net, kind.describing(inputs, fill=self.fill), inputs, traced.get(UNCHANGED)
+        )
+        changes = kind.families if self.changes is None else self.changes
+        families = {name: family.fitted_to(inputs) for name, family in changes.items()}
         size = self.size or as_many_as_fit(encoder.kind.shape, DEFAULT_SIZE)
 
         held_out = _labelled(inputs, labels, encoder)
         training = None
         if train:
-            training = _labelled(self._kind.load(train[0], self.net), train[1], encoder)
+            training = _labelled(kind.load(train[0], net), train[1], encoder)
             encoder.kind.require_shape(training.images, "the held-out ones")
         if needs_checks:
             if training:
                 encoder.kind.require_scale(training.images, "the held-out ones", labelled=True)
-            duplicates = self._kind.duplicates(held_out, training)
+            duplicates = kind.duplicates(held_out, training)
             duplicates.require_unseen_images()
             held_out = held_out[duplicates.is_kept]
             _require_enough(len(held_out))
@@ -218,7 +223,7 @@ class ErrorModel(display.Summarised):
         """`risk` and `accuracy` from the same forward passes."""
         scores = self._score_all(images)
         if not len(scores.risks):
-            raise ValueError("There are no images, so they have no accuracy.")
+            raise ValueError("There are no inputs, so they have no accuracy.")
         return scores.risks, Shift(self.held_out_, scores).accuracy()
 
     def score_batch(self, batch: np.ndarray, trace: Trace | None = None, first_row: int = 0) -> ScoredBatch:
@@ -279,7 +284,7 @@ class ErrorModel(display.Summarised):
         limits = missed_limits(max_missed, class_names)
         if limits and (held_out.labels == UNKNOWN_LABEL).any():
             raise ValueError(
-                "max_missed needs the labels of the held-out images, which an error model from before release 0.3 "
+                "max_missed needs the labels of the held-out inputs, which an error model from before release 0.3 "
                 "did not keep. Fit it again."
             )
         threshold = held_out.threshold(max_error, limits)
@@ -294,7 +299,7 @@ class ErrorModel(display.Summarised):
     @property
     def fitted_(self) -> Fitted:
         if self._fitted is None:
-            raise ValueError("This ErrorModel is not fitted. Call fit(images, labels) first.")
+            raise ValueError("This ErrorModel is not fitted. Call fit(inputs, labels) first.")
         return self._fitted
 
     @property
@@ -347,6 +352,7 @@ class ErrorModel(display.Summarised):
             if usual_inputs and stored["format_version"] < 4:
                 kind = fitted.encoder.kind.describing(usual_inputs(), fill=fitted.encoder.kind.fill)
                 fitted = fitted._replace(encoder=fitted.encoder._replace(kind=kind))
+        net = fitted.encoder.net
         if isinstance(net, Classifier):
             signature = fitted.encoder.signature
             signature.require_identity(known_identity(net), f"the error model in {path}")
@@ -355,10 +361,9 @@ class ErrorModel(display.Summarised):
         model._fitted = fitted
         return model
 
-    def _fit_encoder(self, inputs: Array, clean: Copies | None) -> Encoder:
+    def _fit_encoder(self, net: Traceable, kind: InputKind, inputs: Array, clean: Copies | None) -> Encoder:
         """On a sample of the held-out inputs. `clean` has all of them with their trace, if that is known."""
-        kind = self._kind.describing(inputs, fill=self.fill)
-        net = with_some_layers(self.net) if isinstance(self.net, Classifier) else self.net
+        net = with_some_layers(net) if isinstance(net, Classifier) else net
         rows = sample_rows(
             np.arange(len(inputs)), as_many_as_fit(kind.shape, EMBEDDING_SAMPLE_SIZE), self.seed
         )
@@ -371,13 +376,13 @@ class ErrorModel(display.Summarised):
     def _score_all(self, images: ArrayLike | Array) -> RiskScores:
         """Check a user's inputs, and score them a batch at a time."""
         encoder = self.fitted_.encoder
-        inputs = self._kind.load(images, self.net)
+        inputs = encoder.kind.load(images, encoder.net)
         encoder.kind.require_shape(inputs, "the held-out ones")
         encoder.kind.require_scale(inputs, "the held-out ones")
         parts = [RiskScores(risks=np.empty(0), unfamiliarity=np.empty(0), predictions=np.empty(0, int))]
         for rows in encoder.signature.batches(inputs.shape):
             batch = inputs[rows]
-            require_finite(batch, "Images", rows.start)
+            require_finite(batch, "The inputs", rows.start)
             parts.append(self.score_batch(batch, first_row=rows.start).scores)
         return RiskScores.joined(parts)
 
@@ -388,7 +393,7 @@ class ErrorModel(display.Summarised):
             "risk": "calibrated confidence" if self.fallback_ else "learnt",
             "views": ", ".join(self.views_) or "none",
             "layers": f"{len(self._fitted.encoder.embeddings):,}",
-            "held-out images": f"{len(self.held_out_.risks):,}",
+            "held-out inputs": f"{len(self.held_out_.risks):,}",
             "changed copies": f"{self._fitted.validation.n[1:].sum():,}",
         }
 
@@ -396,7 +401,7 @@ class ErrorModel(display.Summarised):
 def _require_enough(n_held_out: int) -> None:
     if n_held_out < N_FOLDS:
         raise ValueError(
-            f"An error model needs at least {N_FOLDS} different held-out images, not {n_held_out}."
+            f"An error model needs at least {N_FOLDS} different held-out inputs, not {n_held_out}."
         )
 
 
@@ -414,9 +419,9 @@ def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
         n_needed = round(n_groups_needed * n_inputs / len(np.unique(held_out.groups)))
         advice = f"It would take about {n_needed:,}"
         if not fitted.source:  # an audit sets its threshold on half of the test set, and a refit on all
-            advice += f", or an audit of {2 * n_needed:,} test images"
+            advice += f", or an audit of {2 * n_needed:,} test inputs"
     return (
-        f"The {n_inputs:,} held-out images cannot show an error rate of {max_error:g} or less at any threshold, "
+        f"The {n_inputs:,} held-out inputs cannot show an error rate of {max_error:g} or less at any threshold, "
         f"so nothing is accepted without further labels. {advice}. Or allow more errors."
     )
 

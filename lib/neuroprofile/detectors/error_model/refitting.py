@@ -138,7 +138,7 @@ def _observe(old: Fitted, inputs: Array, trace: Trace) -> _Observed:
     parts = []
     for rows in encoder.signature.batches(inputs.shape):
         batch = inputs[rows]
-        require_finite(batch, "Images", rows.start)
+        require_finite(batch, "The inputs", rows.start)
         traces = [trace[rows]]
         traces += [encoder.net.trace(encoder.kind.augmented(batch, name)) for name in old.augmentations]
         encodings = [encoder.of_trace(each, rows.start) for each in traces]

@@ -175,6 +175,14 @@ def is_listing(source: Any) -> bool:
     return _recognise(source)[1].read is load_listing
 
 
+def holds_pictures(source: Any) -> bool:
+    """Whether `load_images` would read this as pictures, and not as an array or a table of numbers."""
+    try:
+        return _recognise(source)[1].holds_pictures
+    except ValueError:
+        return False  # reading it will say what is wrong
+
+
 def _recognise(source: Any) -> tuple[Any, Format]:
     """The source, as a `Path` if it names one, and its format."""
     with _explaining_os_errors(source):

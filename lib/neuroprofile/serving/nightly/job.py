@@ -120,7 +120,7 @@ class NightlyJob:
             raise ValueError("None of the pictures can be read.")
         if n_without_distance and self.scorer.profiles:
             say(
-                f"Warning: {n_without_distance:,} images have no distance, "
+                f"Warning: {n_without_distance:,} inputs have no distance, "
                 "because their predicted class has no profile."
             )
         return _Gathered(
@@ -194,7 +194,7 @@ class NightlyJob:
         if n_strays := (is_marked & ~is_chosen).sum():
             warnings.warn(
                 f"The table marks {counted(n_strays, 'row')} outside the random sample of {is_chosen.sum():,}. If rows "
-                "were removed or marks edited, give --spot-checks as at first. If images were added, take them out.",
+                "were removed or marks edited, give --spot-checks as at first. If inputs were added, take them out.",
                 stacklevel=2,
             )
         return is_chosen, probabilities

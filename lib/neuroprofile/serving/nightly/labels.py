@@ -1,8 +1,6 @@
 """The labels of a batch, as an array (inputs,) of output indices, `NO_CLASS` and `UNLABELLED`."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -23,15 +21,13 @@ def label_texts(labels: np.ndarray, class_names: list[str]) -> np.ndarray:
     return np.array([names[label] for label in labels.tolist()], object)
 
 
-def own_labels(
-    scorer: Scorer, inputs: Inputs, label_column: str | None, audit_settings: Mapping[str, Any]
-) -> tuple[np.ndarray, str] | None:
+def own_labels(scorer: Scorer, inputs: Inputs, label_column: str | None) -> tuple[np.ndarray, str] | None:
     """The labels that come with the inputs, and where they stand. None if there are none.
 
-    They are read as those of the test set were, by the label_column and the label_offset of `audit_settings`.
+    They are read as those of the test set were, by the label_column and the label_offset of the folder.
     """
-    label_offset = audit_settings.get("label_offset")
-    audits_column = audit_settings.get("label_column")
+    label_offset = scorer.settings.get("label_offset")
+    audits_column = scorer.settings.get("label_column")
     class_names = scorer.dataset.class_names
     try:
         given = None
@@ -56,7 +52,9 @@ def _given(scorer: Scorer, inputs: Inputs, label_column: str | None) -> GivenLab
     data = inputs.data
     if data is None or data.labels is None:
         files = inputs.files.names if inputs.files else []
-        return scorer.kind.labels_in(inputs.path, files, scorer.dataset.class_names, label_column)
+        return scorer.kind.labels_in(
+            inputs.path, files, scorer.dataset.class_names, label_column, scorer.settings
+        )
     values = data.labels
     if data.labels_are_names:
         values = np.array(data.class_names, object)[values]

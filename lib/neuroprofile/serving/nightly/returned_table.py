@@ -72,9 +72,9 @@ class ReturnedTable(NamedTuple):
         differs |= np.abs(self.unfamiliarity[rows] - scores.unfamiliarity) > tolerance
         if differs.sum() > MAX_DIFFERING * self.is_listed.sum():
             raise ValueError(
-                f"{self.path} is from other images, or from another audit: the prediction or the unfamiliarity differs "
+                f"{self.path} is from other inputs, or from another audit: the prediction or the unfamiliarity differs "
                 f"in {differs.sum():,} of its {counted(self.is_listed.sum(), 'row')}, first for "
-                f"{sources[rows[differs.argmax()]]!r}. Give the images and the audit that the table was made from, "
+                f"{sources[rows[differs.argmax()]]!r}. Give the inputs and the audit that the table was made from, "
                 "and edit only the column label."
             )
 
@@ -89,9 +89,9 @@ def read_returned_table(path: Path, sources: Sequence[object], class_names: list
     is_foreign = ~keys.isin(own_keys)
     if is_foreign.any():
         raise ValueError(
-            f"{path} is from other images: {is_foreign.sum():,} of its {counted(len(keys), 'source')} are not among "
-            f"these, such as {keys[is_foreign][0]!r}. The first of these images is {own_keys[0]!r}. Give the folder "
-            "or file that the table was made from, and remove any row that is no image's, such as a total."
+            f"{path} is from other inputs: {is_foreign.sum():,} of its {counted(len(keys), 'source')} are not among "
+            f"these, such as {keys[is_foreign][0]!r}. The first of these inputs is {own_keys[0]!r}. Give the folder "
+            "or file that the table was made from, and remove any row that is no input's, such as a total."
         )
     labels = label_indices(cells["label"].to_numpy(object), class_names, keys, str(path))
     labelled = pd.DataFrame({"key": keys, "label": labels})[labels != UNLABELLED].drop_duplicates()

@@ -126,5 +126,5 @@ def _why_nothing_is_accepted(result: Result, alarm: str) -> str:
             f"{MIN_LABELS_TO_OPEN} or more labels can support a new one. {_how_to_label(result)}"
         )
     return (
-        "No risk is low enough for this target. Allow a higher --max-error, or audit with more test images."
+        "No risk is low enough for this target. Allow a higher --max-error, or audit with more test inputs."
     )

@@ -21,6 +21,8 @@ def convert_records(records: Records, hash_before: Callable[[str], str]) -> None
         available[name] = record.get("result")
         available[f"settings of {name}"] = record["settings"]
     for name, record in records.items():
+        if "after" in record:  # as in version 2 of an audit
+            continue
         inputs = record.get("inputs")
         was_up_to_date = isinstance(inputs, dict) and all(available.get(key) == inputs[key] for key in inputs)
         record["after"] = hash_before(name) if was_up_to_date else None

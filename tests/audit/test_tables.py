@@ -1,0 +1,337 @@
+"""Audits of rows of numbers, and of stored traces."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from onnx import helper, numpy_helper
+from sklearn.datasets import load_digits
+from sklearn.metrics import roc_auc_score
+
+from neuroprofile import Audit, ErrorModel, Monitor, Perturbation, Trace, find_failures
+from neuroprofile.cli import main
+from neuroprofile.data.dataset import Split
+from neuroprofile.images.flattened import look_like_images
+from neuroprofile.rows.duplicates import find_duplicates
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+FEATURES = [f"x{number}" for number in range(16)]  # as many as a picture of 4 x 4 has pixels
+CENTRES = 3 * np.eye(3, 16, dtype=np.float32)
+FIRST = np.hstack([np.eye(16), -np.eye(16)]).astype(np.float32)
+SECOND = np.vstack([CENTRES.T, -CENTRES.T])
+GAIN = Perturbation(lambda rows, strength: rows + strength * np.eye(16)[0], [-1, 1, 2])
+
+
+def labelled_rows(seed, n=900):
+    """Three Gaussian classes. Where the feature x5 is large, the first three are much noisier."""
+    generator = np.random.default_rng(seed)
+    labels = generator.integers(3, size=n)
+    noise = generator.normal(size=(n, 16))
+    noise[:, :3] *= np.where(noise[:, [5]] > 0.8, 4, 1)
+    return np.float32(CENTRES[labels] + noise), labels
+
+
+def trace_of(rows):
+    hidden = np.maximum(np.asarray(rows) @ FIRST, 0)
+    return Trace(hidden, hidden @ SECOND, layers={"input": np.asarray(rows)})
+
+
+class Own:
+    def trace(self, rows):
+        assert len(rows)
+        return trace_of(rows)
+
+
+def as_onnx(folder):
+    steps = [("MatMul", ["x", "w0"], "a"), ("Relu", ["a"], "r"), ("MatMul", ["r", "w1"], "y")]
+    graph = helper.make_graph(
+        [helper.make_node(kind, inputs, [name]) for kind, inputs, name in steps],
+        "rows",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["n", 16])],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["n", 3])],
+        [numpy_helper.from_array(FIRST, "w0"), numpy_helper.from_array(SECOND, "w1")],
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), folder / "m.onnx"
+    )
+    return folder / "m.onnx"
+
+
+def as_torch(folder):
+    import torch
+
+    model = torch.nn.Sequential(
+        torch.nn.Linear(16, 32, False), torch.nn.ReLU(), torch.nn.Linear(32, 3, False)
+    )
+    model.load_state_dict({"0.weight": torch.tensor(FIRST.T), "2.weight": torch.tensor(SECOND.T)})
+    return model
+
+
+def as_keras(folder):
+    import keras
+
+    dense = keras.layers.Dense
+    model = keras.Sequential([keras.Input((16,)), dense(32, "relu", False), dense(3, "softmax", False)])
+    model.set_weights([FIRST, SECOND])
+    return model
+
+
+def accuracy_of(rows, labels):
+    return ((rows @ CENTRES.T).argmax(axis=1) == labels).mean()
+
+
+def words_for_a_reader(folder):
+    page = BeautifulSoup((folder / "report.html").read_text(), "html.parser")
+    tables = [f"{path.name} {path.read_text()}" for path in folder.glob("tables/*")]
+    descriptions = [picture["alt"] for picture in page.select("img")]
+    return " ".join([page.body.text, (folder / "audit.json").read_text(), *descriptions, *tables])
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with a model, a table, and their audit by the command."""
+    home = tmp_path_factory.mktemp("rows")
+    rows, labels = labelled_rows(0, 2000)
+    table = pd.DataFrame(rows, columns=FEATURES).assign(
+        label=labels, site=np.where(rows[:, 9] > 0, "north", "south")
+    )
+    table.to_csv(home / "test.csv", index=False)
+    command = ["audit", str(as_onnx(home)), "--test", str(home / "test.csv"), "--out", str(home / "first")]
+    assert main([*command, "--by", "site"]) == 0
+    return home
+
+
+@pytest.fixture(scope="module")
+def audit(home):
+    return Audit.load(home / "first")
+
+
+def test_a_table_has_no_transformations_and_no_word_of_images(audit):
+    assert audit.figures["accuracy"] == pytest.approx(accuracy_of(*labelled_rows(0, 2000)))
+    assert audit.figures["kind"] == "rows"
+    assert audit.table("changes").empty
+    assert audit.figures["slices"]["site"].keys() == {"north", "south"}
+    assert not re.findall(r"(?i).{,30}(?:image|picture|pixel).{,30}", words_for_a_reader(audit.folder))
+
+
+def test_a_weak_spot_is_named_by_its_feature(audit):
+    spot = audit.table("weak_spots").iloc[0]
+    assert (spot.trait, spot.side) == ("x5", "over")
+    assert "ows with x5 over" in words_for_a_reader(audit.folder)
+
+
+def test_new_rows_are_read_by_their_headings(audit, home, tmp_path):
+    rows, labels = labelled_rows(1)
+    scores = audit.score(rows)
+    assert (scores.prediction == (rows @ CENTRES.T).argmax(axis=1)).all()
+    assert roc_auc_score(scores.prediction != labels, scores.risk) > 0.75
+    shuffled = pd.DataFrame(rows, columns=FEATURES).assign(id=1)[["id", *FEATURES[::-1]]]
+    assert audit.score(shuffled).equals(scores)
+    for one in (rows[0], rows[0].tolist(), shuffled.iloc[0], shuffled.iloc[0].to_dict()):
+        assert audit.score(one).risk.tolist() == pytest.approx([scores.risk[0]], abs=1e-4)
+    shuffled.to_csv(tmp_path / "new.csv", index=False)
+    assert (
+        main(["score", str(audit.folder), str(tmp_path / "new.csv"), "--out", str(tmp_path / "out.csv")]) == 0
+    )
+    assert pd.read_csv(tmp_path / "out.csv").risk.to_numpy() == pytest.approx(scores.risk)
+    with pytest.raises(ValueError, match="x3"):
+        audit.score(shuffled.drop(columns="x3"))
+    with pytest.raises(ValueError, match=r"shape \(15,\)"):
+        audit.score(rows[:, 1:])
+    with pytest.raises(ValueError, match="NaN or infinity, first in row 1"):
+        audit.score(np.vstack([rows[0], np.full(16, np.nan)]))
+
+
+def test_rows_on_another_scale_are_rejected(audit):
+    rows = labelled_rows(2, 200)[0]
+    assert audit.watch(max_error=0.1).score(rows).accepted.mean() > 0.5
+    assert not audit.watch(max_error=0.1).score(rows * 30).accepted.any()
+
+
+@pytest.mark.parametrize("make", [as_torch, as_keras, lambda folder: Own()])
+def test_each_framework_with_a_perturbation_and_standardised_features(make, tmp_path):
+    rows, labels = labelled_rows(3, 200)
+    mean = np.arange(16)
+    model = make(tmp_path)
+    audit = Audit.run(
+        model, (rows + mean, labels), mean=mean.tolist(), changes={"gain": GAIN}, search_size=40
+    )
+    assert audit.figures["accuracy"] == pytest.approx(accuracy_of(rows, labels))
+    failures = audit.table("failures")
+    moved = rows[failures.source] + failures.strength.to_numpy()[:, None] * np.eye(16)[0]
+    assert len(failures) > 0
+    assert ((moved @ CENTRES.T).argmax(axis=1) == failures.prediction).all()
+    assert not re.search(r"(?i)image|picture|pixel", words_for_a_reader(audit.folder))
+    assert Audit.load(audit.folder, model=model).score(rows + mean).equals(audit.score(rows + mean))
+
+
+def test_the_search_and_the_error_model_take_rows(tmp_path):
+    rows, labels = labelled_rows(4)
+    failures = find_failures(Own(), rows, labels, GAIN)
+    can_fail = np.zeros(len(rows), bool)
+    for strength in GAIN.strengths:
+        can_fail |= (GAIN.function(rows, strength) @ CENTRES.T).argmax(axis=1) != labels
+    assert (
+        failures.source.tolist() == np.flatnonzero(can_fail & (trace_of(rows).predictions == labels)).tolist()
+    )
+
+    ErrorModel(Own()).fit(rows, labels).save(tmp_path / "errors.npz")
+    errors = ErrorModel.load(tmp_path / "errors.npz", Own())
+    rows, labels = labelled_rows(5)
+    assert roc_auc_score(trace_of(rows).predictions != labels, errors.risk(rows)) > 0.75
+    with pytest.raises(ValueError, match=r"shape \(5,\), but the held-out ones have \(16,\)"):
+        errors.risk(rows[:, :5])
+
+
+def test_arrays_with_more_axes_are_rows_on_request():
+    class OnSeries:
+        def trace(self, series):
+            assert series.shape[1:] == (8, 2)
+            return trace_of(series.reshape(-1, 16))
+
+    rows, labels = labelled_rows(6, 100)
+    audit = Audit.run(OnSeries(), (rows.reshape(-1, 8, 2), labels), kind="rows")
+    assert audit.figures["accuracy"] == pytest.approx(accuracy_of(rows, labels))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"changes": ["blur"]}, "blur is no transformation of rows"),
+        ({"require": ["changes.typos.drop<=0.1"]}, "typos"),
+        ({"mean": [1, 2]}, "mean has 2 values, but a row has 16 features"),
+        ({"kind": "text"}, "takes numbers, not texts"),
+    ],
+)
+def test_what_does_not_suit_rows_is_refused(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        Audit.run(as_onnx(tmp_path), labelled_rows(0, 50), **options)
+
+
+def test_an_own_object_that_misbehaves_is_refused():
+    class Random:
+        def trace(self, rows):
+            return trace_of(rows + np.random.default_rng().normal(size=rows.shape))
+
+    class Bare:
+        def trace(self, rows):
+            return rows @ CENTRES.T
+
+    with pytest.raises(ValueError, match="different logits on two calls"):
+        Audit.run(Random(), labelled_rows(0, 50))
+    with pytest.raises(ValueError, match="must return a Trace with a row for each input, not a ndarray"):
+        Audit.run(Bare(), labelled_rows(0, 50))
+
+
+def test_flattened_images_are_told_from_tables_and_signals():
+    digits = load_digits()
+    assert look_like_images(digits.data[:200])
+    assert look_like_images(np.column_stack([np.arange(200), digits.data[:200], digits.target[:200]]))
+    for seed in range(20):
+        generator = np.random.default_rng(seed)
+        noise = generator.normal(size=(50, generator.integers(4, 20) ** 2))
+        scales = generator.lognormal(0, 2, noise.shape[1])
+        for rows in (noise, noise * scales, noise.cumsum(axis=1), noise > 1, noise + noise[:, :1]):
+            assert not look_like_images(rows)
+
+
+def test_equal_rows_are_duplicates_only_beside_a_continuous_feature():
+    def positions(rows):
+        return find_duplicates(
+            Split(rows, np.zeros(len(rows), int), np.arange(len(rows))), None
+        ).pairs.position
+
+    measured = labelled_rows(0, 100)[0]
+    measured[[40, 70]] = measured[3]
+    assert positions(measured).tolist() == [40, 70]
+    assert positions(np.random.default_rng(0).integers(2, size=(100, 4))).empty
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    rows, labels = labelled_rows(0)
+    train, train_labels = labelled_rows(7)
+    return Audit.from_traces(
+        trace_of(rows),
+        np.array(["a", "b", "c"])[labels],
+        train=(trace_of(train), np.array(["a", "b", "c"])[train_labels]),
+        unfamiliar=trace_of(labelled_rows(8, 100)[0] + 3),
+        columns={"half": np.arange(len(rows)) % 2},
+        by=["half"],
+        out=tmp_path_factory.mktemp("stored"),
+    )
+
+
+def test_stored_traces_give_the_figures_of_the_model_itself(stored):
+    rows, labels = labelled_rows(0)
+    strangers = labelled_rows(8, 100)[0] + 3
+    live = Audit.run(Own(), (rows, labels), train=labelled_rows(7), unfamiliar=strangers)
+    assert stored.figures["accuracy"] == live.figures["accuracy"] == pytest.approx(accuracy_of(rows, labels))
+    assert stored.figures["errors"]["confidence_auroc"] == live.figures["errors"]["confidence_auroc"]
+    assert stored.figures["errors"]["auroc"] == pytest.approx(live.figures["errors"]["auroc"], abs=0.02)
+    assert stored.figures["novelty"]["auroc"] == pytest.approx(live.figures["novelty"]["auroc"])
+    evaluated = stored.table("outcomes").query("not fitted_on")
+    risks = np.append(evaluated.risk, stored.score(trace_of(strangers)).risk)
+    expected = roc_auc_score(np.arange(len(risks)) >= len(evaluated), risks)
+    assert stored.figures["novelty"]["risk_auroc"] == pytest.approx(expected, abs=1e-3)
+    assert expected > 0.95
+    assert stored.figures["slices"]["half"]["1"]["n"] == 450
+    words = words_for_a_reader(stored.folder)
+    assert not re.search(r"(?i)image|picture|pixel|mildest|audit\.export", words)
+
+
+def test_an_audit_of_traces_scores_watches_refits_and_compares(stored, tmp_path):
+    rows, labels = labelled_rows(9, 400)
+    trace = trace_of(rows)
+    scores = Audit.load(stored.folder).watch(max_error=0.1).score(trace)
+    assert (scores.prediction == trace.predictions).all()
+    assert 0.3 < scores.accepted.mean() < 1
+    assert stored.refit((trace, labels)).figures["accuracy"] == pytest.approx(accuracy_of(rows, labels))
+
+    np.savez(tmp_path / "new.npz", activations=trace.activations, logits=trace.logits, layer_input=rows)
+    assert stored.score(tmp_path / "new.npz").risk.equals(scores.risk)
+
+    rows, labels = labelled_rows(0)
+    worse = Audit.from_traces(
+        trace_of(rows + 2 * np.eye(16)[0]), labels, classes=["a", "b", "c"], against=stored
+    )
+    expected = accuracy_of(rows + 2 * np.eye(16)[0], labels) - accuracy_of(rows, labels)
+    assert worse.figures["against"]["accuracy"] == pytest.approx(expected)
+
+
+def test_other_traces_are_refused(stored):
+    rows, labels = labelled_rows(0, 50)
+    trace = trace_of(rows)
+    with pytest.raises(ValueError, match="takes a Trace"):
+        stored.score(rows)
+    with pytest.raises(ValueError, match="lacks the layer 'input'"):
+        stored.score(Trace(trace.activations, trace.logits))
+    with pytest.raises(ValueError, match="one label for each of 50 rows"):
+        Audit.from_traces(trace, labels[1:])
+    with pytest.raises(ValueError, match="cannot be transformed"):
+        Audit.from_traces(trace, labels, changes={"gain": GAIN})
+
+
+def test_stored_traces_need_no_framework(stored):
+    script = f"""
+import json, sys, numpy as np
+from neuroprofile import Audit, Trace
+Audit.load({str(stored.folder)!r}).score(Trace(np.ones((2, 32)), np.eye(2, 3), layers={{"input": np.ones((2, 16))}}))
+print(json.dumps(sorted({{"torch", "tensorflow", "keras", "onnxruntime", "transformers"}} & set(sys.modules))))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert json.loads(done.stdout or "null") == [], done.stderr
+
+
+def test_a_monitor_is_tuned_on_rows():
+    labels = np.arange(600) % 3
+    training, tuning, rows = CENTRES[labels] + np.random.default_rng(0).normal(size=(3, 600, 16))
+    monitor = Monitor().fit(trace_of(training), labels).tune(Own(), tuning, labels)
+    trace = trace_of(rows)
+    assert roc_auc_score(trace.predictions != labels, monitor.score(trace)) > 0.8
