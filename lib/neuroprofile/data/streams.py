@@ -86,7 +86,7 @@ def read_text(path: Path, *, unicode_only: bool = False) -> str:
             content += block
             check_unpacked_size(path, len(content))
     # `detect_encoding` tells the Unicode encodings apart. Excel on Windows writes the other one.
-    encodings = [json.detect_encoding(content)]
+    encodings: list[str] = [json.detect_encoding(content)]
     if not unicode_only:
         encodings.append("cp1252")
     for encoding in encodings:

@@ -45,7 +45,7 @@ class _Blocks(NamedTuple):
     sample: pd.DataFrame  # the first rows
     blocks: Iterator[pd.DataFrame]  # all the rows, which can be gone through once
     class_names: dict[str, list[str]]  # as in a `Table`
-    index: list[str]  # the heading of a DataFrame's named index, if it has one
+    index_headings: list[str]  # the heading of a DataFrame's named index, if it has one
     separator: str | None  # None unless the table is delimited text
 
 
@@ -241,7 +241,7 @@ def _table_of(source: Any, wanted: Wanted, origin: str) -> _Blocks | None:
         sample=sample[headings],
         blocks=chain([first], blocks),
         class_names={} if table is None else table.class_names,
-        index=[str(source.index.name)] if has_index_column(source) else [],
+        index_headings=[str(source.index.name)] if has_index_column(source) else [],
         separator=separator,
     )
 
@@ -250,7 +250,7 @@ def _from_table(
     table: _Blocks, wanted: Wanted, class_names: list[str] | None, origin: str
 ) -> tuple[InputSet, list[str] | None]:
     labels = label_headings(table.sample, wanted, origin)
-    features = feature_headings(table.sample, labels, table.index, wanted, origin)
+    features = feature_headings(table.sample, labels, table.index_headings, wanted, origin)
     headings = list(table.sample)
     further = [heading for heading in headings if heading not in features]
     further += wanted.others_among(features)
@@ -324,5 +324,5 @@ def _from_array(given: Any, width: int | None, origin: str) -> np.ndarray:
 def _dense(values: Any, name: str) -> Any:
     """`as_array`, also for SciPy's sparse matrices, and with NaN for what a masked array hides."""
     if np.ma.isMaskedArray(values):
-        values = values.astype(np.float32).filled(np.nan)
+        values = np.ma.filled(values.astype(np.float32), np.nan)
     return as_array(values.toarray() if hasattr(values, "toarray") else values, name)
