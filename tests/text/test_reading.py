@@ -114,7 +114,7 @@ def test_a_data_set_brings_its_class_names(kind):
 @pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
-        ("a.txt", '[a], b\n\n"c\n 1 \n\n', ["[a], b", "", '"c', " 1 "]),
+        ("a.txt", '[a], b\n\n"c\n 1 \n\n  \n', ["[a], b", "", '"c', " 1 "]),
         ("a.txt", "fine\t1\ndull\t0\n", ["fine", "dull"]),
         ("a.csv", 'text\na\n\n"b, c"\n""\n', ["a", "", "b, c", ""]),
         ("a.csv", "Survey\n\ntext,label\na,0\n\n,\nb,1\n,\n", ["a", "", "b"]),
@@ -148,6 +148,7 @@ def test_columns_without_a_header_are_named_by_position(file):
         ("a.csv", "sentence1,sentence2,label\na,b,0\n", "'sentence1' and 'sentence2'.*--text-column"),
         ("a.csv", "question,answer\na,b\n", "--text-column"),
         ("a.csv", "review,remark\n1,fine\n", "--text-column"),
+        ("a.csv", "site,label\nnorth,0\nnorth,1\n", "--text-column"),
         ("a.csv", "remark\nfine\n", "whether its first row is a header"),
         ("a.txt", "text\nfine\n", "whether its first row is a header"),
         ("a.csv", "text,label\na, b,0\n", "line 2, has 3 cells"),
@@ -218,9 +219,21 @@ def test_labels_of_a_partly_labelled_file(file):
     path = file("text,label\na,glad\nb,\nc,OOD\n")
     assert labels_of(path, None).values.tolist() == ["glad", "", "OOD"]
     assert labels_of(path, "") is None
+    assert labels_of(file("title,remark,label\na,b,glad\n"), None).values.tolist() == ["glad"]
     scores = file("text,prediction,class_name\na,1,glad\n")
     assert labels_of(scores, None) is None
     assert read_texts(scores, label_column=None).labels is None
+
+
+@pytest.mark.parametrize(("written", "labels"), [("Good", [1, 1]), ("good.", None)])
+def test_a_label_spelt_in_another_way_is_matched_or_refused(file, written, labels):
+    path = file(f"text,label\na,good\nb,{written}\n")
+    options = {"label_column": None, "class_names": ["bad", "good"]}
+    if labels:
+        assert read_texts(path, **options).labels.tolist() == labels
+    else:
+        with pytest.raises(ValueError, match="not among the class names"):
+            read_texts(path, **options)
 
 
 def test_other_inputs_are_not_taken_for_texts(file):

@@ -12,6 +12,7 @@ import pandas as pd
 from neuroprofile.data.delimited import Layout, lines_of, sniff, trimmed
 from neuroprofile.data.labels import as_numbers, bare, label_among
 from neuroprofile.data.tables import unnamed_columns
+from neuroprofile.display import counted
 
 # So many cells are held as strings at one time, which takes about 30 MB.
 _BLOCK_CELLS = 500_000
@@ -84,8 +85,8 @@ def _whole_rows(text: str, layout: Layout, path: Path) -> Iterator[list[str]]:
                 n_skipped += 1
             elif len(cells) < n_needed or trimmed(cells[width:]):
                 raise ValueError(
-                    f"{path}, line {reader.line_num}, has {len(cells)} values, where the table has {n_needed}. "
-                    "Repair or remove it. Is the file cut short?"
+                    f"{path}, line {reader.line_num}, has {counted(len(cells), 'value')}, "
+                    f"where the table has {n_needed}. Repair or remove it. Is the file cut short?"
                 )
             else:
                 yield from [[""] * width] * n_empty

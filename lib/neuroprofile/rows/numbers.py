@@ -10,8 +10,8 @@ import pandas as pd
 from neuroprofile.display import short
 
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
-# A comma here may as well separate thousands.
-_LIKE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
+# The mark in such a number may as well separate thousands.
+_LIKE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*")
 NAME_THE_FEATURES = "name the features with feature_columns= (on the command line: --feature-columns)"
 
 
@@ -42,15 +42,14 @@ def require_numbers(floats: np.ndarray, cells: pd.DataFrame, origin: object) -> 
 
 
 class DecimalMarks:
-    """Checks that the commas in a table's numbers are decimal marks, and do not separate thousands.
+    """Checks that the points or commas in a table's numbers are decimal marks, and do not separate thousands.
 
     That shows only in the table as a whole. So `add` each block of rows, and then call `check`.
     """
 
     def __init__(self) -> None:
-        self._with_point = ""
-        self._with_comma = ""
-        self._has_clear_comma = False
+        self._examples: dict[str, str] = {}  # for each mark that occurs, a number with it
+        self._are_decimal: set[str] = set()  # the marks that occur where they cannot separate thousands
 
     def add(self, cells: pd.DataFrame) -> None:
         """Take note of the marks in some cells, all of which are numbers."""
@@ -59,26 +58,25 @@ class DecimalMarks:
                 continue
             texts = [cell for cell in column.tolist() if isinstance(cell, str)]
             joined = "".join(texts)
-            if "." in joined and not self._with_point:
-                self._with_point = next(
-                    f"{text!r} in the column {heading!r}" for text in texts if "." in text
-                )
-            if "," in joined and not self._has_clear_comma:
-                with_comma = [text for text in texts if "," in text]
-                self._with_comma = f"{with_comma[0]!r} in the column {heading!r}"
-                self._has_clear_comma = not all(map(_LIKE_THOUSANDS.fullmatch, with_comma))
+            for mark in ",.":
+                if mark in joined and mark not in self._are_decimal:
+                    marked = [text for text in texts if mark in text]
+                    self._examples.setdefault(mark, f"{marked[0]!r} in the column {heading!r}")
+                    if not all(map(_LIKE_THOUSANDS.fullmatch, marked)):
+                        self._are_decimal.add(mark)
 
     def check(self, origin: object, separator: str | None) -> None:
-        """Semicolons between cells are what spreadsheets write where the comma is the decimal mark."""
-        remedy = "Write all numbers with a decimal point, and with no mark between thousands."
-        if self._with_comma and self._with_point:
+        """Spreadsheets write semicolons between cells where the comma is the decimal mark."""
+        remedy = "Save the table with commas between cells, decimal points, and no mark between thousands."
+        if len(self._examples) > 1:
             raise ValueError(
-                f"There is {self._with_comma} of {origin}, but also {self._with_point}, "
+                f"There is {self._examples[',']} of {origin}, but also {self._examples['.']}, "
                 f"so the decimal mark is not clear. {remedy}"
             )
-        if self._with_comma and not self._has_clear_comma and separator != ";":
+        unusual = "." if separator == ";" else ","
+        if unusual in self._examples and unusual not in self._are_decimal:
             raise ValueError(
-                f"The comma of {self._with_comma} of {origin} may mark decimals or thousands. {remedy}"
+                f"The mark in {self._examples[unusual]} of {origin} may be for decimals or thousands. {remedy}"
             )
 
 

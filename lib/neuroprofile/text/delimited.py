@@ -85,7 +85,9 @@ def _is_table(text: str, named: list[str]) -> bool:
 
 
 def _plain_lines(text: str, path: Path, named: list[str]) -> list[str]:
-    lines = [line.rstrip("\r\n") for line in lines_of(text.rstrip("\r\n"))]
+    lines = [line.rstrip("\r\n") for line in lines_of(text)]
+    while lines and not lines[-1].strip():
+        lines.pop()
     if lines and not named and lines[0].isalpha() and is_text_heading(lines[0]):
         raise _unclear_header(path, lines[:1])
     return lines
@@ -230,13 +232,12 @@ def _tsv_rows(text: str, layout: _Layout, path: Path) -> list[list[str]]:
 
     unclear = ValueError(
         f"It is not clear whether the quotes in {path} belong to the texts, as in {short(with_quotes[0], 40)}. "
-        f"Save the table as CSV. {_OTHER_FORMATS}"
+        "Is the file cut short? If not, save it as CSV, JSON Lines or Parquet."
     )
     wrapped = [cell for cell in with_quotes if _QUOTED_CELL.fullmatch(cell)]
     n_escaped = sum('""' in cell for cell in wrapped)
-    if len(wrapped) < len(
-        with_quotes
-    ):  # a program that quotes leaves no bare quote, except around a line break
+    # A program that quotes leaves no bare quote in a line, unless a text goes on in the next.
+    if len(wrapped) < len(with_quotes):
         if _is_written_by_csv(text, layout):
             raise unclear
         if n_escaped and 2 * len(wrapped) >= len(with_quotes):  # a quoted file with some damage

@@ -61,12 +61,19 @@ def text_heading_in(cells: pd.DataFrame, wanted: str | None, label_column: str |
         candidates = usual + with_words
     else:
         candidates = usual
+    if not usual and len(candidates) == 1 and _is_category(cells[candidates[0]]):
+        candidates = []
     if len(candidates) != 1:
         choices = listed(map(repr, candidates or headings), 20)
         raise ValueError(
             f"It is not clear which column of {origin} has the texts, among {choices}. {NAME_THE_COLUMN}."
         )
     return candidates[0]
+
+
+def _is_category(column: pd.Series) -> bool:
+    """Whether the values recur, as the names of sites or classes do. Most texts occur once."""
+    return 2 * column.astype(str).nunique() <= len(column)
 
 
 def _has_letters(cell: object) -> bool:

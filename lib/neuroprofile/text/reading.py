@@ -110,13 +110,15 @@ def labels_of(
     class_names: list[str] | None = None,
     text_column: str | None = None,
 ) -> GivenLabels | None:
-    """The labels in a table of texts as they were written, with "" where there is none. None if it has no labels."""
+    """The labels in a table of texts as they were written, with "" where there is none. None if it has no labels.
+
+    `text_column` shows that the first row of a file is a header, if none of its headings is a usual one.
+    """
     table = _table_of(source, text_column, label_column)
     if table is None:
         return None
     origin = name_of(source)
-    heading = text_heading_in(table.cells, text_column, label_column, origin)
-    columns = as_texts(table.cells.drop(columns=heading))
+    columns = as_texts(table.cells)
     wanted = label_heading(list(columns), label_column, origin)
     return written_labels(columns, table.class_names, class_names or [], wanted, path_of(source) or origin)
 
