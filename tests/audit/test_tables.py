@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,7 +15,9 @@ from onnx import helper, numpy_helper
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
-from neuroprofile import Audit, ErrorModel, Monitor, Perturbation, Trace, find_failures
+from neuroprofile import Audit, Classifier, ErrorModel, Monitor, Perturbation, Trace, find_failures
+from neuroprofile.audit.settings import AuditSettings, changed
+from neuroprofile.changes.kinds import kind_of_set
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
 from neuroprofile.images.flattened import look_like_images
@@ -169,6 +172,22 @@ def test_each_framework_with_a_perturbation_and_standardised_features(make, tmp_
     assert ((moved @ CENTRES.T).argmax(axis=1) == failures.prediction).all()
     assert not re.search(r"(?i)image|picture|pixel", words_for_a_reader(audit.folder))
     assert Audit.load(audit.folder, model=model).score(rows + mean).equals(audit.score(rows + mean))
+
+
+@pytest.mark.parametrize("form", ["frame", "pair", "csv", "parquet", "jsonl", "npz"])
+def test_a_table_is_not_taken_for_a_listing_of_pictures(form, tmp_path):
+    rows, labels = labelled_rows(3, 50)
+    table = pd.DataFrame(rows[:, :3], columns=FEATURES[:3]).assign(id=range(50), label=labels)
+    table.to_csv(tmp_path / "t.csv", index=False)
+    table.to_parquet(tmp_path / "t.parquet")
+    table.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    np.savez(tmp_path / "t.npz", x=rows[:, :3], y=labels)
+    source = {"frame": table, "pair": (table[FEATURES[:3]], labels)}.get(form, tmp_path / f"t.{form}")
+    settings = SimpleNamespace(**changed({}, {}, AuditSettings))
+    assert kind_of_set(source, Classifier(Own()), settings).name == "rows"
+    listing = table.assign(name=[f"{row}.png" for row in range(50)])
+    assert kind_of_set(listing, Classifier(Own()), settings).name == "images"
+    assert kind_of_set(table.assign(review="good"), Classifier(Own()), settings).name == "text"
 
 
 def test_the_search_and_the_error_model_take_rows(tmp_path):

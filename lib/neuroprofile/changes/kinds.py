@@ -20,7 +20,7 @@ from neuroprofile.data.dataset import IMAGES, Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
 from neuroprofile.data.input_set import FileList, GivenLabels, InputSet
 from neuroprofile.data.label_checks import Failure, enforce
-from neuroprofile.models.classifier import Classifier, with_kind
+from neuroprofile.models.classifier import Classifier, takes_images, with_kind
 from neuroprofile.models.own import OwnBackend
 from neuroprofile.models.traced_sample import TracedSample
 from neuroprofile.trace import Traceable
@@ -296,8 +296,8 @@ def kind_for(net: Traceable | None, inputs: Any = None) -> type[InputKind]:
         return kind_named("text")
     is_list = isinstance(inputs, list | tuple) and len(inputs) > 0
     n_axes = 1 + np.ndim(inputs[0]) if is_list else getattr(inputs, "ndim", None)
-    takes_images = len(getattr(net, "input_shape", None) or ()) > 1
-    return kind_named("rows" if n_axes == 2 and not takes_images else IMAGES)
+    are_rows = n_axes == 2 and not (isinstance(net, Classifier) and takes_images(net))
+    return kind_named("rows" if are_rows else IMAGES)
 
 
 def kind_of_set(source: Any, net: Classifier, settings: Any) -> type[InputKind]:

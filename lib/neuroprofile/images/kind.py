@@ -38,7 +38,7 @@ from neuroprofile.images.reading.loading import (
 )
 from neuroprofile.images.reading.pictures import is_picture, pictures_in
 from neuroprofile.images.resampling import fill_for
-from neuroprofile.models.classifier import Classifier, as_inputs
+from neuroprofile.models.classifier import Classifier, as_inputs, takes_images
 from neuroprofile.models.layouts import MAX_CHANNELS
 from neuroprofile.models.traced_sample import TracedSample
 from neuroprofile.rows.reading import flat_sample
@@ -76,7 +76,7 @@ class Images(InputKind):
     def recognises(cls, source: Any, net: Classifier, settings: Any) -> bool:
         """Flat rows are images if the model or a setting gives them a shape, or if they look like images."""
         is_shaped = settings.image_shape or settings.resize or settings.crop or net.preprocess.framing
-        if is_shaped or len(net.input_shape or ()) > 1 or holds_pictures(source):
+        if is_shaped or takes_images(net) or holds_pictures(source):
             return True
         rows = flat_sample(source)
         return rows is not None and look_like_images(rows)

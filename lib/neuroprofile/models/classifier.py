@@ -263,6 +263,13 @@ def as_opened(backend: Backend) -> Classifier:
     return Classifier(backend, preprocess=backend.preprocess or default_preprocessor(backend.input_kind)())
 
 
+def takes_images(net: Classifier) -> bool:
+    """Whether the model shows that it does: by an input of several axes, or by a two-dimensional convolution."""
+    if net.input_shape is not None:
+        return len(net.input_shape) > 1
+    return any(weight.ndim == 4 for _, weight in net.backend.weights())
+
+
 def with_kind(net: Classifier, kind: str, preprocess: Preprocessor | None = None) -> Classifier:
     """`net` for this kind of input, since a network of numbers does not say whether they are images or rows.
 

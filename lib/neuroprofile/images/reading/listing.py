@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from neuroprofile.data.delimited import SAMPLE_ROWS
 from neuroprofile.data.input_set import InputSet
 from neuroprofile.data.label_columns import label_fields
 from neuroprofile.data.tables import (
@@ -16,14 +17,22 @@ from neuroprofile.data.tables import (
     as_texts,
     cell_text,
     has_index_column,
+    is_parquet,
     origin_of,
+    read_parquet,
     read_table,
     unnamed_columns,
 )
 from neuroprofile.display import counted, listed
 from neuroprofile.images.reading.finder import Finder
 from neuroprofile.images.reading.json_listings import table_from_json
-from neuroprofile.images.reading.listing_layout import default_header, file_column, layout_of, sample
+from neuroprofile.images.reading.listing_layout import (
+    default_header,
+    file_column,
+    has_picture_column,
+    layout_of,
+    sample,
+)
 from neuroprofile.images.reading.options import ReadOptions
 from neuroprofile.images.reading.pictures import picture_set
 
@@ -84,6 +93,15 @@ def load_listing(source: TableSource, options: ReadOptions) -> InputSet:
     return picture_set(
         listing.folder, files, options.channels, options.framing, index=listing.index, **fields
     )
+
+
+def names_pictures(source: TableSource) -> bool:
+    """Whether the first rows of a table have a column of picture files."""
+    if isinstance(source, Path):
+        cells = (read_parquet(source, n_rows=SAMPLE_ROWS) if is_parquet(source) else read_cells(source)).cells
+    else:
+        cells = read_cells(source.head(SAMPLE_ROWS)).cells
+    return has_picture_column(as_texts(cells.head(SAMPLE_ROWS)), _finder_for(source))
 
 
 def read_listing(source: TableSource) -> Listing:

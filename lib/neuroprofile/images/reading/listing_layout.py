@@ -97,6 +97,14 @@ def file_column(texts: pd.DataFrame, finder: Finder, origin: str) -> str:
     return best
 
 
+def has_picture_column(texts: pd.DataFrame, finder: Finder) -> bool:
+    """Whether a column names pictures that exist, or that have a picture's suffix."""
+    evidence = (
+        _file_evidence(heading, texts[heading].tolist(), finder) for heading in list(texts)[:_MAX_COLUMNS]
+    )
+    return any(each.files_exist or each.has_picture_suffix for each in evidence)
+
+
 def sample(cells: list[str]) -> list[str]:
     """Evenly spaced cells of a column: at least `SAMPLE_ROWS`, or all."""
     return cells[:: max(1, len(cells) // SAMPLE_ROWS)]

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from neuroprofile.arrays import Array, as_array, end_to_end, in_memory
 from neuroprofile.data.array_files import is_array_file
 from neuroprofile.data.errors import ShapeNeeded
 from neuroprofile.data.input_set import FileList, InputSet
 from neuroprofile.data.labels import distinct_names
+from neuroprofile.data.records import is_hugging_face
 from neuroprofile.data.streams import check_unpacked_size
 from neuroprofile.data.tables import TableSource
 from neuroprofile.images.framing import Framing, framed
@@ -24,7 +26,7 @@ from neuroprofile.images.reading import arrays
 from neuroprofile.images.reading.array_files import load_array_file
 from neuroprofile.images.reading.embedded import has_pictures_inside, load_embedded
 from neuroprofile.images.reading.folders import load_folder
-from neuroprofile.images.reading.listing import load_listing
+from neuroprofile.images.reading.listing import load_listing, names_pictures
 from neuroprofile.images.reading.listing_layout import lists_files
 from neuroprofile.images.reading.objects.reading import is_data_set, load_data_set
 from neuroprofile.images.reading.options import ReadOptions, Shape
@@ -176,9 +178,16 @@ def is_listing(source: Any) -> bool:
 
 
 def holds_pictures(source: Any) -> bool:
-    """Whether `load_images` would read this as pictures, and not as an array or a table of numbers."""
+    """Whether a source holds or lists pictures, as opposed to numbers or texts.
+
+    `load_images` takes every DataFrame for a listing and every data set for pictures, so those are looked into.
+    """
     try:
-        return _recognise(source)[1].holds_pictures
+        source, image_format = _recognise(source)
+        if is_hugging_face(source):
+            first_row = next(iter(source.with_format(None)), {})
+            return not all(map(pd.api.types.is_scalar, first_row.values()))
+        return names_pictures(source) if image_format.read is load_listing else image_format.holds_pictures
     except ValueError:
         return False  # reading it will say what is wrong
 
