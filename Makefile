@@ -22,7 +22,7 @@ define install
 	rm -r .venv/wheels
 endef
 
-.PHONY: help study lint test lab env reference settings-page release-check benchmark real-check real-benchmark
+.PHONY: help study lint test lab env reference beyond-images settings-page release-check benchmark real-check real-benchmark
 
 help:
 	@echo "make study          run the whole study into runs/paper"
@@ -31,6 +31,7 @@ help:
 	@echo "make lab            open the notebooks in JupyterLab"
 	@echo "make env            only set up .venv and the data, as the other targets do first"
 	@echo "make reference      publish runs/paper in data/, figures/, docs/, the notebooks and the README"
+	@echo "make beyond-images  repeat the experiment on text and a table, with the data in NEUROPROFILE_REAL"
 	@echo "make settings-page  write the tables of docs/settings.md"
 	@echo "make release-check  the slow checks: other seeds, models, installs, conda and OpenVINO"
 	@echo "make benchmark      measure speed, beside other libraries"
@@ -58,6 +59,9 @@ env: $(INSTALLED)
 
 reference: $(INSTALLED)
 	$(BIN)/python scripts/reference.py runs/paper
+
+beyond-images: $(FRAMEWORKS)
+	$(BIN)/python scripts/beyond_images.py
 
 settings-page: $(INSTALLED)
 	$(BIN)/python scripts/settings_page.py

@@ -81,7 +81,7 @@ def _mirror(files: list[Path], folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def with_outputs(notebook: Path, executed: Path) -> NotebookNode:
+def with_outputs(notebook: Path, executed: Path, note: str = _NOTE) -> NotebookNode:
     """Progress and warnings are left out: they tell of the machine, and not of the results."""
     merged, ran = (nbformat.read(path, as_version=4) for path in (notebook, executed))
     done = [c for c in ran.cells if c.cell_type == "code" and "injected-parameters" not in c.metadata.tags]
@@ -89,7 +89,7 @@ def with_outputs(notebook: Path, executed: Path) -> NotebookNode:
     for number, (cell, source) in enumerate(zip(cells, done, strict=True), start=1):
         cell.execution_count = number
         cell.outputs = [_small(each, number) for each in source.outputs if each.get("name") != "stderr"]
-    cells[0].outputs = [nbformat.v4.new_output("display_data", {"text/markdown": _NOTE})]
+    cells[0].outputs = [nbformat.v4.new_output("display_data", {"text/markdown": note})]
     return merged
 
 

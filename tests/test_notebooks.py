@@ -43,9 +43,8 @@ def defaults_shown(stage):
 
 
 def test_every_numbered_notebook_is_a_stage():
-    assert [name for name in NOTEBOOKS if name not in ("audit", "drift", "explore", "tutorial")] == list(
-        STAGES
-    )
+    others = (*USER_NOTEBOOKS, "explore", "beyond_images")
+    assert [name for name in NOTEBOOKS if name not in others] == list(STAGES)
 
 
 def test_the_audits_parameters_are_the_usual_inputs_with_their_defaults():
@@ -86,11 +85,11 @@ def test_a_users_notebook_has_public_names_alone(name):
     assert used - public - set(packages) == set()
 
 
-@pytest.mark.parametrize("name", STAGES)
-def test_a_stage_uses_only_the_public_interface(name):
+@pytest.mark.parametrize("name", [*STAGES, "beyond_images"])
+def test_a_notebook_of_the_study_uses_only_the_public_interface(name):
     public = {f"{package}.{each}" for package in PUBLIC_PACKAGES for each in import_module(package).__all__}
     used = library_names(name)
-    assert "neuroprofile.study.Stage" in used
+    assert f"neuroprofile.study.{'Stage' if name in STAGES else 'BeyondImages'}" in used
     assert used - public - set(PUBLIC_PACKAGES) == set()
 
 
@@ -111,7 +110,7 @@ def test_nbval_compares_a_real_number(name):
     assert re.search(r"\d\.\d|\d%", " ".join(texts))
 
 
-@pytest.mark.parametrize("name", [*STAGES, *USER_NOTEBOOKS])
+@pytest.mark.parametrize("name", [*STAGES, *USER_NOTEBOOKS, "beyond_images"])
 def test_a_notebook_ends_with_what_it_found(name):
     cells = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4).cells
     headings = [cell.source.splitlines()[0] for cell in cells if cell.source.startswith("## ")]

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from neuroprofile.study.baselines import GaussianProfiles
     from neuroprofile.study.benchmark import Benchmark, fit_monitors, with_layers_of
     from neuroprofile.study.benchmark_sets import MAIN_SETS, BenchmarkSets, derive_sets, split_parts
+    from neuroprofile.study.beyond_images.charts import beyond_deltas_chart, beyond_detection_chart
+    from neuroprofile.study.beyond_images.public_data import PublicData
+    from neuroprofile.study.beyond_images.results import BeyondImages
+    from neuroprofile.study.beyond_images.verdicts import BEYOND_RULES, judge_beyond_images
     from neuroprofile.study.charts import DELTA_MARKS, auroc_heat_map
     from neuroprofile.study.claims import NOT_APPLICABLE, judge_claims, printed_tables
     from neuroprofile.study.confidence_baselines import augmented_logits, confidence, thresholded_accuracy
@@ -58,5 +62,6 @@ if TYPE_CHECKING:
         measured_deltas,
         monitor_margins,
     )
+    from neuroprofile.text.synthetic import random_words
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)

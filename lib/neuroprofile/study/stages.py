@@ -5,6 +5,7 @@ from neuroprofile.storage.bundled import ROOT, parameters
 from neuroprofile.study.settings import Settings
 
 REFERENCE_SWEEP = ROOT / "data/reference/sweep"
+REFERENCE_BEYOND_IMAGES = ROOT / "data/reference/beyond_images"
 FIRST_STAGE = "01_train"  # the one that reads the user's model and images
 
 

@@ -3,6 +3,7 @@
 On Fashion-MNIST, each table also has the paper's own numbers, in columns whose names start with "paper".
 """
 
+from collections.abc import Mapping
 from html import escape
 from typing import NamedTuple
 
@@ -70,18 +71,26 @@ class CaptionedTables(dict[str, CaptionedTable]):
         return "\n\n".join(f"{caption}\n{cells.to_string(index=False)}" for cells, caption in self.values())
 
 
-def distance_summary_tables(summary: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
-    """Tables II to V: the distances of each set of images, by class. `summary` is the table of `summarise`."""
+def distance_summary_tables(
+    summary: pd.DataFrame, dataset: Dataset | None = None, *, set_titles: Mapping[str, str] = SET_TITLES
+) -> CaptionedTables:
+    """Tables II to V: the distances of each set of inputs, by class.
+
+    Args:
+        summary: The table of `summarise`.
+        dataset: That of a run. Without it, the classes have the table's names, and the paper's numbers are left out.
+        set_titles: The sets to show, each with its name in a caption.
+    """
     printed = printed_tables().distances
     tables = CaptionedTables()
-    for set_name, title in SET_TITLES.items():
-        ours = _rows_of_set(summary, set_name)[["n", "mean", "std", "min", "max"]]
-        cells = as_text(ours.astype({"n": int}), ".1f")
-        cells.insert(0, "class", dataset.titles)
+    for set_name, title in set_titles.items():
+        ours = _rows_of_set(summary, set_name)
+        cells = as_text(ours[["n", "mean", "std", "min", "max"]].astype({"n": int}), ".1f")
+        cells.insert(0, "class", dataset.titles if dataset else ours.class_name)
         caption = f"Distances of {title}, in nats."
 
         paper = _rows_of_set(printed, set_name)
-        if dataset.is_paper_data and len(paper):
+        if dataset and dataset.is_paper_data and len(paper):
             paper_cells = as_text(paper[["n", "mean", "std"]], ".1f")
             cells = cells.join(paper_cells.add_prefix("paper "))
             caption = f"Table {paper.table[0]}. {caption}"
@@ -89,10 +98,13 @@ def distance_summary_tables(summary: pd.DataFrame, dataset: Dataset) -> Captione
     return tables
 
 
-def comparison_tables(tests: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
-    """Tables VI to VIII: each set against the training images, by class. `tests` is the table of `compare_sets`.
+def comparison_tables(
+    tests: pd.DataFrame, dataset: Dataset | None = None, *, set_titles: Mapping[str, str] = SET_TITLES
+) -> CaptionedTables:
+    """Tables VI to VIII: each set against the training inputs, by class. `tests` is the table of `compare_sets`.
 
-    Each is followed by a table of the tests that the paper mentions but does not print.
+    Each is followed by a table of the tests that the paper mentions but does not print. The other arguments are as for
+    `distance_summary_tables`.
     """
     printed = printed_tables().tests
     tables = CaptionedTables()
@@ -102,17 +114,18 @@ def comparison_tables(tests: pd.DataFrame, dataset: Dataset) -> CaptionedTables:
         interval = ends.delta_low + " to " + ends.delta_high
         cells = _columns_in_paper(ours)
         cells.insert(3, "95% interval", interval.where(ours.delta_low.notna(), "-"))
-        cells.insert(0, "class", dataset.titles)
-        comparison = f"Training images against {SET_TITLES[set_name]}"
+        class_titles = dataset.titles if dataset else ours.class_name.tolist()
+        cells.insert(0, "class", class_titles)
+        comparison = f"{set_titles['train'].capitalize()} against {set_titles[set_name]}"
         caption = f"{comparison}: Epps-Singleton (ES) and Cliff's delta."
 
         paper = _rows_of_set(printed, set_name)
-        if dataset.is_paper_data and len(paper):
+        if dataset and dataset.is_paper_data and len(paper):
             cells = cells.join(_columns_in_paper(paper).add_prefix("paper "))
             caption = f"Table {paper.table[0]}. {caption}"
         tables[f"effects_{set_name}"] = CaptionedTable(cells, caption)
 
-        other_tests = _other_tests(ours, dataset.titles)
+        other_tests = _other_tests(ours, class_titles)
         tables[f"tests_{set_name}"] = CaptionedTable(
             other_tests, f"{comparison}: corrections and other tests."
         )
