@@ -251,12 +251,15 @@ def test_an_own_object_that_misbehaves_is_refused():
 def test_flattened_images_are_told_from_tables_and_signals():
     digits = load_digits()
     assert look_like_images(digits.data[:200])
+    assert look_like_images(digits.data[:200] / 16 - 0.3)
     assert look_like_images(np.column_stack([np.arange(200), digits.data[:200], digits.target[:200]]))
     for seed in range(20):
         generator = np.random.default_rng(seed)
         noise = generator.normal(size=(50, generator.integers(4, 20) ** 2))
         scales = generator.lognormal(0, 2, noise.shape[1])
-        for rows in (noise, noise * scales, noise.cumsum(axis=1), noise > 1, noise + noise[:, :1]):
+        side = int(noise.shape[1] ** 0.5)
+        sensors = np.tile(noise[:, :side], side) + noise / 10
+        for rows in (noise, noise * scales, noise.cumsum(axis=1).round(), noise > 1, sensors):
             assert not look_like_images(rows)
 
 

@@ -7,8 +7,10 @@ from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
+from tiny_text import sentences, tiny_sentiment
 
 import neuroprofile
 from neuroprofile import Audit, Classifier, ProfileModel
@@ -36,6 +38,15 @@ OUTCOMES = {
     "refit": lambda n: n["better"].figures["errors"]["auroc"] > n["better"].figures["refit"]["old_auroc"],
     "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
     "study-library": lambda n: n["deltas"].cliffs_delta.tolist() == [-1.0, -0.5],
+    "tables": lambda n: n["audit"].figures["accuracy"] > 0.9 and n["scores"].index.equals(n["test"].index),
+    "text": lambda n: (
+        (n["failures"].text != n["failures"].changed_text).all()
+        and n["scores"].risk[1] > 0.99
+        and n["narrow"].figures["changes"].keys() == {"typos", "signature"}
+    ),
+    "traces": lambda n: (
+        n["again"].figures["accuracy"] == n["audit"].figures["accuracy"] > n["scores"].accepted.mean() / 2 > 0
+    ),
     "watch": lambda n: (
         n["status"].accepted == n["scores"].accepted.mean() > 0.3
         and n["resumed"].status().labels == n["scores"].spot_check.sum() > 30
@@ -100,8 +111,13 @@ def test_the_examples_of_a_page(followed, page, monkeypatch):
         names |= {f"{kind}images": images[rows], f"{kind}labels": labels[rows]}
     names |= {"train_images": guide["train"].images, "train_labels": guide["train"].labels}
     names |= {"new_images": images[300:], "new_labels": labels[300:], "image": images[0]}
+    if page == "text":
+        texts, labels = sentences(100)
+        pd.DataFrame({"text": texts, "label": labels}).to_csv("reviews.csv", index=False)
+        for part in tiny_sentiment():
+            part.save_pretrained("tiny")
     for block in BLOCKS[page]:
-        exec(block, names)
+        exec(block.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "tiny"), names)
     assert OUTCOMES[page](names)
 
 

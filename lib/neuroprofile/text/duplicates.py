@@ -6,10 +6,8 @@ composes their accents. Nothing looser is safe, since one word or one mark can c
 
 import hashlib
 import unicodedata
-from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from neuroprofile.arrays import batches
 from neuroprofile.data.dataset import Split
@@ -20,33 +18,18 @@ TEXTS_AT_ONCE = 1000  # bounds the memory, if the texts are read lazily
 
 def find_duplicates(test: Split, train: Split | None = None) -> Duplicates:
     """Find the test texts that repeat a training text or an earlier test text. Only hashes stay in memory."""
-    # Texts are numbered through both sets, the training texts first.
-    splits = [train, test] if train else [test]
-    n_train = len(train) if train else 0
-    first_of_form: dict[bytes, int] = {}
-    exact_hashes = []
-    first_equal = []
-    for number, text in enumerate(_texts_of(splits)):
-        exact_hashes.append(_hash(text))
-        first_equal.append(first_of_form.setdefault(_hash(normal_form(text)), number))
-
-    originals = np.array(first_equal, int)
-    numbers = np.arange(len(originals))
-    copies = numbers[(originals != numbers) & (numbers >= n_train)]
-    matches = originals[copies]
-    hashes = np.array(exact_hashes, bytes)
-    labels = np.concatenate([split.labels for split in splits])
-    pairs = pd.DataFrame(
-        {
-            "position": copies - n_train,
-            "label": labels[copies],
-            "match_set": np.where(matches < n_train, "train", "test"),
-            "match_position": np.where(matches < n_train, matches, matches - n_train),
-            "match_label": labels[matches],
-            "identical": hashes[copies] == hashes[matches],
-        }
-    )
-    return Duplicates(n_test=len(test), pairs=pairs)
+    if train is None:
+        duplicates = Duplicates.of_equal_keys(_keys(test), test.labels)
+    else:
+        duplicates = Duplicates.of_equal_keys(_keys(test), test.labels, _keys(train), train.labels)
+    pairs = duplicates.pairs
+    texts = {"test": test.images, "train": train.images if train else ()}
+    are_identical = [
+        texts["test"][pair.position] == texts[pair.match_set][pair.match_position]
+        for pair in pairs.itertuples()
+    ]
+    pairs["identical"] = np.array(are_identical, bool)
+    return duplicates
 
 
 def normal_form(text: str) -> str:
@@ -57,11 +40,10 @@ def normal_form(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.lower().split()))
 
 
-def _texts_of(splits: list[Split]) -> Iterator[str]:
-    for split in splits:
-        for rows in batches(split.images.shape, TEXTS_AT_ONCE):
-            yield from split.images[rows]
-
-
-def _hash(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+def _keys(split: Split) -> list[bytes]:
+    """A hash of each text's normal form."""
+    keys = []
+    for rows in batches(split.images.shape, TEXTS_AT_ONCE):
+        forms = (normal_form(text).encode(errors="surrogatepass") for text in split.images[rows])
+        keys += [hashlib.sha256(form).digest() for form in forms]
+    return keys
