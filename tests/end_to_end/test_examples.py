@@ -45,7 +45,8 @@ OUTCOMES = {
         and n["narrow"].figures["changes"].keys() == {"typos", "signature"}
     ),
     "traces": lambda n: (
-        n["again"].figures["accuracy"] == n["audit"].figures["accuracy"] > n["scores"].accepted.mean() / 2 > 0
+        n["again"].figures["accuracy"] == n["audit"].figures["accuracy"] > 0.8
+        and n["scores"].accepted.mean() > 0.5
     ),
     "watch": lambda n: (
         n["status"].accepted == n["scores"].accepted.mean() > 0.3

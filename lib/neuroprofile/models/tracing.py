@@ -37,7 +37,7 @@ class TracingBackend(Backend):
         """(inputs,): whether the model sees only a part of each input, because it is too long."""
         return np.zeros(len(inputs), bool)
 
-    def probe(self, *arguments: Any) -> NoReturn:
+    def probe(self, *arguments: Any, **options: Any) -> NoReturn:
         raise ValueError(f"{self.name} gives its trace itself, so the operations inside it cannot be read.")
 
     reader = probe

@@ -32,7 +32,8 @@ def _keys(rows: Array) -> list[bytes]:
     keys = []
     for part in batches(rows.shape):
         keys += [
-            hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in np.float32(rows[part]) + 0
+            hashlib.blake2b(row.tobytes(), digest_size=16).digest()
+            for row in rows[part].astype(np.float32) + 0
         ]
     return keys
 

@@ -173,7 +173,7 @@ class NumberRows(InputKind):
     ) -> list[tuple[str, str]]:
         """The first few features. Those that a transformation has changed come before the others."""
         before = after if before is None else before
-        pieces = []
+        pieces: list[tuple[str, str]] = []
         for feature in np.argsort(before == after, kind="stable")[:MAX_SHOWN_FEATURES]:
             name, _, old = str(before[feature]).rpartition(" = ")
             new = str(after[feature]).rpartition(" = ")[2]

@@ -44,7 +44,8 @@ class RowPreprocess:
                 raise ValueError(
                     f"{name} has {len(values)} values, but a row has {batch.shape[-1]} features."
                 )
-        return (batch * self.scale - np.float32(self.mean or 0)) / np.float32(self.std or 1)
+        centred = batch * self.scale - np.array(self.mean or 0, np.float32)
+        return centred / np.array(self.std or 1, np.float32)
 
     def departures(self) -> dict[str, Any]:
         values = vars(self)

@@ -185,7 +185,7 @@ def holds_pictures(source: Any) -> bool:
     try:
         source, image_format = _recognise(source)
         if is_hugging_face(source):
-            first_row = next(iter(source.with_format(None)), {})
+            first_row: dict[str, Any] = next(iter(source.with_format(None)), {})
             return not all(map(pd.api.types.is_scalar, first_row.values()))
         return names_pictures(source) if image_format.read is load_listing else image_format.holds_pictures
     except ValueError:
