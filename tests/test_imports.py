@@ -20,7 +20,7 @@ CONFINED = {
     "papermill": {"study.execution"},
     "tensorflow": {"models.keras"},
     "keras": {"models.keras"},
-    "torch": {"models.torch", "models.text"},
+    "torch": {"models.torch", "models.text", "models.onednn"},
     "onnx": {
         "models.onnx",
         "serving.export.graph",

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from torch import nn
 from neuroprofile.arrays import evenly
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.models.base import on_one_line
+from neuroprofile.models.onednn import fast_linear_layers
 from neuroprofile.models.probe import Shape, Tap, rounding_error
 from neuroprofile.models.tokens import PROBE_TEXTS, Encoder, Encoding, batches_by_length, padded
 from neuroprofile.models.torch import ModuleBackend, OnTap, is_weighted
@@ -233,7 +234,8 @@ class TextBackend(TracingBackend, ModuleBackend):
             if tap in (self._head.tap, scores_tap):
                 by_token[tap] = states.clone()
 
-        logits = self._forward(encodings, list(layers), pool)
+        with fast_linear_layers(self._widest) if lengths.is_cpu else nullcontext():
+            logits = self._forward(encodings, list(layers), pool)
         if classifies_tokens:
             positions = self._classifying_tokens(by_token[scores_tap], logits, is_real)
             vectors[self._head.tap] = by_token[self._head.tap][torch.arange(len(encodings)), positions]
