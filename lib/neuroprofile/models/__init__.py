@@ -18,6 +18,9 @@ a plan: see `torch`, `keras`, `onnx` and `tflite`. To add a framework, subclass 
 `graphs.GraphBackend` if its models are static graphs. Import the framework only there, and add a row to
 `opening.FRAMEWORKS`.
 
+A `tracing.TracingBackend` skips these steps, and gives its trace itself. `text` is the one for Hugging Face sequence
+classifiers. It takes a model apart with `text_parts`, and tokenizes and batches texts with `tokens`.
+
 Loading, resizing and normalising inputs is no part of this package. It reaches them through
 `preprocessor.Preprocessor`.
 """

@@ -17,6 +17,7 @@ from neuroprofile.checks import needing
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.models.base import Backend, on_one_line
 from neuroprofile.models.text import TextBackend
+from neuroprofile.models.text_parts import WANTED
 from neuroprofile.models.torch import TorchBackend
 from neuroprofile.storage.files import read_json
 
@@ -173,9 +174,7 @@ def _model_and_tokenizer(place: str, config: dict[str, Any], trust: bool) -> tup
     # The head of another task can have the same name and shape, and would then load without complaint.
     saved_as = config.get("architectures")
     if saved_as and not any("ForSequenceClassification" in name for name in saved_as):
-        raise ValueError(
-            f"it is a {saved_as[0]}. Name a trained sequence classifier, which assigns one class to a whole text."
-        )
+        raise ValueError(f"it is a {saved_as[0]}. {WANTED}")
     return _pretrained(AutoModelForSequenceClassification, AutoTokenizer, place, trust)
 
 

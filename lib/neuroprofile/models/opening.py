@@ -65,11 +65,18 @@ def _open_object(source: Any, trust: bool) -> Backend:
         return pkgutil.resolve_name(_OWN_BACKEND)(source, trust=trust)
     if isinstance(source, tuple | list) and any("torch.Module" in _class_names(part) for part in source[:2]):
         return _backend_for(source, {_PAIR}, trust)
-    if "torch.Module" in classes and list(inspect.signature(source.forward).parameters)[:1] == ["input_ids"]:
+    if "torch.Module" in classes and _takes_tokens(source):
         raise ValueError(
             f"A {type(source).__name__} takes tokens, so it needs its tokenizer. Give the pair {_PAIR}."
         )
     return _backend_for(source, classes, trust)
+
+
+def _takes_tokens(module: Any) -> bool:
+    """Whether a PyTorch module's first argument has the name that transformers gives to token ids."""
+    with suppress(ValueError):  # TorchScript has no signature
+        return list(inspect.signature(module.forward).parameters)[:1] == ["input_ids"]
+    return False
 
 
 def _class_names(source: Any) -> set[str]:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import pkgutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import product
@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from neuroprofile.arrays import evenly
-from neuroprofile.data.labels import distinct_names
 from neuroprofile.models.base import on_one_line
 from neuroprofile.models.onednn import fast_linear_layers
 from neuroprofile.models.probe import Shape, Tap, rounding_error
+from neuroprofile.models.text_parts import OWN_TRACE, WANTED, class_names, parts_of, token_limit
 from neuroprofile.models.tokens import PROBE_TEXTS, Encoder, Encoding, batches_by_length, padded
 from neuroprofile.models.torch import ModuleBackend, OnTap, is_weighted
 from neuroprofile.models.tracing import TracingBackend
@@ -26,21 +26,17 @@ from neuroprofile.trace import Trace
 
 # By name, so that this package imports no kind of input.
 _PREPROCESSOR = "neuroprofile.text.preprocess:TextPreprocess"
-_WANTED = "Give a sequence classifier, which assigns one class to a whole text."
-_OWN_TRACE = "Or wrap it in an object whose trace(texts) method returns a Trace."
+_ITS_TOKENIZER = "Give a sequence classifier with the tokenizer that it was trained with."
 
 MAX_AUTO_LAYERS = 6  # each is as wide as the model, and neighbours differ little
-# For a model and a tokenizer that state no limit. Attention's memory grows with the square of the length.
-DEFAULT_MAX_TOKENS = 2048
-UNSET_MAX_TOKENS = 10**9  # transformers gives a tokenizer without a limit a number above this
 CPU_BATCH_VALUES = 2**22  # in the largest tensor of a batch; chosen by trial
 # Of a full batch's tokens. Computing more padding than this costs more than another call; chosen by trial.
 MAX_PADDING_SHARE = 1 / 32
 TEXTS_AT_ONCE = 4096  # are tokenized and sorted by length together, which bounds the memory
 BATCHING_TOLERANCE = 1e-4  # of a vector's norm; float32 sums in another order differ by about 1e-6
-# The probe call's shape. Its axes differ, and are unlike a model's other sizes, so that they can be told apart.
-PROBE_ROWS = 3
-PROBE_TOKENS = 7
+# The probe calls' shapes. They are unlike each other and a model's other sizes, so that axes can be told apart.
+PROBE_ROWS = len(PROBE_TEXTS)
+PROBE_LENGTHS = (7, 9)
 NO_TOKEN = -1  # as a padding id, it matches no token
 
 
@@ -62,15 +58,17 @@ class TextBackend(TracingBackend, ModuleBackend):
     batch_values = CPU_BATCH_VALUES
 
     def __init__(self, source: Any, *, trust: bool) -> None:
-        model, tokenizer, max_length = _parts_of(source)
+        model, tokenizer, max_length = parts_of(source)
         super().__init__(model, trust=trust)
+        if not hasattr(self._module, "config"):
+            raise ValueError(f"A {self.name} is not a transformers model. {WANTED} {OWN_TRACE}")
         self._config = self._module.config.get_text_config()
-        self._encoder = Encoder(tokenizer, max_length or _max_tokens(self._module, tokenizer))
+        self._encoder = Encoder(tokenizer, token_limit(self._module, tokenizer, max_length))
         self._pad_id = getattr(self._config, "pad_token_id", None)
         has_cache = "use_cache" in inspect.signature(self._module.forward).parameters
         self._options = {"use_cache": False} if has_cache else {}
         self._head, self._readable, self._n_classes = self._probed()
-        self.class_names = _class_names(self._module.config, self._n_classes)
+        self.class_names = class_names(self._module.config, self._n_classes)
         self.graph_hash = self._encoder.digest()
         self.preprocess = pkgutil.resolve_name(_PREPROCESSOR)(max_characters=self._encoder.max_characters)
 
@@ -117,6 +115,7 @@ class TextBackend(TracingBackend, ModuleBackend):
         return Trace(profile, logits, layers=dict(zip(names, summaries, strict=True)))
 
     def _layer(self, name: str) -> _Layer:
+        """`Classifier` lets the number of any call through, as in "name#9"."""
         if name not in self._readable:
             raise ValueError(
                 f"The model has no layer named {name!r}. Choose from: {', '.join(self._readable)}."
@@ -132,7 +131,7 @@ class TextBackend(TracingBackend, ModuleBackend):
             for name, layer in self._readable.items()
             if layer.token_axis is not None and layer.tap.layer.rpartition(".")[0] in lists
         ]
-        prefixes = tuple(f"{name}." for name in blocks)
+        prefixes = tuple(f"{self._readable[name].tap.layer}." for name in blocks)
         return evenly([name for name in blocks if not name.startswith(prefixes)], MAX_AUTO_LAYERS)
 
     def _batches(self, encodings: dict[int, Encoding]) -> Iterator[list[int]]:
@@ -154,7 +153,7 @@ class TextBackend(TracingBackend, ModuleBackend):
     @cached_property
     def _takes_batches(self) -> bool:
         """Whether a text's results are independent of its batch. Dynamic quantisation scales by the whole batch."""
-        text, *others = self._probe_rows()
+        text, *others = self._probe_rows(PROBE_LENGTHS[0])
         return self._first_texts_agree([text] * PROBE_ROWS, [text, *others])
 
     @cached_property
@@ -178,96 +177,111 @@ class TextBackend(TracingBackend, ModuleBackend):
             for one, other in zip(expected, found, strict=True)
         )
 
-    def _probe_rows(self) -> list[Encoding]:
-        """Different texts of `PROBE_TOKENS` tokens each, which start and end as the tokenizer's texts do."""
-        encodings = self._encoder.encodings([text * PROBE_TOKENS for text in PROBE_TEXTS])
-        return [encoding[:, np.r_[: PROBE_TOKENS - 1, -1]] for encoding in encodings]
+    def _probe_rows(self, length: int) -> list[Encoding]:
+        """Different texts of this many tokens, which start and end as the tokenizer's texts do."""
+        encodings = self._encoder.encodings([text * length for text in PROBE_TEXTS])
+        return [np.hstack([encoding[:, : length - 1], encoding[:, -1:]]) for encoding in encodings]
 
-    def _probed(self) -> tuple[_Layer, dict[str, _Layer], int]:
-        """From a call with hooks everywhere: the head's input, the layers by name, and the number of classes."""
-        seen = {}
+    def _probe_call(self, length: int) -> tuple[list[_Layer], int]:
+        """With hooks everywhere: the tensors that seem readable, in order, and the number of classes."""
+        layers = []
 
         def note(tap: Tap, tensor: torch.Tensor) -> None:
-            if layer := _as_layer(tap, tensor):
-                seen[tap] = layer
+            if layer := _as_layer(tap, tensor, length):
+                layers.append(layer)
 
         everywhere = [Tap(layer, side) for layer, side in product(self._layers, ("input", "output"))]
-        logits = self._forward(self._probe_rows(), everywhere, note)
+        logits = self._logits(self._arguments(self._probe_rows(length)), everywhere, note)
         if logits is None or logits.shape[:-1] != (PROBE_ROWS,):
-            raise ValueError(f"A {self.name} gives no class scores for a text as a whole. {_WANTED}")
-        n_classes = logits.shape[1]
-        outputs = [layer for layer in seen.values() if layer.tap.side == "output"]
+            raise ValueError(f"A {self.name} gives no class scores for a text as a whole. {WANTED}")
+        return layers, logits.shape[1]
+
+    def _probed(self) -> tuple[_Layer, dict[str, _Layer], int]:
+        """The head's input, the layers by name, and the number of classes."""
+        (first, n_classes), (second, _) = map(self._probe_call, PROBE_LENGTHS)
+        # If a width changes with the length of the texts, its axis is not one of features.
+        steady = set(second)
+        layers = {layer.tap: layer for layer in first if layer in steady}
+        outputs = [layer for layer in layers.values() if layer.tap.side == "output"]
         heads = [
             layer.tap._replace(side="input")
             for layer in outputs
             if layer.width == n_classes and is_weighted(self._layers[layer.tap.layer])
         ]
-        if not heads or heads[-1] not in seen:
-            raise ValueError(f"No linear layer gives the logits of this {self.name}. {_WANTED} {_OWN_TRACE}")
-        return seen[heads[-1]], _by_name(outputs), n_classes
+        if not heads or heads[-1] not in layers:
+            raise ValueError(f"No linear layer gives the logits of this {self.name}. {WANTED} {OWN_TRACE}")
+        return layers[heads[-1]], _by_name(outputs), n_classes
 
     def _read(self, encodings: list[Encoding], wanted: list[_Layer]) -> list[np.ndarray]:
         """For one batch, the logits and then an array (texts, width) for each wanted layer."""
-        lengths = torch.tensor(
-            [encoding.shape[1] for encoding in encodings], device=self._first_weight().device
-        )
-        is_real = torch.arange(max(encoding.shape[1] for encoding in encodings), device=lengths.device)
-        is_real = is_real < lengths[:, None]
-        layers = {layer.tap: layer for layer in wanted}
-        scores_tap = self._head.tap._replace(side="output")
-        classifies_tokens = self._head in wanted and self._head.token_axis is not None
-        if classifies_tokens:
-            layers.setdefault(scores_tap, self._head._replace(tap=scores_tap))
+        arguments = self._arguments(encodings)
+        is_real = arguments["attention_mask"].bool()
+        token_axes = {layer.tap: layer.token_axis for layer in wanted}
+        # A decoder's head scores every token, and the model then picks one token's scores.
+        is_by_token = self._head in wanted and self._head.token_axis is not None
+        head_input = self._head.tap
+        head_output = head_input._replace(side="output")
+        if is_by_token:
+            token_axes[head_output] = self._head.token_axis
         vectors = {}
-        by_token = {}
+        head_states = {}
 
         def pool(tap: Tap, tensor: torch.Tensor) -> None:
-            if tap not in layers:
+            if tap not in token_axes:
                 return  # another call of the same layer
-            token_axis = layers[tap].token_axis
-            if token_axis is None:
+            if token_axes[tap] is None:
                 vectors[tap] = tensor.to(torch.float32, copy=True)
                 return
             # Longformer and BigBird add padding of their own, on the right.
-            states = tensor.movedim(token_axis, 1)[:, : is_real.shape[1]].float()
-            vectors[tap] = states.where(is_real[..., None], 0).sum(1) / lengths[:, None]
-            if tap in (self._head.tap, scores_tap):
-                by_token[tap] = states.clone()
+            states = tensor.movedim(token_axes[tap], 1)[:, : is_real.shape[1]].float()
+            vectors[tap] = states.where(is_real[..., None], 0).sum(1) / is_real.sum(1, keepdim=True)
+            if tap in (head_input, head_output):
+                head_states[tap] = states.clone()
 
-        with fast_linear_layers(self._widest) if lengths.is_cpu else nullcontext():
-            logits = self._forward(encodings, list(layers), pool)
-        if classifies_tokens:
-            positions = self._classifying_tokens(by_token[scores_tap], logits, is_real)
-            vectors[self._head.tap] = by_token[self._head.tap][torch.arange(len(encodings)), positions]
-        return [values.float().cpu().numpy() for values in (logits, *(vectors[each.tap] for each in wanted))]
+        with fast_linear_layers(self._widest) if is_real.is_cpu else nullcontext():
+            logits = self._logits(arguments, list(token_axes), pool).float()
+        if is_by_token:
+            positions = self._classifying_tokens(head_states[head_output], logits, is_real)
+            vectors[head_input] = head_states[head_input][torch.arange(len(encodings)), positions]
+        return [values.cpu().numpy() for values in (logits, *(vectors[layer.tap] for layer in wanted))]
 
     def _classifying_tokens(
         self, scores: torch.Tensor, logits: torch.Tensor, is_real: torch.Tensor
     ) -> torch.Tensor:
         """(texts,): the token whose `scores` (texts, tokens, classes) a decoder gave as the text's logits."""
-        is_match = (
-            torch.isclose(scores, logits.float()[:, None], rtol=0, atol=0, equal_nan=True).all(2) & is_real
-        )
+        is_equal = torch.isclose(scores, logits[:, None], rtol=0, atol=0, equal_nan=True)
+        is_match = is_equal.all(2) & is_real
         if not is_match.any(1).all():
             raise ValueError(
-                f"The logits of this {self.name} are those of no one token. {_WANTED} {_OWN_TRACE}"
+                f"The logits of this {self.name} are those of no one token. {WANTED} {OWN_TRACE}"
             )
         return is_match.cumsum(1).argmax(
             1
         )  # the last match, since rounding can make an earlier token's equal
 
-    def _forward(self, encodings: Sequence[Encoding], taps: list[Tap], on_tap: OnTap) -> Any:
+    def _arguments(self, encodings: list[Encoding]) -> dict[str, torch.Tensor]:
+        """A batch as the model takes it, on its device."""
         batch, is_real = padded(encodings, self._pad_id or 0)
+        # Checked here, since on a GPU the model's own error would break every later call.
+        if batch[0].max() >= getattr(self._config, "vocab_size", np.inf):
+            raise ValueError(
+                f"The tokenizer gives the id {batch[0].max()}, which the model lacks. {_ITS_TOKENIZER}"
+            )
+        fields = dict(zip(self._encoder.fields, batch, strict=True), attention_mask=is_real.astype(np.int64))
         device = self._first_weight().device
-        arguments = dict(zip(self._encoder.fields, torch.from_numpy(batch).to(device), strict=True))
-        arguments["attention_mask"] = torch.from_numpy(is_real).to(device, torch.int64)
+        return {name: torch.from_numpy(values).to(device) for name, values in fields.items()}
+
+    def _logits(self, arguments: dict[str, torch.Tensor], taps: list[Tap], on_tap: OnTap) -> Any:
+        """Call the model. None if its result has no logits."""
         with torch.no_grad(), self._tapping(taps, on_tap), self._with_a_pad_id():
             try:
                 result = self._module(**arguments, **self._options, return_dict=True)
-            except (IndexError, TypeError, ValueError) as error:
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a forward method may raise anything
                 raise ValueError(
-                    f"{self.name} fails on its tokenizer's output: {on_one_line(error)[:300]}. "
-                    "Give a sequence classifier with the tokenizer that it was trained with."
+                    f"{self.name} fails on texts of {arguments['input_ids'].shape[1]} tokens "
+                    f"({on_one_line(error)[:300]}). {_ITS_TOKENIZER}"
                 ) from error
         return getattr(result, "logits", None)
 
@@ -284,69 +298,16 @@ class TextBackend(TracingBackend, ModuleBackend):
             self._config.pad_token_id = None
 
 
-def _parts_of(source: Any) -> tuple[nn.Module, Any, int | None]:
-    """The model, the tokenizer, and the number of tokens to which a pipeline was told to truncate."""
-    if isinstance(source, tuple | list):
-        if len(source) != 2 or not isinstance(source[0], nn.Module) or not hasattr(source[1], "get_vocab"):
-            given = ", ".join(type(part).__name__ for part in source[:3])
-            raise ValueError(f"A pair must be (model, tokenizer), both from transformers, not ({given}).")
-        if not hasattr(getattr(source[0], "module", source[0]), "config"):
-            raise ValueError(
-                f"A {type(source[0]).__name__} is not a transformers model. {_WANTED} {_OWN_TRACE}"
-            )
-        return source[0], source[1], None
-    if "TextClassificationPipeline" not in [each.__name__ for each in type(source).__mro__]:
-        raise ValueError(f"A {type(source).__name__} cannot be opened, only a text-classification pipeline.")
-    options = source._preprocess_params
-    if unknown := sorted(options.keys() - {"max_length", "truncation", "padding"}):
-        raise ValueError(
-            f"The pipeline's option {unknown[0]} cannot be followed. Make the pipeline without it."
-        )
-    return source.model, source.tokenizer, options.get("max_length")
-
-
-def _max_tokens(model: nn.Module, tokenizer: Any) -> int:
-    """The lowest of the limits of the tokenizer, the configuration and the table of position embeddings."""
-    limits = [
-        tokenizer.model_max_length,
-        getattr(model.config.get_text_config(), "max_position_embeddings", None),
-    ]
-    for name, module in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            # RoBERTa and its relatives number the positions from just after the padding id.
-            limits.append(len(module.weight) - module.padding_idx - 1)
-    stated = [int(limit) for limit in limits if limit and 0 < limit < UNSET_MAX_TOKENS]
-    return min(stated, default=DEFAULT_MAX_TOKENS)
-
-
-def _class_names(config: Any, n_classes: int) -> list[str] | None:
-    """None for transformers' placeholders. A model that does not pick one class for one text is refused."""
-    problem_type = getattr(config, "problem_type", None)
-    if problem_type == "multi_label_classification":
-        raise ValueError(
-            f"This is a multi-label model, for which several classes can hold at once. {_WANTED}"
-        )
-    if problem_type == "regression" or n_classes == 1:
-        raise ValueError(f"This is a regression model, which gives a score and no class. {_WANTED}")
-    names = [str(config.id2label.get(index, f"LABEL_{index}")) for index in range(n_classes)]
-    if "entailment" in map(str.lower, names):
-        raise ValueError(
-            f"This is an entailment (zero-shot) model, which takes pairs of texts. {_WANTED} {_OWN_TRACE}"
-        )
-    are_placeholders = names == [f"LABEL_{index}" for index in range(n_classes)]
-    return None if are_placeholders else distinct_names(names)
-
-
-def _as_layer(tap: Tap, tensor: torch.Tensor) -> _Layer | None:
-    """How to read a tensor of the probe call. None unless it has a vector for each text or for each token."""
+def _as_layer(tap: Tap, tensor: torch.Tensor, n_tokens: int) -> _Layer | None:
+    """How to read a tensor of a probe call. None unless it has a vector for each text or for each token."""
     if not tensor.is_floating_point() or tensor.ndim not in (2, 3):
         return None
     *leading, width = tensor.shape
     if leading == [PROBE_ROWS]:
         return _Layer(tap, None, width)
-    if leading == [PROBE_TOKENS, PROBE_ROWS]:  # as in XLNet
+    if leading == [n_tokens, PROBE_ROWS]:  # as in XLNet
         return _Layer(tap, 0, width)
-    if leading[0] == PROBE_ROWS and leading[1] >= PROBE_TOKENS:
+    if leading[0] == PROBE_ROWS and leading[1] >= n_tokens:
         return _Layer(tap, 1, width)
     return None
 
