@@ -36,7 +36,7 @@ TEXTS_AT_ONCE = 4096  # are tokenized and sorted by length together, which bound
 BATCHING_TOLERANCE = 1e-4  # of a vector's norm; float32 sums in another order differ by about 1e-6
 # The probe calls' shapes. They are unlike each other and a model's other sizes, so that axes can be told apart.
 PROBE_ROWS = len(PROBE_TEXTS)
-PROBE_LENGTHS = (7, 9)
+PROBE_LENGTHS = (7, 10)
 NO_TOKEN = -1  # as a padding id, it matches no token
 
 
@@ -161,8 +161,10 @@ class TextBackend(TracingBackend, ModuleBackend):
         """Whether padding leaves a text's results alone. Models that convolve or pool over tokens let it in."""
         if self._pad_id is None or self._pad_id < 0:
             return False
-        short, long, _ = self._encoder.encodings(PROBE_TEXTS)
-        return self._first_texts_agree([short], [short, long])
+        longest = self._probe_rows(2 * max(PROBE_LENGTHS))[1]
+        # Of an odd and an even length, since a model that pools pairs of tokens may mix padding into only one.
+        texts = [self._probe_rows(length)[0] for length in PROBE_LENGTHS]
+        return all(self._first_texts_agree([text], [text, longest]) for text in texts)
 
     def _first_texts_agree(self, one_batch: list[Encoding], other_batch: list[Encoding]) -> bool:
         wanted = [self._head, *map(self._layer, self._auto_layers)]
