@@ -11,6 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 MIN_WIDTH = 384  # of a weight matrix; for a narrower one, converting the input costs more than it saves
+# oneDNN keeps about 1 MB for each shape that it has met, up to 1 GB. So the number of rows is rounded up to this many
+# significant bits, which adds about 4% to the work.
+ROW_COUNT_BITS = 4
 
 
 def fast_linear_layers(widest: int) -> AbstractContextManager[Any]:
@@ -24,9 +27,19 @@ def fast_linear_layers(widest: int) -> AbstractContextManager[Any]:
 class _LinearByOneDnn(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.linear and not kwargs and _is_large_and_plain(*args):
-            inputs, *parameters = args
-            return function(inputs.to_mkldnn(), *parameters).to_dense()
+            return _linear(*args)
         return function(*args, **kwargs or {})
+
+
+def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """As PyTorch's own, with rows of zeros added so that few different shapes occur."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    n_rows = len(rows)
+    step = 2 ** max(0, n_rows.bit_length() - ROW_COUNT_BITS)
+    if n_rows % step:
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, -n_rows % step))
+    outputs = torch.nn.functional.linear(rows.to_mkldnn(), weight, bias).to_dense()
+    return outputs[:n_rows].reshape(*inputs.shape[:-1], -1)
 
 
 def _is_large_and_plain(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> bool:

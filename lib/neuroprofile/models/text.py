@@ -30,6 +30,7 @@ _ITS_TOKENIZER = "Give a sequence classifier with the tokenizer that it was trai
 
 MAX_AUTO_LAYERS = 6  # each is as wide as the model, and neighbours differ little
 CPU_BATCH_VALUES = 2**22  # in the largest tensor of a batch; chosen by trial
+MIN_VALUES_PER_TOKEN = 1024  # for a narrow model, whose attention weights outgrow its layers' outputs
 # Of a full batch's tokens. Computing more padding than this costs more than another call; chosen by trial.
 MAX_PADDING_SHARE = 1 / 32
 TEXTS_AT_ONCE = 4096  # are tokenized and sorted by length together, which bounds the memory
@@ -136,7 +137,9 @@ class TextBackend(TracingBackend, ModuleBackend):
 
     def _batches(self, encodings: dict[int, Encoding]) -> Iterator[list[int]]:
         """The rows of each batch. No text is put with others that would change its results."""
-        max_tokens = self.batch_values // self._widest if self._takes_batches else 0
+        max_tokens = (
+            self.batch_values // max(self._widest, MIN_VALUES_PER_TOKEN) if self._takes_batches else 0
+        )
         max_padding = int(MAX_PADDING_SHARE * max_tokens) if self._takes_padding else 0
         # BART and T5 refuse a batch whose texts differ in their number of end tokens, and a text can spell one out.
         end_id = self._config.eos_token_id if getattr(self._config, "is_encoder_decoder", False) else NO_TOKEN
