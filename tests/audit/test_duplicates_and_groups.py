@@ -75,7 +75,7 @@ def test_each_duplicate_is_listed_beside_its_match(audited, listing):
     test = pd.concat([listing[:201], relabelled])
     audit = Audit.run(audited.model.path, test, train=listing[200:], **SMALL)
     assert len(counted_rows(audit)) == 200
-    assert "In 2 pairs of duplicates, the same picture has two labels" in " ".join(audit.figures["notes"])
+    assert "In 2 pairs of duplicates, the same image has two labels" in " ".join(audit.figures["notes"])
 
     table = audit.table("duplicates").sort_values("file")
     assert (
@@ -149,7 +149,7 @@ def test_a_group_is_recognised_in_any_spelling(audited, listing):
     outcomes = audit.table("outcomes")
     assert outcomes.groupby(outcomes.source // 4).fitted_on.nunique().max() == 1
     notes = " ".join(audit.figures["notes"])
-    assert "blank for 1 training image" in notes
+    assert "blank for 1 training input" in notes
     assert "'0' and '00' count as one group" in notes
 
 

@@ -59,7 +59,7 @@ def test_1000_classes_of_one_image_each(audited, tmp_path):
     }
     figures, text, _ = audit_of(audited, tmp_path, model, audited.images[:1000], np.arange(1000), **settings)
     assert figures["accuracy"] > 0.99 and figures["novelty"]["auroc"] is None
-    assert "no class has the 5 test images" in text and "The monitor needs 4 images of a class" in text
+    assert "no class has the 5 test images" in text and "The monitor needs 4 inputs of a class" in text
     scores = Audit.load(tmp_path / "audit").score(audited.images[7])
     assert scores.prediction[0] == 7 and 0 < scores.risk[0] < 1 and scores.novelty.isna().all()
 
@@ -73,7 +73,7 @@ def test_30_images_claim_nothing_that_they_cannot_show(audited, tmp_path):
     )
     settings = {"train": tmp_path / "train.npz", "unfamiliar": tmp_path / "one.npy", "changes": "brightness"}
     figures, text, _ = audit_of(audited, tmp_path, audited.model, images, labels, **settings)
-    assert figures["left_out"]["novelty.auroc"] == "It takes 5 unfamiliar images."
+    assert figures["left_out"]["novelty.auroc"] == "It takes 5 unfamiliar inputs."
     assert figures["fallback"] in text and "only that confidence, calibrated" in text
     assert "finds nothing novel" not in text
     with pytest.warns(match="nothing can be flagged"):

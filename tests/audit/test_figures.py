@@ -37,7 +37,7 @@ def test_accuracy_is_the_models_own_with_wilsons_interval(audited, figures):
 def test_every_figure_lies_in_its_interval(figures):
     flat = pd.json_normalize(figures).iloc[0]
     keys = [key for key in flat.index if f"{key}_low" in flat and flat[key] is not None]
-    assert len(keys) == 2 + 10 * 4 + 2 * 3 + 4 + 4
+    assert len(keys) == 2 + 10 * 4 + 2 * 3 + 4 + 6
     for key in keys:
         assert flat[f"{key}_low"] <= flat[key] <= flat[f"{key}_high"]
 

@@ -79,7 +79,7 @@ def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"test_size": 800}, "other test images"),
+        ({"test_size": 800}, "other test inputs"),
         ({"classes": ["=1+1", "<b>zero", "cat", *"defghi", "数字九"], "seed": 1}, "differ in seed"),
         ({"max_rotation": 10}, "differ in rotation"),
         ({"changes": ["rotation"]}, "differ in brightness"),
@@ -100,7 +100,7 @@ def test_other_images_or_changes_are_refused_before_any_step(audited, tmp_path, 
         (["--require", "changes>=0.9"], "no figure named"),
         (["--require", "accuracy"], "Quote it"),
         (["--require", "accuracy>=nan"], "a number"),
-        (["--changes", "fog"], "one or more of rotation"),
+        (["--changes", "fog"], "some of rotation"),
         (["--size", "0"], "search_size cannot be"),
         (["--set", "epochs=3"], "no setting named 'epochs'"),
         (["--against", "test"], "no audit in"),
@@ -193,7 +193,7 @@ def test_too_few_images_never_make_a_gate_on_the_worst_class_easier(audited, hel
         done = command(test, "--against", "first", *gates, model=blind)
         assert [gate["passed"] for gate in done.figures["gates"]] == [False, False]
     assert done.figures["untested"] == {"classes": ["6"], "slices": []}
-    assert "these classes have no test image: 6" in done.said
+    assert "these classes have no test input: 6" in done.said
 
 
 def test_a_bound_in_percent_without_its_sign_is_pointed_out_at_once(held, command):

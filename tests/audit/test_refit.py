@@ -134,7 +134,7 @@ def test_few_labels_of_the_old_source_do_no_harm(refitted, audited):
     rows = np.append(rows, rows[0])
     with pytest.warns(UserWarning) as caught:
         same = refitted.first.refit((audited.images[rows], np.take(audited.names, audited.labels[rows])))
-    assert any("No labelled image is of class h." in str(each.message) for each in caught)
+    assert any("No labelled input is of class h." in str(each.message) for each in caught)
     assert len(same.table("outcomes")) == 50
     images = audited.images[900:]
     wrong = audited.model.logits(images).argmax(axis=1) != audited.labels[900:]

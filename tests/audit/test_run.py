@@ -81,7 +81,7 @@ def test_against_an_audit_in_hand_whose_folder_lasts_as_long_as_it_does(audited,
     assert audit.figures["against"]["accuracy"] == pytest.approx(
         np.mean(worse.predict(held_out[0]) == held_out[1]) - live[1].figures["accuracy"]
     )
-    with pytest.raises(ValueError, match="other test images"):
+    with pytest.raises(ValueError, match="other test inputs"):
         Audit.run(worse, (held_out[0][::-1], held_out[1][::-1]), against=live[1], **settings)
     folder = audit.folder
     assert (folder / "report.html").exists()
@@ -103,9 +103,9 @@ def test_a_changed_setting_repeats_only_the_steps_that_follow_from_it(audited, h
     [
         ({"serch_size": 3}, "Did you mean search_size"),
         ({"test": np.zeros((20, 8, 8, 1))}, "The test set has no labels"),
-        ({"model": lambda images: images}, "not a function"),
+        ({"model": lambda images: images}, "A function is not a model"),
         ({"preprocess": {"scale": 2}}, "must be a neuroprofile.Preprocess"),
-        ({"changes": []}, "one or more of rotation"),
+        ({"changes": ["fog"]}, "some of rotation"),
         ({"model": None}, "needs a model"),
     ],
 )

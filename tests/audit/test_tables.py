@@ -22,6 +22,7 @@ from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
 from neuroprofile.images.flattened import look_like_images
 from neuroprofile.rows.duplicates import find_duplicates
+from neuroprofile.storage.bundled import code_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FEATURES = [f"x{number}" for number in range(16)]  # as many as a picture of 4 x 4 has pixels
@@ -357,3 +358,12 @@ def test_a_monitor_is_tuned_on_rows():
     monitor = Monitor().fit(trace_of(training), labels).tune(Own(), tuning, labels)
     trace = trace_of(rows)
     assert roc_auc_score(trace.predictions != labels, monitor.score(trace)) > 0.8
+
+
+def test_the_audits_notebook_takes_a_table(audit, home, tmp_path, capsys):
+    namespace = {}
+    parameters, *others = code_cells("audit")
+    exec(parameters, namespace)
+    namespace |= {"model": home / "m.onnx", "test": home / "test.csv", "by": ["site"], "run_dir": tmp_path}
+    exec("\n".join(others), namespace)
+    assert f"is {audit.figures['accuracy']:.1%}" in capsys.readouterr().out

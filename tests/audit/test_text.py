@@ -15,6 +15,7 @@ from tiny_text import CLASS_NAMES, sentences, tiny_sentiment
 from neuroprofile import Audit, Classifier, ErrorModel, Perturbation, Typos, find_failures, show_explorer
 from neuroprofile.changes.suite import Suite
 from neuroprofile.cli import main
+from neuroprofile.storage.bundled import code_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"copies": 150, "errors_size": 100, "search_size": 25}
@@ -112,10 +113,8 @@ def test_empty_truncated_and_duplicate_texts_are_counted_and_named(audit, table)
 
 
 def test_a_transformation_that_the_tokenizer_undoes_has_no_effect(audit):
-    no_effect = {name: figures["no_effect"] for name, figures in audit.figures["changes"].items()}
-    assert no_effect == {
-        name: name == "case" for name in ("typos", "swaps", "drops", "case", "punctuation", "phrases")
-    }
+    assert audit.figures["changes"].keys() == {"typos", "swaps", "drops", "case", "punctuation", "phrases"}
+    assert audit.figures["no_effect"] == ["case"]
     assert "case (no effect)" in (audit.folder / "report.html").read_text()
 
 
@@ -300,3 +299,17 @@ def test_the_search_and_the_error_model_take_texts(make, tmp_path):
     with np.load(tmp_path / "errors.npz") as stored:
         assert json.loads(str(stored["facts"]))["kind"] == "text"
         assert not any(texts[0] in str(stored[name].tolist()) for name in stored)
+
+
+def test_the_audits_notebook_takes_texts(audit, home, tmp_path, capsys):
+    namespace = {}
+    parameters, *others = code_cells("audit")
+    exec(parameters, namespace)
+    namespace |= {
+        "model": f"hf:{home / 'model'}",
+        "test": home / "test.csv",
+        "changes": ["typos"],
+        "run_dir": tmp_path,
+    } | SMALL
+    exec("\n".join(others), namespace)
+    assert f"is {audit.figures['accuracy']:.1%}" in capsys.readouterr().out

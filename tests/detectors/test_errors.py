@@ -106,7 +106,7 @@ def test_thresholds_keep_their_promise_on_fresh_images(world, seed):
 
 
 def test_a_rate_that_too_few_images_cannot_show_accepts_nothing(world, errors):
-    with pytest.warns(UserWarning, match="2,000 held-out images cannot show"):
+    with pytest.warns(UserWarning, match="2,000 held-out inputs cannot show"):
         threshold = errors.threshold(max_error=0.0001)
     assert threshold < errors.risk(world.images(500, 4)[0]).min()
 
@@ -153,7 +153,7 @@ def test_the_learner_recovers_known_odds():
 
 def test_a_model_that_is_never_wrong_falls_back_to_confidence():
     world = World(noise=0.2, flaw=0)
-    with pytest.warns(FallbackWarning, match="Only 0 of the held-out images"):
+    with pytest.warns(FallbackWarning, match="Only 0 of the held-out inputs"):
         errors = ErrorModel(world, changes={"blur": Blur()}).fit(*world.images(300, 0))
     assert errors.risk(world.images(200, 1)[0]).mean() < 0.02
     value, low, high = errors.accuracy(world.images(200, 2)[0])
@@ -248,7 +248,7 @@ def test_bad_input_names_its_cause(world, errors):
         (lambda: ErrorModel(world).fit(images, labels, train=(images / 255, labels)), "on the scale of"),
         (
             lambda: ErrorModel(world).fit(images[[0] * 9], labels[[0] * 9]),
-            "4 different held-out images, not 1",
+            "4 different held-out inputs, not 1",
         ),
         (lambda: ErrorModel(world).fit(images, labels + 1), "0 to 3"),
         (lambda: ErrorModel(world).fit(images, labels[1:]), "30"),

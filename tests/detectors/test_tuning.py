@@ -93,7 +93,7 @@ def test_no_training_row_is_stored_as_a_prototype(fixed, tmp_path):
     assert 0.5 < np.concatenate(lengths).min() <= np.concatenate(lengths).max() < 0.9999
 
 
-@pytest.mark.parametrize(("count", "cause"), [(0, "no held-out images"), (5, "gets none")])
+@pytest.mark.parametrize(("count", "cause"), [(0, "no held-out inputs"), (5, "gets none")])
 def test_images_that_show_nothing_usual_are_refused(fixed, count, cause):
     images = TEST.images[:count]
     with pytest.raises(ValueError, match=cause):

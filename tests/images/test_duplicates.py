@@ -86,7 +86,7 @@ def test_other_images_change_no_verdict(photographs):
 def test_a_copy_under_another_label_is_found_and_reported(photographs):
     duplicates = find_duplicates(split(photographs[[0, 1, 0]], labels=[0, 1, 2]))
     assert duplicates.pairs[["position", "label", "match_label"]].values.tolist() == [[2, 2, 0]]
-    assert "In 1 pair of duplicates, the same picture has two labels" in duplicates.notes()[1]
+    assert "In 1 pair of duplicates, the same image has two labels" in duplicates.notes("image")[1]
 
 
 def test_plain_fields_stay_beside_busy_pictures(photographs):

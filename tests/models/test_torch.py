@@ -185,7 +185,7 @@ def test_a_function_in_a_file_needs_trust_and_runs_beside_its_files(tmp_path, ca
     assert capsys.readouterr().out == ""
     for ending, message in [
         (":broken", "line 8: ZeroDivisionError"),
-        (":weights", "not a dict"),
+        (":weights", "A dict is not a model"),
         (":other", "no function named 'other'"),
         ("", "Name the function"),
     ]:

@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
+from tiny_text import sentences, tiny_sentiment
 
 pytestmark = pytest.mark.release
 
@@ -155,6 +157,21 @@ def test_the_onnx_extra_is_light_and_audits(call, wheel, repository, tmp_path):
     flags = "--test test.npz --input-scale 1/255 --mean 0.5 --require accuracy>=1"
     call(venv / "bin/neuroprofile", "audit", "m.onnx", *flags.split(), cwd=tmp_path)
     assert call(venv / "bin/neuroprofile", "score", "runs/audit", "test.npz", cwd=tmp_path).count("\n") == 61
+
+
+def test_the_text_extra_audits_without_timm_or_torchvision(call, wheel, repository, tmp_path):
+    call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
+    pins = ["--constraint", "requirements.txt", "--constraint", "requirements-frameworks.txt"]
+    call(venv / "bin/pip", "install", "--no-compile", *pins, f"{wheel}[text]", cwd=repository)
+    assert not re.search("(?i)timm|torchvision|tensorflow|jupyter", call(venv / "bin/pip", "list"))
+
+    for part in tiny_sentiment():
+        part.save_pretrained(tmp_path / "model")
+    texts, labels = sentences(300)
+    pd.DataFrame({"text": texts, "label": labels}).to_csv(tmp_path / "test.csv", index=False)
+    flags = ["--test", "test.csv", "--require", "accuracy>0.8", "changes.typos.drop>0"]
+    call(venv / "bin/neuroprofile", "audit", "hf:model", *flags, cwd=tmp_path)
+    assert call(venv / "bin/neuroprofile", "score", "runs/audit", "test.csv", cwd=tmp_path).count("\n") == 301
 
 
 def test_the_lowest_versions_of_timm_and_transformers_work(call, repository, tmp_path):

@@ -1,5 +1,6 @@
 """`neuroprofile score` with spot checks and labels. The true figures come from the model in plain NumPy."""
 
+import copy
 import io
 from types import SimpleNamespace
 
@@ -109,7 +110,7 @@ def test_every_format_that_is_written_is_read_back(tmp_path, name):
         ("source,label\na.png,cat\nb.png,cow\n", "'b.png' has the label 'cow'"),
         ("source,label\na.png,1\nb.png,2\n", "'b.png' has the label '2'"),
         ("source,label\na.png,cat\na.png,dog\n", "two different labels"),
-        ("source,label\nz.png,cat\n", "from other images"),
+        ("source,label\nz.png,cat\n", "from other inputs"),
         ("source,risk\na.png,0.1\n", "one column named label"),
         ("source,label\n", "no rows"),
     ],
@@ -124,7 +125,7 @@ def test_other_images_with_the_same_names_are_refused(score, night):
     filled_in(score(night.array, "--spot-checks", 40).table, night.names).to_csv("t.csv", index=False)
     np.save("other.npy", night.images[::-1])
     refused = score("other.npy", "--labels", "t.csv")
-    assert refused.status == 2 and refused.table is None and "from other images" in refused.said
+    assert refused.status == 2 and refused.table is None and "from other inputs" in refused.said
 
 
 def test_edited_marks_do_not_choose_the_sample(score, night):
@@ -185,13 +186,14 @@ def test_a_listings_labels_may_be_few_or_faulty(score, night):
 
 
 def test_labels_are_read_as_the_test_sets_were(scorer_once, night, tmp_path):
-    scorer = scorer_once(None, None)
+    scorer = copy.copy(scorer_once(None, None))
+    scorer.settings = {"label_column": "digit seen", "label_offset": 1}
     listing = pd.DataFrame({"file": [night.pictures / name for name in night.files[:3]], "label": "train"})
 
     def labels_of(table):
         table.to_csv(tmp_path / "list.csv", index=False)
-        inputs = open_inputs(scorer, tmp_path / "list.csv", 0.05, for_workers=False)
-        return own_labels(scorer, inputs, None, {"label_column": "digit seen", "label_offset": 1})
+        inputs = open_inputs(scorer, tmp_path / "list.csv", 0.05)
+        return own_labels(scorer, inputs, None)
 
     assert labels_of(listing.assign(digit_seen=["0", "", "OOD"]))[0].tolist() == [1, UNLABELLED, -1]
     assert labels_of(listing) is None

@@ -66,6 +66,6 @@ def test_the_page_sets_a_watch_beside_the_fixed_threshold(audited, audit):
 
 
 def test_too_few_images_for_the_target_say_how_many_it_takes(audit, held):
-    with pytest.warns(UserWarning, match="or an audit of [0-9,]+ test images"):
+    with pytest.warns(UserWarning, match="or an audit of [0-9,]+ test inputs"):
         watch = audit.watch(max_error=0.002)
     assert not watch.score(held[0][:5]).accepted.any()

@@ -57,7 +57,7 @@ def exclude(
         test[present], test_set, train_set, type(kind), dataset, settings
     )
     originals[present] = np.where(matches == IN_TRAINING, IN_TRAINING, present[matches])
-    findings = Findings(notes=notes, facts={"inputs": {"empty": int(is_empty.sum())}})
+    findings = Findings(notes=notes, facts={"empty": int(is_empty.sum())})
     if is_empty.any():
         empty = test[is_empty]
         findings.tables["empty"] = pd.DataFrame({"source": empty.rows, "label": empty.labels})
@@ -77,7 +77,7 @@ def exclude(
             n_newly_left_out = (shares_group & (originals == np.arange(len(test)))).sum()
             # A duplicate of such an input is left out as a training input too.
             originals = np.where(shares_group | shares_group[originals], IN_TRAINING, originals)
-            count = counted(n_newly_left_out, "test input")
+            count = counted(n_newly_left_out, f"test {kind.noun}")
             notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
 
     positions = np.flatnonzero(originals == np.arange(len(test)))
@@ -90,7 +90,7 @@ def exclude(
     if len(positions) < MIN_KEPT:
         raise ValueError(f"The test set has only {len(positions)} different inputs.")
     if emptied := [f"{column} = {value}" for column, value in empty_slices(slices, test.rows[positions])]:
-        notes.append(f"No test input is left of {listed(sorted(emptied))}, so no figure holds there.")
+        notes.append(f"No test {kind.noun} is left of {listed(sorted(emptied))}, so no figure holds there.")
 
     stand_ins = _stand_ins(positions, len(test), child_seed(settings.seed, "stand-ins"))
     return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)
@@ -118,7 +118,7 @@ def check_duplicates(
         return DuplicateCheck(originals=np.arange(len(test)), table=None, notes=[note])
     train = train_set.split() if train_set else None
     duplicates = kind.duplicates(test, train)
-    duplicates.require_unseen_images()
+    duplicates.require_unseen(kind.noun)
 
     pairs = duplicates.pairs
     rows = test.rows[pairs.position]
@@ -142,7 +142,7 @@ def check_duplicates(
             "identical": pairs.identical,
         }
     )
-    return DuplicateCheck(originals=duplicates.originals, table=table, notes=duplicates.notes())
+    return DuplicateCheck(originals=duplicates.originals, table=table, notes=duplicates.notes(kind.noun))
 
 
 def empty_slices(slices: pd.DataFrame, sources: np.ndarray) -> list[tuple[str, str]]:

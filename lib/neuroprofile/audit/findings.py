@@ -45,7 +45,7 @@ class Findings:
         tables: each becomes tables/NAME.csv.
         galleries: each becomes a table, and previews in the folder of pictures, as figures/NAME.npy.
         stored: what scoring reads later, by name: fitted detectors and their tables. None stores nothing.
-        facts: further entries of audit.json that are not numbers, by its section.
+        facts: further entries of audit.json that are no figures. A dict is added to the section of its name.
         notes: sentences for the top of the page.
         warnings: reasons to distrust the whole audit.
     """
@@ -54,7 +54,7 @@ class Findings:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     galleries: dict[str, Gallery] = field(default_factory=dict)
     stored: dict[str, Any] = field(default_factory=dict)
-    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -132,7 +132,8 @@ def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
     names = [dataset.class_names[label] for label in np.setdiff1d(range(dataset.n_classes), labels)]
     if not names:
         return []
-    return [f"No test input is of class {listed(names)}, so no figure or threshold holds for such answers."]
+    noun = kind_named(dataset.kind).noun
+    return [f"No test {noun} is of class {listed(names)}, so no figure or threshold holds for such answers."]
 
 
 def keep_split(

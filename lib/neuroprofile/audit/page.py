@@ -65,7 +65,10 @@ def page_html(audit: AuditFolder) -> str:
         return audit.measured(name) if audit.manifest.has(f"tables/{name}.csv") else None
 
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
-    caveats = [pooled_classes(monitor, class_names), cannot_flag(monitor, FALSE_ALARM_RATE, class_names)]
+    caveats = [
+        pooled_classes(monitor, class_names, kind.noun),
+        cannot_flag(monitor, FALSE_ALARM_RATE, class_names, kind.noun),
+    ]
     return environment.get_template("audit/page.html.j2").render(
         dataset=audit.dataset,
         figures=audit.facts("audit"),

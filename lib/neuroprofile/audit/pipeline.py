@@ -84,7 +84,7 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
     figures = Figures()
     notes = list(subject.notes)
     warnings = subject.warnings
-    facts: dict[str, dict[str, Any]] = {}
+    facts: dict[str, Any] = {}
     fallback = None
     with progress("Auditing", _count_cached_steps(subject), "steps") as bar:
         cache = StepCache(folder, subject, bar)
@@ -101,9 +101,10 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
     outputs.write("figures", figures.table())
 
     document = figures.document()
-    _merge(document, facts)
-    document["kind"] = subject.kind.name
     document |= subject.facts
+    for key, entries in facts.items():
+        document[key] = document[key] | entries if key in document else entries
+    document["kind"] = subject.kind.name
     document["model"] = subject.dataset.model_name
     document["test"] = subject.dataset.name
     document["warnings"] = warnings
@@ -111,15 +112,6 @@ def measure(subject: Subject, earlier: EarlierAudit | None, folder: Path, output
     if earlier:
         document["compared_with"] = earlier.model_name
     return document | {"notes": notes, "fallback": fallback}
-
-
-def _merge(document: dict[str, Any], entries: dict[str, Any]) -> None:
-    """Add nested entries to a nested document, in place."""
-    for key, value in entries.items():
-        if isinstance(value, dict):
-            _merge(document.setdefault(key, {}), value)
-        else:
-            document[key] = value
 
 
 def _count_cached_steps(subject: Subject) -> int:

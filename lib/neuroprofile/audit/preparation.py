@@ -138,7 +138,7 @@ def prepare(request: Request, net: Classifier, outputs: Outputs) -> Subject:
         hashes=hashes | {"logits": content_hash(trace.logits)},
         failed_checks=failed_checks,
         notes=kept.findings.notes + truncation.notes + notes,
-        facts=kept.findings.facts.get("inputs", {}) | truncation.facts["inputs"],
+        facts=kept.findings.facts | truncation.facts,
         columns=test_set.columns,
         origin=origin,
     )
@@ -190,7 +190,7 @@ def _truncation(net: Classifier, test: Split, test_set: InputSet) -> Findings:
     sources = test.rows[:0]
     if isinstance(net.backend, TracingBackend) and net.input_kind == "text":
         sources = test.rows[net.backend.are_truncated(test.images[:])]
-    findings = Findings(facts={"inputs": {"truncated": len(sources)}})
+    findings = Findings(facts={"truncated": len(sources)})
     if len(sources):
         findings.tables["truncated"] = pd.DataFrame(
             {"source": sources, "file": file_names(test_set.names, sources)}

@@ -33,16 +33,16 @@ def failure_rates(outcome: pd.DataFrame, class_names: list[str]) -> str:
     return "\n\n".join(blocks)
 
 
-def on_originals(right: np.ndarray) -> str:
+def on_originals(right: np.ndarray, noun: str) -> str:
     """A sentence on the result of `Suite.originals_right`, with a warning if the model gets too few right."""
     if (~right).mean() > TOLERATED_LOSS:
         warnings.warn(
-            f"Accuracy on the unchanged inputs has dropped to {right.mean():.1%}, so fewer failing cases do not show "
+            f"Accuracy on the unchanged {noun}s has dropped to {right.mean():.1%}, so fewer failing cases do not show "
             "a better model. Compare the two with neuroprofile audit --against.",
             stacklevel=2,
         )
     return (
-        f"Accuracy on the {len(right):,} unchanged source inputs: {right.mean():.1%}, "
+        f"Accuracy on the {len(right):,} unchanged source {noun}s: {right.mean():.1%}, "
         "where the suite's model had 100%."
     )
 

@@ -112,15 +112,16 @@ def replay(options: argparse.Namespace) -> int:
         net.preprocess = own
     net.preprocess = preprocess_under(flags, net.preprocess)
 
+    noun = kind_named(suite.kind).noun
     began = time.monotonic()
     outcome = suite.replay(net)
     originals = suite.originals_right(net)
     if options.junit:
-        cases = junit_cases(outcome, suite.class_names, kind_named(suite.kind).noun)
+        cases = junit_cases(outcome, suite.class_names, noun)
         write_text(options.junit, junit_xml(cases, time.monotonic() - began))
     say(failure_rates(outcome, suite.class_names), sys.stdout)
     if originals is not None:
-        say(on_originals(originals), sys.stdout)
+        say(on_originals(originals, noun), sys.stdout)
     if limit is not None and outcome.failed.mean() > limit:
         say(f"neuroprofile: that is above the --max-failure-rate of {limit:g}.")
         return GATE_FAILED

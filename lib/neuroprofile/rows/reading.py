@@ -77,6 +77,8 @@ def read_rows(
         the headings of the features, or None if the source has none.
 
     Example:
+        >>> import pandas as pd
+        >>> from neuroprofile.rows.reading import read_rows
         >>> table = pd.DataFrame({"mass": [2, 3], "label": ["a", "b"], "length": [0.5, 1.5]})
         >>> data, headings = read_rows(table, label_column=None)
         >>> data.images.tolist(), data.labels.tolist(), headings

@@ -61,7 +61,9 @@ class Scorer:
         self.settings = dict(run.source_record["settings"])
         overruled = self.settings.get("despite") or ()
         self._scale_of = None if "pixels" in overruled else run.wording.scale_source
-        self._cannot_flag = lru_cache(partial(cannot_flag, self.monitor, titles=self.dataset.titles))
+        self._cannot_flag = lru_cache(
+            partial(cannot_flag, self.monitor, titles=self.dataset.titles, noun=self.kind.noun)
+        )
         self._class_names = pd.Series(self.dataset.class_names).array
         self._locks: dict[int, Lock] = {}
         self._one_row: dict[int, OneRow] = {}  # by predicted class, for inputs that have no file
@@ -112,11 +114,11 @@ class Scorer:
         """Warnings about what this folder cannot give, whatever the images."""
         if not self.monitor:
             yield self._wording.no_monitor
-        elif warning := pooled_classes(self.monitor, self.dataset.titles):
+        elif warning := pooled_classes(self.monitor, self.dataset.titles, self.kind.noun):
             yield warning
         if not self.tested.all():
             names = listed(self._class_names[~self.tested])
-            yield f"No test input is of class {names}, so no figure or threshold holds for such answers."
+            yield f"No test {self.kind.noun} is of class {names}, so no figure or threshold holds for such answers."
         if not self.errors:
             yield self._wording.no_error_model
         elif not self.can_watch:
@@ -231,19 +233,19 @@ def _column_index(*names: str) -> pd.Index:
     return pd.Index(names)
 
 
-def pooled_classes(monitor: Monitor | None, titles: list[str]) -> str | None:
-    """A warning, if some classes have no false-alarm guarantee of their own."""
+def pooled_classes(monitor: Monitor | None, titles: list[str], noun: str) -> str | None:
+    """A warning, if some classes have no false-alarm guarantee of their own. `noun` is what an input is called."""
     calibration = monitor.calibration_ if monitor else None
     if calibration is None or not len(calibration.pooled_classes):
         return None
     names = _named(calibration.pooled_classes, titles)
     return (
-        f"There are under {calibration.min_class_size} calibration inputs for {names}. "
+        f"There are under {calibration.min_class_size} calibration {noun}s for {names}. "
         "Their p-values come from all classes pooled, with no false-alarm guarantee for the class itself."
     )
 
 
-def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str]) -> str | None:
+def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str], noun: str) -> str | None:
     """A warning, if some classes have too few calibration images for any p-value to be as low as `rate`.
 
     The lowest conformal p-value that n calibration images can give is 1 / (n + 1).
@@ -258,7 +260,7 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str]) -> str 
         return None
     return (
         f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}: "
-        f"that takes {math.ceil(1 / rate) - 1:,} calibration inputs."
+        f"that takes {math.ceil(1 / rate) - 1:,} calibration {noun}s."
     )
 
 

@@ -263,8 +263,8 @@ class Stage(Run):
             if unscored := result.distance.isna().sum():
                 yield f"{unscored:,} images are unscored, because their predicted class has no profile."
         elif name == "monitor":
-            yield pooled_classes(result, self.dataset.titles)
-            yield cannot_flag(result, FALSE_ALARM_RATE, self.dataset.titles)
+            yield pooled_classes(result, self.dataset.titles, "image")
+            yield cannot_flag(result, FALSE_ALARM_RATE, self.dataset.titles, "image")
         elif name == "errors":
             yield result.fallback_
         elif name == "tuning" and "mahalanobis" not in set(result.baseline):

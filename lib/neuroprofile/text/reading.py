@@ -63,6 +63,7 @@ def read_texts(
         A set whose `images` are strings, in an array (texts,) of dtype object.
 
     Example:
+        >>> from neuroprofile.text.reading import read_texts
         >>> data = read_texts((["Too salty.", "NA"], ["bad", "good"]))
         >>> data.images.tolist(), data.labels.tolist()
         (['Too salty.', 'NA'], [0, 1])

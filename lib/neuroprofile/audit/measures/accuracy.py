@@ -28,7 +28,7 @@ def measure_accuracy(outcomes: pd.DataFrame, ineffective: list[str]) -> Findings
     findings.figures["accuracy"] = share(clean.right, clean.group)
     findings.figures.add(by_family, "changes.{change}.accuracy", "accuracy")
     findings.figures.add(by_family, "changes.{change}.drop", "drop")
-    findings.facts["changes"] = {name: {"no_effect": name in ineffective} for name in by_family.change}
+    findings.facts["no_effect"] = ineffective
     if ineffective:
         findings.notes.append(
             f"No effect: {listed(ineffective)}. The model's logits stay the same, as when a tokenizer undoes a "

@@ -178,10 +178,10 @@ class ErrorModel(display.Summarised):
             if training:
                 encoder.kind.require_scale(training.images, "the held-out ones", labelled=True)
             duplicates = kind.duplicates(held_out, training)
-            duplicates.require_unseen_images()
+            duplicates.require_unseen(kind.noun)
             held_out = held_out[duplicates.is_kept]
             _require_enough(len(held_out))
-            for note in duplicates.notes():
+            for note in duplicates.notes(kind.noun):
                 warnings.warn(note, stacklevel=3)
 
         seed = child_seed(self.seed, "held-out images")
