@@ -256,7 +256,7 @@ def test_bad_input_names_its_cause(world, errors):
         (lambda: ErrorModel(world).fit(broken, labels), "row 4"),
         (lambda: errors.risk(broken), "row 4"),
         (lambda: errors.risk(images[:, :8]), r"\(8, 10, 1\)"),
-        (lambda: errors.accuracy(images[:0]), "no images"),
+        (lambda: errors.accuracy(images[:0]), "no inputs"),
         (lambda: errors.threshold(max_error=2), "max_error"),
     ]:
         with pytest.raises(ValueError, match=message):
