@@ -29,7 +29,12 @@ MODELS = {
     "roberta": ("roberta", {}, "classifier.out_proj", POSITIONS - 1),
     "gpt2": ("gpt2", {}, "score", POSITIONS),
     "gpt2 with no pad token": ("gpt2", {"pad_token_id": None}, "score", POSITIONS),
-    "bart": ("bart", {**DECODER, "decoder_start_token_id": 3}, "classification_head.out_proj", POSITIONS),
+    "bart": (
+        "bart",
+        {**DECODER, "encoder_layers": 2, "decoder_start_token_id": 3},
+        "classification_head.out_proj",
+        POSITIONS,
+    ),
     "albert, whose layers run again": ("albert", {"embedding_size": 8}, "classifier", POSITIONS),
     "convbert, which padding changes": ("convbert", {"embedding_size": 16}, "classifier.out_proj", POSITIONS),
 }
