@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
+from neuroprofile.study import BeyondImages, judge_beyond_images
 from neuroprofile.study.article import write_report
 from neuroprofile.study.folder import Run
 
@@ -88,10 +89,25 @@ def test_a_figures_numbers_are_in_the_tables_that_it_links(report, quick_run):
         ("deltas", "tests", "cliffs_delta", ".3f"),
         ("contest", "detectors", "auroc", ".3f"),
         ("wrong_or_right", "wrong_or_right", "auroc", ".3f"),
+        ("beyond_deltas", "beyond_tests", "cliffs_delta", ".3f"),
+        ("beyond_detection", "beyond_detection", "auroc", ".3f"),
     ):
         rows = pd.read_csv(quick_run / f"tables/{table}.csv")
         drawn = rows[(rows["set"] != "rotation_bounded") | (figure != "distances")][column].dropna()
         assert {format(value, spec) for value in drawn} <= linked(figure), figure
+
+
+def test_the_verdicts_beyond_images_are_those_of_the_reference_results(report):
+    verdicts = judge_beyond_images(BeyondImages.load())
+    assert [cell.text for cell in report.select("#table-beyond_evidence .verdict")] == list(verdicts.verdict)
+    _, *rows = (
+        [cell.text for cell in row.select("td")] for row in report.select("#table-beyond_verdicts tr")
+    )
+    by_statement = verdicts.groupby("statement").verdict.agg(list)
+    assert len(rows) == 3 and all(by_statement[statement] == shown for statement, *shown in rows)
+    lead = report.select_one("#beyond p")
+    words = {"holds": "holds on", "partly": "holds in part on", "fails": "fails on"}
+    assert words[verdicts.verdict.iloc[-1]] in lead.b.text and "not from this run" in lead.text
 
 
 def test_the_worked_example_is_one_of_the_studys_failures(quick_run):

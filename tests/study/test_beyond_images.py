@@ -1,6 +1,8 @@
 """The experiment on text and on a table: its data, its rules, and the notebook on a tiny model."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import beyond_images
 import nbformat
@@ -10,9 +12,11 @@ import pytest
 from tiny_text import sentences, tiny_sentiment
 
 from neuroprofile.stats import compare_sets, summarise
-from neuroprofile.study import BeyondImages, PublicData, judge_beyond_images
+from neuroprofile.storage.bundled import ROOT, code_cells
+from neuroprofile.study import BEYOND_RULES, BeyondImages, PublicData, judge_beyond_images
 from neuroprofile.study.beyond_images import verdicts
 from neuroprofile.study.beyond_images.public_data import SENSOR_FILES, SENTENCE_FILES
+from neuroprofile.study.stages import REFERENCE_BEYOND_IMAGES
 
 GASES = ["Argon", "Neon", "Xenon"]
 ROWS_IN_A_BATCH = 60
@@ -154,6 +158,34 @@ def test_each_network_is_judged_on_its_own_tables():
         "table": "fails fails fails holds fails fails",
         "both": "fails",
     }
+
+
+def test_unfinished_or_newer_results_are_refused(tmp_path):
+    folder = shutil.copytree(REFERENCE_BEYOND_IMAGES, tmp_path / "results")
+    results = BeyondImages.load(folder)
+    replace(results, provenance=results.provenance | {"format_version": 2}).save(folder)
+    with pytest.raises(ValueError, match="format version 2"):
+        BeyondImages.load(folder)
+    (folder / "experiment.json").unlink()
+    with pytest.raises(ValueError, match="no finished results"):
+        BeyondImages.load(folder)
+
+
+def test_the_reference_results_have_the_notebooks_default_settings():
+    defaults = {}
+    exec(code_cells("beyond_images", "parameters")[0], None, defaults)
+    provenance = BeyondImages.load().provenance
+    assert provenance["settings"] == {name: value for name, value in defaults.items() if value is not None}
+    assert list(provenance["sources"]) == [*SENTENCE_FILES, *SENSOR_FILES]
+
+
+def test_the_page_states_the_rules_and_the_reference_verdicts():
+    page = (ROOT / "docs/beyond-images.md").read_text(encoding="utf-8")
+    for statement, rule in BEYOND_RULES.items():
+        assert f"| {statement} | {rule} |" in page
+    judged = judge_beyond_images(BeyondImages.load())
+    for statement, rows in judged[judged.network != "both"].groupby("statement"):
+        assert f"| {statement} | {' | '.join(rows.verdict)} |" in page
 
 
 def test_the_notebook_runs_under_papermill_and_publishes_no_sentence(data_folder, tmp_path, monkeypatch):

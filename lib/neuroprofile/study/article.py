@@ -30,6 +30,7 @@ from neuroprofile.storage.manifest import Record
 from neuroprofile.study import tables
 from neuroprofile.study.additions import ADDITIONS, without_folders
 from neuroprofile.study.agreement import OtherSeeds, noise_effect, paper_within_range
+from neuroprofile.study.beyond_images import verdicts as beyond_verdicts
 from neuroprofile.study.claims import MANY, UNTESTED
 from neuroprofile.study.folder import Run
 from neuroprofile.study.names import DETECTORS
@@ -99,6 +100,7 @@ class Article:
             "FAMILIES": FAMILIES,
             "detectors": DETECTORS,
             "paper_tables": tables,
+            "beyond": beyond_verdicts,
             "evenly": evenly,
             "hash_of": _results_hash,
             "math": _mathml,

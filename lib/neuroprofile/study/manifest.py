@@ -99,4 +99,6 @@ def stage_source_hashes(settings: Values) -> dict[str, str]:
         folder = Path(settings["sweep"] or stages.REFERENCE_SWEEP)
         for path in (*folder.glob("*.csv"), *folder.glob("sweep.json")):
             hashes[f"sweep/{path.name}"] = digest(path)
+        # The stage that reads a sweep also reads these.
+        hashes["beyond_images"] = digest(stages.REFERENCE_BEYOND_IMAGES)
     return hashes
