@@ -241,3 +241,8 @@ def test_other_inputs_are_not_taken_for_texts(file):
     numbers = file(json.dumps([{"x": 1}]), "a.json")
     others = [listing, numbers, [str(listing)], listing.parent, "missing.csv", np.ones((3, 2)), None, [], 3]
     assert not any(map(holds_texts, others))
+
+
+def test_the_placeholder_names_of_transformers_keep_their_numbers():
+    labels = [f"LABEL_{number}" for number in range(12)]
+    assert read_texts((["a text"] * 12, labels)).labels.tolist() == list(range(12))

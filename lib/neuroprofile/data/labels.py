@@ -53,7 +53,7 @@ def encode_labels(values: np.ndarray, class_names: list[str] | None, origin: obj
     if not names and is_word.any() and (class_names or len(set(texts[is_word])) > len(set(texts[~is_word]))):
         names = texts.tolist()
     if names:
-        class_names = class_names or sorted(set(names))
+        class_names = class_names or _in_usual_order(set(names))
         labels = index_by_name(names, class_names, origin)
     else:
         n_classes = len(class_names) if class_names else MAX_CLASSES
@@ -166,6 +166,13 @@ def as_numbers(texts: Iterable[str]) -> np.ndarray:
 def counts_up(numbers: Sequence[float] | np.ndarray) -> bool:
     """Whether these are 0, 1, 2, ... or 1, 2, 3, ..., as the numbers of rows and columns are."""
     return len(numbers) > 1 and numbers[0] in (0, 1) and all(np.diff(numbers) == 1)
+
+
+def _in_usual_order(names: set[str]) -> list[str]:
+    """Sorted as text, as Keras and PyTorch sort class folders. But transformers' LABEL_10 is output 10."""
+    if all(re.fullmatch(r"LABEL_[0-9]+", name) for name in names):
+        return sorted(names, key=lambda name: int(name.removeprefix("LABEL_")))
+    return sorted(names)
 
 
 def _indices_of_one_hot(rows: np.ndarray, origin: object) -> np.ndarray:
