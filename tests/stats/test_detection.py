@@ -1,12 +1,15 @@
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 import pytest
+from dnn_tip.apfd import apfd_from_order
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from neuroprofile.stats.detection import auroc, contest, false_alarm_table
+from neuroprofile.stats.detection import apfd, aurc, auroc, contest, false_alarm_table
 from neuroprofile.stats.estimates import paired_difference, share
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -18,6 +21,27 @@ NEGATIVES = {"far": "clean", "near": "clean", "turned": "near"}
 def test_auroc_is_scikit_learns(negatives, positives):
     truth = [0] * len(negatives) + [1] * len(positives)
     assert auroc(negatives, positives) == pytest.approx(roc_auc_score(truth, negatives + positives))
+
+
+def test_aurc_by_hand():
+    assert aurc([0.9, 0.1, 0.5, 0.3], [True, False, False, True]) == pytest.approx(
+        (0 + 1 / 2 + 1 / 3 + 2 / 4) / 4
+    )
+    assert np.isnan([aurc([], []), apfd([], []), apfd([0.5], [False])]).all()
+
+
+def test_apfd_is_dnn_tips():
+    generator = np.random.default_rng(0)
+    values = generator.random(200)
+    wrong = generator.random(200) < values
+    assert apfd(values, wrong) == pytest.approx(apfd_from_order(wrong, np.argsort(-values)))
+
+
+@pytest.mark.parametrize("metric", [aurc, apfd])
+def test_ties_give_the_mean_over_their_orders(metric):
+    wrong = [False, True, False, False, True]
+    untied = [metric([0, *order, 9], wrong) for order in permutations([1, 2, 3])]
+    assert metric([0, 1, 1, 1, 9], wrong) == pytest.approx(np.mean(untied))
 
 
 @pytest.fixture

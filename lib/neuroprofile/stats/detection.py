@@ -15,6 +15,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from neuroprofile.arrays import batches
+from neuroprofile.checks import one_label_per_row
 from neuroprofile.stats.effect_sizes import as_sample, cliffs_delta
 
 MEAN = "mean"  # the name of the extra set that averages several others
@@ -40,6 +41,46 @@ def auroc(negatives: ArrayLike, positives: ArrayLike) -> float:
         0.75
     """
     return (1 + cliffs_delta(positives, negatives)) / 2
+
+
+def aurc(scores: ArrayLike, wrong: ArrayLike) -> float:
+    """The area under the risk-coverage curve. Lower is better.
+
+    It is the error rate among the k predictions with the lowest scores, averaged over k from 1 to all. Tied
+    predictions count as if in random order.
+
+    Args:
+        scores: (predictions,).
+        wrong: (predictions,), whether each is an error.
+
+    Returns:
+        A number from 0 to 1, or NaN if there are no predictions.
+    """
+    errors = _errors_by_rising_score(scores, wrong)
+    n_accepted = np.arange(1, len(errors) + 1)
+    return float((errors.cumsum() / n_accepted).mean()) if len(errors) else math.nan
+
+
+def apfd(scores: ArrayLike, wrong: ArrayLike) -> float:
+    """The average percentage of faults detected, if inputs are tested from the highest score down. Higher is better.
+
+    With n inputs and m errors, it is 1 - (the sum of the errors' positions) / (n m) + 1 / (2 n). A random order gives
+    0.5 on average. The arguments, and the treatment of ties, are as for `aurc`. Without errors it is NaN.
+    """
+    errors = _errors_by_rising_score(scores, wrong)[::-1]
+    if not errors.any():
+        return math.nan
+    n = len(errors)
+    mean_position = np.average(np.arange(1, n + 1), weights=errors)
+    return float(1 - mean_position / n + 1 / (2 * n))
+
+
+def _errors_by_rising_score(scores: ArrayLike, wrong: ArrayLike) -> np.ndarray:
+    """(predictions,): 1 for an error and else 0, in order of the scores. Tied predictions share their errors."""
+    values = as_sample(scores, "The scores")
+    is_wrong = one_label_per_row(wrong, len(values)).astype(bool)
+    _, tie, tie_sizes = np.unique(values, return_inverse=True, return_counts=True)
+    return np.repeat(np.bincount(tie, weights=is_wrong) / tie_sizes, tie_sizes)
 
 
 def contest(
