@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from neuroprofile.images.reading.loading import load_images
     from neuroprofile.images.resampling import transform
     from neuroprofile.models.classifier import Classifier
+    from neuroprofile.notebook import stop_at_errors
     from neuroprofile.stats.effect_sizes import cliffs_delta
     from neuroprofile.stats.two_sample import compare
     from neuroprofile.text.transformations import (

@@ -63,6 +63,21 @@ def test_the_last_cell_without_those_that_save_loses_nothing(folder, by_hand):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize("edit", [{"epochs": -1}, {"run_dir": __file__}], ids=["setting", "folder"])
+def test_cells_that_run_after_a_refused_edit_save_nothing(folder, stand_in, edit):
+    _parameters, opening, *others = code_cells("01_train")
+    namespace = {"run_dir": folder}
+    exec("\n".join([opening, *others]), namespace)
+    before = contents(folder)
+
+    namespace |= edit
+    with pytest.raises(BadInput):
+        exec(opening, namespace)
+    with pytest.raises(BadInput, match=f"Nothing was saved.* earlier value of {next(iter(edit))}"):
+        exec("\n".join(others), namespace)
+    assert contents(folder) == before
+
+
 def test_the_last_cell_can_be_run_twice(folder, by_hand):
     by_hand("01_train", cells=(1, 2, 4, 4))
     assert "epochs=3" in Run(folder).table("01_train").used[0]

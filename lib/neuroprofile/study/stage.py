@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from IPython import get_ipython
-from IPython.display import Image, display
+from IPython.display import Image
 from matplotlib.figure import Figure
 
 from neuroprofile.arrays import Array, Rows, child_seed, sample_rows
@@ -29,6 +28,7 @@ from neuroprofile.images.catalogue import FAMILIES, FamilyContext
 from neuroprofile.images.framing import are_thumbnails
 from neuroprofile.images.geometric import Rotation
 from neuroprofile.models.classifier import Classifier, can_fine_tune
+from neuroprofile.notebook import stop_at_errors
 from neuroprofile.serving.scoring import cannot_flag, pooled_classes
 from neuroprofile.storage.bundled import default_run_folder
 from neuroprofile.storage.files import write_text, writing
@@ -43,9 +43,6 @@ from neuroprofile.study.manifest import RunManifest, stage_source_hashes
 from neuroprofile.study.settings import Settings, preset_sizes
 from neuroprofile.study.tables import CaptionedTables
 from neuroprofile.trace import Trace
-
-# Scrolls to the cell that displays it, once JupyterLab has finished its own scrolling.
-_INTO_VIEW = {"application/javascript": "setTimeout(() => element.scrollIntoView({block: 'center'}), 300)"}
 
 
 class Stage(Run):
@@ -68,8 +65,7 @@ class Stage(Run):
             trust = bool(os.environ.get(stages.TRUST_VARIABLE))
         else:
             trust = namespace.get("trust_model") is True
-            if shell := get_ipython():
-                shell.events.register("post_run_cell", _scroll_to_error)
+            stop_at_errors()
         require_parameters(name, namespace)
         folder = Path(namespace.get("run_dir") or default_run_folder("lab"))
         RunManifest.to_write(folder)
@@ -82,6 +78,8 @@ class Stage(Run):
         self.warnings: list[str] = []
         self._seeds: dict[str, int] = {}
         self._saved: set[str] = set()
+        self._namespace = namespace
+        self._parameters = self._current_parameters()
         self._record = {
             "preset": preset,
             "settings": settings,
@@ -194,6 +192,7 @@ class Stage(Run):
 
     def finish(self, *results: str) -> None:
         """Move what was saved into the run, unless one of these `results` has not been."""
+        self._require_same_parameters()
         if unsaved := [name for name in results if name not in self._saved]:
             raise BadInput(f"{self.name} has not saved {listed(unsaved)}. Run all of its cells.")
         lock = nullcontext() if self._batch else locked(self.folder)  # a command holds the lock already
@@ -205,6 +204,20 @@ class Stage(Run):
                 print(f"Saved {len(manifest.records[self.name]['files'])} files in {self.folder.resolve()}.")
                 if not manifest.first_missing(stages.LAST_OF_PAPER):
                     write_report(Run(self.folder))
+
+    def _current_parameters(self) -> dict[str, str]:
+        """The text of each value that the notebook's parameters have now."""
+        names = ("run_dir", "preset", *stages.settings_taken(self.name))
+        return {name: repr(self._namespace.get(name)) for name in names}
+
+    def _require_same_parameters(self) -> None:
+        """Refuse to save results of earlier parameters, as when a new `Stage` refused an edit and cells still ran."""
+        current = self._current_parameters()
+        if edited := [name for name in current if current[name] != self._parameters[name]]:
+            raise BadInput(
+                f"Nothing was saved, because these results were computed with an earlier value of {listed(edited)}. "
+                "Fix any error further up, and run all cells again."
+            )
 
     def _require_earlier_stages(self) -> None:
         """Refuse to start unless the stages that this one needs are up to date."""
@@ -269,9 +282,3 @@ class Stage(Run):
             yield result.fallback_
         elif name == "tuning" and "mahalanobis" not in set(result.baseline):
             yield "This layer is too wide for the baselines that need a covariance. A narrower --layer brings them in."
-
-
-def _scroll_to_error(result: Any) -> None:
-    """Run All jumps to the last cell, so an error further up would go unseen."""
-    if result.error_in_exec:
-        display(_INTO_VIEW, raw=True)
