@@ -5,7 +5,7 @@
 #   pip install --no-deps --editable .
 #
 # The project is a step of its own because a pip section here cannot say --no-deps, and pip would then
-# install PyPI's TensorFlow over conda-forge's.
+# install PyPI's TensorFlow over conda-forge's. tf2onnx, which the tutorial needs, does not depend on TensorFlow.
 name: neuroprofile
 channels:
   - conda-forge
@@ -27,6 +27,8 @@ dependencies:
   - nbformat>=5.10
   - numba>=0.61.2
   - numpy>=2.2
+  - onnx>=1.17
+  - onnxruntime>=1.20
   - pandas>=2.2.3
   - papermill>=2.6
   - pillow>=11
@@ -42,3 +44,5 @@ dependencies:
   - tensorflow-cpu>=2.19
   - threadpoolctl>=3.1
   - tqdm>=4.66
+  - pip:
+      - tf2onnx>=1.17

@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-STUDY = ("keras", "study", "sweep")
+STUDY = ("keras", "onnx", "study", "sweep")
 CONDA_NAMES = {"matplotlib": "matplotlib-base", "seaborn": "seaborn-base", "tensorflow": "tensorflow-cpu"}
 
 
@@ -16,8 +16,8 @@ def declared(*extras):
     return [Requirement(line) for line in PROJECT["dependencies"] + optional if "neuroprofile" not in line]
 
 
-def pins():
-    lines = [line for path in ROOT.glob("requirements*.txt") for line in path.read_text().splitlines()]
+def pins(files="requirements*.txt"):
+    lines = [line for path in ROOT.glob(files) for line in path.read_text().splitlines()]
     requirements = [Requirement(line) for line in lines if not line.startswith("#")]
     return {canonicalize_name(pin.name): pin for pin in requirements}
 
@@ -35,10 +35,15 @@ def test_each_dependency_is_pinned_within_its_range_and_for_its_platforms():
         assert pin.marker == wanted.marker, wanted
 
 
-def test_the_conda_environment_asks_conda_forge_for_the_same_dependencies():
+def test_make_lab_installs_all_that_the_notebooks_need():
+    assert {canonicalize_name(each.name) for each in declared(*STUDY)} <= set(pins("requirements.txt"))
+
+
+def test_the_conda_environment_asks_for_the_same_dependencies():
     environment = yaml.safe_load((ROOT / "environment.yml").read_text())
     wanted = {f"{CONDA_NAMES.get(each.name, each.name)}{each.specifier}" for each in declared(*STUDY)}
-    assert set(environment["dependencies"]) == wanted | {f"python{PROJECT['requires-python']}", "pip"}
+    *from_conda, pip_section = environment["dependencies"]
+    assert {*from_conda, *pip_section["pip"]} == wanted | {f"python{PROJECT['requires-python']}", "pip"}
     assert environment["channels"] == ["conda-forge", "nodefaults"]
 
 
