@@ -51,13 +51,13 @@ def test_a_run_built_to_agree_upholds_every_claim():
     assert set(claims["verdict"]) == {"holds"}
     assert claims["ours"][6].endswith("1, 7, 9, 0, 3, 6, 8, 2, 4, 5")
     assert claims["ours"][7].startswith("33.0% of 200 failures")
-    assert claims["ours"][9] == "large in 8 of 10 classes; delta -1.000 to -0.200"
+    assert claims["ours"][9] == "the effect is large in 8 of 10 classes; delta is -1.000 to -0.200"
     assert claims["ours"][10].startswith("100.0% of 40 failures")
 
 
 def test_the_paper_column_comes_from_its_tables():
     paper = judge()["paper"]
-    assert paper[2] == "negligible in 10 of 10 classes; delta -0.139 to 0.016"
+    assert paper[2] == "the effect is negligible in 10 of 10 classes; delta is -0.139 to 0.016"
     assert "8 of 8 classes" in paper[3] and "94.7%" in paper[4] and "7 of 10" in paper[9]
     assert paper[6].split(": ")[1].startswith("1, 7, 9, 0")
     assert "675" in paper[7] and "6 of the 6" in paper[10]
@@ -135,7 +135,7 @@ def test_other_data_is_described_without_the_paper():
     claims = claims.set_index("claim")
     assert set(claims["paper"]) == {""}
     assert list(claims["verdict"].loc[[4, 6, 9]]) == ["not applicable", "not applicable", "partly"]
-    assert claims["ours"][4].startswith("class 2 takes 100.0%")
+    assert claims["ours"][4].startswith("class 2 gets 100.0%")
 
 
 def test_nothing_holds_without_evidence():

@@ -10,8 +10,8 @@ def test_latex_escapes_cells_headings_and_captions():
     cells = pd.DataFrame(
         {"class": ["$a_$", "<b>x", r"\x{y}", "[1]"], "95% interval": ["≤0.001", "a&b", "#~^", "*"]}
     )
-    lines = CaptionedTable(cells, "50% of A_1").latex().splitlines()
-    assert r"\caption{50\% of A\_1}" in lines
+    lines = CaptionedTable(cells, "50% of A_1").latex(label="tab:a_1").splitlines()
+    assert r"\caption{50\% of A\_1}" in lines and r"\label{tab:a_1}" in lines
     assert r"\begin{tabular}{lr}" in lines
     # A bare [ or * at the start of a row would be read as an argument of the line break before it.
     assert [line for line in lines if line.endswith(r"\\")] == [
@@ -42,6 +42,6 @@ def test_the_papers_figures_and_table_numbers_stand_beside_ours_only_where_there
     assert cells.to_numpy().tolist()[:2] == [["0 a", "1,200", *["2.0"] * 4], ["1 b", "0", *["-"] * 4]]
     assert caption.startswith("Distances of")
     cells, caption = beside["distances_train"]
-    assert caption.startswith("Table II. ") and cells["paper mean"][0] == "457.5"
+    assert "the paper's Table II," in caption and cells["paper mean"][0] == "457.5"
     assert beside["distances_rotation_bounded"].cells.equals(alone["distances_rotation_bounded"].cells)
     assert beside["distances_rotation_bounded"].caption.startswith("Distances of")

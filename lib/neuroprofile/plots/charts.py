@@ -22,6 +22,7 @@ _DODGE = 0.6  # the share of a row's height over which the dots of different hue
 _MOST_COLUMN_LABELS = 24  # slanted labels that fit across the whole figure without overlap
 _MOST_ROW_LABELS = 40  # labels that fit down a heat map of the greatest height
 _MOST_ANNOTATED_ROWS = 30  # with more rows, a cell is lower than its number
+_PANEL_PADDING = 0.12  # inches above and below a heat map, so that a title is nearest to its own panel
 
 
 def lines(
@@ -172,7 +173,13 @@ def heat_maps(
         ax.set_title(title)
         _label_cells(ax, matrix, columns)
     shrink = min(0.7, 5 / figure.get_figheight())
-    figure.colorbar(axes[0].collections[0], ax=axes, label=label, shrink=shrink, aspect=30, pad=0.02)
+    has_several_rows = len(matrices) > columns
+    if has_several_rows:
+        figure.set_layout_engine("constrained", h_pad=_PANEL_PADDING)
+    # At the top of a tall figure, the colour bar is in view at once, and no page break cuts it.
+    anchor = (0, 1) if has_several_rows else (0, 0.5)
+    colours = axes[0].collections[0]
+    figure.colorbar(colours, ax=axes, label=label, shrink=shrink, aspect=30, pad=0.02, anchor=anchor)
     return figure
 
 

@@ -52,6 +52,7 @@ sns.set_theme(
     color_codes=False,
     rc={
         "font.family": _font_families(),
+        "pdf.fonttype": 42,  # embedded TrueType, since publishers refuse the default Type 3 fonts
         "text.parse_math": False,  # a class may be called "$a_$"
         "axes.edgecolor": GREY,
         "axes.spines.top": False,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         summarise,
         threshold,
     )
-    from neuroprofile.stats.detection import auroc, false_alarm_table, wrong_or_right
+    from neuroprofile.stats.detection import apfd, auroc, false_alarm_table, wrong_or_right
     from neuroprofile.stats.estimates import paired_difference, share
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)

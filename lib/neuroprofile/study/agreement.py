@@ -7,7 +7,7 @@ import pandas as pd
 
 from neuroprofile.display import span
 from neuroprofile.stats.by_class import threshold
-from neuroprofile.study.claims import printed_tables, verdict_of
+from neuroprofile.study.claims import printed_tables
 from neuroprofile.study.folder import Run
 from neuroprofile.study.variability import BEST_BASELINE
 
@@ -71,40 +71,30 @@ def noise_effect(distances: pd.DataFrame, *, is_paper_data: bool) -> NoiseEffect
     )
 
 
-class Agreement(NamedTuple):
-    """The paper's value lies within the range of our seeds in `within` of the `classes` that could be compared."""
+def compare_with_seeds(ranges: pd.DataFrame, tests: pd.DataFrame) -> pd.DataFrame:
+    """Set the paper's Table VIII, and this run's version of it, against the prediction intervals of other seeds.
 
-    within: int
-    classes: int
-    verdict: str
+    This run is a control. It uses the same code as the other seeds, so it shows how often a true repetition falls
+    outside the intervals.
 
+    Args:
+        ranges: One network's rows of `delta_ranges`.
+        tests: This run's table of `compare_sets`.
 
-def paper_within_range(ranges: pd.DataFrame) -> pd.Series:
-    """For each row of `delta_ranges`, whether the paper's delta lies within ours, at the precision that is shown."""
+    Returns:
+        The rows of `ranges` for rotation that have an interval and both values, with this run's delta as "own", and
+        the columns "paper_inside" and "own_inside". A run that stored no intervals gets no rows.
+    """
+    compared = ["predicted_low", "predicted_high", "paper", "own"]
+    own = tests[["set", "class"]].assign(own=tests.cliffs_delta)
+    table = ranges[ranges["set"] == "rotation"].merge(own, on=["set", "class"])
+    table = table.reindex(columns=table.columns.union(compared, sort=False)).dropna(subset=compared)
     # Python rounds as the tables are formatted, whereas pandas can differ in the last digit.
-    shown = ranges[["lowest", "highest", "paper"]].map(lambda value: round(float(value), _PRINTED_DECIMALS))
-    return shown.paper.between(shown.lowest, shown.highest)
-
-
-def rotation_agreement(ranges: pd.DataFrame) -> Agreement | None:
-    """Compare the paper's Table VIII with one network's rows of `delta_ranges`. None if no class can be compared."""
-    comparable = ranges[(ranges["set"] == "rotation") & (ranges.runs > 1)].dropna(subset="paper")
-    if comparable.empty:
-        return None
-    is_within = paper_within_range(comparable)
-    return Agreement(within=int(is_within.sum()), classes=len(is_within), verdict=verdict_of(is_within))
-
-
-def range_in_words(value: float, lowest: float, highest: float, spec: str) -> str:
-    """The other seeds' range, for the brackets after this run's `value`. `spec` is the format of the numbers."""
-    shown_value = format(value, spec)
-    shown_range = span([lowest, highest], spec)
-    if shown_value == shown_range:
-        return "the same with other seeds"
-    if lowest <= value <= highest or shown_value in (format(lowest, spec), format(highest, spec)):
-        return shown_range
-    # A bare range that does not hold the value would look like a mistake.
-    return f"but {shown_range} with other seeds"
+    shown = table[compared].map(lambda value: round(float(value), _PRINTED_DECIMALS))
+    return table.assign(
+        paper_inside=shown.paper.between(shown.predicted_low, shown.predicted_high),
+        own_inside=shown.own.between(shown.predicted_low, shown.predicted_high),
+    )
 
 
 class OtherSeeds:
@@ -133,14 +123,17 @@ class OtherSeeds:
         self._claims = standard_rows("claims", ["group"])
         self._margins = standard_rows("monitor", ["group"])
 
-    def span(self, value: float, measure: str, detector: str, set_name: str, spec: str = ".0%") -> str:
-        """The range in words of one row of `headline_ranges`, which has `value` in this run. Empty if there is none."""
+    def extremes(self, measure: str, detector: str, set_name: str) -> list[float]:
+        """The lowest and the highest value in one row of `headline_ranges`, or nothing if there is no such row."""
         if not self.n:
-            return ""
+            return []
         rows = self._headlines.query("measure == @measure and detector == @detector and set == @set_name")
-        if rows.lowest.isna().all():
-            return ""
-        return range_in_words(value, rows.lowest.min(), rows.highest.max(), spec)
+        return [*rows.lowest.dropna(), *rows.highest.dropna()]
+
+    def span(self, measure: str, detector: str, set_name: str, spec: str = ".0%") -> str:
+        """Those `extremes` in words, such as "62% to 66%", or an empty text."""
+        extremes = self.extremes(measure, detector, set_name)
+        return span(extremes, spec) if extremes else ""
 
     def margins(self) -> pd.DataFrame:
         """The rows of `monitor_margins` that compare the monitor with each run's best baseline."""
@@ -159,6 +152,6 @@ class OtherSeeds:
             return []
         return self._deltas.query("set == 'noise' and `class` == @class_index").to_dict("records")
 
-    def agreement(self) -> Agreement | None:
-        """The `rotation_agreement` of these runs with the paper."""
-        return rotation_agreement(self._deltas) if self.n else None
+    def against_paper(self, tests: pd.DataFrame) -> pd.DataFrame:
+        """The table of `compare_with_seeds` for these runs, given this run's `tests`."""
+        return compare_with_seeds(self._deltas, tests) if self.n else pd.DataFrame()

@@ -18,6 +18,7 @@ from markupsafe import Markup
 from PIL import Image
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
+from scipy import ndimage
 
 from neuroprofile.arrays import evenly
 from neuroprofile.display import inline
@@ -29,9 +30,9 @@ from neuroprofile.storage.files import hash_of, write_text
 from neuroprofile.storage.manifest import Record
 from neuroprofile.study import tables
 from neuroprofile.study.additions import ADDITIONS, without_folders
-from neuroprofile.study.agreement import OtherSeeds, noise_effect, paper_within_range
+from neuroprofile.study.agreement import OtherSeeds, noise_effect
 from neuroprofile.study.beyond_images import verdicts as beyond_verdicts
-from neuroprofile.study.claims import MANY, UNTESTED
+from neuroprofile.study.claims import CLAIMS, MANY, UNTESTED
 from neuroprofile.study.folder import Run
 from neuroprofile.study.names import DETECTORS
 from neuroprofile.study.settings import PLACES, preset_settings
@@ -51,6 +52,7 @@ _TRAINING_SETTINGS = (
 )
 _NARROW_FIGURE_INCHES = 5  # a phone shows a figure of this width without scrolling
 _PAGE_ASPECT_RATIO = 1.3  # height over width of the space that an A4 page leaves for a figure
+_WIDE_GAP = 0.8  # of the widest gap in a figure; the gaps between its rows differ slightly with their text
 
 # Renders the body of a template's `{% call %}` block. Jinja passes it as the argument `caller`.
 Body = Callable[[], str]
@@ -96,6 +98,7 @@ class Article:
             "settings": settings,
             "is_standard": is_standard,
             "seeds": OtherSeeds(run, is_standard=is_standard),
+            "CLAIMS": CLAIMS,
             "MANY": MANY,
             "FAMILIES": FAMILIES,
             "detectors": DETECTORS,
@@ -106,7 +109,6 @@ class Article:
             "math": _mathml,
             "moved_verdicts": _moved_verdicts,
             "noise_effect": noise_effect,
-            "paper_within_range": paper_within_range,
             "relative_distances": relative_distances,
             "table_of": pd.DataFrame,
         }
@@ -279,14 +281,19 @@ def _highlighted_code(run: Run, stage: str) -> Markup | None:
 def _page_sized_strips(image: Image.Image) -> list[Image.Image]:
     """Cut a tall figure into strips, so that it prints over several pages and is not shrunk to fit one.
 
-    Each cut is at the whitest row of pixels in the lower half of the page, and at the lowest such row if they tie.
+    Each cut is in the middle of a gap in the lower half of the page. It takes the last of the widest gaps, since a
+    narrow gap lies between a panel and its title, or between an image and its caption.
     """
     page_height = int(_PAGE_ASPECT_RATIO * image.width)
     if image.height <= page_height:
         return [image]
-    rows_from_bottom = np.asarray(image)[page_height : page_height // 2 : -1]
-    brightness = rows_from_bottom.sum(axis=(1, 2))
-    cut = page_height - int(brightness.argmax())
+    half_page = page_height // 2
+    brightness = np.asarray(image)[half_page:page_height].sum(axis=(1, 2))
+    gap_numbers, _ = ndimage.label(brightness == brightness.max())
+    gaps = [rows for (rows,) in ndimage.find_objects(gap_numbers)]
+    widest = max(gap.stop - gap.start for gap in gaps)
+    last = [gap for gap in gaps if gap.stop - gap.start >= _WIDE_GAP * widest][-1]
+    cut = half_page + (last.start + last.stop) // 2
     top = image.crop((0, 0, image.width, cut))
     rest = image.crop((0, cut, image.width, image.height))
     return [top, *_page_sized_strips(rest)]

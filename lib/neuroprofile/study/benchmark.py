@@ -21,7 +21,7 @@ from neuroprofile.detectors.monitor import Monitor, further_layers, without_laye
 from neuroprofile.detectors.tuning import tuning_set
 from neuroprofile.images.kind import Images
 from neuroprofile.models.classifier import Classifier, with_layers
-from neuroprofile.stats.detection import contest
+from neuroprofile.stats.detection import apfd, contest
 from neuroprofile.study.baselines import Baseline, Fitter, baseline_fitters, sorted_by_class
 from neuroprofile.study.baselines.base import NO_OPTIONS
 from neuroprofile.study.benchmark_sets import MAIN_SETS, BenchmarkSets, negatives_of
@@ -194,6 +194,21 @@ class Benchmark:
             reference=reference,
             seed=seed,
         )
+
+    def apfd(self, detector: str, name: str) -> float:
+        """The APFD of a detector that ranks the set `name`, as the faults, together with that set's negatives.
+
+        For the set "mean", it is the mean over those of `MAIN_SETS` that have inputs.
+        """
+        if name == "mean":
+            return float(pd.Series([self.apfd(detector, each) for each in MAIN_SETS]).mean())
+        set_of_input = self._sets.inputs["set"]
+        is_fault = set_of_input == name
+        is_negative = set_of_input == negatives_of(name)
+        if not (is_fault.any() and is_negative.any()):
+            return np.nan
+        is_ranked = is_fault | is_negative
+        return apfd(self.scores.loc[is_ranked, detector], is_fault[is_ranked])
 
     def costs(self, net: Traceable, images: Array) -> pd.DataFrame:
         """A row for each detector: its time to score an input, over the time of `net` for one of `images`.

@@ -36,9 +36,10 @@ MANY = 0.25  # the share of failures that we call "many"; our own choice
 
 _TOO_FEW = "no class has enough images"
 _BY_CLASS = (
-    f"Judged by class: it holds if all classes with {MIN_IMAGES} images or more pass, partly if half do."
+    f"Each class with at least {MIN_IMAGES} images is checked. The claim holds if all of them meet this condition, "
+    "and holds partly if at least half do."
 )
-_TWO_PARTS = "One of the two is enough for partly."
+_TWO_PARTS = "The claim holds if both conditions are met, and holds partly if one is."
 _PERCENTILE = f"{100 * QUANTILE:.0f}th percentile"
 
 
@@ -116,14 +117,14 @@ class Claim(ABC):
     def in_paper(self, paper: Measurements) -> str:
         """What the paper reports. By default, that is what our rule observes in the paper's tables."""
         finding = self.judge(paper, self.about)
-        return finding.observed if finding else "asserted, without figures"
+        return finding.observed if finding else "stated without numbers"
 
 
 class AboutNamedClasses(Claim):
     """A claim about particular classes of Fashion-MNIST, which cannot be judged on other data."""
 
     rule_on_other_data = (
-        "The claim names Fashion-MNIST's classes, so other data get a description and no verdict."
+        "The claim names classes of Fashion-MNIST, so on other data it gets a description and no verdict."
     )
 
     @abstractmethod
@@ -134,12 +135,12 @@ class AboutNamedClasses(Claim):
 class NotNormal(Claim):
     """Within a class, a neuron's activations are not normally distributed."""
 
-    statement = "Neurons do not fire in a bell curve"
+    statement = "Activations are not normally distributed"
     question = 1
     about = "train"
     min_share = 0.9  # of the neurons
     rule = (
-        f"The D'Agostino-Pearson test rejects normality for {min_share:.0%} or more of the neurons that vary. "
+        f"The D'Agostino-Pearson test rejects normality for at least {min_share:.0%} of the non-constant neurons. "
         f"{_BY_CLASS}"
     )
 
@@ -149,38 +150,43 @@ class NotNormal(Claim):
         if neurons is None:
             return None
         shares = neurons.loc[neurons["n"] >= MIN_IMAGES, "non_normal_share"].dropna()
-        detail = f"{span(shares, '.1%')} of varying neurons fail the test"
-        return _finding_by_class(shares >= self.min_share, "met", detail)
+        detail = f"normality is rejected for {span(shares, '.1%')} of the non-constant neurons"
+        return _finding_by_class(shares >= self.min_share, "the condition is met", detail)
 
 
 class HeldOutLikeTrain(Claim):
     """Test and training images have the same distribution of distances."""
 
-    statement = "Test images score like training images"
+    statement = "Test images have distances like those of training images"
     about = "test"
-    rule = f"Cliff's delta of train against test is under {NEGLIGIBLE} in size. {_BY_CLASS}"
+    rule = (
+        f"Cliff's delta between training and test images is negligible: its absolute value is under {NEGLIGIBLE}. "
+        f"{_BY_CLASS}"
+    )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
         deltas = measured.deltas(set_name)
-        return _finding_by_class(deltas.abs() < NEGLIGIBLE, "negligible", f"delta {span(deltas, '.3f')}")
+        return _finding_by_class(deltas.abs() < NEGLIGIBLE, "the effect is negligible", _delta_range(deltas))
 
 
 class NoiseFarFromTrain(Claim):
     """Noise has much larger distances than training images."""
 
-    statement = "Noise scores far beyond training images"
+    statement = "Noise images have much larger distances than training images"
     about = "noise"
-    rule = f"Cliff's delta of train against noise is {-LARGE} or lower. {_BY_CLASS}"
+    rule = (
+        f"Cliff's delta between training and noise images is {-LARGE} or lower, a large effect. {_BY_CLASS}"
+    )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
         deltas = measured.deltas(set_name)
-        return _finding_by_class(deltas <= -LARGE, "large and negative", f"delta {span(deltas, '.3f')}")
+        return _finding_by_class(deltas <= -LARGE, "the effect is large and negative", _delta_range(deltas))
 
 
 class NoiseFavoursClasses(AboutNamedClasses):
     """The network predicts the same few classes for most noise images."""
 
-    statement = "Most noise lands in a few classes"
+    statement = "Most noise images are assigned to a few particular classes"
     question = 1
     about = "noise"
     frequent_classes = (6, 8)  # Shirt and Bag
@@ -188,8 +194,9 @@ class NoiseFavoursClasses(AboutNamedClasses):
     rare_classes = (3, 5, 7)  # Dress, Sandal and Sneaker
     max_rare_share = 0.01
     rule = (
-        f"Classes {listed(frequent_classes)} take {min_frequent_share:.0%} or more of the noise, and "
-        f"{listed(rare_classes)} under {max_rare_share:.0%} in all. {_TWO_PARTS}"
+        f"First, at least {min_frequent_share:.0%} of the noise images are assigned to classes "
+        f"{listed(frequent_classes)}. Second, under {max_rare_share:.0%} are assigned to classes "
+        f"{listed(rare_classes)}. {_TWO_PARTS}"
     )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
@@ -201,8 +208,8 @@ class NoiseFavoursClasses(AboutNamedClasses):
         frequent_share = counts.loc[list(self.frequent_classes)].sum() / total
         rare_share = counts.loc[list(self.rare_classes)].sum() / total
         observed = (
-            f"classes {listed(self.frequent_classes)} take {frequent_share:.1%} of the noise; "
-            f"{listed(self.rare_classes)} take {rare_share:.2%}"
+            f"classes {listed(self.frequent_classes)} get {frequent_share:.1%} of the noise images; "
+            f"classes {listed(self.rare_classes)} get {rare_share:.2%}"
         )
         conditions = [frequent_share >= self.min_frequent_share, rare_share < self.max_rare_share]
         return Finding(observed, verdict_of(conditions))
@@ -213,34 +220,37 @@ class NoiseFavoursClasses(AboutNamedClasses):
         if not counts.any():
             return "no noise images"
         shares = counts[counts > 0] / counts.sum()
-        top_two = listed(f"class {k} takes {share:.1%}" for k, share in shares.nlargest(2).items())
-        return f"{top_two} of the noise; none goes to {_tally(counts == 0)} classes"
+        top_two = listed(f"class {k} gets {share:.1%}" for k, share in shares.nlargest(2).items())
+        return f"{top_two} of the noise images; {_tally(counts == 0)} classes get none"
 
 
 class FailuresSpreadWide(Claim):
     """The distances of rotation failures vary more than those of test images."""
 
-    statement = "Rotation failures cover a broad range of distances"
+    statement = "The distances of rotation failures vary widely"
     question = 1
-    rule = f"The failures' distances have a larger standard deviation than the test images'. {_BY_CLASS}"
+    rule = f"The failures' distances have a larger standard deviation than those of test images. {_BY_CLASS}"
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
         comparable = measured.comparable_classes(set_name, "test")
         failure_std = measured.of(set_name)["std"][comparable]
         test_std = measured.of("test")["std"][comparable]
-        detail = f"std {span(failure_std, '.1f')} against {span(test_std, '.1f')} for test images"
-        return _finding_by_class(failure_std > test_std, "wider", detail)
+        detail = (
+            f"the standard deviation is {span(failure_std, '.1f')} for failures, "
+            f"and {span(test_std, '.1f')} for test images"
+        )
+        return _finding_by_class(failure_std > test_std, "failures vary more", detail)
 
 
 class ClassesDiffer(AboutNamedClasses):
     """The effect of rotation on the distance is largest and smallest in the classes that the paper names."""
 
-    statement = "Rotation failures stand out more in some classes than in others"
+    statement = "Rotation failures stand out most and least in the classes that the paper names"
     largest = (1, 7, 9)  # Trouser, Sneaker and Ankle boot
     smallest = (2, 4, 5)  # Pullover, Coat and Sandal
     rule = (
-        f"Ranked by the size of delta, classes {listed(largest)} are in the top four, and {listed(smallest)} in "
-        f"the bottom five. {_TWO_PARTS}"
+        f"The classes are ranked by the absolute value of Cliff's delta. First, classes {listed(largest)} are in the "
+        f"top four. Second, classes {listed(smallest)} are in the bottom five. {_TWO_PARTS}"
     )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
@@ -249,7 +259,7 @@ class ClassesDiffer(AboutNamedClasses):
         missing = measured.of(set_name).index.difference(sizes.index)
         if len(missing):
             return Finding(
-                f"too few images to rank every class (short: {', '.join(map(str, missing))})", UNTESTED
+                f"the ranking needs more images in these classes: {', '.join(map(str, missing))}", UNTESTED
             )
 
         # Tied classes get the worst of their ranks, so that equal deltas cannot be both largest and smallest.
@@ -258,7 +268,7 @@ class ClassesDiffer(AboutNamedClasses):
         in_top_four = rank_from_top.loc[list(self.largest)].max() <= 4
         in_bottom_five = rank_from_bottom.loc[list(self.smallest)].max() <= 5
         order = sizes.sort_values(ascending=False, kind="stable").index
-        observed = f"classes from the largest delta to the smallest: {', '.join(map(str, order))}"
+        observed = f"the classes, from the largest effect to the smallest: {', '.join(map(str, order))}"
         return Finding(observed, verdict_of([in_top_four, in_bottom_five]))
 
     def describe(self, measured: Measurements, set_name: str) -> str:
@@ -267,7 +277,7 @@ class ClassesDiffer(AboutNamedClasses):
         if sizes.empty:
             return _TOO_FEW
         return (
-            f"the size of delta runs from {sizes.min():.3f} (class {sizes.idxmin()}) "
+            f"the absolute delta ranges from {sizes.min():.3f} (class {sizes.idxmin()}) "
             f"to {sizes.max():.3f} (class {sizes.idxmax()})"
         )
 
@@ -275,10 +285,10 @@ class ClassesDiffer(AboutNamedClasses):
 class FailuresEvade(Claim):
     """A threshold on the distance, at a false-positive rate of 5%, misses many rotation failures."""
 
-    statement = "Many failures pass for ordinary images"
+    statement = "A threshold on the distance misses many rotation failures"
     rule = (
-        f"{MANY:.0%} or more of the failures score below the {_PERCENTILE} of test images. Pooled over failures, "
-        "each against the percentile of its own class."
+        f"Each failure's distance is compared with the {_PERCENTILE} of the test images in its predicted class. "
+        f"The claim holds if at least {MANY:.0%} of all failures lie below that threshold."
     )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
@@ -291,22 +301,23 @@ class FailuresEvade(Claim):
         test_means = paper.of("test")["mean"]
         closest = (failure_means - test_means).abs().idxmin()
         return (
-            f"no share given; in the closest class, {closest}, "
-            f"failures average {failure_means[closest]:.0f} and test images {test_means[closest]:.0f}"
+            f"no percentage is given; the means are closest in class {closest}, "
+            f"at {failure_means[closest]:.0f} for failures and {test_means[closest]:.0f} for test images"
         )
 
 
 class MeasuresAgree(Claim):
     """Other two-sample tests agree with the paper's Epps-Singleton test, and Cohen's d with Cliff's delta."""
 
-    statement = "The choice of test or effect size does not matter"
+    statement = "Other statistical tests and effect sizes give the same conclusions"
     about = "all"
     min_share = 0.9  # of the comparisons, of which there is one for each set and class
     other_tests = {"ks_p": "Kolmogorov-Smirnov", "ad_p": "Anderson-Darling", "ranksum_p": "rank-sum"}  # noqa: RUF012
     rule = (
-        f"In {min_share:.0%} or more of the rows, {listed(other_tests.values())} all reach Epps-Singleton's decision "
-        "at the Bonferroni level; and wherever delta is more than negligible, Cohen's d points the same way. "
-        f"{_TWO_PARTS}"
+        "Training images are compared with test images, noise images and rotation failures in each class. "
+        f"First, in at least {min_share:.0%} of these comparisons, the {listed(other_tests.values())} tests all "
+        "agree with the Epps-Singleton test on significance, after Bonferroni's correction. Second, Cohen's d has "
+        f"the sign of Cliff's delta wherever delta is not negligible. {_TWO_PARTS}"
     )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding | None:
@@ -314,37 +325,42 @@ class MeasuresAgree(Claim):
         tests = measured.tests
         if tests is None:
             return None
-        rows = tests[tests["set"].isin(["test", "noise", "rotation"])]
-        rows = rows.dropna(subset=["es_p_valid", *self.other_tests])
-        if rows.empty:
-            return Finding("no row has all four tests", UNTESTED)
-
-        rejects = rows[list(self.other_tests)] <= measured.alpha
-        # SciPy reports every smaller Anderson-Darling p-value as this floor, so the floor rejects at any level.
-        rejects["ad_p"] |= rows["ad_p"] <= AD_FLOOR
-        agrees = rejects.eq(rows["es_p_valid"] <= measured.alpha, axis=0)
+        rejects = self.rejections(tests, measured.alpha)
+        if rejects.empty:
+            return Finding("no comparison has enough images for all four tests", UNTESTED)
+        agrees = rejects[list(self.other_tests)].eq(rejects["es_p_valid"], axis=0)
         all_agree = agrees.all(axis=1)
 
+        rows = tests.loc[rejects.index]
         effects = rows[rows["cliffs_delta"].abs() >= NEGLIGIBLE]
         same_sign = np.sign(effects["cohens_d"]) == np.sign(effects["cliffs_delta"])
 
-        by_test = ", ".join(f"{title} {agrees[column].sum()}" for column, title in self.other_tests.items())
         observed = (
-            f"all three agree in {_tally(all_agree)} rows ({by_test}); "
-            f"d shares the sign of {_tally(same_sign)} deltas that are not negligible"
+            f"all four tests agree in {_tally(all_agree)} comparisons ({all_agree.mean():.0%}); "
+            f"Cohen's d has the same sign as {_tally(same_sign)} deltas that are not negligible"
         )
         return Finding(observed, verdict_of([all_agree.mean() >= self.min_share, same_sign.all()]))
+
+    def rejections(self, tests: pd.DataFrame, alpha: float) -> pd.DataFrame:
+        """Whether each of the four tests (a column) is significant, in those rows of `tests` that the rule counts."""
+        rows = tests[tests["set"].isin(["test", "noise", "rotation"])]
+        p_values = rows[["es_p_valid", *self.other_tests]].dropna()
+        rejects = p_values <= alpha
+        # SciPy reports every smaller Anderson-Darling p-value as this floor, so the floor rejects at any level.
+        rejects["ad_p"] |= p_values["ad_p"] <= AD_FLOOR
+        return rejects
 
 
 class RotationFarFromTrain(Claim):
     """In most classes, rotation failures and training images differ by a large effect."""
 
-    statement = "Rotation failures score far from training images"
+    statement = "The distances of rotation failures differ greatly from those of training images"
     share_to_hold = 0.7  # of the classes
     share_for_partly = 0.4
     rule = (
-        f"Cliff's delta of train against the failures is {LARGE} or more in size for at least {share_to_hold:.0%} "
-        f"of all classes; {share_for_partly:.0%} is enough for partly."
+        f"Cliff's delta between training images and failures is large if its absolute value is at least {LARGE}. "
+        f"The claim holds if delta is large in at least {share_to_hold:.0%} of all classes, "
+        f"and holds partly from {share_for_partly:.0%}."
     )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
@@ -354,9 +370,9 @@ class RotationFarFromTrain(Claim):
             return Finding(_TOO_FEW, UNTESTED)
         n_classes = len(measured.of(set_name))
         n_large = (deltas.abs() >= LARGE).sum()
-        observed = f"large in {n_large} of {n_classes} classes; delta {span(deltas, '.3f')}"
+        observed = f"the effect is large in {n_large} of {n_classes} classes; {_delta_range(deltas)}"
         if len(deltas) < n_classes:
-            observed += f"; too few images in {n_classes - len(deltas)}"
+            observed += f"; classes with too few images: {n_classes - len(deltas)}"
         share = n_large / n_classes
         return Finding(observed, verdict_of([share >= self.share_to_hold, share >= self.share_for_partly]))
 
@@ -364,15 +380,16 @@ class RotationFarFromTrain(Claim):
 class FailuresUndercutNoise(Claim):
     """Many rotation failures have smaller distances than nearly all noise."""
 
-    statement = "Rotation failures reach distances that noise leaves untouched"
+    statement = "Many rotation failures have smaller distances than almost all noise images"
     rule = (
-        f"{MANY:.0%} or more of the failures score below the 1st percentile of noise. Pooled over the failures in "
-        f"classes with {MIN_NOISE_IMAGES} noise images or more, each against its own class's percentile."
+        "Each failure's distance is compared with the 1st percentile of the noise images in its predicted class. "
+        f"Only classes with at least {MIN_NOISE_IMAGES} noise images count. The claim holds if at least {MANY:.0%} "
+        "of their failures lie below that percentile."
     )
 
     def judge(self, measured: Measurements, set_name: str) -> Finding:
         has_noise = measured.of("noise")["n"] >= MIN_NOISE_IMAGES
-        limit = f"the 1st percentile of their class's noise, in {_tally(has_noise)} classes"
+        limit = f"the 1st percentile of their class's noise images; {_tally(has_noise)} classes count"
         return _pooled_finding(measured.of(set_name)[has_noise], "under_noise_p1", limit)
 
     def in_paper(self, paper: Measurements) -> str:
@@ -381,8 +398,8 @@ class FailuresUndercutNoise(Claim):
         is_lower = paper.of("rotation")["mean"] < noise["mean"]
         is_lower = is_lower[noise["n"] >= MIN_NOISE_IMAGES]
         return (
-            f"no share given; failures average less than noise in {is_lower.sum()} of the {len(is_lower)} "
-            f"classes with {MIN_NOISE_IMAGES} noise images"
+            f"no percentage is given; failures have a lower mean distance than noise in {is_lower.sum()} of the "
+            f"{len(is_lower)} classes with at least {MIN_NOISE_IMAGES} noise images"
         )
 
 
@@ -471,7 +488,7 @@ def verdict_of(conditions: pd.Series | list[bool]) -> str:
 
 
 def _finding_by_class(is_met: pd.Series, outcome: str, detail: str) -> Finding:
-    """The finding for a condition on each class. `outcome` says in a word or two that the condition is met."""
+    """The finding for a condition on each class. `outcome` says in a few words that the condition is met."""
     if is_met.empty:
         return Finding(_TOO_FEW, UNTESTED)
     return Finding(f"{outcome} in {_tally(is_met)} classes; {detail}", verdict_of(is_met))
@@ -491,6 +508,10 @@ def _pooled_finding(failures: pd.DataFrame, share_column: str, limit: str) -> Fi
     n_under = round((failures["n"] * failures[share_column]).sum())
     share = n_under / total
     return Finding(f"{share:.1%} of {total:,} failures lie under {limit}", verdict_of([share >= MANY]))
+
+
+def _delta_range(deltas: pd.Series) -> str:
+    return f"delta is {span(deltas, 'z.3f')}"
 
 
 def _tally(is_met: pd.Series) -> str:

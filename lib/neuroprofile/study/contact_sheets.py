@@ -43,7 +43,7 @@ def contact_sheet(families: Mapping[str, Family], examples: Split, dataset: Data
             changes = _geometric_steps(grid)
         rows.append((title, family, changes))
         if name in GEOMETRIC:
-            rows.append((f"{title}, again", family, changes.assign(shift_y=0.0, scale_y=1.0)))
+            rows.append((f"{title}, second image", family, changes.assign(shift_y=0.0, scale_y=1.0)))
 
     cells: list[Cell] = []
     for number, (title, family, changes) in enumerate(rows):

@@ -2,40 +2,77 @@
 
 # Each detector's name for a reader, and what it measures.
 DETECTORS = {
-    "monitor": ("our monitor", "How badly the layers fit the predicted class, and how narrowly it won"),
-    "monitor_no_logits": ("monitor without class scores", "The monitor, from the layers alone"),
-    "monitor_no_layers": ("monitor without earlier layers", "The monitor, from one layer and the class scores"),
-    "monitor_no_residual": ("monitor without the residual", "The monitor, blind to neurons that vary together"),
-    "monitor_untuned": ("monitor with fixed weights", "The monitor, with weights that are the same for all networks"),
-    "distance": ("the paper's distance", "How rare each activation is in the predicted class, summed"),
-    "max_softmax": ("confidence", "The probability that the network gives its answer"),
-    "deep_gini": ("confidence over all classes", "How evenly the probabilities are spread (DeepGini)"),
-    "logit_gap": ("lead of the top class score", "The top class score minus the next"),
-    "energy": ("size of the class scores", "A soft maximum of the class scores (energy)"),
-    "mahalanobis": ("Mahalanobis distance", "The way to the class's mean, allowing for its spread"),
-    "relative_mahalanobis": ("relative Mahalanobis distance", "That, minus the same for all classes together"),
-    "likelihood_surprise": ("surprise by likelihood", "How thinly the class's training images lie around it"),
-    "distance_surprise": ("surprise by distance", "The way to the nearest image, over its way to another class"),
-    "neighbours": ("nearest neighbours", "The angle to the nearest training images, in one layer"),
-    "neighbours_gap": ("neighbours with class scores", "That, joined with the lead of the top class score"),
-    "neighbours_layers": ("neighbours with earlier layers", "The same, with the earlier layers that the monitor reads"),
-}  # fmt: skip
+    "monitor": (
+        "our monitor",
+        "How unlike the predicted class the activations of several layers are, combined with the logit margin",
+    ),
+    "monitor_no_logits": ("monitor without logits", "The monitor's score from the activations alone"),
+    "monitor_no_layers": (
+        "monitor without earlier layers",
+        "The monitor's score from the last hidden layer and the logits",
+    ),
+    "monitor_no_residual": (
+        "monitor without the residual",
+        "The monitor's score without its term for correlated neurons",
+    ),
+    "monitor_untuned": (
+        "monitor without tuning",
+        "The monitor's score with fixed weights, which are the same for all networks",
+    ),
+    "distance": (
+        "the paper's distance",
+        "The negative log-likelihood of the activations, under the histograms of the predicted class",
+    ),
+    "max_softmax": ("confidence", "The softmax probability of the predicted class"),
+    "deep_gini": ("DeepGini", "The Gini impurity of the softmax probabilities"),
+    "logit_gap": ("logit margin", "The largest logit minus the second largest"),
+    "energy": ("energy score", "The log-sum-exp of the logits"),
+    "mahalanobis": (
+        "Mahalanobis distance",
+        "The distance of the activations from a class's mean, scaled by their covariance",
+    ),
+    "relative_mahalanobis": (
+        "relative Mahalanobis distance",
+        "The Mahalanobis distance from a class, minus that from all classes pooled",
+    ),
+    "likelihood_surprise": (
+        "likelihood surprise (LSA)",
+        "Surprise adequacy, from a kernel density estimate of the class's training activations",
+    ),
+    "distance_surprise": (
+        "distance surprise (DSA)",
+        "Surprise adequacy, from the distance to the class's nearest training image",
+    ),
+    "neighbours": (
+        "k-nearest neighbours (kNN)",
+        "The cosine distance to the nearest training images, in the last hidden layer",
+    ),
+    "neighbours_gap": ("kNN with logit margin", "The kNN score, combined with the logit margin"),
+    "neighbours_layers": (
+        "kNN with earlier layers",
+        "The kNN score with the logit margin, over the same layers as the monitor",
+    ),
+}
 DISPLAY_NAMES = {name: words for name, (words, _) in DETECTORS.items()} | {
-    "risk": "our risk",
-    "averaged": "confidence over views",
+    "risk": "our risk score",
+    "averaged": "confidence with augmentation",
     "rotation_bounded": "small rotation",
-    "rotation_smallest": "smallest failing turn",
-    "rotation_random": "failure at a random turn",
-    "rotation_confident": "confident turned failure",
-    "rotation_matched": "failure among equal turns",
-    "rotation_survivors": "turned and still right",
-    "errors": "unchanged, yet wrong",
-    "combination": "turn, shift and scale",
+    "rotation_smallest": "smallest failing rotation",
+    "rotation_random": "random-angle failures",
+    "rotation_confident": "confident failures",
+    "rotation_matched": "angle-matched failures",
+    "rotation_survivors": "rotated but correct",
+    "errors": "misclassified test images",
+    "ordinary": "correct test images",
+    "unchanged": "clean",
+    "changed": "transformed",
+    "any": "any of these",
+    "combination": "rotation, shift and scale",
     "jpeg": "JPEG",
-    "pixel_noise": "strong noise",
-    "fgsm": "one-step attack",
-    "pgd": "many-step attack",
-    "blur_control": "turned and back",
+    "pixel_noise": "L2-bounded noise",
+    "fgsm": "FGSM attack",
+    "pgd": "PGD attack",
+    "blur_control": "rotated and back",
 }
 
 

@@ -154,7 +154,7 @@ class Stage(Run):
             result = self._save_figure(name, result)
         elif isinstance(result, CaptionedTables):
             for key, layout in result.items():
-                write_text(self.outputs.path(f"tables/{key}.tex"), layout.latex())
+                write_text(self.outputs.path(f"tables/{key}.tex"), layout.latex(label=f"tab:{key}"))
         elif self.outputs.write(name, result) is not None:
             for text in filter(None, self._caveats(name, result)):
                 self.warn(text)

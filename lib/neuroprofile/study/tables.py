@@ -18,14 +18,19 @@ from neuroprofile.study.claims import NOT_APPLICABLE, printed_tables
 SET_TITLES = {
     "train": "training images",
     "test": "test images",
-    "noise": "noise",
+    "noise": "noise images",
     "rotation": "rotation failures",
-    "rotation_bounded": "bounded rotation failures",
+    "rotation_bounded": "small-rotation failures",
 }
 _RESEARCH_QUESTIONS = {
-    1: "What do the distributions of distances look like?",
-    2: "How do they differ?",
+    1: "Verdicts on the paper's first research question: what are the distributions of the distances?",
+    2: "Verdicts on the paper's second research question: how do the distributions differ?",
 }
+_OTHER_TESTS = (
+    "p-values of further tests, and Cohen's d. The Epps-Singleton (ES) p-value comes from a permutation test where "
+    "a set is small. The next two columns correct it for the number of classes. KS is the Kolmogorov-Smirnov test, "
+    "and AD the Anderson-Darling test."
+)
 # SciPy clips the p-value of the Anderson-Darling test, so these two values are shown as bounds.
 _CLIPPED_P_VALUES = {AD_FLOOR: f"≤{AD_FLOOR}", AD_CAP: f"≥{AD_CAP}"}
 _LATEX_ESCAPES = str.maketrans(
@@ -52,11 +57,12 @@ class CaptionedTable(NamedTuple):
     cells: pd.DataFrame
     caption: str
 
-    def latex(self) -> str:
-        """A LaTeX table environment, which needs only the booktabs package."""
+    def latex(self, label: str | None = None) -> str:
+        """A LaTeX table environment, which needs only the booktabs package. `label` is for references to it."""
         cells = self.cells.astype(str).map(_escape_latex).rename(columns=_escape_latex)
         alignment = "l" + "r" * (cells.shape[1] - 1)
-        return cells.to_latex(index=False, caption=_escape_latex(self.caption), column_format=alignment)
+        caption = _escape_latex(self.caption)
+        return cells.to_latex(index=False, caption=caption, label=label, column_format=alignment)
 
 
 class CaptionedTables(dict[str, CaptionedTable]):
@@ -87,13 +93,13 @@ def distance_summary_tables(
         ours = _rows_of_set(summary, set_name)
         cells = as_text(ours[["n", "mean", "std", "min", "max"]].astype({"n": int}), ".1f")
         cells.insert(0, "class", dataset.titles if dataset else ours.class_name)
-        caption = f"Distances of {title}, in nats."
+        caption = f"Distances of {title} by predicted class, in nats: count (n), mean, standard deviation and range."
 
         paper = _rows_of_set(printed, set_name)
         if dataset and dataset.is_paper_data and len(paper):
             paper_cells = as_text(paper[["n", "mean", "std"]], ".1f")
             cells = cells.join(paper_cells.add_prefix("paper "))
-            caption = f"Table {paper.table[0]}. {caption}"
+            caption = _beside_paper(caption, paper.table[0])
         tables[f"distances_{set_name}"] = CaptionedTable(cells, caption)
     return tables
 
@@ -110,25 +116,23 @@ def comparison_tables(
     tables = CaptionedTables()
     for set_name in tests["set"].unique():
         ours = _rows_of_set(tests, set_name)
-        ends = as_text(ours[["delta_low", "delta_high"]], ".3f")
+        ends = as_text(ours[["delta_low", "delta_high"]], "z.3f")
         interval = ends.delta_low + " to " + ends.delta_high
         cells = _columns_in_paper(ours)
         cells.insert(3, "95% interval", interval.where(ours.delta_low.notna(), "-"))
         class_titles = dataset.titles if dataset else ours.class_name.tolist()
         cells.insert(0, "class", class_titles)
         comparison = f"{set_titles['train'].capitalize()} against {set_titles[set_name]}"
-        caption = f"{comparison}: Epps-Singleton (ES) and Cliff's delta."
+        caption = f"{comparison}: the Epps-Singleton (ES) test, and Cliff's delta with its 95% interval."
 
         paper = _rows_of_set(printed, set_name)
         if dataset and dataset.is_paper_data and len(paper):
             cells = cells.join(_columns_in_paper(paper).add_prefix("paper "))
-            caption = f"Table {paper.table[0]}. {caption}"
+            caption = _beside_paper(caption, paper.table[0])
         tables[f"effects_{set_name}"] = CaptionedTable(cells, caption)
 
         other_tests = _other_tests(ours, class_titles)
-        tables[f"tests_{set_name}"] = CaptionedTable(
-            other_tests, f"{comparison}: corrections and other tests."
-        )
+        tables[f"tests_{set_name}"] = CaptionedTable(other_tests, f"{comparison}: {_OTHER_TESTS}")
     return tables
 
 
@@ -140,6 +144,7 @@ def verdict_tables(claims: pd.DataFrame) -> CaptionedTables:
         cells = verdicts.loc[
             verdicts.question == number, ["claim", "statement", "verdict", "bounded verdict"]
         ]
+        cells = cells.rename(columns={"bounded verdict": "small-rotation verdict"})
         tables[f"claims_{number}"] = CaptionedTable(cells, question)
     return tables
 
@@ -167,6 +172,11 @@ def corrected_printed_tests() -> pd.DataFrame:
     return tests.assign(p=tests.es_p.where(tests.es_p <= 1, recomputed))
 
 
+def _beside_paper(caption: str, numeral: str) -> str:
+    """The caption of a table that also has the numbers of the paper's table with this Roman numeral."""
+    return f"Our version of the paper's Table {numeral}, with the paper's values on the right. {caption}"
+
+
 def _rows_of_set(table: pd.DataFrame, set_name: str) -> pd.DataFrame:
     """One set's rows, in the order of the classes."""
     return table[table["set"] == set_name].sort_values("class", ignore_index=True)
@@ -174,8 +184,13 @@ def _rows_of_set(table: pd.DataFrame, set_name: str) -> pd.DataFrame:
 
 def _columns_in_paper(tests: pd.DataFrame) -> pd.DataFrame:
     """The columns that Tables VI to VIII have, as text."""
-    headings = {"es_statistic": "ES statistic", "es_p": "ES p", "cliffs_delta": "delta", "size": "size"}
-    formats = {"ES statistic": ".1f", "ES p": ".2g", "delta": ".3f"}
+    headings = {
+        "es_statistic": "ES statistic",
+        "es_p": "ES p",
+        "cliffs_delta": "delta",
+        "size": "effect size",
+    }
+    formats = {"ES statistic": ".1f", "ES p": ".2g", "delta": "z.3f"}
     return as_text(tests[list(headings)].rename(columns=headings), formats)
 
 
@@ -184,9 +199,9 @@ def _other_tests(tests: pd.DataFrame, class_titles: list[str]) -> pd.DataFrame:
     columns = {
         "class": class_titles,
         "n": tests.n_other,
-        "valid ES p": tests.es_p_valid,
-        "Bonferroni": tests.es_p_bonferroni,
-        "Benjamini-Hochberg": tests.es_p_bh,
+        "small-sample ES p": tests.es_p_valid,
+        "Bonferroni p": tests.es_p_bonferroni,
+        "Benjamini-Hochberg p": tests.es_p_bh,
         "KS p": tests.ks_p,
         "AD p": [_CLIPPED_P_VALUES.get(p, p) for p in tests.ad_p],
         "rank-sum p": tests.ranksum_p,
@@ -195,7 +210,7 @@ def _other_tests(tests: pd.DataFrame, class_titles: list[str]) -> pd.DataFrame:
     notes = tests.note.fillna("")
     if notes.any():
         columns["note"] = notes
-    return as_text(pd.DataFrame(columns), {"Cohen's d": ".2f"})
+    return as_text(pd.DataFrame(columns), {"Cohen's d": "z.2f"})
 
 
 def _escape_latex(text: str) -> str:

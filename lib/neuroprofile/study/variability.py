@@ -7,14 +7,16 @@ A *sweep* repeats the study over a grid of data, networks and seeds. A *cell* is
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from scipy import stats
 
 from neuroprofile.checks import blaming_input
 from neuroprofile.stats.by_class import MIN_IMAGES
 from neuroprofile.storage.archives import require_readable
 from neuroprofile.storage.files import PathLike, read_json
 from neuroprofile.storage.tables import read_table
-from neuroprofile.study.claims import FAILS, HOLDS, PARTLY, printed_tables
+from neuroprofile.study.claims import CLAIMS, FAILS, HOLDS, PARTLY, printed_tables
 from neuroprofile.study.names import DETECTORS
 from neuroprofile.study.settings import preset_settings
 from neuroprofile.study.stages import REFERENCE_SWEEP
@@ -27,6 +29,9 @@ DONE = "done"  # the status of a finished cell
 BEST_BASELINE = "the best baseline"
 BEST_OF_ONE_LAYER = "the best one-layer baseline"
 PAPERS_DISTANCE = "the paper's distance"
+
+_PREDICTION_LEVEL = 0.95
+_LARGEST_DELTA = 0.9995  # any larger |delta| is printed as 1.000, and Fisher's z of 1 is infinite
 
 _CLAIM_COLUMNS = ["claim", "set", "statement"]
 _VERDICTS = [HOLDS, PARTLY, FAILS]
@@ -85,7 +90,10 @@ class SweepResults:
         self.cells = cells
         self.runs = cells[cells["status"] == DONE]
 
-        self.claims = self._read_results("claims")
+        # A claim is identified by its number. Its wording depends on the release that ran the cell.
+        statements = {number: claim.statement for number, claim in CLAIMS.items()}
+        claims = self._read_results("claims")
+        self.claims = claims.assign(statement=claims["claim"].map(statements))
         self.deltas = self._read_results("deltas")
         self.passing = self._read_results("passing")
         self.detectors = self._read_results("detectors")
@@ -194,13 +202,31 @@ def measured_deltas(deltas: pd.DataFrame) -> pd.DataFrame:
 def delta_ranges(deltas: pd.DataFrame) -> pd.DataFrame:
     """The "lowest", "median" and "highest" Cliff's delta of each set and class, over the "runs" of each group.
 
-    On Fashion-MNIST, the column "paper" has the paper's delta.
+    "predicted_low" and "predicted_high" are the `prediction_interval` for a run with another seed. On Fashion-MNIST,
+    the column "paper" has the paper's delta.
     """
     by_class = deltas.groupby(["data", "network", "set", "class", "class_name"], sort=False)["cliffs_delta"]
     ranges = by_class.agg(runs="size", lowest="min", median="median", highest="max").reset_index()
+    intervals = [prediction_interval(values) for _, values in by_class]
+    ranges = ranges.join(pd.DataFrame(intervals, columns=["predicted_low", "predicted_high"], dtype=float))
     printed = printed_tables().tests
     paper = printed[["set", "class"]].assign(data="fashion-mnist", paper=printed["cliffs_delta"])
     return ranges.merge(paper, on=["data", "set", "class"], how="left")
+
+
+def prediction_interval(deltas: pd.Series) -> tuple[float, float]:
+    """The 95% prediction interval for the Cliff's delta of one more run, given those of at least two runs.
+
+    It is Student's interval, mean ± t s √(1 + 1/n). Delta is bounded, and skewed near its bounds, so the interval is
+    computed for Fisher's z = artanh(delta) and transformed back.
+    """
+    n_runs = len(deltas)
+    if n_runs < 2:
+        return np.nan, np.nan
+    z = np.arctanh(deltas.clip(-_LARGEST_DELTA, _LARGEST_DELTA))
+    t = stats.t.ppf((1 + _PREDICTION_LEVEL) / 2, df=n_runs - 1)
+    half_width = t * z.std(ddof=1) * np.sqrt(1 + 1 / n_runs)
+    return float(np.tanh(z.mean() - half_width)), float(np.tanh(z.mean() + half_width))
 
 
 def monitor_margins(detectors: pd.DataFrame, no_layers: pd.DataFrame | None = None) -> pd.DataFrame:
