@@ -1,4 +1,3 @@
-import re
 import shutil
 
 import nbformat
@@ -9,7 +8,6 @@ import reference
 from neuroprofile.storage import bundled as resources
 from neuroprofile.storage.bundled import code_cells
 from neuroprofile.study import article as study
-from neuroprofile.study.agreement import range_in_words
 from neuroprofile.study.folder import Run
 
 README = "before\n<!-- findings -->\nold\n<!-- end of findings -->\nafter\n"
@@ -23,20 +21,6 @@ def root(tmp_path):
         (tmp_path / name).write_text(README)
     shutil.copytree(resources.ROOT / "data/reference/real", tmp_path / "data/reference/real")
     return tmp_path
-
-
-@pytest.mark.parametrize(
-    ("value", "lowest", "highest", "words"),
-    [
-        (0.68, 0.63, 0.69, "63% to 69%"),
-        (0.958, 0.961, 0.98, "96% to 98%"),
-        (0.81, 0.21, 0.46, "but 21% to 46% with other seeds"),
-        (0.1, 0.2, 0.201, "but 20% with other seeds"),
-        (0.916, 0.917, 0.921, "the same with other seeds"),
-    ],
-)
-def test_a_run_outside_the_other_seeds_range_is_said_to_be(value, lowest, highest, words):
-    assert range_in_words(value, lowest, highest, ".0%") == words
 
 
 def test_only_the_standard_study_is_published(quick_run, root):
@@ -56,15 +40,14 @@ def test_publishing_replaces_the_old_results_and_keeps_the_sweep(quick_run, root
     readme = (root / "README.md").read_text(encoding="utf-8")
     assert readme.startswith("before\n") and readme.endswith("after\n") and "\nold\n" not in readme
     findings = readme.splitlines()[2:-2]
-    assert [len(re.findall(r"\.(\*\*)?( [A-Z]|$)", finding)) for finding in findings] == [2] * 6
+    assert len(findings) == 7 and all(line.startswith("- **") and line.endswith(".") for line in findings)
     share = pd.read_csv(quick_run / "tables/passing.csv").set_index("set").share.rotation
     assert f"{share:.0%}" in findings[0] and "ResNet-20" in findings[-1]
     page = (root / "docs/report.html").read_text(encoding="utf-8")
-    assert "Table VIII has it" in page
+    assert 'id="table-agreement"' in page
     margins = pd.read_csv(quick_run / "tables/variability_monitor.csv")
     own = margins[(margins.group == "cnn-1024 on fashion-mnist") & (margins.against == "the best baseline")]
-    ahead, level, behind = (list(own.outcome).count(each) for each in ("ahead", "level", "behind"))
-    assert f"With other seeds it is ahead in {ahead}, level in {level} and behind in {behind}" in page
+    assert f"with the best baseline for {len(own)} other training seeds" in page
 
     stored = nbformat.read(root / "notebooks/03_density.ipynb", as_version=4)
     nbformat.validate(stored)

@@ -46,9 +46,9 @@ def sections(run):
 
 
 def exhibits(sections):
-    """The words of each figure and table, but for the figure's number."""
+    """The words of each figure and table, but for the figure's number and the words that link to its table."""
     parts = (part for section in sections for part in section.select("figure, table"))
-    return {" ".join(re.sub(r"Figure \d+", "", part.text).split()) for part in parts}
+    return {" ".join(re.sub(r"Figure \d+|(Its|See the) numbers", "", part.text).split()) for part in parts}
 
 
 def assert_scores_as_then(run, capsys, columns=("distance", "percentile", "p_value", "flagged")):

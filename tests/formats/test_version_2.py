@@ -92,6 +92,6 @@ def test_a_new_audit_of_the_same_model_meets_the_same_copies_and_gives_the_same_
 def test_every_stage_of_the_run_stands_and_its_report_is_written_again(home):
     run = Run(home / "run")
     assert [name for name in STAGES if not run.manifest.stands(name)] == ["variability"]
-    assert "Can we tell when it is wrong?" in write_report(run).read_text(encoding="utf-8")
+    assert '<section id="errors">' in write_report(run).read_text(encoding="utf-8")
     run.manifest.save()
     assert Run(run.folder).manifest.first_missing("10_errors", "06_figures") is None

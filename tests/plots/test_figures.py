@@ -133,7 +133,7 @@ def test_an_empty_sheet_says_so():
 
 def test_an_empty_set_keeps_its_ridge():
     table = pd.DataFrame({"set": "test", "ratio": [0.5, 0.7, 0.9, 1.5], "passes": [True, True, True, False]})
-    for rows, expected in ((table, "test: 75% pass as ordinary"), (table[:0], "test: no images")):
+    for rows, expected in ((table, "test: 75% not flagged"), (table[:0], "test: no images")):
         figure = defined_in("06_figures").ridges(rows, {"test": "test", "noise": "noise"})
         texts = {text.get_text() for text in drawn_texts(figure)}
         assert {expected, "noise: no images"} <= texts

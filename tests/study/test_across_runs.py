@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -39,6 +40,15 @@ def test_delta_ranges_skip_thin_classes_and_give_the_paper_only_on_its_data():
     fashion, digits = ranges[["runs", "lowest", "highest", "paper"]].to_numpy().tolist()
     assert fashion == [2, -0.6, -0.2, -0.875]  # the last is from Table VIII
     assert digits[:3] == [1, -0.9, -0.9] and math.isnan(digits[3])
+
+
+def test_a_prediction_interval_holds_a_further_run_19_times_in_20():
+    runs = np.tanh(np.random.default_rng(0).normal(-1.5, 0.6, size=(1000, 6)))
+    intervals = np.array([variability.prediction_interval(pd.Series(five)) for five in runs[:, :5]])
+    is_inside = (intervals[:, 0] <= runs[:, 5]) & (runs[:, 5] <= intervals[:, 1])
+    assert is_inside.mean() == pytest.approx(0.95, abs=0.015)
+    assert np.isfinite(variability.prediction_interval(pd.Series([-1.0, -0.99]))).all()
+    assert np.isnan(variability.prediction_interval(pd.Series([-0.5]))).all()
 
 
 def test_the_best_baseline_is_each_runs_own_and_never_one_of_ours():

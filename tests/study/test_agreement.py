@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from neuroprofile.study.agreement import noise_effect, rotation_agreement
+from neuroprofile.study.agreement import compare_with_seeds, noise_effect
 
 
 def in_bag(noise):
@@ -21,15 +21,19 @@ def test_other_data_has_no_paper_to_replicate_and_a_class_without_a_profile_no_e
     assert noise_effect(in_bag([None] * 3), is_paper_data=True) is None
 
 
-@pytest.mark.parametrize(("within", "verdict"), [(3, "fails"), (5, "partly"), (10, "holds")])
-def test_table_eight_replicates_where_it_lies_among_the_seeds(within, verdict):
-    printed = [-0.5] * within + [-0.9] * (10 - within)
-    ranges = pd.DataFrame({"set": "rotation", "runs": 5, "lowest": -0.6, "highest": -0.4, "paper": printed})
-    assert rotation_agreement(pd.concat([ranges, ranges.assign(set="noise")])) == (within, 10, verdict)
-
-
-def test_table_eight_is_compared_at_its_own_precision():
+def test_the_paper_and_this_run_meet_the_same_intervals_at_the_printed_precision():
     ranges = pd.DataFrame(
-        {"set": "rotation", "runs": 5, "lowest": -0.999, "highest": [-0.99438, -0.9946], "paper": -0.994}
+        {
+            "set": "rotation",
+            "class": range(4),
+            "predicted_low": [-0.6, -0.6, -0.999, None],
+            "predicted_high": [-0.4, -0.4, -0.99438, None],
+            "paper": [-0.5, -0.9, -0.994, -0.5],
+        }
     )
-    assert rotation_agreement(ranges) == (1, 2, "partly")
+    ranges = pd.concat([ranges, ranges.assign(set="noise")])
+    tests = ranges[["set", "class"]].assign(cliffs_delta=[-0.3, -0.45, -0.9934, -0.5] * 2)
+    compared = compare_with_seeds(ranges, tests)
+    assert compared.paper_inside.tolist() == [True, False, True]
+    assert compared.own_inside.tolist() == [False, True, False]
+    assert compare_with_seeds(ranges.drop(columns=["predicted_low", "predicted_high"]), tests).empty

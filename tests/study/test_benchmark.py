@@ -64,6 +64,19 @@ def test_only_the_detectors_to_keep_stay_in_memory():
     assert benchmark.flaggers["kept"](with_gaps([0.5, 1.5])).tolist() == [True, False]
 
 
+def test_apfd_ranks_a_set_together_with_its_negatives():
+    sets = sets_of(
+        ordinary=[8, 5, 2], errors=[3, 0.5], noise=[0.1], rotation_matched=[1], rotation_survivors=[0]
+    )
+    benchmark = Benchmark(sets, HELD_OUT)
+    benchmark.add({"gap": SmallGap()})
+    errors = 1 - (1 + 3) / (5 * 2) + 1 / 10  # they come first and third of five
+    noise = 1 - 1 / 4 + 1 / 8
+    measured = [benchmark.apfd("gap", name) for name in ("errors", "mean", "rotation_matched")]
+    assert measured == pytest.approx([errors, (errors + noise) / 2, 1 - 2 / 2 + 1 / 4])
+    assert np.isnan(benchmark.apfd("gap", "rotation_random"))
+
+
 def test_the_baselines_free_their_copies_of_the_training_set_at_once():
     generator = np.random.default_rng(0)
     labels = np.arange(4000) % 2

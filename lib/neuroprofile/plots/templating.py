@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from neuroprofile.display import as_text, counted, listed, percent, span
 
@@ -36,6 +36,7 @@ def new_environment(own_templates: BaseLoader) -> Environment:
         "as": format,
         "rows": lambda table: table.to_dict("records"),
         "letters": _letters,
+        "unbroken": _unbroken,
     }
     environment.tests["known"] = pd.notna
     environment.globals["listing"] = _listing
@@ -67,8 +68,16 @@ def _letters(table: dict[str, Any]) -> int:
     total = 0
     for heading, kind, *cells in zip(table["columns"], table["kinds"], *table["rows"], strict=True):
         words = ["x" * _PROSE_LETTERS] if kind == "prose" else " ".join(cells).split()
-        total += 1 + max(map(len, ["", *heading.split(), *words]))
+        heading_words = re.split(r"\s|(?<=-)(?=[a-z])", heading)  # a browser also wraps after a hyphen
+        total += 1 + max(map(len, [*heading_words, *words]))
     return total
+
+
+def _unbroken(text: str) -> Markup:
+    """Escape text, and keep each number such as 3e-08 on one line. A browser would break it at the hyphen."""
+    if isinstance(text, Markup):
+        return text
+    return Markup(re.sub(r"[\d.]*\de-\d+", r'<span class="unbroken">\g<0></span>', str(escape(text))))
 
 
 def _listing(items: Iterable[Any], caller: Callable[[Any], str], most: int = 6) -> Markup:

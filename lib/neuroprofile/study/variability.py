@@ -92,8 +92,9 @@ class SweepResults:
 
         # A claim is identified by its number. Its wording depends on the release that ran the cell.
         statements = {number: claim.statement for number, claim in CLAIMS.items()}
-        claims = self._read_results("claims")
-        self.claims = claims.assign(statement=claims["claim"].map(statements))
+        self.claims = self._read_results("claims")
+        if "statement" in self.claims:
+            self.claims["statement"] = self.claims["claim"].map(statements)
         self.deltas = self._read_results("deltas")
         self.passing = self._read_results("passing")
         self.detectors = self._read_results("detectors")
