@@ -67,7 +67,7 @@ DISPLAY_NAMES = {name: words for name, (words, _) in DETECTORS.items()} | {
     "unchanged": "clean",
     "changed": "transformed",
     "any": "any of these",
-    "combination": "rotation, shift and scale",
+    "combination": "rotate, shift and scale",
     "jpeg": "JPEG",
     "pixel_noise": "L2-bounded noise",
     "fgsm": "FGSM attack",
