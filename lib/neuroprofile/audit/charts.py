@@ -16,10 +16,13 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.display import BLUE, FAINT, GREY, RED
 from neuroprofile.plots.theme import panels, unless_empty
+from neuroprofile.stats.robustness import UNCHANGED
 
 _PANEL_WIDTH = 3.0  # inches; three fit across the page, and one across a phone
 _WIDE_PANEL_WIDTH = 1.3 * _PANEL_WIDTH  # for a chart that stands alone
 _FEWEST_IN_A_BIN = 10  # predictions; the error rate of fewer is too noisy to draw
+# What the page calls the two values of the stored tables' column "images".
+SET_NAMES = {"unchanged": "clean", "changed": "transformed"}
 
 # How the two scores that rank predictions are told apart.
 _SCORE_COLOURS = {"risk": BLUE, "confidence": RED}
@@ -60,10 +63,14 @@ def acceptance_curves(table: pd.DataFrame, nouns: str) -> Figure:
             sort=False,
             color=_SCORE_COLOURS[score],
             linestyle=_SCORE_LINES[score],
-            label=f"by {score}",
+            label=score,
             ax=ax,
         )
-    ax.set(title=f"{table.images.iloc[0]} {nouns}", xlabel="predictions accepted", ylabel="wrong among those")
+    ax.set(
+        title=f"{SET_NAMES[table.images.iloc[0]]} {nouns}",
+        xlabel="coverage (share accepted)",
+        ylabel="error rate\namong accepted",
+    )
     ax.set(xlim=(0, 1.02), ylim=(0, max(0.01, table.wrong.max() * 1.1)))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.legend(loc="upper left")
@@ -95,9 +102,9 @@ def calibration(table: pd.DataFrame, nouns: str) -> Figure | None:
         ax=ax,
     )
     ax.set(
-        title=f"{bins.images.iloc[0]} {nouns}",
-        xlabel="stated chance of an error",
-        ylabel="share that is wrong",
+        title=f"{SET_NAMES[bins.images.iloc[0]]} {nouns}",
+        xlabel="predicted error rate",
+        ylabel="observed error rate",
     )
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.legend(loc="lower right")
@@ -125,7 +132,7 @@ def novelties(scores: pd.DataFrame, nouns: str) -> Figure:
             color=GREY if is_test else RED,
             alpha=0.4 if is_test else 1,
             linewidth=0 if is_test else 1.6,
-            label=name,
+            label=f"test {nouns}" if is_test else f"OOD {nouns}",
             ax=ax,
         )
     ax.set(xlabel="novelty", ylabel=f"share of the {nouns}")
@@ -142,9 +149,10 @@ def differences(table: pd.DataFrame) -> Figure:
     """
     figure, (ax,) = panels(1, 1, 0.1 + 0.22 * len(table), width=_WIDE_PANEL_WIDTH)
     ax.axvline(0, color=FAINT, linewidth=0.8)
-    ax.hlines(table.change, 100 * table.difference_low, 100 * table.difference_high, color=BLUE)
-    sns.scatterplot(x=100 * table.difference, y=table.change, color=BLUE, linewidth=0, ax=ax)
-    ax.set(xlabel="points of accuracy gained", ylabel="", ylim=(len(table) - 0.5, -0.5))
+    names = table.change.replace(UNCHANGED, "clean")
+    ax.hlines(names, 100 * table.difference_low, 100 * table.difference_high, color=BLUE)
+    sns.scatterplot(x=100 * table.difference, y=names, color=BLUE, linewidth=0, ax=ax)
+    ax.set(xlabel="change in accuracy (points)", ylabel="", ylim=(len(table) - 0.5, -0.5))
     ax.xaxis.set_major_locator(MaxNLocator(5))
     ax.xaxis.set_major_formatter(lambda value, _: f"{value:+g}" if abs(value) > 1e-9 else "0")
     return figure

@@ -50,6 +50,40 @@ RANGES = {
     "against.changes.NAME.accuracy": DIFFERENCE_OF_SHARES,
     "against.slices.NAME.accuracy": DIFFERENCE_OF_SHARES,
 }
+# What a sentence calls each figure. The title of a difference names the accuracy that rose or fell.
+TITLES = {
+    "accuracy": "accuracy",
+    "worst_class": "the lowest accuracy of any class",
+    "worst_slice": "the lowest accuracy of any slice",
+    "classes.NAME.accuracy": "accuracy on the class {name}",
+    "classes.NAME.accepted": "the share of the predictions of {name} that are accepted",
+    "classes.NAME.wrong": "the error rate among the accepted predictions of {name}",
+    "classes.NAME.missed": "the share of the class {name} that is accepted as another class",
+    "changes.NAME.accuracy": "accuracy under {name}",
+    "changes.NAME.drop": "under {name}, accuracy",
+    "changes.NAME.failure_rate": "the share of correct predictions that some strength of {name} makes wrong",
+    "slices.NAME.accuracy": "accuracy on the slice {name}",
+    "slices.NAME.changed_accuracy": "accuracy on the transformed inputs of the slice {name}",
+    "slices.NAME.accepted": "the share of predictions that are accepted in the slice {name}",
+    "slices.NAME.wrong": "the error rate among accepted predictions in the slice {name}",
+    "errors.auroc": "the risk's AUROC for detecting errors",
+    "errors.confidence_auroc": "the confidence's AUROC for detecting errors",
+    "errors.changed_auroc": "the risk's AUROC for detecting errors on transformed inputs",
+    "errors.changed_confidence_auroc": "the confidence's AUROC for detecting errors on transformed inputs",
+    "refit.old_auroc": "the original risk's AUROC for detecting errors",
+    "novelty.auroc": "the novelty's AUROC for detecting out-of-distribution inputs",
+    "novelty.monitor_auroc": "the monitor's AUROC for detecting out-of-distribution inputs",
+    "novelty.confidence_auroc": "the confidence's AUROC for detecting out-of-distribution inputs",
+    "novelty.risk_auroc": "the risk's AUROC for detecting out-of-distribution inputs",
+    "novelty.flagged": "the share of out-of-distribution inputs that the monitor flags",
+    "novelty.rejected": "the share of out-of-distribution inputs that the fixed threshold rejects",
+    "against.accuracy": "accuracy",
+    "against.newly_wrong": "the share of test inputs that only the earlier model classifies correctly",
+    "against.worst_class": "in the class with the worst change since the earlier model, accuracy",
+    "against.worst_slice": "in the slice with the worst change since the earlier model, accuracy",
+    "against.changes.NAME.accuracy": "compared with the earlier model, accuracy under {name}",
+    "against.slices.NAME.accuracy": "compared with the earlier model, accuracy on the slice {name}",
+}
 
 KeyPath = tuple[str, ...]  # a key in parts, since a user's names may contain dots
 

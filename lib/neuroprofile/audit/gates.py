@@ -10,10 +10,12 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
-from neuroprofile.audit.figures import DIFFERENCE_OF_SHARES, RANGES, flattened
+from neuroprofile.audit.figures import DIFFERENCE_OF_SHARES, RANGES, TITLES, flattened
 from neuroprofile.display import listed
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_COMPARISON_WORDS = {">=": "at least", "<=": "at most", ">": "more than", "<": "less than"}
+_OPPOSITE_SIGNS = {">=": "<=", "<=": ">=", ">": "<", "<": ">"}
 # The last comparison in the text counts, since a class name may contain < or >.
 _GATE = re.compile(r"(?s)(?P<key>.*)(?P<sign>[<>]=?)(?P<bound>[^<>]*)")
 _NAMED_KEY = re.compile(
@@ -75,19 +77,17 @@ class Gate(NamedTuple):
         if value is None:
             reason = why_not_asked_for(figure, requested) or document["left_out"].get(figure, "")
             passed = False
-            message = f"{self.key} could not be computed. {reason}".strip()
+            message = f"{self.key} could not be computed, so the gate fails. {reason}".strip()
         elif figure in _WORST_OF and document["untested"][_WORST_OF[figure]]:
             kind = _WORST_OF[figure]
             passed = False
             message = (
-                f"{self.key} is {value:.4g}, but these {kind} have no test input: "
+                f"The gate covers all {kind}, but these {kind} have no test input: "
                 f"{listed(document['untested'][kind])}. Add some, or gate the other {kind} by name."
             )
         else:
             passed = self.holds_for(value)
-            # With all its digits if it would seem, once rounded, to lie on the other side of the bound.
-            digits = 4 if self.holds_for(float(f"{value:.4g}")) == passed else _DIGITS
-            message = f"{self.key} is {value:.{digits}g}."
+            message = self._in_words(value)
         return {"require": str(self), "value": value, "passed": passed, "message": message}
 
     def why_it_cannot_pass(self, requested: Collection[str]) -> str | None:
@@ -96,6 +96,31 @@ class Gate(NamedTuple):
         if not lowest <= self.bound <= highest:
             return f"{self.key} runs from {lowest} to {highest}. For a percentage, write '{self}%'."
         return why_not_asked_for(self.key, requested)
+
+    def _in_words(self, value: float) -> str:
+        """What was measured and what the gate asks, as in "Accuracy is 88%. The gate requires at least 90%."."""
+        figure = _generic_key(self.key)
+        title = TITLES.get(figure, figure).format(name=name_in(_INTERVAL_END.sub("", self.key))[1])
+        if end := _INTERVAL_END.search(self.key):
+            side = "lower" if end[1] == "low" else "upper"
+            title = f"at the {side} end of the 95% confidence interval, {title}"
+        title = title[0].upper() + title[1:]
+
+        shown = self._rounded(value)
+        if figure.endswith(".drop"):  # a drop is a gain with the opposite sign
+            return f"{title} {_gain_in_words(-shown)}. {_limit_on_gain(_OPPOSITE_SIGNS[self.sign], -self.bound)}"
+        if RANGES[figure] == DIFFERENCE_OF_SHARES:
+            return f"{title} {_gain_in_words(shown)}. {_limit_on_gain(self.sign, self.bound)}"
+        as_text = _plain if figure.endswith("auroc") else _percentage
+        requirement = f"{_COMPARISON_WORDS[self.sign]} {as_text(self.bound)}"
+        return f"{title} is {as_text(shown)}. The gate requires {requirement}."
+
+    def _rounded(self, value: float) -> float:
+        """To a tenth of a percentage point, or with more digits if rounding would move it across the bound."""
+        for digits in range(3, _DIGITS):
+            if self.holds_for(round(value, digits)) == self.holds_for(value):
+                return round(value, digits)
+        return value
 
     def _require_can_fail(self, value_range: tuple[int, int]) -> None:
         """Refuse a bound that is met at both ends of the figure's range, as one that is meant in points is."""
@@ -123,13 +148,52 @@ def why_not_asked_for(key: str, requested: Collection[str]) -> str | None:
     """
     needed = {"novelty": "unfamiliar", "against": "against"}.get(key.split(".")[0])
     if needed and needed not in requested:
-        return f"It needs --{needed}."
+        return f"This figure needs --{needed}."
     kind, name = name_in(key)
     if kind == "changes" and name not in requested:
-        return f"It needs {name} among --changes."
+        return f"This figure needs {name} among --changes."
     if key.removeprefix("against.").startswith(("slices", "worst_slice")) and "by" not in requested:
-        return "It needs --by."
+        return "This figure needs --by."
     return None
+
+
+def _plain(number: float) -> str:
+    return f"{number:.{_DIGITS}g}"
+
+
+def _percentage(share: float) -> str:
+    return f"{_plain(100 * share)}%"
+
+
+def _points(difference: float) -> str:
+    """The size of a difference of shares, in percentage points."""
+    number = _plain(100 * abs(difference))
+    return "1 point" if number == "1" else f"{number} points"
+
+
+def _gain_in_words(gain: float) -> str:
+    if gain == 0:
+        return "changed by 0 points"
+    return f"{'rose' if gain > 0 else 'fell'} by {_points(gain)}"
+
+
+def _limit_on_gain(sign: str, bound: float) -> str:
+    """The sentence for the condition `gain sign bound`, in which a negative gain is a fall."""
+    if bound == 0:
+        wishes = {">=": "allows no fall", "<=": "allows no rise", ">": "requires a rise", "<": "requires a fall"}
+        return f"The gate {wishes[sign]}."
+    movement = "rise" if bound > 0 else "fall"
+    sign_on_size = sign if bound > 0 else _OPPOSITE_SIGNS[sign]
+    verb = "requires" if sign_on_size.startswith(">") else "allows"
+    return f"The gate {verb} a {movement} of {_COMPARISON_WORDS[sign_on_size]} {_points(bound)}."
+
+
+def _generic_key(key: str) -> str:
+    """A key as `RANGES` lists it: "changes.noise.drop_low" becomes "changes.NAME.drop"."""
+    figure = _INTERVAL_END.sub("", key)
+    if parts := _NAMED_KEY.fullmatch(figure):
+        return parts.expand(r"\g<against>\g<kind>.NAME.\g<measure>")
+    return figure
 
 
 def _number(text: str) -> float:
@@ -144,9 +208,7 @@ def _number(text: str) -> float:
 
 def _range_of(key: str) -> tuple[int, int]:
     """The least and the greatest value of the figure that a key names. An unknown key is refused."""
-    figure = _INTERVAL_END.sub("", key)
-    if parts := _NAMED_KEY.fullmatch(figure):
-        figure = parts.expand(r"\g<against>\g<kind>.NAME.\g<measure>")
+    figure = _generic_key(key)
     if figure in RANGES:
         return RANGES[figure]
     keys = [each + end for each in RANGES for end in ("", "_low", "_high")]

@@ -21,6 +21,7 @@ MAX_WEAK_SPOTS = 4  # each further one makes the test of all of them stricter
 MIN_SPOT_SIZE = 10  # images, both inside a weak spot and outside it
 MIN_ERROR_GAP = 0.05  # between the error rates inside and outside; a smaller one is not worth reporting
 CLASS_PRIOR_IMAGES = 20  # imaginary images at the overall error rate, which steady a small class's rate
+LARGE_CLIFFS_DELTA = 0.474  # the usual limit for a large effect; a trait must reach it to describe a weak spot
 
 # A possible weak spot: its trait, side and limit, and then a mask (images,) of its members.
 Candidate = tuple[tuple[str, str, float], np.ndarray]
@@ -145,6 +146,32 @@ def weak_spots(
         table.append((len(members), *description, spot.sum(), *accuracy[:3], others.right.mean()))
     columns = ["spot", "trait", "side", "limit", "n", "accuracy", "accuracy_low", "accuracy_high", "others"]
     return pd.DataFrame(table, columns=columns), members
+
+
+def typical_traits(traits: pd.DataFrame, members: list[np.ndarray]) -> pd.DataFrame:
+    """For each weak spot, the trait that best tells its members from the other inputs, by Cliff's delta.
+
+    This gives a person something to look for in a cluster of activations. It describes, and is no test.
+
+    Args:
+        traits: a row for each input, and a numeric column for each trait.
+        members: a mask (inputs,) for each spot.
+
+    Returns:
+        A row for each spot, with the `typical_trait` and its median inside the spot (`typical_median`) and
+        outside it (`others_median`). The row is empty if no trait differs by a large effect.
+    """
+    ranks = traits.rank()
+    table: list[tuple] = []
+    for inside in members:
+        # Cliff's delta is the difference of the two sides' mean ranks, over half the number of inputs.
+        sizes = (2 * (ranks[inside].mean() - ranks[~inside].mean()) / len(ranks)).abs()
+        if not (sizes >= LARGE_CLIFFS_DELTA).any():
+            table.append((None, np.nan, np.nan))
+            continue
+        trait = sizes.idxmax()
+        table.append((trait, traits[trait][inside].median(), traits[trait][~inside].median()))
+    return pd.DataFrame(table, columns=["typical_trait", "typical_median", "others_median"])
 
 
 def _choose_spots(rows: pd.DataFrame, masks: list[Candidate], finding: np.ndarray) -> list[Candidate]:

@@ -11,7 +11,7 @@ from neuroprofile.stats.acceptance import CONFIDENT
 from neuroprofile.stats.estimates import Estimate, share
 from neuroprofile.stats.robustness import UNCHANGED
 
-TOO_FEW_IN_A_CLASS = f"It takes {robustness.FEWEST_IN_A_CLASS} test inputs of a class."
+TOO_FEW_IN_A_CLASS = f"The accuracy of a class needs at least {robustness.FEWEST_IN_A_CLASS} test inputs of that class."
 # A share of the largest logit. Another batch changes the last digits of float32, by far less than this.
 NO_EFFECT_TOLERANCE = 1e-4
 
@@ -31,8 +31,8 @@ def measure_accuracy(outcomes: pd.DataFrame, ineffective: list[str]) -> Findings
     findings.facts["no_effect"] = ineffective
     if ineffective:
         findings.notes.append(
-            f"No effect: {listed(ineffective)}. The model's logits stay the same, as when a tokenizer undoes a "
-            "transformation."
+            f"These transformations had no effect on the model's logits: {listed(ineffective)}. "
+            "Preprocessing probably undoes them, so they do not test the network's robustness."
         )
     return findings
 

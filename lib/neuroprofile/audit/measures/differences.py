@@ -10,6 +10,8 @@ from neuroprofile.audit.outcomes import Traced, clean_rows
 from neuroprofile.stats.estimates import paired_difference, share
 from neuroprofile.stats.robustness import UNCHANGED
 
+SHOWN_FOR_A_FAMILY = 3  # newly wrong inputs, which fill one row of the page
+
 
 def measure_differences(traced: Traced, paired: pd.DataFrame, slice_columns: pd.DataFrame) -> Findings:
     """This model's accuracy minus the earlier one's: by family, by class and by slice. Also the newly wrong inputs.
@@ -44,6 +46,11 @@ def measure_differences(traced: Traced, paired: pd.DataFrame, slice_columns: pd.
     newly_wrong = paired[paired.earlier_right & ~paired.right].sort_values(
         ["images", "doubt"], ascending=[False, True]
     )
+    # Those whose clean input is still classified correctly come first, since there the transformation is the cause.
+    transformed = newly_wrong[newly_wrong.change != UNCHANGED].sort_values(
+        "was_right", ascending=False, kind="stable"
+    )
+    shown = transformed.drop_duplicates(["change", "source"]).groupby("change").head(SHOWN_FOR_A_FAMILY)
     newly_wrong = newly_wrong.filter(
         ["change", "how", "source", "file", "changed_file", "label", "prediction", "confidence"]
     )
@@ -51,6 +58,7 @@ def measure_differences(traced: Traced, paired: pd.DataFrame, slice_columns: pd.
     findings.galleries["newly_wrong_most"] = traced.gallery(
         newly_wrong.drop_duplicates("source").head(GALLERY_SIZE)
     )
+    findings.galleries["newly_wrong_transformed"] = traced.gallery(newly_wrong.loc[shown.index])
     return findings
 
 

@@ -16,6 +16,8 @@ from neuroprofile.stats import robustness
 from neuroprofile.stats.estimates import share
 from neuroprofile.trace import Trace
 
+NOTHING_TO_SEARCH = "The search starts from correctly classified test inputs, and there are none."
+
 
 def inputs_to_search(subject: Subject, clean: Trace) -> np.ndarray:
     """The ascending positions of a random sample of the test inputs that the model gets right."""
@@ -66,7 +68,7 @@ def measure_failures(
     findings = Findings(tables={"failures": table}, galleries={"mildest": gallery})
     for name in subject.families:
         rate = share(
-            failures[name].failed, subject.groups[positions], otherwise="The model gets no test input right."
+            failures[name].failed, subject.groups[positions], otherwise=NOTHING_TO_SEARCH
         )
         findings.figures["changes", name, "failure_rate"] = rate
     return findings
@@ -86,6 +88,7 @@ def collect_suite(
     findings = Findings(stored={"suite": kept})
     if len(kept) < len(suite):
         findings.notes.append(
-            f"These inputs are large, so suite.npz keeps {len(kept):,} of {len(suite):,} failures."
+            f"To limit its size, the regression suite in suite.npz keeps only {len(kept):,} of the "
+            f"{len(suite):,} failures that the search found."
         )
     return findings

@@ -41,8 +41,10 @@ MIN_TUNING_INPUTS = 100  # correctly classified ones; with fewer, the monitor ke
 MAX_TUNING_INPUTS = 600
 
 TOO_FEW_TO_LEARN = (
-    f"The monitor needs {MIN_PER_CLASS} inputs of a class to learn from, on average. Give more with --train."
+    f"The monitor needs an average of {MIN_PER_CLASS} inputs per class to be fitted. "
+    "Give the model's training set with --train."
 )
+TOO_FEW_OOD = f"This figure needs at least {acceptance.FEWEST_OF_A_KIND} out-of-distribution inputs in --unfamiliar."
 NO_THRESHOLD = "No threshold on the risk can be certified, so every input is rejected."
 # Each score that is tried on OOD inputs, with its key in audit.json. The monitor's score joins the novelty of the
 # activations with the doubt in the logits. The section "novelty" has them all, and plain "auroc" is novelty's alone.
@@ -159,7 +161,7 @@ def measure_ood_detection(
     has_enough = len(unfamiliar) >= acceptance.FEWEST_OF_A_KIND
     if not (has_enough and monitor):
         reason = (
-            TOO_FEW_TO_LEARN if has_enough else f"It takes {acceptance.FEWEST_OF_A_KIND} unfamiliar inputs."
+            TOO_FEW_TO_LEARN if has_enough else TOO_FEW_OOD
         )
         for name in ("auroc", "monitor_auroc", "confidence_auroc", "risk_auroc", "flagged", "rejected"):
             findings.figures["novelty", name] = Estimate(left_out=reason)
@@ -211,7 +213,7 @@ def why_no_flags(monitor: Monitor | None) -> str | None:
         return TOO_FEW_TO_LEARN
     smallest_p_value = 1 / (1 + len(monitor.calibration_.scores))
     if smallest_p_value > FALSE_ALARM_RATE:
-        return "There are too few held-out inputs for the monitor to flag anything at 5% false alarms."
+        return "The monitor has too few calibration inputs to flag anything at a 5% false-positive rate."
     return None
 
 

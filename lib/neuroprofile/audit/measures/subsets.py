@@ -15,8 +15,8 @@ from neuroprofile.stats import class_acceptance, slices
 from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
 
-NONE_IN_A_SLICE = "There is no threshold, or the slice has no such inputs."
-NONE_IN_A_CLASS = "There is no threshold, or the evaluation part has no such inputs."
+NONE_IN_A_SLICE = "No threshold on the risk is certified, or the slice has no input that this figure counts."
+NONE_IN_A_CLASS = "No threshold on the risk is certified, or the evaluation split has no input that this figure counts."
 
 
 def measure_class_acceptance(subject: Subject, outcomes: pd.DataFrame, risks: Risks) -> Findings:
@@ -61,9 +61,13 @@ def measure_weak_spots(subject: Subject, traced: Traced, outcomes: pd.DataFrame)
     candidates = list(slices.candidates(traits, embedded, is_searched, seed))
     spots, masks = slices.weak_spots(clean, candidates, is_searched)
 
+    spots = spots.join(slices.typical_traits(traits, masks))
+
+    # A spot's accuracy comes from the confirmation half alone, so the list of its members marks that half.
+    clean = clean.assign(half=np.where(is_searched, "discovery", "confirmation"))
     by_spot = [clean[mask].assign(spot=number) for number, mask in enumerate(masks, start=1)]
     members = pd.concat(by_spot) if by_spot else clean.head(0).assign(spot=0)
-    listed = members[["spot", "source", "file", "label", "prediction", "right"]]
+    listed = members[["spot", "source", "file", "label", "prediction", "right", "half"]]
     findings = Findings(tables={"weak_spots": spots, f"weak_spot_{subject.kind.noun}s": listed})
     for number, errors in members[~members.right].groupby("spot"):
         findings.galleries[f"weak_spot_{number}"] = traced.gallery(
