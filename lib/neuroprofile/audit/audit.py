@@ -162,7 +162,9 @@ class Audit(Summarised):
             >>> risks = stored.score(net.trace(new_images)).risk
         """
         if options.get("changes"):
-            raise ValueError("Stored traces cannot be transformed. To try changes, give Audit.run the model.")
+            raise ValueError(
+                "Stored traces cannot be transformed. To test transformations, give the model to Audit.run."
+            )
         trace = as_trace(trace)
         return cls.run(
             StoredTraces.model_for(TracePacker.of(trace)), (trace, labels, columns), train=train, **options
@@ -364,7 +366,8 @@ class Audit(Summarised):
         kind = self._results.dataset.kind
         if kind != IMAGES:
             raise ValueError(
-                f"Only an audit of images can be exported, and this is of {kind}. Serve it with a watch."
+                f"Only an audit of images can be exported, and this is an audit of {kind}. "
+                "Serve the model through audit.watch() instead."
             )
         path = Path(path).expanduser()
         settings = self._results.manifest.records[RECORD]["settings"]
@@ -421,7 +424,9 @@ def _write_audit(request: Request, manifest: AuditManifest) -> Classifier:
         file_hashes = source_hashes({name: settings[name] for name in ("model", "test")}, net.input_kind)
         # "test pictures" is the hash of the files that a listing names, and "test" that of a folder or a file itself.
         design = subject.design(files_hash=file_hashes.get("test pictures", file_hashes.get("test")))
-        outputs.write("data/design", design)
+        # A refit takes its model from its origin, which has opened it already.
+        trusted = request.origin.results.needs_trust if request.origin else request.trust
+        outputs.write("data/design", design | {"trusted": trusted})
         earlier = EarlierAudit(request.baseline, subject, design) if request.baseline else None
 
         for text in subject.warnings + subject.notes:

@@ -26,6 +26,8 @@ def require_sound(audit: AuditFolder, despite: Collection[str] | None) -> list[s
     weights = Weights.of(labels, all_labels=labels)
     if failure := check_labels(clean.prediction.to_numpy(), labels, weights, audit.dataset.class_names, 0):
         failures.append(failure)
-    refusal = f"{audit.folder} is no baseline, since it fails an input check. Audit that model again."
+    refusal = (
+        f"{audit.folder} cannot be the baseline, because it fails an input check. Audit that model again."
+    )
     overruled = enforce([Failure(check, f"{refusal} {message}") for check, message in failures], despite)
     return [failure.message for failure in overruled]

@@ -16,13 +16,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from neuroprofile.detectors.calibration import UNSEEN
 from neuroprofile.display import BLUE, FAINT, GREY, RED
 from neuroprofile.plots.theme import panels, unless_empty
-from neuroprofile.stats.robustness import UNCHANGED
 
 _PANEL_WIDTH = 3.0  # inches; three fit across the page, and one across a phone
 _WIDE_PANEL_WIDTH = 1.3 * _PANEL_WIDTH  # for a chart that stands alone
 _FEWEST_IN_A_BIN = 10  # predictions; the error rate of fewer is too noisy to draw
-# What the page calls the two values of the stored tables' column "images".
-SET_NAMES = {"unchanged": "clean", "changed": "transformed"}
 
 # How the two scores that rank predictions are told apart.
 _SCORE_COLOURS = {"risk": BLUE, "confidence": RED}
@@ -48,10 +45,10 @@ def accuracy_curves(table: pd.DataFrame, units: Mapping[str, str], lowest: float
     return figure
 
 
-def acceptance_curves(table: pd.DataFrame, nouns: str) -> Figure:
+def risk_coverage_curves(table: pd.DataFrame) -> Figure:
     """Risk-coverage curves: the error rate among accepted predictions, against the share that is accepted.
 
-    `table` has the rows of one kind of images, with the columns images, score, accepted and wrong.
+    `table` has the rows of one set of inputs, with the columns images (its name), score, accepted and wrong.
     """
     figure, ax = _percent_panel(height=1.9)
     for score, curve in table.groupby("score", sort=False):
@@ -67,7 +64,7 @@ def acceptance_curves(table: pd.DataFrame, nouns: str) -> Figure:
             ax=ax,
         )
     ax.set(
-        title=f"{SET_NAMES[table.images.iloc[0]]} {nouns}",
+        title=table.images.iloc[0],
         xlabel="coverage (share accepted)",
         ylabel="error rate\namong accepted",
     )
@@ -77,11 +74,11 @@ def acceptance_curves(table: pd.DataFrame, nouns: str) -> Figure:
     return figure
 
 
-def calibration(table: pd.DataFrame, nouns: str) -> Figure | None:
+def calibration(table: pd.DataFrame) -> Figure | None:
     """A reliability diagram: the observed error rate of each bin, against its predicted probability of an error.
 
-    `table` has the bins of one kind of images, with the columns images, score, n, stated and wrong. There is no
-    diagram if every bin is too small.
+    `table` has the bins of one set of inputs, with the columns images (its name), score, n, stated and wrong.
+    There is no diagram if every bin is too small.
     """
     bins = table[table.n >= _FEWEST_IN_A_BIN]
     if bins.empty:
@@ -102,7 +99,7 @@ def calibration(table: pd.DataFrame, nouns: str) -> Figure | None:
         ax=ax,
     )
     ax.set(
-        title=f"{SET_NAMES[bins.images.iloc[0]]} {nouns}",
+        title=bins.images.iloc[0],
         xlabel="predicted error rate",
         ylabel="observed error rate",
     )
@@ -135,7 +132,7 @@ def novelties(scores: pd.DataFrame, nouns: str) -> Figure:
             label=f"test {nouns}" if is_test else f"OOD {nouns}",
             ax=ax,
         )
-    ax.set(xlabel="novelty", ylabel=f"share of the {nouns}")
+    ax.set(xlabel="novelty score", ylabel=f"share of the {nouns}")
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside upper center", ncols=2)
     return figure
@@ -147,12 +144,11 @@ def differences(table: pd.DataFrame) -> Figure:
 
     `table` has the columns change, difference, difference_low and difference_high.
     """
-    figure, (ax,) = panels(1, 1, 0.1 + 0.22 * len(table), width=_WIDE_PANEL_WIDTH)
+    figure, (ax,) = panels(1, 1, 0.3 + 0.22 * len(table), width=_WIDE_PANEL_WIDTH)
     ax.axvline(0, color=FAINT, linewidth=0.8)
-    names = table.change.replace(UNCHANGED, "clean")
-    ax.hlines(names, 100 * table.difference_low, 100 * table.difference_high, color=BLUE)
-    sns.scatterplot(x=100 * table.difference, y=names, color=BLUE, linewidth=0, ax=ax)
-    ax.set(xlabel="change in accuracy (points)", ylabel="", ylim=(len(table) - 0.5, -0.5))
+    ax.hlines(table.change, 100 * table.difference_low, 100 * table.difference_high, color=BLUE)
+    sns.scatterplot(x=100 * table.difference, y=table.change, color=BLUE, linewidth=0, ax=ax)
+    ax.set(xlabel="change in accuracy\n(percentage points)", ylabel="", ylim=(len(table) - 0.5, -0.5))
     ax.xaxis.set_major_locator(MaxNLocator(5))
     ax.xaxis.set_major_formatter(lambda value, _: f"{value:+g}" if abs(value) > 1e-9 else "0")
     return figure

@@ -31,13 +31,16 @@ class EarlierAudit:
             sources, subject.given.rows
         )
         if earlier_design["pixels"] != design["pixels"] and not same_files:
-            raise self._refusal("test inputs", "Give the same --test, test_size and seed.")
+            raise self._refusal("test inputs", "Give both audits the same --test, test_size and seed.")
         self._require_same_labels(subject)
         if different := _different_transformations(earlier_design, design):
-            remedy = "Give both the same --changes and --set."
+            remedy = "Give both audits the same --changes and --set."
             if audit.dataset.shape != subject.dataset.shape:
-                remedy = f"Changes go by the images' size, which was {audit.dataset.shape}. Give both that."
-            raise self._refusal(f"changes: they differ in {listed(different, 12)}", remedy)
+                remedy = (
+                    "The strengths of transformations depend on the size of the inputs. "
+                    f"Use the earlier audit's size, which was {audit.dataset.shape}."
+                )
+            raise self._refusal("transformations", f"The audits differ in {listed(different, 12)}. {remedy}")
 
         # The same files may be listed in another order, and so have other source numbers.
         outcomes = audit.table("outcomes")
@@ -50,7 +53,7 @@ class EarlierAudit:
         both = outcomes.assign(earlier_right=earlier_right.to_numpy()).dropna(subset="earlier_right")
         if set(both.change) != set(outcomes.change):
             raise self._refusal(
-                "changes", "Audit the earlier model again, with this version of neuroprofile."
+                "transformations", "Audit the earlier model again, with this version of neuroprofile."
             )
         return both.astype({"earlier_right": bool})
 
@@ -60,10 +63,15 @@ class EarlierAudit:
         earlier_names = np.take(self._audit.dataset.class_names, labels)
         names = np.take(subject.dataset.class_names, subject.given.labels)
         if not np.array_equal(labels, subject.given.labels) and not np.array_equal(earlier_names, names):
-            raise self._refusal("labels for the test inputs", "Give the same labels and --classes.")
+            raise self._refusal(
+                "labels for the test inputs", "Give both audits the same labels and --classes."
+            )
 
     def _refusal(self, what: str, remedy: str) -> ValueError:
-        return ValueError(f"{self._audit.folder} cannot be compared, since it used other {what}. {remedy}")
+        return ValueError(
+            f"The audit in {self._audit.folder} cannot be compared with this one, because it used other {what}. "
+            f"{remedy}"
+        )
 
 
 def _different_transformations(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:

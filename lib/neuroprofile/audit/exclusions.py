@@ -62,8 +62,9 @@ def exclude(
         empty = test[is_empty]
         findings.tables["empty"] = pd.DataFrame({"source": empty.rows, "label": empty.labels})
         notes.append(
-            f"Left out: {counted(len(empty), f'empty {kind.noun}')}, in {'rows' if len(empty) > 1 else 'row'} "
-            f"{listed(empty.rows)} of the test set, counting from 0. A watch rejects every empty {kind.noun}."
+            f"The audit left out {counted(len(empty), f'empty {kind.noun}')}, "
+            f"in {'rows' if len(empty) > 1 else 'row'} {listed(empty.rows)} of the test set, counting from 0. "
+            f"A watch rejects every empty {kind.noun}."
         )
     if table is not None:
         findings.tables["duplicates"] = table
@@ -78,19 +79,24 @@ def exclude(
             # A duplicate of such an input is left out as a training input too.
             originals = np.where(shares_group | shares_group[originals], IN_TRAINING, originals)
             count = counted(n_newly_left_out, f"test {kind.noun}")
-            notes.append(f"Left out: {count}, as each one's {settings.group} is in the training set.")
+            notes.append(f"The audit left out {count} whose {settings.group} is also in the training set.")
 
     positions = np.flatnonzero(originals == np.arange(len(test)))
     groups, distinct_ids = pd.factorize(group_ids[positions])
     if settings.group and len(distinct_ids) < FEWEST_GROUPS:
         raise ValueError(
-            f"The test set has {len(distinct_ids)} values of {settings.group} that no training input has, "
-            f"and --group needs {FEWEST_GROUPS}. Use --by, or --despite repeats."
+            f"--group needs at least {FEWEST_GROUPS} groups, but the test set has {len(distinct_ids)} values of "
+            f"{settings.group} that are not in the training set. For a column with few values, use --by. "
+            "To keep the groups that are in the training set, give --despite repeats."
         )
     if len(positions) < MIN_KEPT:
-        raise ValueError(f"The test set has only {len(positions)} different inputs.")
+        raise ValueError(
+            f"The test set has only {len(positions)} different inputs once duplicates are left out."
+        )
     if emptied := [f"{column} = {value}" for column, value in empty_slices(slices, test.rows[positions])]:
-        notes.append(f"No test {kind.noun} is left of {listed(sorted(emptied))}, so no figure holds there.")
+        notes.append(
+            f"These slices have no test {kind.noun} left, so the results do not cover them: {listed(sorted(emptied))}."
+        )
 
     stand_ins = _stand_ins(positions, len(test), child_seed(settings.seed, "stand-ins"))
     return Kept(positions=positions, stand_ins=stand_ins, groups=groups, findings=findings)
@@ -114,7 +120,10 @@ def check_duplicates(
 ) -> DuplicateCheck:
     """Look for duplicates in `test`, a sample of `test_set`. Under --despite repeats there is no table."""
     if "repeats" in (settings.despite or ()):
-        note = "You chose to go on, with --despite repeats. Repeated and training inputs count as tests."
+        note = (
+            "Because of --despite repeats, the audit kept any test inputs that duplicate a training input or "
+            "each other. If there are such duplicates, the results are too optimistic."
+        )
         return DuplicateCheck(originals=np.arange(len(test)), table=None, notes=[note])
     train = train_set.split() if train_set else None
     duplicates = kind.duplicates(test, train)

@@ -10,6 +10,7 @@ from neuroprofile.changes.kinds import kind_named
 from neuroprofile.data.dataset import IMAGES
 from neuroprofile.detectors.error_model.model import ErrorModel
 from neuroprofile.models.classifier import Classifier
+from neuroprofile.models.opening import model_file
 from neuroprofile.serving.folder import Detectors, ExplorerData, ModelFolder, Wording
 from neuroprofile.storage.manifest import AUDIT, Manifest
 from neuroprofile.storage.migrations.audit import watch_table_to_current
@@ -28,7 +29,7 @@ class AuditFolder(ModelFolder):
     source_name = RECORD
     wording = Wording(
         scale_source="the test set",
-        no_monitor="Only confidence and risk are given, because this audit had too few inputs of a class for the rest.",
+        no_monitor="Only confidence and risk are given. This audit had too few inputs per class to fit the monitor.",
         no_error_model="risk is empty, because this audit has no error model. Repeat the audit.",
         gain_watch="Repeat the audit",
     )
@@ -50,6 +51,15 @@ class AuditFolder(ModelFolder):
                 f"The explorer shows only images, and this audit is of {kind}. Open its report.html."
             )
         return self
+
+    @property
+    def needs_trust(self) -> bool:
+        """Whether to give `trust=True` on opening the audit: its model is a function, or was opened with trust."""
+        name = self.source_record["settings"]["model"]
+        if not name:
+            return False
+        file = model_file(name)
+        return (file is not None and file.suffix == ".py") or self.facts("data/design").get("trusted", False)
 
     def table(self, name: str) -> pd.DataFrame:
         table = super().table(name)
@@ -100,7 +110,7 @@ class AuditFolder(ModelFolder):
             sets=["test"],
             distances=distances,
             fill=self.facts("data/design")["draws"]["border"],
-            no_monitor="None: the audit had too few images.",
+            no_monitor="The audit had too few images per class to fit the monitor.",
             missing_suites=[],
             fitted_on=None,
         )

@@ -94,7 +94,7 @@ class Gate(NamedTuple):
         """Why the gate will fail whatever is measured, if it will. `requested` is as for `why_not_asked_for`."""
         lowest, highest = _range_of(self.key)
         if not lowest <= self.bound <= highest:
-            return f"{self.key} runs from {lowest} to {highest}. For a percentage, write '{self}%'."
+            return f"{self.key} is always between {lowest} and {highest}. For a percentage, write '{self}%'."
         return why_not_asked_for(self.key, requested)
 
     def _in_words(self, value: float) -> str:
@@ -108,7 +108,9 @@ class Gate(NamedTuple):
 
         shown = self._rounded(value)
         if figure.endswith(".drop"):  # a drop is a gain with the opposite sign
-            return f"{title} {_gain_in_words(-shown)}. {_limit_on_gain(_OPPOSITE_SIGNS[self.sign], -self.bound)}"
+            return (
+                f"{title} {_gain_in_words(-shown)}. {_limit_on_gain(_OPPOSITE_SIGNS[self.sign], -self.bound)}"
+            )
         if RANGES[figure] == DIFFERENCE_OF_SHARES:
             return f"{title} {_gain_in_words(shown)}. {_limit_on_gain(self.sign, self.bound)}"
         as_text = _plain if figure.endswith("auroc") else _percentage
@@ -128,7 +130,7 @@ class Gate(NamedTuple):
         # "drop<1" fails only if accuracy falls from 100% to 0%, so it too is meant in points.
         margin = 10**-_DIGITS if value_range == DIFFERENCE_OF_SHARES else 0
         if self.holds_for(lowest + margin) and self.holds_for(highest - margin):
-            message = f"The gate {self} could never fail, since {self.key} runs from {lowest} to {highest}."
+            message = f"The gate {self} could never fail, since {self.key} is always between {lowest} and {highest}."
             if self.bound:
                 message += f" For percentage points, write '{self}%'."
             raise ValueError(message)
@@ -180,7 +182,12 @@ def _gain_in_words(gain: float) -> str:
 def _limit_on_gain(sign: str, bound: float) -> str:
     """The sentence for the condition `gain sign bound`, in which a negative gain is a fall."""
     if bound == 0:
-        wishes = {">=": "allows no fall", "<=": "allows no rise", ">": "requires a rise", "<": "requires a fall"}
+        wishes = {
+            ">=": "allows no fall",
+            "<=": "allows no rise",
+            ">": "requires a rise",
+            "<": "requires a fall",
+        }
         return f"The gate {wishes[sign]}."
     movement = "rise" if bound > 0 else "fall"
     sign_on_size = sign if bound > 0 else _OPPOSITE_SIGNS[sign]

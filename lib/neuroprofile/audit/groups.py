@@ -64,7 +64,7 @@ def notes_on_groups(test: InputSet, train: InputSet | None, column: str) -> list
     if train is not None and not has_column(train, column):
         notes.append(
             f"The training set has no column {column}, so the audit cannot check whether it shares a group with "
-            "the test set. If it does, the figures are too good. Give --train a listing with that column."
+            "the test set. If it does, the results are too optimistic. Give --train a table with that column."
         )
     elif train is not None:
         spellings += [*column_of(train, column, "--group")]

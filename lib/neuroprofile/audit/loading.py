@@ -80,7 +80,9 @@ def load_labelled_sets(
 
     sets = list(by_title.values()) if class_names else _in_one_numbering(by_title, net)
     if offset and any(data.labels_are_names for data in sets):
-        raise ValueError("--label-offset is for labels that are numbers. Order names with --classes.")
+        raise ValueError(
+            "--label-offset is for labels that are numbers, but these are names. Give their order with --classes."
+        )
     if not class_names and not offset:
         known_names = sets[0].class_names or (net.class_names if net else None)
         sets = [numbers_as_names(data, known_names) for data in sets]
@@ -109,7 +111,7 @@ def checked_names(
     if names and len(names) != n_classes:
         raise ValueError(
             f"The model has {n_classes} outputs, but there are {len(names)} classes ({', '.join(names[:12])}). "
-            "Name each in order, any background too, with --classes."
+            "List the name of every output in order with --classes, including any background class."
         )
     if lowest < 0 or highest >= n_classes:
         excess = lowest if lowest < 0 else highest - n_classes + 1
@@ -133,7 +135,10 @@ def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
     if not names:
         return []
     noun = kind_named(dataset.kind).noun
-    return [f"No test {noun} is of class {listed(names)}, so no figure or threshold holds for such answers."]
+    return [
+        f"No test {noun} is of class {listed(names)}. "
+        f"The results and thresholds do not cover predictions of a class without test {noun}s."
+    ]
 
 
 def keep_split(
@@ -170,9 +175,11 @@ def _require_labels(title: str, data: InputSet, label_column: str | None) -> Non
             f"{title} is a table of scores without labels. Add the true classes as a column label."
         )
     if data.labels is None:
-        remedy = "Add a label column or array. Files may also have a folder for each class."
+        remedy = "Add a label column or array, or put the files in one folder for each class."
         if data.columns is not None:
-            remedy = f"Name their column with --label-column: it has {listed(data.columns, 20)}."
+            remedy = (
+                f"Name the column of labels with --label-column. The columns are {listed(data.columns, 20)}."
+            )
         raise ValueError(f"{title} has no labels. {remedy}")
 
 
@@ -180,7 +187,9 @@ def _require_class_folders_at_the_top(data: InputSet, n_outputs: int | None) -> 
     """Refuse a folder such as data/, whose train/ and test/ were taken for the classes."""
     nested = {Path(source).parent for source in data.sources or () if source.count("/") > 1}
     if data.columns is None and len({folder.parts[1] for folder in nested}) == n_outputs:
-        raise ValueError(f"The classes lie one level down, as in {min(nested)}. Name the folder above them.")
+        raise ValueError(
+            f"The class folders are one level down, as in {min(nested)}. Give the folder that directly contains them."
+        )
 
 
 def _in_one_numbering(sets: dict[str, InputSet], net: Classifier | None) -> list[InputSet]:

@@ -23,8 +23,9 @@ def require_memory(*, n_inputs: int, n_outputs: int, n_histograms: int) -> None:
     needed = BYTES_PER_LOGIT * n_inputs * n_outputs + BYTES_PER_HISTOGRAM * n_histograms
     if not _fits(needed):
         raise ValueError(
-            f"This audit needs about {needed / 1e9:.1f} GB of memory for {n_inputs:,} inputs and copies in "
-            f"{n_outputs:,} classes, and cannot get that here. Use fewer, with --set test_size=N train_size=N."
+            f"This audit needs about {needed / 1e9:.1f} GB of memory for {n_inputs:,} inputs, including the "
+            f"transformed ones, and {n_outputs:,} classes. That much is not available. "
+            "Use fewer inputs, with --set test_size=N train_size=N."
         )
 
 

@@ -40,8 +40,8 @@ OWN_SETTINGS = ("test_size", "by", "group", "require")
 MAX_LABELLED = 5000
 OOD_LABELS = ("OOD", "-1")  # as a watch takes them
 OOD_REFUSAL = (
-    "refit takes no out-of-distribution inputs. Leave them out, and use the new audit through a watch, "
-    "since its thresholds then do not allow for such inputs."
+    "refit takes no out-of-distribution inputs, so leave them out. The new thresholds will not allow for such "
+    "inputs, so serve the new audit through a watch, which can detect them."
 )
 
 
@@ -129,8 +129,8 @@ class Origin:
             settings.group = group
             return []
         return [
-            f"The first audit counted the inputs of one {group} as one, but these inputs have no such column. "
-            "The thresholds assume that they are independent."
+            f"The first audit grouped its inputs by {group}, but the new inputs have no such column. "
+            "The new thresholds therefore assume that the inputs are independent."
         ]
 
     def describe(self, new: Dataset, inputs: Array, settings: Any) -> Dataset:
@@ -162,7 +162,7 @@ class Origin:
         if names := self.classes_beyond(labels):
             notes.append(
                 f"No labelled input is of class {listed(names)}. "
-                "The thresholds hold only while such inputs are as rare as they were here."
+                "The thresholds are valid only while inputs of those classes stay rare."
             )
         return notes
 

@@ -1,7 +1,7 @@
 """An audit's report.html: one offline page. The templates word it from the audit's stored tables."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from jinja2 import PackageLoader, PrefixLoader
 from matplotlib.figure import Figure
 
 from neuroprofile.audit import charts
+from neuroprofile.audit.conclusions import Conclusions
 from neuroprofile.audit.findings import CLASS_COLUMNS
 from neuroprofile.audit.folder import RECORD, AuditFolder
 from neuroprofile.audit.measures.monitoring import why_no_flags
@@ -18,10 +19,9 @@ from neuroprofile.data.dataset import IMAGES
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.display import inline, printable, short, threshold_text
 from neuroprofile.plots.templating import cells_of, new_environment, tidy
-from neuroprofile.serving.scoring import cannot_flag, pooled_classes
+from neuroprofile.serving.scoring import MAX_ERROR, cannot_flag, pooled_classes
 from neuroprofile.serving.watch.thresholds import MIN_LABELS_TO_OPEN
 from neuroprofile.stats import acceptance, robustness
-from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.storage.files import write_text
 
 MAX_ROWS = 40  # of a table on the page; its file has them all
@@ -29,6 +29,7 @@ MAX_ROWS = 40  # of a table on the page; its file has them all
 MAX_NAME_LETTERS = 32
 MAX_NAME_WORDS = 3
 MAX_EXCERPT_LETTERS = 200  # of a text in a table; the stored table has more
+NO_TRANSFORMATION = "(no transformation)"  # the brackets keep it apart from any name of a family
 
 
 def write_page(audit: AuditFolder) -> Path:
@@ -38,16 +39,17 @@ def write_page(audit: AuditFolder) -> Path:
 
 
 def page_html(audit: AuditFolder) -> str:
-    """Render the page. The templates get the audit's facts, and functions that read and lay out its tables."""
+    """Render the page. The templates get the audit's conclusions, and functions that lay out its tables."""
+    conclusions = Conclusions(audit)
     class_names = audit.dataset.class_names
-    environment = new_environment(PrefixLoader({"audit": PackageLoader("neuroprofile.audit")}))
-    kind = kind_named(audit.dataset.kind)
+    kind = conclusions.kind
     shows_pictures = kind.name == IMAGES
+    environment = new_environment(PrefixLoader({"audit": PackageLoader("neuroprofile.audit")}))
     # As globals, which imported macros see too.
     environment.globals |= {
         "kind": kind,
         "noun": kind.noun,
-        "nouns": f"{kind.noun}s",
+        "nouns": conclusions.nouns,
         "shows_pictures": shows_pictures,
     }
     environment.filters |= {
@@ -58,11 +60,8 @@ def page_html(audit: AuditFolder) -> str:
         "limit": threshold_text,
         "points": _points,
         "tidy": tidy,
+        "with_set_names": partial(_with_set_names, names=conclusions.set_names),
     }
-
-    @cache
-    def saved(name: str) -> pd.DataFrame | None:
-        return audit.measured(name) if audit.manifest.has(f"tables/{name}.csv") else None
 
     monitor = audit.monitor() if audit.manifest.has("monitor.npz") else None
     caveats = [
@@ -70,23 +69,32 @@ def page_html(audit: AuditFolder) -> str:
         cannot_flag(monitor, FALSE_ALARM_RATE, class_names, kind.noun),
     ]
     return environment.get_template("audit/page.html.j2").render(
+        conclusions=conclusions,
         dataset=audit.dataset,
-        figures=audit.facts("audit"),
+        figures=conclusions.figures,
         design=audit.facts("data/design"),
         record=audit.manifest.records[RECORD],
-        saved=saved,
+        needs_trust=audit.needs_trust,
+        needs_model=kind.has_model and audit.model_place() is None,
+        saved=conclusions.table,
         cells=partial(_cells, class_names=class_names),
         panels=_panels,
         chart=_chart,
         gallery=partial(_gallery, audit),
         plots=charts,
         acceptance=acceptance,
-        clearly_first=clearly_first,
+        default_target=MAX_ERROR,
+        false_positive_rate=FALSE_ALARM_RATE,
         fewest_in_a_class=robustness.FEWEST_IN_A_CLASS,
         labels_to_reopen=MIN_LABELS_TO_OPEN,
         no_monitor=why_no_flags(monitor),
-        caveats=[caveat for caveat in caveats if caveat],
+        monitor_caveats=[caveat for caveat in caveats if caveat],
     )
+
+
+def _with_set_names(table: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
+    """With the reader's words for clean and for transformed inputs, in the columns "images" and "change"."""
+    return table.replace({"images": dict(names), "change": {robustness.UNCHANGED: NO_TRANSFORMATION}})
 
 
 def _short_class_name(name: str) -> str:
@@ -97,7 +105,7 @@ def _short_class_name(name: str) -> str:
 
 def _points(share: float, sign: str = "") -> str:
     """A difference of shares in percentage points. With `sign="+"`, a positive one shows its sign too."""
-    return f"{100 * share:{sign}.1f}".replace("-", "\N{MINUS SIGN}")
+    return f"{100 * share:{sign}z.1f}".replace("-", "\N{MINUS SIGN}")
 
 
 def _file_name(row: Mapping[str, Any]) -> str:
@@ -120,15 +128,17 @@ def _cells(
     csv: str,
     *,
     class_names: list[str],
+    intervals: Collection[str] = (),
 ) -> dict[str, Any]:
     """A table's first rows as text, for the templates' `table` macro. Classes are shown by name.
 
     Args:
         table: all rows.
         headings: the heading of each column to show. The column "image" is made from file and source.
-        formats: the format of each column of floats, or one for all.
+        formats: the format of each column of floats, or one for all. "points" is for percentage points.
         csv: the name of the stored table, which the page links to.
         class_names: by index.
+        intervals: the columns to show with their confidence interval, from NAME_low and NAME_high.
     """
     shown = table.head(MAX_ROWS).copy()
     if "image" in headings:
@@ -138,13 +148,25 @@ def _cells(
         shown[column] = shown[column].map(names)
     if isinstance(formats, str):
         formats = dict.fromkeys(headings, formats)
-    by_heading = {
-        headings[column]: spec
-        for column, spec in formats.items()
-        if pd.api.types.is_float_dtype(shown[column])
-    }
-    cells = cells_of(shown[list(headings)].rename(columns=headings), by_heading, csv)
+    rows = shown.to_dict("records")
+    for column, spec in formats.items():
+        if pd.api.types.is_float_dtype(shown[column]):
+            shown[column] = [_number(row, column, spec, with_interval=column in intervals) for row in rows]
+    cells = cells_of(shown[list(headings)].rename(columns=headings), {}, csv)
     return cells | {"more": len(table) - len(shown)}
+
+
+def _number(row: Mapping[str, Any], column: str, spec: str, *, with_interval: bool) -> str:
+    """One cell, such as "91.7% (91.2% to 92.3%)". A missing number is a dash."""
+
+    def text(value: float) -> str:
+        return f"{100 * value:z.1f}" if spec == "points" else format(value, spec)
+
+    if pd.isna(row[column]):
+        return "-"
+    if not with_interval:
+        return text(row[column])
+    return f"{text(row[column])} ({text(row[f'{column}_low'])} to {text(row[f'{column}_high'])})"
 
 
 def _panels(plot: Callable[..., Figure | None], table: pd.DataFrame, by: str, *more: Any) -> dict[str, str]:

@@ -197,7 +197,7 @@ def _truncation(net: Classifier, test: Split, test_set: InputSet) -> Findings:
         )
         findings.notes.append(
             f"{len(sources):,} of the {len(test):,} test texts {'is' if len(sources) == 1 else 'are'} longer than the "
-            "model's limit, and truncated. tables/truncated.csv lists them."
+            "model's limit, so the model sees only a truncated text. tables/truncated.csv lists them."
         )
     return findings
 
@@ -213,7 +213,9 @@ def _require_one_shape(splits: Mapping[str, Split], dataset: Dataset) -> None:
     for name, split in splits.items():
         shape = split.images.shape[1:]
         if shape != dataset.shape:
-            raise ValueError(f"The {name} inputs have shape {shape}, but the test inputs {dataset.shape}.")
+            raise ValueError(
+                f"The {name} inputs have shape {shape}, but the test inputs have shape {dataset.shape}."
+            )
 
 
 def _in_memory_if_small(split: Split) -> Split:

@@ -118,7 +118,9 @@ class Request:
         foreign = [name for name in self.families if name not in families]
         if foreign and self.settings.changes != ["auto"]:
             remedy = f"Choose from {', '.join(kind.families)}, or give" if kind.families else "Give"
-            raise ValueError(f"{foreign[0]} is no transformation of {kind.noun}s. {remedy} a Perturbation.")
+            raise ValueError(
+                f"{foreign[0]} is not a transformation of {kind.noun}s. {remedy} a Perturbation."
+            )
         settings = SimpleNamespace(**vars(self.settings) | {"changes": list(families)})
         request = replace(self, families=families, settings=settings)
         request.require_gates_on("changes", {**kind.families, **families})

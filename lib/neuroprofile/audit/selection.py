@@ -16,8 +16,8 @@ LIKELY_TARGETS = (*MAX_ERRORS, 0.1, 0.2)
 _TRUE = ("true", "1", "1.0")  # as CSV, JSON and spreadsheets write it, in lower case
 
 NO_GUARANTEE = (
-    "The thresholds' guarantee does not apply, and the figures describe only these inputs, "
-    "because they do not look like a random sample of the new source: {evidence}. "
+    "The labelled inputs do not look like a random sample of the new source: {evidence}. "
+    "So the thresholds' guarantee does not apply, and the results describe only these inputs. "
     "Refit on all inputs of some period, or on the watch's spot checks."
 )
 

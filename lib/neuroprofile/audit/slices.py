@@ -16,7 +16,7 @@ def slice_columns(data: InputSet, by: list[str] | None) -> pd.DataFrame:
         if count > MAX_SLICES:
             raise ValueError(
                 f"The column {name} has {count:,} values, and --by takes at most {MAX_SLICES}. "
-                "Put them in ranges, or if they name patients or scenes, use --group."
+                "Bin the values into ranges. If they identify patients or scenes, use --group instead."
             )
     return columns
 
@@ -24,5 +24,7 @@ def slice_columns(data: InputSet, by: list[str] | None) -> pd.DataFrame:
 def column_of(data: InputSet, name: str, flag: str) -> pd.Series:
     """A column of the set, as text. `flag` is the option that asked for it."""
     if data.columns is None:
-        raise ValueError(f"{flag} needs a test set with columns: a listing of its files, or a data set.")
+        raise ValueError(
+            f"{flag} needs a test set with columns: a table that lists its files, or a data set."
+        )
     return data.columns[column_named(name, data.columns, "the set")]

@@ -22,7 +22,9 @@ from neuroprofile.study.stages import concerns, select_stages
 def audit(options: argparse.Namespace) -> int:
     """Find where a model breaks, on one page."""
     from neuroprofile.audit.audit import Audit
+    from neuroprofile.audit.folder import AuditFolder
     from neuroprofile.audit.junit import gate_cases
+    from neuroprofile.audit.summary import summary_lines
 
     settings = changed({}, _settings_given(options), AuditSettings)
     places = [
@@ -40,14 +42,8 @@ def audit(options: argparse.Namespace) -> int:
 
     began = time.monotonic()
     result = Audit.run(out=options.out, trust=options.trust_model, **settings)
-    accuracy = result.figures["accuracy"]
-    line = f"Accuracy: {accuracy:.1%}."
-    for worst in result.table("changes").head(1).itertuples():
-        line += f" Under the worst change, {worst.change}: {worst.accuracy:.1%}."
-    say(line)
-    for gate in result.figures["gates"]:
-        say(f"Gate {gate['require']} {'passed' if gate['passed'] else 'FAILED'}: {gate['message']}")
-    say(f"Report: {result.folder / 'report.html'}")
+    for line in summary_lines(AuditFolder(result.folder)):
+        say(line)
     if options.junit:
         write_text(options.junit, junit_xml(gate_cases(result), time.monotonic() - began))
     return DONE if result.passed else GATE_FAILED

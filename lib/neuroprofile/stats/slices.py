@@ -10,20 +10,22 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from neuroprofile.stats.effect_sizes import SIZE_LIMITS
 from neuroprofile.stats.estimates import effective_size, share
 from neuroprofile.stats.robustness import FEWEST_IN_A_CLASS, UNCHANGED, reweighted
 
 MEASURES = ("accuracy", "changed_accuracy", "accepted", "wrong")
 SIGNIFICANCE = 0.025  # family-wise and one-sided, which matches the lower end of a 95% interval
-TAIL_SHARES = (0.1, 0.25, 0.4)  # of the images, at either end of a trait, that form a candidate; by trial
+TAIL_SHARES = (0.1, 0.25, 0.4)  # of the inputs, at either end of a trait, that form a candidate; by trial
 CLUSTER_COUNTS = (3, 6, 12)  # for k-means, from coarse to fine; chosen by trial
 MAX_WEAK_SPOTS = 4  # each further one makes the test of all of them stricter
-MIN_SPOT_SIZE = 10  # images, both inside a weak spot and outside it
+MIN_SPOT_SIZE = 10  # inputs, both inside a weak spot and outside it
 MIN_ERROR_GAP = 0.05  # between the error rates inside and outside; a smaller one is not worth reporting
-CLASS_PRIOR_IMAGES = 20  # imaginary images at the overall error rate, which steady a small class's rate
-LARGE_CLIFFS_DELTA = 0.474  # the usual limit for a large effect; a trait must reach it to describe a weak spot
+CLASS_PRIOR_INPUTS = 20  # imaginary inputs at the overall error rate, which steady a small class's rate
+# A trait describes a weak spot only if it sets the spot apart by at least a medium effect.
+MIN_CLIFFS_DELTA = SIZE_LIMITS["small"]
 
-# A possible weak spot: its trait, side and limit, and then a mask (images,) of its members.
+# A possible weak spot: its trait, side and limit, and then a mask (inputs,) of its members.
 Candidate = tuple[tuple[str, str, float], np.ndarray]
 
 
@@ -32,13 +34,13 @@ def by_slice(outcomes: pd.DataFrame, columns: pd.DataFrame, threshold: float) ->
 
     Args:
         outcomes: as `stats.robustness` describes them, with the further columns `risk` and `fitted_on`.
-        columns: a row for each source image. Each value of each column names a slice.
+        columns: a row for each source input. Each value of each column names a slice.
         threshold: the highest risk that is accepted, or 0 if none is.
 
     Returns:
         A row for each slice, with the clean `accuracy`, the `changed_accuracy` under transformations, the
         coverage (`accepted`) and the error rate among accepted predictions (`wrong`). `clearly_worse` says
-        whether the slice has more errors than the other images, by Fisher's exact test with Bonferroni's
+        whether the slice has more errors than the other inputs, by Fisher's exact test with Bonferroni's
         correction.
     """
     all_clean = outcomes[outcomes.change == UNCHANGED]
@@ -56,11 +58,11 @@ def by_slice(outcomes: pd.DataFrame, columns: pd.DataFrame, threshold: float) ->
 
 
 def _slice_measures(rows: pd.DataFrame, threshold: float) -> dict[str, float]:
-    """The number of clean images and the `MEASURES`, from the outcomes of one slice."""
+    """The number of clean inputs and the `MEASURES`, from the outcomes of one slice."""
     clean = rows[rows.change == UNCHANGED]
     transformed = rows[rows.change != UNCHANGED]
     accuracy = share(clean.right, clean.group)
-    # The risk is judged only on images that its model was not fitted on, and only if it accepts anything.
+    # The risk is evaluated only on inputs that its model was not fitted on, and only if it accepts anything.
     held_out = clean[~clean.fitted_on & (threshold > 0)]
     is_accepted = held_out.risk <= threshold
     accepted = held_out[is_accepted]
@@ -85,14 +87,14 @@ def _fisher_p_value(rows: pd.DataFrame, inside: np.ndarray) -> float:
 
 
 def candidates(
-    traits: pd.DataFrame, profiles: np.ndarray, finding: np.ndarray, seed: int
+    traits: pd.DataFrame, activations: np.ndarray, is_discovery: np.ndarray, seed: int
 ) -> Iterator[Candidate]:
     """The possible weak spots: both tails of each trait, and the k-means clusters of the activations.
 
     Args:
-        traits: a row for each image, and a numeric column for each trait.
-        profiles: (images, features), the activations.
-        finding: (images,), a mask of the discovery split. Only these images set the limits and the clusters.
+        traits: a row for each input, and a numeric column for each trait.
+        activations: (inputs, features), perhaps in fewer dimensions than the layer has.
+        is_discovery: (inputs,), a mask of the discovery split. Only these inputs set the limits and the clusters.
         seed: for k-means.
     """
     # scikit-learn takes seconds to import, and scoring does without it.
@@ -100,48 +102,48 @@ def candidates(
 
     for trait, values in traits.items():
         for tail in TAIL_SHARES:
-            low, high = values[finding].quantile([tail, 1 - tail])
+            low, high = values[is_discovery].quantile([tail, 1 - tail])
             yield (str(trait), "under", low), (values < low).to_numpy()
             yield (str(trait), "over", high), (values > high).to_numpy()
 
-    n_distinct = len(np.unique(profiles[finding], axis=0))
+    n_distinct = len(np.unique(activations[is_discovery], axis=0))
     for n_clusters in CLUSTER_COUNTS:
         if n_distinct < MIN_SPOT_SIZE * n_clusters:
             break
-        clusters = KMeans(n_clusters, random_state=seed).fit(profiles[finding]).predict(profiles)
+        clusters = KMeans(n_clusters, random_state=seed).fit(activations[is_discovery]).predict(activations)
         for cluster in range(n_clusters):
             yield ("profile", "cluster", np.nan), clusters == cluster
 
 
 def weak_spots(
-    rows: pd.DataFrame, masks: list[Candidate], finding: np.ndarray
+    rows: pd.DataFrame, masks: list[Candidate], is_discovery: np.ndarray
 ) -> tuple[pd.DataFrame, list[np.ndarray]]:
     """The candidates that have more errors than their mix of classes explains.
 
-    A few are chosen on the discovery split. They are then tested on the other images, with Bonferroni's
-    correction, so that the search cannot inflate the significance. An image belongs to at most one spot.
+    A few are chosen on the discovery split. They are then tested on the other inputs, with Bonferroni's
+    correction, so that the search cannot inflate the significance. An input belongs to at most one spot.
 
     Args:
-        rows: a row for each clean image, with the columns `label`, `right` and `group`.
+        rows: a row for each clean input, with the columns `label`, `right` and `group`.
         masks: from `candidates`.
-        finding: (images,), a mask of the discovery split.
+        is_discovery: (inputs,), a mask of the discovery split.
 
     Returns:
-        A table with a row for each confirmed spot, and a mask (images,) of each one's members. `n` counts all
+        A table with a row for each confirmed spot, and a mask (inputs,) of each one's members. `n` counts all
         the members. The spot's `accuracy`, and that of the `others`, come from outside the discovery split.
     """
-    chosen = _choose_spots(rows, masks, finding)
+    chosen = _choose_spots(rows, masks, is_discovery)
     table = []
     members = []
     unassigned = np.ones(len(rows), bool)
     for description, mask in chosen:
-        if _excess_errors_p_value(rows, mask, unassigned & ~finding) > SIGNIFICANCE / len(chosen):
+        if _excess_errors_p_value(rows, mask, unassigned & ~is_discovery) > SIGNIFICANCE / len(chosen):
             continue
         spot = mask & unassigned
         members.append(spot)
         unassigned &= ~mask
-        inside = rows[spot & ~finding]
-        others = rows[unassigned & ~finding]
+        inside = rows[spot & ~is_discovery]
+        others = rows[unassigned & ~is_discovery]
         accuracy = share(inside.right, inside.group)
         table.append((len(members), *description, spot.sum(), *accuracy[:3], others.right.mean()))
     columns = ["spot", "trait", "side", "limit", "n", "accuracy", "accuracy_low", "accuracy_high", "others"]
@@ -159,14 +161,14 @@ def typical_traits(traits: pd.DataFrame, members: list[np.ndarray]) -> pd.DataFr
 
     Returns:
         A row for each spot, with the `typical_trait` and its median inside the spot (`typical_median`) and
-        outside it (`others_median`). The row is empty if no trait differs by a large effect.
+        outside it (`others_median`). The row is empty if no trait reaches `MIN_CLIFFS_DELTA`.
     """
     ranks = traits.rank()
     table: list[tuple] = []
     for inside in members:
         # Cliff's delta is the difference of the two sides' mean ranks, over half the number of inputs.
         sizes = (2 * (ranks[inside].mean() - ranks[~inside].mean()) / len(ranks)).abs()
-        if not (sizes >= LARGE_CLIFFS_DELTA).any():
+        if not (sizes >= MIN_CLIFFS_DELTA).any():
             table.append((None, np.nan, np.nan))
             continue
         trait = sizes.idxmax()
@@ -174,10 +176,10 @@ def typical_traits(traits: pd.DataFrame, members: list[np.ndarray]) -> pd.DataFr
     return pd.DataFrame(table, columns=["typical_trait", "typical_median", "others_median"])
 
 
-def _choose_spots(rows: pd.DataFrame, masks: list[Candidate], finding: np.ndarray) -> list[Candidate]:
-    """Greedily take the most significant candidate, each time among the images that no earlier one holds."""
+def _choose_spots(rows: pd.DataFrame, masks: list[Candidate], is_discovery: np.ndarray) -> list[Candidate]:
+    """Greedily take the most significant candidate, each time among the inputs that no earlier one holds."""
     chosen: list[Candidate] = []
-    remaining = finding
+    remaining = is_discovery
     while masks and len(chosen) < MAX_WEAK_SPOTS:
         p_values = [_excess_errors_p_value(rows, mask, remaining) for _, mask in masks]
         if min(p_values) > SIGNIFICANCE:
@@ -201,8 +203,8 @@ def _excess_errors_p_value(rows: pd.DataFrame, mask: np.ndarray, among: np.ndarr
         return 1.0
 
     by_class = wrong.groupby(rows.label[among])
-    class_errors = by_class.transform("sum") + CLASS_PRIOR_IMAGES * wrong.mean()
-    class_rates = class_errors / (by_class.transform("size") + CLASS_PRIOR_IMAGES)
+    class_errors = by_class.transform("sum") + CLASS_PRIOR_INPUTS * wrong.mean()
+    class_rates = class_errors / (by_class.transform("size") + CLASS_PRIOR_INPUTS)
     n_errors, n = _effective_errors(rows[among & mask])
     return float(scipy.stats.binom.sf(n_errors - 1, n, class_rates[inside].mean()))
 

@@ -11,7 +11,9 @@ from neuroprofile.stats.acceptance import CONFIDENT
 from neuroprofile.stats.estimates import Estimate, share
 from neuroprofile.stats.robustness import UNCHANGED
 
-TOO_FEW_IN_A_CLASS = f"The accuracy of a class needs at least {robustness.FEWEST_IN_A_CLASS} test inputs of that class."
+TOO_FEW_IN_A_CLASS = (
+    f"The accuracy of a class needs at least {robustness.FEWEST_IN_A_CLASS} test inputs of that class."
+)
 # A share of the largest logit. Another batch changes the last digits of float32, by far less than this.
 NO_EFFECT_TOLERANCE = 1e-4
 

@@ -67,9 +67,7 @@ def measure_failures(
     )
     findings = Findings(tables={"failures": table}, galleries={"mildest": gallery})
     for name in subject.families:
-        rate = share(
-            failures[name].failed, subject.groups[positions], otherwise=NOTHING_TO_SEARCH
-        )
+        rate = share(failures[name].failed, subject.groups[positions], otherwise=NOTHING_TO_SEARCH)
         findings.figures["changes", name, "failure_rate"] = rate
     return findings
 

@@ -44,7 +44,9 @@ TOO_FEW_TO_LEARN = (
     f"The monitor needs an average of {MIN_PER_CLASS} inputs per class to be fitted. "
     "Give the model's training set with --train."
 )
-TOO_FEW_OOD = f"This figure needs at least {acceptance.FEWEST_OF_A_KIND} out-of-distribution inputs in --unfamiliar."
+TOO_FEW_OOD = (
+    f"This figure needs at least {acceptance.FEWEST_OF_A_KIND} out-of-distribution inputs in --unfamiliar."
+)
 NO_THRESHOLD = "No threshold on the risk can be certified, so every input is rejected."
 # Each score that is tried on OOD inputs, with its key in audit.json. The monitor's score joins the novelty of the
 # activations with the doubt in the logits. The section "novelty" has them all, and plain "auroc" is novelty's alone.
@@ -160,9 +162,7 @@ def measure_ood_detection(
     findings = Findings()
     has_enough = len(unfamiliar) >= acceptance.FEWEST_OF_A_KIND
     if not (has_enough and monitor):
-        reason = (
-            TOO_FEW_TO_LEARN if has_enough else TOO_FEW_OOD
-        )
+        reason = TOO_FEW_TO_LEARN if has_enough else TOO_FEW_OOD
         for name in ("auroc", "monitor_auroc", "confidence_auroc", "risk_auroc", "flagged", "rejected"):
             findings.figures["novelty", name] = Estimate(left_out=reason)
         return findings

@@ -24,7 +24,9 @@ from neuroprofile.stats.estimates import Estimate
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.trace import Trace
 
-TOO_FEW_ERRORS = f"An AUROC needs at least {acceptance.FEWEST_OF_A_KIND} wrong predictions, and as many correct ones."
+TOO_FEW_ERRORS = (
+    f"An AUROC needs at least {acceptance.FEWEST_OF_A_KIND} wrong predictions, and as many correct ones."
+)
 WATCH_COLUMNS = [
     "max_error",
     "change",

@@ -16,7 +16,9 @@ from neuroprofile.stats.label_noise import doubtful_labels
 from neuroprofile.stats.robustness import UNCHANGED
 
 NONE_IN_A_SLICE = "No threshold on the risk is certified, or the slice has no input that this figure counts."
-NONE_IN_A_CLASS = "No threshold on the risk is certified, or the evaluation split has no input that this figure counts."
+NONE_IN_A_CLASS = (
+    "No threshold on the risk is certified, or the evaluation split has no input that this figure counts."
+)
 
 
 def measure_class_acceptance(subject: Subject, outcomes: pd.DataFrame, risks: Risks) -> Findings:
@@ -25,8 +27,8 @@ def measure_class_acceptance(subject: Subject, outcomes: pd.DataFrame, risks: Ri
     class_names = subject.dataset.class_names
     # As in scoring, a prediction of a class without test inputs is never accepted.
     clean = clean.assign(accepted=(clean.risk <= risks.threshold) & subject.is_tested[clean.prediction])
-    judged = clean[~clean.fitted_on & (risks.threshold > 0)]
-    table = class_acceptance.by_class(judged, len(class_names), risks.max_error)
+    evaluated = clean[~clean.fitted_on & (risks.threshold > 0)]
+    table = class_acceptance.by_class(evaluated, len(class_names), risks.max_error)
     findings = Findings(tables={"class_acceptance": table.assign(max_error=risks.max_error)})
     named = table.assign(name=class_names)
     for measure in class_acceptance.MEASURES:
@@ -53,18 +55,18 @@ def measure_weak_spots(subject: Subject, traced: Traced, outcomes: pd.DataFrame)
     """
     clean = clean_rows(outcomes)
     seed = subject.seed("spots")
-    is_searched = stratified_mask(subject.test.labels, 0.5, seed, subject.groups)
+    is_discovery = stratified_mask(subject.test.labels, 0.5, seed, subject.groups)
     activations = traced.traces[UNCHANGED].activations
     embedding = Embedding.fit(activations[evenly(range(len(activations)), EMBEDDING_SAMPLE_SIZE)], seed)
     embedded = np.vstack([embedding.of(activations[part]) for part in batches(activations.shape)])
     traits = subject.kind.traits(subject.test, subject.original_sizes)
-    candidates = list(slices.candidates(traits, embedded, is_searched, seed))
-    spots, masks = slices.weak_spots(clean, candidates, is_searched)
+    candidates = list(slices.candidates(traits, embedded, is_discovery, seed))
+    spots, masks = slices.weak_spots(clean, candidates, is_discovery)
 
     spots = spots.join(slices.typical_traits(traits, masks))
 
     # A spot's accuracy comes from the confirmation half alone, so the list of its members marks that half.
-    clean = clean.assign(half=np.where(is_searched, "discovery", "confirmation"))
+    clean = clean.assign(half=np.where(is_discovery, "discovery", "confirmation"))
     by_spot = [clean[mask].assign(spot=number) for number, mask in enumerate(masks, start=1)]
     members = pd.concat(by_spot) if by_spot else clean.head(0).assign(spot=0)
     listed = members[["spot", "source", "file", "label", "prediction", "right", "half"]]
