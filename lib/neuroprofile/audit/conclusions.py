@@ -140,7 +140,7 @@ class Conclusions:
                 "Even the predictions with the lowest risk are wrong too often, "
                 f"so more test {self.nouns} are unlikely to help."
             )
-        amount = f"That would take about {n_needed:,} test {self.nouns}"
+        amount = f"A guarantee would take about {n_needed:,} test {self.nouns}"
         if self.can_be_certified(max_error):
             return f"{amount}, and this audit had {self.n_test:,}."
         return f"{amount}, but an audit gains nothing from more than {2 * MAX_FITTING_INPUTS:,}."
