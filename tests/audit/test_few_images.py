@@ -31,7 +31,7 @@ def test_200_images_without_training_ones_and_a_kill_on_the_way(audited, tmp_pat
     kept = set(said.partition("Kept from an earlier audit: ")[2].strip(".\n").split(", "))
     assert kept == {"unchanged", "brightness", "rotation search", "brightness search"}
     assert figures["novelty"]["auroc"] > 0.8 and figures["changes"]["rotation"]["accuracy"] > 0.5
-    assert "For 1% errors: no threshold is shown to be that safe, which would take about" in text
+    assert "can be certified for a target of 1% errors. A guarantee would take about" in text
 
 
 def test_two_classes_and_no_error(audited, tmp_path):
@@ -59,7 +59,7 @@ def test_1000_classes_of_one_image_each(audited, tmp_path):
     }
     figures, text, _ = audit_of(audited, tmp_path, model, audited.images[:1000], np.arange(1000), **settings)
     assert figures["accuracy"] > 0.99 and figures["novelty"]["auroc"] is None
-    assert "no class has the 5 test images" in text and "The monitor needs 4 inputs of a class" in text
+    assert "no class has the 5 test images" in text and "an average of 4 inputs per class" in text
     scores = Audit.load(tmp_path / "audit").score(audited.images[7])
     assert scores.prediction[0] == 7 and 0 < scores.risk[0] < 1 and scores.novelty.isna().all()
 
@@ -73,8 +73,8 @@ def test_30_images_claim_nothing_that_they_cannot_show(audited, tmp_path):
     )
     settings = {"train": tmp_path / "train.npz", "unfamiliar": tmp_path / "one.npy", "changes": "brightness"}
     figures, text, _ = audit_of(audited, tmp_path, audited.model, images, labels, **settings)
-    assert figures["left_out"]["novelty.auroc"] == "It takes 5 unfamiliar inputs."
-    assert figures["fallback"] in text and "only that confidence, calibrated" in text
+    assert "at least 5 out-of-distribution inputs" in figures["left_out"]["novelty.auroc"]
+    assert figures["fallback"] in text and "only the model's confidence after calibration" in text
     assert "finds nothing novel" not in text
     with pytest.warns(match="nothing can be flagged"):
         Audit.load(tmp_path / "audit").score(images[0])

@@ -4,8 +4,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from scipy.stats import binomtest
 
+from neuroprofile.audit.figures import RANGES, TITLES
 from neuroprofile.audit.gates import Gate
 from neuroprofile.cli import main
 from neuroprofile.storage.tables import read_table
@@ -27,6 +29,7 @@ def test_weights_rounded_to_8_bits_pass(audited, tmp_path):
     model = audited.model.rounded(8)
     figures = against_first(audited, model, tmp_path)
     assert [gate["passed"] for gate in figures["gates"]] == [True]
+    assert "This model is about as accurate as the earlier model." in (tmp_path / "report.html").read_text()
     compared, first = figures["against"], json.loads((audited.folder / "audit.json").read_text())
     assert compared["accuracy"] == pytest.approx(
         right(audited, model).mean() - right(audited, audited.model).mean()
@@ -50,7 +53,7 @@ def test_a_constant_model_never_changes_its_mind_and_fails(audited, tmp_path):
     assert [gate["passed"] for gate in figures["gates"]] == [False]
 
 
-def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, tmp_path):
+def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, tmp_path, capsys):
     model, junit = audited.model.rounded(2), tmp_path / "gates.xml"
     places = [
         "--test",
@@ -74,6 +77,24 @@ def test_coarse_weights_fail_the_command_which_names_the_broken_images(audited, 
     failed, passed, unknown = (case.find("failure") for case in ElementTree.parse(junit).iter("testcase"))
     assert {line.split(":")[0] for line in failed.text.splitlines()[1:]} <= expected
     assert passed is None and "needs --unfamiliar" in unknown.get("message")
+
+    page = BeautifulSoup((tmp_path / "next/report.html").read_text(), "html.parser")
+    summary = " ".join(page.select_one("#summary").text.split())
+    fall = right(audited, audited.model).mean() - right(audited, model).mean()
+    opening = (
+        f"This model is worse than the earlier model. Accuracy on clean images fell by {100 * fall:.1f} "
+    )
+    assert summary.startswith(opening) and opening in capsys.readouterr().err
+    fallen = read_table(tmp_path / "next/tables/against_classes.csv").query("difference_high < 0")["class"]
+    named = [name.text for name in page.select("#better-or-worse p")[1].select("b")]
+    assert len(fallen) > 3 and named == [audited.names[label] for label in fallen]
+
+    newly_wrong = read_table(tmp_path / "next/tables/newly_wrong.csv").groupby("change").file
+    galleries = page.select(".new-errors")
+    assert len(galleries) == 3
+    for name, gallery in zip(["unchanged", "rotation", "brightness"], galleries, strict=True):
+        shown = {file.text for file in gallery.select(".file")}
+        assert shown and shown <= set(newly_wrong.get_group(name))
 
 
 @pytest.mark.parametrize(
@@ -201,5 +222,43 @@ def test_a_bound_in_percent_without_its_sign_is_pointed_out_at_once(held, comman
     assert done.status == 1 and "write 'accuracy>=90%'" in done.said.partition("Accuracy:")[0]
 
 
-def test_a_message_does_not_round_a_figure_across_its_bound():
-    assert Gate.parse("accuracy>=0.9").judged({"accuracy": 0.89996}, ())["message"] == "accuracy is 0.89996."
+@pytest.mark.parametrize(
+    ("gate", "value", "message"),
+    [
+        ("accuracy>=0.9", 0.89996, "Accuracy is 89.996%. The gate requires at least 90%."),
+        (
+            "classes.{a}.accuracy>0.5",
+            0.75,
+            "Accuracy on the class {a} is 75%. The gate requires more than 50%.",
+        ),
+        (
+            "errors.auroc>=0.9",
+            0.91234,
+            "The risk's AUROC for detecting errors is 0.912. The gate requires at least 0.9.",
+        ),
+        (
+            "against.accuracy>=-0.005",
+            -0.009,
+            "Accuracy fell by 0.9 points. The gate allows a fall of at most 0.5 points.",
+        ),
+        (
+            "against.accuracy>0.01",
+            0.02,
+            "Accuracy rose by 2 points. The gate requires a rise of more than 1 point.",
+        ),
+        ("against.accuracy>=0", -0.01, "Accuracy fell by 1 point. The gate allows no fall."),
+        (
+            "changes.blur.drop_high<=5%",
+            0.07,
+            "At the upper end of the 95% confidence interval, accuracy under blur fell by 7 points. "
+            "The gate allows a fall of at most 5 points.",
+        ),
+    ],
+)
+def test_a_message_is_a_sentence_and_does_not_round_a_figure_across_its_bound(gate, value, message):
+    gate = Gate.parse(gate)
+    assert gate.judged({gate.key: value}, ())["message"] == message
+
+
+def test_every_figure_has_a_title():
+    assert TITLES.keys() == RANGES.keys()

@@ -24,9 +24,7 @@ def test_an_audit_that_cannot_fit_is_refused_before_its_first_step(audited, held
     limit = tmp_path / "memory.max"
     monkeypatch.setattr(memory, "CONTAINER_LIMITS", [limit])
     limit.write_text("10000000\n")
-    with pytest.raises(
-        ValueError, match=r"GB of memory for 4\d\d inputs and copies in 5,000 classes.*test_size"
-    ):
+    with pytest.raises(ValueError, match=r"GB of memory for 4\d\d inputs, .* and 5,000 classes.*test_size"):
         Audit.run(with_more_outputs(audited.model, 5000), held[:2], out=tmp_path / "out", **QUICK)
     assert not (tmp_path / "out/traces").exists()
     limit.write_text("max\n")

@@ -37,9 +37,9 @@ def test_the_advised_preprocessing_gives_the_right_figure(held, command, divisor
 def test_a_user_who_means_it_says_so_and_it_is_no_baseline(held, command):
     done = command(held[:2], "--mean", "0.9", "--std", "0.1", "--despite", "preprocessing", out="first")
     assert done.status == 0 and "You chose to go on, with --despite preprocessing" in done.verdict
-    assert "first is no baseline" in refusal(command(held[:2], "--against", "first"))
+    assert "first cannot be the baseline" in refusal(command(held[:2], "--against", "first"))
     assert (
-        "first is no baseline"
+        "first cannot be the baseline"
         in command(held[:2], "--against", "first", "--despite", "preprocessing").verdict
     )
 
@@ -51,7 +51,7 @@ def test_a_stored_audit_that_only_warned_or_kept_quiet_is_no_baseline(audited, h
     Path("first/audit.json").write_text(json.dumps(figures | {"warnings": []}))
     manifest["stages"]["audit"]["files"]["audit.json"] = digest(Path("first/audit.json"))
     Path("first/manifest.json").write_text(json.dumps(manifest))
-    assert "first is no baseline" in refusal(command(held[:2], "--against", "first"))
+    assert "first cannot be the baseline" in refusal(command(held[:2], "--against", "first"))
 
 
 def test_folders_with_numbers_for_names(held, command, folders):

@@ -63,10 +63,19 @@ def test_each_slice_has_its_own_figures_under_its_own_name(team):
 def test_the_page_leads_with_the_worst_slice_and_shows_the_weak_spot(team):
     table, _, audit = team
     page = BeautifulSoup((audit.folder / "report.html").read_text(), "html.parser")
-    assert page.select_one("#verdict .columns p").text.startswith("On camera = a.b the model gets only")
+    lead = f"Accuracy is only {audit.figures['worst_slice']:.1%} on the slice camera = a.b"
+    assert page.select_one("#accuracy li").text.startswith(lead)
     assert "camera = <b>" in page.select_one("#slices").text and page.select("#slices .gallery img")
     first = audit.table("weak_spot_images").query("spot == 1")
     assert (table.camera[first.source] == "a.b").mean() > 0.9 and len(first) > 180
+
+    # The file marks the half that the spot's accuracy comes from.
+    accuracy = first[first.half == "confirmation"].right.mean()
+    assert audit.table("weak_spots").accuracy[0] == pytest.approx(accuracy)
+    described = " ".join(page.select_one(".weak-spot").text.split())
+    assert f"Accuracy is {accuracy:.0%} (" in described
+    commonest = first.label_name.value_counts()
+    assert f"{commonest.head(3).sum() / len(first):.0%} of its images are labelled" in described
 
 
 def test_wrong_labels_are_among_the_most_doubtful(audited, team):
@@ -104,7 +113,7 @@ def test_the_one_group_that_is_left_over_calibrates_the_monitor(audited, team):
 def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):
     table = team[0].assign(file=[team[1] / name for name in team[0].file])
     audit = Audit.run(audited.model.path, table[401:700], train=table[:401], group="Patient_", **SMALL)
-    assert "1 test image, as each one's Patient_ is in the training set" in " ".join(audit.figures["notes"])
+    assert "1 test image whose Patient_ is also in the training set" in " ".join(audit.figures["notes"])
     assert audit.table("outcomes").source.min() > 0
 
 
@@ -113,7 +122,7 @@ def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):
     [
         ({"by": ["patient"]}, "299 values"),
         ({"by": ["site"]}, "no column 'site'"),
-        ({"group": "camera"}, "needs 10"),
+        ({"group": "camera"}, "needs at least 10 groups"),
         ({"by": ["camera"], "require": ["slices.camera.c.accuracy>0"]}, "must be one of camera.<b>"),
         ({"changes": {"training": Perturbation(np.add, [1])}}, "cannot be called"),
         ({"changes": {"glare": np.add}}, "must be a family"),

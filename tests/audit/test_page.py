@@ -9,6 +9,7 @@ import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
 
+from neuroprofile import Audit, Classifier
 from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.page import page_html
 from neuroprofile.display import threshold_text
@@ -21,62 +22,68 @@ def page(audited):
     return BeautifulSoup((audited.folder / "report.html").read_text(encoding="utf-8"), "html.parser")
 
 
-def test_it_is_short_with_its_tables_folded_and_names_no_folder(audited, page):
-    assert [section["id"] for section in page.select("main > section")] == [
-        *("verdict", "breaks", "slices", "telling", "slips", "labels", "strangers", "against")
+def words_of(element):
+    return " ".join(element.text.split())
+
+
+def body_rows(page, table_id):
+    return [[words_of(cell) for cell in row.select("th, td")] for row in page.select(f"#{table_id} tbody tr")]
+
+
+def page_with(folder, **tables):
+    """The page of an audit, with some of its tables replaced."""
+
+    class WithTables(AuditFolder):
+        def table(self, name):
+            return tables[name] if name in tables else super().table(name)
+
+    return BeautifulSoup(page_html(WithTables(folder)), "html.parser")
+
+
+def test_the_contents_list_every_section_and_every_link_leads_somewhere(page):
+    sections = [section["id"] for section in page.select("main > section")]
+    assert sections == [
+        *("summary", "robustness", "classes", "slices", "error_detection", "deployment"),
+        *("undetected_errors", "labels", "ood", "method"),
     ]
+    assert [link["href"] for link in page.select("nav a")] == [f"#{name}" for name in sections[1:]]
+    assert not [link["href"] for link in page.select("a") if not page.find(id=link["href"][1:])]
+
+
+def test_it_is_small_with_its_long_tables_folded_and_names_no_folder(audited, page):
     assert str(audited.home) not in str(page) and len(str(page)) < 3e6
     assert page.select("details table") == page.select(".wide:not(#table-watch) table")
-    for fold in page.select("details"):
-        fold.decompose()
-    assert len(page.body.get_text(" ").split()) < 1500
 
 
 def test_no_sentence_runs_into_the_next(page):
-    assert not [p.text for p in page.select("p") if re.search(r"[a-z%)]\.[A-Z][a-z]", p.text)]
+    texts = [part.text for part in page.select("p, figcaption, dd, li:not(:has(pre))")]
+    assert not [text for text in texts if re.search(r"[a-z%)]\.[A-Z][a-z]", text)]
 
 
-def test_the_verdict_words_the_figures(audited, page):
+def test_the_summary_words_the_figures(audited, page):
     figures = json.loads((audited.folder / "audit.json").read_text())
-    verdict = page.select_one("#verdict")
-    assert f"{figures['accuracy']:.1%}" in verdict.text and "The gate passed" in verdict.text
-    assert f"rotation (−{100 * figures['changes']['rotation']['drop']:.1f} points)" in verdict.text  # noqa: RUF001
-    assert "Add training" not in page.text and len(verdict.select("ol li")) <= 2
+    summary = words_of(page.select_one("#summary"))
+    assert f"Accuracy is {figures['accuracy']:.1%} on the clean" in summary
+    assert "The gate passed" in summary and "The most harmful is rotation" in summary
+    assert f"Accuracy: {figures['accuracy']:.1%} on 897 clean images." in audited.said
+    drop = figures["changes"]["rotation"]["drop"]
+    assert f"{100 * drop:.1f} percentage points, under rotation" in audited.said
 
 
-def test_the_first_screen_explains_the_risk_and_counts_the_errors_under_change(audited, page):
-    changed = read_table(audited.folder / "tables/watch.csv").query("change != 'unchanged'")
-    by_watch = (changed.n * changed.accepted * changed.wrong).sum()
-    by_threshold = (changed.n * changed.fixed_accepted * changed.fixed_wrong).sum()
-    use = " ".join(page.select_one("#use").text.split())
-    assert f"an alarm in {changed.alarm_after.count()} of {len(changed)} changed streams" in use
-    assert f"let {by_watch:.0f} error" in use and f"(a fixed threshold: {by_threshold:.0f})" in use
-    assert "labels can reopen it" in use
-    assert "risk, its chance of being wrong" in use and "audit.export(" in use
+def test_each_transformation_is_drawn_against_the_same_images_before_it(audited, page):
+    outcomes = read_table(audited.folder / "tables/outcomes.csv")
+    is_right = outcomes.query("change == 'unchanged'").set_index("source").right
+    rows = body_rows(page, "drops")
+    assert len(rows) == 2
+    for name, before, after, drop, _ in rows:
+        transformed = outcomes[outcomes.change == name]
+        expected = is_right[transformed.source].mean(), transformed.right.mean()
+        assert [before, after] == [f"{accuracy:.1%}" for accuracy in expected]
+        assert float(drop) == pytest.approx(100 * (expected[0] - expected[1]), abs=0.051)
 
 
-@pytest.mark.parametrize(
-    ("alarms", "sentences"),
-    [
-        (
-            [50, 125],
-            "The watch raised an alarm in 2 of 2 changed streams, after 50 to 125 images. "
-            "There it accepted 100 of 400 predictions, 3 of them wrong. "
-            "The fixed threshold accepted 220, 23 of them wrong.",
-        ),
-        (
-            [50, None],
-            "The watch raised an alarm in 1 of 2 changed streams, after 50 images. "
-            "There it accepted 0 of 200 predictions. The fixed threshold accepted 120, 20 of them wrong. "
-            "In 1 changed stream the watch raised no alarm. "
-            "There it accepted 100 of 200 predictions, 3 of them wrong. "
-            "The fixed threshold accepted 100, 3 of them wrong.",
-        ),
-    ],
-    ids=["two alarms", "one alarm"],
-)
-def test_streams_with_an_alarm_are_told_apart_from_those_without(audited, alarms, sentences):
-    streams = pd.DataFrame(
+def streams_with(alarms):
+    return pd.DataFrame(
         {
             "max_error": 0.05,
             "change": ["unchanged", "noise", "blur"],
@@ -91,12 +98,89 @@ def test_streams_with_an_alarm_are_told_apart_from_those_without(audited, alarms
         }
     )
 
-    class WithStreams(AuditFolder):
-        def table(self, name):
-            return streams if name == "watch" else super().table(name)
 
-    page = BeautifulSoup(page_html(WithStreams(audited.folder)), "html.parser")
-    assert " ".join(page.select_one("#watched").text.split()) == sentences
+@pytest.mark.parametrize(
+    ("alarms", "sentences", "totals"),
+    [
+        (
+            [50, 125],
+            "an alarm in 2 of the 2 streams. The alarm came after 50 to 125 images.",
+            [["With an alarm", "400", "100", "3", "220", "23"]],
+        ),
+        (
+            [50, None],
+            "an alarm in 1 of the 2 streams. The alarm came after 50 images.",
+            [
+                ["With an alarm", "200", "0", "0", "120", "20"],
+                ["Without an alarm", "200", "100", "3", "100", "3"],
+            ],
+        ),
+    ],
+    ids=["two alarms", "one alarm"],
+)
+def test_the_streams_of_the_watch_are_added_up(audited, alarms, sentences, totals):
+    page = page_with(audited.folder, watch=streams_with(alarms))
+    assert sentences in words_of(page.select_one("#alarms"))
+    assert body_rows(page, "watched") == totals
+    assert body_rows(page, "coverage") == [
+        ["Clean images", "90%", "0.6%"],
+        ["All transformed images", "25%", "3.0%"],
+    ]
+    use = words_of(page.select_one("#use"))
+    assert f"under {sum(map(bool, alarms))} of the 2 transformations" in use
+    assert "The default target of 2% errors cannot be guaranteed yet" in use
+
+
+def test_the_export_stands_with_the_fixed_threshold_and_not_with_the_watch(page):
+    assert "export" not in page.select_one("#summary").text
+    assert page.select_one("#export").find_previous("h3")["id"] == "fixed-threshold"
+
+
+@pytest.mark.parametrize("form", ["file", "function", "live"])
+def test_the_code_of_the_first_screen_runs_as_printed(audited, tmp_path, monkeypatch, form):
+    path = audited.model.path
+    test = audited.images[900:], audited.labels[900:]
+    quick = {"changes": [], "views": 0, "out": tmp_path / "audit"}
+    namespace = {"new_images": test[0][:40]}
+    if form == "file":
+        audit = Audit.load(audited.folder)
+    elif form == "function":
+        (tmp_path / "net.py").write_text(f"def load():\n    return {str(path)!r}\n")
+        audit = Audit.run(f"{tmp_path}/net.py:load", test, trust=True, input_scale=1 / 255, **quick)
+    else:
+        namespace["model"] = Classifier(path, input_scale=1 / 255)
+        audit = Audit.run(namespace["model"], test, **quick)
+    code = (
+        BeautifulSoup((audit.folder / "report.html").read_text(), "html.parser").select_one("#use pre").text
+    )
+    assert ("trust=True" in code) == (form == "function")
+
+    monkeypatch.chdir(audit.folder)
+    exec(code, namespace)
+    threshold = audit.threshold(max_error=audit.table("watch").max_error[0])
+    expected = audit.score(namespace["new_images"]).risk <= threshold
+    assert expected.any() and namespace["accepted"].tolist() == expected.tolist()
+
+
+def test_without_a_threshold_the_first_screen_says_how_many_images_it_takes(audited, command):
+    done = command((audited.images[900:960], audited.labels[900:960]))
+    assert "The model cannot yet be deployed at a target of 5% errors." in done.verdict
+    advice = re.search(r"would take about (\d+) test images, and this audit had 60", done.verdict)
+    assert advice[0] in done.said and "audit.watch" not in done.verdict
+    # The advice can be followed.
+    enough = slice(900, 900 + int(advice[1]))
+    assert "audit.watch(max_error=" in command((audited.images[enough], audited.labels[enough])).verdict
+
+
+def test_more_images_are_not_advised_for_a_model_that_is_too_often_wrong(audited):
+    outcomes = read_table(audited.folder / "tables/outcomes.csv")
+    outcomes = outcomes.assign(risk=0.25, right=outcomes.index % 4 > 0)
+    no_rows = {
+        name: read_table(audited.folder / f"tables/{name}.csv").head(0) for name in ("watch", "thresholds")
+    }
+    use = words_of(page_with(audited.folder, outcomes=outcomes, **no_rows).select_one("#use"))
+    assert "cannot yet be deployed" in use and "more test images are unlikely to help" in use
+    assert "Improve the model" in use and "Label more" not in use
 
 
 @pytest.mark.parametrize(
@@ -117,19 +201,19 @@ def test_a_threshold_has_three_digits_and_accepts_no_more(page):
     assert [threshold_text(x) for x in (0.0123999, 0.5, 0.123)] == ["≤ 0.0123", "≤ 0.5", "≤ 0.123"]
     assert threshold_text(0.99998765, "confidence") == "≥ 1 \N{MINUS SIGN} 0.0000123"
     assert not re.search(
-        r"[1-9]\d{3}", " ".join(re.findall(r"0\.\d+", page.select_one("#telling").get_text(" ")))
+        r"[1-9]\d{3}", " ".join(re.findall(r"0\.\d+", page.select_one("#deployment").get_text(" ")))
     )
 
 
-def test_confident_errors_are_counted_out_of_all_and_of_the_judged(audited, page):
+def test_confident_errors_are_counted_out_of_all_and_of_the_evaluated(audited, page):
     rows = read_table(audited.folder / "tables/outcomes.csv").query("change == 'unchanged'")
-    sure, judged = ~rows.right & (rows.confidence >= 0.9), ~rows.fitted_on
-    counts = f"{sure.sum()} of all {len(rows)} unchanged images"
-    assert f"{counts}, and on {(sure & judged).sum()} of the {judged.sum()} kept" in page.text
+    sure, evaluated = ~rows.right & (rows.confidence >= 0.9), ~rows.fitted_on
+    assert f"On {sure.sum()} of all {len(rows)} clean images, the model is wrong" in page.text
+    assert f"has {(sure & evaluated).sum()} of these errors, among its {evaluated.sum()} clean" in page.text
 
 
 def test_a_blamed_change_comes_with_its_original_and_their_difference(page):
-    cases = page.select(".gallery.changed li")
+    cases = page.select(".gallery.transformed li")
     assert cases
     for case in cases:
         pictures = (Image.open(BytesIO(b64decode(x["src"].partition(",")[2]))) for x in case.select("img"))
@@ -141,9 +225,9 @@ def test_the_risk_is_praised_only_where_it_clearly_leads(audited, page):
     lead = read_table(audited.folder / "tables/aurocs.csv").query(
         "score == 'confidence' and images == 'unchanged'"
     )
-    assert ("not clearly better than plain confidence" in page.select_one("#telling p").text) == (
-        lead.difference_low.item() <= 0
-    )
+    on_clean = words_of(page.select_one("#risk-or-confidence")).partition("On transformed")[0]
+    assert "On clean images, the risk has an AUROC" in on_clean
+    assert ("significantly better than" in on_clean) == (lead.difference_low.item() > 0)
 
 
 def test_galleries_name_their_files_and_class_names_stay_text(audited, page):
@@ -154,13 +238,13 @@ def test_galleries_name_their_files_and_class_names_stay_text(audited, page):
         assert case.b.text.startswith(audited.names[audited.labels[row]])
 
 
-@pytest.mark.parametrize("width", [1280, 360], ids=["desktop", "phone"])
-def test_it_is_offline_fits_the_screen_and_opens_with_the_verdict(audited, browser_page, width):
+@pytest.mark.parametrize(("width", "in_view"), [(1280, "#use"), (360, "#accuracy")], ids=["desktop", "phone"])
+def test_it_is_offline_fits_the_screen_and_opens_with_the_summary(audited, browser_page, width, in_view):
     requests = []
     browser_page.on("request", lambda request: requests.append(request.url))
     browser_page.set_viewport_size({"width": width, "height": 700})
     browser_page.goto((audited.folder / "report.html").as_uri())
-    assert browser_page.evaluate("document.querySelector('#use').getBoundingClientRect().bottom") < 700
+    assert browser_page.evaluate(f"document.querySelector('{in_view}').getBoundingClientRect().bottom") < 700
     browser_page.evaluate("document.querySelectorAll('details').forEach(part => { part.open = true })")
     assert browser_page.evaluate("document.documentElement.scrollWidth") <= width
     assert browser_page.evaluate("[...document.images].every(image => image.naturalWidth)")

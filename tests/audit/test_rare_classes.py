@@ -64,7 +64,7 @@ def test_the_figures_are_those_of_the_outcomes_and_can_be_gated(audit):
 
 def test_the_first_screen_names_the_class_and_the_remedy(audit, audited):
     page = page_of(audit.folder)
-    notice = page.select_one("#verdict #class-notice").text
+    notice = page.select_one("#summary #class-notice").text
     missed = audit.figures["classes"][DEFECT]["missed"]
     assert (
         f"really {DEFECT}, {missed:.0%} are accepted" in notice

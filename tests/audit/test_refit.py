@@ -30,7 +30,7 @@ def moved(images):
 
 def verdict_of(audit):
     page = BeautifulSoup((audit.folder / "report.html").read_text(encoding="utf-8"), "html.parser")
-    return " ".join(page.select_one("#verdict").text.split())
+    return " ".join(page.select_one("#summary").text.split())
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +94,8 @@ def test_the_page_and_the_figures_leave_out_what_was_not_measured(refitted):
     assert "changes" not in figures
     page = (refitted.better.folder / "report.html").read_text(encoding="utf-8")
     text = BeautifulSoup(page, "html.parser").body.text
-    for words in ("mildest", "copies", "changed images are", "guarantee does not apply", " nan"):
-        assert words not in text.lower().replace("unchanged", "clean")
+    for words in ("mildest", "copies", "transformed", "guarantee does not apply", " nan"):
+        assert words not in text.lower()
 
 
 def test_the_loaded_audit_the_command_and_the_exported_file_agree(refitted, tmp_path, capsys):
@@ -145,12 +145,12 @@ def test_few_labels_of_the_old_source_do_no_harm(refitted, audited):
 def test_rejected_images_alone_carry_no_guarantee(refitted, audited):
     risks = refitted.first.score(audited.images[900:]).risk
     rows = 900 + np.flatnonzero(risks > refitted.first.threshold(max_error=0.02))
-    with pytest.warns(UserWarning, match="guarantee does not apply.*rejects every one") as caught:
+    with pytest.warns(UserWarning, match="rejects every one.*guarantee does not apply") as caught:
         biased = refitted.first.refit((audited.images[rows], audited.labels[rows]))
     assert caught[-1].filename == __file__
     assert not biased.figures["refit"]["guaranteed"]
     assert biased.figures["warnings"] == [str(caught[-1].message)]
-    assert verdict_of(biased).startswith("Verdict Warning. The thresholds' guarantee does not apply")
+    assert verdict_of(biased).startswith("Warning. The labelled inputs do not look like a random sample")
 
 
 @pytest.mark.parametrize(

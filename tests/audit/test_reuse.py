@@ -50,7 +50,7 @@ def test_edited_code_is_audited_afresh(audited, held, command, file, old, new):
 def test_junit_says_why_and_never_outlives_a_refusal(held, command):
     command(held[:2], "--require", "accuracy>1", "--junit", "gates.xml")
     (case,) = ElementTree.parse("gates.xml").iter("testcase")
-    assert float(case.get("time")) > 0 and f"accuracy is {held[2].mean():.4g}" in case.find("failure").text
+    assert float(case.get("time")) > 0 and f"Accuracy is {held[2].mean():.1%}" in case.find("failure").text
     assert command(held[:2], "--set", "copys=1", "--junit", "gates.xml").status == 2
     assert not Path("gates.xml").exists()
     assert command(held[:2], "--junit", "test.npz").status == 2 and Path("test.npz").exists()
@@ -71,7 +71,9 @@ def test_losing_a_rare_class_fails_the_gate_by_class(audited, held, command):
     gates = "--require", "against.accuracy>=-0.02", "against.worst_class>=-0.1"
     done = command((images, labels), "--classes", names, "--against", "first", *gates, model=blind.path)
     assert [gate["passed"] for gate in done.figures["gates"]] == [True, False]
-    assert done.figures["against"]["worst_class"] == -1 and "Check St. <g>" in done.verdict
+    assert (
+        done.figures["against"]["worst_class"] == -1 and "lower accuracy than before: St. <g>" in done.verdict
+    )
     assert (
         "under classes in a gate must be one of"
         in command((images, labels), "--require", "classes.z.accuracy>0").said

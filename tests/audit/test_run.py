@@ -116,7 +116,7 @@ def test_bad_arguments_are_refused_by_name(audited, held_out, arguments, cause):
 
 def test_a_notebook_shows_the_page_whose_links_stay_in_its_frame(live, browser_page):
     html = live[1]._repr_html_()
-    assert "Where does it break?" in BeautifulSoup(html, "html.parser").iframe["srcdoc"]
+    assert "Robustness to transformations" in BeautifulSoup(html, "html.parser").iframe["srcdoc"]
     browser_page.set_content(html)
     frame = browser_page.frames[1]
     frame.click("a[href^='#']")

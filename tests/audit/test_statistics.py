@@ -6,7 +6,7 @@ from scipy import stats
 from neuroprofile.audit.outcomes import stratified_mask
 from neuroprofile.data.dataset import Split
 from neuroprofile.images.resampling import fill_for
-from neuroprofile.stats import acceptance, robustness
+from neuroprofile.stats import acceptance, robustness, slices
 from neuroprofile.stats.estimates import paired_difference, share
 
 
@@ -49,6 +49,16 @@ def test_a_sample_of_easy_images_does_not_flatter_a_change():
         1,
     ]
     assert robustness.by_family(outcomes)[["accuracy", "drop"]].iloc[0].tolist() == [0.6, 0.2]
+
+
+def test_a_weak_spot_is_described_by_the_trait_that_sets_it_apart():
+    generator = np.random.default_rng(0)
+    traits = pd.DataFrame(generator.normal(size=(2000, 3)), columns=["brightness", "contrast", "sharpness"])
+    members = [traits.contrast.to_numpy() + generator.normal(size=2000) < -1, np.arange(2000) < 500]
+    described = slices.typical_traits(traits, members)
+    assert described.typical_trait[0] == "contrast"
+    assert described.typical_median[0] == np.median(traits.contrast[members[0]]) < described.others_median[0]
+    assert described.iloc[1].isna().all()
 
 
 @pytest.mark.parametrize("max_error", acceptance.MAX_ERRORS)

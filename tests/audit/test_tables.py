@@ -223,7 +223,7 @@ def test_arrays_with_more_axes_are_rows_on_request():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"changes": ["blur"]}, "blur is no transformation of rows"),
+        ({"changes": ["blur"]}, "blur is not a transformation of rows"),
         ({"require": ["changes.typos.drop<=0.1"]}, "typos"),
         ({"mean": [1, 2]}, "mean has 2 values, but a row has 16 features"),
         ({"kind": "text"}, "takes numbers, not texts"),

@@ -124,7 +124,7 @@ def test_the_failures_are_real_and_the_page_marks_their_edits(audit, table):
     assert (plain_predictions(failures.changed_text) == failures.prediction).all()
     assert (plain_predictions(failures.text) == failures.label).all()
     page = BeautifulSoup((audit.folder / "report.html").read_text(), "html.parser")
-    shown = page.select("#breaks .written")
+    shown = page.select("#robustness .written")
     mildest = audit.table("mildest")
     assert len(shown) == len(mildest) > 0
     for case, row in zip(shown, mildest.itertuples(), strict=True):
@@ -241,7 +241,7 @@ def test_what_needs_images_is_refused(audit, tmp_path):
         audit.export(tmp_path / "guarded.onnx")
     assert "explorer shows only images" in show_explorer(audit.folder).data
     for options, message in [
-        ({"changes": ["blur"]}, "no transformation of texts"),
+        ({"changes": ["blur"]}, "not a transformation of texts"),
         ({"resize": 8}, "does not apply"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -150,7 +150,7 @@ def test_max_missed_takes_the_labels_from_the_audit_and_is_refused_without_them(
 
 def test_the_page_of_the_audit_still_draws(home):
     page = page_html(AuditFolder(home / "audit"))
-    assert "Verdict" in page
+    assert "How accurate is the model?" in page
     assert "An earlier release measured this table" in page and "The watch raised" not in page
 
 

@@ -73,7 +73,7 @@ def test_pacs_leads_with_its_worst_domain_and_finds_the_sketches_unasked(monkeyp
     audit = Audit.run(net, table, by=["domain"], **SMALL)
     by_domain = {name: figures["accuracy"] for name, figures in audit.figures["slices"]["domain"].items()}
     assert (
-        f"<b>domain = {min(by_domain, key=by_domain.get)}</b></a> the model"
+        f"slice</a> <b>domain = {min(by_domain, key=by_domain.get)}</b>"
         in (audit.folder / "report.html").read_text()
     )
     ((rows, masks, finding),) = searched  # which knows nothing of the domains

@@ -62,7 +62,8 @@ def test_the_page_sets_a_watch_beside_the_fixed_threshold(audited, audit):
     assert table.fixed_n_wrong.to_dict() == (~got_through.right).groupby(got_through.change).sum().to_dict()
     assert (table.n_wrong <= table.fixed_n_wrong).all() and (table.on_alarm == "reject").all()
     page = BeautifulSoup((audited.folder / "report.html").read_text(encoding="utf-8"), "html.parser")
-    assert [row.td.text for row in page.select("#table-watch tbody tr")] == [*table.index]
+    shown = [row.td.text for row in page.select("#table-watch tbody tr")]
+    assert table.index[0] == "unchanged" and shown == ["(no transformation)", *table.index[1:]]
 
 
 def test_too_few_images_for_the_target_say_how_many_it_takes(audit, held):

@@ -60,7 +60,7 @@ TITLES = {
     "classes.NAME.wrong": "the error rate among the accepted predictions of {name}",
     "classes.NAME.missed": "the share of the class {name} that is accepted as another class",
     "changes.NAME.accuracy": "accuracy under {name}",
-    "changes.NAME.drop": "under {name}, accuracy",
+    "changes.NAME.drop": "accuracy under {name}",
     "changes.NAME.failure_rate": "the share of correct predictions that some strength of {name} makes wrong",
     "slices.NAME.accuracy": "accuracy on the slice {name}",
     "slices.NAME.changed_accuracy": "accuracy on the transformed inputs of the slice {name}",
