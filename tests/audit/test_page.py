@@ -128,7 +128,7 @@ def test_the_streams_of_the_watch_are_added_up(audited, alarms, sentences, total
     ]
     use = words_of(page.select_one("#use"))
     assert f"under {sum(map(bool, alarms))} of the 2 transformations" in use
-    assert "The default target of 2% errors cannot be guaranteed yet" in use
+    assert "The default target of 2% errors cannot be guaranteed." in use
 
 
 def test_the_export_stands_with_the_fixed_threshold_and_not_with_the_watch(page):
@@ -181,6 +181,15 @@ def test_more_images_are_not_advised_for_a_model_that_is_too_often_wrong(audited
     use = words_of(page_with(audited.folder, outcomes=outcomes, **no_rows).select_one("#use"))
     assert "cannot yet be deployed" in use and "more test images are unlikely to help" in use
     assert "Improve the model" in use and "Label more" not in use
+
+
+def test_a_threshold_on_the_confidence_is_advised_if_the_risk_has_none(audited):
+    thresholds = read_table(audited.folder / "tables/thresholds.csv").query("score == 'confidence'")
+    no_streams = read_table(audited.folder / "tables/watch.csv").head(0)
+    use = words_of(page_with(audited.folder, thresholds=thresholds, watch=no_streams).select_one("#use"))
+    row = thresholds.query("max_error == 0.05 and images == 'unchanged'").iloc[0]
+    assert f"its confidence is {threshold_text(row.threshold, 'confidence')}" in use
+    assert f"accepts {row.accepted:.0%} of the clean images" in use and "cannot yet be deployed" not in use
 
 
 @pytest.mark.parametrize(

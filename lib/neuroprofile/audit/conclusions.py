@@ -143,7 +143,7 @@ class Conclusions:
         amount = f"A guarantee would take about {n_needed:,} test {self.nouns}"
         if self.can_be_certified(max_error):
             return f"{amount}, and this audit had {self.n_test:,}."
-        return f"{amount}, but an audit gains nothing from more than {2 * MAX_FITTING_INPUTS:,}."
+        return f"{amount}, which is more than the {2 * MAX_FITTING_INPUTS:,} that an audit can use for this."
 
     # The comparison with an earlier model.
 

@@ -34,7 +34,7 @@ def measure_accuracy(outcomes: pd.DataFrame, ineffective: list[str]) -> Findings
     if ineffective:
         findings.notes.append(
             f"These transformations had no effect on the model's logits: {listed(ineffective)}. "
-            "Preprocessing probably undoes them, so they do not test the network's robustness."
+            "If preprocessing undoes them, their results say nothing about the network's robustness."
         )
     return findings
 
