@@ -1,1 +1,1 @@
-"""The audit: where a model breaks, and which of its answers to accept."""
+"""The audit: where a model breaks, and which of its predictions to accept."""
