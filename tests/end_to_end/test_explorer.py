@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from playwright.sync_api import expect
@@ -21,7 +22,7 @@ from neuroprofile.cli import main
 from neuroprofile.cli.folders import chosen_folder, show_explorer
 from neuroprofile.data.dataset import Split
 from neuroprofile.explore import ui
-from neuroprofile.explore.charts import DistanceHistograms
+from neuroprofile.explore.charts import DistanceHistograms, RotationCurves
 from neuroprofile.explore.exploring import explorer_of, probe_of
 from neuroprofile.explore.panels import Explorer, FailurePanel
 from neuroprofile.explore.probe import Probe
@@ -129,6 +130,33 @@ def test_the_distances_chart_has_text_before_its_first_reading():
     ]
 
 
+@pytest.mark.parametrize(
+    ("largest", "ticks"),
+    [
+        (2520.09, [0, 1000, 2000, 3000]),
+        (864.674, [0, 200, 400, 600, 800, 1000]),
+        (np.nan, [0, 0.2, 0.4, 0.6, 0.8, 1]),
+    ],
+)
+def test_the_distance_axis_has_round_ticks_that_cover_the_curve(largest, ticks):
+    curve = pd.DataFrame(
+        {"angle": [-180, 180], "distance": [largest / 3, largest], "confidence": 1, "fails": False}
+    )
+    chart = RotationCurves()
+    chart.show(curve, angle=0)
+    assert chart.distance_axis.tick_values == pytest.approx(ticks)
+    assert chart.distance_axis.scale.max == pytest.approx(ticks[-1])
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "ticks"),
+    [(37, 1240, [50, 100, 200, 500, 1000]), (260, 81_000, [300, 1000, 3000, 10_000, 30_000])],
+)
+def test_the_logarithmic_axis_has_round_ticks(low, high, ticks):
+    chart = DistanceHistograms(["test"], np.geomspace(low, high, 5))
+    assert chart.x_axis.tick_values == pytest.approx(ticks)
+
+
 def test_the_controls_drive_the_panels(run, library):
     explorer = explorer_of(run)
     images, neurons, failures = explorer.images, explorer.neurons, explorer.failures
@@ -142,7 +170,7 @@ def test_the_controls_drive_the_panels(run, library):
     neurons.bin_width.slider.value = 0.35000000000000003  # the browser's echo of the nearest step
     assert (images.controls["rotate"].box.value, neurons.bin_width.box.value) == (12.5, 0.33)
     assert f"{library(row, rotate=12.5)[1]:,.1f} nats" in images.verdict.value
-    assert "% that it is wrong" in images.verdict.value
+    assert "% probability that the prediction is wrong" in images.verdict.value
     neurons.bin_width.slider.value = 1
     images.reset.click()
     trace, distance = library(row)
@@ -152,7 +180,7 @@ def test_the_controls_drive_the_panels(run, library):
     assert f"Neuron {costs.argmax()} in" in neurons.caption.value
     neurons.neuron.value = other = int(np.argsort(-costs, kind="stable")[1])
     assert f"Neuron {other} in" in neurons.caption.value
-    assert f"pays {costs[other]:.1f} nats" in neurons.caption.value
+    assert f"adds {costs[other]:.1f} nats" in neurons.caption.value
 
     failures.page.value = 2
     failures.family.value = "evasion"
@@ -201,7 +229,7 @@ def test_classes_without_a_profile_or_test_images(run, probe):
     explorer.images.image.value = int(np.argmax((test_labels == 1) & (run.trace("test").predictions == 1)))
     explorer.neurons.bin_width.slider.value = 0.5
     assert explorer.alert.value == ""
-    for words in ("so it has no distances", "has no histograms", "never saw this class"):
+    for words in ("so it has no distances", "has no histograms", "not fitted on this class"):
         assert words in shown(explorer)
     assert not re.search(r"\bnan\b", re.sub('src="[^"]*"', "", shown(explorer)))
 
@@ -356,7 +384,7 @@ def test_jupyterlab_shows_the_librarys_distance_as_the_slider_moves(browser_page
     page.wait_for_timeout(1000)  # for the slider to round it, if it were going to
     expect(angle_box).to_have_value("-40.5")
 
-    expect(page.get_by_label("Family", exact=True)).to_have_value("any", **slowly)
+    expect(page.get_by_label("Transform", exact=True)).to_have_value("any", **slowly)
     output = page.locator(".jp-OutputArea-output", has=angle_box)
     expect(output.locator(".bqplot.figure")).to_have_count(3, **slowly)
     for words in ("at or below", "rotation (degrees)", "share of the class"):

@@ -10,9 +10,13 @@ from typing import Any
 import bqplot as bq
 import numpy as np
 import pandas as pd
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from neuroprofile.display import BLUE, GREEN, INK, RED, SET_STYLES, SKY
 
+# The colour of text in the current JupyterLab theme, since a chart has the theme's background.
+_THEME_INK = f"var(--jp-ui-font-color1, {INK})"
+_MAX_TICKS = 6  # on an axis
 _HISTOGRAM_HEIGHT = 0.85  # of its row, which leaves a gap between the histograms
 _LABEL_HEIGHT = 0.7  # of a row, at which its label stands
 _BIN_GAP = 1 / 30  # of a bin's width, left blank on each side
@@ -24,6 +28,7 @@ class Chart(bq.Figure):
 
     Attributes:
         x: The horizontal scale.
+        x_axis: The axis that shows it.
         unit: A vertical scale from 0 to 1, which a line uses unless it is given another.
     """
 
@@ -31,26 +36,26 @@ class Chart(bq.Figure):
     marks: list[bq.Mark]
 
     def __init__(self, x: bq.Scale, label: str, **axis_options: Any) -> None:
-        margins = {"top": 8, "bottom": 42, "left": 52, "right": 46}
+        margins = {"top": 8, "bottom": 42, "left": 64, "right": 56}
         super().__init__(fig_margin=margins, layout={"width": "auto", "height": "230px"}, padding_y=0)
         self.x = x
         self.unit = bq.LinearScale(min=0, max=1)
-        self.add_axis(x, label, "bottom", **axis_options)
-        self._marker = self.add_line(INK, line_style="dashed", y=[0, 1])
+        self.x_axis = self.add_axis(x, label, "bottom", **axis_options)
+        self._marker = self.add_line(_THEME_INK, line_style="dashed", y=[0, 1])
 
-    def add_axis(self, scale: bq.Scale, label: str, side: str, **options: Any) -> None:
+    def add_axis(self, scale: bq.Scale, label: str, side: str, **options: Any) -> bq.Axis:
         """Add an axis at the "bottom", "left" or "right". `options` go to `bqplot.Axis`."""
         axis = bq.Axis(
             scale=scale,
             label=label,
             side=side,
             orientation="horizontal" if side == "bottom" else "vertical",
-            label_offset="34px" if side == "bottom" else "38px",
+            label_offset={"bottom": "34px", "left": "52px", "right": "44px"}[side],
             grid_lines="none",
-            num_ticks=5,
             **options,
         )
         self.axes = [*self.axes, axis]  # a widget notices an assignment, but not an `append`
+        return axis
 
     def add_line(
         self, colour: str, scale: bq.Scale | None = None, width: float = 1.6, **options: Any
@@ -63,9 +68,7 @@ class Chart(bq.Figure):
 
     def add_bars(self, colour: str, scale: bq.Scale | None = None, opacity: float = 0.8) -> bq.Lines:
         """Add a filled outline, for `_set_bars` to shape."""
-        return self.add_line(
-            colour, scale, width=1, fill="inside", fill_opacities=[opacity], opacities=[opacity]
-        )
+        return self.add_line(colour, scale, width=0, fill="inside", fill_opacities=[opacity])
 
     def mark(self, x: float) -> None:
         """Move the dashed line."""
@@ -80,20 +83,23 @@ class DistanceHistograms(Chart):
 
     def __init__(self, set_names: Sequence[str], edges: np.ndarray) -> None:
         distance_scale = bq.LogScale(min=edges[0], max=edges[-1])
-        super().__init__(distance_scale, "distance (nats, log scale)", tick_format=",.0f")
+        ticks = _round_log_ticks(edges[0], edges[-1])
+        super().__init__(distance_scale, "distance (nats, log scale)", tick_values=ticks, tick_format=",~g")
         n_sets = len(set_names)
         row_bottoms = np.linspace(1, 0, n_sets + 1)[1:]
         self._edges = edges
         self._row_bottoms = dict(zip(set_names, row_bottoms, strict=True))
-        self._bars = {name: self.add_bars(SET_STYLES[name][0]) for name in set_names}
+        self._bars = {}
+        for name in set_names:
+            colour, _line_style = SET_STYLES[name]
+            self._bars[name] = self.add_bars(_THEME_INK if colour == INK else colour)
+        # The browser draws the labels before the first `show`, and fails without text.
         self._labels = bq.Label(
-            text=list(
-                set_names
-            ),  # the browser draws the labels before the first `show`, and fails without text
+            text=list(set_names),
             x=np.zeros(n_sets),
             y=row_bottoms + _LABEL_HEIGHT / n_sets,
             scales={"x": self.unit, "y": self.unit},
-            colors=[INK],
+            colors=[_THEME_INK],
             default_size=11,
             font_weight="normal",
         )
@@ -109,7 +115,7 @@ class DistanceHistograms(Chart):
             _set_bars(self._bars[name], edges[:-1], edges[1:], heights, self._row_bottoms[name])
             if len(distances):
                 labels.append(
-                    f"{name}: {(distances <= distance).mean():.0%} of {len(distances):,} at or below"
+                    f"{name}: {(distances <= distance).mean():.0%} of {len(distances):,} are at or below this image"
                 )
             else:
                 labels.append(f"{name}: no images")
@@ -124,15 +130,20 @@ class RotationCurves(Chart):
         angle_scale = bq.LinearScale(min=-180, max=180)
         distance_scale = bq.LinearScale(min=0)
         super().__init__(angle_scale, "rotation (degrees)", tick_values=[-180, -90, 0, 90, 180])
-        self.add_axis(distance_scale, "distance (nats)", "left", label_color=BLUE, tick_format="~s")
-        self.add_axis(self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%")
+        self.distance_axis = self.add_axis(
+            distance_scale, "distance (nats)", "left", label_color=BLUE, tick_format=",~g"
+        )
+        self.add_axis(
+            self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%", num_ticks=5
+        )
         self._distance = self.add_line(BLUE, distance_scale)
         self._confidence = self.add_line(GREEN, line_style="dotted")
-        self._shading = self.add_bars(RED, opacity=0.13)
+        self._shading = self.add_bars(RED, opacity=0.25)
 
     def show(self, curve: pd.DataFrame, angle: float) -> None:
         """Draw the table of `Probe.whole_rotation`, and mark the current `angle`."""
         angles = curve.angle.to_numpy(float)
+        _fit_axis(self.distance_axis, 0, curve.distance.max())
         _set_line(self._distance, angles, curve.distance.to_numpy())
         _set_line(self._confidence, angles, curve.confidence.to_numpy())
         half_step = (angles[1] - angles[0]) / 2
@@ -145,9 +156,9 @@ class NeuronHistogram(Chart):
     """One neuron's activations on the training images of one class."""
 
     def __init__(self) -> None:
-        super().__init__(bq.LinearScale(), "activation")
+        super().__init__(bq.LinearScale(), "activation", tick_format=",~g")
         share_scale = bq.LinearScale(min=0)
-        self.add_axis(share_scale, "share of the class", "left", tick_format=".0%")
+        self._share_axis = self.add_axis(share_scale, "share of the class", "left", tick_format="~%")
         self._bars = self.add_bars(SKY, share_scale)
 
     def show(self, bins: pd.DataFrame, activation: float) -> None:
@@ -158,8 +169,33 @@ class NeuronHistogram(Chart):
         # A neuron that never varied has a bin without width, which is widened so that it can be seen.
         axis_length = abs(activation - left[0]) or 1
         inset = np.where(left == right, -_SPIKE_HALF_WIDTH * axis_length, _BIN_GAP * (right - left))
-        _set_bars(self._bars, left + inset, right - inset, counts / counts.sum())
+        left, right = left + inset, right - inset
+        shares = counts / counts.sum()
+        _fit_axis(self.x_axis, min(left[0], activation), max(right[-1], activation))
+        _fit_axis(self._share_axis, 0, shares.max())
+        _set_bars(self._bars, left, right, shares)
         self.mark(activation)
+
+
+def _fit_axis(axis: bq.Axis, low: float, high: float) -> None:
+    """Make a linear axis cover `low` to `high`, with ticks at round numbers. bqplot's own ticks are seldom round."""
+    if not high > low:  # also if it is NaN, as the distance is for a class without histograms
+        high = low + 1
+    ticks = MaxNLocator(_MAX_TICKS - 1, steps=[1, 2, 5, 10]).tick_values(low, high)
+    with axis.scale.hold_sync():
+        axis.scale.min = ticks[0]
+        axis.scale.max = ticks[-1]
+    axis.tick_values = ticks
+
+
+def _round_log_ticks(low: float, high: float) -> np.ndarray:
+    """Round numbers between `low` and `high`, for the ticks of a logarithmic axis."""
+    for multiples in ((1, 2, 5), (1, 3), (1,)):
+        ticks = np.asarray(LogLocator(subs=multiples, numticks=100).tick_values(low, high))
+        ticks = ticks[(low <= ticks) & (ticks <= high)]
+        if len(ticks) <= _MAX_TICKS:
+            break
+    return ticks
 
 
 def _set_line(line: bq.Lines, x: np.ndarray, y: np.ndarray) -> None:

@@ -83,7 +83,7 @@ def open_explorer(run: ModelFolder) -> int:
             command.append("--allow-root")
         print(
             f"Opening {run.folder} in JupyterLab. Choose Run > Run All Cells there, and Ctrl-C here to stop.\n"
-            "The notebook is a scratch copy: download it to keep your changes.",
+            "The notebook is a temporary copy. Download it to keep your changes.",
             file=sys.stderr,
         )
         _serve(command, _jupyter_environment(run, Path(scratch, "jupyter")))

@@ -66,7 +66,7 @@ class ImagePanel:
         self.label = widgets.Dropdown(options=classes, **ui.labelled("Class"))
         self.image = widgets.Dropdown(**ui.labelled("Test image"))
         self.controls = _transformation_controls(probe.dataset.image_shape)
-        self.reset = widgets.Button(description="Undo the changes")
+        self.reset = widgets.Button(description="Reset the image")
         self.verdict = widgets.HTML()
         inputs = widgets.VBox([self.label, self.image, *self.controls.values(), self.reset])
 
@@ -75,7 +75,7 @@ class ImagePanel:
         self._histograms = charts.DistanceHistograms(probe.sets, edges)
         self._histograms_heading = widgets.HTML()
         self._curves = charts.RotationCurves()
-        curves_title = f"The whole rotation, every {self.rotation_step}° (shaded: wrong)"
+        curves_title = f"All rotations in steps of {self.rotation_step}° (shaded: misclassified)"
         curves_heading = widgets.HTML(ui.card(ui.heading(curves_title)))
         chart_row = ui.columns(
             widgets.VBox([self._histograms_heading, self._histograms]),
@@ -114,30 +114,32 @@ class ImagePanel:
 
     def _verdict_html(self, reading: Reading, change: Change) -> str:
         """The transformed image, above a table of the prediction and each detector's score."""
-        outcome = "right" if reading.prediction == reading.label else "wrong"
+        outcome = "correct" if reading.prediction == reading.label else "wrong"
         facts = {
             "Prediction": f"{self._titles[reading.prediction]} ({outcome})",
             "Confidence": f"{reading.confidence:.1%}",
             "Distance": "none",
             "Monitor": self._probe.no_monitor,
-            "Risk": "None in this run: stage 10_errors adds it.",
+            "Risk": "This run has no error model. The stage 10_errors adds it.",
         }
         if reading.distance_shares is not None:
             facts["Distance"] = f"{reading.distance:,.1f} nats"
         if self._probe.monitor:
             flag = "flagged" if reading.p_value <= FALSE_ALARM_RATE else "not flagged"
-            facts["Monitor"] = f"p = {reading.p_value:.3g}, {flag} at {FALSE_ALARM_RATE:.0%} false alarms"
+            facts["Monitor"] = (
+                f"p = {reading.p_value:.3g}, {flag} at a {FALSE_ALARM_RATE:.0%} false-positive rate"
+            )
         if self._probe.errors:
-            facts["Risk"] = f"{reading.risk:.1%} that it is wrong"
+            facts["Risk"] = f"{reading.risk:.1%} probability that the prediction is wrong"
         alt = f"An image of class {self._titles[reading.label]}, {change}"
         picture = ui.picture(reading.image, self._probe.dataset.values[:2], side=160, alt=alt)
         return ui.card(picture, ui.facts(facts))
 
     def _show_histograms(self, reading: Reading) -> None:
         """Set the image's distance among those of the other images with the same prediction."""
-        heading = ui.heading(f"Among the images predicted as {self._titles[reading.prediction]}")
+        heading = ui.heading(f"Distances of the images predicted as {self._titles[reading.prediction]}")
         if reading.distance_shares is None:
-            heading += ui.lines("This class has no profile, so it has no distances.")
+            heading += ui.lines("No histograms were fitted for this class, so it has no distances.")
             self._histograms.layout.visibility = "hidden"
         else:
             self._histograms.show(self._probe.distances_of(reading.prediction), reading.distance)
@@ -151,8 +153,8 @@ def _transformation_controls(image_shape: Sequence[int]) -> dict[str, ui.NumberS
     max_right = max(1, image_shape[1] // 3)
     return {
         "rotate": ui.NumberSlider("Rotation (°)", value=0, low=-180, high=180, step=1),
-        "shift_x": ui.NumberSlider("Shift right", value=0, low=-max_right, high=max_right, step=0.5),
-        "shift_y": ui.NumberSlider("Shift down", value=0, low=-max_down, high=max_down, step=0.5),
+        "shift_x": ui.NumberSlider("Shift x (px)", value=0, low=-max_right, high=max_right, step=0.5),
+        "shift_y": ui.NumberSlider("Shift y (px)", value=0, low=-max_down, high=max_down, step=0.5),
         "scale_x": ui.NumberSlider("Scale x", value=1, low=0.5, high=1.5, step=0.01),
         "scale_y": ui.NumberSlider("Scale y", value=1, low=0.5, high=1.5, step=0.01),
     }
@@ -167,7 +169,7 @@ class NeuronPanel:
         self._refitted = lru_cache(maxsize=1)(probe.refitted)
 
         self.neuron = widgets.BoundedIntText(**ui.labelled("Neuron", "170px"))
-        self.follow = widgets.Checkbox(True, description="Follow the costliest", **_COMPACT_CHECKBOX)
+        self.follow = widgets.Checkbox(True, description="Follow the top neuron", **_COMPACT_CHECKBOX)
         c = probe.profiles.c if probe.profiles else 1.0
         self.bin_width = ui.NumberSlider("Bin width c", value=c, low=min(c, 0.05), high=max(c, 4), step=0.05)
         controls = [widgets.HBox([self.neuron, self.follow])]
@@ -186,15 +188,17 @@ class NeuronPanel:
         """Show the neurons of a new image."""
         self._reading = reading
         self.neuron.max = len(reading.activations) - 1
-        no_novelty = "The monitor never saw this class." if self._probe.monitor else self._probe.no_monitor
+        no_novelty = (
+            "The monitor was not fitted on this class." if self._probe.monitor else self._probe.no_monitor
+        )
         lists = [
             _top_neurons(
-                "Share of the distance", reading.distance_shares, "{:.1f} nats", "This class has no profile."
+                "To the distance", reading.distance_shares, "{:.1f} nats", "This class has no histograms."
             ),
-            _top_neurons("Share of the novelty", reading.novelty_shares, "{:+.3f}", no_novelty),
+            _top_neurons("To the monitor's novelty", reading.novelty_shares, "{:+.3f}", no_novelty),
         ]
         self.top_neurons.value = ui.card(
-            ui.heading("The neurons responsible"), ui.side_by_side(lists, min_width=160)
+            ui.heading("The neurons that contribute most"), ui.side_by_side(lists, min_width=160)
         )
         self._redraw_histogram()
 
@@ -230,12 +234,14 @@ class NeuronPanel:
         if (bins.right > bins.left).any():
             about_bins = f"{(bins['count'] == 0).sum():,} of {len(bins):,} bins are empty."
         else:
-            about_bins = "It never varied in this class."
+            about_bins = "This neuron is constant on the training images of this class."
         nats = model.contributions([activations], [prediction])[0, column]
-        reason = ", for falling in no filled bin" if np.isclose(nats, -np.log(model.floor)) else ""
+        reason = (
+            ", because its activation falls in an empty bin" if np.isclose(nats, -np.log(model.floor)) else ""
+        )
         self.caption.value = ui.card(
-            ui.heading(f"Neuron {neuron} in {self._titles[prediction]}"),
-            ui.lines(f"{about_bins} This image pays {nats:.1f} nats{reason}."),
+            ui.heading(f"Neuron {neuron} in class {self._titles[prediction]}"),
+            ui.lines(f"{about_bins} The neuron adds {nats:.1f} nats to this image's distance{reason}."),
         )
 
 
@@ -261,14 +267,14 @@ class FailurePanel:
         classes = [(title, k) for k, title in enumerate(self._titles)]
         families = [(name, name) for name in self._failures.family.unique()]
         self.label = widgets.Dropdown(options=[(_ANY, _ANY), *classes], **ui.labelled("True class", "230px"))
-        self.family = widgets.Dropdown(options=[(_ANY, _ANY), *families], **ui.labelled("Family", "230px"))
+        self.family = widgets.Dropdown(options=[(_ANY, _ANY), *families], **ui.labelled("Transform", "230px"))
         self.unflagged = widgets.Checkbox(
-            description="Not flagged", disabled=not probe.monitor, **_COMPACT_CHECKBOX
+            description="Only those not flagged", disabled=not probe.monitor, **_COMPACT_CHECKBOX
         )
         self.page = widgets.BoundedIntText(1, min=1, **ui.labelled("Page", "160px"))
         self.gallery = widgets.HTML()
 
-        heading = ui.heading("Stored failures")
+        heading = ui.heading("Misclassifications that the search found")
         if missing_stages:
             heading += ui.lines(f"This run lacks the failures that come from {listed(missing_stages)}.")
         parts = [widgets.HTML(ui.card(heading))]
@@ -319,5 +325,7 @@ class FailurePanel:
             caption.append(f"{case.distance:,.0f} nats")
         if not np.isnan(case.p_value):
             caption.append(f"p = {case.p_value:.3g}")
-        picture = ui.picture(case.image, self._value_range, side=84, alt=f"{label}, taken for {prediction}")
+        picture = ui.picture(
+            case.image, self._value_range, side=84, alt=f"{label}, predicted as {prediction}"
+        )
         return f'{picture}<div style="font-size:11.5px">{ui.lines(*caption)}</div>'
