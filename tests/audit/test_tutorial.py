@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -9,11 +10,19 @@ from neuroprofile.storage.bundled import code_cells, notebook_path
 from neuroprofile.storage.files import read_json
 
 
+def variables_after(notebook):
+    """Run a notebook's cells in this process."""
+    # The library's backend sets up TensorFlow first, or the notebook's settings would reach all later tests.
+    import_module("neuroprofile.models.keras")
+    names = {}
+    exec("\n".join(code_cells(notebook)), names)
+    return names
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_tutorials_watch_and_file_do_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(code_cells("tutorial")), names)
+    names = variables_after("tutorial")
     upright = names["result"].loc["upright"]
     assert upright.watch_error_rate <= 0.05 < upright.error_rate
     assert upright.watch_coverage > 0.5
@@ -40,8 +49,7 @@ def test_a_notebook_is_stored_with_its_results(name, finding):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:FigureCanvasAgg is non-interactive")
 def test_the_notebook_on_drift_goes_from_the_shift_to_the_refit():
-    names = {}
-    exec("\n".join(code_cells("drift")), names)
+    names = variables_after("drift")
     assert [bool(alarm) for alarm in names["small_case"].alarm] == [False, True, True, False]
 
     assert 0 < names["alarm_at"] - names["N_UPRIGHT"] <= 100
