@@ -25,18 +25,20 @@ endef
 .PHONY: help study lint test lab env reference beyond-images settings-page release-check benchmark real-check real-benchmark
 
 help:
-	@echo "make study          run the whole study into runs/paper"
-	@echo "make test           lint, check types, and test, with one quick run and nbval on it"
-	@echo "make lint           only lint and check types"
-	@echo "make lab            open the notebooks in JupyterLab"
-	@echo "make env            only set up .venv and the data, as the other targets do first"
-	@echo "make reference      publish runs/paper in data/, figures/, docs/, the notebooks and the README"
-	@echo "make beyond-images  repeat the experiment on text and a table, with the data in NEUROPROFILE_REAL"
-	@echo "make settings-page  write the tables of docs/settings.md"
-	@echo "make release-check  the slow checks: other seeds, models, installs, conda and OpenVINO"
-	@echo "make benchmark      measure speed, beside other libraries"
-	@echo "make real-check     the checks on public models and photographs"
-	@echo "make real-benchmark speed, memory and the contests on those"
+	@echo "make study          Run the full replication study, and write runs/paper/report.html."
+	@echo "make test           Lint, check types, and run the tests, which include a quick run of the study."
+	@echo "make lint           Only lint and check types."
+	@echo "make lab            Open the notebooks in JupyterLab. Start with tutorial.ipynb."
+	@echo "make env            Only create .venv and download the data. The other targets do this when they need to."
+	@echo "make reference      Copy the results in runs/paper into data/, figures/, docs/, the notebooks and the README."
+	@echo "make beyond-images  Repeat the paper's experiment on text and tabular data (needs NEUROPROFILE_REAL)."
+	@echo "make settings-page  Regenerate the tables in docs/settings.md from the descriptions of the settings."
+	@echo "make release-check  Run the slow tests: other seeds and models, fresh installs, conda and OpenVINO."
+	@echo "make benchmark      Measure the speed of this library, and compare it with other libraries."
+	@echo "make real-check     Run the tests on public models and photographs (needs NEUROPROFILE_REAL)."
+	@echo "make real-benchmark Benchmark speed, memory and detection quality on public models (needs NEUROPROFILE_REAL)."
+	@echo ""
+	@echo "NEUROPROFILE_REAL is an environment variable that names a folder of public data: see docs/contributing.md."
 
 study: env
 	$(BIN)/neuroprofile run --preset paper --out runs/paper

@@ -23,9 +23,11 @@ def current_text() -> str:
             text += f"\n## {stage}\n\n{_HEADINGS}"
         for name in new:
             others = [other[:2] for other in taken if other != stage and name in taken[other]]
-            text += _row(name, Settings.model_fields[name], f" ({', '.join(others)})" * bool(others))
+            text += _row(
+                name, Settings.model_fields[name], f" Also used in {', '.join(others)}." * bool(others)
+            )
         listed.update(new)
-    text += f"\n## audit\n\nA size that is not given [suits the images](audit.md#sizes).\n\n{_HEADINGS}"
+    text += f"\n## audit\n\nThe [default sizes](audit.md#sizes) depend on the inputs.\n\n{_HEADINGS}"
     return text + "".join(_row(*item) for item in AuditSettings.model_fields.items() if item[0] not in SHARED)
 
 

@@ -112,7 +112,7 @@ def test_the_command_scores_its_pictures(audited, folders, tmp_path, capsys, dty
 def test_mistakes_of_scale_are_still_refused(audit, held, count):
     unit = held[0][:count] / 255
     for wrong in (unit, 0.4 * unit, 2 * unit - 1, (unit - 0.45) / 0.225):
-        with pytest.raises(ValueError, match="not from 0 to 255"):
+        with pytest.raises(ValueError, match="but 0 to 255 is expected"):
             audit.score(wrong)
     assert scale_problem(unit / 255, (0, 1), "the others")
     assert scale_problem(held[0][:count], (0, 65535), "the others")

@@ -102,7 +102,7 @@ def test_a_file_that_answers_otherwise_is_not_written(exported, tmp_path, monkey
     monkeypatch.setattr(
         "neuroprofile.serving.export.graph.GraphBuilder.Asinh", lambda self, x: self.Neg(x), raising=False
     )
-    with pytest.raises(ValueError, match=r"risk is off for \d+ of \d+ images"):
+    with pytest.raises(ValueError, match=r"risk differs from the audit's for \d+ of \d+ images"):
         exported[0].export(tmp_path / "old.onnx", max_error=0.05)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 

@@ -127,9 +127,9 @@ def test_other_images_or_changes_are_refused_before_any_step(audited, tmp_path, 
         (["--against", "test"], "no audit in"),
         (["--against", "first", "--out", "first"], "its own input"),
         (["--out", "test/audit"], "its own input"),
-        (["--junit", "digits.onnx"], "write over the input"),
-        (["--junit", "never/audit.json"], "among the files"),
-        (["--junit", "first/report.html"], "among the files"),
+        (["--junit", "digits.onnx"], "overwrite the input"),
+        (["--junit", "never/audit.json"], "among the result files"),
+        (["--junit", "first/report.html"], "among the result files"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(audited, monkeypatch, capsys, flags, cause):

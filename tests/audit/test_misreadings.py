@@ -36,7 +36,7 @@ def test_the_advised_preprocessing_gives_the_right_figure(held, command, divisor
 
 def test_a_user_who_means_it_says_so_and_it_is_no_baseline(held, command):
     done = command(held[:2], "--mean", "0.9", "--std", "0.1", "--despite", "preprocessing", out="first")
-    assert done.status == 0 and "You chose to go on, with --despite preprocessing" in done.verdict
+    assert done.status == 0 and "was overridden with --despite preprocessing" in done.verdict
     assert "first cannot be the baseline" in refusal(command(held[:2], "--against", "first"))
     assert (
         "first cannot be the baseline"
@@ -112,7 +112,9 @@ def test_chance_stops_an_audit_and_fails_the_gate_of_one_against_a_sound_audit(a
 
 def test_other_sets_and_new_images_must_be_on_the_test_sets_scale(audited, held, command):
     np.savez("train.npz", x=audited.images[:900] / 255, y=audited.labels[:900])
-    assert "The train set: These pixels run from 0 to 1" in refusal(command(held[:2], "--train", "train.npz"))
+    assert "The train set: The pixel values range from 0 to 1" in refusal(
+        command(held[:2], "--train", "train.npz")
+    )
     assert main(["score", str(audited.folder), "train.npz"]) == 2
     audit = Audit.load(audited.folder)
     with pytest.raises(ValueError, match="scale of the test set"):
@@ -130,7 +132,7 @@ def test_one_folder_too_high(held, command, folders, place):
 @pytest.mark.parametrize("start", [0, 1])
 def test_class_files_as_people_save_them(held, command, folders, start):
     names = list("jihgfedcba")
-    assert "no file that exists" in refusal(command(held[:2], "--classes", "labels.txt"))
+    assert "neither an existing file" in refusal(command(held[:2], "--classes", "labels.txt"))
     Path("labels.txt").write_text("".join(f"{k} {name}\n" for k, name in enumerate(names, start)))
     done = command(folders(held[0], np.array(names)[held[1]]), "--classes", "labels.txt")
     assert done.figures["accuracy"] == held[2].mean() and list(done.figures["classes"]) == names

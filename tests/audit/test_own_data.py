@@ -125,7 +125,7 @@ def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):
         ({"group": "camera"}, "needs at least 10 groups"),
         ({"by": ["camera"], "require": ["slices.camera.c.accuracy>0"]}, "must be one of camera.<b>"),
         ({"changes": {"training": Perturbation(np.add, [1])}}, "cannot be called"),
-        ({"changes": {"glare": np.add}}, "must be a family"),
+        ({"changes": {"glare": np.add}}, "must be an object such as"),
     ],
 )
 def test_what_cannot_be_audited_is_refused(audited, team, options, cause):

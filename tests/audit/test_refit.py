@@ -161,7 +161,7 @@ def test_rejected_images_alone_carry_no_guarantee(refitted, audited):
         (lambda images, labels: (images, np.where(labels, "cat", "dgo")), "'dgo', which are not among"),
         (lambda images, labels: (images, np.where(labels, "cat", "OOD")), "takes no out-of-distribution"),
         (lambda images, labels: (images, labels - 1), "takes no out-of-distribution"),
-        (lambda images, labels: (images, (labels + 1) % 10), "numbered otherwise"),
+        (lambda images, labels: (images, (labels + 1) % 10), "numbered differently"),
     ],
 )
 def test_wrong_inputs_are_refused(refitted, audited, spoil, cause):

@@ -62,7 +62,7 @@ def test_no_training_image_or_changed_copy_is_traced_twice(audited, live):
 
 def test_a_model_that_cannot_be_saved_is_given_again(audited, held_out, live):
     module, audit, _ = live
-    with pytest.raises(ValueError, match="Give it as model="):
+    with pytest.raises(ValueError, match="same model again, as model="):
         Audit.load(audit.folder)
     pd.testing.assert_frame_equal(
         Audit.load(audit.folder, model=module).score(held_out[0]), audit.score(held_out[0])

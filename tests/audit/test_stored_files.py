@@ -115,7 +115,7 @@ def test_no_output_replaces_weights_beside_a_model(tmp_path, monkeypatch, capsys
     Path("vit").mkdir()
     Path(weights).touch()
     assert status("replay", "suite.npz", "--model", model, "--junit", weights) == 2
-    assert "would write over the input" in capsys.readouterr().err
+    assert "would overwrite the input" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("command", "expected"), [("replay", 1), ("score", 141)])

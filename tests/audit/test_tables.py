@@ -243,7 +243,7 @@ def test_an_own_object_that_misbehaves_is_refused():
         def trace(self, rows):
             return rows @ CENTRES.T
 
-    with pytest.raises(ValueError, match="different logits on two calls"):
+    with pytest.raises(ValueError, match="different logits for the same input"):
         Audit.run(Random(), labelled_rows(0, 50))
     with pytest.raises(ValueError, match="must return a Trace with a row for each input, not a ndarray"):
         Audit.run(Bare(), labelled_rows(0, 50))

@@ -95,8 +95,8 @@ def test_bad_input_exits_2_and_names_its_cause(saved, tmp_path, capsys):
     keras.Sequential([keras.Input((120,)), keras.layers.Dense(5)]).save(tmp_path / "five.keras")
     for arguments, message in [
         (["five.keras"], "5 outputs, but the suite has 3 classes"),
-        (["own.keras", "--max-failure-rate", 5], "from 0 to 1"),
-        (["own.keras", "--max-failure-rate", 1], "must be under 1"),
+        (["own.keras", "--max-failure-rate", 5], "at least 0 and under 1"),
+        (["own.keras", "--max-failure-rate", 1], "under 1, not 1"),
         (["own.keras", "--input-scale", "1/0"], "input_scale cannot be '1/0'"),
     ]:
         assert replay(tmp_path, *arguments) == 2

@@ -175,7 +175,7 @@ def test_a_fallback_owes_nothing_to_the_views_that_it_drops(monkeypatch):
 
 
 def test_images_on_another_scale_are_refused(world, errors):
-    with pytest.raises(ValueError, match="not from 0 to 255"):
+    with pytest.raises(ValueError, match="but 0 to 255 is expected"):
         errors.risk(world.images(5, 0)[0] / 255)
 
 
@@ -245,7 +245,7 @@ def test_bad_input_names_its_cause(world, errors):
         (lambda: ErrorModel(world, changes=["blur"]), "map names to families"),
         (lambda: ErrorModel(world).risk(images), "not fitted"),
         (lambda: ErrorModel(world).fit(images[:3], labels[:3]), "at least 4"),
-        (lambda: ErrorModel(world).fit(images, labels, train=(images / 255, labels)), "on the scale of"),
+        (lambda: ErrorModel(world).fit(images, labels, train=(images / 255, labels)), "on the same scale as"),
         (
             lambda: ErrorModel(world).fit(images[[0] * 9], labels[[0] * 9]),
             "4 different held-out inputs, not 1",

@@ -74,7 +74,7 @@ def test_images_on_another_scale_are_refused(quick_run, images, capsys):
     assert main(["score", str(quick_run), str(images)]) == 2
     printed = capsys.readouterr()
     assert not printed.out
-    assert "run from 0 to 1, and not from 0 to 255" in printed.err
+    assert "range from 0 to 1, but 0 to 255 is expected" in printed.err
 
 
 def test_a_folder_without_a_run_names_the_command_that_makes_one(tmp_path, capsys):

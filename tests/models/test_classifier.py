@@ -230,7 +230,7 @@ def test_a_live_model_is_saved_only_if_its_file_opens_without_our_code(tmp_path)
     tails = [layers.Lambda(lambda x: x * 2), Doubling(), layers.Activation(tf.nn.softmax)]
     tails.append(layers.Activation(lambda x: x * 2))
     for model in (Subclassed(), *(mlp(layers.Dense(3), tail) for tail in tails)):
-        with pytest.raises(ValueError, match="cannot be kept as a file"):
+        with pytest.raises(ValueError, match="cannot be saved as a file"):
             Classifier(model).backend.save(tmp_path / "m.keras")
     assert not any(tmp_path.iterdir())
     Classifier(model := mlp(layers.Dense(3))).backend.save(tmp_path / "m.keras")

@@ -83,7 +83,7 @@ def test_steps_that_a_configuration_does_not_show(hub_folder, kind, options):
 
 def test_a_processor_that_cannot_be_imitated_asks_for_a_preprocessing(hub_folder):
     folder = hub_folder("ViTImageProcessor", size=8, do_pad=True, pad_size={"height": 12, "width": 12})
-    with pytest.raises(ValueError, match="gives other pixels"):
+    with pytest.raises(ValueError, match="gives different pixel values"):
         Classifier(f"hf:{folder}")
     assert Classifier(f"hf:{folder}", preprocess=Preprocess(resize=8)).preprocess.resize == 8
 

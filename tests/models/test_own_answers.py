@@ -209,7 +209,7 @@ def test_linked_weights_may_lie_only_with_the_model(tmp_path):
     )
     (blobs / "two").rename(tmp_path / "elsewhere")
     (blobs / "two").symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(ValueError, match="leads outside the model's folder"):
+    with pytest.raises(ValueError, match="is outside the model's folder"):
         Classifier(snapshot / "m.onnx")
 
 

@@ -344,7 +344,7 @@ def test_other_pipelines_and_incomplete_pairs_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             Classifier(source)
-    with pytest.raises(ValueError, match="cannot be kept as a file"):
+    with pytest.raises(ValueError, match="cannot be saved as a file"):
         Classifier((model, tokenizer)).backend.save(tmp_path / "model")
 
 

@@ -164,7 +164,7 @@ def test_a_search_changes_images_after_the_crop(images):
 
 
 def test_a_module_is_not_saved(residual, tmp_path):
-    with pytest.raises(ValueError, match="cannot be kept as a file"):
+    with pytest.raises(ValueError, match="cannot be saved as a file"):
         Classifier(residual()).backend.save(tmp_path / "m")
 
 

@@ -154,7 +154,12 @@ def test_an_alarm_fails_the_gate_until_labels_support_it(score, night, held):
     np.save("mixed.npy", np.concatenate([held[0][:360], noise]))
     first = score("mixed.npy", "--spot-checks", 100, "--require", "accuracy>=0.6")
     assert first.status == 1 and not first.table.accepted.any()
-    for words in ("cannot tell under this alarm", "Nothing is accepted", "only labels can show", "--labels"):
+    for words in (
+        "unknown, because the inputs have shifted",
+        "Nothing is accepted",
+        "only labels can measure",
+        "--labels",
+    ):
         assert words in first.said
     assert score("mixed.npy", "--on-alarm", "adapt").table.accepted.any()
 

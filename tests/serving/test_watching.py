@@ -46,7 +46,7 @@ def test_the_command_marks_what_is_accepted_and_gates_on_the_low_end(audited, au
     assert status == 0 and pd.read_csv(io.StringIO(table)).accepted.equals(expected) and "Alarm: none" in said
     assert scored(held[0], "--require", f"accuracy>={watch.status().accuracy.value - 0.005}")[0] == 1
     status, _, said = scored(255 - held[0], "--require", "accuracy>=0.1")
-    assert status == 1 and "cannot tell" in said and "unfamiliar" in said
+    assert status == 1 and "accuracy: unknown" in said and "unfamiliar" in said
     assert scored(held[0], "--require", "accuracy>=0.99", "--require", "accuracy>=0.1")[0] == 1
     assert scored(held[0], "--require", "")[0] == 2 and scored(held[0], "--max-error", "1")[0] == 0
     assert scored(held[0], "--require", "worst_class>=0.5")[0] == 2

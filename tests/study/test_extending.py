@@ -128,7 +128,7 @@ def test_a_change_may_be_a_family_or_return_one_and_a_random_one_reads_the_same_
         ("--changes mine.py:<b>", "file.py:name"),
         ("--changes other.py:haze", "other.py does not exist"),
         ("--changes mine.py:fog", "no function named 'fog'"),
-        ("--changes mine.py:np", "must be a family"),
+        ("--changes mine.py:np", "must be an object such as"),
         ("--changes mine.py:haze,mine.py:haze", "Two of your additions are called 'haze'"),
         ("--changes mine.py:rotation", "already uses the name 'rotation'"),
         ("--changes mine.py:errors", "already uses the name 'errors'"),

@@ -134,7 +134,7 @@ def test_a_misread_model_stops_a_run_too(checked, model, change, scale, message)
 
 def test_sets_on_different_scales_stop_it_unless_the_user_insists(checked):
     scaled = OTHERS | {"x": OTHERS["x"] / 255}
-    with pytest.raises(BadInput, match="from 0 to 1, and not from 0 to 255"):
+    with pytest.raises(BadInput, match="from 0 to 1, but 0 to 255 is expected"):
         checked(test=scaled)
     assert "--despite pixels" in checked(test=scaled, despite="pixels")[1]
 

@@ -180,7 +180,7 @@ def test_a_folder_of_other_files_is_left_alone(outcome, folder):
     (folder / "data").mkdir(parents=True)
     status, said = outcome()
     assert status == 2
-    assert "is not a run folder" in said
+    assert "is not the folder of an earlier run" in said
     assert list(folder.iterdir()) == [folder / "data"]
 
 

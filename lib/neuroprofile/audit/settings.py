@@ -50,7 +50,7 @@ def _class_names(value: Any) -> list[str]:
     if names_a_file or isinstance(value, Path):
         path = Path(value).expanduser()
         if not path.is_file():
-            raise ValueError("is no file that exists, nor names separated by commas")
+            raise ValueError("is neither an existing file nor a list of names separated by commas")
         value = read_names(path)
     if isinstance(value, Mapping):
         value = _in_output_order(value.get("id2label", value))  # a Hugging Face config.json has them there
@@ -140,43 +140,117 @@ def setting(default: Any, meaning: str, **limits: Any) -> Any:
 class SharedSettings(BaseModel):
     """The settings that an audit and the study both take."""
 
-    seed: Whole = setting(0, "The master seed. Each random step draws its own child from it")
-    classes: Names | None = setting(None, "Names in the order of the outputs: `A,B,...` or a file")
+    seed: Whole = setting(0, "The random seed. Each random step derives its own seed from this one.")
+    classes: Names | None = setting(
+        None, "The class names, in the order of the model's outputs. Give `A,B,...` or a file of names."
+    )
     label_column: Text | None = setting(
-        None, "A table's or a [listing](image-files.md#listings)'s column of labels"
+        None,
+        "The column that holds the labels, if the inputs are a table or a [list of image "
+        "files](image-files.md#listings).",
     )
-    label_offset: int | None = setting(None, "Added to each label: 1 where output 0 is a background class")
+    label_offset: int | None = setting(
+        None, "A number to add to each label. Use 1 if the model's output 0 is a background class."
+    )
     despite: InputChecks | None = setting(
-        None, "Go on despite these failed [input checks](audit.md#what-stops-it)"
+        None,
+        "Continue even if these [input checks](audit.md#what-stops-it) fail: `preprocessing`, `classes`, "
+        "`chance`, `sigmoids` or `pixels`. `repeats` keeps duplicates in the test set.",
     )
-    image_shape: Sizes | None = setting(None, "`H,W` or `H,W,C`, for flat rows or pictures of mixed sizes")
+    image_shape: Sizes | None = setting(
+        None,
+        "The image shape, as `H,W` or `H,W,C`. It is needed if the images are stored as "
+        "flattened rows, or differ in size.",
+    )
     train: Place | None = setting(
-        None, "Your labelled training set: [images](image-files.md), [texts](text.md) or [rows](tables.md)"
+        None,
+        "The labelled training set: [images](image-files.md), [texts](text.md) or [tabular data](tables.md).",
     )
-    test: Place | None = setting(None, "Your labelled inputs that the model was not trained on")
-    test_size: Count | None = setting(None, "Use a seeded sample of this many test inputs")
-    model: ModelName | None = setting(None, "[Your model](your-own-model.md): a file, function or `hf:NAME`")
-    input_scale: Number | None = setting(None, "Multiplies pixels. Without it 1; for ours, 1 / the largest")
-    mean: Numbers | None = setting(None, "Subtracted after scaling, for your model: one number, or `R,G,B`")
-    std: Numbers | None = setting(None, "Divides after that")
-    bgr: bool | None = setting(None, "Reverse the channels first, for your model")
-    resize: Sides | None = setting(None, "Resize images so that the shorter side is `N` pixels, or to `H,W`")
-    crop: Sides | None = setting(None, "Then keep the centre, `N` pixels square or `H,W`")
-    interpolation: Text | None = setting(None, "`bilinear` or [another](image-files.md#resizing)")
-    bits: Count | None = setting(None, "The bits that [16-bit pictures](image-files.md#depth) use", le=16)
-    layer: Text | None = setting(None, "The layer to profile. Without it, whatever feeds the output layer")
-    layers: Words = setting(["auto"], "[More layers](models.md#layers) to read: `auto`, `none` or `A,B,...`")
-    max_rotation: Number = setting(30.0, "Degrees either way", le=180)
-    max_shift: Number | None = setting(None, "Pixels along each axis. Without it, 3 in every 28")
-    min_scale: Number = setting(0.8, "The smallest scaling factor", le=1)
-    max_scale: Number = setting(1.2, "The largest")
-    max_blur: Number | None = setting(None, "Gaussian blur's deviation in pixels. Without it, √side / 5")
-    max_noise: Number = setting(0.1, "The deviation of Gaussian noise, as a share of the pixel range", le=1)
-    max_brightness: Number = setting(0.6, "The share by which brightness rises or falls", le=1)
-    max_contrast: Number = setting(0.7, "Likewise for contrast", le=1)
-    max_jpeg: Number | None = setting(None, "Quality lost, of 100. Without it, 80, or 90 past 64 x 64", le=99)
-    max_occlusion: Number = setting(0.4, "The side of a grey square, as a share of the shorter side", le=1)
-    views: Whole = setting(1, "Extra passes that the [error model](errors.md) may spend on an input", le=4)
+    test: Place | None = setting(None, "The labelled test set. The model must not have been trained on it.")
+    test_size: Count | None = setting(
+        None, "Use a random sample of this many test inputs. By default all are used."
+    )
+    model: ModelName | None = setting(
+        None,
+        "[Your model](your-own-model.md): a model file, `file.py:function`, or `hf:NAME` "
+        "for a Hugging Face model.",
+    )
+    input_scale: Number | None = setting(
+        None,
+        "The factor by which pixel values are multiplied before the model sees them, such as `1/255`. The "
+        "default is 1, but a network that the study trains gets 1 over the largest pixel value.",
+    )
+    mean: Numbers | None = setting(
+        None, "The mean that is subtracted from the scaled pixels for your model: one number, or `R,G,B`."
+    )
+    std: Numbers | None = setting(
+        None, "The standard deviation by which the pixels are then divided: one number, or `R,G,B`."
+    )
+    bgr: bool | None = setting(
+        None,
+        "Give your model the colour channels in BGR order. `mean` and `std` must then be in BGR order too.",
+    )
+    resize: Sides | None = setting(
+        None, "Resize each image so that its shorter side has `N` pixels, or to exactly `H,W`."
+    )
+    crop: Sides | None = setting(
+        None, "After resizing, take a centre crop of `N` by `N` pixels, or of `H,W`."
+    )
+    interpolation: Text | None = setting(
+        None,
+        "The [interpolation method](image-files.md#resizing) for resizing: `bilinear` (the default), "
+        "`bicubic`, `nearest`, `lanczos`, `box`, `hamming` or `keras`.",
+    )
+    bits: Count | None = setting(
+        None, "The bit depth that [16-bit image files](image-files.md#depth) really use, such as 12.", le=16
+    )
+    layer: Text | None = setting(
+        None,
+        "The layer whose activations are analysed. The default is the penultimate layer, "
+        "which feeds the output layer.",
+    )
+    layers: Words = setting(
+        ["auto"],
+        "[Earlier layers](models.md#layers) for the monitor and the error model to read as well: `auto`, "
+        "`none` or `A,B,...`.",
+    )
+    max_rotation: Number = setting(30.0, "The largest rotation, in degrees in either direction.", le=180)
+    max_shift: Number | None = setting(
+        None,
+        "The largest translation along each axis, in pixels. The default is 3 pixels for every 28 pixels "
+        "of the image's side.",
+    )
+    min_scale: Number = setting(0.8, "The smallest scaling factor.", le=1)
+    max_scale: Number = setting(1.2, "The largest scaling factor.")
+    max_blur: Number | None = setting(
+        None,
+        "The largest standard deviation of Gaussian blur, in pixels. The default is a fifth of the square "
+        "root of the image's shorter side.",
+    )
+    max_noise: Number = setting(
+        0.1, "The largest standard deviation of Gaussian noise, as a fraction of the pixel range.", le=1
+    )
+    max_brightness: Number = setting(
+        0.6, "The largest fraction by which the brightness is raised or lowered.", le=1
+    )
+    max_contrast: Number = setting(
+        0.7, "The largest fraction by which the contrast is raised or lowered.", le=1
+    )
+    max_jpeg: Number | None = setting(
+        None,
+        "The strongest JPEG compression, as 100 minus the quality. The default is 80, or 90 for images "
+        "larger than 64 x 64.",
+        le=99,
+    )
+    max_occlusion: Number = setting(
+        0.4, "The largest side of the occluding grey square, as a fraction of the image's shorter side.", le=1
+    )
+    views: Whole = setting(
+        1,
+        "The largest number of test-time augmentations that the [error model](errors.md) may use. Each "
+        "costs one more forward pass for every input.",
+        le=4,
+    )
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
@@ -190,28 +264,73 @@ class AuditSettings(SharedSettings):
     """The settings of `Audit.run` and of `neuroprofile audit`."""
 
     kind: Kind | None = setting(
-        None, "`images`, `text` or `rows`. Without it, the model and the test set decide"
+        None,
+        "The kind of input: `images`, `text` or `rows` (tabular data). By default it is inferred from the "
+        "model and the test set.",
     )
-    text_column: Text | None = setting(None, "A table's column of [texts](text.md#files)")
+    text_column: Text | None = setting(
+        None, "The column that holds the [texts](text.md#files), if the inputs are a table."
+    )
     feature_columns: Words | None = setting(
-        None, "A table's columns of [features](tables.md#files), in the model's order"
+        None,
+        "The columns that hold the [features](tables.md#files) of tabular data, in the "
+        "order that the model expects.",
     )
-    unfamiliar: Place | None = setting(None, "Inputs of none of the model's classes")
-    against: Place | None = setting(None, "The folder of an earlier audit, to compare with")
-    require: Gates = setting([], "[Gates](audit.md#gates) that must hold, such as `'accuracy>=0.9'`")
+    unfamiliar: Place | None = setting(
+        None,
+        "Out-of-distribution (OOD) inputs, which belong to none of the model's classes. The audit measures "
+        "how well they are detected.",
+    )
+    against: Place | None = setting(
+        None,
+        "The folder of an earlier audit on the same test set. The two models are compared "
+        "prediction by prediction.",
+    )
+    require: Gates = setting(
+        [],
+        "[Gates](audit.md#gates), which are conditions on the results, such as `'accuracy>=0.9'`. The "
+        "command exits with status 1 if any gate fails.",
+    )
     changes: Families = setting(
         ["auto"],
-        "Transformations: `auto`, `none`, or names of ours and [your own](audit.md#changes-of-your-own)",
+        "The transformations to test, such as `rotation,blur`. `auto` uses the built-in ones, `none` uses "
+        "none, and `file.py:function` adds [your own](audit.md#changes-of-your-own).",
     )
-    by: Words | None = setting(None, "Columns of the test set, whose values are [slices](slices.md)")
-    group: Text | None = setting(None, "A column whose inputs [count as one](slices.md#groups)")
-    border: Border = setting("auto", "`auto` continues a plain background; or `fill`, or `reflect`")
-    train_size: Count | None = setting(None, "Training inputs to use, evenly from the classes")
-    unfamiliar_size: Count | None = setting(None, "Unfamiliar inputs to use")
-    copies: Count | None = setting(None, "Changed copies for each family, to measure accuracy on")
-    errors_size: Count | None = setting(None, "Changed copies for each family, to teach the error model")
-    search_size: Count | None = setting(None, "Test inputs to search for their mildest failure")
-    approximate: bool | None = setting(None, "Search coarse-then-fine. Without it, beyond 64 x 64 pixels")
+    by: Words | None = setting(
+        None,
+        "Columns of the test set by which to break the results down. Each value of a "
+        "column is a [slice](slices.md).",
+    )
+    group: Text | None = setting(
+        None,
+        "A column that identifies [groups](slices.md#groups) of dependent inputs, such as a patient ID. A "
+        "group stays on one side of every split, and confidence intervals allow for it.",
+    )
+    border: Border = setting(
+        "auto",
+        "How to fill the border that a rotation, translation or scaling exposes. `fill` uses the lowest pixel "
+        "value, and `reflect` mirrors the image. `auto` continues a plain background, and otherwise reflects.",
+    )
+    train_size: Count | None = setting(
+        None, "The number of training inputs to use, drawn evenly from the classes."
+    )
+    unfamiliar_size: Count | None = setting(None, "The number of out-of-distribution inputs to use.")
+    copies: Count | None = setting(
+        None, "The number of transformed inputs on which accuracy is measured, for each transformation."
+    )
+    errors_size: Count | None = setting(
+        None, "The number of transformed inputs on which the error model is trained, for each transformation."
+    )
+    search_size: Count | None = setting(
+        None,
+        "The number of test inputs for which to search for the weakest transformation that "
+        "causes a misclassification.",
+    )
+    approximate: bool | None = setting(
+        None,
+        "Use the faster coarse-to-fine search, which can miss failures. By default it is used for images "
+        "larger than 64 x 64.",
+    )
 
 
 def require_known(name: str, known: Collection[str]) -> None:

@@ -187,7 +187,8 @@ class Perturbation(StrengthFamily):
             )
         if result.shape != inputs.shape:
             raise ValueError(
-                f"The function turned inputs of shape {inputs.shape} into {result.shape}. It must keep their shape."
+                f"The function received inputs of shape {inputs.shape} and returned the shape "
+                f"{result.shape}. It must keep their shape."
             )
         require_finite(result, f"At strength {strength:g} the function's results")
         return result

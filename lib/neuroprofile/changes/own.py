@@ -48,11 +48,17 @@ def named_families(
     for name, family in pairs:
         is_built_in = family is None and name in built_in
         if not is_built_in and not isinstance(family, Family):
-            raise ValueError(f"The change {name!r} must be a family, such as a Perturbation, not {family!r}.")
+            raise ValueError(
+                f"The transformation {name!r} must be an object such as Rotation() or a "
+                f"Perturbation, not {family!r}."
+            )
         if not re.fullmatch(r"[^\W_][\w -]*", str(name)) or re.fullmatch(reserved, _as_file_name(name)):
-            raise ValueError(f"A change cannot be called {name!r}. Rename it, in letters, digits, - and _.")
+            raise ValueError(
+                f"A transformation cannot be called {name!r}. Choose a name that is not reserved, and has "
+                "only letters, digits, - and _."
+            )
     if len({_as_file_name(name) for name, _ in pairs}) < len(pairs):
-        raise ValueError("Each family in changes needs a name of its own.")
+        raise ValueError("Each transformation in changes needs a name of its own.")
     return dict(pairs)
 
 

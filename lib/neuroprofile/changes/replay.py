@@ -37,8 +37,8 @@ def on_originals(right: np.ndarray, noun: str) -> str:
     """A sentence on the result of `Suite.originals_right`, with a warning if the model gets too few right."""
     if (~right).mean() > TOLERATED_LOSS:
         warnings.warn(
-            f"Accuracy on the unchanged {noun}s has dropped to {right.mean():.1%}, so fewer failing cases do not show "
-            "a better model. Compare the two with neuroprofile audit --against.",
+            f"Accuracy on the unchanged {noun}s has dropped to {right.mean():.1%}, so a lower failure rate does "
+            "not mean that this model is better. Compare the two models with neuroprofile audit --against.",
             stacklevel=2,
         )
     return (

@@ -115,7 +115,7 @@ def find_failures(
     require_fill(fill)
     require_traceable(net)
     if not isinstance(family, Family):
-        raise ValueError(f"family must be a family of changes, such as Rotation(), not {family!r}.")
+        raise ValueError(f"family must be a transformation, such as Rotation(), not {family!r}.")
     kind = kind_for(net, images)
     net = kind.adapted(net)
     inputs = kind.load(images, net)

@@ -20,7 +20,11 @@ from neuroprofile.study.stages import concerns, select_stages
 
 
 def audit(options: argparse.Namespace) -> int:
-    """Find where a model breaks, on one page."""
+    """Test a model's accuracy and robustness, and write an HTML report.
+
+    The audit measures the accuracy on clean and on transformed test inputs. It also fits an error model, which
+    gives each prediction a risk: the estimated probability that it is wrong. The model itself is never changed.
+    """
     from neuroprofile.audit.audit import Audit
     from neuroprofile.audit.folder import AuditFolder
     from neuroprofile.audit.junit import gate_cases
@@ -38,7 +42,7 @@ def audit(options: argparse.Namespace) -> int:
     inputs.extend(model_files(settings["model"]))
     require_spare("--junit", options.junit, inputs, options.out)
     if options.junit and not settings["require"]:
-        say("Warning: --junit will hold no test, since there is no --require.")
+        say("Warning: --junit will hold no test, because no gate was given with --require.")
 
     began = time.monotonic()
     result = Audit.run(out=options.out, trust=options.trust_model, **settings)
@@ -50,7 +54,11 @@ def audit(options: argparse.Namespace) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Run the study's notebooks and write report.html."""
+    """Run the replication study, and write its report.
+
+    The study trains a network, or takes yours, and tests the paper's claims about its activation histograms.
+    Each stage is a notebook. The results and report.html are written to one folder.
+    """
     with needing("study"):
         from neuroprofile.study.runner import run_study
 
@@ -64,24 +72,36 @@ def run(options: argparse.Namespace) -> int:
 
 
 def score(options: argparse.Namespace) -> int:
-    """Score new inputs against a run or an audit."""
+    """Score new inputs, and decide which predictions to accept.
+
+    This writes a table with each input's prediction, its risk (the estimated probability that the prediction is
+    wrong), and whether it is accepted. It also estimates the accuracy, and checks for distribution shift.
+    """
     from neuroprofile.cli import nightly
 
     return nightly.score(options)
 
 
 def export(options: argparse.Namespace) -> int:
-    """Write the audited model and its risk as one ONNX file."""
+    """Export an audited model and its error model as one ONNX file.
+
+    The file returns each prediction together with its risk, the estimated probability that it is wrong.
+    It runs without neuroprofile, for example in onnxruntime.
+    """
     from neuroprofile.audit.audit import Audit
 
     loaded = Audit.load(options.audit, trust=options.trust_model, model=options.model)
     path = loaded.export(options.out, max_error=options.max_error, max_missed=dict(options.max_missed))
-    say(f"Checked and written: {path}")
+    say(f"Wrote {path}, after checking that it gives the same predictions and risks as the audit.")
     return DONE
 
 
 def replay(options: argparse.Namespace) -> int:
-    """Try a suite of failures on a model, which by default is preprocessed as the suite's was."""
+    """Test a model on the failures that an audit or a study run found.
+
+    A suite holds transformed inputs that one model misclassified. This prints how many of them another model
+    misclassifies. By default the inputs are preprocessed as they were for the original model.
+    """
     from neuroprofile.audit.settings import preprocess_under
     from neuroprofile.changes.kinds import kind_named
     from neuroprofile.changes.replay import failure_rates, junit_cases, on_originals
@@ -93,7 +113,7 @@ def replay(options: argparse.Namespace) -> int:
 
     limit = options.max_failure_rate
     if limit is not None and not 0 <= limit < 1:
-        raise ValueError(f"--max-failure-rate is a share from 0 to 1, and must be under 1, not {limit:g}.")
+        raise ValueError(f"--max-failure-rate must be at least 0 and under 1, not {limit:g}.")
     require_spare("--junit", options.junit, [options.suite, *model_files(options.model)])
     suite = Suite.load(options.suite)
     if not suite and limit is not None:
@@ -104,7 +124,10 @@ def replay(options: argparse.Namespace) -> int:
     net = with_kind(as_opened(open_backend(options.model, trust=options.trust_model)), suite.kind, stored)
     own = net.backend.preprocess or stored
     if own != stored and not same_model(net.identity(), suite.identity):
-        say("This is not the suite's model, so it is preprocessed as its own configuration says.")
+        say(
+            "This is not the model that the suite was made with, so the preprocessing in its own "
+            "configuration is used."
+        )
         net.preprocess = own
     net.preprocess = preprocess_under(flags, net.preprocess)
 
@@ -119,13 +142,13 @@ def replay(options: argparse.Namespace) -> int:
     if originals is not None:
         say(on_originals(originals, noun), sys.stdout)
     if limit is not None and outcome.failed.mean() > limit:
-        say(f"neuroprofile: that is above the --max-failure-rate of {limit:g}.")
+        say(f"neuroprofile: the failure rate is above the --max-failure-rate of {limit:g}.")
         return GATE_FAILED
     return DONE
 
 
 def sweep(options: argparse.Namespace) -> int:
-    """Run a grid of settings, on a local or an existing Dask cluster."""
+    """Repeat the study over a grid of settings, in parallel with Dask."""
     from neuroprofile.study.sweep import run_sweep
 
     folder = options.out or Path("runs", options.file.stem)
@@ -134,7 +157,10 @@ def sweep(options: argparse.Namespace) -> int:
 
 
 def explore(options: argparse.Namespace) -> int:
-    """Open a finished run or audit in JupyterLab."""
+    """Explore a finished audit or study run interactively in JupyterLab.
+
+    Rotate, shift or scale a test image, and see how the prediction and the detectors' scores respond.
+    """
     from neuroprofile.cli.folders import open_folder
     from neuroprofile.explore.exploring import open_explorer
 

@@ -22,7 +22,7 @@ def score(options: argparse.Namespace) -> int:
     """Score the images, write their table, print the summary and judge the gates."""
     gates = [Gate.parse(text) for text in options.require]
     if any((gate.key, gate.sign[0]) != ("accuracy", ">") for gate in gates):
-        raise ValueError("score can only require 'accuracy>=X'.")
+        raise ValueError("The only gate that score supports is --require 'accuracy>=X'.")
     _check_flags(options)
 
     folder = open_folder(options.run_dir, trust=options.trust_model)
@@ -45,7 +45,7 @@ def score(options: argparse.Namespace) -> int:
         say(line)
     if result.n_unreadable:
         raise ValueError(
-            f"The table is written, but lacks {counted(result.n_unreadable, 'unreadable picture')}."
+            f"The table was written, but it lacks {counted(result.n_unreadable, 'unreadable image')}."
         )
     return _judge_gates(gates, result)
 
@@ -105,8 +105,11 @@ def _judge_gates(gates: list[Gate], result: Result) -> int:
     status = DONE
     for gate in gates:
         if result.accuracy and gate.holds_for(result.accuracy.low):
-            say(f"Gate {gate} passed, at the interval's low end.")
+            say(f"Gate {gate} passed, judged by the lower bound of the accuracy's 95% interval.")
         else:
-            say(f"Gate {gate} FAILED, at the interval's low end. {why_gate_failed(result)}")
+            say(
+                f"Gate {gate} FAILED, judged by the lower bound of the accuracy's 95% interval. "
+                f"{why_gate_failed(result)}"
+            )
             status = GATE_FAILED
     return status

@@ -90,7 +90,9 @@ def read_idx(path: Path, lazy: bool = False) -> np.ndarray:
                 break
         if content.tell() != promised or not promised:
             held = "more" if content.tell() > promised else f"only {content.tell():,}"
-            raise ValueError(f"{path} promises {promised:,} bytes, and holds {held}. Copy it again.")
+            raise ValueError(
+                f"The header of {path} states {promised:,} bytes, but the file holds {held}. Copy it again."
+            )
         content.seek(0)
         if to_disk:
             return np.memmap(content, dtype, "r", shape=shape)
@@ -123,7 +125,9 @@ def _read(path: Path, lazy: bool) -> tuple[np.ndarray, np.ndarray | None]:
 def _choose_keys(keys: list[str], path: Path) -> tuple[str, str | None]:
     """The names of the inputs and of the labels, among the arrays of an .npz file."""
     if not keys:
-        raise ValueError(f"{path} is a zip without NumPy arrays. Unpack it; save a spreadsheet as CSV.")
+        raise ValueError(
+            f"{path} is a zip archive without NumPy arrays. Unpack it, or if it is a spreadsheet, save it as CSV."
+        )
     if len(keys) == 1:
         return keys[0], None
     if keys == ["arr_0", "arr_1"]:  # from np.savez(name, inputs, labels)
@@ -149,6 +153,7 @@ def _explaining_damage(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(
-            f"{path} is cut short, gzipped, too large or an object array, which could run code ({error}). "
-            "Save it again: inputs of one size as numbers, and text labels with .astype(str)."
+            f"{path} cannot be read ({error}). It may be truncated, gzipped or too large, or hold an object "
+            "array, whose loading could run code. Save it again, with the inputs as one numeric array and "
+            "any text labels converted with .astype(str)."
         ) from error

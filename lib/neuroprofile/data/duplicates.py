@@ -73,21 +73,25 @@ class Duplicates:
         n_trained_on = (self.pairs.match_set == "train").sum()
         if n_trained_on and self.n_test - n_trained_on < FEWEST_UNSEEN:
             raise ValueError(
-                f"Of {self.n_test:,} test {noun}s, {n_trained_on:,} are also training {noun}s. "
-                f"Test on other {noun}s. An audit or a run keeps them under --despite repeats."
+                f"Of {self.n_test:,} test {noun}s, {n_trained_on:,} are also training "
+                f"{noun}s. Use a test set that the model was not trained on. To keep the "
+                "duplicates in an audit or a run, add --despite repeats."
             )
 
     def notes(self, noun: str) -> list[str]:
         """Sentences that tell the user how many inputs were left out, and why. `noun` is what one is called."""
         notes = []
-        for match_set, reason in [("train", f"is also a training {noun}"), ("test", "repeats another")]:
+        for match_set, reason in [
+            ("train", f"is also a training {noun}"),
+            ("test", "is a duplicate of another"),
+        ]:
             count = (self.pairs.match_set == match_set).sum()
             if count:
                 notes.append(f"Left out: {counted(count, f'test {noun}')}, as each {reason}.")
         n_conflicts = (self.pairs.label != self.pairs.match_label).sum()
         if n_conflicts:
             notes.append(
-                f"In {counted(n_conflicts, 'pair')} of duplicates, the same {noun} has two labels. "
-                "Check them: one that stays in the test set counts once, under its first label."
+                f"In {counted(n_conflicts, 'pair')} of duplicates, the same {noun} has two labels. Check those "
+                "labels. A duplicate that stays in the test set is counted once, with its first label."
             )
         return notes

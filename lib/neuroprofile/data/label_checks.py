@@ -52,8 +52,10 @@ def enforce(failures: Iterable[Failure], despite: Collection[str] | None) -> lis
     warnings = []
     for check, message in failures:
         if check not in (despite or ()):
-            raise ValueError(f"{message} If it is meant so, add --despite {check}.")
-        warnings.append(Failure(check, f"You chose to go on, with --despite {check}. {message}"))
+            raise ValueError(f"{message} If this is intended, add --despite {check}.")
+        warnings.append(
+            Failure(check, f"An input check failed, and was overridden with --despite {check}. {message}")
+        )
     return warnings
 
 
@@ -107,8 +109,8 @@ def check_labels(
     if is_better and not is_near_chance(renumbered, weights, n_classes):
         return Failure(
             "classes",
-            f"{seen}, but {weights.natural @ renumbered:.1%} with the classes numbered otherwise, "
-            f"as after a background class or another sorting: {remedy}.",
+            f"{seen}, but {weights.natural @ renumbered:.1%} with the classes numbered differently. The model may "
+            f"have a background class, or sort its classes in another order. To fix this, {remedy}.",
         )
     if usual_accuracy is None and is_near_chance(correct, weights, n_classes):
         return Failure(

@@ -44,7 +44,9 @@ def encode_labels(values: np.ndarray, class_names: list[str] | None, origin: obj
     if is_blank.all():
         return {"class_names": class_names}
     if is_blank.any():
-        raise ValueError(f"The labels of {origin} lack one in row {is_blank.argmax()}. Label or remove it.")
+        raise ValueError(
+            f"The label in row {is_blank.argmax()} of {origin} is missing. Label that row or remove it."
+        )
 
     numbers = as_numbers(texts)
     is_word = np.isnan(numbers)
@@ -61,8 +63,8 @@ def encode_labels(values: np.ndarray, class_names: list[str] | None, origin: obj
         if not is_index.all():
             row = is_index.argmin()
             raise ValueError(
-                f"The labels of {origin} include '{texts[row]}' in row {row}. Label with whole numbers "
-                f"from 0 to {n_classes - 1:,}, or give class names that cover every label."
+                f"The labels of {origin} include '{texts[row]}' in row {row}. Use integer labels from 0 to "
+                f"{n_classes - 1:,}, or give class names that cover every label."
             )
         labels = numbers.astype(np.int64)
     return {
@@ -103,7 +105,10 @@ def index_by_name(labels: Sequence[str], class_names: list[str], origin: object)
     for label in sorted(fitting):
         if len(fitting[label]) > 1:
             meant = listed(repr(class_names[index]) for index in sorted(fitting[label]))
-            raise ValueError(f"The label {label!r} of {origin} fits the classes {meant}. Write one of those.")
+            raise ValueError(
+                f"The label {label!r} of {origin} is ambiguous: it matches the classes {meant}. Write one "
+                "of those names in full."
+            )
     unknown = sorted(label for label in fitting if not fitting[label])
     if unknown:
         raise ValueError(
@@ -180,7 +185,7 @@ def _indices_of_one_hot(rows: np.ndarray, origin: object) -> np.ndarray:
     is_one_hot = np.isin(rows, (0, 1)).all(axis=1) & ((rows == 1).sum(axis=1) == 1)
     if not is_one_hot.all():
         raise ValueError(
-            f"The labels of {origin} are rows, but not one-hot, first in row {is_one_hot.argmin()}. "
+            f"The labels of {origin} are vectors, but the one in row {is_one_hot.argmin()} is not one-hot. "
             "Multi-label rows and soft labels are not supported: give each input one class."
         )
     return rows.argmax(axis=1)

@@ -92,7 +92,9 @@ def table_in_memory(source: Any) -> Table | None:
     """A DataFrame, a Hugging Face data set, a dict of columns or a list of records. None for anything else."""
     if isinstance(source, pd.DataFrame):
         if isinstance(source.columns, pd.MultiIndex):
-            raise ValueError("The DataFrame has several levels of headings. Give each column one name.")
+            raise ValueError(
+                "The DataFrame has several levels of column names (a MultiIndex). Give each column one name."
+            )
         return _with_text_headings(source.reset_index(drop=not has_index_column(source)))
     if is_hugging_face(source):
         plain = source.with_format(None)

@@ -24,8 +24,8 @@ def check_unpacked_size(origin: object, size: float) -> None:
     """Refuse content of more than `MAX_UNPACKED_BYTES`. The message calls it `origin`."""
     if size > MAX_UNPACKED_BYTES:
         raise ValueError(
-            f"The content of {origin} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB. "
-            "Use less, or a plain .npy file of uint8 or float32, which stays on disk."
+            f"The content of {origin} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB. Use a sample of "
+            "it, or an uncompressed .npy file of uint8 or float32, which is read from disk as needed."
         )
 
 
@@ -41,7 +41,7 @@ def unzipped(path: Path) -> Iterator[Any]:
         with path.open("rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_SIGNATURE) else file
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from error
+        raise ValueError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
 
 
 def first_bytes(path: Path) -> bytes:

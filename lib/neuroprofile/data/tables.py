@@ -83,7 +83,7 @@ def read_parquet(path: Path, *, n_rows: int | None = None, typed: bool = False) 
             schema = file.schema_arrow
             content = next(file.iter_batches(n_rows), schema.empty_table()) if n_rows else file.read()
     except ArrowException as error:
-        raise ValueError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from error
+        raise ValueError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
     description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = description.get("info", {}).get("features", {})
     class_names = {
@@ -127,7 +127,8 @@ def _parse_delimited(text: str, layout: Layout, path: Path) -> pd.DataFrame:
     for _, cells in layout.rows(text, path):
         if any(map(str.strip, cells[width:])):
             raise ValueError(
-                f"{path} has more values than columns in {cells}. Quote those with {layout.separator!r}."
+                f"{path} has more values than columns in {cells}. Put quotes around any value that contains "
+                f"{layout.separator!r}."
             )
         rows.append(cells[:width] + [""] * (width - len(cells)))
     return pd.DataFrame(rows, columns=header, dtype=object)

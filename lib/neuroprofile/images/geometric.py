@@ -201,7 +201,9 @@ def _multiples(step: float, limit: float) -> np.ndarray:
 
 def _require_small(count: int) -> None:
     if count > MAX_GRID:
-        raise ValueError(f"This grid has over {MAX_GRID:,} changes. Use a larger step or a smaller budget.")
+        raise ValueError(
+            f"This grid has over {MAX_GRID:,} transformations. Use a larger step or a smaller budget."
+        )
 
 
 def _by_displacement(changes: Iterable[Change], shape: tuple[int, ...]) -> pd.DataFrame:

@@ -35,7 +35,10 @@ def from_timm(config: dict[str, Any]) -> tuple[Preprocess, str]:
     )
     if squashes or (config["crop_mode"] != "border" and height == width):
         return preprocess, ""
-    return preprocess, "timm pads its pictures or fits them to an oblong, which Preprocess cannot do."
+    return (
+        preprocess,
+        "timm pads this model's images or fits them to a non-square shape, which Preprocess cannot do.",
+    )
 
 
 def from_transformers(processor: Any) -> tuple[Preprocess, str]:
@@ -69,7 +72,7 @@ def from_transformers(processor: Any) -> tuple[Preprocess, str]:
             preprocess = enlarged
     if error(preprocess, ramp_row) < MAX_SHIFT / min(expected.shape[1:3]):
         return preprocess, ""
-    return preprocess, f"The model's processor gives other pixels than {preprocess}."
+    return preprocess, f"The model's image processor gives different pixel values from {preprocess}."
 
 
 def as_configured(config: dict[str, Any]) -> Preprocess:

@@ -83,7 +83,8 @@ def check_pixels(sets: Mapping[str, Split], values: ValueRange) -> Iterator[Fail
         yield Failure(
             "pixels",
             f"Row {first.rows[worst]} of the {first_name} set has pixels from {lows[worst]:g} to "
-            f"{highs[worst]:g}, and the rest {values.low:g} to {values.high:g}. Is it an image?",
+            f"{highs[worst]:g}, but the other rows range from {values.low:g} to {values.high:g}. Check that "
+            "this row is an image on the same scale.",
         )
 
 

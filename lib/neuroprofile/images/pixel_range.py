@@ -53,8 +53,8 @@ def scale_problem(images: Array, known: Sequence[float], owner: str, *, labelled
     are_too_large = span >= 2 * known_span and not may_be_bright
     if are_normalised or have_too_few_bits or are_too_large:
         return (
-            f"These pixels run from {low:g} to {high:g}, and not from {known[0]:g} to {known[1]:g}. "
-            f"Give images on the scale of {owner}."
+            f"The pixel values range from {low:g} to {high:g}, but {known[0]:g} to {known[1]:g} is "
+            f"expected. Give images on the same scale as {owner}."
         )
     return None
 

@@ -70,7 +70,9 @@ class Preprocess:
             bits=self.bits and int(self.bits),
         )
         if self.mean and self.std and len({len(self.mean), len(self.std)} - {1}) > 1:
-            raise ValueError(f"mean has {len(self.mean)} values but std {len(self.std)}. Give one a channel.")
+            raise ValueError(
+                f"mean has {len(self.mean)} values, but std has {len(self.std)}. Give one value for each channel."
+            )
 
     @property
     def framing(self) -> Framing:
@@ -129,8 +131,8 @@ class Preprocess:
         channels = self.channels
         if channels and batch.shape[3:] != (channels,):
             raise ValueError(
-                f"This preprocessing is for images of {channels} channels, last, but these have the shape "
-                f"{batch.shape[1:]}. Convert them, or give one mean and std."
+                f"This preprocessing is for channels-last images with {channels} channels, but these have "
+                f"the shape {batch.shape[1:]}. Convert them, or give a single mean and std."
             )
         if self.bgr:
             batch = batch[..., ::-1]

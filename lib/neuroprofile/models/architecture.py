@@ -34,8 +34,8 @@ class Architecture:
         self.flow = Dataflow(call, output.name)
         if call.input not in self.flow.tensors:
             raise ValueError(
-                "The model's output does not follow from the input by its framework's own operations, so it "
-                "cannot be traced. Give it a trace method that returns a neuroprofile.Trace."
+                "The model's output is not computed from its input by the framework's own operations, so "
+                "it cannot be traced. Give it a trace method that returns a neuroprofile.Trace."
             )
         self.taps = {tap: tensor for tap, tensor in call.taps.items() if tensor.name in self.flow.tensors}
         self._weighted_layers = call.weighted_layers
@@ -61,7 +61,9 @@ class Architecture:
         """The output of a layer that a user named. Without the number of a call, it is that of the last."""
         calls = [tap for tap in self._layer_outputs if name in (tap.layer, self.name(tap))]
         if not calls:
-            raise ValueError(f"The layer {name!r} is never called, or gives several tensors. Choose another.")
+            raise ValueError(
+                f"The layer {name!r} is never called, or returns several tensors. Choose another layer."
+            )
         for tap in reversed(calls):
             if tap in self.taps:
                 return tap
@@ -69,7 +71,7 @@ class Architecture:
 
     def penultimate(self, layer_names: list[str]) -> Tap:
         """`head_input`, unless that is some layer's output and more than pooling lies between it and the head."""
-        problem = "No layer of the model is seen to feed its head."
+        problem = "No layer was found that feeds the model's classification head."
         if tap := self.head_input:
             tail = self.flow.after(self.taps[tap].name)
             before_weights = takewhile(lambda each: not each.is_a(WEIGHTED_OR_SUM), tail)
@@ -77,10 +79,10 @@ class Architecture:
             between += [each for each in tail if each.is_a(WEIGHTED)][:-1]
             if tap.side != "output" or not between:
                 return tap
-            problem = f"No layer is the head, and {between[0].kind} follows the last, {tap.layer!r}."
+            problem = f"The head is not a layer: {between[0].kind} follows the last layer, {tap.layer!r}."
         raise ValueError(
-            f"{problem} Make the head a layer, or name the layer to profile, with --layer (in Python, layer=), "
-            f"from: {', '.join(layer_names) or 'none'}."
+            f"{problem} Make the head a layer, or name the layer to profile with --layer (in Python, "
+            f"layer=). The layers are: {', '.join(layer_names) or 'none'}."
         )
 
     def hidden_layers(self) -> list[str]:

@@ -99,7 +99,7 @@ class Backend(ABC):
 
     def save(self, path: Path) -> None:
         """Write a file that opens without the caller's code, or raise ValueError."""
-        raise ValueError(f"{self.name} cannot be kept as a file, since it needs its own code.")
+        raise ValueError(f"{self.name} cannot be saved as a file, because it needs its own code.")
 
     def as_onnx(self, plan: TapPlan) -> OnnxNetwork:
         raise ValueError(f"A {self.name} cannot be exported. Audit the model that it was made from.")
@@ -129,7 +129,10 @@ class Backend(ABC):
 def only_one(tensors: list[Any], what: str) -> Any:
     """The single one of a model's "inputs" or "outputs"."""
     if len(tensors) != 1:
-        raise ValueError(f"The model has {len(tensors)} {what}. Wrap the part from one input to its scores.")
+        raise ValueError(
+            f"The model has {len(tensors)} {what}, but exactly one is supported. Wrap it in a model that "
+            "maps one input to the class scores."
+        )
     return tensors[0]
 
 

@@ -150,7 +150,7 @@ def _from_timm(place: str, trust: bool) -> _Loaded:
     source = "local-dir" if Path(place).is_dir() else "hf-hub"
     module = timm.create_model(f"{source}:{place}", pretrained=True)
     if not module.num_classes:
-        raise ValueError("it gives features, and has no classifier. Train a head on it.")
+        raise ValueError("it is a feature extractor without a classification head. Train a head on it first.")
     preprocess, problem = pkgutil.resolve_name(_TIMM_PREPROCESSOR)(resolve_model_data_config(module))
     names = module.pretrained_cfg.get("label_names")
     subset = None if names else infer_imagenet_subset(module)
@@ -198,5 +198,7 @@ def _pretrained(model_class: Any, processor_class: Any, place: str, trust: bool)
             **_NO_HUB_KERNELS,
         )
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"it has no weights for {missing[0]}, which would be random. Name a trained model.")
+        raise ValueError(
+            f"it has no weights for {missing[0]}, which would be initialised at random. Choose a trained model."
+        )
     return module, processor_class.from_pretrained(repository, **options)

@@ -187,7 +187,7 @@ class KerasBackend(Backend):
                 self.native.save(scratch)
                 load_model(keras, scratch, trust=False)
         except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
-            raise ValueError(f"The model cannot be kept as a file. {error}") from error
+            raise ValueError(f"The model cannot be saved as a file. {error}") from error
 
     def gradient(self, plan: TapPlan) -> Gradient | None:
         """That of the log odds against the label.

@@ -26,7 +26,7 @@ def load_model(keras: Any, path: Path, *, trust: bool) -> Any:
     try:
         config, saved_by = _stored_config(path)
     except Exception as error:  # zip, zlib, JSON and HDF5 each have their own
-        raise ValueError(f"{path} is damaged, cut short, or is not a Keras model: {error}") from error
+        raise ValueError(f"{path} is damaged, truncated, or not a Keras model: {error}") from error
     if config is None:
         raise ValueError(f"{path} holds weights only. Build the model, load the weights and {_RESAVE}.")
     objects = list(

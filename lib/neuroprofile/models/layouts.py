@@ -10,8 +10,13 @@ from neuroprofile.models.probe import CallFailed, ProbeCall, Shape, probe_inputs
 
 MAX_CHANNELS = 4  # as in RGBA; a longer axis is taken for a height or a width
 
-_CONVERT = "Pictures are converted to another size or number of channels by shape= (--set image_shape=H,W,C)."
-_CHOOSE_COLUMNS = "Of a table, name the model's features in order with feature_columns= (--feature-columns)."
+_CONVERT = (
+    "To convert image files to another size or number of channels, use --set "
+    "image_shape=H,W,C (in Python, shape=)."
+)
+_CHOOSE_COLUMNS = (
+    "For a table, name the model's features in order with --feature-columns (in Python, feature_columns=)."
+)
 # No framework has an exception for an input of the wrong size, so only the words of its message tell.
 _ABOUT_SIZE = re.compile(
     r"\b((re)?shapes?|sizes?|dim(ension)?s?|channels?|elements|height|width|rank|\dD input|values to unpack)\b",

@@ -159,7 +159,9 @@ def _load(path: Path) -> Any:
         stored = external_data_helper.ExternalDataInfo(tensor)
         file = (path.parent / stored.location).resolve()
         if not any(map(file.is_relative_to, allowed_folders)):
-            raise ValueError(f"{stored.location} leads outside the model's folder. Copy it there.")
+            raise ValueError(
+                f"The weights file {stored.location} is outside the model's folder. Copy it into that folder."
+            )
         tensor.raw_data = np.fromfile(
             file, np.uint8, stored.length or -1, offset=stored.offset or 0
         ).tobytes()

@@ -194,7 +194,9 @@ def _format_of(path: Path) -> str:
     if path.suffix == ".py":
         raise ValueError(f"Name the function in {path} that returns the model, as in {path}:load.")
     if path.name == "saved_model.pb" or (path / "saved_model.pb").exists():
-        raise ValueError(f"{path} is a SavedModel, with no layers to read. Save the Keras model as .keras.")
+        raise ValueError(
+            f"{path} is a SavedModel, whose activations cannot be read. Save the Keras model as .keras."
+        )
     if path.suffix.lower() in _TORCH_SUFFIXES and path.is_file():
         raise ValueError(_torch_advice(path))
     is_unzipped_keras = (path / "model.weights.h5").exists()
@@ -210,10 +212,10 @@ def _torch_advice(path: Path) -> str:
     name = repr(path.name)
     load = "model = MyNetwork()  # as it was made for training\n    "
     if path.suffix == ".pt2" or "archive_format" in members:
-        kind = "an exported program (.pt2), whose layers cannot be watched"
+        kind = "an exported program (.pt2), whose activations cannot be read"
         load += f"model.load_state_dict(torch.export.load({name}).state_dict)"
     elif "constants.pkl" in members:
-        kind = "a TorchScript file, whose layers cannot be watched"
+        kind = "a TorchScript file, whose activations cannot be read"
         load += f"model.load_state_dict(torch.jit.load({name}).state_dict())"
     elif path.suffix == ".safetensors":
         kind = "a state_dict: weights without the architecture"

@@ -61,8 +61,8 @@ def classifying_output(call: ProbeCall) -> str:
         if is_another_head or call.outputs[other].values.shape != call.outputs[first].values.shape:
             titles = listed([call.titles.get(name, name) for name in call.outputs])
             raise ValueError(
-                f"It is not clear which classifies, of the model's outputs {titles}. "
-                "Return that one alone, or name it logits."
+                f"The model has the outputs {titles}, and it is not clear which classifies the input. "
+                "Return only the class scores, or name that output logits."
             )
     return first
 
@@ -101,9 +101,12 @@ def _activation_behind(scores: np.ndarray, tail: list[Operation], rounding: floa
     """The final activation, judged by the `scores` (inputs, width) and by the operations from the head on."""
     scores = scores[np.isfinite(scores).all(axis=1)]
     if not len(scores):
-        raise ValueError("The model gives NaN or infinity for noise on 0..1, 0..255 and -1..1. Mend it.")
+        raise ValueError(
+            "The model returns NaN or infinity for random inputs in each of the ranges 0 to 1, 0 to 255 "
+            "and -1 to 1. Check its weights and its preprocessing."
+        )
     if any_is_a(tail, DECIDING) and (scores == scores.round()).all():
-        raise ValueError(f"The model gives decisions, not scores. {_GIVE_LOGITS}")
+        raise ValueError(f"The model returns hard decisions, not scores. {_GIVE_LOGITS}")
     if scores.min() < 0:
         return None
     if scores.shape[1] > 1:

@@ -72,7 +72,8 @@ class OwnBackend(TracingBackend):
         difference = abs(first.logits - self._call(_probes(shape)).logits).max()
         if difference > REPEAT_TOLERANCE * abs(first.logits).max():
             raise ValueError(
-                f"{self.name}.trace gives one input different logits on two calls. Is dropout on?"
+                f"{self.name}.trace returns different logits for the same input on two "
+                "calls. Check that dropout is off."
             )
         self.graph_hash = hash_of(first.identity.partition(":")[0])[:16]  # without any fingerprint of its own
         return first.logits

@@ -26,8 +26,8 @@ SAME_BATCH_TOLERANCE = 1e-4  # allows for another order of summing
 OTHER_BATCH_TOLERANCE = 1e-2  # another batch may bring other kernels, and on a GPU coarser ones
 
 _SIGMOIDS = (
-    "The model gives one sigmoid for each class. The largest is read as its prediction. Probabilities "
-    "and confidence are the softmax of the sigmoids' inputs, which sums to 1, and not the model's own."
+    "The model has one sigmoid for each class, and the largest is taken as its prediction. The reported "
+    "probabilities and confidence are the softmax of the logits, so they differ from the model's own outputs."
 )
 
 
@@ -127,9 +127,9 @@ class Reader:
             ours = FINAL_ACTIVATIONS[scores.activation](logits)
         if not agree(ours, own, scores.rounding):
             raise ValueError(
-                f"The model's outputs seemed to come from a {scores.activation}, but on these inputs they are up "
-                f"to {np.nanmax(abs(ours - own)):.3g} from one. Make it return its logits, or end in a plain "
-                "softmax or sigmoid."
+                f"The model's outputs seemed to come from a {scores.activation}, but on these inputs they "
+                f"differ from a {scores.activation} by up to {np.nanmax(abs(ours - own)):.3g}. Make the "
+                "model return its logits, or end in a plain softmax or sigmoid."
             )
 
     def _self_check(self, batch: np.ndarray) -> None:
@@ -137,15 +137,15 @@ class Reader:
         inputs = np.concatenate([batch[:2], probe_inputs(self.plan.input_shape)[:1]])
         if where := self._first_difference(inputs, inputs, SAME_BATCH_TOLERANCE, n_rows=len(inputs)):
             raise ValueError(
-                f"The model gives one input different answers on two calls, first {where}. "
-                "Is dropout or an augmentation forced on? Mend that layer."
+                f"The model returns different outputs for the same input on two calls, first {where}. Check "
+                "whether dropout or a random augmentation stays on during inference."
             )
         copies_of_first = inputs[[0] * len(inputs)]
         tolerance = OTHER_BATCH_TOLERANCE + 30 * self.plan.scores.rounding
         if where := self._first_difference(inputs, copies_of_first, tolerance, n_rows=1):
             raise ValueError(
-                f"The model's answer for an input depends on the others in its batch, first {where}. "
-                "Is a batch normalisation training, or a softmax along the batch?"
+                f"The model's output for an input depends on the other inputs in its batch, first {where}. "
+                "Check for batch normalisation in training mode, or a softmax along the batch axis."
             )
         untapped = self._backend.untapped(self.plan)
         few = batch[:N_COMPARED]

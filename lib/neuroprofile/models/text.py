@@ -258,7 +258,7 @@ class TextBackend(TracingBackend, ModuleBackend):
         is_match = is_equal.all(2) & is_real
         if not is_match.any(1).all():
             raise ValueError(
-                f"The logits of this {self.name} are those of no one token. {WANTED} {OWN_TRACE}"
+                f"The logits of this {self.name} do not come from a single token. {WANTED} {OWN_TRACE}"
             )
         return is_match.cumsum(1).argmax(
             1
@@ -270,7 +270,8 @@ class TextBackend(TracingBackend, ModuleBackend):
         # Checked here, since on a GPU the model's own error would break every later call.
         if batch[0].max() >= getattr(self._config, "vocab_size", np.inf):
             raise ValueError(
-                f"The tokenizer gives the id {batch[0].max()}, which the model lacks. {_ITS_TOKENIZER}"
+                f"The tokenizer returns the id {batch[0].max()}, which is not in the "
+                f"model's vocabulary. {_ITS_TOKENIZER}"
             )
         fields = dict(zip(self._encoder.fields, batch, strict=True), attention_mask=is_real.astype(np.int64))
         device = self._first_weight().device

@@ -25,7 +25,7 @@ def parts_of(source: Any) -> tuple[Any, Any, int | None]:
     options = source._preprocess_params
     if unknown := sorted(options.keys() - _LENGTH_OPTIONS):
         raise ValueError(
-            f"The pipeline's option {unknown[0]} cannot be followed. Make the pipeline without it."
+            f"The pipeline's option {unknown[0]} is not supported. Make the pipeline without it."
         )
     return source.model, source.tokenizer, options.get("max_length")
 

@@ -43,7 +43,8 @@ class Encoder:
         if self._vocabulary.keys() <= set(tokenizer.all_special_tokens):
             # This is what transformers makes of a folder without a tokenizer's files.
             raise ValueError(
-                "The tokenizer has no vocabulary. Save the model's own beside it, with tokenizer.save_pretrained."
+                "The tokenizer has no vocabulary. Save the model's tokenizer in the model's folder, with "
+                "tokenizer.save_pretrained."
             )
         self.max_tokens = max_tokens
         self.max_characters = max_tokens * max(LONGEST_WORD, *map(len, self._vocabulary))

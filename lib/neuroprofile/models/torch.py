@@ -52,7 +52,9 @@ class ModuleBackend(Backend):
             source = source.module
         self._module = getattr(source, "_orig_mod", source)  # from under torch.compile
         if any(isinstance(module, torch.jit.ScriptModule) for module in self._module.modules()):
-            raise ValueError("TorchScript's layers cannot be watched. Pass the module that it was made from.")
+            raise ValueError(
+                "The activations of a TorchScript model cannot be read. Pass the module that it was made from."
+            )
         self.name = type(self._module).__name__
         self._layers = {name: module for name, module in self._module.named_modules() if name}
         self._fit_batch_to_gpu()

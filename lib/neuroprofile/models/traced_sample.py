@@ -38,8 +38,8 @@ class TracedSample:
             return None
         return Failure(
             "sigmoids",
-            f"The model has independent sigmoids, and gives {multi_label_share:.0%} of the inputs several "
-            "labels. A multi-label model cannot be judged by one label for each input.",
+            f"The model has independent sigmoids, and predicts several labels for {multi_label_share:.0%} "
+            "of the inputs. A multi-label model cannot be evaluated against one label for each input.",
         )
 
     def check_labels(

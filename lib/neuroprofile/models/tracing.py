@@ -38,7 +38,7 @@ class TracingBackend(Backend):
         return np.zeros(len(inputs), bool)
 
     def probe(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise ValueError(f"{self.name} gives its trace itself, so the operations inside it cannot be read.")
+        raise ValueError(f"{self.name} has its own trace method, so the operations inside it cannot be read.")
 
     reader = probe
     untapped = probe

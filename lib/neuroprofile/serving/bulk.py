@@ -110,7 +110,9 @@ def open_inputs(scorer: Scorer, path: Path, rate: float) -> Inputs:
     elif len(faults) < len(
         files.names
     ):  # a fault of the whole set, which need not be repeated for every file
-        raise ValueError(f"None of {len(faults)} pictures from all over the set can be read. {faults[0]}")
+        raise ValueError(
+            f"None of the {len(faults)} images that were sampled from across the set can be read. {faults[0]}"
+        )
     return Inputs(path, files=files)
 
 

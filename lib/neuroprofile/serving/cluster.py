@@ -100,8 +100,8 @@ def _existing(address: str) -> Client:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise ValueError(
-            f"Cannot reach a Dask scheduler at {address} ({error}). "
-            "Check that it runs at tcp://HOST:8786 or the like, or leave out --scheduler."
+            f"Cannot reach a Dask scheduler at {address} ({error}). Check that it is running and that the "
+            "address has the form tcp://HOST:8786, or leave out --scheduler."
         ) from error
     if not client.nthreads():
         print(f"The scheduler at {address} has no workers yet. Waiting for one.", file=sys.stderr)

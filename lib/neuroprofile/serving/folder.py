@@ -172,13 +172,19 @@ class ModelFolder(ResultFolder, ABC):
         if model is None:
             model = kind_named(self.dataset.kind).model_for(preprocess) or self.model_place()
         if model is None:
-            raise ValueError(f"The model of {self.folder} was live, and not saved. Give it as model=.")
+            raise ValueError(
+                f"The model of {self.folder} was passed as a Python object, and could not be saved in the "
+                "folder. Pass the same model again, as model=."
+            )
         net = model if isinstance(model, Classifier) else as_opened(open_backend(model, trust=self.trust))
         net = with_layer(with_kind(net, self.dataset.kind, preprocess), network["layer"])
         if not same_model(identity_on(net, self.dataset.shape), network["identity"]):
             name = model if isinstance(model, str | Path) else "That"
             command = self.manifest.kind.command
-            raise ValueError(f"{name} is not the model that this {command} was made with. Put that back.")
+            raise ValueError(
+                f"{name} is not the model that this {command} was made with. Restore the original model, or "
+                f"repeat the {command} with the new one."
+            )
         if network["first_output"]:
             return with_output(net, output_names(net, self.dataset.shape)[0])
         return net
@@ -192,7 +198,7 @@ class ModelFolder(ResultFolder, ABC):
         recorded = self.source_record["sources"]
         hashes = source_hashes({name: path}) if Path(path).exists() else {name: None}
         if any(key in recorded and recorded[key] != hashes[key] for key in hashes):
-            raise ValueError(f"{path} has changed or moved. {self._repeat}, with the present path.")
+            raise ValueError(f"{path} has changed or moved. {self._repeat} with the current path.")
         settings = self.source_record["settings"]
         data = kind_named().read_set(path, self.dataset.shape, preprocess_of(self.dataset), settings)
         self._outside[name] = data.images

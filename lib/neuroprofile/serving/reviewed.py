@@ -33,9 +33,10 @@ def label_indices(
         if indices is None:
             code = next((code for code in group if _indices(distinct[[code]], class_names) is None), group[0])
             raise ValueError(
-                f"In {origin}, {sources[int((codes == code).argmax())]!r} has the label {str(texts[code])!r}, which "
-                f"fits no one class. A label is a class name ({listed(map(repr, class_names), 12)}), an index from 0 "
-                f'to {len(class_names) - 1}, or "OOD" for an input of no class.'
+                f"In {origin}, {sources[int((codes == code).argmax())]!r} has the label "
+                f"{str(texts[code])!r}, which does not match exactly one class. A label is a class name "
+                f"({listed(map(repr, class_names), 12)}), an index from 0 to {len(class_names) - 1}, or "
+                "'OOD' for an out-of-distribution input."
             )
         labels[group] = indices
     return np.append(labels, UNLABELLED)[codes]  # a missing value has the code -1

@@ -52,8 +52,8 @@ def table_writer(path: Path | None) -> AbstractContextManager[WriteBatch]:
     content_suffix = Path(path.stem).suffix.lower() if suffix in COMPRESSORS else suffix
     if content_suffix in _OTHER_SUFFIXES | _PARQUET_SUFFIXES:
         raise ValueError(
-            f"Scores cannot be written in the format that the name {path.name} promises. "
-            "End the name with .csv, .csv.gz, .csv.bz2, .csv.xz or .parquet."
+            f"Scores cannot be written to {path.name}, because its format is not supported. End the name "
+            "with .csv, .csv.gz, .csv.bz2, .csv.xz or .parquet."
         )
     return _csv_file(path, COMPRESSORS.get(suffix, open))
 

@@ -199,5 +199,6 @@ def _require_rows(table: pd.DataFrame, name: str, is_valid: np.ndarray, wanted: 
         value = table[name].iloc[row]
         found = f"has no {name}" if pd.isna(value) else f"has {value} as its {name}"
         raise ValueError(
-            f"Row {row} of these scores {found}, which must be {wanted}. Log this audit's scores."
+            f"Row {row} of these scores {found}, which must be {wanted}. Check that the log holds the "
+            "scores of this audit."
         )

@@ -56,7 +56,8 @@ class Scorer:
 
         self._wording = run.wording
         self._why_no_watch = (
-            f"{run.folder} lacks what a watch needs, which is new in version 0.2. {run.wording.gain_watch}."
+            f"{run.folder} lacks what a watch needs, because it was made before version 0.2. "
+            f"{run.wording.gain_watch}."
         )
         self.settings = dict(run.source_record["settings"])
         overruled = self.settings.get("despite") or ()
@@ -118,7 +119,10 @@ class Scorer:
             yield warning
         if not self.tested.all():
             names = listed(self._class_names[~self.tested])
-            yield f"No test {self.kind.noun} is of class {names}, so no figure or threshold holds for such answers."
+            yield (
+                f"No test {self.kind.noun} is of class {names}, so the measured error rates and thresholds "
+                "do not apply to predictions of such a class."
+            )
         if not self.errors:
             yield self._wording.no_error_model
         elif not self.can_watch:
@@ -259,8 +263,8 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str], noun: s
     if not len(classes):
         return None
     return (
-        f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}: "
-        f"that takes {math.ceil(1 / rate) - 1:,} calibration {noun}s."
+        f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}. A "
+        f"p-value that low needs at least {math.ceil(1 / rate) - 1:,} calibration {noun}s."
     )
 
 

@@ -26,11 +26,13 @@ def require_spare(flag: str, output: Path | None, inputs: Iterable[Path], folder
         raise ValueError(f"{output} is a folder. Name a file to write.")
     for given in map(Path.expanduser, inputs):
         if _is_part_of(output, given):
-            raise ValueError(f"{flag} {output} would write over the input {given}. Choose another file.")
+            raise ValueError(f"{flag} {output} would overwrite the input {given}. Choose another file.")
     result_folders = [parent for parent in output.resolve().parents if made_by(parent)]
     for parent in [folder, *result_folders]:
         if parent and belongs_to(parent, output):
-            raise ValueError(f"{flag} {output} is among the files of {parent}. Choose another file.")
+            raise ValueError(
+                f"{flag} {output} would be among the result files of {parent}. Choose another file."
+            )
 
 
 def _is_part_of(output: Path, given: Path) -> bool:

@@ -30,7 +30,10 @@ def save_archive(path: PathLike, kind: str, version: int, arrays: Mapping[str, A
 def require_readable(path: PathLike, stated: int, newest: int) -> None:
     """Refuse a file whose format version is newer than the `newest` that this release knows."""
     if stated > newest:
-        raise ValueError(f"{path} has format version {stated}, and we read {newest}. Upgrade neuroprofile.")
+        raise ValueError(
+            f"{path} has format version {stated}, but this release reads only versions up to {newest}. "
+            "Upgrade neuroprofile."
+        )
 
 
 @contextmanager

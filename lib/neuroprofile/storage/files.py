@@ -129,7 +129,9 @@ def deeper(folder: Path, above: tuple[Path, ...]) -> tuple[Path, ...]:
     """
     real = folder.resolve()
     if any(each.is_relative_to(real) for each in above):
-        raise ValueError(f"{folder} is a link to {real}, which holds it: a loop. Remove the link.")
+        raise ValueError(
+            f"{folder} is a link that leads back to {real}, which makes a loop. Remove the link."
+        )
     return (*above, real)
 
 

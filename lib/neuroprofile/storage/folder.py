@@ -62,7 +62,7 @@ class ResultFolder:
         state = (status.st_ino, status.st_size, status.st_mtime_ns)
         if self._checked.get(relative) != state and not self.manifest.is_intact(relative):
             self.require_unchanged()
-            raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to mend it.")
+            raise BadInput(f"{path} is not the file that {writer} wrote. Run that stage again to restore it.")
         self._checked[relative] = state
         return path
 

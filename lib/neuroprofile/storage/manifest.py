@@ -107,7 +107,9 @@ class Manifest:
         command = cls.kind.command
         for path in inputs:
             if belongs_to(folder, path) or folder.resolve().is_relative_to(path.resolve()):
-                raise ValueError(f"The {command} would write over its own input, {path}. Change --out.")
+                raise ValueError(
+                    f"The {command} would overwrite its own input, {path}. Choose another folder with --out."
+                )
         if folder.is_file():
             raise ValueError(f"{folder} is a file. The {command} needs a folder.")
 
@@ -119,7 +121,10 @@ class Manifest:
         elif not manifest_path.exists():
             for name in _RESULTS:
                 if (folder / name).exists():
-                    raise ValueError(f"{folder} is not a {command} folder: we would write over its {name}.")
+                    raise ValueError(
+                        f"{folder} is not the folder of an earlier {command}, and its {name} would be "
+                        "overwritten. Choose another folder."
+                    )
         return cls(folder)
 
     def require_present(self) -> None:
@@ -129,7 +134,7 @@ class Manifest:
         if made_by(self.folder):
             raise DamagedManifest(self.path, "it is missing")
         raise ValueError(
-            f"There is no {self.kind.command} in {self.folder}. Make one: neuroprofile {self.kind.example}"
+            f"There is no {self.kind.command} in {self.folder}. Make one with: neuroprofile {self.kind.example}"
         )
 
     def save(self) -> None:
@@ -238,7 +243,9 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ValueError(f"{folder} is busy: another run is writing there. Wait for it.") from None
+        raise ValueError(
+            f"{folder} is busy: another process is writing to it. Wait for that process to finish."
+        ) from None
     with held:
         yield
 

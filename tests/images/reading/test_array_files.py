@@ -70,7 +70,7 @@ def test_idx_takes_labels_from_the_file_beside_it(tmp_path, images_name, labels_
         (idx(GREY) + b"\0", "holds more"),
         (struct.pack(">4I", 0x803, 2**20, 100, 100), "holds only 0"),
         (struct.pack(">4I", 0x803, 2**31, 2**31, 28), "limit"),
-        (idx(LABELS), "not images"),
+        (idx(LABELS), "does not hold images"),
         (b"", "empty"),
         (b"\x80\x04\x95\x01\x02", "format"),
     ],
@@ -194,8 +194,8 @@ def test_npz_by_its_usual_keys(tmp_path, arrays):
         ({"x": GREY, "y": LABELS - 1.0}, "'-1.0' in row 1"),
         ({"x": GREY, "y": LABELS + 0.5}, "'2.5' in row 0"),
         ({"x": GREY, "y": np.ones((6, 3))}, "one-hot"),
-        ({"x": GREY[:0]}, "not images"),
-        ({"x": GREY.astype(complex)}, "Give numbers"),
+        ({"x": GREY[:0]}, "does not hold images"),
+        ({"x": GREY.astype(complex)}, "Give a numeric array"),
         ({}, "without NumPy arrays"),
     ],
 )
@@ -244,9 +244,9 @@ def test_shape_settles_an_ambiguous_layout(npy, stored, images):
 
 def test_flat_colour_rows_are_never_folded_in_silence(npy):
     path = npy(COLOUR.reshape(6, -1))
-    with pytest.raises(ShapeNeeded, match="plane by plane"):
+    with pytest.raises(ShapeNeeded, match="channels are interleaved"):
         load_images(path)
-    with pytest.raises(ShapeNeeded, match="plane by plane"):
+    with pytest.raises(ShapeNeeded, match="channels are interleaved"):
         load_for_shape(path, (8, 8, 3))
     assert_holds(load_images(path, shape=(8, 8, 3)), COLOUR, None)
     assert_holds(load_images(npy(np.moveaxis(COLOUR, -1, 1).reshape(6, -1)), shape=(3, 8, 8)), COLOUR, None)

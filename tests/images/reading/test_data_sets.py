@@ -180,7 +180,7 @@ def test_its_class_names_and_columns_are_kept():
         (lambda: Stream(lambda: cycle(range(23))), "for ever"),
         (lambda: DataLoader(Stream(lambda: cycle(range(23))), 5), "for ever"),
         (lambda: DataLoader(tensors(IMAGES), 5, sampler=cycle(range(23))), "for ever"),
-        (lambda: DataLoader(tensors(IMAGES), 5, sampler=Bootstrap()), "other images in each epoch"),
+        (lambda: DataLoader(tensors(IMAGES), 5, sampler=Bootstrap()), "different images in each epoch"),
     ],
 )
 def test_one_that_would_give_another_audit_is_refused(make, cause):

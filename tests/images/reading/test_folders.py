@@ -113,7 +113,7 @@ def test_a_truncated_or_unreadable_picture_is_named(tmp_path, save):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        ([], "no pictures"),
+        ([], "no image files"),
         (["a.png", "b/a.png"], "outside"),
         (["train/a/a.png", "test/a/a.png"], "not classes"),
     ],
@@ -195,7 +195,7 @@ def test_a_folders_table_may_have_its_labels_under_any_heading(pets):
         ({"metadata.csv": CORRECTED[:2]}, "differ by 1 picture: dog/2.png"),
         ({"metadata.csv": CORRECTED.replace("dog/2.png", "dog/3.png")}, "metadata.csv lists 1 missing"),
         ({"metadata.csv": CORRECTED.rename(columns={"label": "category"})}, "disagree"),
-        ({"metadata.csv": CORRECTED, "_classes.csv": CORRECTED}, "Name one of these files"),
+        ({"metadata.csv": CORRECTED, "_classes.csv": CORRECTED}, "one of these files"),
         ({"dog/metadata.csv": pd.DataFrame({"file_name": ["2.png"], "label": ["cat"]})}, "are not classes"),
     ],
 )

@@ -106,8 +106,8 @@ def test_the_true_label_is_told_from_other_columns(folder):
         ),
         (CLEAN.replace("a.b", "a,b"), "more values than columns"),
         (CLEAN.replace("a.b", '"a.b'), "stray quote"),
-        (CLEAN.replace(",cat,a", ",,a"), "lack one in row 1"),
-        ("images/d.png,\nimages/007.png,cat\nimages/café.png,dog\n", "lack one in row 0"),
+        (CLEAN.replace(",cat,a", ",,a"), "label in row 1 .* is missing"),
+        ("images/d.png,\nimages/007.png,cat\nimages/café.png,dog\n", "label in row 0 .* is missing"),
         (CLEAN.replace("site", "label"), "Two columns are named label"),
         ('{"images": [{"id": 1, "file_name": "d.png"}], "annotations": []}', "COCO's format"),
         ('{"a": [1], "b": [1, 2]}', "is valid JSON, but holds no list of records"),
@@ -121,7 +121,7 @@ def test_the_true_label_is_told_from_other_columns(folder):
         ("file,cat,dog\nd,1,0\n007,1,1\n", "not one-hot: row 1 marks cat and dog. Multi-label"),
         ("file,cat,dog\nd,1,0\n007,0,0\n", "not one-hot: row 1 marks none"),
         (TABLE.to_parquet()[:-20], "cut short"),
-        ("before,after\nimages/d.png,images/007.png\n", "Name the one with the files"),
+        ("before,after\nimages/d.png,images/007.png\n", "which holds the file names"),
     ],
 )
 def test_a_bad_listing_names_the_cause(folder, content, cause):
@@ -167,7 +167,7 @@ def test_a_label_may_be_a_synonym_or_a_synset_but_not_of_two_classes():
         0,
         3,
     ]
-    with pytest.raises(ValueError, match="fits the classes"):
+    with pytest.raises(ValueError, match="matches the classes"):
         index_by_name(["crane"], names, "x")
 
 
@@ -318,5 +318,5 @@ def test_the_hubs_parquet_files(folder, monkeypatch, cells):
 
 def test_a_row_without_its_picture_is_named(folder):
     cells = [encoded(IMAGES[0]), encoded(IMAGES[1]), None, encoded(IMAGES[3])]
-    with pytest.raises(ValueError, match=r"Row 2 .* has no picture inside"):
+    with pytest.raises(ValueError, match=r"Row 2 .* has no embedded image"):
         load_images(hub_file(folder / "test.parquet", cells))

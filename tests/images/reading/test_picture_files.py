@@ -78,7 +78,9 @@ def read(path, **preprocess):
 def test_10_bits_in_16_keep_every_level_and_the_user_sets_the_range(tmp_path, save):
     values = TEN_BITS[..., :1].astype(np.uint16)
     path = save(tmp_path, values)
-    with pytest.warns(match="0 to 65535 read as 0 to 255, but reach only 1023. .* --bits 10"):
+    with pytest.warns(
+        match="0 to 65535 read as 0 to 255, but their largest value is only 1023. .* --bits 10"
+    ):
         assert read(path) == pytest.approx(values / 257)
     assert read(path, bits=10) == pytest.approx(values * (255 / 1023))
     assert "0 to 1023 read as 0 to 255" in repr(load_images(path, preprocess=Preprocess(bits=10)))

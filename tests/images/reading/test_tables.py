@@ -165,7 +165,7 @@ def test_the_header_tells_planar_from_interleaved(load):
     planes = np.moveaxis(images, -1, 1).reshape(8, -1)
     planar = table([f"{colour}{pixel}" for colour in "RGB" for pixel in range(9)], rows=planes)
     np.testing.assert_array_equal(load(text(planar)).images, images)
-    with pytest.raises(ShapeNeeded, match="plane by plane"):
+    with pytest.raises(ShapeNeeded, match="channels are interleaved"):
         load(text(table(NAMES[:27], rows=planes)))
 
 
@@ -197,7 +197,7 @@ BROKEN = {
     r"line 4: .*'inf'": with_line(4, lambda line: line.rpartition(",")[0] + ",inf"),
     r"line 4: .*'1,234'": with_line(4, lambda line: line.rpartition(",")[0] + ',"1,234"'),
     r"line 4: .*''": with_line(4, lambda line: line.rpartition(",")[0] + ","),
-    r"lack one in row 1": with_line(3, lambda line: line[1:]),
+    r"label in row 1 .* is missing": with_line(3, lambda line: line[1:]),
     r"'NA' in row 1": with_line(3, lambda line: "NA" + line[1:]),
     r"line 8: .*'oops'": text(table(), header=False).rpartition(",")[0] + ",oops",
     r"no rows": PLAIN.splitlines()[0],
@@ -207,7 +207,7 @@ BROKEN = {
     r"'label', 'label'": text(table().assign(LABEL=1)),
     r"'kind', 'colour'": text(table(label="kind").assign(colour="red")),
     r"first or last": text(table(labels=0, rows=ROWS * 0), header=False),
-    r"is cut short or damaged": gzip.compress(PLAIN.encode())[:-30],
+    r"is truncated or damaged": gzip.compress(PLAIN.encode())[:-30],
 }
 
 

@@ -88,16 +88,16 @@ def _channels_last(array: np.ndarray, origin: object, shape: Shape | None) -> np
     subject = f"The array of {origin} has shape {array.shape}"
     if not 2 <= array.ndim <= 4 or array.size == 0 or array.dtype.kind not in "biuf":
         raise ValueError(
-            f"{subject} and type {array.dtype}, so it is not images. "
-            "Give numbers: (n, height, width), with channels first or last, or one flat row each."
+            f"{subject} and type {array.dtype}, so it does not hold images. Give a numeric array of shape (n, "
+            "height, width), with an optional channel axis first or last, or one flattened image in each row."
         )
 
     folded = folded_shape(array.shape[1], shape) if array.ndim == 2 else None
     if folded:
         if shape is None and folded[2] > 1:
             raise OrderNeeded(
-                f"{subject}: flat colour rows. {GIVE_SHAPE} "
-                "Write it as H,W,3 if they run pixel by pixel (RGBRGB...), and as 3,H,W if plane by plane."
+                f"{subject}, which looks like flattened colour images. {GIVE_SHAPE} Write it as H,W,3 if "
+                "the channels are interleaved (RGBRGB...), and as 3,H,W if they follow one another."
             )
         images = array.reshape(-1, *folded)
         has_channels_first = folded[0] <= MAX_CHANNELS < folded[2]
@@ -111,7 +111,9 @@ def _channels_last(array: np.ndarray, origin: object, shape: Shape | None) -> np
     for images in possible:
         if images.shape[1 : 1 + len(shape)] == shape:
             return images
-    raise ValueError(f"{subject}, which does not fit the shape {shape}. Correct that, or resize the images.")
+    raise ValueError(
+        f"{subject}, which does not fit the shape {shape}. Correct that shape, or resize the images."
+    )
 
 
 def _layouts(array: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:

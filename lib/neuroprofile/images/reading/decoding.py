@@ -64,7 +64,7 @@ def decoded(file: Any, name: object, read: Callable[[Image.Image], Any]) -> Any:
     except MemoryError:
         raise
     except ValueError as error:
-        raise ValueError(f"{name} cannot be read as a picture: {error}") from error
+        raise ValueError(f"{name} cannot be read as an image: {error}") from error
     except Exception as error:  # each decoder has kinds of its own
         raise ValueError(f"{name} cannot be read ({error}). Save it again as PNG or JPEG.") from error
 
@@ -113,7 +113,8 @@ def depth_facts(peak: int | None, bits: int | None, origin: str) -> dict[str, An
     caution = None
     if _depth_is_in_doubt(peak, bits):
         caution = (
-            f"The 16-bit pictures in {origin} have {levels}, but reach only {peak}. {_advice_on_bits(peak)}"
+            f"The 16-bit images in {origin} have the values {levels}, but their largest value is only "
+            f"{peak}. {_advice_on_bits(peak)}"
         )
     return {"levels": levels, "caution": caution}
 
@@ -122,7 +123,9 @@ def _white_level(peak: int, framing: Framing) -> int:
     """The value that becomes 255 in a 16-bit picture whose greatest value is `peak`."""
     white = 2 ** (framing.bits or 16) - 1
     if peak > white:
-        raise ValueError(f"It holds the value {peak}, beyond {framing.bits} bits. Raise --bits.")
+        raise ValueError(
+            f"It holds the value {peak}, which does not fit in {framing.bits} bits. Increase --bits."
+        )
     if framing.check_each_depth and _depth_is_in_doubt(peak, framing.bits):
         raise ValueError(
             f"Its 16-bit values reach only {peak} of {white}, "
@@ -137,7 +140,10 @@ def _depth_is_in_doubt(peak: int, bits: int | None) -> bool:
 
 def _advice_on_bits(peak: int) -> str:
     bits = next(usual for usual in (8, 10, 12, 14) if peak < 2**usual)
-    return f"If they use {bits} bits, audit with --bits {bits} (in Python, Preprocess(bits={bits})), else 16."
+    return (
+        f"If the images use {bits} bits, audit with --bits {bits} (in Python, Preprocess(bits={bits})). If "
+        "they use the full range, give --bits 16."
+    )
 
 
 def _tiff_tag(tags: Any, tag: int) -> int:

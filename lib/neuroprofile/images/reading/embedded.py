@@ -47,13 +47,15 @@ def load_embedded(source: TableSource, options: ReadOptions) -> InputSet:
     chosen = [heading for heading in headings if bare(str(heading)) in ("image", "img")] or headings
     if len(chosen) > 1:
         raise ValueError(
-            f"There are pictures inside the columns {listed(headings)} of {origin}. "
-            "Name the one to classify `image`."
+            f"There are embedded images in the columns {listed(headings)} of {origin}. Rename the column to "
+            "classify to `image`."
         )
     cells = table.cells[chosen[0]].tolist()
     for row, cell in enumerate(cells):
         if not (isinstance(cell, bytes) or _holds_picture(cell)):
-            raise ValueError(f"Row {row} of {origin} has no picture inside, as the others do. Remove it.")
+            raise ValueError(
+                f"Row {row} of {origin} has no embedded image, unlike the other rows. Remove it."
+            )
 
     columns = as_texts(table.cells.drop(columns=headings))
     fields = label_fields(columns, table.class_names, options.label_column, options.class_names, origin)

@@ -57,8 +57,8 @@ class Finder:
             fitting = similar
         if len(fitting) > 1:
             raise ValueError(
-                f"{whole_name} may be {listed(fitting)} in {self.folder / parent}. "
-                "List the whole name, in its letter case."
+                f"{whole_name} may be {listed(fitting)} in {self.folder / parent}. List the full file name, "
+                "with its extension and exact letter case."
             )
         return fitting[0] if fitting else None
 

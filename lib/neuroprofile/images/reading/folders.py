@@ -35,7 +35,8 @@ def load_folder(folder: Path, options: ReadOptions) -> InputSet:
     labelled = [listing for listing in listings if has_labels(listing, folder, label_column, classes)]
     if len(labelled) > 1:
         raise ValueError(
-            f"There are labels in {listed(x.origin for x in labelled)}. Name one of these files."
+            f"There are labels in {listed(x.origin for x in labelled)}. Give the path of one of these files "
+            "instead of the folder."
         )
     if not labelled:
         _refuse_tables_below(folder, classes)
@@ -80,8 +81,8 @@ def has_labels(listing: Listing, folder: Path, wanted: str | None, classes: list
     if len(pairs) == len(set(subfolders)) == len(set(labels)):
         return False
     raise ValueError(
-        f"The labels may be the subfolders of {folder}, or {listed(headings)} in {listing.origin}, and these "
-        "disagree. Name that file to use its labels, or rename it to use the subfolders."
+        f"The labels may be the subfolders of {folder}, or {listed(headings)} in {listing.origin}, and "
+        "these disagree. Give the path of that file to use its labels, or rename it to use the subfolders."
     )
 
 
@@ -93,8 +94,8 @@ def _refuse_tables_below(folder: Path, classes: list[str] | None) -> None:
         for path in tables_in(subfolder):
             if path.name == _ROBOFLOW_TABLE or _has_label_heading(read_listing(path), classes):
                 raise ValueError(
-                    f"The labels are in {path}, so the subfolders of {folder} are not classes. "
-                    "Name one subfolder, or join the tables in one metadata.csv above them."
+                    f"The labels are in {path}, so the subfolders of {folder} are not classes. Give the "
+                    "path of one subfolder, or merge the tables into one metadata.csv above them."
                 )
 
 
@@ -112,7 +113,8 @@ def _files_of_whole_folder(listing: Listing, folder: Path) -> list[str]:
     differing = sorted(set(files) ^ set(pictures))
     if differing:
         raise ValueError(
-            f"{listing.origin} and its folder differ by {counted(len(differing), 'picture')}: "
-            f"{listed(differing)}. Correct the table, or name it to use just what it lists."
+            f"{listing.origin} and its folder differ by {counted(len(differing), 'image')}: "
+            f"{listed(differing)}. Correct the table, or give its path instead of the folder's to use only "
+            "the images that it lists."
         )
     return files

@@ -10,7 +10,7 @@ from neuroprofile.data.labels import distinct_names
 from neuroprofile.data.tables import Table, unnamed_columns
 from neuroprofile.images.reading.pictures import is_picture
 
-_WRITE_RECORDS = 'List a record for each picture, such as {"file": "a.png", "label": "cat"}.'
+_WRITE_RECORDS = 'It must list a record for each image, such as {"file": "a.png", "label": "cat"}.'
 # Cells keep their Python types, so that one missing label does not turn the others into floats.
 _frame = partial(pd.DataFrame, dtype=object)
 
@@ -23,7 +23,7 @@ def table_from_json(content: Any, path: Path) -> Table:
         return _fiftyone_table(content, path)
     elif {"images", "annotations"} <= content.keys():
         raise ValueError(
-            f"{path} is in COCO's format, whose annotations are not one row for each picture. {_WRITE_RECORDS}"
+            f"{path} is in COCO's format, which does not have one annotation for each image. {_WRITE_RECORDS}"
         )
     else:
         cells = _from_dict(content)

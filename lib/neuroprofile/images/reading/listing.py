@@ -63,8 +63,8 @@ class Listing:
         missing = [f"{self.names[row][:80]!r} (row {row})" for row, file in enumerate(files) if not file]
         if missing and not (allow_missing and any(files)):
             raise ValueError(
-                f"{self.origin} lists {counted(len(missing), 'missing picture')} among {len(files):,}: "
-                f"{listed(missing, 10)}. Paths count from {self.folder.absolute()}."
+                f"{self.origin} lists {counted(len(missing), 'missing image')} among {len(files):,}: "
+                f"{listed(missing, 10)}. Paths are relative to {self.folder.absolute()}."
             )
         return [
             file or os.path.join(subfolder, self.names[row] or f"(no name in row {row})")  # noqa: PTH118
@@ -78,7 +78,7 @@ class Listing:
         places = namesakes or places
         if len(places) > 1:
             raise ValueError(
-                f"The files of {self.origin} may be in {listed(places)}. List each with its folder."
+                f"The files of {self.origin} may be in {listed(places)}. Include the folder in each file's path."
             )
         return places[0]
 

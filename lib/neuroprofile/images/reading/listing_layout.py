@@ -91,8 +91,8 @@ def file_column(texts: pd.DataFrame, finder: Finder, origin: str) -> str:
     best, *tied = [heading for heading in texts if evidence[heading] == max(evidence.values())]
     if tied:
         raise ValueError(
-            f"{origin} has the columns {listed(texts, 20)}. "
-            "Name the one with the files `file`, and give each picture a row."
+            f"{origin} has the columns {listed(texts, 20)}, and it is not clear which holds the file names. "
+            "Rename that column to `file`, and give each image one row."
         )
     return best
 

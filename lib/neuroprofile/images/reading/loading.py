@@ -145,7 +145,7 @@ def images_for(given: Any, shape: Shape, preprocess: Any) -> InputSet:
     """
     origin = "These images"
     if is_upload(given):
-        origin = "The pictures"
+        origin = "The images"
         data = InputSet(pixels_of_upload(given, shape, preprocess.framing)[None])
     elif isinstance(given, list | tuple) and all(map(_holds_whole_images, given)):
         return _joined(given, shape, preprocess)
@@ -199,7 +199,9 @@ def _recognise(source: Any) -> tuple[Any, Format]:
             source = Path(source).expanduser()
             if not (source.is_file() or source.is_dir()):
                 cause = "is not a regular file" if source.exists() else "does not exist"
-                raise ValueError(f"{source} {cause}. Name a file of images, or a folder of pictures.")
+                raise ValueError(
+                    f"{source} {cause}. Give a file that holds the images, or a folder of image files."
+                )
         candidates = (each for each in FORMATS if isinstance(source, each.source_type))
         return source, next(each for each in candidates if each.recognises(source))
 

@@ -98,7 +98,7 @@ class _Pictures(Made):
                 if pixels.shape[:2] != self.shape[1:3]:
                     remedy = "Add a --crop." if self._framing else GIVE_SHAPE
                     raise ShapeNeeded(
-                        f"{self._folder} has pictures of several sizes: {self._names[0]} is {self.shape[1:3]} "
+                        f"{self._folder} has images of several sizes: {self._names[0]} is {self.shape[1:3]} "
                         f"and {self._names[row]} is {pixels.shape[:2]}. {remedy}"
                     )
                 require_finite(pixels[None], f"The pixels of {self._path(row)}")
@@ -135,7 +135,8 @@ def load_pictures(path: Path, options: ReadOptions) -> InputSet:
             raise ValueError(f"{path} has {files[0]} outside its class folders. Move it into one.")
         if _are_splits(set(subfolders), files, class_names or []):
             raise ValueError(
-                f"{path} holds the sets {listed(sorted(set(subfolders)))}, not classes. Name one of them."
+                f"{path} holds the splits {listed(sorted(set(subfolders)))}, not classes. "
+                "Give the path of one split."
             )
         # An empty folder keeps its place among the classes, as it does in Keras.
         class_names = class_names or [legible(entry.name) for entry in _visible(path) if entry.is_dir()]
@@ -167,7 +168,9 @@ def picture_set(
 ) -> InputSet:
     """The picture `files` under `folder`, to be decoded when sliced. `facts` are further fields of the set."""
     if channels not in (None, *MODES):
-        raise ValueError(f"Pictures in {folder} cannot be converted to {channels} channels, only 1 to 4.")
+        raise ValueError(
+            f"The images in {folder} cannot be converted to {channels} channels, only to 1 to 4 channels."
+        )
     images = _Pictures(folder, files, channels, framing)
     depth = depth_facts(images.peak, framing.bits, folder.name or "this folder")
     return InputSet(images, sources=files, sizes=images.sizes, **depth, **facts)
@@ -177,7 +180,10 @@ def pictures_in(folder: Path) -> list[str]:
     """The paths within a folder of all its pictures, in sorted order. Hidden files and folders are skipped."""
     names = _pictures_under(folder, "", ())
     if not names:
-        raise ValueError(f"{folder} holds no pictures. Name a folder of them, or the file of images itself.")
+        raise ValueError(
+            f"{folder} holds no image files. Give a folder of image files, or the path of a "
+            "file that holds the images."
+        )
     return names
 
 

@@ -36,17 +36,23 @@ _BACKGROUND_SHARE = 0.6
 def load_pixel_table(path: Path, options: ReadOptions) -> InputSet:
     """The images in a table, with their labels if it has a column of them."""
     if re.search(r"[\0-\x08]", first_text(path)[:512]):  # control characters, so this is no text
-        raise ValueError(f"{path} is in an unknown format. Use IDX, .npy, .npz, CSV or pictures.")
+        raise ValueError(
+            f"{path} is in an unknown format. Use IDX, .npy, .npz, CSV or a folder of image files."
+        )
     text = read_text(path)
     layout = sniff(text)
     if not layout.sample:
-        raise ValueError(f"{path} has no rows of pixels. Write one image a line, separated by commas.")
+        raise ValueError(
+            f"{path} has no rows of pixels. Write one image on each line, with commas between the pixels."
+        )
     header = [heading.lower() for heading in trimmed(layout.header)]
     width = len(header) or mode(map(len, layout.sample))
 
     columns, label_column = _columns_by_heading(header, path) if header else (list(range(width)), None)
     if len(columns) < 2:
-        raise ValueError(f"{path} has no columns of pixels. Write one image a line, with a column a pixel.")
+        raise ValueError(
+            f"{path} has no columns of pixels. Write one image on each line, with a column for each pixel."
+        )
     are_surely_pixels = header and header[columns[0]].startswith(("pix", "px", "1x1"))
     if label_column is None and not are_surely_pixels:
         rows = (cells for _, cells in _whole_rows(text, layout, width, path))
@@ -75,8 +81,8 @@ def _whole_rows(text: str, layout: Layout, width: int, path: Path) -> Iterator[t
     for line, cells in layout.rows(text, path):
         if len(cells) < width or trimmed(cells[width:]):
             raise ValueError(
-                f"{path}, line {line}: {len(trimmed(cells))} values, where the table has {width}. "
-                "Repair or remove it. Is the file cut short?"
+                f"{path}, line {line}: {len(trimmed(cells))} values, where the table has {width}. Repair or "
+                "remove that line, and check that the file is not truncated."
             )
         yield line, cells
 
@@ -102,8 +108,8 @@ def _columns_by_heading(header: list[str], path: Path) -> tuple[list[int], int |
     if doubtful:
         raise ValueError(
             f"{path} has the columns {[header[column] for column in doubtful[:20]]} beside its pixels. "
-            "In the header, name only the one with the labels `label`, or remove them. "
-            "Replace one-hot columns by one column of labels."
+            "Rename the column of labels to `label`, or remove these columns. Replace one-hot columns by "
+            "one column of labels."
         )
     return pixels, None
 
@@ -134,7 +140,11 @@ def _columns_by_values(
         label_column = pixels.pop(0 if is_first else -1)
         return pixels, label_column
     message = f"{path} may have labels in its first or last column. Add a header that names it `label`."
-    raise ValueError(message) if shape else ShapeNeeded(f"{message} Or has it none? {GIVE_SHAPE}")
+    raise (
+        ValueError(message)
+        if shape
+        else ShapeNeeded(f"{message} If the file has no labels, the image shape is needed. {GIVE_SHAPE}")
+    )
 
 
 def _are_labels(texts: np.ndarray, other_end: np.ndarray) -> bool:

@@ -23,7 +23,7 @@ def pixels_of_upload(given: Any, shape: tuple[int, ...], framing: Framing) -> np
         try:
             return read(given).pixels
         except (ValueError, OSError) as error:
-            raise ValueError(f"The picture cannot be read: {error}") from error
+            raise ValueError(f"The image cannot be read: {error}") from error
     return decoded(_content(given), "The upload", read).pixels
 
 

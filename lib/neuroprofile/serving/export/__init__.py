@@ -45,5 +45,6 @@ def export(
     except Exception as error:  # exporters, the checker and the runtime each have kinds of their own
         cause = " ".join(str(error.__cause__ or error).split())[:400]
         raise ValueError(
-            f"The model cannot be exported ({cause}). Audit a float32 ONNX file of it."
+            f"The model cannot be exported ({cause}). Convert it to a float32 ONNX file "
+            "yourself, and audit that file."
         ) from error

@@ -211,7 +211,8 @@ def _require_same(file: Path | bytes, images: np.ndarray, expected: pd.DataFrame
         is_off = ~np.isclose(values, expected[name], rtol=0, atol=tolerance, equal_nan=True)
         if is_off.any():
             raise _OutputsDiffer(
-                f"The exported graph's {name} is off for {is_off.sum()} of {len(is_off)} images, such as "
-                f"{values[is_off][0]:.4g} where the audit gives {expected[name][is_off].iloc[0]:.4g}, so nothing "
-                "was written. Export the model to ONNX yourself, in float32, and audit that file."
+                f"The exported graph's {name} differs from the audit's for {is_off.sum()} of {len(is_off)} "
+                f"images, so nothing was written. For example, the graph gives {values[is_off][0]:.4g} "
+                f"where the audit gives {expected[name][is_off].iloc[0]:.4g}. Export the model to ONNX "
+                "yourself, in float32, and audit that file."
             )

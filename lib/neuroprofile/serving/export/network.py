@@ -106,8 +106,9 @@ class NetworkWriter:
         for node in needed:
             if node.domain not in DEFAULT_DOMAINS:
                 raise ValueError(
-                    f"The model uses {node.domain}'s operator {node.op_type}, which is no default one. "
-                    "Audit an export without it, or without a runtime's optimisations."
+                    f"The model uses {node.domain}'s operator {node.op_type}, which is not a standard ONNX "
+                    "operator. Export the model without that operator and without runtime-specific "
+                    "optimisations, and audit that file."
                 )
             self._graph.nodes.append(_rename_tensors(copy.deepcopy(node), new_names))
         return [self._dequantised(name, new_names[name]) for name in tensors]

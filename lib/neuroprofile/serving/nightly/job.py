@@ -117,11 +117,11 @@ class NightlyJob:
                 n_without_distance += table.distance.isna().sum()
                 pickle.dump(table, waiting)
         if not rows:
-            raise ValueError("None of the pictures can be read.")
+            raise ValueError("None of the images can be read.")
         if n_without_distance and self.scorer.profiles:
             say(
-                f"Warning: {n_without_distance:,} inputs have no distance, "
-                "because their predicted class has no profile."
+                f"Warning: {n_without_distance:,} inputs have no distance, because no activation histograms "
+                "were fitted for their predicted class."
             )
         return _Gathered(
             rows=np.concatenate(rows),
@@ -193,8 +193,9 @@ class NightlyJob:
         is_chosen, probabilities = choose_from_batch(risks, n_checks, SPOT_CHECK_SEED)
         if n_strays := (is_marked & ~is_chosen).sum():
             warnings.warn(
-                f"The table marks {counted(n_strays, 'row')} outside the random sample of {is_chosen.sum():,}. If rows "
-                "were removed or marks edited, give --spot-checks as at first. If inputs were added, take them out.",
+                f"The table marks {counted(n_strays, 'row')} outside the random sample of {is_chosen.sum():,} "
+                "spot checks. If rows were removed or the column spot_check was edited, pass the same "
+                "--spot-checks as in the first run. If inputs were added, remove them.",
                 stacklevel=2,
             )
         return is_chosen, probabilities

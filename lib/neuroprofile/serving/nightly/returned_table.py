@@ -72,10 +72,10 @@ class ReturnedTable(NamedTuple):
         differs |= np.abs(self.unfamiliarity[rows] - scores.unfamiliarity) > tolerance
         if differs.sum() > MAX_DIFFERING * self.is_listed.sum():
             raise ValueError(
-                f"{self.path} is from other inputs, or from another audit: the prediction or the unfamiliarity differs "
-                f"in {differs.sum():,} of its {counted(self.is_listed.sum(), 'row')}, first for "
-                f"{sources[rows[differs.argmax()]]!r}. Give the inputs and the audit that the table was made from, "
-                "and edit only the column label."
+                f"{self.path} is from other inputs, or from another audit: the prediction or the "
+                f"unfamiliarity differs in {differs.sum():,} of its {counted(self.is_listed.sum(), 'row')}, "
+                f"first for {sources[rows[differs.argmax()]]!r}. Pass the inputs and the audit that the "
+                "table was made from, and edit only its 'label' column."
             )
 
 
@@ -83,15 +83,16 @@ def read_returned_table(path: Path, sources: Sequence[object], class_names: list
     """Read a table, and join it to the inputs that have these `sources`: their files, or their row numbers."""
     cells, headings = _read_cells(path)
     if cells.empty:
-        raise ValueError(f"{path} has no rows. Give the table of scores, with its column label filled in.")
+        raise ValueError(f"{path} has no rows. Pass the table of scores, with its 'label' column filled in.")
     keys = pd.Index(map(_key, cells["source"]))
     own_keys = pd.Index(map(_key, sources))
     is_foreign = ~keys.isin(own_keys)
     if is_foreign.any():
         raise ValueError(
-            f"{path} is from other inputs: {is_foreign.sum():,} of its {counted(len(keys), 'source')} are not among "
-            f"these, such as {keys[is_foreign][0]!r}. The first of these inputs is {own_keys[0]!r}. Give the folder "
-            "or file that the table was made from, and remove any row that is no input's, such as a total."
+            f"{path} is from other inputs: {is_foreign.sum():,} of its {counted(len(keys), 'source')} are "
+            f"not among the inputs being scored. For example, the table has {keys[is_foreign][0]!r}, and "
+            f"the first input is {own_keys[0]!r}. Pass the folder or file that the table was made from, and "
+            "remove any row that does not describe an input, such as a total."
         )
     labels = label_indices(cells["label"].to_numpy(object), class_names, keys, str(path))
     labelled = pd.DataFrame({"key": keys, "label": labels})[labels != UNLABELLED].drop_duplicates()
@@ -119,8 +120,8 @@ def require_nothing_lost(out: Path | None, returned: ReturnedTable | None, sourc
     if returned and out.samefile(returned.path):
         if returned.added_columns:
             raise ValueError(
-                f"--out {out} would lose what was added to that table: {listed(returned.added_columns)}. "
-                "Choose another file."
+                f"--out {out} would lose the columns that were added to that table: "
+                f"{listed(returned.added_columns)}. Choose another file."
             )
         return
     labelled = set()
@@ -131,8 +132,8 @@ def require_nothing_lost(out: Path | None, returned: ReturnedTable | None, sourc
         labelled -= {_key(sources[row]) for row in np.flatnonzero(returned.labels != UNLABELLED).tolist()}
     if labelled:
         raise ValueError(
-            f"--out {out} holds {counted(len(labelled), 'label')}, which the new table would lack. "
-            "Give that file as --labels, or choose another file."
+            f"--out {out} holds {counted(len(labelled), 'label')}, which would be lost if it were "
+            "overwritten. Pass that file as --labels, or choose another file."
         )
 
 
@@ -146,9 +147,11 @@ def _key(source: object) -> str:
 def _read_cells(path: Path) -> tuple[pd.DataFrame, list[str]]:
     """Those of `_READ_COLUMNS` that a table has, and all its headings."""
     if not path.is_file():
-        raise ValueError(f"{path} is not a file. Give the table of scores, with its column label filled in.")
+        raise ValueError(
+            f"{path} is not a file. Pass the table of scores, with its 'label' column filled in."
+        )
     if path.suffix.lower() == ".xlsx":
-        raise ValueError(f"{path} is a workbook, which cannot be read. Save it as CSV.")
+        raise ValueError(f"{path} is a spreadsheet workbook, which cannot be read. Save it as CSV.")
     if is_parquet(path):
         headings = list(read_parquet(path, n_rows=1).cells)
         places = _places(headings, path)
@@ -174,8 +177,8 @@ def _places(headings: list[str], path: Path) -> dict[str, int]:
     for name in ("source", "label"):
         if bare_headings.count(name) != 1:
             raise ValueError(
-                f"{path} must have one column named {name}, and its columns are: {listed(headings, 20)}. "
-                "Give the table that --spot-checks wrote, with its column label filled in."
+                f"{path} must have one column named {name}, but its columns are: {listed(headings, 20)}. "
+                "Pass the table that --spot-checks wrote, with its 'label' column filled in."
             )
     return {name: bare_headings.index(bare(name)) for name in _READ_COLUMNS if bare(name) in bare_headings}
 

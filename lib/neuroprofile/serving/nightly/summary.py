@@ -10,7 +10,7 @@ from neuroprofile.serving.watch.spot_checks import MIN_LABELS
 from neuroprofile.serving.watch.stream import ERRORS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import MIN_LABELS_TO_OPEN
 
-_FILL_IN = "fill in the column label where spot_check is true, and give the table back with --labels"
+_FILL_IN = "fill in the 'label' column where spot_check is true, and pass the table back with --labels"
 
 
 def summary(result: Result) -> Iterator[str]:
@@ -33,17 +33,22 @@ def why_gate_failed(result: Result) -> str:
     assert result.accuracy
     low = f"{result.accuracy.low:.1%}"
     if _is_complete(result):
-        return f"That is {low}, with every input labelled."
+        return f"The lower bound is {low}, with every input labelled."
     if _is_measured(result):
         if n_missing := result.n_asked - result.n_used:
             return (
-                f"That is {low}, counting as wrong the {counted(n_missing, 'input')} whose label is missing."
+                f"The lower bound is {low}, counting as wrong the "
+                f"{counted(n_missing, 'input')} whose label is missing."
             )
-        return f"That is {low}. More spot checks would narrow the interval."
+        return f"The lower bound is {low}. More spot checks would narrow the interval."
     if _is_shifted(result):
-        return f"Under this alarm only labels can show the accuracy, so the low end is 0. {_how_to_label(result)}"
+        return (
+            "Under this alarm only labels can measure the accuracy, so the lower bound is 0. "
+            f"{_how_to_label(result)}"
+        )
     return (
-        f"That is {low}, estimated without labels. Labels would measure the accuracy. {_how_to_label(result)}"
+        f"The lower bound is {low}, estimated without labels. Labels would measure the accuracy. "
+        f"{_how_to_label(result)}"
     )
 
 
@@ -73,10 +78,10 @@ def _accuracy_line(result: Result, accuracy: Accuracy) -> str:
         shown = accuracy if result.is_answered else accuracy._replace(value=math.nan)
         return f"Measured accuracy: {_rate(shown)}, from {counted(result.n_used, 'label')}."
     if _is_shifted(result):
-        return "Estimated accuracy: cannot tell under this alarm. Only labels can measure it."
+        return "Estimated accuracy: unknown, because the inputs have shifted. Only labels can measure it."
     if accuracy.high - accuracy.low < 1:
         return f"Estimated accuracy: {_rate(accuracy)}."
-    return "Estimated accuracy: cannot tell."
+    return "Estimated accuracy: unknown, because its 95% interval spans 0% to 100%."
 
 
 def _labels_line(result: Result) -> str:
@@ -91,7 +96,7 @@ def _labels_line(result: Result) -> str:
     sentences = [f"Labels: {result.n_labels:,} of {counted(result.n_scored, 'input')}."]
     if n_unused := result.n_labels - result.n_used:
         sentences.append(
-            f"Not used: {counted(n_unused, 'label')} outside a random sample, which could bias the figures."
+            f"Not used: {counted(n_unused, 'label')} outside the random sample, which could bias the estimates."
         )
     if n_missing := result.n_asked - result.n_used:
         sentences.append(f"Missing: {counted(n_missing, 'label')} of the {result.n_asked:,} in the sample.")
@@ -104,9 +109,12 @@ def _labels_line(result: Result) -> str:
 
 def _how_to_label(result: Result) -> str:
     if result.n_spot_checks and result.n_used < result.n_asked:
-        return "Label every spot check, the correct predictions too, and give the whole table back with --labels."
+        return (
+            "Label every spot check, including the correct predictions, and pass the whole "
+            "table back with --labels."
+        )
     if result.n_spot_checks and not result.n_used:
-        return "Label the spot checks, and give the table back with --labels."
+        return "Label the spot checks, and pass the table back with --labels."
     return f"Run with --spot-checks {max(100, 2 * result.n_spot_checks)}, {_FILL_IN}."
 
 
@@ -115,16 +123,18 @@ def _why_nothing_is_accepted(result: Result, alarm: str) -> str:
     if result.is_answered and (result.n_used >= MIN_LABELS_TO_OPEN or _is_complete(result)):
         more_labels = "" if _is_complete(result) else "label more spot checks, "
         return (
-            f"The labels support no threshold at this target. Review the predictions by hand, {more_labels}"
-            "allow a higher --max-error, or refit the audit for these inputs with Audit.refit."
+            "According to the labels, no risk threshold meets the target error rate. Review the "
+            f"predictions by hand, {more_labels}allow a higher --max-error, or refit the audit for these "
+            "inputs with Audit.refit."
         )
     if STUCK in alarm:
-        return "The inputs repeat one another, so check their source."
+        return "The inputs are duplicates of one another, as from a frozen camera. Check their source."
     if alarm:
         return (
-            "Under this alarm the certified threshold does not hold, but "
-            f"{MIN_LABELS_TO_OPEN} or more labels can support a new one. {_how_to_label(result)}"
+            "Under this alarm the audit's risk threshold is no longer valid, but a new one can be set from "
+            f"{MIN_LABELS_TO_OPEN} or more labels. {_how_to_label(result)}"
         )
     return (
-        "No risk is low enough for this target. Allow a higher --max-error, or audit with more test inputs."
+        "No prediction has a risk low enough to meet the target error rate. Allow a higher --max-error, or "
+        "repeat the audit with more test inputs."
     )

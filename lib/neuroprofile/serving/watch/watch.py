@@ -140,11 +140,15 @@ class Watch(Summarised):
             checks = self._stream.labels.checks.since()
             n_forgotten = (rows.position < checks["position"][0]).sum() if len(checks) == N_SPOT_CHECKS else 0
         if not self._settings["spot_check_rate"]:
-            warnings.warn("Labels count only beside spot checks, and spot_check_rate is 0.", stacklevel=2)
+            warnings.warn(
+                "These labels are not used, because a watch needs labelled spot checks and spot_check_rate is 0.",
+                stacklevel=2,
+            )
         if n_forgotten:
             warnings.warn(
-                f"{counted(n_forgotten, 'label')} came too late to count, since a watch remembers its last "
-                f"{N_SPOT_CHECKS:,} spot checks. Lower spot_check_rate to what the reviewers can keep up with.",
+                f"{counted(n_forgotten, 'label')} came too late to be used, because a watch "
+                f"remembers only its last {N_SPOT_CHECKS:,} spot checks. Lower "
+                "spot_check_rate to what the reviewers can keep up with.",
                 stacklevel=2,
             )
 
@@ -250,8 +254,9 @@ class Watch(Summarised):
             )
         if is_foreign.any():
             raise ValueError(
-                f"This watch returned no row with position {positions[is_foreign][0]} and these scores, so no label "
-                "was taken. Give labels to the watch that scored the rows, or to one that resumes it."
+                f"This watch returned no row with position {positions[is_foreign][0]} and these scores, so "
+                "none of the labels was added. Add them to the watch that scored the rows, or to one that "
+                "was resumed from it."
             )
 
     def _audit_id(self) -> str:

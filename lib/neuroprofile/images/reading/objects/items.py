@@ -43,8 +43,8 @@ def image_key(fields: Mapping[str, Any]) -> str:
     candidates = [name for name, value in fields.items() if _may_be_image(value)]
     if not candidates:
         raise ValueError(
-            f"The data set's items have no image, but {list(fields)}. "
-            "Give (image, label) pairs, or paths in a list."
+            f"The data set's items have no image among their fields {list(fields)}. Give (image, label) "
+            "pairs, or a list of paths."
         )
     usual = [name for name in IMAGE_KEYS if name in candidates]
     return (usual or candidates)[0]
@@ -110,7 +110,9 @@ def _channels_last(image: Any) -> Any:
     if image.ndim == 4 and len(image) == 1:
         image = image[0]
     if image.ndim > 3:
-        raise ValueError(f"An image of the data set has the shape {image.shape}. Give one image to a label.")
+        raise ValueError(
+            f"An image of the data set has the shape {image.shape}. Each label must belong to a single image."
+        )
     image = np.atleast_3d(image)
     return np.moveaxis(image, 0, -1) if image.shape[0] <= MAX_CHANNELS < image.shape[2] else image
 

@@ -148,8 +148,8 @@ class _Converter:
         result = self._decoded(image, row)
         if result.pixels.shape != self.shape:
             raise ShapeNeeded(
-                f"Row {row} of the data set has the shape {result.pixels.shape}, and the first {self.shape}. "
-                "Give a Preprocess with resize and crop."
+                f"Row {row} of the data set has the shape {result.pixels.shape}, but the first row has "
+                f"{self.shape}. Give a Preprocess with resize and crop."
             )
         return result._replace(pixels=_as_bytes_if_exact(result.pixels))
 
@@ -163,7 +163,7 @@ class _Converter:
         try:
             return read(image)
         except (ValueError, OSError) as error:
-            raise ValueError(f"Row {row} of the data set cannot be read as a picture: {error}") from error
+            raise ValueError(f"Row {row} of the data set cannot be read as an image: {error}") from error
 
     def _pixels_of_array(self, image: np.ndarray, row: int) -> np.ndarray:
         """An array of (height, width, channels) with its preprocessing undone, and resized and cropped."""

@@ -157,8 +157,8 @@ def _refuse_an_unknown_transform(dataset: Any) -> None:
         is_added = name.split(".")[0] not in dataset.features
         if is_added and isinstance(value, np.ndarray) and value.ndim > 2:
             raise ValueError(
-                f"The data set's transform adds {name!r} beside the picture {key!r}. "
-                "Name it 'pixel_values' if the model takes it, and otherwise remove it."
+                f"The data set's transform adds {name!r} beside the image {key!r}. Name it 'pixel_values' "
+                "if the model takes it, and otherwise remove it."
             )
 
 
@@ -192,8 +192,8 @@ def _sampled_rows(loader: Any) -> list[Any] | None:
     second = _one_epoch(sampler, len(loader.dataset))
     if set(first) != set(second):
         raise ValueError(
-            "The DataLoader's sampler draws other images in each epoch. "
-            "Give its .dataset, or a Subset of that."
+            "The DataLoader's sampler draws different images in each epoch. Give its "
+            ".dataset, or a Subset of that."
         )
     shuffles = first != second or type(sampler) is data.SubsetRandomSampler
     return sorted(set(first)) if shuffles else list(dict.fromkeys(first))
