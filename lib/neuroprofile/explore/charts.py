@@ -14,11 +14,12 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from neuroprofile.display import BLUE, GREEN, INK, RED, SET_STYLES, SKY
 
-# The colour of text in the current JupyterLab theme, since a chart has the theme's background.
+# Colours that follow JupyterLab's light or dark theme, as a chart's background does.
 _THEME_INK = f"var(--jp-ui-font-color1, {INK})"
+_THEME_BLUE = f"var(--jp-brand-color1, {BLUE})"
 _MAX_TICKS = 6  # on an axis
-_HISTOGRAM_HEIGHT = 0.85  # of its row, which leaves a gap between the histograms
-_LABEL_HEIGHT = 0.7  # of a row, at which its label stands
+_HISTOGRAM_HEIGHT = 0.62  # of its row, which leaves room for the label above
+_LABEL_HEIGHT = 0.78  # of a row, at which its label stands
 _BIN_GAP = 1 / 30  # of a bin's width, left blank on each side
 _SPIKE_HALF_WIDTH = 1 / 100  # of the x axis, for a bin that has no width of its own
 
@@ -37,7 +38,7 @@ class Chart(bq.Figure):
 
     def __init__(self, x: bq.Scale, label: str, **axis_options: Any) -> None:
         margins = {"top": 8, "bottom": 42, "left": 64, "right": 56}
-        super().__init__(fig_margin=margins, layout={"width": "auto", "height": "230px"}, padding_y=0)
+        super().__init__(fig_margin=margins, layout={"width": "auto", "height": "260px"}, padding_y=0)
         self.x = x
         self.unit = bq.LinearScale(min=0, max=1)
         self.x_axis = self.add_axis(x, label, "bottom", **axis_options)
@@ -131,14 +132,14 @@ class RotationCurves(Chart):
         distance_scale = bq.LinearScale(min=0)
         super().__init__(angle_scale, "rotation (degrees)", tick_values=[-180, -90, 0, 90, 180])
         self.distance_axis = self.add_axis(
-            distance_scale, "distance (nats)", "left", label_color=BLUE, tick_format=",~g"
+            distance_scale, "distance (nats)", "left", label_color=_THEME_BLUE, tick_format=",~g"
         )
         self.add_axis(
             self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%", num_ticks=5
         )
-        self._distance = self.add_line(BLUE, distance_scale)
-        self._confidence = self.add_line(GREEN, line_style="dotted")
-        self._shading = self.add_bars(RED, opacity=0.25)
+        self._distance = self.add_line(_THEME_BLUE, distance_scale)
+        self._confidence = self.add_line(GREEN, width=2.4, line_style="dotted")
+        self._shading = self.add_bars(RED, opacity=0.22)
 
     def show(self, curve: pd.DataFrame, angle: float) -> None:
         """Draw the table of `Probe.whole_rotation`, and mark the current `angle`."""

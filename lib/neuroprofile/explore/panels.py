@@ -198,7 +198,7 @@ class NeuronPanel:
             _top_neurons("To the monitor's novelty", reading.novelty_shares, "{:+.3f}", no_novelty),
         ]
         self.top_neurons.value = ui.card(
-            ui.heading("The neurons that contribute most"), ui.side_by_side(lists, min_width=160)
+            ui.heading("The neurons that contribute most"), ui.side_by_side(lists, min_width=190)
         )
         self._redraw_histogram()
 
@@ -237,7 +237,9 @@ class NeuronPanel:
             about_bins = "This neuron is constant on the training images of this class."
         nats = model.contributions([activations], [prediction])[0, column]
         reason = (
-            ", because its activation falls in an empty bin" if np.isclose(nats, -np.log(model.floor)) else ""
+            ", because its activation lies outside every filled bin"
+            if np.isclose(nats, -np.log(model.floor))
+            else ""
         )
         self.caption.value = ui.card(
             ui.heading(f"Neuron {neuron} in class {self._titles[prediction]}"),

@@ -11,7 +11,7 @@ import ipywidgets as widgets
 import numpy as np
 from PIL import Image
 
-from neuroprofile.display import INK, RED, inline, thumbnail
+from neuroprofile.display import RED, inline, thumbnail
 
 _SLIDER_DECIMALS = 9  # a dragged slider reports values such as 71.00000000000003
 
@@ -57,11 +57,11 @@ def side_by_side(parts: list[str], min_width: int) -> str:
 
 
 def card(*parts: str) -> str:
-    """A box that is white in any JupyterLab theme, since the project's colours are chosen for white.
+    """A box of text, in the colours of JupyterLab's theme.
 
     Its classes keep MathJax from reading a class name such as `$a_$` as a formula.
     """
-    style = f"background:white;color:{INK};line-height:1.45;padding:2px 6px;overflow-wrap:anywhere"
+    style = "line-height:1.45;padding:2px 6px;overflow-wrap:anywhere"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
 
 
