@@ -13,7 +13,7 @@ from PIL import Image
 from tiny_text import sentences, tiny_sentiment
 
 import neuroprofile
-from neuroprofile import Audit, Classifier, ProfileModel
+from neuroprofile import Audit, ProfileModel
 from neuroprofile.changes.families import Batch
 from neuroprofile.cli import main
 from neuroprofile.images.corruptions import clipped
@@ -27,16 +27,21 @@ TEXTS = {
 BLOCKS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text in TEXTS.items()}
 # What must be true of the names that a page's examples leave.
 OUTCOMES = {
-    "README": lambda n: n["audit"].figures["accuracy"] > 0.8,
+    "README": lambda n: n["audit"].figures["accuracy"] > 0.8 and len(n["scores"]) == len(n["new_images"]),
     "audit": lambda n: n["audit"].figures["changes"].keys() == {"glare", "blur"},
-    "duplicates": lambda n: n["duplicates"][["source", "match_source"]].values.tolist() == [[60, 0]],
+    "duplicates": lambda n: n["duplicates"][["source", "match_source"]].values.tolist() == [[100, 0]],
     "errors": lambda n: n["low"] < n["value"] < n["high"] and len(n["accepted"]) == len(n["new_images"]),
     "image-files": lambda n: (
         n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
     ),
     "monitor": lambda n: "weights: tuned" in repr(n["monitor"]) and n["flagged"].mean() < 0.2,
-    "refit": lambda n: n["better"].figures["errors"]["auroc"] > n["better"].figures["refit"]["old_auroc"],
-    "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 30,
+    "refit": lambda n: n["after"] > n["before"] and n["scores"].accepted.any(),
+    "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 100,
+    "study": lambda n: (
+        np.allclose(n["trace"].logits, n["model"](n["test_images"] / 255), atol=1e-3)
+        and n["distances"].shape == n["test_labels"].shape
+        and 0 < n["failures"].rotate.abs().max() <= 30
+    ),
     "study-library": lambda n: n["deltas"].cliffs_delta.tolist() == [-1.0, -0.5],
     "tables": lambda n: n["audit"].figures["accuracy"] > 0.9 and n["scores"].index.equals(n["test"].index),
     "text": lambda n: (
@@ -50,19 +55,26 @@ OUTCOMES = {
     ),
     "watch": lambda n: (
         n["status"].accepted == n["scores"].accepted.mean() > 0.3
+        and n["shifted_scores"].accepted.mean() < 0.1
         and n["resumed"].status().labels == n["scores"].spot_check.sum() > 30
     ),
     "transformations": lambda n: 0 < n["failures"].strength.abs().max() <= 100,
 }
-# These pages need more than the names below, so each has a test of its own.
+# The variables of your-own-model.md that the other pages may use.
+FROM_THE_FIRST_AUDIT = [
+    "model",
+    "module",
+    *(f"{part}_{kind}" for part in ("train", "test", "new") for kind in ("images", "labels")),
+]
+# These pages need more than those names, so each has a test of its own.
 TESTED_APART = ("your-own-model", "contributing", "serving", "extending")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
 
 @pytest.fixture(scope="module")
 def followed(small_transformer, tmp_path_factory):
-    """A folder in which your-own-model.md has been followed, and the names that each of its examples left."""
-    folder, names, left = tmp_path_factory.mktemp("examples"), {}, []
+    """A folder in which your-own-model.md has been followed, and the names that its examples left."""
+    folder, names = tmp_path_factory.mktemp("examples"), {}
     Image.new("RGB", (30, 20), "teal").save(folder / "photo.jpg")
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
@@ -70,48 +82,38 @@ def followed(small_transformer, tmp_path_factory):
             if "def untrained" in block:
                 Path("network.py").write_text(block)
             exec(block.replace("timm/resnet18.a1_in1k", str(small_transformer)), names)
-            left.append(dict(names))
-    return folder, left
+    return folder, names
 
 
-def test_the_guides_profiles_and_failures(followed):
-    names = followed[1][-2]
-    expected = names["model"](names["test"].images / 255).numpy()
-    assert names["trace"].logits == pytest.approx(expected, abs=1e-3)
-    assert (expected.argmax(axis=1) == names["test"].labels).mean() > 0.8
-    assert names["distances"].shape == (len(expected),)
-    assert 0 < names["failures"].rotate.abs().max() <= 30
+def test_the_first_audit_and_its_scores_are_the_models_own(followed):
+    names = followed[1]
+    tested, new = (
+        names["model"](names[images] / 255).numpy().argmax(axis=1) for images in ("test_images", "new_images")
+    )
+    assert names["audit"].figures["accuracy"] == pytest.approx((tested == names["test_labels"]).mean())
+    assert names["scores"].prediction.tolist() == new.tolist()
+    accepted = names["scores"].accepted
+    assert accepted.mean() > 0.5 and (new != names["new_labels"])[accepted].mean() <= 0.05
 
 
 def test_the_guides_model_from_another_framework(followed):
-    names = followed[1][-1]
-    mlp, images, failures = names["mlp"], names["test_images"], names["failures"]
-    assert names["trace"].probabilities == pytest.approx(mlp.predict_proba(images.reshape(-1, 64) / 16))
-    turned = [neuroprofile.transform(images[[x.source]], rotate=x.rotate) for x in failures.itertuples()]
-    assert (mlp.predict(np.reshape(turned, (-1, 64)) / 16) != failures.label).all()
+    names = followed[1]
+    mlp, net, images, labels = names["mlp"], names["TracedMLP"](), names["test_images"], names["test_labels"]
+    rows = images.reshape(-1, 64) / 255
+    assert net.trace(images).probabilities == pytest.approx(mlp.predict_proba(rows))
+    assert names["mlp_audit"].figures["accuracy"] == pytest.approx(mlp.score(rows, labels))
+    failures = neuroprofile.find_failures(net, images, labels, neuroprofile.Rotation(limit=30))
+    rotated = [neuroprofile.transform(images[[x.source]], rotate=x.rotate) for x in failures.itertuples()]
+    assert (mlp.predict(np.reshape(rotated, (-1, 64)) / 255) != failures.label).all()
 
 
 @pytest.mark.parametrize("page", [page for page in BLOCKS if BLOCKS[page] and page not in TESTED_APART])
 def test_the_examples_of_a_page(followed, page, monkeypatch):
-    folder, guide = followed[0], followed[1][-2]
+    folder, guide = followed
     monkeypatch.chdir(folder)
-    images, labels = guide["test"].images, guide["test"].labels
-    if page == "watch":  # the digits come writer by writer, which a watch notices as a shift
-        order = np.random.default_rng(0).permutation(len(labels))
-        images, labels = images[order], labels[order]
-    for row in range(60):
-        Path(f"test/{labels[row]}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(images[row, ..., 0]).save(f"test/{labels[row]}/{row}.png")
-    rows = [f"test/{labels[k]}/{k}.png,{labels[k]},{'AB'[k % 2]},{k // 2}" for k in range(60)]
-    Path("listing.csv").write_text("\n".join(["file,label,camera,patient", *rows]))
-    names = {
-        "model": guide["module" if page == "monitor" else "model"],
-        "net": Classifier("mine.keras", input_scale=1 / 255),
-    }
-    for kind, rows in {"": slice(50), "test_": slice(60), "held_out_": slice(300)}.items():
-        names |= {f"{kind}images": images[rows], f"{kind}labels": labels[rows]}
-    names |= {"train_images": guide["train"].images, "train_labels": guide["train"].labels}
-    names |= {"new_images": images[300:], "new_labels": labels[300:], "image": images[0]}
+    names = {name: guide[name] for name in FROM_THE_FIRST_AUDIT}
+    if page == "README":  # its audit tries all nine transformations, so a few images keep it quick
+        names |= {name: guide[name][:60] for name in ("test_images", "test_labels")}
     if page == "text":
         texts, labels = sentences(100)
         pd.DataFrame({"text": texts, "label": labels}).to_csv("reviews.csv", index=False)

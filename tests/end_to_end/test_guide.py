@@ -1,4 +1,4 @@
-"""Each framework's example in docs/your-own-model.md, through the command line."""
+"""Each framework's example in docs/your-own-model.md, through the command line, as an audit and as a study."""
 
 import os
 import shlex
@@ -25,7 +25,7 @@ def followed(guide, tmp_path_factory):
     (folder / "network.py").write_text(network)
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        for title in ("Data to follow along with", "Keras", "TFLite", "From Python"):
+        for title in ("Make a model and data", "TFLite"):
             exec(*guide(title, "python"), names)
         for block in (training, *guide("ONNX", "python")):
             exec(block, names)
@@ -40,15 +40,15 @@ def followed(guide, tmp_path_factory):
     ("title", "stages"),
     [
         ("PyTorch", "01-03"),
-        ("Keras", "01-03"),
+        ("Run the audit", "01-03"),
         ("ONNX", "01-03,07"),
         ("TFLite", "01-03"),
     ],
 )
-def test_a_run_and_its_scores_are_the_models_own(guide, followed, title, stages):
+def test_an_audit_a_run_and_their_scores_are_the_models_own(guide, followed, title, stages):
     folder, names = followed
     shutil.rmtree(folder / "study", ignore_errors=True)
-    environment = os.environ | ({} if title == "Keras" else {"PYTHONPATH": str(folder / "barred")})
+    environment = os.environ | ({} if title == "Run the audit" else {"PYTHONPATH": str(folder / "barred")})
 
     def command(line):
         words = [sys.executable, "-m", *shlex.split(line)]
@@ -56,15 +56,25 @@ def test_a_run_and_its_scores_are_the_models_own(guide, followed, title, stages)
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
 
-    said = command(f"{guide(title, 'sh')[0]} --preset quick --stages {stages}")
-    command(guide("Score new images", "sh")[0] + " --trust-model" * (title == "PyTorch"))
-    if title in ("Keras", "TFLite"):
-        own = names["model"](names["pixels"][1200:] / 255).numpy()
-    else:
-        own = names["module"](names["inputs"][1200:]).detach().numpy()
-    assert np.load(folder / "study/traces/test_logits.npy") == pytest.approx(own, abs=1e-4)
-    confidence = pd.read_csv(folder / "scores.csv").confidence.to_numpy()
-    assert confidence == pytest.approx(softmax(own, axis=1).max(axis=1), abs=1e-4)
+    def own_logits(images):
+        if title in ("Run the audit", "TFLite"):
+            return names["model"](images / 255).numpy()
+        inputs = names["torch"].tensor((images / 255 - 0.3) / 0.4).float().permute(0, 3, 1, 2)
+        return names["module"](inputs).detach().numpy()
+
+    (audit,) = guide(title, "sh")
+    model_and_flags, _, out = audit.removeprefix("neuroprofile audit ").strip().partition(" --out ")
+    command(audit)
+    study = f"--model {model_and_flags} --train train.csv --out study --preset quick --stages {stages}"
+    said = command(f"neuroprofile run {study}")
+    logits = np.load(folder / "study/traces/test_logits.npy")
+    assert logits == pytest.approx(own_logits(names["test_images"]), abs=1e-4)
+
+    score = guide("Score new images", "sh")[0] + " --trust-model" * (title == "PyTorch")
+    expected = softmax(own_logits(names["new_images"]), axis=1).max(axis=1)
+    for scorer in (out, "study"):
+        command(score.replace("audits/first", scorer))
+        assert pd.read_csv(folder / "scores.csv").confidence.to_numpy() == pytest.approx(expected, abs=1e-4)
     assert RunManifest(folder / "study").records["01_train"]["warnings"] == []
     if "07" in stages:
         assert "FGSM and PGD are left out" in said and "Fine-tuning is left out" in said
