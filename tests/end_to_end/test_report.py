@@ -98,7 +98,10 @@ def test_the_table_behind_claim_eight_has_the_count_that_decides_it(report):
     ]
     n_agreeing = sum(len(set(row[2:6])) == 1 for row in rows)
     assert n_agreeing == [row[6] for row in rows].count("yes")
-    assert f"agree in {n_agreeing} of {len(rows)} comparisons" in report.select_one("#claim-8").text
+    said = report.select_one("#claim-8").text
+    assert f"agree in {n_agreeing} of {len(rows)} comparisons" in said
+    signs = [row[-1] for row in rows if row[-1] != "-"]
+    assert f"same sign as {signs.count('yes')} of {len(signs)} deltas" in said
 
 
 def test_the_largest_loss_is_a_significant_one(report, quick_run):

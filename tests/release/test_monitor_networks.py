@@ -10,31 +10,19 @@ SIZES = "train_size=15000 test_size=5000 epochs=3 contest_size=500 contest_sets=
 
 
 @pytest.mark.parametrize("network", ["width=128", "batch_norm=true"])
-def test_the_monitor_beats_the_papers_distance(network, tmp_path):
-    assert (
-        main(
-            [
-                "run",
-                "--out",
-                str(tmp_path),
-                "--stages",
-                "01-03,08",
-                "--set",
-                "seed=11",
-                network,
-                *SIZES.split(),
-            ]
-        )
-        == 0
-    )
+def test_on_a_briefly_trained_network_the_shipped_monitor_beats_the_distance_on_every_set_of_rotations(
+    network, tmp_path
+):
+    settings = ["seed=11", network, *SIZES.split()]
+    assert main(["run", "--out", str(tmp_path), "--stages", "01-03,08", "--set", *settings]) == 0
     table = pd.read_csv(tmp_path / "tables/detectors.csv").set_index(["detector", "set"])
-    rows, untuned = table.loc["distance"], table.loc["monitor_untuned"]
     print(table.auroc.unstack().loc[["monitor", "monitor_untuned", "distance"]].round(3).to_string())
-    # No interval for these: a briefly trained network has only a handful of confident failures.
-    assert ((untuned.auroc - rows.auroc).filter(like="rotation_").drop("rotation_matched") > 0).all()
-    assert (rows.difference_low[["mean", "rotation_smallest", "rotation_random"]] > 0).all()
-    # Tuning gives up its lead on those, as docs/monitor.md says, but must not fall clearly behind.
-    assert rows.difference_high["rotation_confident"] > 0
+    lead = table.loc["distance"]  # each difference is the monitor's AUROC minus the distance's
+    assert (lead.difference_low[["mean", "rotation_smallest", "rotation_random"]] > 0).all()
+    # No interval for this set: a briefly trained network has only a handful of confident failures.
+    assert lead.difference["rotation_confident"] > 0
+    # Tuning hurts these networks, so the monitor must not be significantly worse than with fixed weights.
+    assert table.difference_high["monitor_untuned", "mean"] >= 0
 
 
 @pytest.mark.parametrize("seed", [0, 11])

@@ -7,6 +7,7 @@
 import copy
 import json
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -143,7 +144,12 @@ class Monitor(Summarised):
 
         `viewed` is as for `assess`. If no example is misclassified, the weights stay as they are.
         """
-        terms = self._terms(trace, with_prototypes=True)
+        return self._learn(examples, trace, self._terms(trace, with_prototypes=True), viewed)
+
+    def _learn(
+        self, examples: TuningSet, trace: Trace, terms: np.ndarray, viewed: np.ndarray | None = None
+    ) -> Self:
+        """`learn`, given the `_terms` of the trace, which take most of its time."""
         wrong = trace.predictions != examples.labels
         known = has_class_model(terms[..., 0])
         if not (known & ~wrong & (examples.kinds == "unchanged")).any():
@@ -448,6 +454,26 @@ def without_layers(monitor: Monitor) -> Monitor:
     other = copy.copy(monitor)
     other._set_models(monitor._signature, monitor._profile, {})
     return other
+
+
+def without_logits(monitor: Monitor) -> Monitor:
+    """The monitor that `use_logits=False` would give, before any tuning or calibration."""
+    other = copy.copy(monitor)
+    other.use_logits = False
+    other._set_models(monitor._signature, monitor._profile, monitor._earlier)
+    return other
+
+
+def tuned_copies(monitors: Sequence[Monitor], examples: TuningSet, trace: Trace) -> list[Monitor]:
+    """A copy of each monitor after `learn`. The monitors must share one fit and read the same layers."""
+    terms = monitors[0]._terms(trace, with_prototypes=True)
+    return [copy.copy(monitor)._learn(examples, trace, terms) for monitor in monitors]
+
+
+def shared_scores(monitors: Sequence[Monitor], trace: Trace) -> list[np.ndarray]:
+    """Each monitor's `score`, in the time of one. The monitors must share one fit and read the same layers."""
+    terms = monitors[0]._terms(trace, with_prototypes=True)
+    return [monitor._score(terms, trace.logits) for monitor in monitors]
 
 
 def further_layers(trace: Trace) -> list[str]:

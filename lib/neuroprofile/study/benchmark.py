@@ -17,7 +17,14 @@ from neuroprofile.arrays import Array, as_many_as_fit, sample_rows
 from neuroprofile.changes.grid_search import Flagger
 from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE, Calibration, Detector
-from neuroprofile.detectors.monitor import Monitor, further_layers, without_layers
+from neuroprofile.detectors.monitor import (
+    Monitor,
+    further_layers,
+    shared_scores,
+    tuned_copies,
+    without_layers,
+    without_logits,
+)
 from neuroprofile.detectors.tuning import tuning_set
 from neuroprofile.images.kind import Images
 from neuroprofile.models.classifier import Classifier, with_layers
@@ -41,38 +48,64 @@ class FittedMonitors(NamedTuple):
     """The result of `fit_monitors`.
 
     Attributes:
-        monitor: the whole monitor, tuned but not calibrated.
+        monitor: the whole monitor, not yet calibrated.
         ablations: by name, monitors that each lack one of its parts.
         fit_seconds: the time to fit and tune `monitor`.
+        weights: a row for the "tuned" and for the "fixed" `weights`, with their `mean_auroc` on the validation sets,
+            and whether they were `chosen`.
     """
 
     monitor: Monitor
     ablations: dict[str, Monitor]
     fit_seconds: float
+    weights: pd.DataFrame
 
 
 def fit_monitors(
-    net: Traceable, train: Trace, labels: np.ndarray, design: Split, *, seed: int
+    net: Traceable,
+    train: Trace,
+    labels: np.ndarray,
+    design: Split,
+    *,
+    seed: int,
+    validation: BenchmarkSets | None = None,
 ) -> FittedMonitors:
     """Fit a monitor on the training trace and tune it on the `design` images, together with three ablations.
 
     This is `Monitor.fit` followed by `Monitor.tune`. The ablations share the one fit and the traced tuning examples.
+
+    Tuning can make the monitor worse on kinds of input that it did not learn from. If the fixed weights have a higher
+    mean AUROC on the `validation` sets, the monitor and its ablations therefore stay untuned. Those sets must not be
+    the ones that are reported on.
     """
     began = timeit.default_timer()
     examples = tuning_set(Images, design, seed)
     examples_trace = net.trace(examples.images)
     untuned = Monitor(seed=seed).fit(train, labels)
-    monitor = copy.copy(untuned).learn(examples, examples_trace)
+    no_logits = without_logits(untuned)
+    no_layers = without_layers(untuned)
+    tuned, tuned_no_logits = tuned_copies([untuned, no_logits], examples, examples_trace)
+
+    tuned_auroc = fixed_auroc = np.nan
+    if validation is not None:
+        tuned_auroc, fixed_auroc = map(
+            validation.mean_auroc, shared_scores([tuned, untuned], validation.trace)
+        )
+    tuning_hurts = fixed_auroc > tuned_auroc
     fit_seconds = timeit.default_timer() - began
 
-    without_logits = copy.copy(monitor)
-    without_logits.use_logits = False
-    ablations = {
-        "monitor_no_logits": without_logits.learn(examples, examples_trace),
-        "monitor_no_layers": without_layers(monitor).learn(examples, examples_trace),
-        "monitor_untuned": untuned,
-    }
-    return FittedMonitors(monitor=monitor, ablations=ablations, fit_seconds=fit_seconds)
+    if tuning_hurts:
+        monitor = copy.copy(untuned)
+    else:
+        monitor = tuned
+        no_logits = tuned_no_logits
+        no_layers.learn(examples, examples_trace)
+    ablations = {"monitor_no_logits": no_logits, "monitor_no_layers": no_layers, "monitor_untuned": untuned}
+    weights = pd.DataFrame(
+        [("tuned", tuned_auroc, not tuning_hurts), ("fixed", fixed_auroc, tuning_hurts)],
+        columns=["weights", "mean_auroc", "chosen"],
+    )
+    return FittedMonitors(monitor=monitor, ablations=ablations, fit_seconds=fit_seconds, weights=weights)
 
 
 def tune(

@@ -336,7 +336,7 @@ class MeasuresAgree(Claim):
         same_sign = np.sign(effects["cohens_d"]) == np.sign(effects["cliffs_delta"])
 
         observed = (
-            f"all four tests agree in {_tally(all_agree)} comparisons ({all_agree.mean():.0%}); "
+            f"all four tests agree in {_tally(all_agree)} comparisons ({all_agree.mean():.1%}); "
             f"Cohen's d has the same sign as {_tally(same_sign)} deltas that are not negligible"
         )
         return Finding(observed, verdict_of([all_agree.mean() >= self.min_share, same_sign.all()]))
