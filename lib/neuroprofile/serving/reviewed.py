@@ -1,6 +1,6 @@
 """Labels as a reviewer writes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,15 @@ _OOD_LABELS = ("ood", "-1", "-1.0")
 
 
 def label_indices(
-    values: np.ndarray, class_names: list[str], sources: Sequence[object], origin: str
+    values: np.ndarray,
+    class_names: list[str],
+    sources: Sequence[object],
+    origin: str,
+    describe: Callable[[object], str] = repr,
 ) -> np.ndarray:
     """Any mix of class names, indices, "OOD" and blanks, as output indices, `NO_CLASS` or `UNLABELLED`.
 
-    A message calls the labels `origin`, and the inputs by their `sources`.
+    A message calls the labels `origin`, and an input by what `describe` makes of its entry in `sources`.
     """
     codes, distinct = pd.factorize(values)
     texts = np.array([cell_text(value).strip() for value in distinct], str)
@@ -32,8 +36,9 @@ def label_indices(
         indices = _indices(distinct[group], class_names)
         if indices is None:
             code = next((code for code in group if _indices(distinct[[code]], class_names) is None), group[0])
+            source = sources[int((codes == code).argmax())]
             raise ValueError(
-                f"In {origin}, {sources[int((codes == code).argmax())]!r} has the label "
+                f"In {origin}, {describe(source)} has the label "
                 f"{str(texts[code])!r}, which does not match exactly one class. A label is a class name "
                 f"({listed(map(repr, class_names), 12)}), an index from 0 to {len(class_names) - 1}, or "
                 "'OOD' for an out-of-distribution input."

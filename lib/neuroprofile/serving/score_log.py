@@ -67,8 +67,13 @@ def read_labels(labelled: Any, class_names: list[str]) -> pd.DataFrame:
     columns["unfamiliarity"] = np.full(len(table), np.nan)
     if "unfamiliarity" in table.columns:
         columns["unfamiliarity"] = pd.to_numeric(table["unfamiliarity"].to_numpy(), errors="coerce")
-    sources = [f"position {position}" for position in columns["position"]]
-    labels = label_indices(table["label"].to_numpy(object), class_names, sources, "these rows")
+    labels = label_indices(
+        table["label"].to_numpy(object),
+        class_names,
+        sources=columns["position"].tolist(),
+        origin="these labels",
+        describe=lambda position: f"the row with position {position}",
+    )
     rows = pd.DataFrame(columns | {"label": labels})
     return rows[labels != UNLABELLED].drop_duplicates("position", keep="last")
 
@@ -94,7 +99,7 @@ def _as_table(rows: Any, needed: tuple[str, ...]) -> pd.DataFrame:
     table = _parsed(rows, needed)
     for name in needed:
         if name not in table.columns:
-            raise ValueError(f"{_needs(needed)} These scores lack {name}.")
+            raise ValueError(f"{_needs(needed)} These rows lack {name}.")
     return table
 
 
@@ -133,7 +138,7 @@ def _from_mapping(scores: dict[Any, Any], needed: tuple[str, ...]) -> pd.DataFra
         return _from_records(scores["data"], needed)
     if all(isinstance(row, Mapping) for row in scores.values()):  # "index": {row label: {column: value}}
         return _in_row_order(_from_records(list(scores.values()), needed).set_axis(list(scores)))
-    raise ValueError(f"{_needs(needed)} These scores lack {first}. Make a DataFrame with those columns.")
+    raise ValueError(f"{_needs(needed)} These rows lack {first}. Make a DataFrame with those columns.")
 
 
 def _from_columns(scores: dict[Any, Any], needed: tuple[str, ...]) -> pd.DataFrame:

@@ -203,8 +203,8 @@ def test_an_ood_input_is_wrong_and_an_empty_label_is_none(ood):
     ("change", "cause"),
     [
         (lambda rows: rows.drop(columns="label"), "lack label"),
-        (lambda rows: rows.drop(columns="position"), "lack position"),
-        (lambda rows: rows.assign(label="fox"), "'fox'.*OOD"),
+        (lambda rows: rows.drop(columns="position"), "These rows lack position"),
+        (lambda rows: rows.assign(label="fox"), "the row with position 0 has the label 'fox'.*OOD"),
         (lambda rows: rows.assign(label=5), "'5'.*from 0 to 4"),
         (lambda rows: rows.assign(position=rows.position + 1000), "returned no row with position 1000"),
         (lambda rows: rows.assign(position=rows.position.to_numpy()[::-1]), "returned no row"),
