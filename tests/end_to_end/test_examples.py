@@ -1,7 +1,11 @@
-"""Every block of Python in the README and docs/ runs, and every name and flag in their tables exists."""
+"""Every block of Python in the README and docs/ runs, and so do the commands of the guides.
+
+Every name and flag in their tables exists.
+"""
 
 import inspect
 import re
+import shlex
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -9,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from fastapi.testclient import TestClient
 from PIL import Image
 from tiny_text import sentences, tiny_sentiment
 
@@ -28,15 +33,28 @@ BLOCKS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text i
 # What must be true of the names that a page's examples leave.
 OUTCOMES = {
     "README": lambda n: n["audit"].figures["accuracy"] > 0.8 and len(n["scores"]) == len(n["new_images"]),
-    "audit": lambda n: n["audit"].figures["changes"].keys() == {"glare", "blur"},
+    "audit": lambda n: (
+        n["audit"].figures["changes"].keys() == {"glare", "blur"}
+        and "against.accuracy" in Path("gates.xml").read_text()
+    ),
     "duplicates": lambda n: n["duplicates"][["source", "match_source"]].values.tolist() == [[100, 0]],
     "errors": lambda n: n["low"] < n["value"] < n["high"] and len(n["accepted"]) == len(n["new_images"]),
     "image-files": lambda n: (
         n["test"].images.shape[1:] == (8, 8, 1) and np.array_equal(n["pixels"], n["test_images"])
     ),
     "monitor": lambda n: "weights: tuned" in repr(n["monitor"]) and n["flagged"].mean() < 0.2,
+    "nightly": lambda n: (
+        pd.read_csv("monday-checked.csv").label.dropna().tolist()
+        == n["new_labels"][n["checked"].source].tolist()
+        and len(n["checked"]) == 100
+    ),
     "refit": lambda n: n["after"] > n["before"] and n["scores"].accepted.any(),
-    "slices": lambda n: n["audit"].figures["slices"]["camera"]["A"]["n"] == 100,
+    "slices": lambda n: (
+        n["audit"].figures["slices"]["camera"]["A"]["n"] == 100
+        and n["audit"].table("weak_spots").empty
+        and n["audit"].table("slices").accepted.isna().all()
+        and Audit.load("audits/slices").figures["accuracy"] == n["audit"].figures["accuracy"]
+    ),
     "study": lambda n: (
         np.allclose(n["trace"].logits, n["model"](n["test_images"] / 255), atol=1e-3)
         and n["distances"].shape == n["test_labels"].shape
@@ -68,6 +86,8 @@ FROM_THE_FIRST_AUDIT = [
 ]
 # These pages need more than those names, so each has a test of its own.
 TESTED_APART = ("your-own-model", "contributing", "serving", "extending")
+# On these pages the commands are run too, in turn with the Python.
+WITH_COMMANDS = ("audit", "nightly", "slices")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
 
@@ -119,9 +139,27 @@ def test_the_examples_of_a_page(followed, page, monkeypatch):
         pd.DataFrame({"text": texts, "label": labels}).to_csv("reviews.csv", index=False)
         for part in tiny_sentiment():
             part.save_pretrained("tiny")
-    for block in BLOCKS[page]:
-        exec(block.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "tiny"), names)
+    for language, block in re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", TEXTS[page]):
+        if language == "python":
+            exec(block.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "tiny"), names)
+        elif page in WITH_COMMANDS:
+            program, *arguments = shlex.split(block.replace("\\\n", ""))
+            assert program == "neuroprofile" and main(arguments) == 0
     assert OUTCOMES[page](names)
+
+
+def test_the_service_takes_the_guides_requests_in_the_folder_of_the_other_guides(followed, monkeypatch):
+    folder, guide = followed
+    monkeypatch.chdir(folder)
+    exec("\n".join(BLOCKS["watch"]), {name: guide[name] for name in FROM_THE_FIRST_AUDIT})
+    service = {}
+    exec(BLOCKS["serving"][0], service)
+    upload = re.search(r"curl --data-binary @(\S+)", TEXTS["serving"])[1]
+    header, value, labels = re.search(r"curl -H '(.+?): (.+?)' -d '(.+?)'", TEXTS["serving"]).groups()
+    with TestClient(service["app"]) as client:
+        response = client.post("/classify", content=Path(upload).read_bytes())
+        assert response.json()["prediction"] == guide["new_labels"][0]
+        assert client.post("/labels", content=labels, headers={header: value}).json()["labels"] == 0
 
 
 def test_the_examples_for_contributors(quick_run, tmp_path):
