@@ -58,7 +58,10 @@ def label_headings(sample: pd.DataFrame, wanted: Wanted, origin: object) -> list
     if len(one_hot) > 1 and np.isin(floats_of(sample[one_hot]), (0, 1)).all():
         return one_hot
     has_no_header = list(sample) == unnamed_columns(sample.shape[1])
-    if wanted.label_column is None and has_no_header and wanted.width != sample.shape[1]:
+    is_wanted = wanted.label_column is None and wanted.width != sample.shape[1]
+    names_a_column = not set(map(bare, wanted.names)).isdisjoint(map(bare, sample))
+    is_in_the_way = wanted.width == sample.shape[1] - 1 and not names_a_column
+    if has_no_header and (is_wanted or is_in_the_way):
         return [_label_by_values(sample, wanted, origin)]
     return []
 

@@ -72,10 +72,12 @@ class NumberRows(InputKind):
         class_names: list[str] | None = None,
         label_column: str | None = "",
     ) -> InputSet:
+        # New rows may still have the test set's column of labels, even where no labels are wanted.
+        other_columns = [*(settings.get("by") or ()), settings.get("group"), settings.get("label_column")]
         data, headings = read_rows(
             source,
             feature_columns=settings.get("feature_columns"),
-            other_columns=list(filter(None, [*(settings.get("by") or ()), settings.get("group")])),
+            other_columns=list(filter(None, other_columns)),
             n_features=shape[0] if shape and len(shape) == 1 else None,
             label_column=label_column,
             class_names=class_names,
