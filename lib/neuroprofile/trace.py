@@ -84,7 +84,8 @@ class Signature(NamedTuple):
         if given.neurons != self.neurons or given.classes != self.classes:
             raise ValueError(
                 f"This trace has {given.neurons} neurons and {given.classes} classes, "
-                f"but {owner} was fitted on {self.neurons} and {self.classes}. Trace alike."
+                f"but {owner} was fitted on {self.neurons} and {self.classes}. "
+                "Trace the same layer of the same model."
             )
         self.require_identity(given.identity, owner)
         for name, width in self.layers.items():

@@ -16,12 +16,14 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
 from neuroprofile import Audit, Classifier, ErrorModel, Monitor, Perturbation, Trace, find_failures
+from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.settings import AuditSettings, changed
 from neuroprofile.changes.kinds import kind_of_set
 from neuroprofile.cli import main
 from neuroprofile.data.dataset import Split
 from neuroprofile.images.flattened import look_like_images
 from neuroprofile.rows.duplicates import find_duplicates
+from neuroprofile.rows.reading import read_rows
 from neuroprofile.storage.bundled import code_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -150,6 +152,53 @@ def test_new_rows_are_read_by_their_headings(audit, home, tmp_path):
         audit.score(rows[:, 1:])
     with pytest.raises(ValueError, match="NaN or infinity, first in row 1"):
         audit.score(np.vstack([rows[0], np.full(16, np.nan)]))
+
+
+@pytest.mark.parametrize(("position", "label_column"), [(16, None), (16, "column 17"), (3, "column 4")])
+def test_the_file_that_was_audited_can_be_scored_without_a_header(position, label_column, tmp_path):
+    rows, labels = labelled_rows(0, 200)
+    np.savetxt(tmp_path / "test.csv", np.insert(rows, position, labels, axis=1), "%.9g", delimiter=",")
+    np.savetxt(tmp_path / "new.csv", rows, "%.9g", delimiter=",")
+    audit = Audit.run(as_onnx(tmp_path), tmp_path / "test.csv", label_column=label_column)
+    for name in ("test.csv", "new.csv"):
+        assert (audit.score(tmp_path / name).prediction == (rows @ CENTRES.T).argmax(axis=1)).all()
+
+
+def test_named_features_need_no_guess_at_a_spare_column(tmp_path):
+    (tmp_path / "new.csv").write_text("1,0.5,0.25\n1,1.5,0.75\n0,2.5,0.125\n")
+    data, _ = read_rows(tmp_path / "new.csv", feature_columns=["column 1", "column 2"])
+    assert data.images.tolist() == [[1, 0.5], [1, 1.5], [0, 2.5]]
+
+
+def test_messages_about_rows_do_not_speak_of_images(audit, tmp_path):
+    rows, _ = labelled_rows(0, 50)
+    with pytest.raises(ValueError, match="cannot be exported") as export:
+        audit.export(tmp_path / "guarded.onnx")
+    with pytest.raises(ValueError, match="has no labels") as unlabelled:
+        Audit.run(Own(), rows, kind="rows")
+    for message in (export.value, unlabelled.value, repr(audit.watch(max_error=0.2))):
+        assert not re.search("image|picture|pixel|folder", str(message))
+
+
+@pytest.mark.parametrize("n_wrong", [0, 30])
+def test_the_page_says_when_the_measured_errors_exceed_the_target(n_wrong, monkeypatch):
+    stored_table = AuditFolder.table
+
+    def table(self, name):
+        found = stored_table(self, name)
+        if name == "watch":
+            return found.assign(n=200, accepted=0.5, n_wrong=n_wrong, wrong=n_wrong / 100)
+        return found
+
+    monkeypatch.setattr(AuditFolder, "table", table)
+    rows, labels = labelled_rows(0, 1500)
+    is_easy = rows[:, 5] < 0.8
+    audit = Audit.run(Own(), (rows[is_easy], labels[is_easy]), kind="rows")
+    page = BeautifulSoup((audit.folder / "report.html").read_text(encoding="utf-8"), "html.parser")
+    assert page.find(id="coverage")
+    notes = [note.text for note in page.find_all(id="over-target")]
+    assert len(notes) == bool(n_wrong)
+    assert all("30 errors among 100 accepted predictions" in note for note in notes)
 
 
 def test_rows_on_another_scale_are_rejected(audit):

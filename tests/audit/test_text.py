@@ -237,9 +237,9 @@ def test_the_suite_replays_on_its_own_model(home, tmp_path):
 
 
 def test_what_needs_images_is_refused(audit, tmp_path):
-    with pytest.raises(ValueError, match="Only an audit of images can be exported"):
+    with pytest.raises(ValueError, match="An audit of text cannot be exported"):
         audit.export(tmp_path / "guarded.onnx")
-    assert "explorer shows only images" in show_explorer(audit.folder).data
+    assert "explorer cannot show an audit of text" in show_explorer(audit.folder).data
     for options, message in [
         ({"changes": ["blur"]}, "not a transformation of texts"),
         ({"resize": 8}, "does not apply"),

@@ -366,7 +366,7 @@ class Audit(Summarised):
         kind = self._results.dataset.kind
         if kind != IMAGES:
             raise ValueError(
-                f"Only an audit of images can be exported, and this is an audit of {kind}. "
+                f"An audit of {kind} cannot be exported to ONNX. "
                 "Serve the model through audit.watch() instead."
             )
         path = Path(path).expanduser()

@@ -47,9 +47,7 @@ class AuditFolder(ModelFolder):
     def require_explorable(self) -> Self:
         kind = self.require().dataset.kind
         if kind != IMAGES:
-            raise ValueError(
-                f"The explorer shows only images, and this audit is of {kind}. Open its report.html."
-            )
+            raise ValueError(f"The explorer cannot show an audit of {kind}. Open its report.html.")
         return self
 
     @property

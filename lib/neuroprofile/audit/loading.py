@@ -71,7 +71,7 @@ def load_labelled_sets(
             class_names=class_names,
             label_column=settings.label_column,
         )
-        _require_labels(title, data, settings.label_column)
+        _require_labels(title, data, settings.label_column, kind_for(net).name)
         if not by_title:
             shape = data.images.shape[1:]
         if data.feature_names:
@@ -166,7 +166,7 @@ def keep_model(outputs: Outputs, net: Classifier, dataset: Dataset) -> None:
             outputs.write_with(net.backend.save, f"model{net.backend.suffix}")
 
 
-def _require_labels(title: str, data: InputSet, label_column: str | None) -> None:
+def _require_labels(title: str, data: InputSet, label_column: str | None, kind: str) -> None:
     headings = [] if data.columns is None else list(data.columns)
     # In a table of scores, class_name is the prediction. Taken for the label, it would give an accuracy of 100%.
     is_table_of_scores = {"prediction", "risk"} <= set(headings)
@@ -175,7 +175,9 @@ def _require_labels(title: str, data: InputSet, label_column: str | None) -> Non
             f"{title} is a table of scores without labels. Add the true classes as a column label."
         )
     if data.labels is None:
-        remedy = "Add a label column or array, or put the files in one folder for each class."
+        remedy = "Give a table with a column of labels, or a pair (inputs, labels)."
+        if kind == IMAGES:
+            remedy = "Add a label column or array, or put the files in one folder for each class."
         if data.columns is not None:
             remedy = (
                 f"Name the column of labels with --label-column. The columns are {listed(data.columns, 20)}."

@@ -45,7 +45,7 @@ def score(options: argparse.Namespace) -> int:
         say(line)
     if result.n_unreadable:
         raise ValueError(
-            f"The table was written, but it lacks {counted(result.n_unreadable, 'unreadable image')}."
+            f"The table was written, but it lacks {counted(result.n_unreadable, 'unreadable input')}."
         )
     return _judge_gates(gates, result)
 

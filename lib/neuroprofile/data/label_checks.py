@@ -115,8 +115,8 @@ def check_labels(
     if usual_accuracy is None and is_near_chance(correct, weights, n_classes):
         return Failure(
             "chance",
-            f"{seen}, which is near chance or below it. Check the order of the classes (--classes) "
-            "and the preprocessing (--input-scale, --mean, --std).",
+            f"{seen}, which is near chance or below it. Check the labels, the order of the classes (--classes) "
+            "and any scaling of numeric inputs (--input-scale, --mean, --std).",
         )
     return None
 

@@ -185,7 +185,8 @@ def as_trace(given: Any) -> Trace:
         return given
     if not isinstance(given, str | os.PathLike):
         raise ValueError(
-            f"An audit of stored traces takes a Trace(activations, logits), not a {type(given).__name__}."
+            f"An audit of stored traces takes a Trace(activations, logits) or an .npz file. "
+            f"It got an object of the type {type(given).__name__}."
         )
     arrays = _arrays(Path(given).expanduser())
     if not {"activations", "logits"} <= arrays.keys():

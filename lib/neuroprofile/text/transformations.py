@@ -248,7 +248,7 @@ class Punctuation(LocalEdits):
         [0.25, 0.5, 0.75, 1.0]
     """
 
-    unit = "edited marks and spaces (share)"
+    unit = "edited marks (share)"
     wording = "{percent:.3g}% of the marks and spaces"
     place = _PUNCTUATION_PLACE
 

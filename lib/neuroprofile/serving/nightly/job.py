@@ -117,7 +117,7 @@ class NightlyJob:
                 n_without_distance += table.distance.isna().sum()
                 pickle.dump(table, waiting)
         if not rows:
-            raise ValueError("None of the images can be read.")
+            raise ValueError("None of the inputs can be read.")
         if n_without_distance and self.scorer.profiles:
             say(
                 f"Warning: {n_without_distance:,} inputs have no distance, because no activation histograms "

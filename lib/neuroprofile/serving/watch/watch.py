@@ -266,7 +266,7 @@ class Watch(Summarised):
     def _summary(self) -> dict[str, str]:
         status = self.status()
         facts = {
-            "images": f"{self.position:,}",
+            "inputs": f"{self.position:,}",
             "alarm": status.alarm or "none",
             "threshold": f"{status.threshold:.3g}",
         }
