@@ -13,6 +13,7 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from neuroprofile import Audit, Classifier, Preprocess
+from neuroprofile.storage import mapped
 from neuroprofile.storage.bundled import code_cells
 
 QUICK = {"changes": ["rotation"], "search_size": 5, "preprocess": Preprocess(scale=1 / 255)}
@@ -157,3 +158,13 @@ def test_scoring_one_picture_opens_it_once(audited):
 def test_a_classifier_keeps_its_layers_and_a_pair_may_be_a_list(audited, held_out):
     audit = Audit.run(Classifier(audited.model.path, layers=["a"]), list(held_out), **QUICK)
     assert json.loads((audit.folder / "traces/network.json").read_text())["layers"] == ["a"]
+
+
+def test_traces_too_large_for_memory_give_the_same_audit(audited, held_out, live, monkeypatch):
+    module, in_memory, _ = live
+    monkeypatch.setattr(mapped, "LARGE_BYTES", 0)
+    given = {"train": (audited.images[:300], audited.labels[:300]), "unfamiliar": 255 - audited.images[:20]}
+    settings = {"changes": ["noise"], "require": "accuracy>=0.8", "views": 0}
+    on_disk = Audit.run(module, held_out, **given, **QUICK | settings)
+    pd.testing.assert_frame_equal(on_disk.table("outcomes"), in_memory.table("outcomes"))
+    pd.testing.assert_frame_equal(on_disk.score(held_out[0]), in_memory.score(held_out[0]))

@@ -13,6 +13,7 @@ from neuroprofile.arrays import Array
 from neuroprofile.audit.subject import Subject
 from neuroprofile.storage.bundled import library_hash
 from neuroprofile.storage.files import digest, hash_of, read_json, write_json, writing
+from neuroprofile.storage.mapped import mapped_array
 from neuroprofile.storage.traces import trace_from, trace_into, trace_parts
 from neuroprofile.trace import Trace
 
@@ -83,7 +84,11 @@ class StepCache:
 
         folder = self.folder(step, (depends_on, len(inputs)), write)
         layers = list(self._signature.layers)
-        arrays = [np.load(folder / f"{part}.npy", mmap_mode="r") for part in trace_parts(layers)]
+        arrays = []
+        for part in trace_parts(layers):
+            path = folder / f"{part}.npy"
+            # A trace needs its logits as a plain array.
+            arrays.append(np.load(path, mmap_mode="r") if part == "logits" else mapped_array(path))
         return trace_from(arrays, layers, self._signature.identity)
 
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from neuroprofile.arrays import evenly
 from neuroprofile.models.base import on_one_line
+from neuroprofile.models.heap import release_freed_memory
 from neuroprofile.models.onednn import fast_linear_layers
 from neuroprofile.models.probe import Shape, Tap, rounding_error
 from neuroprofile.models.text_parts import OWN_TRACE, WANTED, class_names, parts_of, token_limit
@@ -34,6 +35,7 @@ MIN_VALUES_PER_TOKEN = 1024  # for a narrow model, whose attention weights outgr
 # Of a full batch's tokens. Computing more padding than this costs more than another call; chosen by trial.
 MAX_PADDING_SHARE = 1 / 32
 TEXTS_AT_ONCE = 4096  # are tokenized and sorted by length together, which bounds the memory
+MIN_TEXTS_TO_RELEASE = 256  # after fewer, getting the memory back would noticeably slow the next call
 BATCHING_TOLERANCE = 1e-4  # of a vector's norm; float32 sums in another order differ by about 1e-6
 # The probe calls' shapes. They are unlike each other and a model's other sizes, so that axes can be told apart.
 PROBE_ROWS = len(PROBE_TEXTS)
@@ -112,6 +114,8 @@ class TextBackend(TracingBackend, ModuleBackend):
                     result[rows] = values
             for result in results:
                 result[list(duplicates)] = result[list(duplicates.values())]
+            if len(new) >= MIN_TEXTS_TO_RELEASE:
+                release_freed_memory()
         logits, profile, *summaries = results
         return Trace(profile, logits, layers=dict(zip(names, summaries, strict=True)))
 

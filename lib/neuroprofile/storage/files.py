@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
 PathLike = str | os.PathLike[str]
@@ -92,17 +91,6 @@ def _owning_scratch(folder: Path) -> Iterator[None]:
         lock.release()
         with suppress(OSError):
             lock_file.unlink()
-
-
-def mapped_file(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """A new .npy file of float32, to fill a batch at a time."""
-    with writing(path):
-        path.unlink(missing_ok=True)  # an earlier one may still be mapped
-        array = np.lib.format.open_memmap(path, "w+", np.float32, shape)
-        if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
-            with path.open("r+b") as file:
-                os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-    return array
 
 
 def write_text(path: PathLike, text: str) -> None:

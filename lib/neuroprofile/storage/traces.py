@@ -7,7 +7,7 @@ import numpy as np
 
 from neuroprofile.arrays import Array
 from neuroprofile.display import progress
-from neuroprofile.storage import files
+from neuroprofile.storage.files import writing
 from neuroprofile.trace import Trace, Traceable
 
 
@@ -16,10 +16,12 @@ def trace_parts(layers: Sequence[str]) -> list[str]:
     return ["activations", "logits", *(f"layer_{k}" for k in range(len(layers)))]
 
 
-def trace_from(parts: Sequence[np.ndarray], layers: Sequence[str], identity: str) -> Trace:
+def trace_from(parts: Sequence[Array], layers: Sequence[str], identity: str) -> Trace:
     """A trace from its arrays, in the order of `trace_parts`."""
     activations, logits, *summaries = parts
-    return Trace(activations, logits, layers=dict(zip(layers, summaries, strict=True)), identity=identity)
+    return Trace(
+        activations, np.asarray(logits), layers=dict(zip(layers, summaries, strict=True)), identity=identity
+    )
 
 
 def trace_into(path_of: Callable[[str], Path], net: Traceable, images: Array, bar_title: str = "") -> Trace:
@@ -29,16 +31,31 @@ def trace_into(path_of: Callable[[str], Path], net: Traceable, images: Array, ba
     """
     empty = net.trace(images[:0])  # which has the width of each array
     layers = list(empty.layers)
-    arrays = []
-    for name, template in zip(trace_parts(layers), _arrays_of(empty), strict=True):
-        arrays.append(files.mapped_file(path_of(name), (len(images), template.shape[1])))
+    paths = [path_of(name) for name in trace_parts(layers)]
+    for path, template in zip(paths, _arrays_of(empty), strict=True):
+        _start_file(path, (len(images), template.shape[1]))
     with progress(bar_title, len(images)) as bar:
         for rows in empty.signature.batches(images.shape):
             trace = net.trace(images[rows])
-            for array, values in zip(arrays, _arrays_of(trace), strict=True):
-                array[rows] = values
+            for path, values in zip(paths, _arrays_of(trace), strict=True):
+                _append(path, values)
             bar.update(len(trace))
-    return trace_from(arrays, layers, empty.identity)
+    return trace_from([np.load(path, mmap_mode="r") for path in paths], layers, empty.identity)
+
+
+def _start_file(path: Path, shape: tuple[int, int]) -> None:
+    """Write the header of a .npy file of float32."""
+    header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
+    with writing(path):
+        path.unlink(missing_ok=True)  # an earlier one may still be mapped
+        with path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+
+
+def _append(path: Path, values: np.ndarray) -> None:
+    """Unlike writing to a mapped file, this keeps no pages in memory, and a full disk raises an error."""
+    with writing(path), path.open("ab") as file:
+        file.write(np.asarray(values, np.float32).tobytes())
 
 
 def _arrays_of(trace: Trace) -> list[np.ndarray]:
