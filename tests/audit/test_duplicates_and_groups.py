@@ -52,7 +52,7 @@ def test_ten_copies_of_each_image_count_as_one(held, command):
     done = command((np.tile(images, (10, 1, 1, 1)), np.tile(labels, 10)))
     interval = binomtest(right.sum(), 150).proportion_ci(method="wilson")
     assert [done.figures["accuracy_low"], done.figures["accuracy_high"]] == pytest.approx(list(interval))
-    assert "1,350 test images, as each repeats another" in done.verdict
+    assert "1,350 test images, as each is a duplicate of another" in done.verdict
 
 
 @without_warnings
@@ -100,7 +100,7 @@ def test_without_duplicates_the_table_is_empty_and_the_page_has_no_section(audit
 def test_an_error_model_leaves_duplicates_out_too(audited, held):
     net = Classifier(audited.model.path, input_scale=1 / 255)
     errors = ErrorModel(net, changes={"noise": GaussianNoise(limit=0.5)}, views=0)
-    with pytest.warns(UserWarning, match="200 test images, as each repeats"):
+    with pytest.warns(UserWarning, match="200 test images, as each is a duplicate"):
         errors.fit(np.tile(held[0][:100], (3, 1, 1, 1)), np.tile(held[1][:100], 3))
     assert errors.validation_.n[0] == 100
 

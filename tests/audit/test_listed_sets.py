@@ -51,7 +51,7 @@ def test_a_missing_file_is_left_out_of_a_bulk_job_but_stops_an_audit(audited, li
     assert main(list(map(str, command))) == 2
     assert "009.png" in capsys.readouterr().err
     assert list(pd.read_csv(tmp_path / "scores.csv").prediction) == list(listing.own.drop(9))
-    with pytest.raises(ValueError, match="1 missing picture"):
+    with pytest.raises(ValueError, match="1 missing image"):
         Audit.run(audited.model.path, tmp_path / "list.csv", **SMALL)
 
 

@@ -61,7 +61,7 @@ def test_one_image_in_any_form(audited, audit):
 def test_bad_images_are_refused(audited, audit):
     with pytest.raises(ValueError, match=r"shape \(9, 9, 1\)"):
         audit.score(np.zeros((2, 9, 9, 1)))
-    with pytest.raises(ValueError, match="scale of the test set"):
+    with pytest.raises(ValueError, match="same scale as the test set"):
         audit.score(audited.images[:3] / 255)
 
 

@@ -117,7 +117,7 @@ def test_other_sets_and_new_images_must_be_on_the_test_sets_scale(audited, held,
     )
     assert main(["score", str(audited.folder), "train.npz"]) == 2
     audit = Audit.load(audited.folder)
-    with pytest.raises(ValueError, match="scale of the test set"):
+    with pytest.raises(ValueError, match="same scale as the test set"):
         audit.score(held[0][0] / 255)
     assert len(audit.score(held[0][:2] // 100)) == 2, "dark images are images"
 
@@ -145,7 +145,7 @@ def test_sets_side_by_side_and_a_list_of_files_are_told_what_they_are(held, comm
         folders(held[0][:4], held[1][:4] % 2, f"data/{name}")
     assert "not classes" in refusal(command("data"))
     Path("labels.csv").write_text("file,label\nIMG_1.JPG,cat\nIMG_2.JPG,dog\n")
-    assert "2 missing pictures" in refusal(command("labels.csv"))
+    assert "2 missing images" in refusal(command("labels.csv"))
 
 
 def test_one_dark_picture_is_scored_after_an_audit_of_bright_deep_ones(held, command, folders):

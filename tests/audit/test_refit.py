@@ -156,7 +156,7 @@ def test_rejected_images_alone_carry_no_guarantee(refitted, audited):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda images, labels: (images / 255, labels), "scale of the first audit"),
+        (lambda images, labels: (images / 255, labels), "same scale as the first audit"),
         (lambda images, labels: (images[:, :6], labels), "shape"),
         (lambda images, labels: (images, np.where(labels, "cat", "dgo")), "'dgo', which are not among"),
         (lambda images, labels: (images, np.where(labels, "cat", "OOD")), "takes no out-of-distribution"),

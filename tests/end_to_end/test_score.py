@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 from neuroprofile import Classifier, ErrorModel, Monitor
 from neuroprofile.cli import main
 from neuroprofile.models.keras import keras
+from neuroprofile.serving.watch.batch import _repeats
 from neuroprofile.study.builtin import FASHION_CLASSES
 
 
@@ -92,7 +93,10 @@ def test_risk_novelty_and_accuracy_are_those_of_the_stored_detectors(quick_run, 
     assert scores.novelty.tolist() == pytest.approx(monitor.parts(net.trace(pictures))[0], abs=1e-3)
     wrong = scores.prediction != np.load(quick_run / "data/test_labels.npy")
     assert roc_auc_score(wrong, scores.risk) > 0.75
-    value, low, high = errors.accuracy(pictures)
+    # The command counts duplicates once, and a few distinct images have such close scores that they pass for one.
+    is_new, _ = _repeats(errors.held_out_, errors._score_all(pictures))
+    assert is_new.mean() > 0.98
+    value, low, high = errors.accuracy(pictures[is_new])
     assert f"Estimated accuracy: {value:.1%}" in printed.err and low < 1 - wrong.mean() < high
     with pytest.raises(ValueError, match="not the model that the error model"):
         ErrorModel.load(quick_run / "errors.npz", Classifier(net.model))

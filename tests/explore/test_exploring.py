@@ -12,12 +12,12 @@ def test_the_explorer_shows_what_the_audit_scores(audited):
     image = np.load(audited.folder / "data/test_images.npy")[[images.image.value]]
     scored = Audit.load(audited.folder).score(transform(image, rotate=12.5)).iloc[0]
     for words in (
-        f"{scored.risk:.1%} that it is wrong",
+        f"{scored.risk:.1%} probability that the prediction is wrong",
         f"p = {scored.p_value:.3g}",
         f"{scored.distance:,.1f} nats",
     ):
         assert words in images.verdict.value
-    assert "This image pays" in explorer.neurons.caption.value
+    assert "nats to this image&#x27;s distance" in explorer.neurons.caption.value
     assert f"of {len(Suite.load(audited.folder / 'suite.npz')):,} failures" in explorer.failures.gallery.value
     assert explorer.alert.value == ""
 

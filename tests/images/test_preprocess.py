@@ -45,7 +45,7 @@ def test_an_array_of_the_final_size_is_not_zoomed_again():
     [
         ({"std": (1, 0, 1)}, "std must be a finite number above 0"),
         ({"mean": "imagenet"}, "mean must be a finite number"),
-        ({"mean": (1, 2), "std": (1, 2, 3)}, "2 values but std 3"),
+        ({"mean": (1, 2), "std": (1, 2, 3)}, "2 values, but std has 3"),
         ({"resize": 22.4}, "resize must be a whole number"),
         ({"crop": (1, 2, 3)}, "crop must be one length"),
         ({"interpolation": "cubic"}, "one of bilinear, bicubic"),

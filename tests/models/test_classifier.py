@@ -190,7 +190,7 @@ def test_files_that_are_no_usable_model_say_which_kind_they_are(tmp_path):
         ("two.keras", "2 outputs"),
         ("old.h5", r"saved by Keras 1\.2\.2"),
         ("hollow.keras", "damaged"),
-        ("cut.keras", "cut short"),
+        ("cut.keras", "truncated"),
         ("m.txt", r"Name a \.keras, \.h5, \.onnx"),
         ("missing.keras", "does not exist"),
     ]:

@@ -133,7 +133,7 @@ def test_a_head_that_is_no_layer_is_fed_by_the_last_one_or_refused(images):
     hidden = body(channels_first(images)).detach().numpy()
     assert Classifier(module).trace(images).activations == pytest.approx(hidden, abs=1e-5)
     module.between = torch.relu
-    with pytest.raises(ValueError, match=r"relu follows the last, '0'.*--layer"):
+    with pytest.raises(ValueError, match=r"relu follows the last layer, '0'.*--layer"):
         Classifier(module).trace(images)
     assert Classifier(module, layer="0").trace(images).activations == pytest.approx(hidden, abs=1e-5)
 

@@ -240,7 +240,7 @@ def test_workers_give_the_same_table_and_name_what_is_unreadable(audited, pictur
     )
     assert (status, spread_status) == (2, 2) and spread.out == alone.out
     assert sorted(pd.read_csv(io.StringIO(alone.out)).source.str.lstrip("'")) == sorted(audited.files)
-    assert "pictures/0.png cannot be read" in spread.err and "lacks 2 unreadable images" in spread.err
+    assert "pictures/0.png cannot be read" in spread.err and "lacks 2 unreadable inputs" in spread.err
 
 
 @pytest.mark.release

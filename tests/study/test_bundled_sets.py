@@ -126,9 +126,9 @@ def test_a_named_folder_serves_or_is_an_error(places, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(byte_header((2,)) + b"\1\2")[:15], "cut short"),
+        (gzip.compress(byte_header((2,)) + b"\1\2")[:15], "is truncated or damaged"),
         (b"<html>Sign in</html>", "web page"),
-        (byte_header((9,)) + b"\1\2", "promises"),
+        (byte_header((9,)) + b"\1\2", "states 9 bytes"),
         (byte_header((2,)) + b"\1\3", "checksum"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -53,7 +53,7 @@ def test_a_run_leaves_duplicates_out(checked):
     rows = [*range(len(OTHERS["x"])), 3]
     inputs, warnings = checked(test={name: values[rows] for name, values in OTHERS.items()})
     assert len(inputs.test) == len(rows) - 1
-    assert "1 test image, as each repeats another" in warnings
+    assert "1 test image, as each is a duplicate of another" in warnings
 
 
 def test_a_subset_remembers_its_rows(checked):

@@ -64,9 +64,9 @@ def test_idx_takes_labels_from_the_file_beside_it(tmp_path, images_name, labels_
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(idx(COLOUR))[:700], "cut short"),
+        (gzip.compress(idx(COLOUR))[:700], "is truncated or damaged"),
         (b"<!DOCTYPE html><html>Not found</html>", "web page"),
-        (idx(GREY)[:-1], "promises 150 bytes"),
+        (idx(GREY)[:-1], "states 150 bytes, but the file holds only 149"),
         (idx(GREY) + b"\0", "holds more"),
         (struct.pack(">4I", 0x803, 2**20, 100, 100), "holds only 0"),
         (struct.pack(">4I", 0x803, 2**31, 2**31, 28), "limit"),
@@ -210,7 +210,7 @@ def test_npy_of_objects_or_cut_short(npy):
         load_images(npy(GREY.astype(object)))
     path = npy(GREY)
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(ValueError, match="cut short"):
+    with pytest.raises(ValueError, match="may be truncated"):
         load_images(path)
 
 

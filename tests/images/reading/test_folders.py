@@ -192,7 +192,7 @@ def test_a_folders_table_may_have_its_labels_under_any_heading(pets):
 @pytest.mark.parametrize(
     ("tables", "cause"),
     [
-        ({"metadata.csv": CORRECTED[:2]}, "differ by 1 picture: dog/2.png"),
+        ({"metadata.csv": CORRECTED[:2]}, "differ by 1 image: dog/2.png"),
         ({"metadata.csv": CORRECTED.replace("dog/2.png", "dog/3.png")}, "metadata.csv lists 1 missing"),
         ({"metadata.csv": CORRECTED.rename(columns={"label": "category"})}, "disagree"),
         ({"metadata.csv": CORRECTED, "_classes.csv": CORRECTED}, "one of these files"),

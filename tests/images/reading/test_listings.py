@@ -93,12 +93,12 @@ def test_the_true_label_is_told_from_other_columns(folder):
     [
         (
             CLEAN.replace("/d.", "/x.").replace("007", "7"),
-            "2 missing pictures among 4: 'images/7.png' .row 0. and 'images/x",
+            "2 missing images among 4: 'images/7.png' .row 0. and 'images/x",
         ),
-        ("id,x1,y1,x2,y2,label\n1,0,0,1,1,0\n2,0,0,1,1,1\n", "2 missing pictures"),
-        ("images/x\nimages/y\nimages/d\n", "2 missing pictures among 3"),
-        ("x\nd\n007\n", "1 missing picture among 3"),
-        ("scan,label\nx,1\nd,0\n007,0\n", "1 missing picture among 3"),
+        ("id,x1,y1,x2,y2,label\n1,0,0,1,1,0\n2,0,0,1,1,1\n", "2 missing images"),
+        ("images/x\nimages/y\nimages/d\n", "2 missing images among 3"),
+        ("x\nd\n007\n", "1 missing image among 3"),
+        ("scan,label\nx,1\nd,0\n007,0\n", "1 missing image among 3"),
         ("domain,file,label\nphoto,x.png,a\nsketch,y.png,b\n", "'x.png'"),
         (
             TABLE.join(pd.DataFrame(np.ones((4, 16))).add_prefix("f")).to_csv().replace("ages", ""),
@@ -120,7 +120,7 @@ def test_the_true_label_is_told_from_other_columns(folder):
         ('[{"file": "d", "labels": [1, 1, 0]}]', "Multi-label"),
         ("file,cat,dog\nd,1,0\n007,1,1\n", "not one-hot: row 1 marks cat and dog. Multi-label"),
         ("file,cat,dog\nd,1,0\n007,0,0\n", "not one-hot: row 1 marks none"),
-        (TABLE.to_parquet()[:-20], "cut short"),
+        (TABLE.to_parquet()[:-20], "is truncated or damaged"),
         ("before,after\nimages/d.png,images/007.png\n", "which holds the file names"),
     ],
 )
@@ -190,7 +190,7 @@ def test_names_that_differ_in_letter_case_alone_are_different_files(folder, name
         assert np.array_equal(loaded(folder, f"file\n{name}\n").images, [image])
 
     (folder / f"{names[0]}.png").unlink()
-    with pytest.raises(ValueError, match=f"1 missing picture among 2: '{names[0]}.png'"):
+    with pytest.raises(ValueError, match=f"1 missing image among 2: '{names[0]}.png'"):
         loaded(folder, "file\n{}.png\n{}.png\n".format(*names))
 
 
@@ -198,7 +198,7 @@ def test_a_missing_file_is_not_taken_from_a_folder_in_another_letter_case(folder
     save(folder, ["A/0.png", "a/1.png"])
     if (folder / "A").samefile(folder / "a"):
         pytest.skip("This file system ignores letter case.")
-    with pytest.raises(ValueError, match=r"1 missing picture among 2: 'A/1\.png'"):
+    with pytest.raises(ValueError, match=r"1 missing image among 2: 'A/1\.png'"):
         loaded(folder, "file\nA/0.png\nA/1.png\n")
 
 

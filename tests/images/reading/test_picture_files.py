@@ -84,7 +84,7 @@ def test_10_bits_in_16_keep_every_level_and_the_user_sets_the_range(tmp_path, sa
         assert read(path) == pytest.approx(values / 257)
     assert read(path, bits=10) == pytest.approx(values * (255 / 1023))
     assert "0 to 1023 read as 0 to 255" in repr(load_images(path, preprocess=Preprocess(bits=10)))
-    with pytest.raises(ValueError, match=r"a\.\w+ .* holds the value 1023, beyond 8 bits.*--bits"):
+    with pytest.raises(ValueError, match=r"a\.\w+ .* holds the value 1023, .* not fit in 8 bits.*--bits"):
         read(path, bits=8)
 
 

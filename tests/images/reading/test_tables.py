@@ -192,17 +192,16 @@ BROKEN = {
     r"line 2: 36 values": with_line(2, lambda line: line.rpartition(",")[0]),
     r"line 1: 36 values": text(table(), header=False).replace(",0\n", "\n", 1),
     r"line 4: 38 values": with_line(4, lambda line: line + ",7"),
-    r"line 9: .*cut short": PLAIN[:-40],
+    r"line 9: .*truncated": PLAIN[:-40],
     r"line 4: .*'nan'": with_line(4, lambda line: line.rpartition(",")[0] + ",nan"),
     r"line 4: .*'inf'": with_line(4, lambda line: line.rpartition(",")[0] + ",inf"),
     r"line 4: .*'1,234'": with_line(4, lambda line: line.rpartition(",")[0] + ',"1,234"'),
     r"line 4: .*''": with_line(4, lambda line: line.rpartition(",")[0] + ","),
-    r"label in row 1 .* is missing": with_line(3, lambda line: line[1:]),
     r"'NA' in row 1": with_line(3, lambda line: "NA" + line[1:]),
     r"line 8: .*'oops'": text(table(), header=False).rpartition(",")[0] + ",oops",
     r"no rows": PLAIN.splitlines()[0],
     r"'Total' in row 8": PLAIN + "Total" + ",900" * 36,
-    r"'garment'.*header": text(table(label="garment")),
+    r"'garment'.*Rename the column of labels to `label`": text(table(label="garment")),
     r"Add a header": text(table(rows=ROWS | 1), header=False),
     r"'label', 'label'": text(table().assign(LABEL=1)),
     r"'kind', 'colour'": text(table(label="kind").assign(colour="red")),
@@ -215,6 +214,11 @@ BROKEN = {
 def test_a_broken_table_is_named_with_the_cause(load, cause):
     with pytest.raises(ValueError, match=rf"a\.csv.*{cause}"):
         load(BROKEN[cause])
+
+
+def test_a_missing_label_is_named_by_its_row_and_file(load):
+    with pytest.raises(ValueError, match=r"label in row 1 of .*a\.csv is missing"):
+        load(with_line(3, lambda line: line[1:]))
 
 
 @pytest.mark.parametrize(("module", "limit"), [(streams, "MAX_UNPACKED_BYTES"), (streams, "MAX_LINE_BYTES")])
