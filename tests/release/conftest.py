@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 from neuroprofile.study.builtin import DEBIAN_FOLDER, FOLDER_VARIABLE, cache_folder
 from neuroprofile.study.manifest import RunManifest
 from neuroprofile.study.stages import STAGES, concerns
+
+CHECKOUT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +47,18 @@ def finished_stages():
         return manifest.records
 
     return records
+
+
+@pytest.fixture(scope="module")
+def repository(call, tmp_path_factory):
+    """The working tree, uncommitted edits included, as the one commit of a new repository."""
+    folder = tmp_path_factory.mktemp("repository")
+    names = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
+    for name in names.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "--all"], [*author, "commit", "--message", "Snapshot"]):
+        call("git", *step, cwd=folder)
+    return folder

@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,26 +15,10 @@ from tiny_text import sentences, tiny_sentiment
 
 pytestmark = pytest.mark.release
 
-CHECKOUT = Path(__file__).parents[2]
 TIMM_FROM_A_FOLDER = """import numpy, timm, neuroprofile
 timm.models._hub.save_for_hf(timm.create_model("test_resnet", num_classes=3), "m", safe_serialization=True)
 trace = neuroprofile.Classifier("hf:m").trace(numpy.zeros((1, 200, 200, 3), "uint8"))
 assert trace.logits.shape == (1, 3)"""
-
-
-@pytest.fixture(scope="module")
-def repository(call, tmp_path_factory):
-    """The working tree, uncommitted edits included, as the one commit of a new repository."""
-    folder = tmp_path_factory.mktemp("repository")
-    names = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
-    for name in names.split("\0"):
-        if (CHECKOUT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, folder / name)
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for step in (["init"], ["add", "--all"], [*author, "commit", "--message", "Snapshot"]):
-        call("git", *step, cwd=folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -169,9 +152,20 @@ def test_the_text_extra_audits_without_timm_or_torchvision(call, wheel, reposito
         part.save_pretrained(tmp_path / "model")
     texts, labels = sentences(300)
     pd.DataFrame({"text": texts, "label": labels}).to_csv(tmp_path / "test.csv", index=False)
-    flags = ["--test", "test.csv", "--require", "accuracy>0.8", "changes.typos.drop>0"]
-    call(venv / "bin/neuroprofile", "audit", "hf:model", *flags, cwd=tmp_path)
-    assert call(venv / "bin/neuroprofile", "score", "runs/audit", "test.csv", cwd=tmp_path).count("\n") == 301
+
+    def audit_and_score(out):
+        flags = ["--test", "test.csv", "--out", out, "--require", "accuracy>0.8", "changes.typos.drop>0"]
+        call(venv / "bin/neuroprofile", "audit", "hf:model", *flags, cwd=tmp_path)
+        return call(venv / "bin/neuroprofile", "score", out, "test.csv", cwd=tmp_path)
+
+    from_the_wheel = audit_and_score("wheel")
+    assert from_the_wheel.count("\n") == 301
+
+    call(venv / "bin/pip", "uninstall", "--yes", "neuroprofile")
+    call(
+        venv / "bin/pip", "install", *pins, f"neuroprofile[text] @ git+{repository.as_uri()}", cwd=repository
+    )
+    assert audit_and_score("git") == from_the_wheel
 
 
 def test_the_lowest_versions_of_timm_and_transformers_work(call, repository, tmp_path):
