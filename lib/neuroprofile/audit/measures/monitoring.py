@@ -8,6 +8,7 @@ The names of settings, keys and tables are part of the stored format, and severa
 - *unfamiliarity* is unrelated to both. It is the error model's Mahalanobis score, which the watch uses.
 """
 
+import copy
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -25,13 +26,13 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
 from neuroprofile.detectors.histograms import ProfileModel, distance_table
 from neuroprofile.detectors.log_odds import error_log_odds
-from neuroprofile.detectors.monitor import Monitor
+from neuroprofile.detectors.monitor import Monitor, shared_scores
 from neuroprofile.detectors.tuning import tuning_set, tuning_size
 from neuroprofile.stats import acceptance
-from neuroprofile.stats.detection import contest
+from neuroprofile.stats.detection import auroc, contest
 from neuroprofile.stats.estimates import Estimate, share
 from neuroprofile.stats.robustness import UNCHANGED
-from neuroprofile.trace import Trace
+from neuroprofile.trace import Trace, joined
 
 # The fitting part of the test set is shared out by the next five constants, which were chosen by trial.
 MIN_PER_CLASS = 4  # inputs on average, for the monitor to learn from
@@ -94,13 +95,40 @@ def fit_detectors(subject: Subject, traced: Traced, risks: Risks, cache: StepCac
         tuned_on, logits, _ = _traced_and_scored(
             examples.images, "monitor tuning", tuning.tolist(), risks, cache
         )
-        monitor.learn(examples, tuned_on, logits)
+        tuned = copy.copy(monitor).learn(examples, tuned_on, logits)
+        if not tuning_hurts(tuned, monitor, traced, test.labels, tuning):
+            monitor = tuned
     with warnings.catch_warnings(action="ignore"):  # the page names the classes that are pooled
         monitor.calibrate(clean[unused], viewed=risks.clean_logits[unused])
 
     is_right = trace.predictions == labels
     profiles = ProfileModel().fit(trace[is_right].activations, labels[is_right]) if is_right.any() else None
     return Detectors(monitor=monitor, profiles=profiles)
+
+
+def tuning_hurts(
+    tuned: Monitor, fixed: Monitor, traced: Traced, labels: np.ndarray, rows: np.ndarray
+) -> bool:
+    """Whether the fixed weights detect failures with a higher AUROC than the tuned ones.
+
+    The failures are the audit's misclassified copies of the test inputs `rows`, which tuning has not seen. They are
+    compared with those of `rows` that are classified correctly.
+    """
+    failures = []
+    for name, copies in traced.copies.items():
+        trace = traced.traces[name]
+        is_failure = np.isin(copies.places, rows) & (trace.predictions != labels[copies.places])
+        if name != UNCHANGED and is_failure.any():
+            failures.append(trace[is_failure])
+    if not failures:
+        return False
+    clean = traced.traces[UNCHANGED][rows]
+    correct = clean[clean.predictions == labels[rows]]
+    tuned_auroc, fixed_auroc = (
+        auroc(scores[: len(correct)], scores[len(correct) :])
+        for scores in shared_scores([tuned, fixed], joined([correct, *failures]))
+    )
+    return fixed_auroc > tuned_auroc
 
 
 def detectors_to_store(subject: Subject, traced: Traced, detectors: Detectors) -> Findings:
