@@ -65,6 +65,13 @@ def test_bad_images_are_refused(audited, audit):
         audit.score(audited.images[:3] / 255)
 
 
+@pytest.mark.parametrize("upload", [b"no image", io.BytesIO(b"no image"), [io.BytesIO(b"no image")]])
+def test_an_unreadable_upload_is_refused_in_plain_words(audit, upload):
+    with pytest.raises(ValueError, match=r"The upload cannot be read.*damaged") as refusal:
+        audit.score(upload)
+    assert "BytesIO" not in str(refusal.value)
+
+
 def test_threads_get_their_own_answers(audited, audit):
     batches = [audited.images[start : start + 1 + start % 4] for start in range(900, 924)]
     with ThreadPoolExecutor(8) as pool:

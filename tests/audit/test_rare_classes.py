@@ -99,7 +99,8 @@ def test_max_missed_holds_on_new_defects(audit):
 
 def test_too_few_members_accept_nothing_and_the_warning_counts_them(audit):
     # 0.95^59 is the first power under 5%.
-    with pytest.warns(match=f"45 held-out images of class '{DEFECT}'.* at least 59, or an audit with 118"):
+    needed = "at least 59 held-out images, or an audit with 118"
+    with pytest.warns(match=f"45 held-out images of class '{DEFECT}'.* {needed}"):
         assert audit.threshold(max_error=0.05, max_missed={DEFECT: 0.05}) == 0
 
 

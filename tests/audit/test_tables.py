@@ -24,6 +24,7 @@ from neuroprofile.data.dataset import Split
 from neuroprofile.images.flattened import look_like_images
 from neuroprofile.rows.duplicates import find_duplicates
 from neuroprofile.rows.reading import read_rows
+from neuroprofile.serving.scoring import pooled_classes
 from neuroprofile.storage.bundled import code_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -162,6 +163,50 @@ def test_the_file_that_was_audited_can_be_scored_without_a_header(position, labe
     audit = Audit.run(as_onnx(tmp_path), tmp_path / "test.csv", label_column=label_column)
     for name in ("test.csv", "new.csv"):
         assert (audit.score(tmp_path / name).prediction == (rows @ CENTRES.T).argmax(axis=1)).all()
+
+
+@pytest.fixture(scope="module")
+def headerless(tmp_path_factory):
+    """The folder of an audit whose test set has no header, and its labels in the fourth column."""
+    home = tmp_path_factory.mktemp("headerless")
+    rows, labels = labelled_rows(0, 200)
+    np.savetxt(home / "test.csv", np.insert(rows, 3, labels, axis=1), "%.9g", delimiter=",")
+    return str(
+        Audit.run(as_onnx(home), home / "test.csv", label_column="column 4", out=home / "audit").folder
+    )
+
+
+@pytest.mark.parametrize(("position", "flags"), [(3, []), (0, ["--label-column", "column 1"])])
+def test_the_command_sets_the_column_of_labels_aside(headerless, position, flags, tmp_path, capsys):
+    rows, labels = labelled_rows(1, 100)
+    np.savetxt(tmp_path / "new.csv", np.insert(rows, position, labels, axis=1), "%.9g", delimiter=",")
+    assert main(["score", headerless, str(tmp_path / "new.csv"), *flags]) == 0
+    accuracy = np.mean((rows @ CENTRES.T).argmax(axis=1) == labels)
+    assert f"Measured accuracy: {accuracy:.1%}" in capsys.readouterr().err
+
+
+def test_a_feature_in_the_place_of_the_audits_labels_is_not_taken_for_labels(headerless, tmp_path, capsys):
+    rows, _ = labelled_rows(1, 100)
+    rows[:, 3] = rows[:, 3] > 0
+    np.savetxt(tmp_path / "new.csv", rows, "%.9g", delimiter=",")
+    command = ["score", headerless, str(tmp_path / "new.csv")]
+    assert main(command) == 0
+    assert "Labels: none" in capsys.readouterr().err
+    assert main([*command, "--label-column", "column 4"]) == 2
+    assert "'column 4' cannot hold the labels" in capsys.readouterr().err
+
+
+def test_the_warning_about_small_classes_names_them():
+    calibration = SimpleNamespace(min_class_size=100)
+    for classes, start in (([1], "class 1."), ([0, 2], "classes 0 and 2."), ([0, 1, 2], "every class.")):
+        calibration.pooled_classes = np.array(classes)
+        warning = pooled_classes(SimpleNamespace(calibration_=calibration), ["0", "1", "2"], "row")
+        assert warning.startswith(f"The monitor has fewer than 100 calibration rows for {start}")
+
+
+@pytest.mark.parametrize("name", ["input_scale", "mean", "std"])
+def test_the_help_says_that_rows_are_scaled_too(name):
+    assert "feature" in AuditSettings.model_fields[name].description
 
 
 def test_named_features_need_no_guess_at_a_spare_column(tmp_path):

@@ -260,6 +260,15 @@ class Wrapped:
         return self.net.trace(texts)
 
 
+@pytest.mark.parametrize("setting", [{"resize": 8}, {"crop": 8}, {"bits": 12}, {"image_shape": [8, 8, 1]}])
+def test_a_setting_for_images_is_refused_for_the_texts_of_an_own_object(setting):
+    texts, labels = sentences(40, seed=6)
+    (name,) = setting
+    for test in ((texts, labels), pd.DataFrame({"text": texts, "label": labels})):
+        with pytest.raises(ValueError, match=f"{name} is for images only"):
+            Audit.run(Wrapped(), test, **setting)
+
+
 def test_an_own_object_with_an_own_perturbation():
     def without_start(texts, strength):
         assert type(texts) is list

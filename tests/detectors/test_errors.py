@@ -106,7 +106,8 @@ def test_thresholds_keep_their_promise_on_fresh_images(world, seed):
 
 
 def test_a_rate_that_too_few_images_cannot_show_accepts_nothing(world, errors):
-    with pytest.warns(UserWarning, match="2,000 held-out inputs cannot show"):
+    warning = r"2,000 held-out inputs cannot show.* about [\d,]+ held-out inputs, or an audit of"
+    with pytest.warns(UserWarning, match=warning):
         threshold = errors.threshold(max_error=0.0001)
     assert threshold < errors.risk(world.images(500, 4)[0]).min()
 

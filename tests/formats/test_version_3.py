@@ -6,6 +6,7 @@ steps are left out, and the audit's paths were made relative.
 
 import io
 import json
+import re
 import shutil
 from importlib import metadata
 from pathlib import Path
@@ -58,7 +59,11 @@ def test_the_run_scores_as_it_did(home, capsys):
     now = pd.read_csv(io.StringIO(said.out))
     assert_as_then(now, "run")
     assert now.accepted.equals(pd.read_csv(STORED / "run_scores.csv").accepted)
-    assert ANSWERS["run"] in said.err
+    # A warning's wording is no stored format. Its limit and its classes are compared, and the figures after it.
+    warning_then, figures_then = ANSWERS["run"].split("\n", 1)
+    limit_and_classes = re.search(r"\d+ calibration images for [^.]+\.", warning_then)[0]
+    assert re.search(f"Warning: .* {re.escape(limit_and_classes)} .*no false-alarm guarantee", said.err)
+    assert figures_then in said.err
 
 
 def test_every_stage_of_the_run_stands_and_its_report_is_written_again(home):

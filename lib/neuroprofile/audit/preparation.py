@@ -23,9 +23,10 @@ from neuroprofile.audit.subject import Sizes, Subject
 from neuroprofile.changes.families import Family, Perturbation
 from neuroprofile.changes.kinds import InputKind, kind_for, kind_of_set
 from neuroprofile.changes.own import RecordedPerturbation
-from neuroprofile.data.dataset import Dataset, Split, file_names
+from neuroprofile.data.dataset import IMAGES, Dataset, Split, file_names
 from neuroprofile.data.input_set import InputSet
 from neuroprofile.models.classifier import Classifier, with_kind, with_layer, with_layers, with_some_layers
+from neuroprofile.models.preprocessor import why_inapplicable
 from neuroprofile.models.traced_sample import TracedSample
 from neuroprofile.models.tracing import TracingBackend
 from neuroprofile.storage.files import legible
@@ -41,6 +42,8 @@ def open_model(request: Request) -> Classifier:
     net = loading.load_model(request.model, settings, request.trust, request.preprocess)
     if not request.origin:
         net = with_kind(net, kind_of_set(request.test, net, settings).name)
+        if settings.image_shape and net.input_kind != IMAGES:
+            raise ValueError(why_inapplicable("image_shape"))
     net = with_layer(net, settings.layer or net.layer)
     layers = layers_of(settings)
     return with_some_layers(net) if layers == "auto" else with_layers(net, layers)

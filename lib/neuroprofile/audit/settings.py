@@ -20,7 +20,7 @@ from neuroprofile.changes.kinds import built_in_names, kind_named
 from neuroprofile.data.class_names import read_names
 from neuroprofile.data.labels import distinct_names
 from neuroprofile.models.opening import absolute_name
-from neuroprofile.models.preprocessor import default_preprocessor
+from neuroprofile.models.preprocessor import default_preprocessor, why_inapplicable
 from neuroprofile.storage.bundled import parameters
 
 Values = dict[str, Any]  # settings by name
@@ -177,14 +177,18 @@ class SharedSettings(BaseModel):
     )
     input_scale: Number | None = setting(
         None,
-        "The factor by which pixel values are multiplied before the model sees them, such as `1/255`. The "
-        "default is 1, but a network that the study trains gets 1 over the largest pixel value.",
+        "The factor by which an image's pixels or a row's features are multiplied before the model sees them, "
+        "such as `1/255`. The default is 1, but a network that the study trains gets 1 over the largest pixel value.",
     )
     mean: Numbers | None = setting(
-        None, "The mean that is subtracted from the scaled pixels for your model: one number, or `R,G,B`."
+        None,
+        "The mean that is subtracted from the scaled pixels or features for your model. Give one number, `R,G,B` "
+        "for images, or one number for each feature of a row.",
     )
     std: Numbers | None = setting(
-        None, "The standard deviation by which the pixels are then divided: one number, or `R,G,B`."
+        None,
+        "The standard deviation by which the pixels or features are then divided. Give one number, `R,G,B` "
+        "for images, or one number for each feature of a row.",
     )
     bgr: bool | None = setting(
         None,
@@ -376,7 +380,7 @@ def preprocess_under(settings: Mapping[str, Any], usual: Any) -> Any:
     given = {name.removeprefix("input_"): settings.get(name) for name in PREPROCESSING}
     given = {field: value for field, value in given.items() if value is not None}
     if unknown := given.keys() - vars(usual).keys():
-        raise ValueError(f"{min(unknown)} does not apply to this model's kind of input. Leave it out.")
+        raise ValueError(why_inapplicable(min(unknown)))
     return replace(usual, **given)
 
 

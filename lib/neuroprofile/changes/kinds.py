@@ -137,7 +137,7 @@ class InputKind(ABC):
         cls,
         path: Path,
         files: list[str],
-        class_names: list[str],
+        dataset: Dataset,
         label_column: str | None,
         settings: Mapping[str, Any],
     ) -> GivenLabels | None:

@@ -74,6 +74,8 @@ def _nightly_job(scorer: Scorer, options: argparse.Namespace) -> NightlyJob:
 
     if options.text_column:
         scorer.settings["text_column"] = options.text_column
+    if options.label_column:
+        scorer.settings["label_column"] = options.label_column
     inputs = open_inputs(scorer, options.images, options.false_alarm_rate)
     if not inputs.sources:
         raise ValueError(f"{options.images} holds no inputs.")

@@ -11,7 +11,7 @@ import pandas as pd
 
 from neuroprofile.arrays import Array, ValueRange, as_images, as_many_as_fit, child_seed
 from neuroprofile.changes.families import REFLECT, Family, Fill, require_grids
-from neuroprofile.changes.kinds import InputKind
+from neuroprofile.changes.kinds import InputKind, kind_named
 from neuroprofile.data.dataset import IMAGES, Dataset, Split
 from neuroprofile.data.duplicates import Duplicates
 from neuroprofile.data.input_set import FileList, GivenLabels, InputSet
@@ -75,9 +75,10 @@ class Images(InputKind):
     @classmethod
     def recognises(cls, source: Any, net: Classifier, settings: Any) -> bool:
         """Flat rows are images if the model or a setting gives them a shape, or if they look like images."""
-        is_shaped = settings.image_shape or settings.resize or settings.crop or net.preprocess.framing
-        if is_shaped or takes_images(net) or holds_pictures(source):
+        if takes_images(net) or holds_pictures(source):
             return True
+        if settings.image_shape or settings.resize or settings.crop or net.preprocess.framing:
+            return not kind_named("text").recognises(source, net, settings)  # no shape makes images of texts
         rows = flat_sample(source)
         return rows is not None and look_like_images(rows)
 
@@ -140,11 +141,11 @@ class Images(InputKind):
         cls,
         path: Path,
         files: list[str],
-        class_names: list[str],
+        dataset: Dataset,
         label_column: str | None,
         settings: Mapping[str, Any],
     ) -> GivenLabels | None:
-        return given_labels(path, files, class_names, label_column)
+        return given_labels(path, files, dataset.class_names, label_column)
 
     @classmethod
     def is_input_file(cls, path: Path) -> bool:

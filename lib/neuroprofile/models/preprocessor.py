@@ -64,8 +64,14 @@ def preprocessor_with(input_kind: str, options: Mapping[str, Any]) -> Any:
     preprocessor = default_preprocessor(input_kind)
     unknown = options.keys() - {field.name for field in fields(preprocessor)}
     if unknown:
-        raise ValueError(f"{min(unknown)} does not apply to {input_kind}. Leave it out.")
+        raise ValueError(why_inapplicable(min(unknown)))
     return preprocessor(**options)
+
+
+def why_inapplicable(setting: str) -> str:
+    """The message for a preprocessing setting that was given for another kind of input."""
+    kinds = "images and rows of numbers" if setting in ("mean", "std") else "images"
+    return f"The setting {setting} is for {kinds} only, and does not apply to these inputs. Leave it out."
 
 
 def preprocess_of(dataset: Dataset) -> Any:

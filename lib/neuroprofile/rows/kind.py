@@ -113,12 +113,16 @@ class NumberRows(InputKind):
         cls,
         path: Path,
         files: list[str],
-        class_names: list[str],
+        dataset: Dataset,
         label_column: str | None,
         settings: Mapping[str, Any],
     ) -> GivenLabels | None:
         return labels_of(
-            path, label_column, class_names=class_names, feature_columns=settings.get("feature_columns")
+            path,
+            label_column,
+            class_names=dataset.class_names,
+            feature_columns=settings.get("feature_columns"),
+            n_features=dataset.shape[0],
         )
 
     @classmethod

@@ -117,10 +117,12 @@ def labels_of(
     *,
     class_names: list[str] | None = None,
     feature_columns: Sequence[str] | None = None,
+    n_features: int | None = None,
 ) -> GivenLabels | None:
     """The labels in a table of numbers as they were written, with "" where there is none. None if it has no labels.
 
-    `feature_columns` keeps a feature that is called "class" or "y" from passing for the labels.
+    `feature_columns` keeps a feature that is called "class" or "y" from passing for the labels. `n_features` does
+    the same for "column 4" in a table that has no column to spare.
     """
     path = path_of(source)
     if label_column == "" or (path and is_array_file(path)):
@@ -131,6 +133,11 @@ def labels_of(
     headings = label_headings(table.sample, wanted, origin) if table else []
     if not table or not headings:
         return None
+    if label_column and table.sample.shape[1] == n_features:
+        raise ValueError(
+            f"The model takes all {n_features} columns of {origin} as features, so {label_column!r} cannot hold "
+            "the labels."
+        )
     columns = as_texts(pd.concat(block[headings] for block in table.blocks))
     heading = headings[0] if len(headings) == 1 else None
     return written_labels(columns, table.class_names, class_names or [], heading, path or origin)

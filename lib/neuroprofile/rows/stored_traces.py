@@ -167,7 +167,7 @@ class StoredTraces(NumberRows):
         cls,
         path: Path,
         files: list[str],
-        class_names: list[str],
+        dataset: Dataset,
         label_column: str | None,
         settings: Mapping[str, Any],
     ) -> GivenLabels | None:

@@ -244,8 +244,9 @@ def pooled_classes(monitor: Monitor | None, titles: list[str], noun: str) -> str
         return None
     names = _named(calibration.pooled_classes, titles)
     return (
-        f"There are under {calibration.min_class_size} calibration {noun}s for {names}. "
-        "Their p-values come from all classes pooled, with no false-alarm guarantee for the class itself."
+        f"The monitor has fewer than {calibration.min_class_size} calibration {noun}s for {names}. "
+        "The p-values of such a class are therefore computed from all classes pooled. "
+        "There is no false-alarm guarantee for that class by itself."
     )
 
 
@@ -269,4 +270,7 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str], noun: s
 
 
 def _named(classes: np.ndarray, titles: list[str]) -> str:
-    return "every class" if len(classes) == len(titles) else listed(titles[k] for k in classes)
+    if len(classes) == len(titles):
+        return "every class"
+    noun = "class" if len(classes) == 1 else "classes"
+    return f"{noun} {listed(titles[k] for k in classes)}"

@@ -104,11 +104,13 @@ class Texts(InputKind):
         cls,
         path: Path,
         files: list[str],
-        class_names: list[str],
+        dataset: Dataset,
         label_column: str | None,
         settings: Mapping[str, Any],
     ) -> GivenLabels | None:
-        return labels_of(path, label_column, class_names=class_names, text_column=settings.get("text_column"))
+        return labels_of(
+            path, label_column, class_names=dataset.class_names, text_column=settings.get("text_column")
+        )
 
     @classmethod
     def are_empty(cls, inputs: Array) -> np.ndarray:

@@ -61,6 +61,7 @@ def test_with_every_label_the_rates_are_the_plain_ones():
     assert own.status().accuracy.value == pytest.approx(1 - table.wrong.mean())
     wilson = binomtest(accepted.wrong.sum(), len(accepted)).proportion_ci(method="wilson")
     assert own.status().error_rate == pytest.approx((accepted.wrong.mean(), *wilson), abs=1e-4)
+    assert repr(own.status().error_rate).startswith("ErrorRate(value=")
 
     members = table[table.label == 2]
     predicted = table[table.prediction == 2]

@@ -414,15 +414,15 @@ def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
     """The warning for a target that the held-out inputs cannot certify, with how many it would take."""
     held_out = fitted.held_out
     n_inputs = len(held_out.risks)
-    advice = "Even the surest are wrong too often"
+    advice = "Even the predictions with the lowest risk are wrong too often"
     if n_groups_needed := images_needed(held_out.risks, held_out.wrong, max_error):
         n_needed = round(n_groups_needed * n_inputs / len(np.unique(held_out.groups)))
-        advice = f"It would take about {n_needed:,}"
+        advice = f"It would take about {n_needed:,} held-out inputs"
         if not fitted.source:  # an audit sets its threshold on half of the test set, and a refit on all
             advice += f", or an audit of {2 * n_needed:,} test inputs"
     return (
         f"The {n_inputs:,} held-out inputs cannot show an error rate of {max_error:g} or less at any threshold, "
-        f"so nothing is accepted without further labels. {advice}. Or allow more errors."
+        f"so nothing is accepted without further labels. {advice}. You can also allow a higher error rate."
     )
 
 
@@ -437,6 +437,6 @@ def _too_few_members(held_out: HeldOutRecord, label: int, limit: float, name: st
     # An audit sets its threshold on half of each class.
     return (
         f"The {n_groups:,} held-out {unit} of class {name!r} cannot show that at most {limit:g} of it is missed, "
-        f"so nothing is accepted. It would take at least {n_groups_needed:,}, or an audit with "
-        f"{2 * n_groups_needed:,} test {unit} of that class. Or raise max_missed."
+        f"so nothing is accepted. It would take at least {n_groups_needed:,} held-out {unit}, or an audit with "
+        f"{2 * n_groups_needed:,} test {unit} of that class. You can also raise max_missed."
     )

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from neuroprofile.images.framing import Framing
 from neuroprofile.images.reading.arrays import MAX_IMAGE_PIXELS
@@ -63,6 +63,10 @@ def decoded(file: Any, name: object, read: Callable[[Image.Image], Any]) -> Any:
         return read(picture)
     except MemoryError:
         raise
+    except UnidentifiedImageError as error:  # whose own message names the file by its address in memory
+        raise ValueError(
+            f"{name} cannot be read. It is damaged, or not in a supported image format. Save it again as PNG or JPEG."
+        ) from error
     except ValueError as error:
         raise ValueError(f"{name} cannot be read as an image: {error}") from error
     except Exception as error:  # each decoder has kinds of its own

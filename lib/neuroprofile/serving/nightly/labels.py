@@ -52,9 +52,7 @@ def _given(scorer: Scorer, inputs: Inputs, label_column: str | None) -> GivenLab
     data = inputs.data
     if data is None or data.labels is None:
         files = inputs.files.names if inputs.files else []
-        return scorer.kind.labels_in(
-            inputs.path, files, scorer.dataset.class_names, label_column, scorer.settings
-        )
+        return scorer.kind.labels_in(inputs.path, files, scorer.dataset, label_column, scorer.settings)
     values = data.labels
     if data.labels_are_names:
         values = np.array(data.class_names, object)[values]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from neuroprofile.detectors.shift import Accuracy
 from neuroprofile.display import counted
 from neuroprofile.serving.nightly.job import Result
+from neuroprofile.serving.watch.measurements import ErrorRate
 from neuroprofile.serving.watch.spot_checks import MIN_LABELS
 from neuroprofile.serving.watch.stream import ERRORS, RISKS, STUCK, UNFAMILIAR
 from neuroprofile.serving.watch.thresholds import MIN_LABELS_TO_OPEN
@@ -65,7 +66,7 @@ def _is_shifted(result: Result) -> bool:
     return any(reason in alarm for reason in (RISKS, UNFAMILIAR, STUCK, ERRORS))
 
 
-def _rate(rate: Accuracy) -> str:
+def _rate(rate: Accuracy | ErrorRate) -> str:
     if math.isnan(rate.value):
         return f"between {rate.low:.1%} and {rate.high:.1%}"
     return f"{rate.value:.1%} (95% interval {rate.low:.1%} to {rate.high:.1%})"

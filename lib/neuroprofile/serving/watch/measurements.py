@@ -19,6 +19,14 @@ from neuroprofile.stats.estimates import wilson_interval
 from neuroprofile.stats.recalibration import Recalibration
 
 
+class ErrorRate(NamedTuple):
+    """A measured error rate, and its 95% interval. From 0 to 1 means that there is no telling."""
+
+    value: float
+    low: float
+    high: float
+
+
 class Status(NamedTuple):
     """The state of a watch. The rates describe the stream since its latest change.
 
@@ -36,7 +44,7 @@ class Status(NamedTuple):
     accuracy: Accuracy
     threshold: float
     accepted: float
-    error_rate: Accuracy
+    error_rate: ErrorRate
     labels: int
 
 
@@ -91,9 +99,10 @@ def labelled_accuracy(sample: np.ndarray, risks: np.ndarray) -> Accuracy:
     )
 
 
-def error_rate(sample: np.ndarray) -> Accuracy:
+def error_rate(sample: np.ndarray) -> ErrorRate:
     """The error rate among accepted predictions."""
-    return _rate(sample, among=sample["accepted"], flags=sample["label"] != sample["prediction"])
+    is_wrong = sample["label"] != sample["prediction"]
+    return ErrorRate(*_rate(sample, among=sample["accepted"], flags=is_wrong))
 
 
 def by_class(sample: np.ndarray, recent: np.ndarray, class_names: Sequence[str]) -> pd.DataFrame:
