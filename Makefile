@@ -6,7 +6,7 @@ FRAMEWORKS := .venv/frameworks
 VISION := .venv/vision
 # Without its dependencies: beside NumPy, it has only the package that sends its telemetry.
 OPENVINO := .venv/openvino
-REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py benchmarks/natural_shifts.py benchmarks/watch.py benchmarks/refit.py benchmarks/serving.py benchmarks/text_audit.py benchmarks/text_speed.py
+REAL_BENCHMARKS := benchmarks/audit.py benchmarks/frameworks.py benchmarks/photographs.py benchmarks/unfamiliar.py benchmarks/errors.py benchmarks/natural_shifts.py benchmarks/watch.py benchmarks/refit.py benchmarks/serving.py benchmarks/text.py benchmarks/text_audit.py benchmarks/text_speed.py
 BENCHMARKS := $(sort $(filter-out benchmarks/_% benchmarks/study.py $(REAL_BENCHMARKS),$(wildcard benchmarks/*.py)))
 
 # Container images often set this, and each of the tests' many processes would then compile its imports again.

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import expit
 
 from neuroprofile.detectors.error_model.examples import Examples
-from neuroprofile.detectors.error_model.features import feature_matrix
+from neuroprofile.detectors.error_model.features import feature_matrix, feature_names
+from neuroprofile.detectors.error_model.options import RegressionOptions, for_all_features, options_for
 from neuroprofile.detectors.error_model.probes import Probes, SufficientStatistics, fit_probes
 from neuroprofile.detectors.error_model.regression import (
     MIN_SPREAD,
@@ -52,6 +53,8 @@ class CrossFit:
         self._held_out = held_out
         self._training = training
         self._augmentations = augmentations
+        self._options = options_for(held_out.encoder.kind.name)
+        self._feature_names = feature_names(len(held_out.encoder.embeddings))
         self.predictions = held_out.encoding().logits.argmax(axis=1)
         self.wrong = self.predictions != held_out.labels
 
@@ -91,7 +94,11 @@ class CrossFit:
         sample_weights = np.where(is_clean, max(1, clean_weight), 1.0)
         total_weight = min(len(sample_weights), MAX_WEIGHT_OF_AN_INPUT * is_clean.sum())
         sample_weights *= total_weight / sample_weights.sum()
-        return fit_error_regression(features[learn_from], self.wrong[learn_from], sample_weights)
+        n_features = features.shape[1]  # after a fallback, only the first
+        columns = self._options.error_columns(self._feature_names[:n_features])
+        used = features[learn_from][:, columns]
+        weights = fit_error_regression(used, self.wrong[learn_from], sample_weights)
+        return for_all_features(weights, columns, n_features)
 
     def error_probabilities(self, features: np.ndarray, learn_from: np.ndarray) -> np.ndarray:
         """(examples,), each from a regression on those examples in the mask `learn_from` that are in other folds."""
@@ -103,7 +110,9 @@ class CrossFit:
 
     def ood_regression(self, features: np.ndarray, ood_features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`cross_fit_ood_regression`, on these examples and folds."""
-        return cross_fit_ood_regression(features, ood_features, self._folds, self._held_out.is_clean)
+        return cross_fit_ood_regression(
+            features, ood_features, self._folds, self._held_out.is_clean, self._feature_names, self._options
+        )
 
 
 def group_folds(groups: np.ndarray, n_folds: int, seed: int) -> list[np.ndarray]:
@@ -114,24 +123,37 @@ def group_folds(groups: np.ndarray, n_folds: int, seed: int) -> list[np.ndarray]
 
 
 def cross_fit_ood_regression(
-    features: np.ndarray, ood_features: np.ndarray, folds: Sequence[np.ndarray], clean: np.ndarray | slice
+    features: np.ndarray,
+    ood_features: np.ndarray,
+    folds: Sequence[np.ndarray],
+    is_clean: np.ndarray,
+    names: Sequence[str],
+    options: RegressionOptions,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Learn to tell synthetic out-of-distribution (OOD) inputs from the examples. `clean` selects the clean ones.
+    """Learn to tell synthetic out-of-distribution (OOD) inputs from the examples.
+
+    `is_clean` is a mask of the examples, and `names` are those of the features.
 
     Returns:
         The weights, fitted on all examples, and each example's probability of being OOD from a fit on the other
         folds, (examples,).
     """
+    columns = options.ood_columns(names)
+    features = features[:, columns]
+    ood_features = ood_features[:, columns]
+    learn_from = is_clean | options.ood_against_copies
     centre = features.mean(axis=0)
     spread = np.vstack([features, ood_features]).std(axis=0) + MIN_SPREAD
     log_odds = np.empty(len(features))
     for fold in folds:
-        weights = fit_ood_regression(features[~fold], ood_features, centre, spread)
+        weights = fit_ood_regression(
+            features[learn_from & ~fold], ood_features, centre, spread, options.ood_weight
+        )
         log_odds[fold] = weights[0] + features[fold] @ weights[1:]
     # Where OOD inputs hardly stand out, their probability would drown the small risks of clean inputs. Multiplying
     # the log odds prevents that, and leaves the decision boundary where it is.
-    clean_log_odds = np.quantile(log_odds[clean], 0.95)
+    clean_log_odds = np.quantile(log_odds[is_clean], 0.95)
     needed = CLEAN_OOD_LOG_ODDS / clean_log_odds if clean_log_odds < 0 else np.inf
     sharpening = np.clip(needed, 1, MAX_SHARPENING)
-    weights = fit_ood_regression(features, ood_features, centre, spread)
-    return sharpening * weights, expit(sharpening * log_odds)
+    weights = fit_ood_regression(features[learn_from], ood_features, centre, spread, options.ood_weight)
+    return for_all_features(sharpening * weights, columns, len(names)), expit(sharpening * log_odds)

@@ -21,6 +21,7 @@ from neuroprofile.detectors.error_model.encoding import Encoding
 from neuroprofile.detectors.error_model.features import by_name, feature_matrix, feature_names
 from neuroprofile.detectors.error_model.fitted import Fitted
 from neuroprofile.detectors.error_model.fitting import MAX_OOD_INPUTS, validation_table
+from neuroprofile.detectors.error_model.options import options_for
 from neuroprofile.detectors.error_model.probes import ClassGaussians, Moments, ridge_share
 from neuroprofile.detectors.error_model.regression import MAX_RISK, chance_of_either, probability
 from neuroprofile.detectors.error_model.ridge_classifier import fit_ridge_classifier
@@ -103,7 +104,14 @@ def refit(old: Fitted, labelled: Split, trace: Trace, groups: np.ndarray, seed: 
     ood_inputs = kind.ood_inputs(MAX_OOD_INPUTS, seed)
     ood_augmented = [old.encoder.of_inputs(ood_inputs, name) for name in old.augmentations]
     ood_features = feature_matrix(old.encoder.of_inputs(ood_inputs), ood_augmented, old.probes)
-    ood_weights, ood_probabilities = cross_fit_ood_regression(features, ood_features, folds, slice(None))
+    ood_weights, ood_probabilities = cross_fit_ood_regression(
+        features,
+        ood_features,
+        folds,
+        np.ones(len(labels), bool),
+        feature_names(n_layers),
+        options_for(kind.name),
+    )
 
     gaussians, distances = _cross_fit_gaussians(observed.penultimate, labels, groups, n_classes, seed)
     distance_std = max(distances.std(), 1e-6)

@@ -84,20 +84,21 @@ def fit_error_regression(features: np.ndarray, wrong: np.ndarray, sample_weights
 
 
 def fit_ood_regression(
-    in_distribution: np.ndarray, ood: np.ndarray, centre: np.ndarray, spread: np.ndarray
+    in_distribution: np.ndarray, ood: np.ndarray, centre: np.ndarray, spread: np.ndarray, ood_weight: float
 ) -> np.ndarray:
     """The weights for the probability that an input is out of distribution (OOD).
 
     Args:
-        in_distribution: (examples, features), of clean and transformed inputs.
+        in_distribution: (examples, features), of inputs that belong to a class.
         ood: (synthetic inputs, features), of inputs that belong to no class.
         centre: (features,), for standardising.
         spread: likewise.
+        ood_weight: the total sample weight of `ood`.
     """
     from sklearn.linear_model import LogisticRegression  # here, since it is slow to import
 
     is_ood = np.repeat([False, True], [len(in_distribution), len(ood)])
-    sample_weights = np.where(is_ood, OOD_WEIGHT / len(ood), IN_DISTRIBUTION_WEIGHT / len(in_distribution))
+    sample_weights = np.where(is_ood, ood_weight / len(ood), IN_DISTRIBUTION_WEIGHT / len(in_distribution))
     design = (np.vstack([in_distribution, ood]) - centre) / spread
     fit = LogisticRegression(solver="newton-cholesky").fit(design, is_ood, sample_weights)
     return _for_raw_features(fit.intercept_[0], fit.coef_[0], centre, spread)
