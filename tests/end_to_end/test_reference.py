@@ -40,7 +40,7 @@ def test_publishing_replaces_the_old_results_and_keeps_the_sweep(quick_run, root
     readme = (root / "README.md").read_text(encoding="utf-8")
     assert readme.startswith("before\n") and readme.endswith("after\n") and "\nold\n" not in readme
     findings = readme.splitlines()[2:-2]
-    assert len(findings) == 7 and all(line.startswith("- **") and line.endswith(".") for line in findings)
+    assert len(findings) == 8 and all(line.startswith("- **") and line.endswith(".") for line in findings)
     share = pd.read_csv(quick_run / "tables/passing.csv").set_index("set").share.rotation
     assert f"{share:.0%}" in findings[0] and "ResNet-20" in findings[-1]
     page = (root / "docs/report.html").read_text(encoding="utf-8")
