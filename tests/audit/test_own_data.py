@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -108,6 +109,10 @@ def test_the_one_group_that_is_left_over_calibrates_the_monitor(audited, team):
     listing["patient"] = np.arange(len(listing)) % 10
     audit = Audit.run(audited.model.path, listing, group="patient", despite="repeats", **SMALL)
     assert audit.table("outcomes").query("not fitted_on").p_value.notna().all()
+    # So few patients certify no threshold, however many images they have.
+    page = (audit.folder / "report.html").read_text(encoding="utf-8")
+    n_needed = int(re.search(r"would take about (\d+) test groups, and this audit had 10\.", page)[1])
+    assert 118 <= n_needed < 1000  # 118 is the minimum for a target of 5%
 
 
 def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):

@@ -1,4 +1,4 @@
-"""DistilBERT's audit beside a plain transformers loop, and the targets of benchmarks/text.py."""
+"""DistilBERT's audit beside a plain transformers loop."""
 
 import os
 import sys

@@ -52,6 +52,16 @@ class Conclusions:
         return len(clean_rows(self.table("outcomes")))
 
     @cached_property
+    def n_groups(self) -> int:
+        """How many independent groups the test set has. Without the setting `group`, each input is one."""
+        return clean_rows(self.table("outcomes")).group.nunique()
+
+    @property
+    def independent_units(self) -> str:
+        """What a sentence calls the things that `n_groups` counts."""
+        return "groups" if self.n_groups < self.n_test else self.nouns
+
+    @cached_property
     def evaluated(self) -> pd.DataFrame:
         """The outcomes of the evaluation split."""
         return self.table("outcomes").query("not fitted_on")
@@ -118,14 +128,13 @@ class Conclusions:
     # Deployment.
 
     def inputs_needed(self, max_error: float) -> int | None:
-        """Roughly how large a test set would certify a threshold for this target. None if no size would."""
-        clean = clean_rows(self.evaluated)
-        n_groups = images_needed(clean.risk, ~clean.right, max_error)
-        if n_groups is None:
+        """Roughly how many independent test inputs would certify this target. None if no number would."""
+        independent = clean_rows(self.evaluated).drop_duplicates("group")
+        n_needed = images_needed(independent.risk, ~independent.right, max_error)
+        if n_needed is None:
             return None
-        n_inputs = n_groups * len(clean) / clean.group.nunique()
         # An audit certifies on half of its test set, and a refit on all of it.
-        return int(float(f"{n_inputs if self.is_refit else 2 * n_inputs:.2g}"))
+        return int(float(f"{n_needed if self.is_refit else 2 * n_needed:.2g}"))
 
     def can_be_certified(self, max_error: float) -> bool:
         """Whether an audit of more test inputs can be expected to certify this target."""
@@ -138,11 +147,11 @@ class Conclusions:
         if n_needed is None:
             return (
                 "Even the predictions with the lowest risk are wrong too often, "
-                f"so more test {self.nouns} are unlikely to help."
+                f"so more test {self.independent_units} are unlikely to help."
             )
-        amount = f"A guarantee would take about {n_needed:,} test {self.nouns}"
+        amount = f"A guarantee would take about {n_needed:,} test {self.independent_units}"
         if self.can_be_certified(max_error):
-            return f"{amount}, and this audit had {self.n_test:,}."
+            return f"{amount}, and this audit had {self.n_groups:,}."
         return f"{amount}, which is more than the {2 * MAX_FITTING_INPUTS:,} that an audit can use for this."
 
     # The comparison with an earlier model.

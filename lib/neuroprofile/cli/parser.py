@@ -44,7 +44,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
 # The backticks and the links of a setting's description, which is Markdown.
 _MARKUP = re.compile(r"\[|\]\(.*?\)|`")
 _FINISHED_FOLDER = "The folder of a finished audit or study run."
-_MOVED_MODEL = "The model's current path, if the folder has no copy of the model and the original has moved."
+_MOVED_MODEL = (
+    "The model's current path or file.py:function, if the folder has no copy and cannot find the model."
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

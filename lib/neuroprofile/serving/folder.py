@@ -174,7 +174,8 @@ class ModelFolder(ResultFolder, ABC):
         if model is None:
             raise ValueError(
                 f"The model of {self.folder} was passed as a Python object, and could not be saved in the "
-                "folder. Pass the same model again, as model=."
+                "folder. Pass the same model again, as model=. On the command line, give a function that "
+                "returns it, as in --model network.py:load --trust-model."
             )
         net = model if isinstance(model, Classifier) else as_opened(open_backend(model, trust=self.trust))
         net = with_layer(with_kind(net, self.dataset.kind, preprocess), network["layer"])

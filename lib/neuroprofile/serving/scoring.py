@@ -264,8 +264,9 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str], noun: s
     if not len(classes):
         return None
     return (
-        f"At a false-alarm rate of {rate:g}, nothing can be flagged for {_named(classes, titles)}. A "
-        f"p-value that low needs at least {math.ceil(1 / rate) - 1:,} calibration {noun}s."
+        f"The column `flagged` is always false for {_named(classes, titles)}. To flag at a false-alarm rate of "
+        f"{rate:g}, the monitor needs at least {math.ceil(1 / rate) - 1:,} calibration {noun}s. This does not "
+        "affect the risk, or which predictions are accepted."
     )
 
 
