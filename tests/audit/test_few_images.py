@@ -76,5 +76,5 @@ def test_30_images_claim_nothing_that_they_cannot_show(audited, tmp_path):
     assert "at least 5 out-of-distribution inputs" in figures["left_out"]["novelty.auroc"]
     assert figures["fallback"] in text and "only the model's confidence after calibration" in text
     assert "finds nothing novel" not in text
-    with pytest.warns(match="`flagged` is always false"):
+    with pytest.warns(match="too few calibration images to flag"):
         Audit.load(tmp_path / "audit").score(images[0])

@@ -113,6 +113,8 @@ def test_the_one_group_that_is_left_over_calibrates_the_monitor(audited, team):
     page = (audit.folder / "report.html").read_text(encoding="utf-8")
     n_needed = int(re.search(r"would take about (\d+) test groups, and this audit had 10\.", page)[1])
     assert 118 <= n_needed < 1000  # 118 is the minimum for a target of 5%
+    with pytest.warns(match=r"The 5 held-out groups cannot .* an audit of \d{3} test groups"):
+        assert audit.threshold(max_error=0.05) == 0
 
 
 def test_a_patient_who_is_in_the_training_set_is_left_out(audited, team):

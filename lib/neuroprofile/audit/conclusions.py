@@ -11,7 +11,7 @@ import pandas as pd
 from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.outcomes import MAX_FITTING_INPUTS, clean_rows
 from neuroprofile.changes.kinds import kind_named
-from neuroprofile.stats.acceptance import images_needed
+from neuroprofile.stats.acceptance import images_needed, one_per_group
 from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -129,7 +129,8 @@ class Conclusions:
 
     def inputs_needed(self, max_error: float) -> int | None:
         """Roughly how many independent test inputs would certify this target. None if no number would."""
-        independent = clean_rows(self.evaluated).drop_duplicates("group")
+        clean = clean_rows(self.evaluated)
+        independent = clean.iloc[one_per_group(clean.group)]
         n_needed = images_needed(independent.risk, ~independent.right, max_error)
         if n_needed is None:
             return None

@@ -264,9 +264,9 @@ def cannot_flag(monitor: Monitor | None, rate: float, titles: list[str], noun: s
     if not len(classes):
         return None
     return (
-        f"The column `flagged` is always false for {_named(classes, titles)}. To flag at a false-alarm rate of "
-        f"{rate:g}, the monitor needs at least {math.ceil(1 / rate) - 1:,} calibration {noun}s. This does not "
-        "affect the risk, or which predictions are accepted."
+        f"For {_named(classes, titles)}, the monitor has too few calibration {noun}s to flag anything. It needs "
+        f"at least {math.ceil(1 / rate) - 1:,} for a false-alarm rate of {rate:g}. This does not affect the "
+        "risk, or which predictions are accepted."
     )
 
 

@@ -150,10 +150,10 @@ def validation_table(
 def _reason_to_fall_back(validation: pd.DataFrame, n_wrong: int) -> str:
     """Why the learnt risk is not to be used, or "". `n_wrong` counts the inputs with an error, in them or a copy."""
     if n_wrong < FEWEST_WRONG:
-        return f"Only {n_wrong} of the held-out inputs are ever wrong, changed or not"
+        return f"Only {n_wrong} of the held-out inputs are misclassified, with or without a transformation"
     gains = validation.auroc - validation.confidence_auroc
     if gains.isna().all():
-        return "No family has both right and wrong predictions"
+        return "No set of examples has both correct and wrong predictions"
     # An AUROC from few errors, or from few correct predictions, counts for little.
     weights = validation.n * validation.wrong * (1 - validation.wrong)
     weights[0] = min(

@@ -26,7 +26,7 @@ from neuroprofile.detectors.error_model.regression import MAX_RISK
 from neuroprofile.detectors.held_out import UNKNOWN_LABEL, HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.models.classifier import Classifier, known_identity, with_layers, with_some_layers
-from neuroprofile.stats.acceptance import fewest_to_show, images_needed
+from neuroprofile.stats.acceptance import fewest_to_show, images_needed, one_per_group
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.storage.archives import opened_archive, save_archive
 from neuroprofile.storage.files import PathLike
@@ -99,7 +99,9 @@ class ErrorModel(display.Summarised):
         if not isinstance(given, Mapping) or not all(isinstance(each, Family) for each in given.values()):
             raise ValueError(f'changes must map names to families, as in {{"blur": Blur()}}: {changes!r}.')
         if UNCHANGED in given:
-            raise ValueError(f"{UNCHANGED!r} stands for the inputs as given. Call the family otherwise.")
+            raise ValueError(
+                f"{UNCHANGED!r} stands for the inputs as given. Give the transformation another name."
+            )
         # As plain Python values, which `save` writes as JSON.
         self.net = net
         self.views = int(views)
@@ -394,7 +396,7 @@ class ErrorModel(display.Summarised):
             "views": ", ".join(self.views_) or "none",
             "layers": f"{len(self._fitted.encoder.embeddings):,}",
             "held-out inputs": f"{len(self.held_out_.risks):,}",
-            "changed copies": f"{self._fitted.validation.n[1:].sum():,}",
+            "transformed inputs": f"{self._fitted.validation.n[1:].sum():,}",
         }
 
 
@@ -413,16 +415,16 @@ def _labelled(inputs: Array, labels: ArrayLike, encoder: Encoder) -> Split:
 def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
     """The warning for a target that the held-out inputs cannot certify, with how many it would take."""
     held_out = fitted.held_out
-    n_inputs = len(held_out.risks)
+    independent = one_per_group(held_out.groups)
+    unit = "inputs" if len(independent) == len(held_out.risks) else "groups"
     advice = "Even the predictions with the lowest risk are wrong too often"
-    if n_groups_needed := images_needed(held_out.risks, held_out.wrong, max_error):
-        n_needed = round(n_groups_needed * n_inputs / len(np.unique(held_out.groups)))
-        advice = f"It would take about {n_needed:,} held-out inputs"
+    if n_needed := images_needed(held_out.risks[independent], held_out.wrong[independent], max_error):
+        advice = f"It would take about {n_needed:,} held-out {unit}"
         if not fitted.source:  # an audit sets its threshold on half of the test set, and a refit on all
-            advice += f", or an audit of {2 * n_needed:,} test inputs"
+            advice += f", or an audit of {2 * n_needed:,} test {unit}"
     return (
-        f"The {n_inputs:,} held-out inputs cannot show an error rate of {max_error:g} or less at any threshold, "
-        f"so nothing is accepted without further labels. {advice}. You can also allow a higher error rate."
+        f"The {len(independent):,} held-out {unit} cannot show an error rate of {max_error:g} or less at any "
+        f"threshold, so nothing is accepted without further labels. {advice}. You can also allow a higher error rate."
     )
 
 
