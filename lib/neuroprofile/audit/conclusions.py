@@ -190,7 +190,7 @@ class Conclusions:
             )
 
         subject = f"Accuracy on {self.set_names[UNCHANGED]}"
-        if clean.difference == 0:
+        if f"{clean.earlier:.1%}" == f"{clean.accuracy:.1%}":
             return headline, f"{subject} is {clean.accuracy:.1%} for both models."
         verb = "rose" if clean.difference > 0 else "fell"
         amount = f"{100 * abs(clean.difference):.1f} percentage points"
