@@ -162,9 +162,8 @@ def test_the_text_extra_audits_without_timm_or_torchvision(call, wheel, reposito
     assert from_the_wheel.count("\n") == 301
 
     call(venv / "bin/pip", "uninstall", "--yes", "neuroprofile")
-    call(
-        venv / "bin/pip", "install", *pins, f"neuroprofile[text] @ git+{repository.as_uri()}", cwd=repository
-    )
+    url = f"git+file://localhost{repository.as_posix()}"  # after "name @", older pips need a host
+    call(venv / "bin/pip", "install", *pins, f"neuroprofile[text] @ {url}", cwd=repository)
     assert audit_and_score("git") == from_the_wheel
 
 
