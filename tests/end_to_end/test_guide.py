@@ -72,8 +72,9 @@ def test_an_audit_a_run_and_their_scores_are_the_models_own(guide, followed, tit
 
     score = guide("Score new images", "sh")[0] + " --trust-model" * (title == "PyTorch")
     expected = softmax(own_logits(names["new_images"]), axis=1).max(axis=1)
-    for scorer in (out, "study"):
-        command(score.replace("audits/first", scorer))
+    # These stages fit no error model, so the run takes no target for the error rate.
+    for scorer, line in {out: score, "study": score.replace(" --max-error 0.05", "")}.items():
+        command(line.replace("audits/first", scorer))
         assert pd.read_csv(folder / "scores.csv").confidence.to_numpy() == pytest.approx(expected, abs=1e-4)
     assert RunManifest(folder / "study").records["01_train"]["warnings"] == []
     if "07" in stages:

@@ -55,9 +55,9 @@ class Scorer:
         self.tested = run.tested_classes()
 
         self._wording = run.wording
+        cause = "it was made before version 0.2" if self.errors else "it has no error model"
         self._why_no_watch = (
-            f"{run.folder} lacks what a watch needs, because it was made before version 0.2. "
-            f"{run.wording.gain_watch}."
+            f"{run.folder} lacks what a watch needs, because {cause}. {run.wording.gain_watch}."
         )
         self.settings = dict(run.source_record["settings"])
         overruled = self.settings.get("despite") or ()
