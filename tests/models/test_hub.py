@@ -72,8 +72,9 @@ def hub_folder(small_transformer, tmp_path):
 def test_steps_that_a_configuration_does_not_show(hub_folder, kind, options):
     folder = hub_folder(f"{kind}ImageProcessor", **options)
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8))
-    processed = transformers.AutoImageProcessor.from_pretrained(folder)(picture)["pixel_values"][0]
-    own = np.asarray(processed).transpose(1, 2, 0)  # some versions return a tensor
+    # The one that resizes with Pillow, as we do. With torchvision, a few values round to the next level.
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, use_fast=False)
+    own = np.moveaxis(processor(picture)["pixel_values"][0], 0, -1)
     preprocess = Classifier(f"hf:{folder}").preprocess
     assert preprocess.normalised(np.float32([preprocess.framing.of(picture)]))[0] == pytest.approx(
         own, abs=1e-4
