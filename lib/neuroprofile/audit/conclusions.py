@@ -11,7 +11,7 @@ import pandas as pd
 from neuroprofile.audit.folder import AuditFolder
 from neuroprofile.audit.outcomes import MAX_FITTING_INPUTS, clean_rows
 from neuroprofile.changes.kinds import kind_named
-from neuroprofile.stats.acceptance import images_needed, one_per_group
+from neuroprofile.stats.acceptance import images_needed
 from neuroprofile.stats.estimates import clearly_first
 from neuroprofile.stats.robustness import UNCHANGED
 
@@ -130,8 +130,7 @@ class Conclusions:
     def inputs_needed(self, max_error: float) -> int | None:
         """Roughly how many independent test inputs would certify this target. None if no number would."""
         clean = clean_rows(self.evaluated)
-        independent = clean.iloc[one_per_group(clean.group)]
-        n_needed = images_needed(independent.risk, ~independent.right, max_error)
+        n_needed = images_needed(clean.risk, ~clean.right, max_error, clean.group)
         if n_needed is None:
             return None
         # An audit certifies on half of its test set, and a refit on all of it.

@@ -154,7 +154,9 @@ def fewest_to_show(max_error: float, starts: int = 1) -> int:
     return int(np.ceil(np.log(significance) / log_chance_right))
 
 
-def images_needed(risks: ArrayLike, wrong: ArrayLike, max_error: float) -> int | None:
+def images_needed(
+    risks: ArrayLike, wrong: ArrayLike, max_error: float, groups: ArrayLike | None = None
+) -> int | None:
     """Roughly how many held-out images like these would let `safe_threshold` certify `max_error`.
 
     This is advice, and no guarantee. A threshold whose error rate lies a margin m under `max_error` needs about
@@ -164,16 +166,19 @@ def images_needed(risks: ArrayLike, wrong: ArrayLike, max_error: float) -> int |
         risks: (images,), the predicted probabilities of an error.
         wrong: (images,), whether each prediction is wrong.
         max_error: the error rate to certify.
+        groups: (images,). As in `safe_threshold`, one image of each group counts, so the result is a number of groups.
 
     Returns:
         The number for the best threshold, to two digits. None if every threshold has too many errors.
     """
-    risks = np.asarray(risks)
+    rows = slice(None) if groups is None else one_per_group(groups)
+    risks = np.asarray(risks)[rows]
+    wrong = np.asarray(wrong)[rows]
     order = np.argsort(risks)
     n_images = len(risks)
     n_accepted = np.arange(1, n_images + 1)
     # So few errors give a noisy rate, so it is averaged with the rate that the risks predict.
-    error_rates = (risks + np.asarray(wrong))[order].cumsum() / 2 / n_accepted
+    error_rates = (risks + wrong)[order].cumsum() / 2 / n_accepted
     margins = max_error - error_rates
     if not margins.max() > 0:
         return None

@@ -26,7 +26,7 @@ from neuroprofile.detectors.error_model.regression import MAX_RISK
 from neuroprofile.detectors.held_out import UNKNOWN_LABEL, HeldOutRecord, RiskScores
 from neuroprofile.detectors.shift import Accuracy, Shift
 from neuroprofile.models.classifier import Classifier, known_identity, with_layers, with_some_layers
-from neuroprofile.stats.acceptance import fewest_to_show, images_needed, one_per_group
+from neuroprofile.stats.acceptance import fewest_to_show, images_needed
 from neuroprofile.stats.robustness import UNCHANGED
 from neuroprofile.storage.archives import opened_archive, save_archive
 from neuroprofile.storage.files import PathLike
@@ -415,15 +415,15 @@ def _labelled(inputs: Array, labels: ArrayLike, encoder: Encoder) -> Split:
 def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
     """The warning for a target that the held-out inputs cannot certify, with how many it would take."""
     held_out = fitted.held_out
-    independent = one_per_group(held_out.groups)
-    unit = "inputs" if len(independent) == len(held_out.risks) else "groups"
+    n_groups = len(np.unique(held_out.groups))
+    unit = "inputs" if n_groups == len(held_out.risks) else "groups"
     advice = "Even the predictions with the lowest risk are wrong too often"
-    if n_needed := images_needed(held_out.risks[independent], held_out.wrong[independent], max_error):
+    if n_needed := images_needed(held_out.risks, held_out.wrong, max_error, held_out.groups):
         advice = f"It would take about {n_needed:,} held-out {unit}"
         if not fitted.source:  # an audit sets its threshold on half of the test set, and a refit on all
             advice += f", or an audit of {2 * n_needed:,} test {unit}"
     return (
-        f"The {len(independent):,} held-out {unit} cannot show an error rate of {max_error:g} or less at any "
+        f"The {n_groups:,} held-out {unit} cannot show an error rate of {max_error:g} or less at any "
         f"threshold, so nothing is accepted without further labels. {advice}. You can also allow a higher error rate."
     )
 
