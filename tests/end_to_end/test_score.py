@@ -10,6 +10,7 @@ from neuroprofile.cli import main
 from neuroprofile.models.keras import keras
 from neuroprofile.serving.watch.batch import _repeats
 from neuroprofile.study.builtin import FASHION_CLASSES
+from neuroprofile.study.manifest import RunManifest
 
 
 @pytest.fixture
@@ -76,6 +77,14 @@ def test_images_on_another_scale_are_refused(quick_run, images, capsys):
     printed = capsys.readouterr()
     assert not printed.out
     assert "range from 0 to 1, but 0 to 255 is expected" in printed.err
+
+
+def test_an_error_target_is_refused_for_a_run_without_an_error_model(run_copy, images, capsys):
+    manifest = RunManifest(run_copy)
+    del manifest.records["10_errors"]
+    manifest.save()
+    assert main(["score", str(run_copy), str(images), "--max-error", "0.05"]) == 2
+    assert "because it has no error model. Run its stage 10_errors." in capsys.readouterr().err
 
 
 def test_a_folder_without_a_run_names_the_command_that_makes_one(tmp_path, capsys):

@@ -123,6 +123,15 @@ def test_the_other_transformations_and_the_fine_tuning():
     assert said("transformations", r"than that for (\d+) of (\d+)") == [is_better.sum(), len(is_better)]
 
 
+def test_the_failure_rates_before_and_after_fine_tuning():
+    table = pd.read_csv(Path(__file__).parents[2] / "data/reference/fine_tuning.csv")
+    rates = table.set_index(["family", "model"]).failure_rate
+    for family in ("rotation", "translation", "scaling"):
+        shares = said("transformations", rf"For {family} alone, the share goes from (\d+)% to (\d+)%")
+        expected = 100 * rates[family][["original", "failures"]]
+        assert shares == pytest.approx(expected.tolist(), abs=0.51)
+
+
 def test_the_verdicts_that_no_variant_changes():
     moved = shown("moved")["variants that change the verdict"]
     assert said("sensitivity", r"Of the (\d+) claims.*?, (\d+) kept") == [len(moved), (moved == "0").sum()]
