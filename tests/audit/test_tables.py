@@ -12,8 +12,11 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from onnx import helper, numpy_helper
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
 
 from neuroprofile import Audit, Classifier, ErrorModel, Monitor, Perturbation, Trace, find_failures
 from neuroprofile.audit.folder import AuditFolder
@@ -201,7 +204,7 @@ def test_the_warning_about_small_classes_names_them():
     for classes, start in (([1], "class 1."), ([0, 2], "classes 0 and 2."), ([0, 1, 2], "every class.")):
         calibration.pooled_classes = np.array(classes)
         warning = pooled_classes(SimpleNamespace(calibration_=calibration), ["0", "1", "2"], "row")
-        assert warning.startswith(f"The monitor has fewer than 100 calibration rows for {start}")
+        assert warning.startswith(f"There are fewer than 100 calibration rows for {start}")
 
 
 @pytest.mark.parametrize("name", ["input_scale", "mean", "std"])
@@ -250,6 +253,38 @@ def test_rows_on_another_scale_are_rejected(audit):
     rows = labelled_rows(2, 200)[0]
     assert audit.watch(max_error=0.1).score(rows).accepted.mean() > 0.5
     assert not audit.watch(max_error=0.1).score(rows * 30).accepted.any()
+
+
+@pytest.fixture(scope="module", params=[0, 1, 2])
+def tumours(request):
+    """A small ReLU network for a table of positive features, as a function that traces rows, and its test set."""
+    rows, labels = load_breast_cancer(return_X_y=True)
+    train, test, train_labels, test_labels = train_test_split(
+        rows, labels, test_size=0.7, random_state=request.param
+    )
+    scaler = StandardScaler().fit(train)
+    mlp = MLPClassifier([16], learning_rate_init=0.01, max_iter=50, random_state=request.param)
+    mlp.fit(scaler.transform(train), train_labels)
+
+    def trace(rows):
+        hidden = np.maximum(scaler.transform(rows) @ mlp.coefs_[0] + mlp.intercepts_[0], 0)
+        return Trace(hidden, hidden @ mlp.coefs_[1] + mlp.intercepts_[1])
+
+    return trace, test, test_labels
+
+
+@pytest.mark.parametrize("as_traces", [False, True])
+def test_a_row_in_a_wrong_unit_has_a_high_risk_however_confident_the_network_is(tumours, as_traces, tmp_path):
+    trace, rows, labels = tumours
+    if as_traces:
+        audit, given = Audit.from_traces(trace(rows), labels, out=tmp_path), trace
+    else:
+        audit, given = Audit.run(SimpleNamespace(trace=trace), (rows, labels), out=tmp_path), np.asarray
+    assert audit.score(given(rows)).risk.median() < 0.05
+    for factor in (10, 100, 10_000, -10):
+        scores = audit.score(given(rows * factor))
+        assert scores.confidence.median() > 0.999
+        assert scores.risk.min() > 0.5
 
 
 @pytest.mark.parametrize("make", [as_torch, as_keras, lambda folder: Own()])

@@ -15,7 +15,8 @@ class RegressionOptions(NamedTuple):
 
     Attributes:
         left_out_of_errors: the names of the features that the error regression does not use.
-        ood_features: the names of those that the out-of-distribution (OOD) regression uses, or None for all.
+        ood_features: the out-of-distribution (OOD) regression uses the features whose names end in one of these, or
+            all features if it is None.
         ood_against_copies: whether transformed copies are among its in-distribution examples, beside the clean ones.
         ood_weight: the total sample weight of its OOD examples, which sets its prior odds.
     """
@@ -35,7 +36,7 @@ class RegressionOptions(NamedTuple):
         """Which of the features with these names the OOD regression uses."""
         if self.ood_features is None:
             return slice(None)
-        return np.flatnonzero(np.isin(names, self.ood_features))
+        return np.flatnonzero([name.endswith(self.ood_features) for name in names])
 
 
 # Chosen on the design data of benchmarks/text.py.
@@ -51,9 +52,15 @@ FOR_TEXT = RegressionOptions(
     ood_weight=2 * OOD_WEIGHT,
 )
 
+# Unlike pixels, rows have no bounds, and a ReLU network grows ever more confident as their values grow (Hein,
+# Andriushchenko and Bitterwolf, 2019). A regression that also used the logits could call such a row ordinary.
+FOR_ROWS = RegressionOptions(ood_features=("_mahalanobis",))
+
+_BY_KIND = {"text": FOR_TEXT, "rows": FOR_ROWS, "traces": FOR_ROWS}
+
 
 def options_for(kind_name: str) -> RegressionOptions:
-    return FOR_TEXT if kind_name == "text" else RegressionOptions()
+    return _BY_KIND.get(kind_name, RegressionOptions())
 
 
 def for_all_features(weights: np.ndarray, columns: Columns, n_features: int) -> np.ndarray:
