@@ -25,7 +25,8 @@ def test_one_logit_is_two_classes(logits):
 
 @pytest.mark.parametrize("probabilities", [[[0.8, 0.2], [0, 1], [0.5, 0.5]], [0.2, 1, 0.5]])
 def test_probabilities_stand_in_for_logits(probabilities):
-    trace = Trace.from_probabilities(ACTIVATIONS, probabilities)
+    trace = Trace.from_probabilities(ACTIVATIONS, probabilities, identity="second version")
+    assert trace.signature.identity == "second version"
     assert trace.probabilities == pytest.approx(np.array([[0.8, 0.2], [0, 1], [0.5, 0.5]]))
 
 

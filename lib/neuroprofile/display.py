@@ -85,8 +85,8 @@ def threshold_text(threshold: float, score: str = "risk") -> str:
     three_digits = Context(prec=3, rounding=ROUND_DOWN)
     if score == "risk":
         return f"≤ {three_digits.create_decimal(str(threshold)):g}"
-    # As its distance from 1, or the digits would all be nines.
-    return f"≥ 1 \N{MINUS SIGN} {three_digits.create_decimal(str(1 - threshold)):g}"
+    # Its distance from 1 is what gets three digits, or they might all be nines.
+    return f"≥ {1 - three_digits.create_decimal(str(1 - threshold)):f}"
 
 
 def span(values: ArrayLike, spec: str) -> str:

@@ -92,15 +92,15 @@ class Signature(NamedTuple):
             if given.layers.get(name) != width:
                 raise ValueError(
                     f"This trace lacks the layer {name!r} with {width} features, which {owner} was fitted on. "
-                    f"Trace with layers={list(self.layers)}."
+                    f"The trace must have the layers {list(self.layers)}."
                 )
 
     def require_identity(self, identity: str, owner: str) -> None:
         """Refuse another model's identity. An empty identity is an unknown one, and passes."""
         if identity and self.identity and not same_model(identity, self.identity):
             raise ValueError(
-                f"This is not the model that {owner} was fitted on: its weights, outputs, layer or "
-                "preprocessing differ. Use the original, or fit again."
+                f"This is not the model that {owner} was fitted on. It has another identity, so its weights, "
+                "outputs, layer or preprocessing differ. Use the original, or fit again."
             )
 
 
@@ -156,6 +156,7 @@ class Trace(Summarised):
         probabilities: ArrayLike,
         *,
         layers: Mapping[str, ArrayLike] | None = None,
+        identity: str = "",
     ) -> "Trace":
         """The trace of a model that exposes no logits.
 
@@ -165,6 +166,7 @@ class Trace(Summarised):
             activations: (inputs, neurons).
             probabilities: (inputs, classes), or (inputs,) for the second of two classes.
             layers: as for `Trace`.
+            identity: likewise.
 
         Example:
             >>> from neuroprofile import Trace
@@ -178,7 +180,7 @@ class Trace(Summarised):
         if not sum_to_one or (values < 0).any():
             raise ValueError("Probabilities are at least 0 and sum to 1. For logits, call Trace itself.")
         logits = np.log(np.maximum(values, np.finfo(np.float32).tiny))
-        return cls(activations, logits, layers=layers or {})
+        return cls(activations, logits, layers=layers or {}, identity=identity)
 
     @property
     def probabilities(self) -> np.ndarray:

@@ -208,10 +208,11 @@ def test_figures_whose_intervals_overlap_are_named_together(low, high, count):
 
 def test_a_threshold_has_three_digits_and_accepts_no_more(page):
     assert [threshold_text(x) for x in (0.0123999, 0.5, 0.123)] == ["≤ 0.0123", "≤ 0.5", "≤ 0.123"]
-    assert threshold_text(0.99998765, "confidence") == "≥ 1 \N{MINUS SIGN} 0.0000123"
-    assert not re.search(
-        r"[1-9]\d{3}", " ".join(re.findall(r"0\.\d+", page.select_one("#deployment").get_text(" ")))
-    )
+    assert threshold_text(0.99998765, "confidence") == "≥ 0.9999877"
+    assert threshold_text(0.85812, "confidence") == "≥ 0.859"
+    # The digits of a threshold on the confidence start after its nines.
+    text = re.sub(r"(≥\s0\.)9*\d{3}\b", r"\1", page.select_one("#deployment").get_text(" "))
+    assert not re.search(r"[1-9]\d{3}", " ".join(re.findall(r"0\.\d+", text)))
 
 
 def test_confident_errors_are_counted_out_of_all_and_of_the_evaluated(audited, page):

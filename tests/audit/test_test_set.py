@@ -11,7 +11,7 @@ from neuroprofile.arrays import ValueRange
 def test_a_class_without_test_images_is_named_and_promised_nothing(held, command):
     images, labels, _ = held
     done = command((images[labels != 7], labels[labels != 7]), "--require", "classes.7.accuracy>=0.1")
-    assert done.status == 1 and "No test image is of class 7" in done.verdict
+    assert done.status == 1 and "of the 10 classes: '7'." in done.verdict
     scores = Audit.load("out").score(images)
     assert scores.risk.isna().equals(scores.prediction == 7) and scores.risk.isna().any()
 

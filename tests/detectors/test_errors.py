@@ -154,7 +154,7 @@ def test_the_learner_recovers_known_odds():
 
 def test_a_model_that_is_never_wrong_falls_back_to_confidence():
     world = World(noise=0.2, flaw=0)
-    with pytest.warns(FallbackWarning, match="Only 0 of the held-out inputs"):
+    with pytest.warns(FallbackWarning, match="Only 0 of the inputs that it learns from"):
         errors = ErrorModel(world, changes={"blur": Blur()}).fit(*world.images(300, 0))
     assert errors.risk(world.images(200, 1)[0]).mean() < 0.02
     value, low, high = errors.accuracy(world.images(200, 2)[0])
@@ -165,7 +165,7 @@ def test_a_model_that_is_never_wrong_falls_back_to_confidence():
     assert errors.views_ == [] and "calibrated confidence" in repr(errors)
 
 
-@pytest.mark.filterwarnings("ignore:The error model falls back")
+@pytest.mark.filterwarnings("ignore:The risk falls back")
 def test_a_fallback_owes_nothing_to_the_views_that_it_drops(monkeypatch):
     monkeypatch.setattr("neuroprofile.detectors.error_model.fitting.FEWEST_WRONG", 10**6)
     world = World(mirrored=True)
@@ -182,7 +182,7 @@ def test_images_on_another_scale_are_refused(world, errors):
 
 def test_where_confidence_is_all_there_is_to_know_the_risk_does_no_worse():
     world = World(flaw=0, noise=1.6)
-    with pytest.warns(FallbackWarning, match="under that of the model's confidence"):
+    with pytest.warns(FallbackWarning, match="detected errors no better: its AUROC was lower"):
         errors = ErrorModel(world, changes={"noise": GaussianNoise()}, views=0).fit(*world.images(300, 0))
     images, labels = world.images(4000, 1)
     risk, wrong = errors.risk(images), world.wrong(images, labels)
@@ -190,7 +190,7 @@ def test_where_confidence_is_all_there_is_to_know_the_risk_does_no_worse():
     assert risk.mean() == pytest.approx(wrong.mean(), abs=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:The error model falls back")
+@pytest.mark.filterwarnings("ignore:The risk falls back")
 def test_a_thousand_classes_with_three_hundred_images():
     world = World(classes=1000, noise=0.45, flaw=0.5)
     errors, (images, labels) = fitted(world, 300), world.images(2000, 1)
@@ -199,7 +199,7 @@ def test_a_thousand_classes_with_three_hundred_images():
     assert 1 - errors.accuracy(images).value == pytest.approx(wrong.mean(), abs=0.06)
 
 
-@pytest.mark.filterwarnings("ignore:The error model falls back")
+@pytest.mark.filterwarnings("ignore:The risk falls back")
 @pytest.mark.parametrize("changes", [None, {}])
 def test_four_grey_images_without_a_channel_axis_are_enough_to_fit(world, changes):
     images, labels = world.images(4, 0)

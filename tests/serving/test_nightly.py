@@ -167,7 +167,10 @@ def test_an_alarm_fails_the_gate_until_labels_support_it(score, night, held):
     truth = held[2][:360].sum() / 400
     second = score("mixed.npy", "--labels", "t.csv", "--require", "accuracy>=0.6")
     assert second.status == 0 and second.table.accepted[:360].mean() > 0.5
-    assert score("mixed.npy", "--labels", "t.csv", "--require", f"accuracy>={truth}").status == 1
+    narrowly = score("mixed.npy", "--labels", "t.csv", "--require", f"accuracy>={truth}")
+    assert narrowly.status == 1 and "More spot checks would narrow" in narrowly.said
+    clearly = score("mixed.npy", "--labels", "t.csv", "--require", "accuracy>=0.99")
+    assert clearly.status == 1 and "Even the upper bound" in clearly.said
 
 
 def test_a_labelled_listing_is_measured_without_its_missing_file(score, night):

@@ -136,7 +136,7 @@ def untested(labels: np.ndarray, dataset: Dataset) -> list[str]:
         return []
     noun = kind_named(dataset.kind).noun
     return [
-        f"No test {noun} is of class {listed(names)}. "
+        f"The test set lacks {len(names):,} of the {dataset.n_classes:,} classes: {listed(map(repr, names))}. "
         f"The results and thresholds do not cover predictions of a class without test {noun}s."
     ]
 

@@ -40,7 +40,7 @@ OWN_SETTINGS = ("test_size", "by", "group", "require")
 MAX_LABELLED = 5000
 OOD_LABELS = ("OOD", "-1")  # as a watch takes them
 OOD_REFUSAL = (
-    "refit takes no out-of-distribution inputs, so leave them out. The new thresholds will not allow for such "
+    "refit takes no out-of-distribution inputs, so leave them out. The new thresholds do not account for such "
     "inputs, so serve the new audit through a watch, which can detect them."
 )
 

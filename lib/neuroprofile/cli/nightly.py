@@ -109,9 +109,10 @@ def _judge_gates(gates: list[Gate], result: Result) -> int:
         if result.accuracy and gate.holds_for(result.accuracy.low):
             say(f"Gate {gate} passed, judged by the lower bound of the accuracy's 95% interval.")
         else:
+            upper_bound_passes = bool(result.accuracy and gate.holds_for(result.accuracy.high))
             say(
                 f"Gate {gate} FAILED, judged by the lower bound of the accuracy's 95% interval. "
-                f"{why_gate_failed(result)}"
+                f"{why_gate_failed(result, upper_bound_passes=upper_bound_passes)}"
             )
             status = GATE_FAILED
     return status

@@ -134,8 +134,10 @@ class RotationCurves(Chart):
         self.distance_axis = self.add_axis(
             distance_scale, "distance (nats)", "left", label_color=_THEME_BLUE, tick_format=",~g"
         )
+        # Stated, since bqplot would spread its own ticks over the padded scale, from -1% to 101%.
+        ticks = [0, 0.25, 0.5, 0.75, 1]
         self.add_axis(
-            self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%", num_ticks=5
+            self.unit, "confidence (dotted)", "right", label_color=GREEN, tick_format=".0%", tick_values=ticks
         )
         self._distance = self.add_line(_THEME_BLUE, distance_scale)
         self._confidence = self.add_line(GREEN, width=2.4, line_style="dotted")

@@ -118,10 +118,10 @@ class Scorer:
         elif warning := pooled_classes(self.monitor, self.dataset.titles, self.kind.noun):
             yield warning
         if not self.tested.all():
-            names = listed(self._class_names[~self.tested])
+            names = self._class_names[~self.tested]
             yield (
-                f"No test {self.kind.noun} is of class {names}, so the measured error rates and thresholds "
-                "do not apply to predictions of such a class."
+                f"The test set lacked {len(names):,} of the {len(self.tested):,} classes: {listed(map(repr, names))}. "
+                "The measured error rates and thresholds do not apply to predictions of such a class."
             )
         if not self.errors:
             yield self._wording.no_error_model
@@ -244,9 +244,10 @@ def pooled_classes(monitor: Monitor | None, titles: list[str], noun: str) -> str
         return None
     names = _named(calibration.pooled_classes, titles)
     return (
-        f"The monitor has fewer than {calibration.min_class_size} calibration {noun}s for {names}. "
-        "The p-values of such a class are therefore computed from all classes pooled. "
-        "There is no false-alarm guarantee for that class by itself."
+        f"There are fewer than {calibration.min_class_size} calibration {noun}s for {names}. "
+        f"Those are the test {noun}s that were set aside to compute the columns p_value and flagged. "
+        "The classes were therefore pooled, and flagged has no false-alarm guarantee for a single small class. "
+        "This does not affect the risk, or which predictions are accepted."
     )
 
 

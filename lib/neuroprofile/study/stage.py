@@ -90,7 +90,7 @@ class Stage(Run):
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
         pd.set_option("display.max_colwidth", None)  # tables hold whole sentences
         # `save` gives the same warnings about these detectors, and the report then has them too.
-        warnings.filterwarnings("ignore", "Classes .* all inputs pooled|The error model falls back")
+        warnings.filterwarnings("ignore", "Classes .* all inputs pooled|The risk falls back")
 
     def seed(self, use: str) -> int:
         """The seed for one random step, from the master seed and the step's name. The manifest records it."""

@@ -34,7 +34,8 @@ def measure_accuracy(outcomes: pd.DataFrame, ineffective: list[str]) -> Findings
     if ineffective:
         findings.notes.append(
             f"These transformations had no effect on the model's logits: {listed(ineffective)}. "
-            "If preprocessing undoes them, their results say nothing about the network's robustness."
+            "The model's preprocessing may undo such a transformation, as an uncased tokenizer undoes a change of "
+            "letter case. Its result is then no sign of a robust network."
         )
     return findings
 

@@ -150,7 +150,7 @@ def validation_table(
 def _reason_to_fall_back(validation: pd.DataFrame, n_wrong: int) -> str:
     """Why the learnt risk is not to be used, or "". `n_wrong` counts the inputs with an error, in them or a copy."""
     if n_wrong < FEWEST_WRONG:
-        return f"Only {n_wrong} of the held-out inputs are misclassified, with or without a transformation"
+        return f"Only {n_wrong} of the inputs that it learns from are misclassified, with or without a transformation"
     gains = validation.auroc - validation.confidence_auroc
     if gains.isna().all():
         return "No set of examples has both correct and wrong predictions"
@@ -162,4 +162,4 @@ def _reason_to_fall_back(validation: pd.DataFrame, n_wrong: int) -> str:
     mean_gain = (gains * weights).sum() / weights.sum()
     if mean_gain > 0:
         return ""
-    return f"In validation its AUROC was {-mean_gain:.3f} under that of the model's confidence"
+    return f"In validation, a learned risk detected errors no better: its AUROC was lower by {-mean_gain:.3f}"

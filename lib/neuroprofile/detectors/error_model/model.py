@@ -327,7 +327,7 @@ class ErrorModel(display.Summarised):
     def fallback_(self) -> str | None:
         """Why the chance of an error is only the network's calibrated confidence, or None if it is more."""
         reason = self.fitted_.fallback
-        return f"The error model falls back to calibrated confidence. {reason}." if reason else None
+        return f"The risk falls back to the model's own confidence, calibrated. {reason}." if reason else None
 
     def save(self, path: PathLike) -> None:
         """Write an .npz file, which holds no pickle and no image. The families in `changes` are not stored."""
@@ -420,8 +420,8 @@ def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
     advice = "Even the predictions with the lowest risk are wrong too often"
     if n_needed := images_needed(held_out.risks, held_out.wrong, max_error, held_out.groups):
         advice = f"It would take about {n_needed:,} held-out {unit}"
-        if not fitted.source:  # an audit sets its threshold on half of the test set, and a refit on all
-            advice += f", or an audit of {2 * n_needed:,} test {unit}"
+        if not fitted.source:  # a refit sets its threshold on all its inputs
+            advice += f", or an audit of {2 * n_needed:,} test {unit}, since an audit holds out half of them"
     return (
         f"The {n_groups:,} held-out {unit} cannot show an error rate of {max_error:g} or less at any "
         f"threshold, so nothing is accepted without further labels. {advice}. You can also allow a higher error rate."

@@ -29,8 +29,11 @@ def summary(result: Result) -> Iterator[str]:
         yield f"Nothing is accepted. {_why_nothing_is_accepted(result, result.status.alarm)}"
 
 
-def why_gate_failed(result: Result) -> str:
-    """Why the accuracy's low end is no higher, and what labels would change."""
+def why_gate_failed(result: Result, *, upper_bound_passes: bool) -> str:
+    """Why the accuracy's low end is no higher, and what labels would change.
+
+    `upper_bound_passes` says whether the gate holds for the interval's high end, so that a narrower one might pass.
+    """
     assert result.accuracy
     low = f"{result.accuracy.low:.1%}"
     if _is_complete(result):
@@ -40,6 +43,10 @@ def why_gate_failed(result: Result) -> str:
             return (
                 f"The lower bound is {low}, counting as wrong the "
                 f"{counted(n_missing, 'input')} whose label is missing."
+            )
+        if not upper_bound_passes:
+            return (
+                f"The lower bound is {low}. Even the upper bound, {result.accuracy.high:.1%}, fails the gate."
             )
         return f"The lower bound is {low}. More spot checks would narrow the interval."
     if _is_shifted(result):
