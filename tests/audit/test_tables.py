@@ -457,6 +457,12 @@ def test_an_audit_of_traces_scores_watches_refits_and_compares(stored, tmp_path)
     assert worse.figures["against"]["accuracy"] == pytest.approx(expected)
 
 
+def test_the_progress_bar_of_an_audit_without_transformations_reaches_its_end(capsys):
+    rows, labels = labelled_rows(0, 200)
+    Audit.from_traces(trace_of(rows), labels)
+    assert re.search(r"Auditing: 100%.* (\d+)/\1 ", capsys.readouterr().err.rpartition("\r")[2])
+
+
 def test_other_traces_are_refused(stored):
     rows, labels = labelled_rows(0, 50)
     trace = trace_of(rows)

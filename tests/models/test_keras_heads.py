@@ -291,3 +291,9 @@ def test_a_flipped_bit_among_the_weights_is_called_damage(tmp_path):
     path.write_bytes(content)
     with pytest.raises(ValueError, match=r"mine\.keras is damaged"):
         Classifier(path)
+
+
+def test_many_models_in_one_process_cause_no_warning_about_retracing(caplog):
+    for _ in range(8):
+        Classifier(stack(layers.Flatten(), layers.Dense(4, "relu"), layers.Dense(3))).trace(IMAGES)
+    assert "retracing" not in caplog.text

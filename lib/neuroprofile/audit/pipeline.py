@@ -118,8 +118,9 @@ def _count_cached_steps(subject: Subject) -> int:
     """For the progress bar."""
     if subject.origin:
         return 2  # tracing the inputs, and refitting the error model
-    count = 4  # tracing the clean inputs, fitting the error model, scoring with it, and tracing the failures
-    count += 2 * len(subject.families)  # a trace and a search for each
+    count = 3  # tracing the clean inputs, fitting the error model, and scoring with it
+    if subject.families:
+        count += 2 * len(subject.families) + 1  # a trace and a search for each, and tracing the failures
     if subject.train:
         count += 1
     if subject.unfamiliar:

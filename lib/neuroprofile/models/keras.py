@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Self
@@ -300,7 +300,8 @@ def _compiled(function: Callable[..., Any], plan: TapPlan, takes_labels: bool = 
     signature = [tf.TensorSpec((None, *plan.input_shape))]
     if takes_labels:
         signature.append(tf.TensorSpec((None,), tf.int64))
-    return tf.function(function, input_signature=signature, autograph=False)
+    # TensorFlow counts traces by a function's code, and warns of "retracing" at the fifth model. A partial has no code.
+    return tf.function(partial(function), input_signature=signature, autograph=False)
 
 
 def _summarised(tensor: tf.Tensor, pooled: PooledTap) -> tf.Tensor:

@@ -259,7 +259,7 @@ def _traced_and_scored(
     """The inputs' trace, their logits averaged over the error model's augmentations, and their risks, all cached."""
     trace = cache.trace(step, depends_on, inputs)
     scores, logits = score_inputs(
-        risks.model, [(inputs, trace)], cache, step=f"{step} augmented", traced_in=[step]
+        risks.model, [(inputs, trace)], cache, step=f"{step} scores", traced_in=[step]
     )
     return trace, logits, scores[:, 0]
 

@@ -424,7 +424,7 @@ def _why_no_threshold(fitted: Fitted, max_error: float) -> str:
             advice += f", or an audit of {2 * n_needed:,} test {unit}, since an audit holds out half of them"
     return (
         f"The {n_groups:,} held-out {unit} cannot show an error rate of {max_error:g} or less at any "
-        f"threshold, so nothing is accepted without further labels. {advice}. You can also allow a higher error rate."
+        f"threshold, so nothing is accepted. {advice}. You can also allow a higher error rate."
     )
 
 
