@@ -245,7 +245,8 @@ def pooled_classes(monitor: Monitor | None, titles: list[str], noun: str) -> str
     names = _named(calibration.pooled_classes, titles)
     return (
         f"There are fewer than {calibration.min_class_size} calibration {noun}s for {names}. "
-        f"Those are the test {noun}s that were set aside to compute the columns 'p_value' and 'flagged'. "
+        f"Those are the test {noun}s that were set aside to compute the columns 'p_value' and 'flagged', "
+        f"which mark unusual {noun}s. "
         f"For a class with so few, the two columns use the calibration {noun}s of all classes together. "
         "The false-positive rate of 'flagged' is then not guaranteed for that class. "
         "This does not affect the risk, or which predictions are accepted."
