@@ -140,7 +140,7 @@ def test_a_stored_monitor_answers_the_same_and_refuses_another_model(monitor, wi
 
 def test_a_trace_with_other_layers_or_none_is_refused(monitor):
     fresh = inputs(9, 7)[0]
-    with pytest.raises(ValueError, match=r"layers=\['early', 'wide'\]"):
+    with pytest.raises(ValueError, match=r"must have the layers \['early', 'wide'\]"):
         monitor.p_value(bare(fresh))
     with pytest.raises(ValueError, match="lacks the layer 'wide' with 300 features"):
         monitor.score(replace(fresh, layers={"early": fresh.layers["early"]}))

@@ -43,7 +43,7 @@ def test_p_values_rank_each_image_among_the_calibration_images(quick_run, images
     assert main(["score", str(quick_run), str(images), "--false-alarm-rate", "0.2"]) == 0
     printed = capsys.readouterr()
     scores = pd.read_csv(io.StringIO(printed.out))
-    assert "is then not guaranteed for that class" in printed.err
+    assert "flagged more often than intended" in printed.err
     assert scores.flagged.tolist() == (scores.p_value <= 0.2).tolist()
     # Every class of a quick run is pooled, so the calibration images themselves get each rank once.
     own = scores.p_value[pd.read_csv(quick_run / "tables/parts.csv").part == "calibration"]

@@ -62,7 +62,9 @@ def test_the_run_scores_as_it_did(home, capsys):
     # A warning's wording is no stored format. Its limit and its classes are compared, and the figures after it.
     warning_then, figures_then = ANSWERS["run"].split("\n", 1)
     limit_and_classes = re.search(r"\d+ calibration images for [^.]+\.", warning_then)[0]
-    assert re.search(f"Warning: .* {re.escape(limit_and_classes)} .*not guaranteed for that class", said.err)
+    assert re.search(
+        f"Warning: .* {re.escape(limit_and_classes)} .*flagged more often than intended", said.err
+    )
     assert figures_then in said.err
 
 

@@ -245,10 +245,9 @@ def pooled_classes(monitor: Monitor | None, titles: list[str], noun: str) -> str
     names = _named(calibration.pooled_classes, titles)
     return (
         f"There are fewer than {calibration.min_class_size} calibration {noun}s for {names}. "
-        f"Those are the test {noun}s that were set aside to compute the columns 'p_value' and 'flagged', "
-        f"which mark unusual {noun}s. "
-        f"For a class with so few, the two columns use the calibration {noun}s of all classes together. "
-        "The false-positive rate of 'flagged' is then not guaranteed for that class. "
+        f"Those are the test {noun}s that were set aside to decide which {noun}s to flag as unusual. "
+        f"A class with so few uses the calibration {noun}s of all classes together. "
+        f"Normal {noun}s of that class may then be flagged more often than intended. "
         "This does not affect the risk, or which predictions are accepted."
     )
 
