@@ -23,6 +23,8 @@ from neuroprofile.changes.suite import Suite
 from neuroprofile.checks import BadInput, blaming_input
 from neuroprofile.data.dataset import Dataset, Split
 from neuroprofile.detectors.calibration import FALSE_ALARM_RATE
+from neuroprofile.detectors.error_model.model import FallbackWarning
+from neuroprofile.detectors.monitor import PooledCalibrationWarning
 from neuroprofile.display import listed
 from neuroprofile.images.catalogue import FAMILIES, FamilyContext
 from neuroprofile.images.framing import are_thumbnails
@@ -90,7 +92,8 @@ class Stage(Run):
         pd.set_option("display.html.use_mathjax", False)  # a class may be called "$a_$"
         pd.set_option("display.max_colwidth", None)  # tables hold whole sentences
         # `save` gives the same warnings about these detectors, and the report then has them too.
-        warnings.filterwarnings("ignore", "Classes .* all inputs pooled|The risk falls back")
+        warnings.simplefilter("ignore", PooledCalibrationWarning)
+        warnings.simplefilter("ignore", FallbackWarning)
 
     def seed(self, use: str) -> int:
         """The seed for one random step, from the master seed and the step's name. The manifest records it."""
